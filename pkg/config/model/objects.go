@@ -1,0 +1,115 @@
+package model
+
+import (
+	"net/netip"
+	"time"
+)
+
+// Annotations on a Service that the proxy reads.
+const (
+	BalanceAnnotation = "nftproxy/balance"
+	MetricsAnnotation = "nftproxy/metrics"
+)
+
+// Balance is a way to choose among a pool's endpoints.
+type Balance string
+
+// The ways to balance. The zero value stands for the proxy's default.
+const (
+	BalanceRandom     Balance = "random"
+	BalanceSourceHash Balance = "source-hash"
+)
+
+// Service is what the proxy needs of a v1.Service.
+type Service struct {
+	Name    Name
+	UID     string
+	Created int64 // Unix seconds; the older Service wins a contested address
+
+	// Ignored says why the Service gets no rules, naming the field. It is empty
+	// for a Service that is proxied.
+	Ignored string
+
+	Ports           []ServicePort
+	ClusterIPs      []netip.Addr // at most one of each family
+	ExternalIPs     []netip.Addr
+	LoadBalancerIPs []netip.Addr // those whose ipMode is VIP or unset
+	ProxyModeIPs    []netip.Addr // those whose ipMode is Proxy, which get no rules
+
+	// SourceRanges are the entries of loadBalancerSourceRanges that parse,
+	// without host bits. Restricted is set when the list has any entry at all,
+	// so that a list of typing mistakes closes the address instead of opening it.
+	SourceRanges []netip.Prefix
+	Restricted   bool
+
+	InternalLocal bool // internalTrafficPolicy: Local
+	ExternalLocal bool // externalTrafficPolicy: Local
+	Counted       bool // MetricsAnnotation is "true"
+
+	HealthCheckNodePort uint16        // zero unless a LoadBalancer with ExternalLocal
+	Affinity            time.Duration // zero without ClientIP affinity
+	Balance             Balance       // from BalanceAnnotation
+
+	// Problems lists the values that conversion had to leave out.
+	Problems []Problem
+}
+
+// ServicePort is one port of a Service.
+type ServicePort struct {
+	Name     string
+	Protocol Protocol
+	Port     uint16
+	NodePort uint16 // zero if there is none
+}
+
+// EndpointSlice is what the proxy needs of a discovery/v1 EndpointSlice.
+type EndpointSlice struct {
+	Name Name
+	// Service is the Service in the same namespace that the slice's label
+	// names. It is empty if the label is missing.
+	Service string
+	// Ignored says why the slice is not used, naming the field. An ignored
+	// slice has no endpoints.
+	Ignored   string
+	Family    Family
+	Ports     []SlicePort
+	Endpoints []Endpoint
+	// Triggered is the last-change-trigger-time annotation in Unix
+	// nanoseconds, or zero.
+	Triggered int64
+}
+
+// SlicePort is a port of an EndpointSlice that has a name and a number.
+type SlicePort struct {
+	Name     string
+	Protocol Protocol
+	Port     uint16
+}
+
+// Endpoint is one endpoint of a slice, with unset conditions filled in.
+type Endpoint struct {
+	Addr  netip.Addr
+	Node  string // empty if nodeName is unset
+	Hints *Hints // nil if there are none
+
+	Ready, Serving, Terminating bool
+}
+
+// Hints are an endpoint's topology hints.
+type Hints struct {
+	Zones, Nodes []string
+}
+
+// Node is what the proxy needs of its own v1.Node.
+type Node struct {
+	Name string
+	UID  string
+	Zone string
+	// IPs holds the primary IP and then, if any, the first of the other family.
+	IPs []netip.Addr
+	// PodCIDRs holds the first spec.podCIDRs entry of each family.
+	PodCIDRs []netip.Prefix
+	// Leaving is set once the Node is being deleted or the autoscaler has
+	// tainted it, so that load balancers should stop using it.
+	Leaving bool
+}
