@@ -1,0 +1,107 @@
+package options
+
+import (
+	"os"
+	"strings"
+
+	"github.com/spf13/pflag"
+	"k8s.io/kube-proxy/config/v1alpha1"
+)
+
+// configuration returns a defaulted but unchecked configuration, from the file
+// if there is one and otherwise from the flags.
+func (f *Flags) configuration(r *report) (*v1alpha1.KubeProxyConfiguration, error) {
+	if f.configFile == "" {
+		return f.fromFlags(r), nil
+	}
+	cfg, err := readFile(f.configFile, r)
+	if err != nil {
+		return nil, err
+	}
+	setDefaults(cfg)
+
+	var ignored []string
+	f.visitGivenFields(func(flag, path string) {
+		if f.override(cfg, flag) {
+			r.setBy(path, flag)
+		} else {
+			ignored = append(ignored, "--"+flag)
+		}
+	})
+	r.warnOf("flags ignored because --config is given", ignored)
+	return cfg, nil
+}
+
+func (f *Flags) fromFlags(r *report) *v1alpha1.KubeProxyConfiguration {
+	cfg := f.config.DeepCopy()
+	setNameDefaults(cfg)
+	f.visitGivenFields(func(flag, path string) { r.setBy(path, flag) })
+	if Mode(cfg.Mode) != ModeNFTables {
+		return cfg
+	}
+
+	// These three flags serve nftables mode too, whose section has none.
+	from, to, unset := &cfg.IPTables, &cfg.NFTables, defaults().IPTables
+	to.MasqueradeAll, from.MasqueradeAll = from.MasqueradeAll, unset.MasqueradeAll
+	to.SyncPeriod, from.SyncPeriod = from.SyncPeriod, unset.SyncPeriod
+	to.MinSyncPeriod, from.MinSyncPeriod = from.MinSyncPeriod, unset.MinSyncPeriod
+	r.setBy("nftables.syncPeriod", "iptables-sync-period")
+	r.setBy("nftables.minSyncPeriod", "iptables-min-sync-period")
+	return cfg
+}
+
+// visitGivenFields visits the flags on the command line that have a field.
+func (f *Flags) visitGivenFields(visit func(flag, path string)) {
+	f.set.VisitAll(func(flag *pflag.Flag) {
+		if path, ok := f.fields[flag.Name]; ok && flag.Changed {
+			visit(flag.Name, path)
+		}
+	})
+}
+
+// override copies a flag's value over the file's if it is one of the few that
+// win, and reports whether it is.
+func (f *Flags) override(cfg *v1alpha1.KubeProxyConfiguration, flag string) bool {
+	from, to := f.config.Logging.DeepCopy(), &cfg.Logging
+	switch flag {
+	case "hostname-override":
+		// An empty $(NODE_NAME) leaves the file's name in force.
+		if f.config.HostnameOverride != "" {
+			cfg.HostnameOverride = f.config.HostnameOverride
+		}
+	case "kubeconfig":
+		// It applies only where kube-proxy would have had no credentials.
+		if cfg.ClientConnection.Kubeconfig != "" || f.inCluster() {
+			return false
+		}
+		cfg.ClientConnection.Kubeconfig = f.config.ClientConnection.Kubeconfig
+	case "v":
+		to.Verbosity = from.Verbosity
+	case "vmodule":
+		to.VModule = from.VModule
+	case "logging-format":
+		to.Format = from.Format
+	case "log-flush-frequency":
+		to.FlushFrequency = from.FlushFrequency
+	default:
+		if !strings.HasPrefix(f.fields[flag], "logging.options.") {
+			return false
+		}
+		to.Options = from.Options
+	}
+	return true
+}
+
+// listenPorts returns the ports for listen addresses that name none.
+func (f *Flags) listenPorts() (healthz, metrics int32) {
+	if f.configFile != "" {
+		return defaultHealthzPort, defaultMetricsPort
+	}
+	return f.healthzPort, f.metricsPort
+}
+
+// hasServiceAccount reports whether client-go's in-cluster configuration is usable.
+func hasServiceAccount() bool {
+	_, err := os.Stat("/var/run/secrets/kubernetes.io/serviceaccount/token")
+	return err == nil && os.Getenv("KUBERNETES_SERVICE_HOST") != "" && os.Getenv("KUBERNETES_SERVICE_PORT") != ""
+}

@@ -1,0 +1,122 @@
+package options
+
+import (
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/kube-proxy/config/v1alpha1"
+	netutils "k8s.io/utils/net"
+)
+
+func conntrack(c v1alpha1.KubeProxyConntrackConfiguration, r *report) Conntrack {
+	return Conntrack{
+		MaxPerCore:     int(notNegative("conntrack.maxPerCore", *c.MaxPerCore, r)),
+		Min:            int(notNegative("conntrack.min", *c.Min, r)),
+		TCPEstablished: notNegative("conntrack.tcpEstablishedTimeout", c.TCPEstablishedTimeout.Duration, r),
+		TCPCloseWait:   notNegative("conntrack.tcpCloseWaitTimeout", c.TCPCloseWaitTimeout.Duration, r),
+		UDP:            notNegative("conntrack.udpTimeout", c.UDPTimeout.Duration, r),
+		UDPStream:      notNegative("conntrack.udpStreamTimeout", c.UDPStreamTimeout.Duration, r),
+		TCPBeLiberal:   c.TCPBeLiberal,
+	}
+}
+
+func (f *Flags) client(cfg *v1alpha1.KubeProxyConfiguration, r *report) Client {
+	c := cfg.ClientConnection
+	return Client{
+		Kubeconfig:         c.Kubeconfig,
+		Master:             f.master,
+		ContentType:        c.ContentType,
+		AcceptContentTypes: c.AcceptContentTypes,
+		QPS:                c.QPS,
+		Burst:              int(notNegative("clientConnection.burst", c.Burst, r)),
+	}
+}
+
+// listenAddress parses *text and writes it back in full, as /configz shows it.
+// port fills in for a missing one; zero disables the server.
+func listenAddress(path string, text *string, port int32, r *report) netip.AddrPort {
+	if port == 0 {
+		return netip.AddrPort{}
+	}
+	host, portText, err := net.SplitHostPort(*text)
+	if err != nil {
+		host, portText = strings.Trim(*text, "[]"), strconv.Itoa(int(port))
+	}
+	addr, ok := parseAddr(host)
+	if !ok {
+		r.invalid(path, "%q is not an IP address or IP:port", *text)
+		return netip.AddrPort{}
+	}
+	number, err := strconv.ParseUint(portText, 10, 16)
+	if err != nil || number == 0 {
+		r.invalid(path, "port %q is not between 1 and 65535", portText)
+		return netip.AddrPort{}
+	}
+	address := netip.AddrPortFrom(addr, uint16(number))
+	*text = address.String()
+	return address
+}
+
+func excludedCIDRs(cfg *v1alpha1.KubeProxyConfiguration, r *report) []netip.Prefix {
+	var cidrs []netip.Prefix
+	for _, text := range cfg.IPVS.ExcludeCIDRs {
+		switch cidr, ok := parsePrefix(text); {
+		case ok:
+			cidrs = append(cidrs, cidr)
+		case Mode(cfg.Mode) == ModeIPVS:
+			r.invalid("ipvs.excludeCIDRs", "%q is not a CIDR", text)
+		default:
+			// kube-proxy starts with this, so a swap must too.
+			r.warn("ipvs.excludeCIDRs entry %q is not a CIDR, and is ignored", text)
+		}
+	}
+	return cidrs
+}
+
+// parseAddr also takes the legacy spellings that Kubernetes does.
+func parseAddr(text string) (netip.Addr, bool) {
+	addr, ok := netip.AddrFromSlice(netutils.ParseIPSloppy(strings.TrimSpace(text)))
+	return addr.Unmap(), ok
+}
+
+func parsePrefix(text string) (netip.Prefix, bool) {
+	_, network, err := netutils.ParseCIDRSloppy(strings.TrimSpace(text))
+	if err != nil {
+		return netip.Prefix{}, false
+	}
+	prefix, err := netip.ParsePrefix(network.String())
+	return prefix, err == nil
+}
+
+func oneOf[T ~string](path string, value T, r *report, allowed ...T) T {
+	if !slices.Contains(allowed, value) {
+		r.invalid(path, "%q is not one of %q", value, allowed)
+	}
+	return value
+}
+
+func within(path string, value, least, most int32, r *report) int {
+	if value < least || value > most {
+		r.invalid(path, "%d is not between %d and %d", value, least, most)
+	}
+	return int(value)
+}
+
+func notNegative[T int32 | time.Duration](path string, value T, r *report) T {
+	if value < 0 {
+		r.invalid(path, "%v is negative", value)
+	}
+	return value
+}
+
+func positive(path string, value metav1.Duration, r *report) time.Duration {
+	if value.Duration <= 0 {
+		r.invalid(path, "%s is not above zero", value.Duration)
+	}
+	return value.Duration
+}
