@@ -1,0 +1,128 @@
+// Package metrics holds the proxy's Prometheus metrics, and serves the metrics port.
+//
+// Metrics named kubeproxy_ and rest_client_ have kube-proxy's names, labels and
+// buckets, so that its dashboards and alerts keep working. Everything here may
+// be used from any goroutine, and recording never blocks.
+package metrics
+
+import (
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+)
+
+const familyLabel = "ip_family"
+
+var (
+	syncBuckets        = prometheus.ExponentialBuckets(0.001, 2, 15)
+	programmingBuckets = slices.Concat(
+		[]float64{0, 0.25, 0.5},
+		prometheus.LinearBuckets(1, 1, 59),
+		prometheus.LinearBuckets(60, 5, 12),
+		prometheus.LinearBuckets(120, 30, 7),
+	)
+)
+
+// Metrics is the set of all metrics. Those without labels are fields, and the
+// others are recorded through methods.
+type Metrics struct {
+	ServiceChanges         prometheus.Counter // kube-proxy adds one for each running family
+	ServiceChangesPending  prometheus.Gauge
+	EndpointChanges        prometheus.Counter
+	EndpointChangesPending prometheus.Gauge
+
+	Services        prometheus.Gauge
+	Endpoints       prometheus.Gauge
+	ElementsWritten prometheus.Counter
+
+	syncDuration, fullSyncDuration, partialSyncDuration *prometheus.HistogramVec
+	programmingDuration, scanDuration                   *prometheus.HistogramVec
+
+	lastSync, lastQueued, noLocalEndpoints, relayListeners, problems *prometheus.GaugeVec
+
+	syncFailures, cleanupFailures, flowsDeleted, relayFailures *prometheus.CounterVec
+	healthz, livez, repairs, configReloads, manifestReloads    *prometheus.CounterVec
+
+	staleness   *source[WatchStaleness]
+	connections *source[ServiceConnections]
+	rejected    *source[LocalhostRejections]
+
+	families atomic.Pointer[[]model.Family]
+
+	mu      sync.Mutex
+	reasons map[model.Name][]string // of the series in problems
+}
+
+// New registers every metric, the process and Go collectors included, and
+// directs client-go's request metrics to them. It panics if the registry has
+// one of them already.
+func New(registry prometheus.Registerer, version string) *Metrics {
+	b := &builder{registry: registry}
+	m := define(b, version)
+	observeRESTClients(defineREST(b))
+	return m
+}
+
+func define(b *builder, version string) *Metrics {
+	b.registry.MustRegister(collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), collectors.NewGoCollector())
+	b.gauge("nftproxy_build_info", "Always 1; the labels identify the build.", "version", "go_version").
+		WithLabelValues(text(version), runtime.Version()).Set(1)
+
+	m := &Metrics{reasons: map[model.Name][]string{}}
+	m.families.Store(new([]model.Family))
+	m.defineSync(b)
+	m.defineWorkers(b)
+	m.defineOwn(b)
+	m.defineSources(b)
+	return m
+}
+
+func (m *Metrics) defineSync(b *builder) {
+	const rules = "kubeproxy_sync_proxy_rules_"
+	m.syncDuration = b.histogram(rules+"duration_seconds", "Time taken by each sync, failed ones too.", syncBuckets, familyLabel)
+	m.fullSyncDuration = b.histogram("kubeproxy_sync_full_proxy_rules_duration_seconds", "Time taken by syncs that write every rule.", syncBuckets, familyLabel)
+	m.partialSyncDuration = b.histogram("kubeproxy_sync_partial_proxy_rules_duration_seconds", "Time taken by syncs that write only changes.", syncBuckets, familyLabel)
+	m.programmingDuration = b.histogram("kubeproxy_network_programming_duration_seconds", "Time from the cause of an EndpointSlice change to its rules.", programmingBuckets, familyLabel)
+	m.lastSync = b.gauge(rules+"last_timestamp_seconds", "Unix time of the last successful sync.", familyLabel)
+	m.lastQueued = b.gauge(rules+"last_queued_timestamp_seconds", "Unix time of the last request for a sync.", familyLabel)
+	m.ServiceChanges = b.counter(rules+"service_changes_total", "Service events received.").WithLabelValues()
+	m.ServiceChangesPending = b.gauge(rules+"service_changes_pending", "Service changes that await a sync.").WithLabelValues()
+	m.EndpointChanges = b.counter(rules+"endpoint_changes_total", "EndpointSlice events received.").WithLabelValues()
+	m.EndpointChangesPending = b.gauge(rules+"endpoint_changes_pending", "EndpointSlice changes that await a sync.").WithLabelValues()
+	m.noLocalEndpoints = b.gauge(rules+"no_local_endpoints_total", "Service ports with a Local policy whose endpoints are all on other nodes.", "traffic_policy", familyLabel)
+	m.syncFailures = b.counter(rules+"nftables_sync_failures_total", "Syncs that failed.", familyLabel)
+	m.cleanupFailures = b.counter(rules+"nftables_cleanup_failures_total", "Failed removals of chains and sets no longer in use.", familyLabel)
+}
+
+func (m *Metrics) defineWorkers(b *builder) {
+	m.healthz = b.counter("kubeproxy_proxy_healthz_total", "Answers to /healthz on the health port.", "code")
+	m.livez = b.counter("kubeproxy_proxy_livez_total", "Answers to /livez on the health port.", "code")
+	m.scanDuration = b.histogram("kubeproxy_conntrack_reconciler_sync_duration_seconds", "Time taken by each scan for stale flows.", syncBuckets, familyLabel)
+	m.flowsDeleted = b.counter("kubeproxy_conntrack_reconciler_deleted_entries_total", "Stale flows deleted.", familyLabel)
+	m.relayListeners = b.gauge("kubeproxy_nftables_localhost_nodeport_listeners", "Localhost NodePorts being relayed.", familyLabel)
+	m.relayFailures = b.counter("kubeproxy_nftables_localhost_nodeport_listener_creation_failures_total", "Failed binds of localhost NodePorts.", familyLabel)
+}
+
+func (m *Metrics) defineOwn(b *builder) {
+	m.Services = b.gauge("nftproxy_services", "Services that have rules.").WithLabelValues()
+	m.Endpoints = b.gauge("nftproxy_endpoints", "Endpoints of the Services that have rules.").WithLabelValues()
+	m.ElementsWritten = b.counter("nftproxy_elements_written_total", "Set and map elements added or deleted.").WithLabelValues()
+	m.problems = b.gauge("nftproxy_service_problems", "1 for each kind of problem that a Service has now.", "namespace", "service", "reason")
+	m.repairs = b.counter("nftproxy_repairs_total", "Rewrites of rules that were, or may have been, changed from outside.", "reason")
+	m.configReloads = b.counter("nftproxy_config_reloads_total", "Changes to the configuration file.", "result")
+	m.manifestReloads = b.counter("nftproxy_manifest_reloads_total", "Changes to the manifests of --from-files.", "result")
+
+	// increase() misses the first step of a series that does not start at zero.
+	m.repairs.WithLabelValues(string(ForeignWrite))
+	m.repairs.WithLabelValues(string(LostEvents))
+	for _, result := range []string{success, failure} {
+		m.configReloads.WithLabelValues(result)
+		m.manifestReloads.WithLabelValues(result)
+	}
+}

@@ -1,0 +1,151 @@
+package metrics
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+)
+
+// SetFamilies names the running IP families and starts their series. One
+// transaction serves them all, so a sync is recorded under each.
+func (m *Metrics) SetFamilies(families ...model.Family) {
+	families = slices.Clone(families)
+	m.families.Store(&families)
+	for _, family := range families {
+		label := family.String()
+		m.syncFailures.WithLabelValues(label)
+		m.cleanupFailures.WithLabelValues(label)
+		m.flowsDeleted.WithLabelValues(label)
+		m.relayListeners.WithLabelValues(label)
+		m.relayFailures.WithLabelValues(label)
+		m.programmingDuration.WithLabelValues(label)
+		m.noLocalEndpoints.WithLabelValues("internal", label)
+		m.noLocalEndpoints.WithLabelValues("external", label)
+	}
+	m.SyncQueued()
+}
+
+// SyncQueued records a request for a sync.
+func (m *Metrics) SyncQueued() {
+	for _, family := range *m.families.Load() {
+		m.lastQueued.WithLabelValues(family.String()).SetToCurrentTime()
+	}
+}
+
+// ObserveSync records a sync that has just ended, in failure if err is not nil.
+func (m *Metrics) ObserveSync(full bool, took time.Duration, err error) {
+	kind := m.partialSyncDuration
+	if full {
+		kind = m.fullSyncDuration
+	}
+	for _, family := range *m.families.Load() {
+		label := family.String()
+		m.syncDuration.WithLabelValues(label).Observe(took.Seconds())
+		kind.WithLabelValues(label).Observe(took.Seconds())
+		if err != nil {
+			m.syncFailures.WithLabelValues(label).Inc()
+		} else {
+			m.lastSync.WithLabelValues(label).SetToCurrentTime()
+		}
+	}
+}
+
+// CleanupFailed records a failure to remove unused chains or sets.
+func (m *Metrics) CleanupFailed() {
+	for _, family := range *m.families.Load() {
+		m.cleanupFailures.WithLabelValues(family.String()).Inc()
+	}
+}
+
+// ObserveProgramming records the time from a slice change's trigger to its rules.
+func (m *Metrics) ObserveProgramming(family model.Family, took time.Duration) {
+	m.programmingDuration.WithLabelValues(family.String()).Observe(took.Seconds())
+}
+
+// SetNoLocalEndpoints records how many Service ports have a Local internal or
+// external policy, and endpoints only elsewhere.
+func (m *Metrics) SetNoLocalEndpoints(family model.Family, internal, external int) {
+	m.noLocalEndpoints.WithLabelValues("internal", family.String()).Set(float64(internal))
+	m.noLocalEndpoints.WithLabelValues("external", family.String()).Set(float64(external))
+}
+
+// HealthzAnswered records the status code of an answer to /healthz.
+func (m *Metrics) HealthzAnswered(code int) { m.healthz.WithLabelValues(strconv.Itoa(code)).Inc() }
+
+// LivezAnswered records the status code of an answer to /livez.
+func (m *Metrics) LivezAnswered(code int) { m.livez.WithLabelValues(strconv.Itoa(code)).Inc() }
+
+// ObserveFlowScan records a scan of the conntrack table.
+func (m *Metrics) ObserveFlowScan(family model.Family, took time.Duration) {
+	m.scanDuration.WithLabelValues(family.String()).Observe(took.Seconds())
+}
+
+// FlowDeleted records the deletion of a stale flow.
+func (m *Metrics) FlowDeleted(family model.Family) {
+	m.flowsDeleted.WithLabelValues(family.String()).Inc()
+}
+
+// AddRelayListeners records localhost NodePorts that opened or, if negative, closed.
+func (m *Metrics) AddRelayListeners(family model.Family, delta int) {
+	m.relayListeners.WithLabelValues(family.String()).Add(float64(delta))
+}
+
+// RelayBindFailed records a failed bind of a localhost NodePort.
+func (m *Metrics) RelayBindFailed(family model.Family) {
+	m.relayFailures.WithLabelValues(family.String()).Inc()
+}
+
+// RepairReason says why the rules were rewritten.
+type RepairReason string
+
+// The reasons for a repair.
+const (
+	ForeignWrite RepairReason = "foreign_write" // something else wrote to our tables
+	LostEvents   RepairReason = "lost_events"   // notifications were lost, so something may have
+)
+
+// Repaired records a repair.
+func (m *Metrics) Repaired(reason RepairReason) { m.repairs.WithLabelValues(string(reason)).Inc() }
+
+const success, failure = "success", "failure"
+
+func result(err error) string {
+	if err != nil {
+		return failure
+	}
+	return success
+}
+
+// ConfigReloaded records a change to the configuration file, refused if err is not nil.
+func (m *Metrics) ConfigReloaded(err error) { m.configReloads.WithLabelValues(result(err)).Inc() }
+
+// ManifestsReloaded records a change to the manifests, refused if err is not nil.
+func (m *Metrics) ManifestsReloaded(err error) { m.manifestReloads.WithLabelValues(result(err)).Inc() }
+
+// SetProblems replaces a Service's problems. With none, its series go.
+func (m *Metrics) SetProblems(service model.Name, problems []model.Problem) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	namespace, name := text(service.Namespace), text(service.Name)
+	var reasons []string
+	for _, problem := range problems {
+		reasons = append(reasons, problem.Reason)
+		m.problems.WithLabelValues(namespace, name, problem.Reason).Set(1)
+	}
+	for _, old := range m.reasons[service] {
+		if !slices.Contains(reasons, old) {
+			m.problems.DeleteLabelValues(namespace, name, old)
+		}
+	}
+	if reasons == nil {
+		delete(m.reasons, service)
+	} else {
+		m.reasons[service] = reasons
+	}
+}
+
+// text makes s fit for a label: the client library panics on invalid UTF-8.
+func text(s string) string { return strings.ToValidUTF8(s, "\uFFFD") }

@@ -1,0 +1,181 @@
+// Package healthcheck tells the kubelet and load balancers whether to rely on
+// this node: [Node] answers on the health port, and [Services] on each
+// healthCheckNodePort.
+//
+// Health is judged by the oldest change that has not reached the kernel, so an
+// idle proxy is healthy, and so is one that cannot reach the API server.
+package healthcheck
+
+import (
+	"cmp"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+)
+
+// Node tracks the proxy's health. Its methods may be called from any goroutine,
+// and do not block.
+type Node struct {
+	metrics *metrics.Metrics
+	timeout time.Duration
+
+	mu        sync.Mutex
+	families  []model.Family
+	node      *model.Node
+	inherited bool
+	started   bool      // a sync has begun
+	queued    time.Time // the oldest change that no sync has taken
+	taken     time.Time // the oldest change taken by syncs that have not succeeded
+	synced    time.Time
+}
+
+// NewNode returns the health of a proxy that has not synced yet. A change that
+// waits for twice syncPeriod makes it unhealthy.
+func NewNode(syncPeriod time.Duration, m *metrics.Metrics) *Node {
+	return &Node{metrics: m, timeout: 2 * syncPeriod}
+}
+
+// SetFamilies names the families that answers list. One transaction serves
+// them all, so they share their health.
+func (n *Node) SetFamilies(families ...model.Family) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.families = slices.Clone(families)
+}
+
+// SetNode records the proxy's own Node, or nil if there is none.
+func (n *Node) SetNode(node *model.Node) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.node = node
+}
+
+// SetInherited records whether the rules of an earlier run, or of kube-proxy,
+// are serving. It matters only until the first sync is in.
+func (n *Node) SetInherited(inherited bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.inherited = inherited
+}
+
+// Queued records that a change awaits a sync. Call it before waking the loop.
+func (n *Node) Queued() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	// Until the first sync the proxy waits for the API server, which a restart
+	// would not cure.
+	if n.started && n.queued.IsZero() {
+		n.queued = time.Now()
+	}
+}
+
+// SyncBegan records that a sync is about to take the queued changes. They stay
+// pending, from the time they were queued, until SyncSucceeded.
+func (n *Node) SyncBegan() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.started = true
+	n.taken = cmp.Or(n.taken, n.queued, time.Now())
+	n.queued = time.Time{}
+}
+
+// SyncSucceeded records that everything queued before SyncBegan is in the
+// kernel. A sync that finds nothing to write has succeeded too.
+func (n *Node) SyncSucceeded() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.taken, n.synced = time.Time{}, time.Now()
+}
+
+// Snapshot is the proxy's health at one moment.
+type Snapshot struct {
+	Live    bool `json:"live"`    // what /livez says
+	Ready   bool `json:"ready"`   // what /readyz says
+	Healthy bool `json:"healthy"` // what /healthz says
+
+	// Inherited is set while earlier rules serve in place of the first sync.
+	Inherited    bool `json:"inherited"`
+	NodeEligible bool `json:"nodeEligible"`
+
+	LastSync     time.Time `json:"lastSync,omitzero"`
+	PendingSince time.Time `json:"pendingSince,omitzero"` // of the oldest unapplied change
+
+	Families []model.Family `json:"-"`
+}
+
+// Snapshot returns the present health.
+func (n *Node) Snapshot() Snapshot {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	s := Snapshot{
+		Inherited:    n.inherited && n.synced.IsZero(),
+		LastSync:     n.synced,
+		PendingSince: cmp.Or(n.taken, n.queued),
+		Families:     n.families,
+	}
+	s.Live = s.PendingSince.IsZero() || time.Since(s.PendingSince) < n.timeout
+	s.Ready = s.Live && !n.synced.IsZero()
+	// A restart must not take a working node out of its load balancers just
+	// because the Node has not been listed yet.
+	s.NodeEligible = s.Inherited
+	if n.node != nil {
+		s.NodeEligible = !n.node.Leaving
+	}
+	s.Healthy = s.serving() && s.NodeEligible
+	return s
+}
+
+// serving reports whether there are rules, and they are not known to be stale.
+func (s Snapshot) serving() bool { return s.Ready || s.Live && s.Inherited }
+
+// Handler serves /healthz, /livez and /readyz.
+func (n *Node) Handler() http.Handler {
+	mux := http.NewServeMux()
+	mux.HandleFunc("/healthz", func(w http.ResponseWriter, _ *http.Request) {
+		s := n.Snapshot()
+		body := s.answer(s.Healthy, s.serving())
+		body.NodeEligible = &s.NodeEligible
+		n.metrics.HealthzAnswered(reply(w, s.Healthy, body))
+	})
+	mux.HandleFunc("/livez", func(w http.ResponseWriter, _ *http.Request) {
+		s := n.Snapshot()
+		n.metrics.LivezAnswered(reply(w, s.Live, s.answer(s.Live, s.Live)))
+	})
+	mux.HandleFunc("/readyz", func(w http.ResponseWriter, _ *http.Request) {
+		s := n.Snapshot()
+		reply(w, s.Ready, s.answer(s.Ready, s.Ready))
+	})
+	return mux
+}
+
+// nodeAnswer is the body of an answer on the health port, as kube-proxy has it.
+type nodeAnswer struct {
+	LastUpdated  time.Time               `json:"lastUpdated"`
+	CurrentTime  time.Time               `json:"currentTime"`
+	NodeEligible *bool                   `json:"nodeEligible,omitempty"`
+	Healthy      bool                    `json:"healthy"`
+	Status       map[string]familyAnswer `json:"status,omitempty"`
+}
+
+type familyAnswer struct {
+	LastUpdated time.Time `json:"lastUpdated"`
+	Healthy     bool      `json:"healthy"`
+}
+
+func (s Snapshot) answer(ok, healthy bool) nodeAnswer {
+	a := nodeAnswer{LastUpdated: s.LastSync, CurrentTime: time.Now(), Healthy: healthy}
+	if ok {
+		a.LastUpdated = a.CurrentTime
+	}
+	if !s.LastSync.IsZero() {
+		a.Status = make(map[string]familyAnswer, len(s.Families))
+		for _, family := range s.Families {
+			a.Status[family.String()] = familyAnswer{LastUpdated: s.LastSync, Healthy: s.Live}
+		}
+	}
+	return a
+}

@@ -1,0 +1,180 @@
+// Package buckets builds the consistent hash table of a source-hash pool.
+//
+// The kernel sends a client to bucket (jhash(client) * size) >> 32. Sizes are
+// powers of two, so when a table doubles, the clients of bucket j land in
+// buckets 2j and 2j+1.
+//
+// A table starts as a rendezvous hash, in which an endpoint that comes or goes
+// disturbs no other, but shares are uneven. The fewest buckets that bring every
+// share close to even then change hands. A larger table is the smaller one,
+// split and evened out again, so a pool that outgrows its table keeps its clients.
+//
+// Nodes that run different versions must agree on every table: any change to
+// the result, the constants included, moves clients during an upgrade.
+package buckets
+
+import (
+	"encoding/binary"
+	"math/bits"
+	"net/netip"
+	"slices"
+)
+
+// MaxSize is the size of the largest table.
+const MaxSize = 1 << 16
+
+var (
+	// baseSize is the smallest table in which removing one endpoint of ten
+	// reliably moves under 3% of the others' buckets. Smaller pools need it
+	// too, since only tables split from the same base resemble each other.
+	baseSize = 2048
+	// A share may differ from even by one part in tolerance. Insisting on
+	// exactly even shares would move more buckets whenever the pool changes.
+	tolerance = 20
+)
+
+// perEndpoint buckets or more keep the rounding of a share within 1/16.
+const perEndpoint = 16
+
+// Size returns the number of buckets for a pool. Each step of coarseness halves
+// it, for as long as every endpoint still gets a bucket.
+func Size(endpoints, coarseness int) int {
+	if endpoints <= 1 {
+		return 1
+	}
+	endpoints = min(endpoints, MaxSize)
+	finest := min(max(powerOfTwo(endpoints*perEndpoint), baseSize), MaxSize)
+	return max(finest>>max(coarseness, 0), powerOfTwo(endpoints))
+}
+
+// powerOfTwo rounds a positive n up to a power of two.
+func powerOfTwo(n int) int { return 1 << bits.Len(uint(n-1)) }
+
+// Table returns, for each of size buckets, an index into addrs. The address
+// that a bucket gets depends only on the set of addresses: one that is repeated
+// counts once, under its first index. The size must be a power of two. The
+// table of an empty pool is nil.
+func Table(addrs []netip.Addr, size int) []int {
+	if len(addrs) == 0 {
+		return nil
+	}
+	members := distinct(addrs)
+	t := table{seeds: make([]uint64, len(members)), shares: make([]int, len(members))}
+	for e, i := range members {
+		t.seeds[e] = seed(addrs[i])
+	}
+	t.rendezvous(min(size, baseSize))
+	t.even()
+	for len(t.owners) < size {
+		t.split()
+		t.even()
+	}
+	for b, e := range t.owners {
+		t.owners[b] = members[e]
+	}
+	return t.owners
+}
+
+// distinct returns the first index of each address, in the addresses' order.
+func distinct(addrs []netip.Addr) []int {
+	order := make([]int, len(addrs))
+	for i := range order {
+		order[i] = i
+	}
+	slices.SortStableFunc(order, func(i, j int) int { return addrs[i].Compare(addrs[j]) })
+	return slices.CompactFunc(order, func(i, j int) bool { return addrs[i] == addrs[j] })
+}
+
+// table is a table under construction. Endpoints are numbered in address order.
+type table struct {
+	seeds  []uint64 // by endpoint
+	shares []int    // by endpoint: how many buckets it owns
+	owners []int    // by bucket
+}
+
+// rendezvous gives each bucket to the endpoint that scores highest on it. A
+// bucket of a coarse table is scored as the first base bucket that it covers.
+func (t *table) rendezvous(size int) {
+	t.owners = make([]int, size)
+	for b := range t.owners {
+		key := mix(uint64(b*(baseSize/size)) + 1)
+		var best uint64
+		owner := 0
+		for e, seed := range t.seeds {
+			hi, lo := bits.Mul64(seed^key, 0x9e3779b97f4a7c15)
+			if score := hi ^ lo; score > best {
+				best, owner = score, e
+			}
+		}
+		t.owners[b] = owner
+		t.shares[owner]++
+	}
+}
+
+// split doubles the table without moving a client.
+func (t *table) split() {
+	owners := make([]int, 2*len(t.owners))
+	for b := range owners {
+		owners[b] = t.owners[b/2]
+	}
+	t.owners = owners
+	for e := range t.shares {
+		t.shares[e] *= 2
+	}
+}
+
+// even brings every share within the tolerance, or as near as whole buckets allow.
+func (t *table) even() {
+	size, n := len(t.owners), len(t.seeds)
+	least := min(size/n, ceilDiv(size*(tolerance-1), n*tolerance))
+	most := max(ceilDiv(size, n), size*(tolerance+1)/(n*tolerance))
+	t.transfer(least, most) // one move mends two shares
+	t.transfer(least, least)
+	t.transfer(most, most)
+}
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }
+
+// transfer moves buckets from endpoints with more than keep to those with fewer
+// than want, until either kind runs out. Takers go through the buckets in step,
+// each in an order of its own, so similar pools make similar moves.
+func (t *table) transfer(want, keep int) {
+	var takers []int
+	spare := 0
+	for e, share := range t.shares {
+		if share < want {
+			takers = append(takers, e)
+		}
+		spare += max(share-keep, 0)
+	}
+	mask := uint64(len(t.owners) - 1)
+	for step := uint64(0); spare > 0 && len(takers) > 0; step++ {
+		remaining := takers[:0]
+		for _, e := range takers {
+			// An odd stride visits every bucket of a power of two.
+			b := (t.seeds[e] + step*(t.seeds[e]>>32|1)) & mask
+			if owner := t.owners[b]; t.shares[owner] > keep {
+				t.owners[b] = e
+				t.shares[owner]--
+				t.shares[e]++
+				spare--
+			}
+			if t.shares[e] < want {
+				remaining = append(remaining, e)
+			}
+		}
+		takers = remaining
+	}
+}
+
+func seed(addr netip.Addr) uint64 {
+	b := addr.As16()
+	return mix(mix(binary.BigEndian.Uint64(b[:8])+1) ^ binary.BigEndian.Uint64(b[8:]))
+}
+
+// mix is the finalizer of SplitMix64.
+func mix(x uint64) uint64 {
+	x = (x ^ x>>30) * 0xbf58476d1ce4e5b9
+	x = (x ^ x>>27) * 0x94d049bb133111eb
+	return x ^ x>>31
+}

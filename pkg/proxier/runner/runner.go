@@ -1,0 +1,115 @@
+// Package runner calls a function when woken, at a bounded frequency.
+//
+// A wake after a quiet spell runs at once. Wakes that arrive during a run, or
+// in the pause after it, share the next run. A failed run is retried with
+// back-off. Nothing runs periodically, and an idle runner holds no timer.
+package runner
+
+import (
+	"context"
+	"time"
+)
+
+const (
+	// The bounds of the pause that New chooses by itself.
+	shortestPause = 10 * time.Millisecond
+	longestPause  = time.Second
+
+	firstRetry = 100 * time.Millisecond
+)
+
+// Runner runs one function, never concurrently with itself.
+type Runner struct {
+	run       func(context.Context) error
+	pause     Pause
+	lastRetry time.Duration
+	wake      chan struct{}
+}
+
+// Pause gives the least time between the end of a run and the start of the
+// next. It is told how long the runner was idle before that run, and how long
+// the run took.
+type Pause func(idle, took time.Duration) time.Duration
+
+// New returns the runner of a sync loop. A positive minSyncPeriod is the pause
+// after every sync; with zero the pause follows what syncs cost. Retries back
+// off up to syncPeriod. The runner logs nothing, so sync reports its own errors.
+func New(sync func(context.Context) error, minSyncPeriod, syncPeriod time.Duration) *Runner {
+	if minSyncPeriod > 0 {
+		return NewPaced(sync, func(_, _ time.Duration) time.Duration { return minSyncPeriod }, syncPeriod)
+	}
+	return NewPaced(sync, adaptivePause(), syncPeriod)
+}
+
+// NewPaced returns a runner with the given pause, whose retries back off up to
+// lastRetry.
+func NewPaced(run func(context.Context) error, pause Pause, lastRetry time.Duration) *Runner {
+	return &Runner{run: run, pause: pause, lastRetry: lastRetry, wake: make(chan struct{}, 1)}
+}
+
+// adaptivePause rests for as long as the quicker of the last two runs took, so
+// that slow syncs take half of a core, while a lone full load delays nothing.
+func adaptivePause() Pause {
+	var previous time.Duration
+	return func(idle, took time.Duration) time.Duration {
+		if idle > shortestPause+previous {
+			previous = 0 // it belongs to an earlier burst
+		}
+		pause := min(previous, took)
+		previous = took
+		return min(max(pause, shortestPause), longestPause)
+	}
+}
+
+// Wake asks for a run that starts after this call. It never blocks, and may be
+// called from any goroutine, also before Run and from the function itself.
+func (r *Runner) Wake() {
+	select {
+	case r.wake <- struct{}{}:
+	default:
+	}
+}
+
+// Run serves wakes until ctx ends, and returns once the function has.
+func (r *Runner) Run(ctx context.Context) {
+	var (
+		backoff time.Duration
+		retry   <-chan time.Time // nil after a success
+		ended   = time.Now()
+	)
+	for r.await(ctx, retry) {
+		began := time.Now()
+		err := r.run(ctx)
+		idle, took := began.Sub(ended), time.Since(began)
+		ended = began.Add(took)
+
+		pause := r.pause(idle, took)
+		if err == nil {
+			backoff, retry = 0, nil
+		} else {
+			backoff = min(max(2*backoff, firstRetry), r.lastRetry)
+			retry = time.After(backoff)
+			// A new change may be the cure, so it cuts a long back-off short,
+			// but steady churn must not turn failures into a busy loop.
+			pause = max(pause, min(backoff, longestPause))
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(pause):
+		}
+	}
+}
+
+// await waits for a reason to run, and reports whether to.
+func (r *Runner) await(ctx context.Context, retry <-chan time.Time) bool {
+	select {
+	case <-ctx.Done():
+	case <-r.wake:
+	case <-retry:
+		select {
+		case <-r.wake: // the retry serves it too
+		default:
+		}
+	}
+	return ctx.Err() == nil
+}
