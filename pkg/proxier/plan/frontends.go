@@ -1,0 +1,159 @@
+package plan
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+)
+
+// Kind says which field of a Service a frontend comes from. The lower kind
+// wins a contested address.
+type Kind uint8
+
+// The kinds of frontend.
+const (
+	ClusterIP Kind = iota
+	LoadBalancer
+	ExternalIP
+	NodePort
+)
+
+func (k Kind) String() string {
+	return [...]string{"ClusterIP", "LoadBalancer", "ExternalIP", "NodePort"}[k]
+}
+
+// Frontend is one destination of a Service port.
+type Frontend struct {
+	model.Frontend
+	Kind Kind
+	// Local is set when the traffic policy that applies to Kind is Local.
+	Local bool
+}
+
+// Sources lists the clients that may connect. An empty list admits nobody.
+type Sources struct {
+	// Allowed is sorted, and no two entries overlap.
+	Allowed []netip.Prefix
+}
+
+// Admits reports whether client may connect. A nil Sources admits everybody.
+func (s *Sources) Admits(client netip.Addr) bool {
+	return s == nil || slices.ContainsFunc(s.Allowed, func(p netip.Prefix) bool { return p.Contains(client) })
+}
+
+type address struct {
+	addr netip.Addr
+	kind Kind
+}
+
+// addresses lists the Service's addresses in clusterIP's family, each once
+// under its lowest kind.
+func (p *Plan) addresses(clusterIP netip.Addr, node Node) []address {
+	var list []address
+	add := func(kind Kind, field string, addrs ...netip.Addr) {
+		for _, a := range addrs {
+			if a.Is4() != clusterIP.Is4() || slices.ContainsFunc(list, func(b address) bool { return b.addr == a }) {
+				continue
+			}
+			if what := unusable(a, kind); what != "" {
+				p.problem(ReasonUnusableAddress, fmt.Sprintf("%s: %s is %s, and gets no rules", field, a, what))
+				continue
+			}
+			list = append(list, address{a, kind})
+		}
+	}
+	add(ClusterIP, "spec.clusterIPs", clusterIP)
+	add(LoadBalancer, "status.loadBalancer.ingress", p.Service.LoadBalancerIPs...)
+	if node.ExternalIPs {
+		add(ExternalIP, "spec.externalIPs", p.Service.ExternalIPs...)
+	}
+	return list
+}
+
+// unusable keeps a Service's owner from capturing the node's own traffic, such
+// as that to a metadata server. Load balancer addresses come from a controller,
+// and desktop clusters do use loopback there.
+func unusable(a netip.Addr, kind Kind) string {
+	switch {
+	case a.IsUnspecified():
+		return "the unspecified address"
+	case kind != ExternalIP:
+		return ""
+	case a.IsLoopback():
+		return "a loopback address"
+	case a.IsMulticast():
+		return "a multicast address"
+	case a.IsLinkLocalUnicast():
+		return "a link-local address"
+	}
+	return ""
+}
+
+func (port *Port) addFrontends(addresses []address, svc *model.Service) {
+	add := func(a address, number uint16) {
+		local := svc.ExternalLocal
+		if a.kind == ClusterIP {
+			local = svc.InternalLocal
+		}
+		port.Frontends = append(port.Frontends, Frontend{model.Frontend{Addr: a.addr, Port: number, Protocol: port.Protocol}, a.kind, local})
+	}
+	for _, a := range addresses {
+		add(a, port.Port)
+	}
+	if port.NodePort != 0 {
+		add(address{port.Family.Unspecified(), NodePort}, port.NodePort)
+	}
+}
+
+// sources turns loadBalancerSourceRanges into one family's list.
+func (p *Plan) sources(family model.Family, addresses []address, node Node) *Sources {
+	svc := p.Service
+	var own []netip.Prefix
+	for _, a := range addresses {
+		if a.kind == LoadBalancer {
+			own = append(own, netip.PrefixFrom(a.addr, a.addr.BitLen()))
+		}
+	}
+	if !svc.Restricted || len(own) == 0 {
+		return nil
+	}
+
+	s, anyOpen := new(Sources), false
+	for _, r := range svc.SourceRanges {
+		anyOpen = anyOpen || r.Bits() == 0
+		if model.FamilyOf(r.Addr()) == family {
+			s.Allowed = append(s.Allowed, r)
+		}
+	}
+	switch {
+	case len(s.Allowed) == 0 && anyOpen:
+		return nil
+	case len(s.Allowed) == 0:
+		p.problem(ReasonFamilyClosed, fmt.Sprintf(
+			"spec.loadBalancerSourceRanges has no %s range, so load balancer address %s admits nobody", family, own[0].Addr()))
+	case s.Admits(node.IPs[family]):
+		// Where the load balancer's address is on the node, the node's own
+		// connections to it have that address as their source.
+		s.Allowed = append(s.Allowed, own...)
+	}
+	s.Allowed = disjoint(s.Allowed)
+	if len(s.Allowed) > 0 && s.Allowed[0].Bits() == 0 {
+		return nil
+	}
+	return s
+}
+
+// disjoint sorts prefixes and drops those inside another: the kernel refuses
+// overlapping intervals.
+func disjoint(prefixes []netip.Prefix) []netip.Prefix {
+	slices.SortFunc(prefixes, netip.Prefix.Compare)
+	var kept []netip.Prefix
+	for _, p := range prefixes {
+		if len(kept) == 0 || !kept[len(kept)-1].Overlaps(p) {
+			kept = append(kept, p)
+		}
+	}
+	return kept
+}

@@ -1,0 +1,187 @@
+package plan
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+)
+
+// candidate is an endpoint of one Service port.
+type candidate struct {
+	*model.Endpoint
+	port  uint16
+	slice *model.EndpointSlice
+}
+
+func (c candidate) target() netip.AddrPort { return netip.AddrPortFrom(c.Addr, c.port) }
+func (c candidate) draining() bool         { return c.Serving && c.Terminating }
+
+// rank orders duplicates of one target, best first.
+func (c candidate) rank() int {
+	rank := 0
+	for _, worse := range [...]bool{c.Terminating, !c.Ready, !c.Serving} {
+		if rank *= 2; worse {
+			rank++
+		}
+	}
+	return rank
+}
+
+// gather joins a Service port with its slices, sorted and without duplicates.
+func gather(port model.ServicePort, family model.Family, endpointSlices []*model.EndpointSlice) []candidate {
+	var all []candidate
+	for _, s := range endpointSlices {
+		for _, sp := range s.Ports {
+			if s.Family != family || !joins(port, sp) {
+				continue
+			}
+			all = slices.Grow(all, len(s.Endpoints))
+			for i := range s.Endpoints {
+				all = append(all, candidate{&s.Endpoints[i], sp.Port, s})
+			}
+		}
+	}
+	slices.SortFunc(all, func(a, b candidate) int {
+		if order := a.target().Compare(b.target()); order != 0 {
+			return order
+		}
+		return cmp.Or(a.rank()-b.rank(), a.slice.Name.Compare(b.slice.Name), cmp.Compare(a.Node, b.Node))
+	})
+	return slices.CompactFunc(all, func(a, b candidate) bool { return a.target() == b.target() })
+}
+
+func joins(port model.ServicePort, sp model.SlicePort) bool {
+	return port.Name == sp.Name && port.Protocol == sp.Protocol
+}
+
+// A selector returns why a pool leaves an endpoint out, or "" if it is in.
+type selector func(candidate) string
+
+func ready(c candidate) string {
+	switch {
+	case c.Ready:
+		return ""
+	case c.draining():
+		return "conditions.terminating is true, and other endpoints are ready"
+	}
+	return "conditions.ready is false"
+}
+
+func draining(c candidate) string {
+	switch {
+	case c.draining():
+		return ""
+	case c.Terminating:
+		return "conditions.terminating is true and conditions.serving is false"
+	}
+	return ready(c)
+}
+
+// readyElseDraining prefers ready endpoints among those that in admits.
+func readyElseDraining(all []candidate, in selector) selector {
+	condition := draining
+	if slices.ContainsFunc(all, func(c candidate) bool { return c.Ready && in(c) == "" }) {
+		condition = ready
+	}
+	return func(c candidate) string { return cmp.Or(in(c), condition(c)) }
+}
+
+func clusterPool(all []candidate, node Node) selector {
+	if hinted := byHint(all, node.Name, "hints.forNodes does not name this node", func(h *model.Hints) []string { return h.Nodes }); hinted != nil {
+		return hinted
+	}
+	if hinted := byHint(all, node.Zone, "hints.forZones does not name this node's zone", func(h *model.Hints) []string { return h.Zones }); hinted != nil {
+		return hinted
+	}
+	return readyElseDraining(all, func(candidate) string { return "" })
+}
+
+// byHint returns nil unless every ready endpoint has the hint and one names us.
+func byHint(all []candidate, us, reason string, names func(*model.Hints) []string) selector {
+	named := false
+	for _, c := range all {
+		if !c.Ready {
+			continue
+		}
+		if c.Hints == nil || len(names(c.Hints)) == 0 {
+			return nil
+		}
+		named = named || slices.Contains(names(c.Hints), us)
+	}
+	if !named || us == "" {
+		return nil
+	}
+	return func(c candidate) string {
+		if c.Ready && !slices.Contains(names(c.Hints), us) {
+			return reason
+		}
+		return ready(c)
+	}
+}
+
+func localPool(all []candidate, node Node) selector {
+	return readyElseDraining(all, func(c candidate) string {
+		if c.Node != node.Name {
+			return NotOnThisNode
+		}
+		return ""
+	})
+}
+
+// choose fills the pools that the port's frontends use.
+func (port *Port) choose(all []candidate, svc *model.Service, node Node, why *Reasons) {
+	external := slices.ContainsFunc(port.Frontends, func(f Frontend) bool { return f.Kind != ClusterIP })
+	if !svc.InternalLocal || external {
+		in := clusterPool(all, node)
+		port.Cluster = targets(all, in)
+		why.excluded(port, ClusterPool, all, in)
+	}
+	if svc.InternalLocal || external && svc.ExternalLocal {
+		in := localPool(all, node)
+		port.Local = targets(all, in)
+		why.excluded(port, LocalPool, all, in)
+	}
+
+	// publishNotReadyAddresses makes an endpoint ready without serving.
+	port.Serving = targets(all, func(c candidate) string {
+		if c.Serving {
+			return ""
+		}
+		return ready(c)
+	})
+	if slices.Equal(port.Serving, port.Cluster) {
+		port.Serving = port.Cluster
+	}
+
+	for _, c := range all {
+		usable := c.Ready || c.draining()
+		port.HasEndpoints = port.HasEndpoints || usable
+		// Hand-written slices often name no node, and may well be local.
+		if usable && (c.Node == node.Name || c.Node == "") {
+			port.Hairpin = append(port.Hairpin, c.Addr)
+		}
+	}
+	port.Hairpin = slices.Compact(port.Hairpin)
+}
+
+// targets counts first, because pools live long and spare capacity adds up.
+func targets(all []candidate, in selector) []netip.AddrPort {
+	n := 0
+	for _, c := range all {
+		if in(c) == "" {
+			n++
+		}
+	}
+	if n == 0 {
+		return nil
+	}
+	pool := make([]netip.AddrPort, 0, n)
+	for _, c := range all {
+		if in(c) == "" {
+			pool = append(pool, c.target())
+		}
+	}
+	return pool
+}
