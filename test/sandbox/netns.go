@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -20,8 +19,8 @@ type NetNS struct {
 
 // NewNetNS makes a network namespace that holds only lo, which is up.
 func NewNetNS() (*NetNS, error) {
-	if os.Getenv(readyEnv) == "" {
-		return nil, errors.New("not in a sandbox: call sandbox.Main or sandbox.Enter first")
+	if err := Check(); err != nil {
+		return nil, err
 	}
 	ns := &NetNS{}
 	err := visit(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {

@@ -40,6 +40,14 @@ func Enter() {
 	}
 }
 
+// Check returns an error unless the process is in a sandbox.
+func Check() error {
+	if os.Getenv(readyEnv) == "" {
+		return errors.New("not in a sandbox: call sandbox.Main or sandbox.Enter first")
+	}
+	return nil
+}
+
 func enter() error {
 	current, err := os.Readlink("/proc/self/ns/net")
 	if err != nil {

@@ -1,0 +1,145 @@
+package lab
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+
+	"github.com/nftproxy/nftproxy/test/sandbox"
+)
+
+// Program is a Service proxy.
+type Program string
+
+// The proxies that a node can run.
+const (
+	NFTProxy  Program = "nftproxy"
+	KubeProxy Program = "kube-proxy"
+)
+
+// Where a proxy listens by default, as seen from its node.
+const (
+	HealthURL  = "http://127.0.0.1:10256"
+	MetricsURL = "http://127.0.0.1:10249"
+)
+
+// Path returns the program's file. For nftproxy that is $NFTPROXY_BIN, or else
+// a binary built on first use.
+func (p Program) Path(t TB) string {
+	t.Helper()
+	if p != NFTProxy {
+		return Tool(t, string(p))
+	}
+	path, err := nftproxyBinary()
+	if err != nil {
+		t.Fatalf("%v", err)
+	}
+	return path
+}
+
+var nftproxyBinary = sync.OnceValues(func() (string, error) {
+	if path := os.Getenv("NFTPROXY_BIN"); path != "" {
+		return exec.LookPath(path)
+	}
+	const source, path = "github.com/nftproxy/nftproxy/cmd/proxy", "/run/nftproxy-build/nftproxy"
+	if err := sandbox.Check(); err != nil {
+		return "", err
+	}
+	build := exec.Command("go", "build", "-buildvcs=false", "-o", path, source)
+	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := build.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("building nftproxy: %w\n%s", err, out)
+	}
+	// go test reuses a result until a file that the test itself opened changes.
+	dirs, err := exec.Command("go", "list", "-deps", "-f", "{{if and .Module .Module.Main}}{{.Dir}}{{end}}", source).Output()
+	for dir := range strings.Lines(string(dirs)) {
+		_, _ = os.ReadDir(strings.TrimSpace(dir))
+	}
+	return path, err
+})
+
+// Proxy is a proxy process on a node.
+type Proxy struct {
+	*Process
+	Program Program
+	Node    *Node
+	args    []string
+}
+
+// StartProxy launches a proxy and waits for its first sync.
+func (n *Node) StartProxy(program Program, args ...string) *Proxy {
+	n.t.Helper()
+	p := n.LaunchProxy(program, args...)
+	p.AwaitReady()
+	return p
+}
+
+// LaunchProxy starts a proxy and returns at once. Before args it passes the
+// node's name, and the flag that leaves the machine's conntrack limit alone.
+func (n *Node) LaunchProxy(program Program, args ...string) *Proxy {
+	n.t.Helper()
+	p := &Proxy{Program: program, Node: n}
+	p.args = append([]string{"--hostname-override=" + n.Name, "--conntrack-max-per-core=0"}, args...)
+	p.Relaunch()
+	return p
+}
+
+// Relaunch starts a new process with the same arguments, after Stop or Kill, and returns at once.
+func (p *Proxy) Relaunch() {
+	t := p.Node.t
+	t.Helper()
+	p.Process = p.Node.Start(string(p.Program), exec.Command(p.Program.Path(t), p.args...))
+}
+
+// Restart kills the proxy, starts it again and waits for its first sync.
+func (p *Proxy) Restart() {
+	p.t.Helper()
+	p.Kill()
+	p.Relaunch()
+	p.AwaitReady()
+}
+
+// AwaitReady waits for the first sync. The proxy must listen at its default addresses.
+func (p *Proxy) AwaitReady() {
+	p.t.Helper()
+	p.Await(2*Patience, p.Ready)
+}
+
+// Ready returns nil once the first sync is in.
+func (p *Proxy) Ready() error {
+	if p.Program == NFTProxy {
+		return p.Node.WantStatus(HealthURL+"/readyz", http.StatusOK)
+	}
+	// kube-proxy calls itself healthy before it has written anything.
+	metrics, err := p.Node.Scrape(MetricsURL + "/metrics")
+	if err != nil {
+		return err
+	}
+	for _, f := range Families {
+		if metrics.Sum("kubeproxy_sync_proxy_rules_last_timestamp_seconds", `ip_family="`+f.String()+`"`) == 0 {
+			return fmt.Errorf("no %s sync yet", f)
+		}
+	}
+	return nil
+}
+
+// Metrics scrapes the proxy.
+func (p *Proxy) Metrics() Metrics {
+	p.t.Helper()
+	m, err := p.Node.Scrape(MetricsURL + "/metrics")
+	p.Node.check(err)
+	return m
+}
+
+// Metric scrapes the proxy and returns [Metrics.Sum]. The metric must exist.
+func (p *Proxy) Metric(name string, labels ...string) float64 {
+	p.t.Helper()
+	m := p.Metrics()
+	if len(m.Select(name, labels...)) == 0 {
+		p.t.Fatalf("%s exports no %s%v", p.name, name, labels)
+	}
+	return m.Sum(name, labels...)
+}

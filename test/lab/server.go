@@ -1,0 +1,101 @@
+package lab
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"sync/atomic"
+)
+
+// Server answers each TCP or SCTP connection, each later write on one, and
+// each UDP datagram with a line: its name, the source it saw, and its port.
+type Server struct {
+	name      string
+	datagrams atomic.Int64
+}
+
+// Datagrams returns how many UDP datagrams have arrived.
+func (s *Server) Datagrams() int64 { return s.datagrams.Load() }
+
+// Serve answers TCP, UDP and SCTP at each of addrs until the lab ends.
+func (h *Host) Serve(name string, addrs ...netip.AddrPort) *Server {
+	h.t.Helper()
+	s := &Server{name: name}
+	for _, addr := range addrs {
+		h.check(h.NS.Do(func() error {
+			tcp, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(addr))
+			if err != nil {
+				return err
+			}
+			h.t.Cleanup(func() { tcp.Close() })
+			go s.serveStreams(tcp, addr.Port())
+
+			udp, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(addr))
+			if err != nil {
+				return err
+			}
+			h.t.Cleanup(func() { udp.Close() })
+			go s.serveDatagrams(udp, addr.Port())
+
+			sctp, err := s.serveSCTP(addr)
+			if err != nil {
+				return err
+			}
+			h.t.Cleanup(func() { sctp.Close() })
+			return nil
+		}))
+	}
+	return s
+}
+
+func (s *Server) answer(source netip.Addr, port uint16) []byte {
+	return fmt.Appendf(nil, "%s %s %d\n", s.name, source.Unmap(), port)
+}
+
+// parseAnswer reads a Server's line, as received by a client that sent from source.
+func parseAnswer(line []byte, source netip.Addr) Outcome {
+	o := Outcome{Verdict: Answered}
+	var seen string
+	_, err := fmt.Sscanf(string(line), "%s %s %d\n", &o.Pod, &seen, &o.Port)
+	if err == nil {
+		o.Source, err = netip.ParseAddr(seen)
+	}
+	if err != nil {
+		return failed(fmt.Errorf("answer %q: %w", line, err))
+	}
+	o.Masqueraded = o.Source != source
+	return o
+}
+
+func (s *Server) serveStreams(l net.Listener, port uint16) {
+	for {
+		conn, err := l.Accept()
+		if err != nil {
+			return
+		}
+		go func() {
+			defer conn.Close()
+			peer, _ := conn.RemoteAddr().(*net.TCPAddr)
+			answer := s.answer(peer.AddrPort().Addr(), port)
+			for buf := make([]byte, 64); ; {
+				if _, err := conn.Write(answer); err != nil {
+					return
+				}
+				if _, err := conn.Read(buf); err != nil {
+					return
+				}
+			}
+		}()
+	}
+}
+
+func (s *Server) serveDatagrams(conn *net.UDPConn, port uint16) {
+	for buf := make([]byte, 64); ; {
+		_, peer, err := conn.ReadFromUDPAddrPort(buf)
+		if err != nil {
+			return
+		}
+		s.datagrams.Add(1)
+		_, _ = conn.WriteToUDPAddrPort(s.answer(peer.Addr(), port), peer) // the client reports a lost answer
+	}
+}
