@@ -52,3 +52,12 @@ type ServiceCIDRHandler interface {
 type Batcher interface {
 	Batch(deliver func())
 }
+
+// InBatch runs deliver, inside h's Batch if h is a [Batcher].
+func InBatch(h Handler, deliver func()) {
+	if b, ok := h.(Batcher); ok {
+		b.Batch(deliver)
+	} else {
+		deliver()
+	}
+}

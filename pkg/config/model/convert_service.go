@@ -1,0 +1,218 @@
+package model
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
+)
+
+// ProxyNameLabel on a Service leaves it to another proxy.
+const ProxyNameLabel = "service.kubernetes.io/service-proxy-name"
+
+// The reasons of the problems that conversion finds.
+const (
+	ReasonInvalidValue      = "InvalidValue"
+	ReasonInvalidAnnotation = "InvalidAnnotation"
+)
+
+// NoClusterIP is why a Service is ignored that no API server has seen.
+const NoClusterIP = "spec.clusterIP is empty: without an API server to allocate one, the manifest must give it"
+
+const maxAffinitySeconds = 86400
+
+// NewService converts a Service. Unset fields get the API server's defaults.
+func NewService(in *v1.Service) *Service {
+	s := &Service{Name: Name{intern(in.Namespace), in.Name}, UID: string(in.UID)}
+	if !in.CreationTimestamp.IsZero() {
+		s.Created = in.CreationTimestamp.Unix()
+	}
+	spec := &in.Spec
+	s.Ignored = s.setClusterIPs(spec)
+	if proxy, ok := in.Labels[ProxyNameLabel]; ok {
+		s.Ignored = fmt.Sprintf("metadata.labels has %s=%q, which leaves it to another proxy", ProxyNameLabel, proxy)
+	}
+	if s.Ignored != "" {
+		return s
+	}
+
+	oneOf(s, "spec.type", spec.Type, v1.ServiceTypeClusterIP, v1.ServiceTypeNodePort, v1.ServiceTypeLoadBalancer)
+	s.setPorts(spec)
+	for _, text := range spec.ExternalIPs {
+		s.addAddr(&s.ExternalIPs, "spec.externalIPs", text)
+	}
+	s.setLoadBalancer(in)
+	s.setPolicies(spec)
+	s.setAffinity(spec)
+	s.setAnnotations(in.Annotations)
+	return s
+}
+
+// setClusterIPs returns why the Service cannot be proxied, if so.
+func (s *Service) setClusterIPs(spec *v1.ServiceSpec) (ignored string) {
+	field, texts := "spec.clusterIPs", spec.ClusterIPs
+	if len(texts) == 0 {
+		field, texts = "spec.clusterIP", []string{spec.ClusterIP}
+	}
+	switch first := cmp.Or(spec.ClusterIP, texts[0]); {
+	case spec.Type == v1.ServiceTypeExternalName:
+		return "spec.type is ExternalName, which only DNS serves"
+	case first == v1.ClusterIPNone:
+		return "spec.clusterIP is None: the Service is headless, and only DNS serves it"
+	case first == "":
+		return NoClusterIP
+	case first != texts[0]:
+		return fmt.Sprintf("spec.clusterIP is %.64q, but spec.clusterIPs starts with %.64q", first, texts[0])
+	}
+	addrs := make([]netip.Addr, len(texts))
+	for i, text := range texts {
+		a, ok := ParseAddr(text)
+		if !ok {
+			return fmt.Sprintf("%s: %.64q is not an IP address", field, text)
+		}
+		if hasFamily(addrs[:i], FamilyOf(a)) {
+			return fmt.Sprintf("%s has more than one %s address", field, FamilyOf(a))
+		}
+		addrs[i] = a
+	}
+	s.ClusterIPs = addrs
+	return ""
+}
+
+func hasFamily(addrs []netip.Addr, family Family) bool {
+	return slices.ContainsFunc(addrs, func(a netip.Addr) bool { return FamilyOf(a) == family })
+}
+
+func (s *Service) setPorts(spec *v1.ServiceSpec) {
+	if len(spec.Ports) == 0 {
+		s.invalid("spec.ports is empty, so there is nothing to serve")
+	}
+	s.Ports = make([]ServicePort, 0, len(spec.Ports))
+	names, numbers := map[string]bool{}, map[ServicePort]bool{}
+	for i, in := range spec.Ports {
+		protocol, known := parseProtocol(in.Protocol)
+		number := ServicePort{Protocol: protocol, Port: uint16(in.Port)}
+		switch {
+		case !known:
+			s.invalid("spec.ports[%d].protocol: %.64q is not TCP, UDP or SCTP, so the port is not served", i, in.Protocol)
+		case !isPort(in.Port):
+			s.invalid("spec.ports[%d].port: %d is not from 1 to 65535, so the port is not served", i, in.Port)
+		case names[in.Name]:
+			s.invalid("spec.ports[%d].name: an earlier port is also named %.64q, so this one is not served", i, in.Name)
+		case numbers[number]:
+			s.invalid("spec.ports[%d].port: an earlier port is also %d/%s, so this one is not served", i, in.Port, protocol)
+		default:
+			names[in.Name], numbers[number] = true, true
+			s.Ports = append(s.Ports, ServicePort{intern(in.Name), protocol, number.Port, s.nodePort(spec, i)})
+		}
+	}
+}
+
+func (s *Service) nodePort(spec *v1.ServiceSpec, i int) uint16 {
+	n := spec.Ports[i].NodePort
+	if isPort(n) {
+		return uint16(n)
+	}
+	if n != 0 || spec.Type == v1.ServiceTypeNodePort {
+		s.invalid("spec.ports[%d].nodePort is not a number from 1 to 65535, so the port has no NodePort", i)
+	}
+	return 0
+}
+
+func (s *Service) addAddr(to *[]netip.Addr, field, text string) {
+	if a, ok := ParseAddr(text); ok {
+		*to = append(*to, a)
+	} else {
+		s.invalid("%s: %.64q is not an IP address, and gets no rules", field, text)
+	}
+}
+
+func (s *Service) setLoadBalancer(in *v1.Service) {
+	for _, ingress := range in.Status.LoadBalancer.Ingress {
+		if ingress.IP == "" {
+			continue
+		}
+		to := &s.LoadBalancerIPs
+		if oneOf(s, "status.loadBalancer.ingress[].ipMode", ptr.Deref(ingress.IPMode, ""),
+			v1.LoadBalancerIPModeVIP, v1.LoadBalancerIPModeProxy) == v1.LoadBalancerIPModeProxy {
+			to = &s.ProxyModeIPs
+		}
+		s.addAddr(to, "status.loadBalancer.ingress[].ip", ingress.IP)
+	}
+	s.Restricted = len(in.Spec.LoadBalancerSourceRanges) > 0
+	for _, text := range in.Spec.LoadBalancerSourceRanges {
+		if p, ok := ParsePrefix(text); ok {
+			s.SourceRanges = append(s.SourceRanges, p)
+		} else {
+			s.invalid("spec.loadBalancerSourceRanges: %.64q is not a CIDR, and admits nobody", text)
+		}
+	}
+}
+
+func (s *Service) setPolicies(spec *v1.ServiceSpec) {
+	s.InternalLocal = oneOf(s, "spec.internalTrafficPolicy", ptr.Deref(spec.InternalTrafficPolicy, ""),
+		v1.ServiceInternalTrafficPolicyCluster, v1.ServiceInternalTrafficPolicyLocal) == v1.ServiceInternalTrafficPolicyLocal
+	s.ExternalLocal = oneOf(s, "spec.externalTrafficPolicy", spec.ExternalTrafficPolicy,
+		v1.ServiceExternalTrafficPolicyCluster, v1.ServiceExternalTrafficPolicyLocal) == v1.ServiceExternalTrafficPolicyLocal
+
+	switch port := spec.HealthCheckNodePort; {
+	case port == 0 || !s.ExternalLocal || spec.Type != v1.ServiceTypeLoadBalancer:
+	case isPort(port):
+		s.HealthCheckNodePort = uint16(port)
+	default:
+		s.invalid("spec.healthCheckNodePort: %d is not from 1 to 65535, so no health check is served", port)
+	}
+}
+
+func (s *Service) setAffinity(spec *v1.ServiceSpec) {
+	if oneOf(s, "spec.sessionAffinity", spec.SessionAffinity, v1.ServiceAffinityNone, v1.ServiceAffinityClientIP) == v1.ServiceAffinityNone {
+		return
+	}
+	seconds := v1.DefaultClientIPServiceAffinitySeconds
+	if c := spec.SessionAffinityConfig; c != nil && c.ClientIP != nil && c.ClientIP.TimeoutSeconds != nil {
+		if given := *c.ClientIP.TimeoutSeconds; 0 < given && given <= maxAffinitySeconds {
+			seconds = given
+		} else {
+			s.invalid("spec.sessionAffinityConfig.clientIP.timeoutSeconds: %d is not from 1 to %d, so %d applies", given, maxAffinitySeconds, seconds)
+		}
+	}
+	s.Affinity = time.Duration(seconds) * time.Second
+}
+
+func (s *Service) setAnnotations(annotations map[string]string) {
+	switch value := Balance(annotations[BalanceAnnotation]); value {
+	case "", BalanceRandom, BalanceSourceHash:
+		s.Balance = value
+	default:
+		s.problem(ReasonInvalidAnnotation, "metadata.annotations[%s]: %.64q is not %s or %s, so the default applies",
+			BalanceAnnotation, value, BalanceRandom, BalanceSourceHash)
+	}
+	switch value := annotations[MetricsAnnotation]; value {
+	case "", "true", "false":
+		s.Counted = value == "true"
+	default:
+		s.problem(ReasonInvalidAnnotation, "metadata.annotations[%s]: %.64q is not true or false, so the default applies", MetricsAnnotation, value)
+	}
+}
+
+// oneOf returns value if it is allowed, or else the first allowed value, which
+// must be the API's default.
+func oneOf[T ~string](s *Service, field string, value T, allowed ...T) T {
+	if slices.Contains(allowed, value) {
+		return value
+	}
+	if value != "" {
+		s.invalid("%s: %.64q is not one of %v, so %s applies", field, value, slices.Clone(allowed), allowed[0])
+	}
+	return allowed[0]
+}
+
+func (s *Service) invalid(format string, args ...any) { s.problem(ReasonInvalidValue, format, args...) }
+
+func (s *Service) problem(reason, format string, args ...any) {
+	s.Problems = append(s.Problems, Problem{reason, fmt.Sprintf(format, args...)})
+}
