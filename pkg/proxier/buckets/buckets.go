@@ -8,6 +8,8 @@
 // disturbs no other, but shares are uneven. The fewest buckets that bring every
 // share close to even then change hands. A larger table is the smaller one,
 // split and evened out again, so a pool that outgrows its table keeps its clients.
+// Each split needs more evening out: when a pool of a thousand gains fifty
+// endpoints, about a fifth of the clients move.
 //
 // Nodes that run different versions must agree on every table: any change to
 // the result, the constants included, moves clients during an upgrade.
@@ -23,21 +25,21 @@ import (
 // MaxSize is the size of the largest table.
 const MaxSize = 1 << 16
 
-var (
+const (
 	// baseSize is the smallest table in which removing one endpoint of ten
 	// reliably moves under 3% of the others' buckets. Smaller pools need it
 	// too, since only tables split from the same base resemble each other.
-	baseSize = 2048
+	baseSize = 1024
 	// A share may differ from even by one part in tolerance. Insisting on
 	// exactly even shares would move more buckets whenever the pool changes.
-	tolerance = 20
+	tolerance = 12
+	// perEndpoint buckets or more keep the rounding of a share within tolerance.
+	perEndpoint = 16
 )
 
-// perEndpoint buckets or more keep the rounding of a share within 1/16.
-const perEndpoint = 16
-
 // Size returns the number of buckets for a pool. Each step of coarseness halves
-// it, for as long as every endpoint still gets a bucket.
+// it, for as long as every endpoint still gets a bucket. Coarse tables are less
+// even, and below 1024 buckets a change of size moves half of the clients or more.
 func Size(endpoints, coarseness int) int {
 	if endpoints <= 1 {
 		return 1
@@ -64,11 +66,11 @@ func Table(addrs []netip.Addr, size int) []int {
 		t.seeds[e] = seed(addrs[i])
 	}
 	t.rendezvous(min(size, baseSize))
-	t.even()
 	for len(t.owners) < size {
+		t.even(t.interimLimits())
 		t.split()
-		t.even()
 	}
+	t.even(t.limits())
 	for b, e := range t.owners {
 		t.owners[b] = members[e]
 	}
@@ -92,22 +94,25 @@ type table struct {
 	owners []int    // by bucket
 }
 
-// rendezvous gives each bucket to the endpoint that scores highest on it. A
-// bucket of a coarse table is scored as the first base bucket that it covers.
+// choice returns the bucket that an endpoint asks for at a step. It takes the
+// top bits of a hash, as the kernel does, so it names the same clients at every size.
+func (t *table) choice(e int, step uint64) int {
+	b, _ := bits.Mul64(mix(t.seeds[e]+step*0x9e3779b97f4a7c15), uint64(len(t.owners)))
+	return int(b)
+}
+
+// rendezvous gives each bucket to the first endpoint that asks for it.
 func (t *table) rendezvous(size int) {
-	t.owners = make([]int, size)
-	for b := range t.owners {
-		key := mix(uint64(b*(baseSize/size)) + 1)
-		var best uint64
-		owner := 0
-		for e, seed := range t.seeds {
-			hi, lo := bits.Mul64(seed^key, 0x9e3779b97f4a7c15)
-			if score := hi ^ lo; score > best {
-				best, owner = score, e
+	const nobody = -1
+	t.owners = slices.Repeat([]int{nobody}, size)
+	for step, free := uint64(0), size; free > 0; step++ {
+		for e := range t.seeds {
+			if b := t.choice(e, step); t.owners[b] == nobody {
+				t.owners[b] = e
+				t.shares[e]++
+				free--
 			}
 		}
-		t.owners[b] = owner
-		t.shares[owner]++
 	}
 }
 
@@ -123,43 +128,61 @@ func (t *table) split() {
 	}
 }
 
-// even brings every share within the tolerance, or as near as whole buckets allow.
-func (t *table) even() {
+// limits returns, by endpoint, the bounds of a share in a finished table: the
+// tolerance, or as near to even as whole buckets allow.
+func (t *table) limits() (least, most []int) {
 	size, n := len(t.owners), len(t.seeds)
-	least := min(size/n, ceilDiv(size*(tolerance-1), n*tolerance))
-	most := max(ceilDiv(size, n), size*(tolerance+1)/(n*tolerance))
+	lower := min(size/n, ceilDiv(size*(tolerance-1), n*tolerance))
+	upper := max(ceilDiv(size, n), size*(tolerance+1)/(n*tolerance))
+	return slices.Repeat([]int{lower}, n), slices.Repeat([]int{upper}, n)
+}
+
+// interimLimits returns the bounds in a table that the pool has outgrown. Its
+// buckets are large, and with common bounds one more endpoint could cost every
+// other a bucket. So each endpoint rounds at a point of its own.
+func (t *table) interimLimits() (least, most []int) {
+	size, n := len(t.owners), len(t.seeds)
+	least, most = make([]int, n), make([]int, n)
+	for e, seed := range t.seeds {
+		offset, _ := bits.Mul64(seed, uint64(n))
+		share := (size + int(offset)) / n
+		least[e], most[e] = share-1, share+1
+	}
+	return least, most
+}
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }
+
+// even brings the shares within bounds.
+func (t *table) even(least, most []int) {
 	t.transfer(least, most) // one move mends two shares
 	t.transfer(least, least)
 	t.transfer(most, most)
 }
 
-func ceilDiv(a, b int) int { return (a + b - 1) / b }
-
 // transfer moves buckets from endpoints with more than keep to those with fewer
-// than want, until either kind runs out. Takers go through the buckets in step,
-// each in an order of its own, so similar pools make similar moves.
-func (t *table) transfer(want, keep int) {
+// than want, until either kind runs out. Takers ask in their usual order, so
+// similar pools make similar moves.
+func (t *table) transfer(want, keep []int) {
 	var takers []int
 	spare := 0
 	for e, share := range t.shares {
-		if share < want {
+		if share < want[e] {
 			takers = append(takers, e)
 		}
-		spare += max(share-keep, 0)
+		spare += max(share-max(keep[e], 0), 0)
 	}
-	mask := uint64(len(t.owners) - 1)
 	for step := uint64(0); spare > 0 && len(takers) > 0; step++ {
 		remaining := takers[:0]
 		for _, e := range takers {
-			// An odd stride visits every bucket of a power of two.
-			b := (t.seeds[e] + step*(t.seeds[e]>>32|1)) & mask
-			if owner := t.owners[b]; t.shares[owner] > keep {
+			b := t.choice(e, step)
+			if owner := t.owners[b]; t.shares[owner] > keep[owner] {
 				t.owners[b] = e
 				t.shares[owner]--
 				t.shares[e]++
 				spare--
 			}
-			if t.shares[e] < want {
+			if t.shares[e] < want[e] {
 				remaining = append(remaining, e)
 			}
 		}
