@@ -147,7 +147,7 @@ func serviceCIDRs(h ServiceCIDRHandler) resource {
 		},
 		remove: func(name model.Name) { delete(ranges, name) },
 		settled: func() {
-			if all := model.SortedPrefixes(maps.Values(ranges)); !slices.Equal(all, told) {
+			if all := model.SortedPrefixes(slices.Collect(maps.Values(ranges))...); !slices.Equal(all, told) {
 				told = all
 				h.OnServiceCIDRsUpdate(all)
 			}

@@ -1,7 +1,6 @@
 package model
 
 import (
-	"iter"
 	"net/netip"
 	"slices"
 	"strings"
@@ -45,9 +44,9 @@ func ParsePrefixes(texts []string) []netip.Prefix {
 	return prefixes
 }
 
-// SortedPrefixes joins lists of prefixes into one, sorted and without repeats.
-func SortedPrefixes(lists iter.Seq[[]netip.Prefix]) []netip.Prefix {
-	all := slices.Concat(slices.Collect(lists)...)
+// SortedPrefixes joins lists of prefixes into a new one, sorted and without repeats.
+func SortedPrefixes(lists ...[]netip.Prefix) []netip.Prefix {
+	all := slices.Concat(lists...)
 	slices.SortFunc(all, netip.Prefix.Compare)
 	return slices.Compact(all)
 }

@@ -1,0 +1,118 @@
+package notify
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	nameEvents    = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVED_FROM | unix.IN_MOVED_TO
+	contentEvents = unix.IN_MODIFY | unix.IN_CLOSE_WRITE | unix.IN_ATTRIB
+	// maxLinks is the kernel's own limit on symbolic links in one path.
+	maxLinks = 40
+)
+
+// interest says which events of one watch matter.
+type interest struct {
+	names   map[string]bool
+	members bool // whatever Notifier.member accepts
+}
+
+// rewatch moves the watches to where the paths lead now.
+func (n *Notifier) rewatch() error {
+	old := n.watches
+	n.watches = map[int32]*interest{}
+	for _, path := range n.paths {
+		if err := n.watchPath(path); err != nil {
+			return fmt.Errorf("watch %s: %w", path, err)
+		}
+	}
+	for watch := range old {
+		if n.watches[watch] == nil {
+			_, _ = unix.InotifyRmWatch(n.fd, uint32(watch)) // fails if the inode has gone
+		}
+	}
+	return nil
+}
+
+func (n *Notifier) watchPath(path string) error {
+	target, err := n.follow(".", path)
+	if err != nil || target == "" {
+		return err
+	}
+	// A file that is mounted into a container changes with no event in its folder.
+	self, err := n.add(target, "", nameEvents|contentEvents)
+	if err != nil || n.member == nil {
+		return err
+	}
+	self.members = true
+	entries, _ := os.ReadDir(target) // none if it is a file
+	for _, e := range entries {
+		if e.Type()&fs.ModeSymlink != 0 && n.member(e.Name()) {
+			if _, err := n.follow(target, e.Name()); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// follow resolves path from dir as the kernel does, and watches each name on the
+// way before it looks at it. It returns "" if the path leads nowhere.
+func (n *Notifier) follow(dir, path string) (string, error) {
+	for links := 0; path != "" && links <= maxLinks; {
+		if filepath.IsAbs(path) {
+			dir = "/"
+		}
+		name, rest, _ := strings.Cut(strings.TrimLeft(path, "/"), "/")
+		rest = strings.TrimLeft(rest, "/")
+		events := uint32(nameEvents)
+		if rest == "" {
+			events |= contentEvents
+		}
+		if _, err := n.add(dir, name, events); err != nil {
+			return "", err
+		}
+		next := filepath.Join(dir, name)
+		switch link, err := os.Readlink(next); {
+		case err == nil:
+			links++
+			path = strings.TrimSuffix(link+"/"+rest, "/")
+		case errors.Is(err, unix.EINVAL): // not a link
+			dir, path = next, rest
+		default:
+			return "", nil
+		}
+	}
+	if path != "" {
+		return "", nil
+	}
+	return dir, nil
+}
+
+// add watches name in path. What is missing or unreadable is passed over: whoever
+// reads the files reports it.
+func (n *Notifier) add(path, name string, events uint32) (*interest, error) {
+	watch, err := unix.InotifyAddWatch(n.fd, path, events|unix.IN_MASK_ADD|unix.IN_EXCL_UNLINK)
+	switch {
+	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR), errors.Is(err, unix.EACCES):
+		return new(interest), nil
+	case errors.Is(err, unix.ENOSPC):
+		return nil, errors.New("no inotify watch is left: raise fs.inotify.max_user_watches")
+	case err != nil:
+		return nil, err
+	}
+	i := n.watches[int32(watch)]
+	if i == nil {
+		i = &interest{names: map[string]bool{}}
+		n.watches[int32(watch)] = i
+	}
+	i.names[name] = true
+	return i, nil
+}

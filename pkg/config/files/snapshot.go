@@ -1,0 +1,117 @@
+package files
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/config"
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+)
+
+// Snapshot is the objects of a set of manifests at one time. It never changes.
+type Snapshot struct {
+	// Warnings name what was read but is not used, each with its place.
+	Warnings []string
+
+	paths   []string
+	files   map[string]*file
+	objects map[key]*object
+}
+
+func (s *Snapshot) add(f *file) error {
+	s.files[f.path] = f
+	s.Warnings = append(s.Warnings, f.warnings...)
+	for i := range f.objects {
+		o := &f.objects[i]
+		if first := s.objects[o.key]; first == nil {
+			s.objects[o.key] = o
+		} else if !o.equal(first) {
+			return fmt.Errorf("%s: %s differs from the one at %s: remove or rename one of them", o.at, o.key, first.at)
+		}
+	}
+	return nil
+}
+
+// warnOfEndpoints speaks up where a cluster would have made a slice from an Endpoints object.
+func (s *Snapshot) warnOfEndpoints() {
+	unsliced := map[model.Name]*object{}
+	for _, o := range s.objects {
+		if o.kind == endpointsKind {
+			unsliced[o.name] = o
+		}
+	}
+	for _, o := range s.objects {
+		if o.slice != nil {
+			delete(unsliced, model.Name{Namespace: o.name.Namespace, Name: o.slice.Service})
+		}
+	}
+	for _, name := range slices.SortedFunc(maps.Keys(unsliced), model.Name.Compare) {
+		o := unsliced[name]
+		s.Warnings = append(s.Warnings, fmt.Sprintf("%s: %s is not read: write an EndpointSlice in its place", o.at, o.key))
+	}
+}
+
+// Deliver tells h everything, and that it is synced. Of the Nodes, it tells only the named one.
+func (s *Snapshot) Deliver(h config.Handler, nodeName string) {
+	s.deliverChanges(new(Snapshot), h, nodeName)
+	h.OnServicesSynced()
+	h.OnEndpointSlicesSynced()
+	h.OnNodeSynced()
+}
+
+// deliverChanges tells h, in one batch, how s differs from old.
+func (s *Snapshot) deliverChanges(old *Snapshot, h config.Handler, nodeName string) {
+	var changes []func()
+	for _, o := range s.missing(old) {
+		switch {
+		case o.service != nil:
+			changes = append(changes, func() { h.OnServiceDelete(o.name) })
+		case o.slice != nil:
+			changes = append(changes, func() { h.OnEndpointSliceDelete(o.name) })
+		case o.node != nil && o.node.Name == nodeName:
+			changes = append(changes, func() { h.OnNodeUpdate(nil) })
+		}
+	}
+	for _, o := range s.objects {
+		switch {
+		case o.equal(old.objects[o.key]):
+		case o.service != nil:
+			changes = append(changes, func() { h.OnServiceUpdate(o.service) })
+		case o.slice != nil:
+			changes = append(changes, func() { h.OnEndpointSliceUpdate(o.slice) })
+		case o.node != nil && o.node.Name == nodeName:
+			changes = append(changes, func() { h.OnNodeUpdate(o.node) })
+		}
+	}
+	if ranges := s.serviceRanges(); !slices.Equal(ranges, old.serviceRanges()) {
+		changes = append(changes, func() { h.OnServiceCIDRsUpdate(ranges) })
+	}
+	if len(changes) > 0 {
+		config.InBatch(h, func() {
+			for _, tell := range changes {
+				tell()
+			}
+		})
+	}
+}
+
+// missing returns the objects of old that s lacks.
+func (s *Snapshot) missing(old *Snapshot) []*object {
+	var gone []*object
+	for id, o := range old.objects {
+		if s.objects[id] == nil {
+			gone = append(gone, o)
+		}
+	}
+	return gone
+}
+
+func (s *Snapshot) serviceRanges() []netip.Prefix {
+	var all []netip.Prefix
+	for _, o := range s.objects {
+		all = append(all, o.ranges...)
+	}
+	return model.SortedPrefixes(all)
+}
