@@ -26,6 +26,19 @@ type kernelTable struct {
 }
 
 func (t *kernelTable) dump(visit func(flow) error) error {
+	err := t.dumps.exchange(t.dumpRequest(), func(f flow) error {
+		if f.protocol != t.protocol {
+			return nil
+		}
+		return visit(f)
+	})
+	if err != nil {
+		return fmt.Errorf("scan the conntrack table: %w", err)
+	}
+	return nil
+}
+
+func (t *kernelTable) dumpRequest() *nl.NetlinkRequest {
 	// Filter on the protocol alone: older kernels invert the match of IPv6
 	// addresses.
 	request := t.request(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP)
@@ -40,16 +53,7 @@ func (t *kernelTable) dump(visit func(flow) error) error {
 		request.AddData(nl.NewRtAttr(nl.CTA_STATUS, nl.BEUint32Attr(0)))
 		request.AddData(nl.NewRtAttr(ctaStatusMask, nl.BEUint32Attr(statusSeenReply)))
 	}
-	err := t.dumps.exchange(request, func(f flow) error {
-		if f.protocol != t.protocol {
-			return nil
-		}
-		return visit(f)
-	})
-	if err != nil {
-		return fmt.Errorf("scan the conntrack table: %w", err)
-	}
-	return nil
+	return request
 }
 
 func (t *kernelTable) get(f flow) (now flow, err error) {
