@@ -52,3 +52,7 @@ manifests: ## Generate deploy/nftproxy.yaml from the Helm chart
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+.PHONY: test-oldkernel
+test-oldkernel: build ## Run the real-kernel tests on Debian's kernel under qemu (PKG=./pkg/... RUN=pattern)
+	@$(WITH_BINARY) GO=$(GO) test/vm/run.sh $(PKG)
