@@ -130,7 +130,7 @@ func (f *Flags) defineServers() {
 	fs.BoolVar(&c.EnableProfiling, f.field("profiling", "enableProfiling"), false, "serve /debug/pprof on the metrics port")
 	f.hidden(func(fs *pflag.FlagSet) {
 		fs.Int32Var(&f.healthzPort, f.field("healthz-port", "healthzBindAddress"), defaultHealthzPort, "port for a --healthz-bind-address without one; 0 disables the server")
-		fs.Int32Var(&f.metricsPort, f.field("metrics-port", "metricsBindAddress"), defaultMetricsPort, "port for a --metrics-bind-address without one; 0 disables the server")
+		fs.Int32Var(&f.metricsPort, f.field("metrics-port", "metricsBindAddress"), defaultMetricsPort, "port for a --metrics-bind-address without one")
 	})
 }
 

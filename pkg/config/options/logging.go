@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/go-logr/logr"
 	logsapi "k8s.io/component-base/logs/api/v1"
@@ -55,7 +56,10 @@ func (l Logging) Apply() error {
 	output.json.Store(l.JSON)
 	// klog's logger cannot be replaced while in use, so it is set once, to a
 	// handler that can change its format.
-	installLogger.Do(func() { klog.SetLogger(logr.FromSlogHandler(newLogHandler())) })
+	installLogger.Do(func() {
+		h := newLogHandler()
+		klog.SetLoggerWithOptions(logr.FromSlogHandler(h), klog.WriteKlogBuffer(h.writeLine))
+	})
 
 	var flags flag.FlagSet
 	klog.InitFlags(&flags)
@@ -127,7 +131,33 @@ func (h logHandler) Handle(ctx context.Context, record slog.Record) error {
 	if output.json.Load() {
 		return h.json.Handle(ctx, record)
 	}
-	return h.text.Handle(ctx, record)
+	// Left to slog, an object's name would come out as a group, not as namespace/name.
+	plain := slog.NewRecord(record.Time, record.Level, record.Message, record.PC)
+	for a := range record.Attrs {
+		if name, ok := a.Value.Any().(fmt.Stringer); ok && a.Value.Kind() == slog.KindLogValuer {
+			a = slog.String(a.Key, fmt.Sprint(name))
+		}
+		plain.AddAttrs(a)
+	}
+	return h.text.Handle(ctx, plain)
+}
+
+// writeLine takes what klog's printf-style calls have formatted. Passed on as
+// records they would lose the difference between a warning and information.
+func (h logHandler) writeLine(line []byte) {
+	if !output.json.Load() {
+		_, _ = output.Write(line) // there is nowhere else to report it
+		return
+	}
+	// Lmmdd hh:mm:ss.uuuuuu thread file:line] message
+	header, message, _ := strings.Cut(string(line), "] ")
+	level := slog.LevelInfo
+	if strings.HasPrefix(header, "E") || strings.HasPrefix(header, "F") {
+		level = slog.LevelError
+	}
+	record := slog.NewRecord(time.Now(), level, strings.TrimSuffix(message, "\n"), 0)
+	record.AddAttrs(slog.String("caller", header[strings.LastIndexByte(header, ' ')+1:]))
+	_ = h.json.Handle(context.Background(), record)
 }
 
 func (h logHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
@@ -146,6 +176,9 @@ func kubernetesAttr(_ []string, a slog.Attr) slog.Attr {
 	}
 	switch value := a.Value.Any().(type) {
 	case *slog.Source:
+		if value.File == "" {
+			return slog.Attr{}
+		}
 		return slog.String("caller", fmt.Sprintf("%s/%s:%d", path.Base(path.Dir(value.File)), path.Base(value.File), value.Line))
 	case slog.Level:
 		if value >= slog.LevelError {

@@ -23,7 +23,7 @@ type Options struct {
 	Client    Client
 	Logging   Logging
 
-	// The zero AddrPort disables a server.
+	// A zero HealthzAddress disables the health server.
 	HealthzAddress, MetricsAddress netip.AddrPort
 	BindAddressHardFail            bool
 	Profiling                      bool
@@ -83,7 +83,7 @@ func (f *Flags) Load() (*Options, error) {
 	if err != nil {
 		return nil, err
 	}
-	healthzPort, metricsPort := f.listenPorts()
+	healthzPort, metricsPort := f.listenPorts(r)
 	o := &Options{
 		Proxy:               f.proxy(cfg, r),
 		Conntrack:           conntrack(cfg.Conntrack, r),

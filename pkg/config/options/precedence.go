@@ -2,7 +2,6 @@ package options
 
 import (
 	"os"
-	"strings"
 
 	"github.com/spf13/pflag"
 	"k8s.io/kube-proxy/config/v1alpha1"
@@ -83,19 +82,27 @@ func (f *Flags) override(cfg *v1alpha1.KubeProxyConfiguration, flag string) bool
 		to.Format = from.Format
 	case "log-flush-frequency":
 		to.FlushFrequency = from.FlushFrequency
+	case "log-text-split-stream":
+		to.Options.Text.SplitStream = from.Options.Text.SplitStream
+	case "log-json-split-stream":
+		to.Options.JSON.SplitStream = from.Options.JSON.SplitStream
+	case "log-text-info-buffer-size":
+		to.Options.Text.InfoBufferSize = from.Options.Text.InfoBufferSize
+	case "log-json-info-buffer-size":
+		to.Options.JSON.InfoBufferSize = from.Options.JSON.InfoBufferSize
 	default:
-		if !strings.HasPrefix(f.fields[flag], "logging.options.") {
-			return false
-		}
-		to.Options = from.Options
+		return false
 	}
 	return true
 }
 
 // listenPorts returns the ports for listen addresses that name none.
-func (f *Flags) listenPorts() (healthz, metrics int32) {
+func (f *Flags) listenPorts(r *report) (healthz, metrics int32) {
 	if f.configFile != "" {
 		return defaultHealthzPort, defaultMetricsPort
+	}
+	if f.metricsPort == 0 {
+		r.invalid("--metrics-port", "the metrics server cannot be disabled")
 	}
 	return f.healthzPort, f.metricsPort
 }

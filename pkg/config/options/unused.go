@@ -47,6 +47,9 @@ func (f *Flags) withoutEffect(cfg *v1alpha1.KubeProxyConfiguration) map[string]b
 	def, mode, detector := defaults(), Mode(cfg.Mode), DetectLocalMode(cfg.DetectLocalMode)
 	ipt, ipvs, nft, log := cfg.IPTables, cfg.IPVS, cfg.NFTables, cfg.Logging
 	return map[string]bool{
+		"--master":                    len(f.fromFiles) > 0 && f.master != "",
+		"clientConnection.kubeconfig": len(f.fromFiles) > 0 && cfg.ClientConnection.Kubeconfig != "",
+
 		"configSyncPeriod":            cfg.ConfigSyncPeriod != def.ConfigSyncPeriod,
 		"portRange":                   cfg.PortRange != "",
 		"showHiddenMetricsForVersion": cfg.ShowHiddenMetricsForVersion != "",

@@ -1,6 +1,8 @@
 package options
 
 import (
+	"math"
+	"mime"
 	"net"
 	"net/netip"
 	"slices"
@@ -9,6 +11,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/kube-proxy/config/v1alpha1"
 	netutils "k8s.io/utils/net"
 )
@@ -27,6 +30,14 @@ func conntrack(c v1alpha1.KubeProxyConntrackConfiguration, r *report) Conntrack 
 
 func (f *Flags) client(cfg *v1alpha1.KubeProxyConfiguration, r *report) Client {
 	c := cfg.ClientConnection
+	// Only these can carry a watch. A parse error leaves mediaType empty.
+	mediaType, _, _ := mime.ParseMediaType(c.ContentType)
+	if watchable := []string{runtime.ContentTypeProtobuf, runtime.ContentTypeJSON, runtime.ContentTypeCBOR}; !slices.Contains(watchable, mediaType) {
+		r.invalid("clientConnection.contentType", "%q is not one of %q", c.ContentType, watchable)
+	}
+	if qps := float64(c.QPS); math.IsNaN(qps) || math.IsInf(qps, 0) {
+		r.invalid("clientConnection.qps", "%v is not a finite number", qps)
+	}
 	return Client{
 		Kubeconfig:         c.Kubeconfig,
 		Master:             f.master,
@@ -41,6 +52,7 @@ func (f *Flags) client(cfg *v1alpha1.KubeProxyConfiguration, r *report) Client {
 // port fills in for a missing one; zero disables the server.
 func listenAddress(path string, text *string, port int32, r *report) netip.AddrPort {
 	if port == 0 {
+		*text = ""
 		return netip.AddrPort{}
 	}
 	host, portText, err := net.SplitHostPort(*text)
