@@ -1,0 +1,84 @@
+{{- $config := include "nftproxy.config" . | fromYaml }}
+{{- $health := include "nftproxy.listener" (dict "address" $config.healthzBindAddress "port" 10256) | fromYaml }}
+{{- $metrics := include "nftproxy.listener" (dict "address" $config.metricsBindAddress "port" 10249) | fromYaml }}
+{{- if and .Values.podMonitor.enabled (regexMatch `^(127\.|::1$)` $metrics.host) }}
+{{- fail "podMonitor.enabled needs a config.metricsBindAddress that Prometheus can reach, not a loopback one" }}
+{{- end }}
+{{- $nodes := merge (deepCopy .Values.nodeSelector) (dict "kubernetes.io/os" "linux") }}
+{{- if .Values.trial }}
+{{- $_ := set $nodes "nftproxy/enabled" "true" }}
+{{- end -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "nftproxy.metadata" (dict "root" .) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "nftproxy.selector" . | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # A node has one writer, and its rules keep serving between two pods.
+      maxSurge: 0
+      maxUnavailable: {{ .Values.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- include "nftproxy.selector" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ .Release.Name | quote }}
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      # The cluster's DNS is a Service, so it cannot resolve the API server's name.
+      dnsPolicy: Default
+      enableServiceLinks: false
+      nodeSelector:
+        {{- toYaml $nodes | nindent 8 }}
+      tolerations:
+        {{- toYaml .Values.tolerations | nindent 8 }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      volumes:
+        - name: config
+          configMap:
+            name: {{ .Release.Name | quote }}
+      {{- if not .Values.privileged }}
+      initContainers:
+        - name: init
+          {{- include "nftproxy.container" . | nindent 10 }}
+          args:
+            - --init-only
+          securityContext:
+            privileged: true
+      {{- end }}
+      containers:
+        - name: nftproxy
+          {{- include "nftproxy.container" . | nindent 10 }}
+          securityContext:
+            {{- if .Values.privileged }}
+            privileged: true
+            {{- else }}
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN]
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile:
+              type: RuntimeDefault
+            {{- end }}
+          ports:
+            - name: health
+              containerPort: {{ $health.port }}
+            - name: metrics
+              containerPort: {{ $metrics.port }}
+          readinessProbe:
+            {{- include "nftproxy.probe" (dict "path" "/readyz" "host" $health.host) | nindent 12 }}
+            periodSeconds: 5
+          # Not /healthz, which also fails on a node that is being removed.
+          livenessProbe:
+            {{- include "nftproxy.probe" (dict "path" "/livez" "host" $health.host) | nindent 12 }}
+            periodSeconds: 20
+            failureThreshold: 6

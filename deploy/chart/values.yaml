@@ -1,0 +1,52 @@
+# Required: where "make image PUSH=..." put the image.
+image:
+  repository: ""
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Required: an address of the API server that works without a Service proxy,
+# so not the ClusterIP of the Service "kubernetes".
+apiServer:
+  host: ""
+  port: 6443
+
+# Run only on nodes labelled nftproxy/enabled=true. Set it to false once
+# kube-proxy is gone from the cluster.
+trial: true
+
+# False does the privileged steps in an init container, and leaves the main one
+# with only NET_ADMIN.
+privileged: true
+
+# Fields of a KubeProxyConfiguration. A change is applied with no restart.
+config:
+  mode: nftables
+
+# Flags that have no field, such as --service-metrics.
+extraArgs: []
+
+resources:
+  requests:
+    cpu: 100m
+    memory: 64Mi
+nodeSelector: {}
+tolerations:
+  - operator: Exists
+maxUnavailable: 1
+
+# These two need the Prometheus Operator. The PodMonitor opens the metrics port
+# on every address of the node, unless config.metricsBindAddress is set.
+podMonitor:
+  enabled: false
+  job: kube-proxy # the label that dashboards made for kube-proxy select
+  labels: {}
+alerts:
+  enabled: false
+  labels: {}
+
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
