@@ -121,6 +121,11 @@ func (f Frontend) IsNodePort() bool { return f.Addr.IsUnspecified() }
 // Family returns the family of f's address.
 func (f Frontend) Family() Family { return FamilyOf(f.Addr) }
 
+// Compare orders frontends by address, port and protocol.
+func (f Frontend) Compare(o Frontend) int {
+	return cmp.Or(f.Addr.Compare(o.Addr), cmp.Compare(f.Port, o.Port), cmp.Compare(f.Protocol, o.Protocol))
+}
+
 func (f Frontend) String() string {
 	return netip.AddrPortFrom(f.Addr, f.Port).String() + "/" + f.Protocol.String()
 }

@@ -4,6 +4,8 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
+	"strings"
+	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/config/model"
 )
@@ -12,6 +14,9 @@ import (
 // that either proxy replaces the other's rules, and CNIs that look there for
 // the proxy's mode find it.
 const TableName = "kube-proxy"
+
+// RecordsPrefix starts the name of every map of [Set.Records].
+const RecordsPrefix = "clients."
 
 // Table is one generation of one family's table. A load fills a new generation
 // beside the one that serves, and then points the base chains at it.
@@ -38,6 +43,16 @@ func (t Table) ChainName(c *Chain) string {
 
 // Qualify adds the generation to a name.
 func (t Table) Qualify(name string) string { return name + "." + strconv.Itoa(t.Generation) }
+
+// GenerationOf undoes Qualify. It returns zero for any other name.
+func GenerationOf(qualified string) (name string, generation int) {
+	dot := strings.LastIndexByte(qualified, '.')
+	generation, err := strconv.Atoi(qualified[dot+1:])
+	if dot < 0 || err != nil || generation <= 0 || strings.HasPrefix(qualified, RecordsPrefix) {
+		return qualified, 0
+	}
+	return qualified[:dot], generation
+}
 
 // Set is a set or, with Value or Jumps, a map.
 type Set struct {
@@ -98,6 +113,14 @@ type Element struct {
 	Target   netip.AddrPort
 	Chain    string
 	Comment  string
+}
+
+// Record is an element of a map of [Set.Records].
+type Record struct {
+	Client, Endpoint netip.Addr
+	// Timeout is the one that the record was made with. Left is what remains
+	// of the one that it was last renewed with.
+	Timeout, Left time.Duration
 }
 
 // Delta is a change to both families' tables. Its parts apply in field order.

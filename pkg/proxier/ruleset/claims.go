@@ -1,0 +1,112 @@
+package ruleset
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+)
+
+// Reasons of the problems that arise between Services.
+const (
+	ReasonContested  = "AddressContested"
+	ReasonHashBudget = "HashBudgetExceeded"
+)
+
+// claim is a Service's wish for a frontend or a whole address.
+type claim struct {
+	service *model.Service
+	kind    plan.Kind
+}
+
+// compare puts the winner first, by facts that every node sees alike.
+func (c claim) compare(o claim) int {
+	return cmp.Or(cmp.Compare(c.kind, o.kind), cmp.Compare(c.service.Created, o.service.Created), c.service.Name.Compare(o.service.Name))
+}
+
+// registry holds the claims on each key, winner first.
+type registry[K comparable] map[K][]claim
+
+// put adds or withdraws a claim, and calls affected for the other claimants.
+func (r registry[K]) put(key K, c claim, add bool, affected func(model.Name)) {
+	list := r[key]
+	for _, other := range list {
+		affected(other.service.Name)
+	}
+	if i, found := slices.BinarySearchFunc(list, c, claim.compare); add {
+		list = slices.Insert(list, i, c)
+	} else if found {
+		list = slices.Delete(list, i, i+1)
+	}
+	if len(list) == 0 {
+		delete(r, key)
+	} else {
+		r[key] = list
+	}
+}
+
+// claims settles who owns what.
+type claims struct {
+	frontends  registry[model.Frontend]
+	clusterIPs registry[netip.Addr]
+	// externalIPs is kept to find those whom a new ClusterIP displaces.
+	externalIPs registry[netip.Addr]
+}
+
+func (c *claims) put(p *plan.Plan, add bool, affected func(model.Name)) {
+	if p == nil {
+		return
+	}
+	for i := range p.Ports {
+		for _, f := range p.Ports[i].Frontends {
+			c.frontends.put(f.Frontend, claim{p.Service, f.Kind}, add, affected)
+		}
+	}
+	for _, addr := range p.Service.ClusterIPs {
+		c.clusterIPs.put(addr, claim{p.Service, plan.ClusterIP}, add, affected)
+		for _, other := range c.externalIPs[addr] {
+			affected(other.service.Name)
+		}
+	}
+	for _, addr := range p.Service.ExternalIPs {
+		c.externalIPs.put(addr, claim{p.Service, plan.ExternalIP}, add, func(model.Name) {})
+	}
+}
+
+// Loss is a frontend that a Service asks for and does not get.
+type Loss struct {
+	plan.Frontend
+	Port    *plan.Port
+	Winner  model.Name
+	Problem model.Problem
+}
+
+// loss reports whether f goes to another Service.
+func (c *claims) loss(service model.Name, port *plan.Port, f plan.Frontend) (Loss, bool) {
+	if owners := c.clusterIPs[f.Addr]; f.Kind == plan.ExternalIP && len(owners) > 0 {
+		winner := owners[0].service.Name
+		return Loss{f, port, winner, model.Problem{
+			Reason:  plan.ReasonUnusableAddress,
+			Message: fmt.Sprintf("spec.externalIPs: %s is the ClusterIP of Service %s, and gets no rules", f.Addr, winner),
+		}}, true
+	}
+	winner := c.frontends[f.Frontend][0]
+	if winner.service.Name == service {
+		return Loss{}, false
+	}
+	why := "whose name sorts first"
+	if winner.kind != f.Kind {
+		why = "whose " + winner.kind.String() + " address it is"
+	} else if slices.ContainsFunc(c.frontends[f.Frontend], func(o claim) bool {
+		return o.service.Name == service && o.service.Created != winner.service.Created
+	}) {
+		why = "which is older"
+	}
+	return Loss{f, port, winner.service.Name, model.Problem{
+		Reason:  ReasonContested,
+		Message: fmt.Sprintf("%s %s goes to Service %s, %s", f.Kind, f.Frontend, winner.service.Name, why),
+	}}, true
+}
