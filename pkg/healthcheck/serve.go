@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"sync"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -24,18 +25,20 @@ func Serve(ctx context.Context, name string, addr netip.AddrPort, handler http.H
 	defer server.Close()
 
 	fatal := make(chan error, 1)
+	var report sync.Once
 	port := bind.OpenDualStack(addr, bind.Hooks{
 		Serve: func(listener *net.TCPListener) {
 			klog.V(1).InfoS("Serving HTTP", "server", name, "address", addr)
 			serve(server, listener)
 		},
-		Failed: func(err error, first bool) {
-			switch {
-			case first && hardFail:
-				fatal <- fmt.Errorf("start the %s server: %w", name, err)
-			case first:
-				klog.ErrorS(err, "Cannot listen, and will keep trying", "server", name)
-			}
+		Failed: func(err error) {
+			report.Do(func() {
+				if hardFail {
+					fatal <- fmt.Errorf("start the %s server: %w", name, err)
+				} else {
+					klog.ErrorS(err, "Cannot listen, and will keep trying", "server", name)
+				}
+			})
 		},
 	})
 	defer port.Close()

@@ -46,8 +46,8 @@ type listener struct {
 }
 
 // NewServices returns a set of servers that listen nowhere until SetAddresses.
-// An address that cannot be bound is retried, and reported to failed once, on
-// another goroutine.
+// An address that cannot be bound is retried, and reported to failed once for
+// each Service, on another goroutine.
 func NewServices(node *Node, failed func(service model.Name, err error)) *Services {
 	return &Services{
 		node:    node,
@@ -161,10 +161,12 @@ func (s *Services) reconcile(port uint16) {
 
 func (s *Services) listen(addr netip.AddrPort) *listener {
 	server := newServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { s.answer(w, addr.Port()) }))
+	var told model.Name // a Service that inherits the port must hear of it too
 	return &listener{server: server, port: bind.Open(addr, bind.Hooks{
 		Serve: func(l *net.TCPListener) { serve(server, l) },
-		Failed: func(err error, first bool) {
-			if c, ok := s.owner(addr.Port()); ok && first {
+		Failed: func(err error) {
+			if c, ok := s.owner(addr.Port()); ok && c.service != told {
+				told = c.service
 				s.failed(c.service, err)
 			}
 		},

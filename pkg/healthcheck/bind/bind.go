@@ -20,8 +20,8 @@ type Hooks struct {
 	// Serve is called once, when the port is bound. It should return when the
 	// listener is closed.
 	Serve func(*net.TCPListener)
-	// Failed is called after each failed bind; first is set for the first one.
-	Failed func(err error, first bool)
+	// Failed is called after each failed bind.
+	Failed func(error)
 }
 
 // Port is a listener, or the effort to get one.
@@ -51,7 +51,7 @@ func open(network string, addr netip.AddrPort, hooks Hooks) *Port {
 	listener, err := p.listen()
 	go func() {
 		for wait := firstRetry; err != nil; wait = min(2*wait, lastRetry) {
-			hooks.Failed(err, wait == firstRetry)
+			hooks.Failed(err)
 			select {
 			case <-p.closed:
 				return

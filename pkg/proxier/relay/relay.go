@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/metrics"
@@ -20,9 +21,14 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/healthcheck/bind"
 )
 
-// acceptRetry is the wait after a failed accept, which means that descriptors
-// or memory have run out.
-const acceptRetry = 250 * time.Millisecond
+const (
+	// acceptRetry is the wait after a failed accept, which means that
+	// descriptors or memory have run out.
+	acceptRetry = 250 * time.Millisecond
+	// maxConnections keeps local clients from taking the descriptors that the
+	// rest of the proxy needs. Each takes six: two sockets and two pipes.
+	maxConnections = 8192
+)
 
 var loopback = model.PerFamily[netip.Addr]{
 	model.IPv4: netip.AddrFrom4([4]byte{127, 0, 0, 1}),
@@ -39,8 +45,10 @@ type Target struct {
 // Relay holds the listeners. Its methods may be called from any goroutine, and
 // do not block.
 type Relay struct {
-	metrics *metrics.Metrics
-	failed  func(model.Name, error)
+	metrics  *metrics.Metrics
+	failed   func(model.Name, error)
+	slots    chan struct{} // holds one value for each open connection
+	warnFull rate.Sometimes
 
 	mu        sync.Mutex
 	listeners map[netip.AddrPort]listener
@@ -52,9 +60,15 @@ type listener struct {
 }
 
 // New returns a relay with no listeners. A port that cannot be bound is
-// retried, and reported to failed once, on another goroutine.
+// retried, and reported to failed once for each Service, on another goroutine.
 func New(m *metrics.Metrics, failed func(service model.Name, err error)) *Relay {
-	return &Relay{metrics: m, failed: failed, listeners: map[netip.AddrPort]listener{}}
+	return &Relay{
+		metrics:   m,
+		failed:    failed,
+		slots:     make(chan struct{}, maxConnections),
+		warnFull:  rate.Sometimes{Interval: time.Minute},
+		listeners: map[netip.AddrPort]listener{},
+	}
 }
 
 // Set relays a frontend's port on the loopback address of its family. Without
@@ -65,9 +79,9 @@ func (r *Relay) Set(frontend model.Frontend, target Target) {
 		return
 	}
 	addr := netip.AddrPortFrom(loopback[frontend.Family()], frontend.Port)
-	// Relaying to ourselves would use up every descriptor.
+	// The API forbids these addresses, and they could lead back to a relay.
 	target.Endpoints = slices.DeleteFunc(slices.Clone(target.Endpoints), func(e netip.AddrPort) bool {
-		return e == addr || e.Addr().IsUnspecified()
+		return e.Addr().IsLoopback() || e.Addr().IsUnspecified()
 	})
 
 	r.mu.Lock()
@@ -100,22 +114,24 @@ func (r *Relay) Close() {
 
 func (r *Relay) listen(addr netip.AddrPort, p *pool) listener {
 	family := model.FamilyOf(addr.Addr())
+	var told model.Name // a Service that inherits the port must hear of it too
 	return listener{pool: p, port: bind.Open(addr, bind.Hooks{
 		Serve: func(l *net.TCPListener) {
 			r.metrics.AddRelayListeners(family, 1)
 			defer r.metrics.AddRelayListeners(family, -1)
-			accept(l, p)
+			r.accept(l, p)
 		},
-		Failed: func(err error, first bool) {
+		Failed: func(err error) {
 			r.metrics.RelayBindFailed(family)
-			if first {
-				r.failed(p.service(), err)
+			if service := p.service(); service != told {
+				told = service
+				r.failed(service, err)
 			}
 		},
 	})}
 }
 
-func accept(l *net.TCPListener, p *pool) {
+func (r *Relay) accept(l *net.TCPListener, p *pool) {
 	for {
 		client, err := l.AcceptTCP()
 		switch {
@@ -125,7 +141,22 @@ func accept(l *net.TCPListener, p *pool) {
 			klog.V(2).InfoS("Cannot accept a localhost NodePort connection", "service", p.service(), "err", err)
 			time.Sleep(acceptRetry)
 		default:
-			go forward(client, p)
+			r.admit(client, p)
 		}
+	}
+}
+
+func (r *Relay) admit(client *net.TCPConn, p *pool) {
+	select {
+	case r.slots <- struct{}{}:
+		go func() {
+			forward(client, p)
+			<-r.slots
+		}()
+	default:
+		r.warnFull.Do(func() {
+			klog.InfoS("Refusing localhost NodePort connections: too many are open", "service", p.service(), "limit", cap(r.slots))
+		})
+		reset(client)
 	}
 }

@@ -1,0 +1,155 @@
+package healthcheck
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/nftproxy/nftproxy/test/lab"
+	"github.com/nftproxy/nftproxy/test/sandbox"
+)
+
+func TestMain(m *testing.M) { sandbox.Main(m) }
+
+func get(url string) (lab.Response, error) {
+	client := http.Client{Timeout: lab.Patience, Transport: &http.Transport{DisableKeepAlives: true}}
+	resp, err := client.Get(url)
+	if err != nil {
+		return lab.Response{}, err
+	}
+	defer resp.Body.Close()
+	body, err := io.ReadAll(resp.Body)
+	return lab.Response{Status: resp.StatusCode, Header: resp.Header, Body: string(body)}, err
+}
+
+func awaitOK(t *testing.T, url string) {
+	t.Helper()
+	lab.Eventually(t, url, func() error {
+		resp, err := get(url)
+		if err == nil && resp.Status != http.StatusOK {
+			return fmt.Errorf("status %d", resp.Status)
+		}
+		return err
+	})
+}
+
+func wantClosed(t *testing.T, addr string) {
+	t.Helper()
+	if resp, err := get("http://" + addr); !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Errorf("%s: %+v, %v; want a refusal", addr, resp, err)
+	}
+}
+
+// hold takes a port, as another program would.
+func hold(t *testing.T, addr string) net.Listener {
+	t.Helper()
+	l, err := net.Listen("tcp", addr)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { l.Close() })
+	return l
+}
+
+func TestServeCoversBothFamiliesAndFreesItsPort(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	ended := make(chan error, 1)
+	go func() {
+		ended <- Serve(ctx, "health", netip.MustParseAddrPort("0.0.0.0:10256"), newNode().Handler(), true)
+	}()
+	awaitOK(t, "http://127.0.0.1:10256/livez")
+	awaitOK(t, "http://[::1]:10256/livez")
+	cancel()
+	if err := <-ended; err != nil {
+		t.Error(err)
+	}
+	wantClosed(t, "127.0.0.1:10256")
+}
+
+func TestATakenPortIsFatalOnlyWithHardFail(t *testing.T) {
+	addr := netip.MustParseAddrPort("127.0.0.1:10249")
+	hold(t, addr.String())
+	if err := Serve(t.Context(), "metrics", addr, nil, true); !errors.Is(err, syscall.EADDRINUSE) || !strings.Contains(err.Error(), "metrics") {
+		t.Errorf("with hardFail: %v, want the server's name and the cause", err)
+	}
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		if err := Serve(ctx, "metrics", addr, nil, false); err != nil || ctx.Err() == nil {
+			t.Errorf("without hardFail: gave up with %v", err)
+		}
+	})
+}
+
+// pipeListener lets a server run on a fake clock.
+type pipeListener struct {
+	net.Listener
+	conns chan net.Conn
+	once  sync.Once
+}
+
+func (l *pipeListener) Accept() (net.Conn, error) {
+	if conn, ok := <-l.conns; ok {
+		return conn, nil
+	}
+	return nil, net.ErrClosed
+}
+
+func (l *pipeListener) Close() error {
+	l.once.Do(func() { close(l.conns) })
+	return nil
+}
+
+func TestSlowClientsAreDropped(t *testing.T) {
+	const request = "GET /livez HTTP/1.1\r\nHost: node\r\n"
+	for _, c := range []struct {
+		name, sends string
+		reads       bool
+		within      time.Duration
+	}{
+		{"silent", "", true, 10 * time.Second},
+		{"unfinished headers", request, true, 10 * time.Second},
+		{"unfinished body", request + "Content-Length: 9\r\n\r\n", true, 30 * time.Second},
+		{"never reads", request + "\r\n", false, time.Minute},
+		{"idle", request + "\r\n", true, 90 * time.Second},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				server, listener := newServer(newNode().Handler()), &pipeListener{conns: make(chan net.Conn)}
+				closed := make(chan struct{})
+				server.ConnState = func(_ net.Conn, state http.ConnState) {
+					if state == http.StateClosed {
+						close(closed)
+					}
+				}
+				defer server.Close()
+				go serve(server, listener)
+				client, accepted := net.Pipe()
+				defer client.Close()
+				listener.conns <- accepted
+				if _, err := io.WriteString(client, c.sends); err != nil {
+					t.Fatal(err)
+				}
+				if c.reads {
+					go func() { _, _ = io.Copy(io.Discard, client) }()
+				}
+				select {
+				case <-closed:
+				case <-time.After(c.within + time.Second):
+					t.Errorf("still connected after %v", c.within)
+				}
+			})
+		})
+	}
+}
