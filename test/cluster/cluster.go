@@ -192,3 +192,11 @@ func (c *Cluster) check(err error) {
 		c.t.Fatalf("cluster: %v", err)
 	}
 }
+
+// For returns the same control plane for use in a subtest, which its errors
+// then fail. Start and stop the API server only through the original.
+func (c *Cluster) For(t lab.TB) *Cluster {
+	view := *c
+	view.t = t
+	return &view
+}

@@ -2,8 +2,12 @@ package lab
 
 import (
 	"fmt"
+	"net/netip"
 	"testing"
 	"time"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
@@ -40,15 +44,13 @@ func TestVerdicts(t *testing.T) {
 	n := l.AddNode("n")
 	pod, client := n.AddPod("pod"), l.AddClient("client", n)
 	translated, rejected, dropped, untouched := ClusterIP(1), ClusterIP(2), ClusterIP(3), ClusterIP(4)
-	for f, ip := range []string{"ip", "ip6"} {
-		rules := fmt.Sprintf("%[1]s daddr %s dnat to %s; %[1]s daddr %[4]s reject; %[1]s daddr %[5]s drop;", ip, translated[f], pod.IP[f], rejected[f], dropped[f])
-		n.Run("nft", fmt.Sprintf(`table %s t {
-			chain pre { type nat hook prerouting priority -100; %[2]s }
-			chain out { type nat hook output priority -100; %[2]s }
-			chain post { type nat hook postrouting priority 100; ct status dnat masquerade; }
-		}`, ip, rules))
-		l.Impersonate(dropped.At(Family(f), PodPort))
-		l.Impersonate(untouched.At(Family(f), PodPort))
+	for _, f := range Families {
+		rules := [][]expr.Any{ifTo(translated[f], dnat(pod.IP[f])...), ifTo(rejected[f], reject(f)), ifTo(dropped[f], &expr.Verdict{Kind: expr.VerdictDrop})}
+		addChain(t, n, f, nftables.ChainTypeNAT, nftables.ChainHookPrerouting, rules...)
+		addChain(t, n, f, nftables.ChainTypeNAT, nftables.ChainHookOutput, rules...)
+		addChain(t, n, f, nftables.ChainTypeNAT, nftables.ChainHookPostrouting, ifTo(pod.IP[f], &expr.Masq{}))
+		l.Impersonate(dropped.At(f, PodPort))
+		l.Impersonate(untouched.At(f, PodPort))
 	}
 	for _, from := range []*Host{client, n.Host, pod.Host} {
 		for _, f := range Families {
@@ -84,7 +86,7 @@ func TestFlowsNoticeLoss(t *testing.T) {
 		t.Error(err)
 	}
 
-	n.Run("nft", "table ip6 t { chain c { type filter hook forward priority 0; reject; }; }")
+	addChain(t, n, IPv6, nftables.ChainTypeFilter, nftables.ChainHookForward, ifTo(to.Addr(), reject(IPv6)))
 	pinned.AwaitVerdict(Rejected)
 	traffic.AwaitMore(t, 10)
 	if o := held.Ask(); o.Verdict == Answered {
@@ -94,3 +96,36 @@ func TestFlowsNoticeLoss(t *testing.T) {
 		t.Errorf("traffic: %v", r)
 	}
 }
+
+var tableFamilies = [...]nftables.TableFamily{nftables.TableFamilyIPv4, nftables.TableFamilyIPv6}
+
+func addChain(t *testing.T, n *Node, f Family, kind nftables.ChainType, hook *nftables.ChainHook, rules ...[]expr.Any) {
+	t.Helper()
+	conn := &nftables.Conn{NetNS: n.NS.Fd()}
+	table := conn.AddTable(&nftables.Table{Name: "test", Family: tableFamilies[f]})
+	chain := conn.AddChain(&nftables.Chain{Table: table, Name: fmt.Sprint("hook", *hook), Type: kind, Hooknum: hook, Priority: nftables.ChainPriorityFilter})
+	for _, rule := range rules {
+		conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: rule})
+	}
+	if err := conn.Flush(); err != nil {
+		t.Fatal(err)
+	}
+}
+
+// ifTo is: ip daddr IP ...
+func ifTo(ip netip.Addr, then ...expr.Any) []expr.Any {
+	return append([]expr.Any{
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: [...]uint32{16, 24}[FamilyOf(ip)], Len: uint32(ip.BitLen() / 8)},
+		&expr.Cmp{Register: 1, Data: ip.AsSlice()},
+	}, then...)
+}
+
+func dnat(ip netip.Addr) []expr.Any {
+	return []expr.Any{
+		&expr.Immediate{Register: 1, Data: ip.AsSlice()},
+		&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(tableFamilies[FamilyOf(ip)]), RegAddrMin: 1},
+	}
+}
+
+// reject answers with ICMP port-unreachable.
+func reject(f Family) expr.Any { return &expr.Reject{Code: [...]uint8{3, 4}[f]} }

@@ -83,6 +83,7 @@ type Probe struct {
 	To       netip.AddrPort
 	From     netip.Addr    // chosen by the kernel if zero
 	Timeout  time.Duration // DefaultTimeout if zero
+	Mark     uint32        // the packet mark, which only the sender's own rules see
 }
 
 // Probe makes one new connection and reports what became of it.

@@ -18,6 +18,7 @@ type socket struct {
 	fd      int
 	errorFD int // whose queue receives the flow's ICMP errors; fd, except for real SCTP
 	local   netip.AddrPort
+	mark    uint32
 	stream  bool
 	sctp    bool   // errorFD is a raw socket, which sees other flows too
 	ping    bool   // the answer has no text
@@ -35,7 +36,7 @@ func (h *Host) open(p Probe) (c *socket, err error) {
 	p.Protocol = cmp.Or(p.Protocol, TCP)
 	p.From = cmp.Or(p.From, everywhere[FamilyOf(p.To.Addr())].Addr())
 	for range 100 {
-		c = &socket{fd: -1, errorFD: -1, local: netip.AddrPortFrom(p.From, h.sourcePort())}
+		c = &socket{fd: -1, errorFD: -1, mark: p.Mark, local: netip.AddrPortFrom(p.From, h.sourcePort())}
 		if err = h.NS.Do(func() error { return c.connect(p) }); err == nil {
 			return c, nil
 		}
@@ -87,6 +88,7 @@ func (c *socket) dial(fd *int, kind, protocol int, to netip.AddrPort) (err error
 	}
 	if err := errors.Join(
 		unix.SetsockoptInt(*fd, level, option, 1),
+		unix.SetsockoptInt(*fd, unix.SOL_SOCKET, unix.SO_MARK, int(c.mark)),
 		// Closing with a reset frees the port and the conntrack entry quickly.
 		unix.SetsockoptLinger(*fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}),
 		unix.Bind(*fd, sockaddr(c.local)),

@@ -1,0 +1,101 @@
+package scenario
+
+import (
+	"fmt"
+
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+// udpChanges happen to a Service while clients keep sending to it, each from one port.
+var udpChanges = []struct {
+	name          string
+	before, after *lab.Service // nil if there is no Service
+	newPodPort    bool
+	want          Result
+	kubeProxy     Result // where it differs
+}{
+	{name: "the endpoint is replaced", before: with(ep{Pod: "a1"}), after: with(ep{Pod: "b1"}), want: direct("b1")},
+	{name: "the endpoint turns unready", before: with(ep{Pod: "a1"}), after: with(ep{Pod: "a1", State: lab.NotReady}, ep{Pod: "b1"}), want: direct("b1")},
+	{name: "the endpoint drains", before: with(ep{Pod: "a1"}), after: with(ep{Pod: "a1", State: lab.Draining}, ep{Pod: "b1"}), want: direct("a1")},
+	{name: "endpoints are added", before: with(ep{Pod: "a1"}), after: with(ready("a1", "a2", "b1", "b2")...), want: direct("a1")},
+	{name: "the first endpoint appears", before: with(), after: with(ep{Pod: "b1"}), want: direct("b1")},
+	{name: "the Service appears", after: with(ep{Pod: "b1"}), want: direct("b1")},
+	{name: "the target port changes", before: with(ep{Pod: "a1"}), after: with(ep{Pod: "a1"}), newPodPort: true, want: direct("a1")},
+	{name: "the last endpoint goes", before: with(ep{Pod: "a1"}), after: with(), want: rejected, kubeProxy: direct("a1")},
+	{name: "the Service goes", before: with(ep{Pod: "a1"}), want: untouched, kubeProxy: direct("a1")},
+}
+
+func with(endpoints ...ep) *lab.Service { return &lab.Service{Endpoints: endpoints} }
+
+// flow is a UDP client that keeps its source port, and so its conntrack entry.
+type flow struct {
+	name string
+	conn *lab.Conn
+}
+
+func udpFlows(w *world) {
+	w.start()
+	for _, change := range udpChanges {
+		s := w.service(Case{})
+		if change.before != nil {
+			s.Endpoints = change.before.Endpoints
+			w.apply(s)
+		}
+		// Once its Service is gone, a ClusterIP is stray, and waiting for drops is slow.
+		to := everywhere
+		if change.before == nil || change.after == nil {
+			to = external
+		}
+		flows := w.openFlows(s, to)
+
+		if change.newPodPort {
+			s.Ports[1].TargetPort = lab.PodPort
+		}
+		if change.after == nil {
+			w.delete(s)
+		} else {
+			s.Endpoints = change.after.Endpoints
+			w.apply(s)
+		}
+		w.settle() // gives a scan that removes too much the time to do so
+
+		want := change.want
+		if w.isKubeProxy() && change.kubeProxy.Verdict != "" {
+			want = change.kubeProxy
+		}
+		w.awaitFlows(change.name, flows, want, s.Ports[1].TargetPort)
+	}
+}
+
+func (w *world) openFlows(s lab.Service, destinations Destination) (flows []flow) {
+	w.Helper()
+	for _, from := range members(anywhere) {
+		for _, to := range members(destinations) {
+			for _, f := range lab.Families {
+				addr := w.address(s, to, f)
+				w.decoy(w.owner(to), addr)
+				conn := w.client(from).DialUDP(addr)
+				conn.Ask()
+				flows = append(flows, flow{fmt.Sprintf("the flow from %v to %v %s", from, to, addr), conn})
+			}
+		}
+	}
+	return flows
+}
+
+// awaitFlows takes no notice of masquerading, which the tables check.
+func (w *world) awaitFlows(when string, flows []flow, want Result, podPort uint16) {
+	w.Helper()
+	for _, f := range flows {
+		lab.Eventually(w, f.name+" after "+when, func() error {
+			switch o := f.conn.Ask(); {
+			case want.Verdict != lab.Answered:
+				return o.Want(want.Verdict)
+			case want.Forwarded() && o.Verdict == lab.Answered && o.Port != podPort:
+				return fmt.Errorf("%v on port %d, want %d", o, o.Port, podPort)
+			default:
+				return o.WantPod(want.Pool...)
+			}
+		})
+	}
+}
