@@ -8,6 +8,7 @@ import (
 	"io"
 	"maps"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -46,7 +47,7 @@ func decode(text []byte, r *report) (*v1alpha1.KubeProxyConfiguration, error) {
 	// The YAML parser also reads JSON, byte order marks and UTF-16.
 	document, err := yaml.YAMLToJSON(text)
 	if err != nil {
-		return nil, err
+		return nil, explainSyntax(err, text)
 	}
 	switch {
 	case string(document) == "null":
@@ -68,6 +69,18 @@ func decode(text []byte, r *report) (*v1alpha1.KubeProxyConfiguration, error) {
 		return nil, fmt.Errorf("apiVersion is %q and kind is %q, but they must be %s and %s", cfg.APIVersion, cfg.Kind, want, configKind)
 	}
 	return cfg, nil
+}
+
+var falseSpace = regexp.MustCompile(`(?m)^ *\t|\x{a0}`)
+
+// explainSyntax points at white space that an editor does not show, and the parser does not name.
+func explainSyntax(err error, text []byte) error {
+	at := falseSpace.FindIndex(text)
+	if at == nil {
+		return err
+	}
+	line := 1 + bytes.Count(text[:at[0]], []byte("\n"))
+	return fmt.Errorf("%w (line %d has a tab or a no-break space, which YAML does not take for a space)", err, line)
 }
 
 func hasSecondDocument(text []byte) bool {

@@ -91,12 +91,14 @@ logging: {format: xml}
 
 func TestUnusableFiles(t *testing.T) {
 	for text, want := range map[string]string{
-		"":                                  "the file is empty",
-		"# nothing\n":                       "the file is empty",
-		"- mode: ipvs\n":                    "not a YAML or JSON object",
-		header + "iptables:\n\tmin: 1\n":    "line 4",
-		"mode: ipvs\n":                      `apiVersion is "" and kind is ""`,
-		"apiVersion: v1\nkind: ConfigMap\n": `kind is "ConfigMap"`,
+		"":                                       "the file is empty",
+		"# nothing\n":                            "the file is empty",
+		"- mode: ipvs\n":                         "not a YAML or JSON object",
+		header + "iptables:\n\tmin: 1\n":         "line 4 has a tab",
+		header + "mode:\u00a0ipvs\nportRange:\n": "line 3 has a tab or a no-break space",
+		header + "mode: [\n":                     "line 3",
+		"mode: ipvs\n":                           `apiVersion is "" and kind is ""`,
+		"apiVersion: v1\nkind: ConfigMap\n":      `kind is "ConfigMap"`,
 		header + strings.Repeat("#\n", maxFileSize/2): "larger than 1 MiB",
 	} {
 		if got := loadError(t, configFlag(t, text)); !strings.Contains(got, want) {
