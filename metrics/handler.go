@@ -73,6 +73,7 @@ func handleHealthz(mux *http.ServeMux) {
 	b := &builder{registry: registry}
 	state := b.gauge("kubernetes_healthcheck", "Result of the last health check.", "name", "type")
 	total := b.counter("kubernetes_healthchecks_total", "Health checks by result.", "name", "type", "status")
+	b.gauge("process_start_time_seconds", "Unix time at which the process started.").WithLabelValues().Set(float64(started.Unix()))
 	mux.Handle("/metrics/slis", scrapeHandler(registry))
 	mux.HandleFunc("/healthz", func(w http.ResponseWriter, _ *http.Request) {
 		state.WithLabelValues("ping", "healthz").Set(1)

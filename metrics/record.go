@@ -132,8 +132,9 @@ func (m *Metrics) SetProblems(service model.Name, problems []model.Problem) {
 	namespace, name := text(service.Namespace), text(service.Name)
 	var reasons []string
 	for _, problem := range problems {
-		reasons = append(reasons, problem.Reason)
-		m.problems.WithLabelValues(namespace, name, problem.Reason).Set(1)
+		reason := text(problem.Reason)
+		reasons = append(reasons, reason)
+		m.problems.WithLabelValues(namespace, name, reason).Set(1)
 	}
 	for _, old := range m.reasons[service] {
 		if !slices.Contains(reasons, old) {

@@ -67,7 +67,7 @@ func (m *Metrics) defineSources(b *builder) {
 	m.connections = newSource(b, counter, "nftproxy_service_connections_total",
 		"New connections to a Service port.", []string{"namespace", "service", "port", "outcome"},
 		func(s ServiceConnections) (labelValues, float64) {
-			return labelValues{text(s.Service.Namespace), text(s.Service.Name), text(s.Port), string(s.Outcome)}, float64(s.Count)
+			return labelValues{s.Service.Namespace, s.Service.Name, s.Port, string(s.Outcome)}, float64(s.Count)
 		})
 	m.rejected = newSource(b, counter, "kubeproxy_nftables_localhost_nodeport_rejected_packets_total",
 		"Packets to localhost NodePorts that were rejected.", []string{familyLabel, "protocol"},
@@ -120,6 +120,9 @@ func (s *source[Sample]) Collect(out chan<- prometheus.Metric) {
 	sums := make(map[labelValues]float64, len(samples))
 	for _, sample := range samples {
 		labels, value := s.convert(sample)
+		for i, label := range labels {
+			labels[i] = text(label)
+		}
 		sums[labels] += value
 	}
 	for labels, value := range sums {
