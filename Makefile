@@ -2,7 +2,7 @@ GO      ?= go
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 
 # hack/install-tools.sh puts what the machine lacks in .tools/bin.
-export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
+export PATH := $(PATH):/usr/sbin:/sbin$(KUBEBUILDER_ASSETS:%=:%):$(CURDIR)/.tools/bin
 
 # The race detector needs cgo, and so a C compiler.
 RACE ?= $(shell [ "$$($(GO) env CGO_ENABLED)" = 1 ] && command -v "$$($(GO) env CC)" >/dev/null && echo -race)
@@ -18,7 +18,7 @@ build: ## Build the static binary bin/nftproxy
 
 test: build ## Run the unit tests and the real-kernel tests, in namespaces
 	@command -v nft >/dev/null || echo 'warning: nft is not installed (package nftables); the tests that list rules with it will fail' >&2
-	$(WITH_BINARY) $(GO) test $(RACE) ./...
+	$(WITH_BINARY) GORACE=atexit_sleep_ms=0 $(GO) test $(RACE) ./...
 
 lint: ## Run golangci-lint, and go vet with every build tag
 	@hack/install-tools.sh golangci-lint

@@ -1,0 +1,103 @@
+#!/usr/bin/env bash
+# Installs the programs that the tests and linters use, unless they are on PATH
+# or in KUBEBUILDER_ASSETS already.
+#
+#   hack/install-tools.sh [PROGRAM...]    (default: all of them)
+#
+# System tools are installed with apt-get. Everything else goes to .tools/bin,
+# where make looks, so that no server is installed as a system service.
+set -euo pipefail
+
+tools=$(cd "$(dirname "$0")/.." && pwd)/.tools
+PATH=$PATH:/usr/sbin:/sbin${KUBEBUILDER_ASSETS:+:$KUBEBUILDER_ASSETS}:$tools/bin
+kubernetes=1.34.3
+
+# PROGRAM, and where it comes from: apt installs a Debian package, deb only
+# unpacks one, and conda takes a package from conda-forge.
+declare -A sources=(
+	[make]=apt:make
+	[gcc]=apt:build-essential
+	[nsenter]=apt:util-linux
+	[nft]=apt:nftables
+	[conntrack]=apt:conntrack
+	[iptables]=apt:iptables
+	[ip]=apt:iproute2
+	[ipset]=apt:ipset
+	[runc]=apt:runc
+	[umoci]=apt:umoci
+	[etcd]=deb:etcd-server
+	[promtool]=deb:prometheus
+	[kube-apiserver]=conda:kubernetes-server=$kubernetes
+	[kube-proxy]=conda:kubernetes-node=$kubernetes
+	[kubectl]=conda:kubernetes-client=$kubernetes
+	[helm]=conda:kubernetes-helm=4.2.0
+	[actionlint]=conda:actionlint=1.7.12
+	[golangci-lint]=conda:golangci-lint=2.12.2
+)
+
+die() {
+	echo "install-tools: $*" >&2
+	exit 1
+}
+
+have() { command -v "$1" >/dev/null; }
+
+apt_get() {
+	local sudo=()
+	((EUID == 0)) || sudo=(sudo)
+	"${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120 "$@" >/dev/null
+}
+
+install_apt() { apt_get install -y --no-install-recommends "$@"; }
+
+install_deb() {
+	mkdir -p "$tools/deb"
+	(
+		cd "$tools/deb"
+		apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$@"
+		for package in *.deb; do
+			dpkg-deb -x "$package" .
+			rm "$package"
+		done
+	)
+}
+
+install_conda() {
+	local verb=create
+	[[ -d $tools/conda/conda-meta ]] && verb=install
+	micromamba "$verb" --quiet --yes --prefix "$tools/conda" --channel conda-forge "$@"
+}
+
+(($#)) || set -- "${!sources[@]}"
+declare -A programs=() packages=()
+for program; do
+	[[ -v sources[$program] ]] || die "unknown program $program; known are: ${!sources[*]}"
+	if ! have "$program"; then
+		source=${sources[$program]}
+		programs[${source%%:*}]+=" $program"
+		packages[${source%%:*}]+=" ${source#*:}"
+	fi
+done
+((${#programs[@]})) || exit 0
+
+if [[ -v programs[conda] ]] && ! have micromamba; then
+	die "missing${programs[conda]}: put them on PATH, or install micromamba and run this again"
+fi
+if [[ -v programs[apt] || -v programs[deb] ]]; then
+	have apt-get || die "missing${programs[apt]-}${programs[deb]-}: install them with your package manager"
+	apt_get update
+fi
+
+mkdir -p "$tools/bin"
+for kind in "${!programs[@]}"; do
+	echo "install-tools: installing${programs[$kind]}" >&2
+	read -ra names <<<"${packages[$kind]}"
+	"install_$kind" "${names[@]}"
+	for program in ${programs[$kind]}; do
+		case $kind in
+		deb) ln -sf "../deb/usr/bin/$program" "$tools/bin/" ;;
+		conda) ln -sf "../conda/bin/$program" "$tools/bin/" ;;
+		esac
+		have "$program" || die "${sources[$program]#*:} did not provide $program"
+	done
+done
