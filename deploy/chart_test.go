@@ -71,7 +71,7 @@ func TestWrongValuesAreRefused(t *testing.T) {
 		`apiServer: {host: "https://a.example"}`: "host",
 		`apiServer: {host: "a.example:6443"}`:    "host",
 		`image: {repository: ""}`:                "set image.repository",
-		`priviliged: false`:                      "priviliged",
+		`unprivileged: true`:                     "unprivileged",
 		`trial: "false"`:                         "trial",
 		`{podMonitor: {enabled: true}, config: {metricsBindAddress: "127.0.0.1:10249"}}`: "not a loopback one",
 	} {
