@@ -11,14 +11,13 @@
 #   TESTFLAGS   more flags for the test binaries, such as -test.v
 #   KERNEL_DEB  a Debian kernel package. The default is the one that
 #               linux-image-amd64 depends on, which in Debian 12 is 6.1.
-#   ACCEL       qemu's accelerator: tcg, or kvm where that works
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 GO=${GO:-go}
 
 die() { echo "test-oldkernel: $*" >&2; exit 1; }
 
-for need in qemu-system-x86_64:qemu-system-x86 busybox:busybox-static depmod:kmod dpkg-deb:dpkg; do
+for need in qemu-system-x86_64:qemu-system-x86 busybox:busybox-static depmod:kmod ipvsadm:ipvsadm ipset:ipset dpkg-deb:dpkg; do
 	command -v "${need%:*}" >/dev/null || die "${need%:*} is missing: install the package ${need#*:}"
 done
 if ldd "$(command -v busybox)" >/dev/null 2>&1; then
@@ -102,7 +101,7 @@ build_tests "$@"
 build_initramfs
 
 echo "Booting Linux $release"
-qemu-system-x86_64 -accel "${ACCEL:-tcg}" -cpu max -smp 2 -m 4G -nodefaults -nic none -display none -no-reboot \
+qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 4G -nodefaults -nic none -display none -no-reboot \
 	-kernel "$kernel/boot/vmlinuz-$release" -initrd "$work/initramfs" \
 	-append 'console=ttyS0 loglevel=3 panic=-1 mitigations=off' \
 	-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/pkg/config/model"
@@ -60,15 +59,6 @@ func explainNFTables(err error) error {
 		return fmt.Errorf("the kernel has no nftables: run \"modprobe nf_tables\" on the host, or use a kernel with CONFIG_NF_TABLES (%w)", err)
 	}
 	return fmt.Errorf("cannot reach nftables: check that no security policy forbids netlink sockets (%w)", err)
-}
-
-// askNetfilter sends a request that has no arguments, and discards the answer.
-// The kernel loads the subsystem's module if it has to.
-func askNetfilter(subsystem, request int) error {
-	r := nl.NewNetlinkRequest(subsystem<<8|request, unix.NLM_F_ACK)
-	r.AddData(&nl.Nfgenmsg{})
-	_, err := r.Execute(unix.NETLINK_NETFILTER, 0)
-	return err
 }
 
 // Families reports which IP families the kernel has, and has enabled. A family

@@ -2,11 +2,13 @@ package host
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
 	"time"
 
+	mdnetlink "github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -53,29 +55,89 @@ func findIPSets() (sets []ipset, err error) {
 	if _, err := os.Stat("/sys/module/ip_set"); err != nil {
 		return nil, nil
 	}
+	conn, err := mdnetlink.Dial(unix.NETLINK_NETFILTER, nil)
+	if err != nil {
+		return nil, fmt.Errorf("reach ipset: %w", err)
+	}
+	defer conn.Close()
 	for _, family := range model.Families {
 		for _, kind := range kubeProxySets {
 			name := setPrefix[family] + kind.suffix
 			set := ipset{name: name[:min(len(name), nl.IPSET_MAXNAMELEN-1)]}
-			listing, err := netlink.IpsetList(set.name)
-			if errors.Is(err, unix.ENOENT) {
+			members, err := listIPSet(conn, set.name)
+			switch {
+			case errors.Is(err, unix.ENOENT):
 				continue
-			} else if err != nil {
+			case err != nil:
 				return nil, fmt.Errorf("read ipset %s: %w", set.name, err)
-			}
-			for _, e := range listing.Entries {
-				switch {
-				case e.Port == nil:
-				case kind.nodePorts != 0:
-					set.frontends = append(set.frontends, model.NodePort(family, kind.nodePorts, *e.Port))
-				case kind.frontends && e.Protocol != nil:
-					set.frontends = append(set.frontends, model.Frontend{Addr: toAddr(e.IP), Port: *e.Port, Protocol: model.Protocol(*e.Protocol)})
+			case kind.frontends:
+				set.frontends = members
+			case kind.nodePorts != 0:
+				for _, m := range members {
+					set.frontends = append(set.frontends, model.NodePort(family, kind.nodePorts, m.Port))
 				}
 			}
 			sets = append(sets, set)
 		}
 	}
 	return sets, nil
+}
+
+// listIPSet does not use the library's listing, which writes to standard error
+// about each attribute that is newer than it is.
+func listIPSet(conn *mdnetlink.Conn, name string) (members []model.Frontend, err error) {
+	e := mdnetlink.NewAttributeEncoder()
+	e.Uint8(nl.IPSET_ATTR_PROTOCOL, nl.IPSET_PROTOCOL)
+	e.String(nl.IPSET_ATTR_SETNAME, name)
+	attrs, err := e.Encode()
+	if err != nil {
+		return nil, err
+	}
+	replies, err := conn.Execute(mdnetlink.Message{
+		Header: mdnetlink.Header{Type: unix.NFNL_SUBSYS_IPSET<<8 | nl.IPSET_CMD_LIST, Flags: mdnetlink.Request | mdnetlink.Dump},
+		Data:   append(make([]byte, subsystemHeaderSize), attrs...),
+	})
+	for _, reply := range replies {
+		more, err := decodeMembers(reply.Data)
+		if err != nil {
+			return nil, err
+		}
+		members = append(members, more...)
+	}
+	return members, err
+}
+
+func decodeMembers(message []byte) (members []model.Frontend, err error) {
+	err = decodeNested(message, nl.IPSET_ATTR_ADT, func(list *mdnetlink.AttributeDecoder) error {
+		list.ByteOrder = binary.BigEndian
+		for list.Next() {
+			list.Nested(func(d *mdnetlink.AttributeDecoder) error {
+				members = append(members, decodeMember(d))
+				return nil
+			})
+		}
+		return nil
+	})
+	return members, err
+}
+
+func decodeMember(d *mdnetlink.AttributeDecoder) (member model.Frontend) {
+	for d.Next() {
+		switch d.Type() {
+		case nl.IPSET_ATTR_IP:
+			d.Nested(func(d *mdnetlink.AttributeDecoder) error {
+				if d.Next() {
+					member.Addr = toAddr(d.Bytes())
+				}
+				return nil
+			})
+		case nl.IPSET_ATTR_PORT:
+			member.Port = d.Uint16()
+		case nl.IPSET_ATTR_PROTO:
+			member.Protocol = model.Protocol(d.Uint8())
+		}
+	}
+	return member
 }
 
 // destroyIPSets waits a little for sets that are in use: the kernel frees a

@@ -87,20 +87,11 @@ func listVirtualServices() (services []virtualService, err error) {
 }
 
 func decodeVirtualService(message []byte) (s virtualService, err error) {
-	if len(message) < unix.GENL_HDRLEN {
-		return s, errors.New("short message")
+	if err := decodeNested(message, ipvsAttrService, s.decode); err != nil {
+		return virtualService{}, err
 	}
-	s.description = message[unix.GENL_HDRLEN:]
-	outer, err := mdnetlink.NewAttributeDecoder(s.description)
-	if err != nil {
-		return s, err
-	}
-	for outer.Next() {
-		if outer.Type() == ipvsAttrService {
-			outer.Nested(s.decode)
-		}
-	}
-	return s, outer.Err()
+	s.description = message[subsystemHeaderSize:]
+	return s, nil
 }
 
 func (s *virtualService) decode(d *mdnetlink.AttributeDecoder) error {
