@@ -140,6 +140,12 @@ func (c *Client) do(ctx context.Context, method, path string, query url.Values, 
 	return response, nil
 }
 
+// isOutage reports whether a request failed for want of a working server.
+func isOutage(err error) bool {
+	status, ok := errors.AsType[*apierrors.StatusError](err)
+	return !ok || status.ErrStatus.Code >= http.StatusInternalServerError
+}
+
 // refusal gives the server's own words, or the HTTP status if there are none,
 // as when a load balancer answers.
 func refusal(response *http.Response) error {

@@ -2,9 +2,9 @@ package config
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -118,10 +118,7 @@ func (e *Events) Run(ctx context.Context) {
 }
 
 func (e *Events) object(ev event, now time.Time) *v1.Event {
-	namespace := ev.about.Namespace
-	if namespace == "" {
-		namespace = metav1.NamespaceDefault
-	}
+	namespace := cmp.Or(ev.about.Namespace, metav1.NamespaceDefault)
 	prefix := strings.TrimRight(fmt.Sprintf("%.200s", ev.about.Name), ".-")
 	return &v1.Event{
 		TypeMeta:            metav1.TypeMeta{APIVersion: "v1", Kind: "Event"},
@@ -153,15 +150,11 @@ func (e *Events) send(ctx context.Context, ev *v1.Event) error {
 		if err == nil || apierrors.IsAlreadyExists(err) { // an earlier attempt got through
 			return nil
 		}
-		if isFinal(err) || attempt == eventAttempts || !sleep(ctx, e.firstRetry<<(attempt-1)) {
+		passing := isOutage(err) || apierrors.IsTooManyRequests(err)
+		if !passing || attempt == eventAttempts || !sleep(ctx, e.firstRetry<<(attempt-1)) {
 			return err
 		}
 	}
-}
-
-func isFinal(err error) bool {
-	status, ok := errors.AsType[*apierrors.StatusError](err)
-	return ok && status.ErrStatus.Code < http.StatusInternalServerError && !apierrors.IsTooManyRequests(err)
 }
 
 func (e *Events) post(ctx context.Context, namespace string, body []byte) error {

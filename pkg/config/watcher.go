@@ -151,7 +151,10 @@ func (f *follower) attempt(ctx context.Context, log klog.Logger) error {
 		lost, f.delay = nil, 0
 	}
 	f.lost.Store(lost)
-	f.listed = !isExpired(err) && !errors.Is(err, errBadEvent)
+	// A server that was away may come back with etcd restored from a backup. It
+	// would accept a watch from our resourceVersion, and send nothing.
+	wasAway := opened.IsZero() && isOutage(err)
+	f.listed = !wasAway && !isExpired(err) && !errors.Is(err, errBadEvent)
 	return err
 }
 

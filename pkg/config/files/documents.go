@@ -3,12 +3,15 @@ package files
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"strings"
 
+	yamlv2 "go.yaml.in/yaml/v2"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
@@ -59,52 +62,74 @@ func (f *file) decode(content []byte) error {
 	}
 }
 
+// value is a document as JSON.
+type value struct {
+	at  place
+	raw json.RawMessage
+}
+
+// directives matches what may stand before the first separator, and is no document.
+var directives = regexp.MustCompile(`^(?:(?:[%#].*)?\n)*$`)
+
 func (f *file) decodeDocument(at place, document []byte) error {
+	if directives.Match(document) {
+		return nil
+	}
 	// YAML covers one JSON value, but slowly, and not several in a row.
-	if start := bytes.TrimSpace(bytes.TrimPrefix(document, []byte("---\n"))); isJSON(start) {
-		return f.decodeJSON(at.after(document[:bytes.IndexByte(document, '{')]), start)
-	}
-	value, err := f.yamlToJSON(at, document)
-	if err != nil {
-		return err
-	}
-	return f.decodeValue(at, value, typeMeta{})
-}
-
-// isJSON tells JSON from YAML's flow style by the quotes on the first key.
-func isJSON(text []byte) bool {
-	rest, ok := bytes.CutPrefix(text, []byte("{"))
-	return ok && bytes.HasPrefix(bytes.TrimSpace(rest), []byte(`"`))
-}
-
-func (f *file) decodeJSON(start place, text []byte) error {
-	d := json.NewDecoder(bytes.NewReader(text))
-	for at, counted := start, int64(0); ; {
-		var value json.RawMessage
-		err := d.Decode(&value)
-		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-			return fmt.Errorf("%s: not valid JSON: %w", start.after(text[:max(syntax.Offset-1, 0)]), err)
-		} else if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return fmt.Errorf("%s: not valid JSON: it is cut short", start.after(text))
+	values, jsonErr := jsonValues(at, document)
+	if values == nil {
+		raw, err := f.yamlToJSON(at, document)
+		if err != nil {
+			return cmp.Or(jsonErr, err)
 		}
-		offset := d.InputOffset() - int64(len(value))
-		at, counted = at.after(text[counted:offset]), offset
-		if err := f.decodeValue(at, value, typeMeta{}); err != nil {
+		values = []value{{at, raw}}
+	}
+	for _, v := range values {
+		if err := f.decodeValue(v.at, v.raw, typeMeta{}); err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+// jsonStart tells JSON from YAML's flow style by the quotes on the first key.
+var jsonStart = regexp.MustCompile(`^(?:---\n)?\s*((?:\[\s*)?\{\s*")`)
+
+// jsonValues returns nothing, and no error, if document does not look like JSON.
+func jsonValues(at place, document []byte) ([]value, error) {
+	match := jsonStart.FindSubmatchIndex(document)
+	if match == nil {
+		return nil, nil
+	}
+	start, text := at.after(document[:match[2]]), bytes.TrimSpace(document[match[2]:])
+	d := json.NewDecoder(bytes.NewReader(text))
+	var values []value
+	for at, counted := start, int64(0); ; {
+		var raw json.RawMessage
+		err := d.Decode(&raw)
+		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+			return nil, fmt.Errorf("%s: not valid JSON: %w", start.after(text[:max(syntax.Offset-1, 0)]), err)
+		} else if errors.Is(err, io.EOF) {
+			return values, nil
+		} else if err != nil {
+			return nil, fmt.Errorf("%s: not valid JSON: it is cut short", start.after(text))
+		}
+		offset := d.InputOffset() - int64(len(raw))
+		at, counted = at.after(text[counted:offset]), offset
+		values = append(values, value{at, raw})
 	}
 }
 
 func (f *file) yamlToJSON(at place, document []byte) ([]byte, error) {
-	value, err := yaml.YAMLToJSONStrict(document)
-	if err == nil {
-		return value, nil
+	if checkSyntax(document) == nil {
+		if raw, err := yaml.YAMLToJSONStrict(document); err == nil {
+			return raw, nil
+		}
 	}
 	// With the lines before it, the parser's line numbers are those of the file.
 	document = append(bytes.Repeat([]byte("\n"), at.line-1), document...)
-	if value, err = yaml.YAMLToJSON(document); err != nil {
+	raw, err := yaml.YAMLToJSON(document)
+	if err = cmp.Or(err, checkSyntax(document)); err != nil {
 		return nil, fmt.Errorf("%s: not valid YAML: %s", at.path, yamlMessage(err))
 	}
 	// Only the strict parser refused it, so a key is repeated.
@@ -115,8 +140,24 @@ func (f *file) yamlToJSON(at place, document []byte) ([]byte, error) {
 	case !bytes.Contains(document, []byte("<<:")): // a merge repeats keys on purpose
 		f.warnings = append(f.warnings, fmt.Sprintf("%s: %.200s; the last value is used", at.path, repeated))
 	}
-	return value, nil
+	return raw, nil
 }
+
+// checkSyntax reads a document to its end. YAMLToJSON stops where the first value
+// ends, and would pass over what follows a wrongly indented first line.
+func checkSyntax(document []byte) error {
+	for d := yamlv2.NewDecoder(bytes.NewReader(document)); ; {
+		if err := d.Decode(new(unread)); errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+	}
+}
+
+type unread struct{}
+
+func (*unread) UnmarshalYAML(func(any) error) error { return nil }
 
 // yamlMessage puts the parser's error on one line.
 func yamlMessage(err error) string {

@@ -91,11 +91,7 @@ func (f *file) decodeValue(at place, raw json.RawMessage, inherited typeMeta) er
 		return fmt.Errorf("%s: %w", at, typeError(err))
 	}
 	if itemKind, ok := strings.CutSuffix(head.Kind, "List"); ok && head.Items != nil {
-		item := typeMeta{Kind: itemKind}
-		if itemKind != "" {
-			item.APIVersion = head.APIVersion
-		}
-		return f.decodeItems(at, "items", head.Items, item)
+		return f.decodeList(at, typeMeta{Kind: itemKind, APIVersion: head.APIVersion}, head.Items)
 	}
 	k, err := kindOf(head.typeMeta, head.Items != nil)
 	if err == nil && k != nil {
@@ -105,6 +101,16 @@ func (f *file) decodeValue(at place, raw json.RawMessage, inherited typeMeta) er
 		return fmt.Errorf("%s: %w", at, err)
 	}
 	return nil
+}
+
+// decodeList reads a List or, if item has a kind, a typed list such as ServiceList.
+func (f *file) decodeList(at place, item typeMeta, items json.RawMessage) error {
+	if item.Kind == "" {
+		item = typeMeta{}
+	} else if k, err := kindOf(item, false); k == nil && err == nil {
+		return nil
+	}
+	return f.decodeItems(at, "items", items, item)
 }
 
 // maxItemPath bounds the depth of lists in lists, each of which is parsed anew.

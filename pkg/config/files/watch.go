@@ -1,6 +1,7 @@
 package files
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -31,10 +32,12 @@ func Watch(ctx context.Context, from *Snapshot, h config.Handler, nodeName strin
 	defer notifier.Close()
 
 	w := &watcher{good: from, handler: h, nodeName: nodeName, report: report}
-	for {
+	for latest := from; ; {
 		// The first round finds what changed between Load and now.
+		next, err := latest.reload()
+		latest = cmp.Or(next, latest)
 		var again time.Duration
-		if next, err := w.good.reload(); !notifier.Torn() {
+		if !notifier.Torn() {
 			again = w.consider(next, err)
 		}
 		if err := wait(ctx, notifier, again); ctx.Err() != nil {
@@ -64,25 +67,31 @@ type watcher struct {
 	report   func(*Snapshot, error)
 
 	good    *Snapshot
-	failure string    // the error last reported, while it lasts
-	doubted time.Time // since when reloads have been held back, or zero
+	failure string // the error last reported, while it lasts
+
+	// While reloads are held back: since when, and for how long.
+	doubted time.Time
+	hold    time.Duration
 }
 
 // consider acts on the outcome of a reload, or returns when to look again.
 func (w *watcher) consider(next *Snapshot, err error) (again time.Duration) {
-	if w.doubted.IsZero() {
-		w.doubted = time.Now()
+	if grace := w.grace(next, err); grace > 0 {
+		if w.hold == 0 {
+			w.doubted = time.Now()
+		}
+		w.hold = max(w.hold, grace)
+		if left := w.hold - time.Since(w.doubted); left > 0 {
+			return left
+		}
 	}
-	if left := w.grace(next, err) - time.Since(w.doubted); left > 0 {
-		return left
-	}
-	w.doubted = time.Time{}
+	w.hold = 0
 
 	switch {
 	case err != nil && err.Error() != w.failure:
 		w.failure = err.Error()
 		w.report(nil, err)
-	case err == nil && (w.failure != "" || !maps.Equal(next.files, w.good.files)):
+	case err == nil && (w.failure != "" || !maps.EqualFunc(next.files, w.good.files, sameContent)):
 		next.deliverChanges(w.good, w.handler, w.nodeName)
 		w.good, w.failure = next, ""
 		w.report(next, nil)
@@ -103,3 +112,5 @@ func (w *watcher) grace(next *Snapshot, err error) time.Duration {
 	}
 	return grace
 }
+
+func sameContent(a, b *file) bool { return a.sum == b.sum }

@@ -140,7 +140,8 @@ func (n *Notifier) note(e entry, mask uint32) {
 		return
 	case mask&unix.IN_MODIFY != 0:
 		n.writing[e], n.written = true, true
-	case mask&unix.IN_ATTRIB == 0: // closed, replaced or gone
+	case mask&unix.IN_ATTRIB == 0 || e.name == "":
+		// Closed, replaced or gone. An inode reports the loss of a name as IN_ATTRIB.
 		delete(n.writing, e)
 	}
 	if n.last = time.Now(); n.first.IsZero() {

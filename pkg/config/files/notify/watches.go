@@ -47,7 +47,7 @@ func (n *Notifier) watchPath(path string) error {
 		return err
 	}
 	// A file that is mounted into a container changes with no event in its folder.
-	self, err := n.add(target, "", nameEvents|contentEvents)
+	self, err := n.add(target, "", nameEvents|contentEvents|unix.IN_MOVE_SELF)
 	if err != nil || n.member == nil {
 		return err
 	}

@@ -1,0 +1,123 @@
+package notify
+
+import (
+	"context"
+	"errors"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+)
+
+func sh(t *testing.T, script string) {
+	t.Helper()
+	if out, err := exec.Command("sh", "-ec", script).CombinedOutput(); err != nil {
+		t.Fatalf("%s: %v: %s", script, err, out)
+	}
+}
+
+func start(t *testing.T, setup, path string) *Notifier {
+	t.Chdir(t.TempDir())
+	sh(t, setup)
+	n, err := New([]string{path}, func(name string) bool { return strings.HasSuffix(name, ".yaml") })
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(n.Close)
+	return n
+}
+
+func wait(t *testing.T, n *Notifier, limit time.Duration) error {
+	ctx, cancel := context.WithTimeout(t.Context(), limit)
+	defer cancel()
+	return n.Wait(ctx)
+}
+
+func wantChange(t *testing.T, n *Notifier) {
+	t.Helper()
+	if err := wait(t, n, time.Minute); err != nil {
+		t.Fatalf("no change was reported: %v", err)
+	}
+}
+
+func wantNone(t *testing.T, n *Notifier) {
+	t.Helper()
+	if err := wait(t, n, 5*quiet); !errors.Is(err, context.DeadlineExceeded) {
+		t.Fatalf("got %v, want no change", err)
+	}
+}
+
+// Each change is made three times, to show that the watches follow it.
+func TestChanges(t *testing.T) {
+	// The layout of a ConfigMap volume, and the way the kubelet updates it.
+	const volume = "mkdir -p v/..1; echo >v/..1/a.yaml; ln -s ..1 v/..data; ln -s ..data/a.yaml v/a.yaml"
+	const swap = `cd v; d=$(mktemp -d ..XXXXXX); echo >$d/a.yaml; ln -s $d ..tmp; mv -T ..tmp ..data`
+	for name, tc := range map[string]struct{ setup, path, change string }{
+		"written in place":        {"echo >a", "a", "echo >a"},
+		"renamed over":            {"echo >a", "./a", "echo >b; mv b a"},
+		"moved away and created":  {"echo >a", "a", "mv a a~; echo >a"},
+		"made readable":           {"echo >a", "a", "chmod 600 a"},
+		"written by another name": {"mkdir d; echo >a; ln a d/b", "a", "echo >d/b"},
+		"target of a link":        {`mkdir d; echo >d/b; ln -s "$PWD/d/b" a`, "a", "echo >d/c; mv d/c d/b"},
+		"not there yet":           {"", "d/e/a", "rm -rf d; mkdir -p d/e; echo >d/e/a"},
+		"loop of links":           {"ln -s a a", "a", "rm a; ln -s a a"},
+		"ConfigMap file":          {volume, "v/a.yaml", swap},
+		"ConfigMap folder":        {volume, "v", swap},
+		"added to a folder":       {"mkdir d", "d/", "mktemp d/XXXXXX.yaml"},
+		"removed from a folder":   {"mkdir d; touch d/1.yaml d/2.yaml d/3.yaml", "d", "rm $(ls d/* | head -1)"},
+		"folder replaced":         {"mkdir d", "d", "mv d $(mktemp -u XXXXXX); mkdir d"},
+		"the working directory":   {"", ".", "echo >a.yaml"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := start(t, tc.setup, tc.path)
+			for range 3 {
+				sh(t, tc.change)
+				n.Torn() // takes in every event, so that none is left for the next round
+				wantChange(t, n)
+			}
+			if len(n.writing) > 0 || len(n.watches) > 12 {
+				t.Errorf("%d writers and %d watches are left", len(n.writing), len(n.watches))
+			}
+		})
+	}
+}
+
+func TestOtherFilesAndReadingAreNoChange(t *testing.T) {
+	n := start(t, "mkdir d; echo >d/a.yaml", "d")
+	sh(t, "echo >d/log; echo >b.yaml; cat d/a.yaml; ls d")
+	wantNone(t, n)
+}
+
+func TestOpenWriterIsWaitedFor(t *testing.T) {
+	n := start(t, "echo >a", "a")
+	if n.Torn() {
+		t.Error("torn before any write")
+	}
+	f, err := os.Create("a")
+	if err != nil {
+		t.Fatal(err)
+	}
+	if !n.Torn() {
+		t.Error("not torn after a truncation")
+	}
+	wantNone(t, n)
+	f.Close()
+	wantChange(t, n)
+	if n.Torn() {
+		t.Error("still torn after the change was reported")
+	}
+}
+
+func TestReplacedFileIsNotWaitedFor(t *testing.T) {
+	n := start(t, "echo >a", "a")
+	f, err := os.Create("a")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer f.Close()
+	sh(t, "echo >b; mv b a")
+	if err := wait(t, n, abandonedAfter/2); err != nil {
+		t.Fatalf("no change was reported: %v", err)
+	}
+}
