@@ -3,6 +3,7 @@ package scenario
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/nftproxy/nftproxy/test/lab"
 )
@@ -108,6 +109,60 @@ func restart(w *world) {
 
 	proxy.Stop()
 	w.want("after SIGTERM", kept, Row{From: Outside, To: everywhere, Want: masqueraded("a1", "b1")})
+}
+
+// poolSizes grows and shrinks both pools of a Service, and expects even shares.
+func poolSizes(w *world) {
+	var pods []string
+	for i := range 20 {
+		pod := w.node1.AddPod(fmt.Sprint("p", i))
+		w.pods[pod.Name], pods = pod, append(pods, pod.Name)
+	}
+	s := w.service(Case{Service: lab.Service{ExternalLocal: true}})
+	w.start()
+	for _, local := range [][]string{pods[:2], pods[:8], pods, pods[4:], pods[9:18], pods[15:]} {
+		all := append([]string{"b1"}, local...)
+		s.Endpoints = ready(all...)
+		w.apply(s)
+		when := fmt.Sprint(len(local), " local endpoints")
+		w.want(when, s,
+			Row{From: Pod, To: ClusterIP | NodePort, Want: direct(all...)},
+			Row{From: Outside, To: LoadBalancerIP | NodePort, Want: direct(local...)})
+		w.wantEven(when, w.path(s, Pod, ClusterIP, lab.IPv4), all)
+	}
+}
+
+func (w *world) wantEven(when string, c check, pods []string) {
+	w.Helper()
+	const share, slack = 100, 65 // six and a half standard deviations
+	c.Protocol = lab.UDP
+	counts := map[string]int{}
+	for range share * len(pods) {
+		o := c.connect()
+		if err := o.WantPod(pods...); err != nil {
+			w.Fatalf("%s: %v", when, err)
+		}
+		counts[o.Pod]++
+	}
+	if slices.ContainsFunc(pods, func(pod string) bool { return counts[pod] < share-slack || counts[pod] > share+slack }) {
+		w.Errorf("%s: uneven shares %v", when, counts)
+	}
+}
+
+// externalIPOnNode gives a Service the node's own address, and another's NodePort as its port.
+func externalIPOnNode(w *world) {
+	other := w.service(Case{Service: lab.Service{Endpoints: ready("a1")}})
+	s := w.service(Case{Service: lab.Service{Endpoints: ready("b1")}})
+	s.ExternalIP = w.node1.IP
+	for i := range s.Ports {
+		s.Ports[i].Port = other.Ports[i].NodePort
+	}
+	w.apply(other, s)
+	w.start()
+	w.want("the externalIP comes first", other, Row{From: anywhere, To: NodePort, Want: masqueraded("b1")})
+
+	w.delete(s)
+	w.want("the NodePort is next", other, Row{From: anywhere, To: NodePort, Want: masqueraded("a1")})
 }
 
 func zoneChange(w *world) {

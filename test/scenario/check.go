@@ -21,8 +21,8 @@ const (
 
 	// Each row is checked at least six times over, so few connections expose a pod too many.
 	minConnections = 6
-	// One pod of four is missed in this many with a chance of 1e-25.
-	maxConnections = 200
+	// With this many for each pod, one is missed with a chance below 1e-21.
+	maxConnections = 50
 )
 
 // check is one source, destination, family and protocol of a Row.
@@ -184,7 +184,7 @@ func (c check) run() error {
 		return c.judge(c.connect())
 	}
 	seen := map[string]int{}
-	for n := 1; n <= maxConnections; n++ {
+	for n := 1; n <= maxConnections*len(c.Result.Pool); n++ {
 		o := c.connect()
 		if err := c.judge(o); err != nil {
 			return err

@@ -168,6 +168,20 @@ var typeCases = []Case{
 		},
 	},
 	{
+		Name: "externalIP in a legacy spelling", Only: ipv4,
+		Service: lab.Service{Endpoints: ready("a1")},
+		Edit: func(o *Objects) {
+			o.Service.Spec.ExternalIPs[0] = "172.020.00" + o.Service.Spec.ExternalIPs[0][len("172.20."):]
+		},
+		Rows: []Row{{From: Outside, To: ExternalIP, Only: ipv4, Want: masqueraded("a1")}},
+	},
+	{
+		Name: "externalIP mapped into IPv6", Only: ipv4,
+		Service: lab.Service{Endpoints: ready("a1")},
+		Edit:    func(o *Objects) { o.Service.Spec.ExternalIPs[0] = "::ffff:" + o.Service.Spec.ExternalIPs[0] },
+		Rows:    []Row{{From: Outside, To: ExternalIP, Only: ipv4, Want: masqueraded("a1")}},
+	},
+	{
 		Name: "IPv4 only", Only: ipv4,
 		Service: lab.Service{Endpoints: ready("a1")},
 		Rows: []Row{

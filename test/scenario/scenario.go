@@ -61,6 +61,8 @@ func Run(t *testing.T, target Target) {
 	parallel("UDP flows", udpFlows)
 	parallel("health check port", healthCheckPort)
 	parallel("life of a Service", serviceLife)
+	parallel("pool sizes", poolSizes)
+	parallel("externalIP on the node", externalIPOnNode)
 	parallel("restart", restart)
 	parallel("masquerade mark", masqueradeMark)
 	if target.Program == lab.NFTProxy {
