@@ -214,14 +214,19 @@ func (k kernel) send(from, to netip.AddrPort, flags byte) {
 // begin sends the first packet of a flow.
 func (k kernel) begin(from, to place) { k.send(from.in(k.family), to.in(k.family), syn) }
 
-// tracked reports whether a client has a flow, by way of another decoder than ours.
-func (k kernel) tracked(from place) bool {
+// list reads the table with another decoder than ours. The result reports
+// whether a client had a flow.
+func (k kernel) list() func(from place) bool {
 	flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, model.PerFamily[netlink.InetFamily]{unix.AF_INET, unix.AF_INET6}[k.family])
 	must(k.t, err)
-	return slices.ContainsFunc(flows, func(f *netlink.ConntrackFlow) bool {
-		return f.Forward.Protocol == uint8(k.protocol) && f.Forward.SrcIP.Equal(from.in(k.family).Addr().AsSlice())
-	})
+	return func(from place) bool {
+		return slices.ContainsFunc(flows, func(f *netlink.ConntrackFlow) bool {
+			return f.Forward.Protocol == uint8(k.protocol) && f.Forward.SrcIP.Equal(from.in(k.family).Addr().AsSlice())
+		})
+	}
 }
+
+func (k kernel) tracked(from place) bool { return k.list()(from) }
 
 func (k kernel) table() *kernelTable {
 	table := &kernelTable{scope: k.scope}

@@ -83,16 +83,18 @@ func TestScanDeletesExactlyTheStaleFlows(t *testing.T) {
 		}
 		k.nft(rules.String())
 		for i, c := range cases {
-			if k.begin(client(i), c.to); !k.tracked(client(i)) {
-				t.Fatalf("%s: the packet made no flow", c.name)
-			}
+			k.begin(client(i), c.to)
 		}
+		before := k.list()
 
 		counted := k.scan(k.table(), services,
 			s.frontend(retired), s.frontend(recreated), model.NodePort(s.family, s.protocol, retiredNodePort.port))
-		want := 0
+		after, want := k.list(), 0
 		for i, c := range cases {
-			if deleted := !k.tracked(client(i)); deleted != c.stale {
+			if !before(client(i)) {
+				t.Errorf("%s: the packet made no flow", c.name)
+			}
+			if deleted := !after(client(i)); deleted != c.stale {
 				t.Errorf("%s: deleted = %v, want %v", c.name, deleted, c.stale)
 			}
 			if c.stale {
