@@ -1,14 +1,11 @@
 package metrics
 
 import (
-	"encoding/json"
 	"fmt"
 	"io"
-	"maps"
 	"net/http"
 	"net/http/pprof"
 	"runtime"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -27,15 +24,12 @@ var started = time.Now()
 type HandlerOptions struct {
 	Gatherer prometheus.Gatherer
 	Version  string
-	Mode     string            // for /proxyMode
-	Config   json.RawMessage   // for /configz: the v1alpha1 KubeProxyConfiguration
-	Flags    map[string]string // for /flagz
+	Mode     string // for /proxyMode
+	Configz  []byte // the body of /configz, in JSON
+	Flagz    string // the body of /flagz
 
 	// Profiling adds /debug/pprof/ and PUT /debug/flags/v.
 	Profiling bool
-	// SetVerbosity is given the new level after klog has taken it, for a log
-	// backend with a threshold of its own. It may be nil.
-	SetVerbosity func(level uint32)
 }
 
 // NewHandler returns the handler of the metrics port.
@@ -44,8 +38,8 @@ func NewHandler(o HandlerOptions) http.Handler {
 	mux.Handle("/metrics", scrapeHandler(o.Gatherer))
 	handleHealthz(mux)
 	mux.HandleFunc("/proxyMode", func(w http.ResponseWriter, _ *http.Request) { writeText(w, o.Mode) })
-	mux.HandleFunc("/configz", o.configz)
-	mux.HandleFunc("/flagz", o.flagz)
+	mux.HandleFunc("/configz", func(w http.ResponseWriter, _ *http.Request) { write(w, "application/json", string(o.Configz)) })
+	mux.HandleFunc("/flagz", func(w http.ResponseWriter, _ *http.Request) { writeText(w, o.Flagz) })
 	mux.HandleFunc("/statusz", o.statusz)
 	if o.Profiling {
 		mux.HandleFunc("/debug/pprof/", pprof.Index)
@@ -53,7 +47,7 @@ func NewHandler(o HandlerOptions) http.Handler {
 		mux.HandleFunc("/debug/pprof/profile", pprof.Profile)
 		mux.HandleFunc("/debug/pprof/symbol", pprof.Symbol)
 		mux.HandleFunc("/debug/pprof/trace", pprof.Trace)
-		mux.HandleFunc("PUT /debug/flags/v", o.setVerbosity)
+		mux.HandleFunc("PUT /debug/flags/v", setVerbosity)
 	}
 	return mux
 }
@@ -82,33 +76,12 @@ func handleHealthz(mux *http.ServeMux) {
 	})
 }
 
-func (o HandlerOptions) configz(w http.ResponseWriter, _ *http.Request) {
-	body, err := json.Marshal(map[string]json.RawMessage{"kubeproxy.config.k8s.io": o.Config})
-	if err != nil {
-		http.Error(w, "encode the configuration: "+err.Error(), http.StatusInternalServerError)
-		return
-	}
-	write(w, "application/json", string(body))
-}
-
-func (o HandlerOptions) flagz(w http.ResponseWriter, _ *http.Request) {
-	body := "nftproxy flagz\n\n"
-	for _, name := range slices.Sorted(maps.Keys(o.Flags)) {
-		value := o.Flags[name]
-		if quoted := strconv.Quote(value); quoted != `"`+value+`"` {
-			value = quoted // one line for each flag, and nothing for a terminal to act on
-		}
-		body += name + "=" + value + "\n"
-	}
-	writeText(w, body)
-}
-
 func (o HandlerOptions) statusz(w http.ResponseWriter, _ *http.Request) {
 	writeText(w, fmt.Sprintf("nftproxy statusz\n\nStarted: %s\nUp: %s\nGo version: %s\nBinary version: %s\n",
 		started.Format(time.RFC3339), time.Since(started).Round(time.Second), runtime.Version(), o.Version))
 }
 
-func (o HandlerOptions) setVerbosity(w http.ResponseWriter, r *http.Request) {
+func setVerbosity(w http.ResponseWriter, r *http.Request) {
 	const usage = "the body must be a log level: a whole number, 0 or more"
 	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, 64))
 	if err != nil {
@@ -121,9 +94,6 @@ func (o HandlerOptions) setVerbosity(w http.ResponseWriter, r *http.Request) {
 	if err != nil || new(klog.Level).Set(value) != nil {
 		http.Error(w, usage, http.StatusBadRequest)
 		return
-	}
-	if o.SetVerbosity != nil {
-		o.SetVerbosity(uint32(level))
 	}
 	writeText(w, fmt.Sprintf("log level set to %d\n", level))
 }

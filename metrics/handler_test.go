@@ -18,15 +18,14 @@ func request(o HandlerOptions, method, path, body string) *httptest.ResponseReco
 func TestPaths(t *testing.T) {
 	const plain = "text/plain; charset=utf-8"
 	o := HandlerOptions{
-		Mode:   "iptables",
-		Config: []byte(`{"mode": "<iptables>"}`),
-		Flags:  map[string]string{"v": "2", "hostname-override": "a\nforged=\x1b"},
+		Mode:    "iptables",
+		Configz: []byte(`{"mode":"iptables"}`), Flagz: "v=2\n",
 	}
 	for _, c := range []struct{ path, contentType, body string }{
 		{"/healthz", plain, "ok"},
 		{"/proxyMode", plain, "iptables"},
-		{"/configz", "application/json", `{"kubeproxy.config.k8s.io":{"mode":"\u003ciptables\u003e"}}`},
-		{"/flagz", plain, "nftproxy flagz\n\n" + `hostname-override="a\nforged=\x1b"` + "\nv=2\n"},
+		{"/configz", "application/json", `{"mode":"iptables"}`},
+		{"/flagz", plain, "v=2\n"},
 	} {
 		w := request(o, http.MethodGet, c.path, "")
 		if w.Code != http.StatusOK || w.Body.String() != c.body ||
@@ -71,8 +70,7 @@ func TestDebugPathsNeedProfiling(t *testing.T) {
 }
 
 func TestSetVerbosity(t *testing.T) {
-	var told uint32
-	o := HandlerOptions{Profiling: true, SetVerbosity: func(level uint32) { told = level }}
+	o := HandlerOptions{Profiling: true}
 	put := func(body string) int { return request(o, http.MethodPut, "/debug/flags/v", body).Code }
 	defer put("0")
 	if code := put("4\r\n"); code != http.StatusOK {
@@ -83,7 +81,7 @@ func TestSetVerbosity(t *testing.T) {
 			t.Errorf("%q: status %d", bad, code)
 		}
 	}
-	if told != 4 || !klog.V(4).Enabled() || klog.V(5).Enabled() {
-		t.Errorf("the level is not 4; the backend was told %d", told)
+	if !klog.V(4).Enabled() || klog.V(5).Enabled() {
+		t.Error("the level is not 4")
 	}
 }

@@ -21,9 +21,9 @@ import (
 // and do not block.
 type Node struct {
 	metrics *metrics.Metrics
-	timeout time.Duration
 
 	mu        sync.Mutex
+	timeout   time.Duration
 	families  []model.Family
 	node      *model.Node
 	inherited bool
@@ -37,6 +37,13 @@ type Node struct {
 // waits for twice syncPeriod makes it unhealthy.
 func NewNode(syncPeriod time.Duration, m *metrics.Metrics) *Node {
 	return &Node{metrics: m, timeout: 2 * syncPeriod}
+}
+
+// SetSyncPeriod changes what NewNode was given.
+func (n *Node) SetSyncPeriod(syncPeriod time.Duration) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.timeout = 2 * syncPeriod
 }
 
 // SetFamilies names the families that answers list. One transaction serves

@@ -132,6 +132,11 @@ func (c *Conn) Try(d *rule.Delta) error {
 	return b.send()
 }
 
+// Unsupported reports whether an error of Try means that the kernel lacks a feature.
+func Unsupported(err error) bool {
+	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EOPNOTSUPP)
+}
+
 // Cleanup deletes the tables, if they exist.
 func (c *Conn) Cleanup() error {
 	b := c.transaction()

@@ -67,22 +67,26 @@ func (r *Reader) Serving(family model.Family) (bool, error) {
 	return len(targets) > 0, err
 }
 
-// Has reports whether the kernel holds e, with the same value.
-func (r *Reader) Has(t rule.Table, e rule.Element) (bool, error) {
-	var want encoder
-	want.element(t, &e, true)
-	data := attributes(want.buf).get(unix.NFTA_LIST_ELEM, unix.NFTA_SET_ELEM_DATA)
-
-	found := false
-	err := r.ask(query{kind: unix.NFT_MSG_GETSETELEM, family: t.Family, fill: func(q *encoder) {
+// lookUp passes on the kernel's element with e's key, if there is one.
+func (r *Reader) lookUp(t rule.Table, e rule.Element, visit func(element attributes)) error {
+	return r.ask(query{kind: unix.NFT_MSG_GETSETELEM, family: t.Family, fill: func(q *encoder) {
 		q.string(unix.NFTA_SET_ELEM_LIST_SET, t.SetName(e.Set))
 		list := q.nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
 		q.element(t, &e, false)
 		q.close(list)
-	}}, func(a attributes) {
-		got := a.get(unix.NFTA_SET_ELEM_LIST_ELEMENTS, unix.NFTA_LIST_ELEM, unix.NFTA_SET_ELEM_DATA)
-		found = bytes.Equal(got.get(unix.NFTA_DATA_VALUE), data.get(unix.NFTA_DATA_VALUE)) &&
-			bytes.Equal(got.get(unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN), data.get(unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN))
+	}}, func(a attributes) { visit(a.get(unix.NFTA_SET_ELEM_LIST_ELEMENTS, unix.NFTA_LIST_ELEM)) })
+}
+
+// Has reports whether the kernel holds e, with the same value.
+func (r *Reader) Has(t rule.Table, e rule.Element) (found bool, err error) {
+	var encoded encoder
+	encoded.element(t, &e, true)
+	want := attributes(encoded.buf).get(unix.NFTA_LIST_ELEM, unix.NFTA_SET_ELEM_DATA)
+	err = r.lookUp(t, e, func(element attributes) {
+		same := func(path ...uint16) bool {
+			return bytes.Equal(element.get(unix.NFTA_SET_ELEM_DATA).get(path...), want.get(path...))
+		}
+		found = same(unix.NFTA_DATA_VALUE) && same(unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN)
 	})
 	return found, err
 }
@@ -116,18 +120,23 @@ func (r *Reader) eachElement(family model.Family, set string, visit func(key []b
 	return nil
 }
 
-// Counts passes on the packets that each element of a set with counters has
-// matched. The key of a set of protocols gives a frontend with only that.
+// Count returns the packets that an element of a set with counters has matched.
+func (r *Reader) Count(t rule.Table, e rule.Element) (count uint64, err error) {
+	err = r.lookUp(t, e, func(element attributes) { count = packets(element) })
+	return count, err
+}
+
+// Counts is Count for a whole set of frontends.
 func (r *Reader) Counts(t rule.Table, set *rule.Set, visit func(f model.Frontend, packets uint64)) error {
 	return r.eachElement(t.Family, t.SetName(set), func(key []byte, element attributes) {
-		f, ok := frontendOf(key, t.Family)
-		if len(key) == 1 {
-			f, ok = model.Frontend{Protocol: model.Protocol(key[0])}, true
-		}
-		if ok {
-			visit(f, element.get(unix.NFTA_SET_ELEM_EXPR, unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS).number())
+		if f, ok := frontendOf(key, t.Family); ok {
+			visit(f, packets(element))
 		}
 	})
+}
+
+func packets(element attributes) uint64 {
+	return element.get(unix.NFTA_SET_ELEM_EXPR, unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS).number()
 }
 
 // Former lists the frontends of the rules that the last Load replaced, which

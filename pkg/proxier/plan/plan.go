@@ -22,6 +22,10 @@ const (
 	MaxEndpoints = 20_000
 	// MaxTargets bounds endpoints times ports.
 	MaxTargets = 1_000_000
+	// MaxAddresses bounds externalIPs and load balancer addresses together.
+	MaxAddresses = 1_000
+	// MaxFrontends bounds addresses times ports.
+	MaxFrontends = 50_000
 )
 
 // Reasons of the problems that planning finds.
@@ -47,8 +51,8 @@ type Plan struct {
 	// Ports has an entry for each Service port and family that the node serves.
 	Ports    []Port
 	Problems []model.Problem
-	// Oversized names the limit that the Service is past, if any. Its ports
-	// then have their addresses, but no pools.
+	// Oversized names the limit that the Service is past, if any. It then has
+	// no ports.
 	Oversized string
 	// LocalReady counts the distinct addresses of ready endpoints on this node.
 	LocalReady model.PerFamily[int32]
@@ -96,7 +100,7 @@ func build(svc *model.Service, endpointSlices []*model.EndpointSlice, node Node,
 	p.Counted = svc.Counted || node.CountAll
 	p.Hashed = svc.Balance == model.BalanceSourceHash || svc.Balance == "" && node.DefaultBalance == model.BalanceSourceHash
 	if p.measure(endpointSlices); p.Oversized != "" {
-		endpointSlices = nil
+		return p
 	}
 	why.leftOut(svc, endpointSlices, node)
 
@@ -139,7 +143,13 @@ func (p *Plan) measure(endpointSlices []*model.EndpointSlice) {
 		p.Endpoints[s.Family] += int32(len(s.Endpoints))
 		targets += len(s.Endpoints) * len(s.Ports)
 	}
-	switch most := slices.Max(p.Endpoints[:]); {
+	svc := p.Service
+	addresses := len(svc.ExternalIPs) + len(svc.LoadBalancerIPs)
+	switch most, frontends := slices.Max(p.Endpoints[:]), (addresses+len(svc.ClusterIPs))*len(svc.Ports); {
+	case addresses > MaxAddresses:
+		p.Oversized = fmt.Sprintf("it has %d externalIPs and load balancer addresses, and the limit is %d", addresses, MaxAddresses)
+	case frontends > MaxFrontends:
+		p.Oversized = fmt.Sprintf("it has %d pairs of address and port, and the limit is %d", frontends, MaxFrontends)
 	case most > MaxEndpoints:
 		p.Oversized = fmt.Sprintf("its EndpointSlices hold %d endpoints of one family, and the limit is %d", most, MaxEndpoints)
 	case targets > MaxTargets:

@@ -27,13 +27,12 @@ type Program struct {
 // compile turns a plan into a program that differs as little as it can from
 // the one before, which may be nil.
 func compile(p *plan.Plan, before *Program, owners *claims, coarseness model.PerFamily[int]) *Program {
-	program := &Program{Plan: p}
+	program, seen := &Program{Plan: p}, map[model.Frontend]bool{}
 	for i := range p.Ports {
 		port := &p.Ports[i]
 		// A hand-written Service may list a port twice; the first one counts.
-		if !slices.ContainsFunc(p.Ports[:i], func(o plan.Port) bool {
-			return o.Port == port.Port && o.Protocol == port.Protocol && o.Family == port.Family
-		}) {
+		if key := model.NodePort(port.Family, port.Protocol, port.Port); !seen[key] {
+			seen[key] = true
 			program.addPort(port, before, owners, coarseness[port.Family])
 		}
 	}
@@ -93,7 +92,8 @@ func (p *Program) Problems() []model.Problem {
 		return nil
 	}
 	problems := slices.Clip(p.Plan.Problems)
-	for _, loss := range p.Losses {
+	const mostLosses = 16 // each problem is an event
+	for _, loss := range p.Losses[:min(len(p.Losses), mostLosses)] {
 		if !slices.Contains(problems, loss.Problem) {
 			problems = append(problems, loss.Problem)
 		}

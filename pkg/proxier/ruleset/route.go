@@ -4,6 +4,7 @@ import (
 	"math/bits"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/config/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
@@ -21,6 +22,9 @@ type Route struct {
 
 // Service returns the name of the route's owner.
 func (r *Route) Service() model.Name { return r.plan.Service.Name }
+
+// Affinity returns how long a client sticks to an endpoint, or zero.
+func (r *Route) Affinity() time.Duration { return r.plan.Service.Affinity }
 
 // Sources returns the clients that the route admits; nil admits everybody.
 func (r *Route) Sources() *plan.Sources {
@@ -88,7 +92,7 @@ func (r *Route) flags(to []rule.Element) []rule.Element {
 		add(r.Counts(Outcome(o)), set, "")
 	}
 
-	sticky := r.plan.Service.Affinity > 0
+	sticky := r.Affinity() > 0
 	for _, l := range lanes {
 		if p, ok := r.picker(l); ok {
 			add(true, byLane[l].pickers, p.name())

@@ -51,9 +51,6 @@ func (s *State) Configure(settings *Settings) { s.settings = settings }
 // Put replaces the plan that is wanted for a Service; nil removes it.
 func (s *State) Put(name model.Name, p *plan.Plan) {
 	old := s.wanted[name]
-	if old == p {
-		return
-	}
 	s.claims.put(old, false, s.touch)
 	s.claims.put(p, true, s.touch)
 	s.demand.add(old, -1)

@@ -35,10 +35,17 @@ type Pause func(idle, took time.Duration) time.Duration
 // after every sync; with zero the pause follows what syncs cost. Retries back
 // off up to syncPeriod. The runner logs nothing, so sync reports its own errors.
 func New(sync func(context.Context) error, minSyncPeriod, syncPeriod time.Duration) *Runner {
+	r := NewPaced(sync, nil, 0)
+	r.SetPeriods(minSyncPeriod, syncPeriod)
+	return r
+}
+
+// SetPeriods changes what New was given. Only the function being run may call it.
+func (r *Runner) SetPeriods(minSyncPeriod, syncPeriod time.Duration) {
+	r.pause, r.lastRetry = adaptivePause(), syncPeriod
 	if minSyncPeriod > 0 {
-		return NewPaced(sync, func(_, _ time.Duration) time.Duration { return minSyncPeriod }, syncPeriod)
+		r.pause = func(_, _ time.Duration) time.Duration { return minSyncPeriod }
 	}
-	return NewPaced(sync, adaptivePause(), syncPeriod)
 }
 
 // NewPaced returns a runner with the given pause, whose retries back off up to

@@ -1,0 +1,93 @@
+// Command proxy is nftproxy, a Kubernetes Service proxy that programs nftables.
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier/host"
+)
+
+// version is set by the build.
+var version string
+
+func main() {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		version = cmp.Or(version, info.Main.Version)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal ends the process at once
+	err := newRootCommand().ExecuteContext(ctx)
+	klog.Flush()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "nftproxy:", err)
+		os.Exit(1)
+	}
+}
+
+func newRootCommand() *cobra.Command {
+	flags := options.NewFlags()
+	root := &cobra.Command{
+		Use:   "nftproxy",
+		Short: "A Kubernetes Service proxy that programs nftables",
+		Long: "nftproxy makes Service addresses reach their pods on this node.\n" +
+			"It takes kube-proxy's flags and configuration file.",
+		Example: `  nftproxy --config=/var/lib/kube-proxy/config.conf --hostname-override=node-1
+  nftproxy --kubeconfig=kubeconfig --cluster-cidr=10.244.0.0/16
+  nftproxy --from-files=manifests/
+  nftproxy --cleanup`,
+		Args:          cobra.NoArgs,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+		RunE:          func(cmd *cobra.Command, _ []string) error { return runRoot(cmd, flags) },
+	}
+	flags.AddTo(root.Flags())
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
+	})
+	return root
+}
+
+func runRoot(cmd *cobra.Command, flags *options.Flags) error {
+	o, err := flags.Load()
+	switch {
+	case err != nil:
+		return err
+	case o.Version == options.VersionRaw:
+		info, _ := debug.ReadBuildInfo()
+		_, err = fmt.Fprintf(cmd.OutOrStdout(), "nftproxy %s\n%s", version, info)
+		return err
+	case o.Version != "":
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), "nftproxy", version)
+		return err
+	}
+	if err := o.Logging.Apply(); err != nil {
+		return err
+	}
+	if o.WriteConfigTo != "" {
+		warn(o.Warnings, nil)
+		return o.WriteConfig()
+	}
+	if err := host.Check(); err != nil {
+		return err
+	}
+	switch {
+	case o.Cleanup:
+		return cleanup(cmd.Context(), o)
+	case o.InitOnly:
+		// Leftovers stay: they serve until the main run's rules are in.
+		warn(o.Warnings, nil)
+		host.TuneConntrack(o.Conntrack)
+		return nil
+	}
+	return runDaemon(cmd.Context(), flags, o)
+}

@@ -1,0 +1,82 @@
+package main
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/host"
+	"github.com/nftproxy/nftproxy/pkg/proxier/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/nft/xtables"
+)
+
+// takeover removes kube-proxy's leftovers once ours can do their job. It learns
+// of the first sync by standing between the proxier and the firewall.
+type takeover struct {
+	*xtables.Acceptor
+	synced chan struct{}
+	once   sync.Once
+}
+
+func newTakeover() *takeover {
+	return &takeover{Acceptor: xtables.NewAcceptor(), synced: make(chan struct{})}
+}
+
+func (t *takeover) Set(accept xtables.Accept) {
+	t.Acceptor.Set(accept)
+	t.once.Do(func() { close(t.synced) })
+}
+
+func (t *takeover) finish(ctx context.Context) {
+	select {
+	case <-ctx.Done():
+		return
+	case <-t.synced:
+	}
+	// Some leftovers can never be removed from here, so the attempts end.
+	for pause := time.Second; ; pause *= 4 {
+		err := t.Sync()
+		if err == nil {
+			err = removeLeftovers(ctx)
+		}
+		if err == nil || ctx.Err() != nil {
+			return
+		}
+		last := pause > time.Minute
+		if klog.ErrorS(err, "Cannot remove all of kube-proxy's leftovers", "willRetry", !last); last {
+			return
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+	}
+}
+
+func removeLeftovers(ctx context.Context) error {
+	removed, err := host.RemoveLeftovers(ctx)
+	for _, leftover := range removed {
+		klog.InfoS("Removed what kube-proxy left", "what", leftover.What)
+	}
+	return err
+}
+
+// rulesInPlace reports whether an earlier run's or kube-proxy's tables serve.
+func rulesInPlace(reader *nft.Reader) bool {
+	for _, family := range model.Families {
+		if serving, _ := reader.Serving(family); serving { // in doubt, say no
+			return true
+		}
+	}
+	return false
+}
+
+// leftoversInPlace is the same for kube-proxy's other modes, and can be slow.
+func leftoversInPlace() bool {
+	found, _ := host.FindLeftovers()
+	return len(found) > 0
+}

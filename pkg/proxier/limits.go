@@ -1,0 +1,58 @@
+package proxier
+
+import (
+	"fmt"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+)
+
+// size measures what Services ask of the kernel.
+type size struct {
+	frontends int // pairs of address and port
+	backends  int // pairs of frontend and endpoint
+	ranges    int // pairs of frontend and source range
+}
+
+// capacity is the most that all Services together may ask for. The kernel takes
+// longer for each source range the more it has, hence that low figure.
+var capacity = size{frontends: 1_000_000, backends: 10_000_000, ranges: 50_000}
+
+func sizeOf(p *plan.Plan) (s size) {
+	if p == nil {
+		return s
+	}
+	for i := range p.Ports {
+		port := &p.Ports[i]
+		for _, f := range port.Frontends {
+			s.frontends++
+			inside, outside := f.Pool(plan.FromPod), f.Pool(plan.FromOutside)
+			if s.backends += len(port.Targets(inside)); outside != inside {
+				s.backends += len(port.Targets(outside))
+			}
+			if f.Kind == plan.LoadBalancer && port.Sources != nil {
+				s.ranges += len(port.Sources.Allowed)
+			}
+		}
+	}
+	return s
+}
+
+// replace returns the total with one plan exchanged for another.
+func (s size) replace(old, next *plan.Plan) size {
+	a, b := sizeOf(old), sizeOf(next)
+	return size{s.frontends - a.frontends + b.frontends, s.backends - a.backends + b.backends, s.ranges - a.ranges + b.ranges}
+}
+
+// beyond names the limit that s is past, or returns "".
+func (s size) beyond(limit size) string {
+	const format = "all Services together would have %d %s, and the limit is %d"
+	switch {
+	case s.frontends > limit.frontends:
+		return fmt.Sprintf(format, s.frontends, "pairs of address and port", limit.frontends)
+	case s.backends > limit.backends:
+		return fmt.Sprintf(format, s.backends, "pairs of frontend and endpoint", limit.backends)
+	case s.ranges > limit.ranges:
+		return fmt.Sprintf(format, s.ranges, "pairs of frontend and source range", limit.ranges)
+	}
+	return ""
+}

@@ -1,0 +1,51 @@
+package proxier
+
+import (
+	"errors"
+	"io"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/config"
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// firstGeneration is the one that a load into an empty kernel makes.
+const firstGeneration = 1
+
+// Preview is what a proxy would install. It comes from the daemon's own code,
+// and touches no kernel.
+type Preview struct {
+	*View
+	planner *planner
+}
+
+// NewPreview plans the objects that deliver gives to its handler.
+func NewPreview(o options.Proxy, host Host, deliver func(config.Handler) error) (*Preview, error) {
+	tracker := newTracker(metrics.New(prometheus.NewRegistry(), ""), func() {}, func(*model.Node) {})
+	if err := deliver(tracker); err != nil {
+		return nil, err
+	}
+	p := &Preview{newView(tracker), newPlanner(func() bool { return true })}
+	if _, ok := p.planner.absorb(tracker, o, host); !ok {
+		return nil, errors.New("the objects were not delivered in full")
+	}
+	step := p.planner.state.Prepare()
+	step.Finish()
+	p.publish(step.Changes, p.planner, firstGeneration)
+	return p, nil
+}
+
+// Render writes the ruleset as input for nft -f.
+func (p *Preview) Render(w io.Writer) error {
+	var all rule.Delta
+	for part := range p.planner.state.Prepare().Everything() {
+		all.AddSets = append(all.AddSets, part.AddSets...)
+		all.PutChains = append(all.PutChains, part.PutChains...)
+		all.Add = append(all.Add, part.Add...)
+	}
+	return rule.Write(w, &all, firstGeneration)
+}

@@ -1,0 +1,195 @@
+// Package proxier keeps the kernel in line with the cluster.
+//
+// Handlers fill a [Tracker]. One loop, in sync.go, owns everything else: it
+// plans the Services that changed, commits the difference, and only then tells
+// the health servers, the metrics and the workers. Nothing on that path walks
+// all Services.
+package proxier
+
+import (
+	"context"
+	"iter"
+	"net/netip"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/healthcheck"
+	"github.com/nftproxy/nftproxy/pkg/proxier/affinity"
+	"github.com/nftproxy/nftproxy/pkg/proxier/counters"
+	"github.com/nftproxy/nftproxy/pkg/proxier/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
+)
+
+// lostEventsPause separates repairs that are made only in case. Whoever
+// overflowed the monitor once is likely to do it again.
+const lostEventsPause = 10 * time.Second
+
+// Kernel is what the proxier needs of nftables. [nft.Conn] documents it.
+type Kernel interface {
+	Update(*rule.Delta) error
+	Load(iter.Seq[*rule.Delta]) error
+	Generation() int
+	Former(frontends *rule.Set) ([]model.Frontend, error)
+	Collect() error
+	Try(*rule.Delta) error
+	affinity.Kernel
+}
+
+// Config is what a [Proxier] is made of.
+type Config struct {
+	Options options.Proxy
+	Host    Host
+
+	Kernel Kernel
+	// Counters is a reader of its own, so that scrapes and syncs never queue.
+	Counters counters.Kernel
+	Firewall Firewall
+
+	Metrics *metrics.Metrics
+	Health  *healthcheck.Node
+	// Warn reports a problem to the Service's owner. It must not block.
+	Warn func(service model.Name, uid string, problem model.Problem)
+}
+
+// Proxier runs the sync loop and its workers.
+type Proxier struct {
+	// Tracker takes the cluster's objects, and View shows the result.
+	Tracker *Tracker
+	View    *View
+
+	kernel    Kernel
+	metrics   *metrics.Metrics
+	health    *healthcheck.Node
+	runner    *runner.Runner
+	followers *followers
+	loop      loopState
+
+	mu      sync.Mutex
+	inbox   inbox
+	history History
+	// lostAt is when the last repair for lost events was due.
+	lostAt time.Time
+}
+
+// inbox holds what other goroutines have for the loop.
+type inbox struct {
+	options options.Proxy
+	host    Host
+	repair  metrics.RepairReason // empty if none is needed
+	culprit string
+	retry   bool // give refused Services another try
+}
+
+// History tells how syncs have gone.
+type History struct {
+	Repairs    int       `json:"repairs"`
+	LastRepair time.Time `json:"lastRepair,omitzero"`
+	// LastError is that of the last sync, if it failed.
+	LastError string `json:"lastError,omitempty"`
+}
+
+// New returns a proxier that writes nothing until it runs and its tracker has synced.
+func New(c Config) *Proxier {
+	p := &Proxier{kernel: c.Kernel, metrics: c.Metrics, health: c.Health, inbox: inbox{options: c.Options, host: c.Host}}
+	p.runner = runner.New(p.sync, c.Options.MinSyncPeriod, c.Options.SyncPeriod)
+	p.Tracker = newTracker(c.Metrics, p.request, c.Health.SetNode)
+	p.View = newView(p.Tracker)
+	p.followers = newFollowers(c, p.View)
+
+	families := running(c.Host.Families)
+	p.loop.options = c.Options
+	p.loop.planner = newPlanner(sync.OnceValue(func() bool {
+		err := c.Kernel.Try(ruleset.HashProbe(families[0]))
+		if err != nil {
+			klog.ErrorS(err, "Source hashing may not work on this kernel")
+		}
+		return !nft.Unsupported(err)
+	}))
+	c.Metrics.SetFamilies(families...)
+	c.Health.SetFamilies(families...)
+	return p
+}
+
+// Run works until ctx ends, and leaves the rules in place.
+func (p *Proxier) Run(ctx context.Context) {
+	var workers sync.WaitGroup
+	workers.Go(func() { p.followers.run(ctx) })
+	p.runner.Run(ctx)
+	workers.Wait()
+	p.followers.close()
+}
+
+// request asks for a sync.
+func (p *Proxier) request() {
+	p.health.Queued()
+	p.runner.Wake()
+	p.metrics.SyncQueued()
+}
+
+func (p *Proxier) post(write func(*inbox)) {
+	p.mu.Lock()
+	write(&p.inbox)
+	p.mu.Unlock()
+	p.request()
+}
+
+// Configure changes the settings in place. The host's families must stay the same.
+func (p *Proxier) Configure(o options.Proxy, host Host) {
+	p.health.SetSyncPeriod(o.SyncPeriod)
+	p.post(func(in *inbox) { in.options, in.host = o, host })
+}
+
+// SetAddresses takes the host's addresses, sorted.
+func (p *Proxier) SetAddresses(addresses []netip.Addr) {
+	p.View.setAddresses(addresses)
+	p.followers.addressesChanged()
+}
+
+// Notice takes word of another program's commit.
+func (p *Proxier) Notice(n nft.Notice) {
+	if n.Filter || n.Lost {
+		p.followers.firewall.Recheck()
+	}
+	switch {
+	case n.Ours:
+		p.post(func(in *inbox) { in.repair, in.culprit = metrics.ForeignWrite, n.Process })
+	case n.Lost:
+		p.repairInCase()
+	}
+}
+
+func (p *Proxier) repairInCase() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if time.Until(p.lostAt) > 0 {
+		return // one is due already
+	}
+	wait := max(0, time.Until(p.lostAt.Add(lostEventsPause)))
+	p.lostAt = time.Now().Add(wait)
+	time.AfterFunc(wait, func() {
+		p.post(func(in *inbox) {
+			if in.repair == "" {
+				in.repair, in.culprit = metrics.LostEvents, ""
+			}
+		})
+	})
+}
+
+// History tells how syncs have gone.
+func (p *Proxier) History() History {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.history
+}
+
+// Connections reads a Service's counters. There are none unless it is counted.
+func (p *Proxier) Connections(service model.Name) ([]metrics.ServiceConnections, error) {
+	return p.followers.counters.Service(service)
+}

@@ -1,0 +1,272 @@
+package proxier
+
+import (
+	"net/netip"
+	"reflect"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+)
+
+// maxTriggers bounds the latency samples that wait while syncs fail.
+const maxTriggers = 1 << 16
+
+// Objects is a Service, or nil, and the EndpointSlices that name it.
+type Objects struct {
+	Service *model.Service
+	Slices  []*model.EndpointSlice // never modified in place
+}
+
+// trigger is the time at which the cause of a slice's change happened.
+type trigger struct {
+	family model.Family
+	at     time.Time
+}
+
+// source is a watch that the first sync waits for.
+type source uint8
+
+const (
+	serviceSource source = 1 << iota
+	sliceSource
+	nodeSource
+	allSources = serviceSource | sliceSource | nodeSource
+)
+
+// Tracker holds the cluster's objects, and notes which Services have changed
+// since the loop last looked. It implements config.Handler and config.Batcher.
+type Tracker struct {
+	metrics *metrics.Metrics
+	started time.Time
+	changed func()            // called when there is something to take
+	onNode  func(*model.Node) // called at once, since health does not wait for a sync
+
+	mu           sync.Mutex
+	objects      map[model.Name]Objects
+	sliceOwners  map[model.Name]string
+	node         *model.Node // the last one known, so that deleting it changes no rule
+	serviceCIDRs []netip.Prefix
+
+	synced   source
+	batches  int
+	stirred  bool // changed has yet to be called
+	dirty    map[model.Name]struct{}
+	triggers []trigger
+}
+
+func newTracker(m *metrics.Metrics, changed func(), onNode func(*model.Node)) *Tracker {
+	return &Tracker{
+		metrics: m, started: time.Now(), changed: changed, onNode: onNode,
+		objects: map[model.Name]Objects{}, sliceOwners: map[model.Name]string{}, dirty: map[model.Name]struct{}{},
+	}
+}
+
+// edit runs a change, which reports whether it had any effect.
+func (t *Tracker) edit(change func() bool) {
+	t.mu.Lock()
+	t.stirred = change() || t.stirred
+	wake := t.stirred && t.settled()
+	t.stirred = t.stirred && !wake
+	t.mu.Unlock()
+	if wake {
+		t.changed()
+	}
+}
+
+func (t *Tracker) settled() bool { return t.synced == allSources && t.batches == 0 }
+
+func (t *Tracker) store(name model.Name, o Objects) {
+	t.dirty[name] = struct{}{}
+	if o.Service == nil && len(o.Slices) == 0 {
+		delete(t.objects, name)
+	} else {
+		t.objects[name] = o
+	}
+}
+
+// OnServiceUpdate implements config.Handler.
+func (t *Tracker) OnServiceUpdate(svc *model.Service) { t.setService(svc.Name, svc) }
+
+// OnServiceDelete implements config.Handler.
+func (t *Tracker) OnServiceDelete(name model.Name) { t.setService(name, nil) }
+
+func (t *Tracker) setService(name model.Name, svc *model.Service) {
+	t.metrics.ServiceChanges.Inc()
+	t.edit(func() bool {
+		o := t.objects[name]
+		if reflect.DeepEqual(o.Service, svc) {
+			return false
+		}
+		t.metrics.ServiceChangesPending.Inc()
+		t.store(name, Objects{svc, o.Slices})
+		return true
+	})
+}
+
+// OnEndpointSliceUpdate implements config.Handler.
+func (t *Tracker) OnEndpointSliceUpdate(s *model.EndpointSlice) {
+	t.metrics.EndpointChanges.Inc()
+	t.edit(func() bool {
+		old := t.slice(s.Name)
+		if reflect.DeepEqual(old, s) {
+			return false
+		}
+		t.removeSlice(old)
+		if s.Service == "" {
+			return old != nil
+		}
+		owner := model.Name{Namespace: s.Name.Namespace, Name: s.Service}
+		o := t.objects[owner]
+		t.store(owner, Objects{o.Service, append(slices.Clip(o.Slices), s)})
+		t.sliceOwners[s.Name] = s.Service
+		t.metrics.EndpointChangesPending.Inc()
+
+		// Only a change made while we ran says anything about our latency.
+		at := time.Unix(0, s.Triggered)
+		if at.After(t.started) && (old == nil || old.Triggered != s.Triggered) && len(t.triggers) < maxTriggers {
+			t.triggers = append(t.triggers, trigger{s.Family, at})
+		}
+		return true
+	})
+}
+
+// OnEndpointSliceDelete implements config.Handler.
+func (t *Tracker) OnEndpointSliceDelete(name model.Name) {
+	t.metrics.EndpointChanges.Inc()
+	t.edit(func() bool {
+		old := t.slice(name)
+		if old != nil {
+			t.removeSlice(old)
+			t.metrics.EndpointChangesPending.Inc()
+		}
+		return old != nil
+	})
+}
+
+func (t *Tracker) slice(name model.Name) *model.EndpointSlice {
+	if service, known := t.sliceOwners[name]; known {
+		for _, s := range t.objects[model.Name{Namespace: name.Namespace, Name: service}].Slices {
+			if s.Name == name {
+				return s
+			}
+		}
+	}
+	return nil
+}
+
+func (t *Tracker) removeSlice(s *model.EndpointSlice) {
+	if s == nil {
+		return
+	}
+	owner := model.Name{Namespace: s.Name.Namespace, Name: s.Service}
+	o := t.objects[owner]
+	t.store(owner, Objects{o.Service, slices.DeleteFunc(slices.Clone(o.Slices), func(other *model.EndpointSlice) bool { return other == s })})
+	delete(t.sliceOwners, s.Name)
+}
+
+// OnNodeUpdate implements config.Handler.
+func (t *Tracker) OnNodeUpdate(node *model.Node) {
+	t.onNode(node)
+	t.edit(func() bool {
+		if node == nil || reflect.DeepEqual(t.node, node) {
+			return false
+		}
+		t.node = node
+		return true
+	})
+}
+
+// OnServiceCIDRsUpdate implements config.Handler.
+func (t *Tracker) OnServiceCIDRsUpdate(cidrs []netip.Prefix) {
+	t.edit(func() bool {
+		changed := !slices.Equal(t.serviceCIDRs, cidrs)
+		t.serviceCIDRs = cidrs
+		return changed
+	})
+}
+
+// OnServicesSynced implements config.Handler.
+func (t *Tracker) OnServicesSynced() { t.markSynced(serviceSource) }
+
+// OnEndpointSlicesSynced implements config.Handler.
+func (t *Tracker) OnEndpointSlicesSynced() { t.markSynced(sliceSource) }
+
+// OnNodeSynced implements config.Handler.
+func (t *Tracker) OnNodeSynced() { t.markSynced(nodeSource) }
+
+func (t *Tracker) markSynced(s source) {
+	t.edit(func() bool {
+		before := t.synced
+		t.synced |= s
+		return t.synced != before
+	})
+}
+
+// Batch implements config.Batcher.
+func (t *Tracker) Batch(deliver func()) {
+	t.edit(func() bool { t.batches++; return false })
+	defer t.edit(func() bool { t.batches--; return false })
+	deliver()
+}
+
+// Reset prepares for another source of objects. The rules stay as they are
+// until that one has synced.
+func (t *Tracker) Reset() {
+	t.edit(func() bool {
+		for name := range t.objects {
+			t.dirty[name] = struct{}{}
+		}
+		clear(t.objects)
+		clear(t.sliceOwners)
+		t.synced, t.node, t.serviceCIDRs = 0, nil, nil
+		return false
+	})
+}
+
+// named is the objects under one name.
+type named struct {
+	name model.Name
+	Objects
+}
+
+// take hands over the Services that changed, or all of them if replanAll says
+// so for the cluster's facts. It reports false while the picture is incomplete.
+func (t *Tracker) take(replanAll func(*model.Node, []netip.Prefix) bool) (changed []named, triggers []trigger, ok bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.settled() {
+		t.stirred = true
+		return nil, nil, false
+	}
+	if replanAll(t.node, t.serviceCIDRs) {
+		for name := range t.objects {
+			t.dirty[name] = struct{}{}
+		}
+	}
+	changed = make([]named, 0, len(t.dirty))
+	for name := range t.dirty {
+		changed = append(changed, named{name, t.objects[name]})
+	}
+	triggers, t.triggers, t.dirty = t.triggers, nil, map[model.Name]struct{}{}
+	t.metrics.ServiceChangesPending.Set(0)
+	t.metrics.EndpointChangesPending.Set(0)
+	return changed, triggers, true
+}
+
+// get returns the objects under a name, and whether they await a sync.
+func (t *Tracker) get(name model.Name) (o Objects, pending bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	_, pending = t.dirty[name]
+	return t.objects[name], pending
+}
+
+// progress returns how many Services await a sync, and whether all watches have synced.
+func (t *Tracker) progress() (pending int, synced bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.dirty), t.synced == allSources
+}
