@@ -131,7 +131,9 @@ func TestBucketsAreKubeProxys(t *testing.T) {
 	} {
 		var bounds []string
 		for _, line := range s.series(name + "_bucket") {
-			bounds = append(bounds, strings.Split(line[strings.Index(line, `le="`):], `"`)[1])
+			_, rest, _ := strings.Cut(line, `le="`)
+			bound, _, _ := strings.Cut(rest, `"`)
+			bounds = append(bounds, bound)
 		}
 		if got, _, _ := strings.Cut(strings.Join(bounds, " "), " +Inf"); got != want {
 			t.Errorf("%s:\n got %s\nwant %s", name, got, want)
