@@ -115,7 +115,10 @@ func load(t *testing.T, args []string) *options.Options {
 	return o
 }
 
-// localURL reaches a listener from its own node. Dialling a wildcard means loopback.
+// localURL reaches a listener from its own node.
 func localURL(listener netip.AddrPort, path string) string {
+	if listener.Addr().IsUnspecified() {
+		listener = lab.Loopback.At(lab.FamilyOf(listener.Addr()), listener.Port())
+	}
 	return fmt.Sprint("http://", listener, path)
 }
