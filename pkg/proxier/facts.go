@@ -24,6 +24,15 @@ type Facts struct {
 	Settings *ruleset.Settings
 }
 
+// LoopbackOrigin says whose pool serves localhost NodePorts. kube-proxy's
+// iptables mode counts such a client as the node, and its relay as an outsider.
+func (f Facts) LoopbackOrigin() plan.Origin {
+	if f.Mode == options.ModeIPTables {
+		return plan.FromNode
+	}
+	return plan.FromOutside
+}
+
 // gatherFacts combines the configuration with the Node, which may be nil.
 func gatherFacts(o options.Proxy, host Host, node *model.Node, serviceCIDRs []netip.Prefix) Facts {
 	if node == nil {

@@ -47,7 +47,8 @@ type followers struct {
 	facts       Facts
 	healthPorts map[model.Name]healthPort
 
-	addressesMu sync.Mutex // orders the loop's and the address watch's updates
+	addressesMu       sync.Mutex // orders the loop's and the address watch's updates
+	nodePortAddresses []netip.Addr
 }
 
 type healthPort struct {
@@ -153,13 +154,8 @@ func (f *followers) followRelay(nodePort model.Frontend) {
 		f.relay.Delete(nodePort)
 		return
 	}
-	// kube-proxy's iptables mode counts a loopback client as the node, and its
-	// relay counts it as an outsider.
-	origin := plan.FromOutside
-	if f.facts.Mode == options.ModeIPTables {
-		origin = plan.FromNode
-	}
-	f.relay.Set(nodePort, relay.Target{Service: route.Service(), Endpoints: route.Port.Targets(route.Pool(origin)), Affinity: route.Affinity()})
+	pool := route.Pool(f.facts.LoopbackOrigin())
+	f.relay.Set(nodePort, relay.Target{Service: route.Service(), Endpoints: route.Port.Targets(pool), Affinity: route.Affinity()})
 }
 
 // followHealth reports whether the Service's health port opened, closed or moved.
@@ -205,12 +201,8 @@ func (f *followers) followSettings(before Facts) {
 	f.addressesChanged()
 	f.counters.SetLocalhost(now.Localhost)
 	if before.Settings != nil && (before.Settings.Localhost != now.Localhost || before.Mode != f.facts.Mode) {
-		for _, p := range f.view.Programs() {
-			for _, route := range p.Routes {
-				if route.IsNodePort() {
-					f.followRelay(route.Frontend.Frontend)
-				}
-			}
+		for _, nodePort := range f.view.nodePorts() {
+			f.followRelay(nodePort)
 		}
 	}
 	if none := withoutNodePorts(now); len(none) > 0 && (before.Settings == nil || !slices.Equal(none, withoutNodePorts(before.Settings))) {
@@ -222,7 +214,21 @@ func (f *followers) followSettings(before Facts) {
 func (f *followers) addressesChanged() {
 	f.addressesMu.Lock()
 	defer f.addressesMu.Unlock()
-	f.health.SetAddresses(healthAddresses(f.view.Facts().Settings, f.view.Addresses()))
+	settings, host := f.view.Facts().Settings, f.view.Addresses()
+	f.health.SetAddresses(healthAddresses(settings, host))
+
+	before := f.nodePortAddresses
+	f.nodePortAddresses = slices.DeleteFunc(slices.Clone(host), func(a netip.Addr) bool { return !settings.AnswersNodePorts(a) })
+	for _, addr := range before {
+		if _, stays := slices.BinarySearchFunc(f.nodePortAddresses, addr, netip.Addr.Compare); stays {
+			continue
+		}
+		for _, nodePort := range f.view.nodePorts() {
+			if nodePort.Family() == model.FamilyOf(addr) {
+				f.flows.Retire(model.Frontend{Addr: addr, Port: nodePort.Port, Protocol: nodePort.Protocol})
+			}
+		}
+	}
 	f.scanAll()
 }
 

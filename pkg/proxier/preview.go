@@ -40,12 +40,15 @@ func NewPreview(o options.Proxy, host Host, deliver func(config.Handler) error) 
 }
 
 // Render writes the ruleset as input for nft -f.
-func (p *Preview) Render(w io.Writer) error {
+func (p *Preview) Render(w io.Writer) error { return rule.Write(w, p.Ruleset(), firstGeneration) }
+
+// Ruleset returns the change that builds the whole ruleset from nothing.
+func (p *Preview) Ruleset() *rule.Delta {
 	var all rule.Delta
 	for part := range p.planner.state.Prepare().Everything() {
 		all.AddSets = append(all.AddSets, part.AddSets...)
 		all.PutChains = append(all.PutChains, part.PutChains...)
 		all.Add = append(all.Add, part.Add...)
 	}
-	return rule.Write(w, &all, firstGeneration)
+	return &all
 }

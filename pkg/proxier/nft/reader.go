@@ -91,6 +91,12 @@ func (r *Reader) Has(t rule.Table, e rule.Element) (found bool, err error) {
 	return found, err
 }
 
+// HasKey reports whether the kernel holds an element with e's key.
+func (r *Reader) HasKey(t rule.Table, e rule.Element) (found bool, err error) {
+	err = r.lookUp(t, e, func(attributes) { found = true })
+	return found, err
+}
+
 // eachElement visits each element of a set once. A dump during which the set's
 // hash table is resized repeats some elements and misses as many, unflagged.
 func (r *Reader) eachElement(family model.Family, set string, visit func(key []byte, element attributes)) error {

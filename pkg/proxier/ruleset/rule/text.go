@@ -88,7 +88,7 @@ func (t Table) writeChain(out *bufio.Writer, c *Chain) {
 
 // Element returns e as nft writes it.
 func (t Table) Element(e Element) string {
-	text := join(e.Set.Key, " . ", e.column)
+	text := e.Key()
 	if e.Comment != "" {
 		text += " comment " + strconv.Quote(e.Comment)
 	}
@@ -100,6 +100,9 @@ func (t Table) Element(e Element) string {
 	}
 	return text
 }
+
+// Key returns e's key as nft writes it.
+func (e Element) Key() string { return join(e.Set.Key, " . ", e.column) }
 
 func (e Element) column(c Column) string {
 	switch c {

@@ -1,0 +1,58 @@
+package ruleset
+
+import (
+	"iter"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// Expectation is an element that the kernel must hold or, with Absent, a key
+// that it must not.
+type Expectation struct {
+	rule.Element
+	Family model.Family
+	Absent bool
+}
+
+// Expectations lists what the kernel's sets must say if p is installed. It
+// covers the routes that keep accepts, and the elements that p shares.
+func (p *Program) Expectations(keep func(*Route) bool) iter.Seq[Expectation] {
+	return func(yield func(Expectation) bool) {
+		for i := range p.Routes {
+			if !keep(&p.Routes[i]) {
+				continue
+			}
+			for _, e := range p.Routes[i].expectations() {
+				if !yield(e) {
+					return
+				}
+			}
+		}
+		shared := newUses()
+		shared.add(p, 1)
+		for e := range shared.elements {
+			if c := e.change(); !yield(Expectation{Element: c.Object, Family: c.Family}) {
+				return
+			}
+		}
+	}
+}
+
+func (r *Route) expectations() (list []Expectation) {
+	f, flags := r.Frontend.Frontend, r.flags(nil)
+	for _, set := range sharedSets() {
+		if slices.Equal(set.Key, frontendKey) && !slices.ContainsFunc(flags, func(e rule.Element) bool { return e.Set == set }) {
+			list = append(list, Expectation{rule.Element{Set: set, Frontend: f}, f.Family(), true})
+		}
+	}
+	for _, l := range lanes {
+		pastTheEnd := rule.Element{Set: byLane[l].backends, Frontend: f, Number: uint32(len(r.slots[l]))}
+		list = append(list, Expectation{pastTheEnd, f.Family(), true})
+	}
+	for _, c := range appendMissing(nil, f, r, nil, flags, nil) {
+		list = append(list, Expectation{Element: c.Object, Family: c.Family})
+	}
+	return list
+}

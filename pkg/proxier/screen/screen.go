@@ -1,0 +1,157 @@
+// Package screen prints what the commands report, for people and for scripts.
+//
+// Names and messages come from objects that anyone may have written, so all
+// text is escaped on its way out. Only a [Style] reaches the terminal as a
+// control sequence.
+package screen
+
+import (
+	"bufio"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf16"
+	"unicode/utf8"
+
+	"golang.org/x/term"
+)
+
+// Style is how a terminal shows a cell.
+type Style string
+
+// The styles, as SGR parameters.
+const (
+	Plain   Style = ""
+	Heading Style = "1"
+	Faint   Style = "2"
+	Good    Style = "32"
+	Doubt   Style = "33"
+	Bad     Style = "1;31"
+)
+
+// Cell is a piece of text in one style.
+type Cell struct {
+	text  string
+	style Style
+}
+
+// Text returns a cell in style s.
+func (s Style) Text(text string) Cell { return Cell{Escape(text), s} }
+
+// Textf is Text with a format.
+func (s Style) Textf(format string, args ...any) Cell { return s.Text(fmt.Sprintf(format, args...)) }
+
+// Row is a line of a table.
+type Row []Cell
+
+// Header returns the row that names a table's columns.
+func Header(names ...string) (row Row) {
+	for _, name := range names {
+		row = append(row, Heading.Text(name))
+	}
+	return row
+}
+
+// Screen writes blocks of aligned rows, with a blank line between them.
+type Screen struct {
+	out           *bufio.Writer
+	colour, begun bool
+}
+
+// New returns a screen that uses colour if w is a terminal that wants it.
+func New(w io.Writer) *Screen {
+	f, isFile := w.(*os.File)
+	colour := isFile && term.IsTerminal(int(f.Fd())) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
+	return &Screen{out: bufio.NewWriter(w), colour: colour}
+}
+
+// Block writes rows with their columns aligned. A row's last cell widens no column.
+func (s *Screen) Block(rows ...Row) {
+	if s.begun && len(rows) > 0 {
+		s.out.WriteByte('\n')
+	}
+	widths := map[int]int{}
+	for _, row := range rows {
+		for i, cell := range row[:len(row)-1] {
+			widths[i] = max(widths[i], utf8.RuneCountInString(cell.text))
+		}
+	}
+	for _, row := range rows {
+		const gap = 2
+		for i, cell := range row {
+			if s.cell(cell); i < len(row)-1 {
+				s.out.WriteString(strings.Repeat(" ", widths[i]+gap-utf8.RuneCountInString(cell.text)))
+			}
+		}
+		s.out.WriteByte('\n')
+		s.begun = true
+	}
+}
+
+func (s *Screen) cell(c Cell) {
+	if s.colour && c.style != Plain {
+		fmt.Fprintf(s.out, "\x1b[%sm%s\x1b[0m", c.style, c.text)
+	} else {
+		s.out.WriteString(c.text)
+	}
+}
+
+// Flush ends the output, and returns the first error in writing it.
+func (s *Screen) Flush() error { return s.out.Flush() }
+
+// Escape spells out, as Go does, every character that is not visible text.
+func Escape(text string) string {
+	var escaped strings.Builder
+	for _, c := range text { // a stray byte becomes U+FFFD
+		if unicode.IsPrint(c) {
+			escaped.WriteRune(c)
+		} else {
+			escaped.WriteString(strings.Trim(strconv.QuoteRune(c), "'"))
+		}
+	}
+	return escaped.String()
+}
+
+// JSON writes v indented. It also escapes the control and format characters
+// that JSON allows in a string, since terminals act on some of them.
+func JSON(w io.Writer, v any) error {
+	text, err := json.MarshalIndent(v, "", "  ")
+	if err != nil {
+		return err
+	}
+	out := bufio.NewWriter(w)
+	for _, c := range string(text) + "\n" {
+		if c == '\n' || unicode.IsPrint(c) {
+			out.WriteRune(c)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, c) {
+			fmt.Fprintf(out, `\u%04x`, unit)
+		}
+	}
+	return out.Flush()
+}
+
+// Count gives "1 endpoint" or "2 endpoints".
+func Count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+// List joins at most limit items, and counts the rest.
+func List[T fmt.Stringer](items []T, limit int) string {
+	var names []string
+	for _, item := range items[:min(len(items), limit)] {
+		names = append(names, item.String())
+	}
+	if len(items) > limit {
+		return fmt.Sprintf("%s and %d more", strings.Join(names, ", "), len(items)-limit)
+	}
+	return strings.Join(names, ", ")
+}
