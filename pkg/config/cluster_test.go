@@ -8,15 +8,19 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os/exec"
 	"reflect"
 	"runtime"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/klog/v2"
+	"k8s.io/klog/v2/ktesting"
 
 	"github.com/nftproxy/nftproxy/pkg/config/internal/recorder"
 	"github.com/nftproxy/nftproxy/pkg/config/model"
@@ -123,6 +127,7 @@ func (r *relay) pass(to, from net.Conn, epoch int32) {
 }
 
 func TestRealServerOutage(t *testing.T) {
+	t.Parallel()
 	for name, tc := range map[string]struct{ flag, contentType string }{
 		"streaming lists":          {cluster.StreamingLists, ""},
 		"no streaming lists, JSON": {cluster.NoStreamingLists, "application/json"},
@@ -174,6 +179,36 @@ func TestRealServerGoesSilent(t *testing.T) {
 	want("silence", s)
 }
 
+// Lost packets must end the connection long before HTTP/2's ping would.
+func TestNetworkPartition(t *testing.T) {
+	t.Parallel()
+	s := newFakeServer(t, true)
+	h := recorder.New()
+	w := NewWatcher(s.client(options.Client{}), "node-1", h)
+	log := ktesting.NewLogger(t, ktesting.NewConfig(ktesting.BufferLogs(true)))
+	background(t, func(ctx context.Context) { w.Run(klog.NewContext(ctx, log)) })
+	listServices(t, s, h)
+	s.watch("services", "10").open()
+	eventually(t, "the watch is healthy", func() bool { return w.followers[0].lost.Load() == nil })
+
+	nft := func(script string) {
+		if out, err := exec.Command(lab.Tool(t, "nft"), script).CombinedOutput(); err != nil {
+			t.Fatalf("nft: %v: %s", err, out)
+		}
+	}
+	start := time.Now()
+	nft(fmt.Sprintf("table ip partition { chain input { type filter hook input priority 0; tcp sport %d drop; tcp dport %[1]d drop; }; }",
+		s.Listener.Addr().(*net.TCPAddr).Port))
+	eventually(t, "the partition shows", func() bool { return staleness(w, "services") > 0 })
+	if text := log.GetSink().(ktesting.Underlier).GetBuffer().String(); !strings.Contains(text, "connection timed out") {
+		t.Errorf("the kernel did not end the connection:\n%s", text)
+	}
+	noticed := time.Now()
+	nft("delete table ip partition")
+	s.next("services", "resourceVersion=10")
+	t.Logf("noticed in %v, back in %v", noticed.Sub(start), time.Since(noticed))
+}
+
 // BenchmarkList compares listing with only downloading the same lists.
 func BenchmarkList(b *testing.B) {
 	for _, size := range [][2]int{{10000, 2}, {5000, 50}} {
@@ -193,8 +228,20 @@ func BenchmarkList(b *testing.B) {
 	}
 }
 
+// reportCPU is for a deferred call: it reports the processor time used from now on.
+func reportCPU(b *testing.B) func() {
+	used := func() float64 {
+		var usage syscall.Rusage
+		check(b, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+		return float64(usage.Utime.Nano()+usage.Stime.Nano()) / 1e6
+	}
+	start := used()
+	return func() { b.ReportMetric((used()-start)/float64(b.N), "cpu-ms/op") }
+}
+
 func benchmarkDownload(b *testing.B, client *Client) {
 	h := recorder.New()
+	defer reportCPU(b)()
 	for b.Loop() {
 		results := make(chan error)
 		for _, r := range []resource{services(h), endpointSlices(h)} {
@@ -223,6 +270,7 @@ func benchmarkList(b *testing.B, client *Client) {
 	before := heap()
 	var h *recorder.Recorder
 	b.ReportAllocs()
+	defer reportCPU(b)()
 	for b.Loop() {
 		h = recorder.New()
 		check(b, List(b.Context(), client, "node-1", h))

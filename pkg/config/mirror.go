@@ -32,8 +32,8 @@ var errBadEvent = errors.New("unreadable event")
 // the job of client-go's reflector and store, but remembers only a name and a
 // hash for each object.
 //
-// It lists, and never asks for a streaming list: a plain list is faster, works
-// with every server, and takes no more memory when read item by item.
+// It lists, and never asks for a streaming list: a plain list works with every
+// server, and takes no more memory when read item by item.
 type mirror struct {
 	resource
 	client  *Client

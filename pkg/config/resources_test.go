@@ -1,6 +1,7 @@
 package config
 
 import (
+	"bytes"
 	"fmt"
 	"math/rand"
 	"reflect"
@@ -11,6 +12,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
 	"sigs.k8s.io/randfill"
 
 	"github.com/nftproxy/nftproxy/pkg/config/internal/recorder"
@@ -75,5 +77,29 @@ func TestPartialDecodingLosesNothing(t *testing.T) {
 		if got, want := state.Slices[sliceName], model.NewEndpointSlice(&slice); !reflect.DeepEqual(got, want) {
 			t.Fatalf("got  %+v\nwant %+v", got, want)
 		}
+	}
+}
+
+// BenchmarkEvent measures the way from a watch event's bytes to the handler.
+func BenchmarkEvent(b *testing.B) {
+	format, err := wire.For(runtime.ContentTypeProtobuf)
+	check(b, err)
+	slice := discoveryv1.EndpointSlice{ObjectMeta: meta("web-1", "1"), AddressType: discoveryv1.AddressTypeIPv4}
+	slice.Labels = map[string]string{discoveryv1.LabelServiceName: "web"}
+	for i := range 50 {
+		slice.Endpoints = append(slice.Endpoints, discoveryv1.Endpoint{
+			Addresses:  []string{fmt.Sprint("10.244.0.", i)},
+			Conditions: discoveryv1.EndpointConditions{Ready: new(true), Serving: new(true), Terminating: new(false)},
+			TargetRef:  &v1.ObjectReference{Kind: "Pod", Namespace: "ns", Name: fmt.Sprint("web-", i)},
+			NodeName:   new(fmt.Sprint("node-", i)), Zone: new("zone"),
+		})
+	}
+	raw, err := slice.Marshal()
+	check(b, err)
+	h := recorder.New()
+	m := newMirror(nil, endpointSlices(h), h, defaultTiming)
+	m.replace(map[model.Name]uint64{}, nil)
+	for b.Loop() {
+		check(b, m.apply(format, watch.Modified, bytes.Clone(raw)))
 	}
 }

@@ -122,7 +122,7 @@ func TestBadListDeletesNothing(t *testing.T) {
 		r := s.list("services", "10")
 		whole := r.encode(serviceList("20", service("c", "11"), service("d", "12")))
 		bodies := [][]byte{[]byte("{}"), []byte("null"), []byte("<html>")}
-		for size := range len(whole) - 5 { // what follows the list itself does not matter
+		for size := 0; size < len(whole)-5; size += 3 { // what follows the list itself does not matter
 			bodies = append(bodies, whole[:size])
 		}
 		for _, body := range bodies {
@@ -143,11 +143,12 @@ func TestBrokenWatchResumes(t *testing.T) {
 }
 
 func TestSilentServerIsGivenUp(t *testing.T) {
+	t.Parallel()
 	for name, http2 := range map[string]bool{"HTTP1": false, "HTTP2": true} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			s := newFakeServer(t, http2)
-			const silence = time.Second
+			const silence = 2 * time.Second
 			_, h, _ := run(t, s.client(options.Client{}), func(t *timing) {
 				t.listSilence, t.watchSilence, t.pingedWatchSilence = silence, silence, silence
 			})

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"strconv"
 	"strings"
 
 	yamlv2 "go.yaml.in/yaml/v2"
@@ -46,7 +47,9 @@ func (f *file) decode(content []byte) error {
 	if err != nil {
 		return pathError(f.path, err)
 	}
-	f.blank = strings.TrimSpace(text) == ""
+	if f.blank = strings.TrimSpace(text) == ""; f.blank {
+		f.warnings = append(f.warnings, f.path+": the file is empty")
+	}
 	documents := utilyaml.NewYAMLReader(bufio.NewReader(strings.NewReader(lineEnds.Replace(text))))
 	for at := (place{path: f.path, line: 1}); ; at.line++ { // the separator's line
 		document, err := documents.Read()
@@ -120,7 +123,13 @@ func jsonValues(at place, document []byte) ([]value, error) {
 	}
 }
 
+// maxYAMLDocument is lower than MaxFileSize, as parsing takes 60 times the size in memory.
+const maxYAMLDocument = 32 << 20
+
 func (f *file) yamlToJSON(at place, document []byte) ([]byte, error) {
+	if len(document) > maxYAMLDocument {
+		return nil, fmt.Errorf("%s: %d bytes is over the limit of %d MiB for one YAML document: split it, or use JSON", at, len(document), maxYAMLDocument>>20)
+	}
 	if checkSyntax(document) == nil {
 		if raw, err := yaml.YAMLToJSONStrict(document); err == nil {
 			return raw, nil
@@ -130,7 +139,7 @@ func (f *file) yamlToJSON(at place, document []byte) ([]byte, error) {
 	document = append(bytes.Repeat([]byte("\n"), at.line-1), document...)
 	raw, err := yaml.YAMLToJSON(document)
 	if err = cmp.Or(err, checkSyntax(document)); err != nil {
-		return nil, fmt.Errorf("%s: not valid YAML: %s", at.path, yamlMessage(err))
+		return nil, syntaxError(at, err)
 	}
 	// Only the strict parser refused it, so a key is repeated.
 	_, err = yaml.YAMLToJSONStrict(document)
@@ -138,7 +147,7 @@ func (f *file) yamlToJSON(at place, document []byte) ([]byte, error) {
 	case strings.Contains(repeated, `key "metadata"`) && strings.Contains(repeated, `key "kind"`):
 		return nil, fmt.Errorf("%s: the document holds more than one object: put a line with --- between them", at)
 	case !bytes.Contains(document, []byte("<<:")): // a merge repeats keys on purpose
-		f.warnings = append(f.warnings, fmt.Sprintf("%s: %.200s; the last value is used", at.path, repeated))
+		f.warn(at, "%.200s; the last value is used", repeated)
 	}
 	return raw, nil
 }
@@ -158,6 +167,21 @@ func checkSyntax(document []byte) error {
 type unread struct{}
 
 func (*unread) UnmarshalYAML(func(any) error) error { return nil }
+
+var yamlLine = regexp.MustCompile(`^line (\d+): (.*)`)
+
+// syntaxError moves the parser's line, if it gives one, to the front.
+func syntaxError(at place, err error) error {
+	message := yamlMessage(err)
+	if match := yamlLine.FindStringSubmatch(message); match != nil {
+		at.line, _ = strconv.Atoi(match[1])
+		message = match[2]
+	}
+	if strings.HasSuffix(message, "cannot start any token") {
+		message += ", such as a tab in the indentation or a backquote"
+	}
+	return fmt.Errorf("%s: not valid YAML: %s", at, message)
+}
 
 // yamlMessage puts the parser's error on one line.
 func yamlMessage(err error) string {

@@ -26,6 +26,10 @@ type file struct {
 	warnings []string
 }
 
+func (f *file) warn(at place, format string, args ...any) {
+	f.warnings = append(f.warnings, at.String()+": "+fmt.Sprintf(format, args...))
+}
+
 // Load reads the manifests in paths, each a file or a folder. An error names the
 // file and the place in it.
 func Load(paths []string) (*Snapshot, error) {

@@ -121,15 +121,18 @@ func TestEveryFormGivesTheSameObjects(t *testing.T) {
 func TestErrorsNameThePlace(t *testing.T) {
 	good := service("good", 80)
 	for content, want := range map[string]string{
-		good + "a: b\n\tc: d\n":                                       "a.yaml: not valid YAML: line 6: found a tab character",
-		"---\n" + good + "a: b: c\n":                                  "a.yaml: not valid YAML: line 6: mapping values are not allowed",
-		"\n{\"kind\": \"List\",\n\n]":                                 "a.yaml:4: not valid JSON: invalid character ']'",
-		"{\"kind\": \"List\",\n\"items\":":                            "a.yaml:2: not valid JSON: it is cut short",
-		good + "hello":                                                `a.yaml:5: not a Kubernetes object: "hello"`,
-		good + "apiVersion: v1\nitems: []":                            "a.yaml:5: the object has no kind",
-		good + "kind: Service":                                        "a.yaml:5: the Service has no metadata.name",
-		good + "  kind: Pod\nkind: Service":                           "a.yaml: not valid YAML: line 5: did not find expected <document start>",
-		"{kind: Pod}\n{kind: Service}":                                "a.yaml: not valid YAML: line 1: did not find expected <document start>",
+		good + "a: b\n\tc: d\n":             "a.yaml:6: not valid YAML: found a tab character",
+		"---\n" + good + "a: b: c\n":        "a.yaml:6: not valid YAML: mapping values are not allowed",
+		"\n{\"kind\": \"List\",\n\n]":       "a.yaml:4: not valid JSON: invalid character ']'",
+		"{\"kind\": \"List\",\n\"items\":":  "a.yaml:2: not valid JSON: it is cut short",
+		good + "hello":                      `a.yaml:5: not a Kubernetes object: "hello"`,
+		good + "apiVersion: v1\nitems: []":  "a.yaml:5: the object has no kind",
+		good + "kind: Service":              "a.yaml:5: the Service has no metadata.name",
+		good + "  kind: Pod\nkind: Service": "a.yaml:5: not valid YAML: did not find expected <document start>",
+		"{kind: Pod}\n{kind: Service}":      "a.yaml:1: not valid YAML: did not find expected <document start>",
+		"a:\n\tb: c":                        "a.yaml:2: not valid YAML: found character that cannot start any token, such as a tab",
+		good + "a: *b":                      "a.yaml:5: not valid YAML: unknown anchor",
+		"{kind: Node, metadata: {name: a, creationTimestamp: today}}": `a.yaml:1: Node "a": the timestamp "today" must be written like`,
 		"kind: service":                                               `a.yaml:1: kind "service" must be spelled Service`,
 		"{kind: list, items: []}":                                     `a.yaml:1: kind "list" must be spelled List`,
 		"{kind: List, items: {}}":                                     "a.yaml:1: items is not a list",
@@ -153,10 +156,14 @@ func TestWarningsSayWhatIsNotUsed(t *testing.T) {
 		"{kind: Service, metadata: {name: a}, spec: {clusterIP: None}}": "",
 		service("a", 0):                                                      "spec.ports[0].port: 0 is not from 1 to 65535",
 		"Status: {}\n" + service("a", 80):                                    `unknown field "Status"`,
-		service("a", 80) + "spec: {}\n" + service("b", 80):                   `a.yaml: line 8: key "spec" already set in map; the last value is used`,
+		service("a", 80) + "spec: {}\n" + service("b", 80):                   `a.yaml:5: line 8: key "spec" already set in map; the last value is used`,
 		"{kind: EndpointSlice, metadata: {name: a}}":                         "lacks kubernetes.io/service-name",
 		slice + "endpoints: [{addresses: [pod]}]":                            `endpoints[0].addresses: "pod" is not an IPv4 address`,
 		slice + "endpoints: [{addresses: ['fd00::1', 'fd00::2']}]":           "endpoints[0].addresses: only the first is used",
+		"{apiVersion: v1, kind: Servce}":                                     `a.yaml:1: Kubernetes has no kind "Servce" in apiVersion v1`,
+		"{apiVersion: v1, kind: ConfigMap}":                                  "",
+		service("'a '", 80):                                                  `Service "default/a ": the name or namespace has characters that Kubernetes refuses`,
+		"\n":                                                                 "a.yaml: the file is empty",
 		slice + "addressType: FQDN":                                          "",
 		"{kind: Endpoints, metadata: {name: a}}":                             "write an EndpointSlice in its place",
 		"{kind: Node, metadata: {name: a}, spec: {podCIDR: 10.0.0.0}}":       `spec.podCIDR: "10.0.0.0" is not a CIDR`,
@@ -199,6 +206,35 @@ func TestUnreadableFiles(t *testing.T) {
 		if _, err := Load([]string{path}); err == nil || err.Error() != want {
 			t.Errorf("got %v, want %s", err, want)
 		}
+	}
+}
+
+func TestLargeYAMLDocumentIsRefused(t *testing.T) {
+	_, err := new(file).yamlToJSON(place{path: "a.yaml", line: 5}, make([]byte, maxYAMLDocument+1))
+	if want := "a.yaml:5: 33554433 bytes is over the limit of 32 MiB for one YAML document: split it, or use JSON"; err == nil || err.Error() != want {
+		t.Errorf("got %v, want %s", err, want)
+	}
+}
+
+func BenchmarkLoad(b *testing.B) {
+	var items []string
+	for i := range 10000 {
+		items = append(items, fmt.Sprintf(`{"apiVersion": "v1", "kind": "Service", "metadata": {"name": "s%d"},
+  "spec": {"clusterIP": "10.96.0.1", "ports": [{"port": 80}]}}`, i),
+			fmt.Sprintf(`{"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+  "metadata": {"name": "s%d", "labels": {"kubernetes.io/service-name": "s%[1]d"}}, "ports": [{"port": 8080}],
+  "endpoints": [{"addresses": ["10.244.0.1"], "nodeName": "a"}, {"addresses": ["10.244.0.2"], "nodeName": "b"}]}`, i))
+	}
+	list := `{"kind": "List", "items": [` + strings.Join(items, ",") + "]}"
+	for name, content := range map[string]string{"JSON": list, "YAML": string(must(yaml.JSONToYAML([]byte(list))))} {
+		b.Run(name, func(b *testing.B) {
+			path := filepath.Join(b.TempDir(), "list")
+			write(b, path, content)
+			b.SetBytes(int64(len(content)))
+			for b.Loop() {
+				must(Load([]string{path}))
+			}
+		})
 	}
 }
 

@@ -7,12 +7,11 @@ import (
 	"fmt"
 	"net/netip"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 
-	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
-	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kjson "sigs.k8s.io/json"
 
@@ -56,6 +55,8 @@ type kind struct {
 	convert func(raw []byte, name model.Name) (content, []string, error)
 }
 
+var validName = regexp.MustCompile(`^[a-z0-9.-]+$`)
+
 const endpointsKind = "Endpoints"
 
 var kinds = []kind{
@@ -96,6 +97,8 @@ func (f *file) decodeValue(at place, raw json.RawMessage, inherited typeMeta) er
 	k, err := kindOf(head.typeMeta, head.Items != nil)
 	if err == nil && k != nil {
 		err = f.decodeObject(at, k, head.Metadata, raw)
+	} else if err == nil && isMisspelled(head.typeMeta) {
+		f.warn(at, "Kubernetes has no kind %.64q in apiVersion %s, so the object is not read", head.Kind, head.APIVersion)
 	}
 	if err != nil {
 		return fmt.Errorf("%s: %w", at, err)
@@ -159,6 +162,17 @@ func kindOf(t typeMeta, hasItems bool) (*kind, error) {
 	}
 }
 
+// otherCoreKinds are the kinds of apiVersion v1 that a proxy does not read.
+var otherCoreKinds = []string{
+	"Binding", "ComponentStatus", "ConfigMap", "Event", "LimitRange", "List", "Namespace", "PersistentVolume", "PersistentVolumeClaim",
+	"Pod", "PodTemplate", "ReplicationController", "ResourceQuota", "Secret", "ServiceAccount",
+}
+
+// isMisspelled reports whether a kind that is not read is none of its group's others either.
+func isMisspelled(t typeMeta) bool {
+	return t.APIVersion == "v1" && !slices.Contains(otherCoreKinds, t.Kind) || t.APIVersion == discoveryv1.SchemeGroupVersion.String()
+}
+
 func (f *file) decodeObject(at place, k *kind, metadata, raw json.RawMessage) error {
 	var meta struct {
 		Name      string `json:"name"`
@@ -180,114 +194,12 @@ func (f *file) decodeObject(at place, k *kind, metadata, raw json.RawMessage) er
 	if err != nil {
 		return fmt.Errorf("%s: %w", id, typeError(err))
 	}
+	if !validName.MatchString(id.name.Namespace + id.name.Name) {
+		warnings = append(warnings, "the name or namespace has characters that Kubernetes refuses, and is used as it is")
+	}
 	for _, w := range warnings {
-		f.warnings = append(f.warnings, fmt.Sprintf("%s: %s: %s", at, id, w))
+		f.warn(at, "%s: %s", id, w)
 	}
 	f.objects = append(f.objects, object{id, c, at})
 	return nil
-}
-
-// unmarshal decodes as the API server does. An unknown field is only a warning,
-// because a dump of a newer cluster has some.
-func unmarshal[T any](raw []byte) (into *T, warnings []string, err error) {
-	into = new(T)
-	strict, err := kjson.UnmarshalStrict(raw, into)
-	for _, e := range strict {
-		warnings = append(warnings, e.Error())
-	}
-	return into, warnings, err
-}
-
-func convertService(raw []byte, name model.Name) (content, []string, error) {
-	in, warnings, err := unmarshal[v1.Service](raw)
-	in.Namespace = name.Namespace
-	s := model.NewService(in)
-	_, delegated := in.Labels[model.ProxyNameLabel]
-	onPurpose := delegated || in.Spec.Type == v1.ServiceTypeExternalName ||
-		in.Spec.ClusterIP == v1.ClusterIPNone || slices.Contains(in.Spec.ClusterIPs, v1.ClusterIPNone)
-	if s.Ignored != "" && !onPurpose {
-		warnings = append(warnings, "not served, because "+s.Ignored)
-	}
-	for _, p := range s.Problems {
-		warnings = append(warnings, p.Message)
-	}
-	return content{service: s}, warnings, err
-}
-
-func convertSlice(raw []byte, name model.Name) (content, []string, error) {
-	in, warnings, err := unmarshal[discoveryv1.EndpointSlice](raw)
-	in.Namespace = name.Namespace
-	for i := range in.Ports {
-		in.Ports[i].Name = cmp.Or(in.Ports[i].Name, new(""))
-	}
-	if in.AddressType == "" {
-		in.AddressType = discoveryv1.AddressType(firstFamily(in.Endpoints).String())
-	}
-	s, leftOut := model.CheckEndpointSlice(in)
-	if in.AddressType != discoveryv1.AddressTypeFQDN {
-		warnings = append(warnings, leftOut...)
-	}
-	for i, e := range in.Endpoints {
-		if len(e.Addresses) > 1 {
-			warnings = append(warnings, fmt.Sprintf("endpoints[%d].addresses: only the first is used; give each pod an endpoint of its own", i))
-		}
-	}
-	return content{slice: s}, warnings, err
-}
-
-func firstFamily(endpoints []discoveryv1.Endpoint) model.Family {
-	for _, e := range endpoints {
-		for _, text := range e.Addresses {
-			if a, ok := model.ParseAddr(text); ok {
-				return model.FamilyOf(a)
-			}
-		}
-	}
-	return model.IPv4
-}
-
-func convertNode(raw []byte, _ model.Name) (content, []string, error) {
-	in, warnings, err := unmarshal[v1.Node](raw)
-	for i, address := range in.Status.Addresses {
-		if _, ok := model.ParseAddr(address.Address); !ok && (address.Type == v1.NodeInternalIP || address.Type == v1.NodeExternalIP) {
-			warnings = append(warnings, fmt.Sprintf("status.addresses[%d]: %.64q is not an IP address, and is not used", i, address.Address))
-		}
-	}
-	warnings = append(warnings, badCIDRs("spec.podCIDRs", in.Spec.PodCIDRs...)...)
-	warnings = append(warnings, badCIDRs("spec.podCIDR", in.Spec.PodCIDR)...)
-	return content{node: model.NewNode(in)}, warnings, err
-}
-
-func convertServiceCIDR(raw []byte, _ model.Name) (content, []string, error) {
-	in, warnings, err := unmarshal[networkingv1.ServiceCIDR](raw)
-	return content{ranges: model.ParsePrefixes(in.Spec.CIDRs)}, append(warnings, badCIDRs("spec.cidrs", in.Spec.CIDRs...)...), err
-}
-
-func badCIDRs(field string, texts ...string) (warnings []string) {
-	for _, text := range texts {
-		if _, ok := model.ParsePrefix(text); !ok && text != "" {
-			warnings = append(warnings, fmt.Sprintf("%s: %.64q is not a CIDR, and is not used", field, text))
-		}
-	}
-	return warnings
-}
-
-// typeError words a value of the wrong type without Go's names for things.
-func typeError(err error) error {
-	wrong, ok := errors.AsType[*json.UnmarshalTypeError](err)
-	if !ok {
-		return err
-	}
-	want := "a mapping"
-	switch wrong.Type.Kind() {
-	case reflect.String:
-		want = "a string (put it in quotes)"
-	case reflect.Int32, reflect.Int64:
-		want = "a whole number in range, without quotes"
-	case reflect.Bool:
-		want = "true or false, without quotes"
-	case reflect.Slice:
-		want = "a list"
-	}
-	return fmt.Errorf("%s: found %s, but it must be %s", cmp.Or(wrong.Field, "the value"), wrong.Value, want)
 }

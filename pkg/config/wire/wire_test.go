@@ -81,7 +81,7 @@ func FuzzStreams(f *testing.F) {
 			if !bytes.Contains(input, raw) {
 				t.Errorf("item %q is not in the input", raw)
 			}
-			return nil
+			return protobuf{}.Decode(bytes.Clone(raw), nameAndOneLabel, new(v1.Service))
 		}
 		for _, format := range []Format{protobuf{}, jsonFormat{}} {
 			open := func() io.Reader { return bytes.NewReader(input) }
