@@ -105,6 +105,13 @@ func (p *Program) Problems() []model.Problem {
 	return problems
 }
 
+// Elements returns every element that the Service's routes have in the kernel.
+func (p *Program) Elements() []rule.Change[rule.Element] {
+	var w writer
+	w.routes(Change{New: p})
+	return w.Add
+}
+
 // sharedElement is an element that several Services may need at once.
 type sharedElement struct {
 	set    *rule.Set
