@@ -1,0 +1,257 @@
+package proxier
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"pgregory.net/rapid"
+
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/test/sandbox"
+)
+
+// TestModel checks that any history of changes, restarts, faults and outside
+// edits leaves the real kernel as a fresh start on the final state would.
+// Try more with: go test ./pkg/proxier -run TestModel -rapid.seed=0 -rapid.checks=500
+func TestModel(t *testing.T) {
+	rapid.Check(t, func(rt *rapid.T) {
+		t := modelT{rt, t}
+		w := &world{options: defaultOptions(), services: map[model.Name]*model.Service{}, slices: map[model.Name]*model.EndpointSlice{}}
+		ns := t.namespace()
+		r := w.start(t, ns)
+		sync := func() { _ = r.sync(context.Background()) } // faults may fail it
+
+		for range rapid.IntRange(10, 60).Draw(rt, "steps") {
+			switch action := rapid.SampledFrom(actions).Draw(rt, "action"); action {
+			case "restart":
+				r = w.start(t, ns)
+			case "fault":
+				r.kernel.fault = rapid.SampledFrom([]fault{failsOutright, failsHalfway, losesAnswer, failsCleanup}).Draw(rt, "fault")
+				w.change(rt, r, "slice")
+				sync()
+				r.kernel.fault = noFault
+			case "refuse":
+				culprit := serviceName.Draw(rt, "culprit")
+				r.kernel.refuse = func(e rule.Change[rule.Element]) bool { return *e.Service == culprit }
+			case "edit":
+				if edit := rapid.SampledFrom(edits).Draw(rt, "edit"); ns.Command("nft", edit).Run() == nil {
+					r.Notice(nft.Notice{Ours: true})
+				}
+			default:
+				w.change(rt, r, action)
+			}
+			if rapid.IntRange(0, 3).Draw(rt, "sync") > 0 {
+				sync()
+			}
+			if r.kernel.unexpected != nil {
+				rt.Fatalf("the kernel rejected a difference: %v", r.kernel.unexpected)
+			}
+		}
+		r.kernel.refuse = nil
+		r.post(func(in *inbox) { in.retry = true })
+		r.mustSync(t)
+
+		freshNS := t.namespace()
+		fresh := w.start(t, freshNS)
+		fresh.mustSync(t)
+		if diff := cmp.Diff(t.contents(freshNS), t.contents(ns)); diff != "" {
+			rt.Fatalf("the kernel differs from a fresh start (-fresh +history):\n%s", diff)
+		}
+		if diff := cmp.Diff(fresh.View.Summary(), r.View.Summary(), cmp.AllowUnexported(Totals{})); diff != "" {
+			rt.Fatalf("the view differs from a fresh start (-fresh +history):\n%s", diff)
+		}
+		if got, want := len(r.View.routes), r.View.totals.Frontends; got != want {
+			rt.Fatalf("the view has %d routes for %d frontends", got, want)
+		}
+	})
+}
+
+var (
+	actions = slices.Concat(
+		slices.Repeat([]string{"service", "slice"}, 8),
+		[]string{"delete service", "delete slice", "node", "configure", "restart", "fault", "refuse", "edit"})
+	edits = []string{"flush ruleset", "flush table ip6 kube-proxy", "flush map ip kube-proxy backends.1", "add chain ip kube-proxy stray"}
+
+	// The universe is small, so that Services often clash.
+	serviceName = rapid.Map(rapid.IntRange(0, 3), func(n int) model.Name { return model.Name{Namespace: "ns", Name: fmt.Sprint("s", n)} })
+	sliceName   = rapid.Map(rapid.IntRange(0, 7), func(n int) model.Name { return model.Name{Namespace: "ns", Name: fmt.Sprint("e", n)} })
+	portNames   = map[string]model.Protocol{"a": model.TCP, "b": model.UDP, "c": model.SCTP}
+	nodeNames   = rapid.SampledFrom([]string{"here", "there", ""})
+	someRanges  = rapid.SliceOfN(rapid.Map(
+		rapid.SampledFrom([]string{"10.0.0.0/8", "10.1.0.0/16", "192.168.0.1/32", "0.0.0.0/0", "fd00::/16", "fd00::/64"}), netip.MustParsePrefix), 0, 3)
+)
+
+func sometimes(t *rapid.T, what string) bool { return rapid.IntRange(0, 3).Draw(t, what) == 3 }
+
+func address(family model.Family, network, host int) netip.Addr {
+	return netip.MustParseAddr(fmt.Sprintf([]string{"10.%d.0.%d", "fd00:%d::%d"}[family], network, host))
+}
+
+func drawAddresses(t *rapid.T, what string) (list []netip.Addr) {
+	for _, n := range rapid.SliceOfNDistinct(rapid.IntRange(4, 9), 0, 2, rapid.ID).Draw(t, what) {
+		list = append(list, address(model.Family(n%2), 96, n/2))
+	}
+	return list
+}
+
+func drawService(t *rapid.T) *model.Service {
+	s := &model.Service{
+		Name: serviceName.Draw(t, "name"), Created: rapid.Int64Range(0, 2).Draw(t, "created"),
+		ExternalIPs: drawAddresses(t, "externalIPs"), LoadBalancerIPs: drawAddresses(t, "ingress"), SourceRanges: someRanges.Draw(t, "ranges"),
+		InternalLocal: sometimes(t, "internal"), ExternalLocal: sometimes(t, "external"), Counted: sometimes(t, "counted"),
+		Affinity: rapid.SampledFrom([]time.Duration{0, 0, time.Minute, time.Hour}).Draw(t, "affinity"),
+	}
+	s.Restricted = len(s.SourceRanges) > 0
+	if sometimes(t, "hashed") && sometimes(t, "really") {
+		s.Balance = model.BalanceSourceHash
+	}
+	for _, family := range rapid.SampledFrom([][]model.Family{{0}, {1}, {0, 1}}).Draw(t, "families") {
+		s.ClusterIPs = append(s.ClusterIPs, address(family, 96, rapid.IntRange(0, 2).Draw(t, "clusterIP")))
+	}
+	for _, name := range rapid.SliceOfNDistinct(rapid.SampledFrom([]string{"a", "b", "c"}), 1, 2, rapid.ID).Draw(t, "ports") {
+		s.Ports = append(s.Ports, model.ServicePort{
+			Name: name, Protocol: portNames[name], Port: rapid.Uint16Range(80, 81).Draw(t, "port"),
+			NodePort: rapid.SampledFrom([]uint16{0, 30000, 30001}).Draw(t, "nodePort"),
+		})
+	}
+	return s
+}
+
+func drawSlice(t *rapid.T) *model.EndpointSlice {
+	s := &model.EndpointSlice{
+		Name: sliceName.Draw(t, "name"), Service: serviceName.Draw(t, "owner").Name, Family: rapid.SampledFrom(model.Families[:]).Draw(t, "family"),
+	}
+	target := rapid.Uint16Range(8080, 8081).Draw(t, "target")
+	for _, name := range []string{"a", "b", "c"} {
+		s.Ports = append(s.Ports, model.SlicePort{Name: name, Protocol: portNames[name], Port: target})
+	}
+	first := rapid.IntRange(1, 5).Draw(t, "first")
+	for n := range rapid.SampledFrom([]int{0, 1, 2, 3, 8, 9, 20}).Draw(t, "size") {
+		e := model.Endpoint{Addr: address(s.Family, 244, first+n), Node: "there", Ready: true, Serving: true}
+		if n < 3 {
+			e.Node, e.Terminating = nodeNames.Draw(t, "node"), sometimes(t, "draining")
+			e.Ready = !e.Terminating
+		}
+		s.Endpoints = append(s.Endpoints, e)
+	}
+	return s
+}
+
+// world is the cluster and the configuration.
+type world struct {
+	options  options.Proxy
+	node     *model.Node
+	cidrs    []netip.Prefix
+	services map[model.Name]*model.Service
+	slices   map[model.Name]*model.EndpointSlice
+}
+
+func (w *world) start(t modelT, ns *sandbox.NetNS) *rig {
+	r := newRig(t, ns, w.options)
+	for _, s := range w.services {
+		r.Tracker.OnServiceUpdate(s)
+	}
+	for _, s := range w.slices {
+		r.Tracker.OnEndpointSliceUpdate(s)
+	}
+	r.Tracker.OnNodeUpdate(w.node)
+	r.Tracker.OnServiceCIDRsUpdate(w.cidrs)
+	r.listed()
+	return r
+}
+
+func (w *world) change(t *rapid.T, r *rig, action string) {
+	switch action {
+	case "service":
+		s := drawService(t)
+		w.services[s.Name] = s
+		r.Tracker.OnServiceUpdate(s)
+	case "slice":
+		s := drawSlice(t)
+		w.slices[s.Name] = s
+		r.Tracker.OnEndpointSliceUpdate(s)
+	case "delete service":
+		name := serviceName.Draw(t, "name")
+		delete(w.services, name)
+		r.Tracker.OnServiceDelete(name)
+	case "delete slice":
+		name := sliceName.Draw(t, "name")
+		delete(w.slices, name)
+		r.Tracker.OnEndpointSliceDelete(name)
+	case "node":
+		w.node, w.cidrs = &model.Node{IPs: drawAddresses(t, "ips"), PodCIDRs: someRanges.Draw(t, "podCIDRs")}, someRanges.Draw(t, "serviceCIDRs")
+		r.Tracker.OnNodeUpdate(w.node)
+		r.Tracker.OnServiceCIDRsUpdate(w.cidrs)
+	case "configure":
+		o := &w.options
+		o.MasqueradeAll, o.ServiceMetrics, o.NodePorts.Primary = sometimes(t, "all"), sometimes(t, "metrics"), sometimes(t, "primary")
+		o.Mode = rapid.SampledFrom([]options.Mode{options.ModeNFTables, options.ModeIPTables}).Draw(t, "mode")
+		r.Configure(*o, dualStack)
+	}
+}
+
+// modelT is a lab.TB for one history.
+type modelT struct {
+	*rapid.T
+	outer *testing.T
+}
+
+func (t modelT) TempDir() string { return t.outer.TempDir() }
+
+func (t modelT) namespace() *sandbox.NetNS {
+	ns, err := sandbox.NewNetNS()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { ns.Close() })
+	return ns
+}
+
+var (
+	generation = regexp.MustCompile(`([a-z]|-\d+)\.\d(\s|,)`)
+	slotted    = regexp.MustCompile(`^(.*) \. (\d+) : (.*)$`)
+)
+
+// contents lists the ruleset by object, without what history may change: the
+// generation, the order of objects, and which slot an unhashed endpoint has.
+func (t modelT) contents(ns *sandbox.NetNS) map[string][]string {
+	out, err := ns.Command("nft", "list", "ruleset").Output()
+	if err != nil {
+		t.Fatalf("nft list ruleset: %v", err)
+	}
+	objects := map[string][]string{}
+	for table := range strings.SplitSeq(generation.ReplaceAllString("\n"+string(out), "$1$2"), "\ntable ") {
+		family, rest, _ := strings.Cut(table, "\n")
+		for object := range strings.SplitSeq(rest, "\n\t}") {
+			header, body, _ := strings.Cut(strings.TrimSpace(object), "\n")
+			body, elements, _ := strings.Cut(body, "elements = {")
+			name := family + header
+			objects[name] = slices.Concat(objects[name], []string{body}, sortedElements(strings.TrimSuffix(elements, "}")))
+		}
+	}
+	return objects
+}
+
+func sortedElements(text string) (elements []string) {
+	for element := range strings.SplitSeq(text, ",") {
+		element = strings.TrimSpace(element)
+		m := slotted.FindStringSubmatch(element)
+		if m == nil || strings.HasPrefix(m[3], "jump") || strings.Contains(text, m[1]+" . 1023 :") {
+			elements = append(elements, element)
+		} else {
+			elements = append(elements, m[1]+" has slot "+m[2], m[1]+" has target "+m[3])
+		}
+	}
+	slices.Sort(elements)
+	return elements
+}

@@ -1,0 +1,259 @@
+package proxier
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+// node is a rig in a lab, with two pods and an outside client.
+type node struct {
+	*rig
+	t      *testing.T
+	client *lab.Host
+	a, b   lab.Endpoint
+}
+
+func newNode(t *testing.T) *node {
+	t.Parallel()
+	l := lab.New(t)
+	n := l.AddNode("here")
+	r := newRig(t, n.NS, defaultOptions())
+	r.listed()
+	return &node{r, t, l.AddClient("client", n), n.AddPod("a").Endpoint(), n.AddPod("b").Endpoint()}
+}
+
+func balancer(n int, endpoints ...lab.Endpoint) lab.Service {
+	return lab.Service{
+		Name: fmt.Sprint("s", n), Endpoints: endpoints, ClusterIP: lab.ClusterIP(n).Only(lab.IPv4), LoadBalancerIP: lab.LoadBalancerIP(n).Only(lab.IPv4),
+	}
+}
+
+func (n *node) put(services ...lab.Service) {
+	for _, s := range services {
+		n.Tracker.OnServiceUpdate(model.NewService(s.Object()))
+		n.Tracker.OnEndpointSliceUpdate(model.NewEndpointSlice(s.Slice(lab.IPv4)))
+	}
+}
+
+func (n *node) apply(services ...lab.Service) {
+	n.t.Helper()
+	n.put(services...)
+	n.mustSync(n.t)
+}
+
+// want checks who answers at an address; "" means nobody.
+func (n *node) want(to lab.IPs, pod string) {
+	n.t.Helper()
+	probe := lab.Probe{To: to.At(lab.IPv4, 80), Timeout: lab.Patience}
+	if pod == "" {
+		probe.Timeout = 200 * time.Millisecond
+	}
+	if o := n.client.Send(probe); o.Pod != pod {
+		n.t.Errorf("%v: %v, want an answer from %q", probe.To, o, pod)
+	}
+}
+
+// wantProblem checks that s is the only Service with a problem, and that an event and the metric name it.
+func (n *node) wantProblem(s lab.Service, reason, text string) {
+	n.t.Helper()
+	all := n.View.Summary().Problems
+	own := all[model.Name{Namespace: "default", Name: s.Name}]
+	if len(all) != 1 || len(own) != 1 || own[0].Reason != reason || !strings.Contains(own[0].Message, text) {
+		n.t.Fatalf("problems %v, want only %s of %s with %q", all, reason, s.Name, text)
+	}
+	if series := n.problemSeries(); series != 1 || n.events[len(n.events)-1] != own[0] {
+		n.t.Errorf("%d series, and events %v", series, n.events)
+	}
+}
+
+func (n *node) problemSeries() int {
+	families, err := n.registry.Gather()
+	if err != nil {
+		n.t.Fatal(err)
+	}
+	for _, family := range families {
+		if family.GetName() == "nftproxy_service_problems" {
+			return len(family.GetMetric())
+		}
+	}
+	return 0
+}
+
+func (n *node) refuse(s lab.Service, set string) {
+	n.kernel.refuse = func(e rule.Change[rule.Element]) bool {
+		return e.Service.Name == s.Name && strings.HasPrefix(e.Object.Set.Name, set)
+	}
+}
+
+func TestRefusedServiceKeepsItsRulesWhileOthersUpdate(t *testing.T) {
+	n := newNode(t)
+	n.apply(balancer(1, n.a), balancer(2, n.a))
+	bad, good := balancer(1, n.b), balancer(2, n.b)
+	n.refuse(bad, "")
+	n.apply(bad, good)
+	n.want(bad.ClusterIP, "a")
+	n.want(good.ClusterIP, "b")
+	n.wantProblem(bad, ReasonRefused, "last good rules")
+	if n.kernel.loads != 1 || !n.health.Snapshot().Ready {
+		t.Errorf("%d loads, and health %+v", n.kernel.loads, n.health.Snapshot())
+	}
+
+	// With no further change, the retry's timer asks for the sync that cures it.
+	n.kernel.refuse = nil
+	lab.Eventually(t, "a retry", func() error {
+		if n.mustSync(t); n.problemSeries() > 0 {
+			return errInjected
+		}
+		return nil
+	})
+	n.want(bad.ClusterIP, "b")
+}
+
+func TestRefusedServiceDoesNotStopTheFirstLoad(t *testing.T) {
+	n := newNode(t)
+	bad, good := balancer(1, n.a), balancer(2, n.b)
+	n.refuse(bad, "")
+	n.apply(bad, good)
+	n.want(good.ClusterIP, "b")
+	n.wantProblem(bad, ReasonRefused, "no rules")
+}
+
+func TestRefusedRestrictionClosesTheAddress(t *testing.T) {
+	for set, clusterIP := range map[string]string{"allowed": "a", "restricted": "", "backends": "a"} {
+		t.Run(set, func(t *testing.T) {
+			n := newNode(t)
+			s := balancer(1, n.a)
+			n.apply(s)
+			n.want(s.LoadBalancerIP, "a")
+
+			n.refuse(s, set)
+			if s.SourceRanges = []string{"172.16.0.0/12"}; set == "backends" {
+				s.Endpoints = []lab.Endpoint{n.b}
+			}
+			n.apply(s)
+			n.want(s.LoadBalancerIP, "")
+			n.want(s.ClusterIP, clusterIP)
+			n.wantProblem(s, ReasonRefused, "injected")
+		})
+	}
+}
+
+func TestRefusedAffinityLeavesTheServiceWorking(t *testing.T) {
+	n := newNode(t)
+	s := balancer(1, n.a)
+	s.AffinitySeconds = 60
+	n.refuse(s, "recallers")
+	n.apply(s)
+	n.want(s.ClusterIP, "a")
+	n.wantProblem(s, ReasonRefused, "without affinity")
+}
+
+func TestAKernelWithoutHashingChoosesAtRandom(t *testing.T) {
+	n := newNode(t)
+	n.kernel.noHash = true
+	s := balancer(1, n.a)
+	s.Annotations = map[string]string{model.BalanceAnnotation: "source-hash"}
+	n.apply(s)
+	n.want(s.ClusterIP, "a")
+	n.wantProblem(s, ReasonNoHash, "nft_hash")
+}
+
+func TestPastTheTotalLimitsTheNewcomerWaitsForRoom(t *testing.T) {
+	for what, limit := range map[string]size{
+		"address and port": {3, 99, 99}, "frontend and endpoint": {99, 3, 99}, "frontend and source range": {99, 99, 1},
+	} {
+		t.Run(what, func(t *testing.T) {
+			n := newNode(t)
+			n.loop.planner.capacity = limit
+			old, late := balancer(2, n.a), balancer(1, n.b)
+			old.SourceRanges, late.SourceRanges = []string{"10.0.0.0/8"}, []string{"10.0.0.0/8"}
+			n.apply(old)
+			n.apply(late)
+			n.want(old.ClusterIP, "a")
+			n.wantProblem(late, ReasonOverLimit, what)
+
+			n.Tracker.OnServiceDelete(model.Name{Namespace: "default", Name: old.Name})
+			lab.Eventually(t, "room", func() error {
+				if n.mustSync(t); n.problemSeries() > 0 {
+					return errInjected
+				}
+				return nil
+			})
+			n.want(late.ClusterIP, "b")
+		})
+	}
+}
+
+func TestAnOversizedServiceKeepsItsLastGoodRules(t *testing.T) {
+	n := newNode(t)
+	s := balancer(1, n.a)
+	n.apply(s)
+	huge := model.NewEndpointSlice(s.Slice(lab.IPv4))
+	huge.Endpoints = make([]model.Endpoint, plan.MaxEndpoints+1)
+	n.Tracker.OnEndpointSliceUpdate(huge)
+	n.mustSync(t)
+	n.want(s.ClusterIP, "a")
+	n.wantProblem(s, ReasonOverLimit, "the limit is 20000")
+}
+
+// The health port listens in the test's own namespace, where the rig runs.
+func TestHealthPortWaitsForTheRules(t *testing.T) {
+	n := newNode(t)
+	s := balancer(1)
+	s.ExternalLocal, s.HealthCheckNodePort = true, 31999
+	wantStatus := func(want int) {
+		t.Helper()
+		response, err := http.Get("http://127.0.0.1:31999/")
+		if err != nil {
+			t.Fatal(err)
+		}
+		if response.Body.Close(); response.StatusCode != want {
+			t.Errorf("status %d, want %d", response.StatusCode, want)
+		}
+	}
+	n.apply(s)
+	wantStatus(http.StatusServiceUnavailable)
+
+	n.kernel.fault, s.Endpoints = failsOutright, []lab.Endpoint{n.a}
+	if n.put(s); n.sync(context.Background()) == nil || n.History().LastError == "" {
+		t.Fatal("the sync did not fail")
+	}
+	wantStatus(http.StatusServiceUnavailable)
+
+	n.kernel.fault = noFault
+	n.mustSync(t)
+	wantStatus(http.StatusOK)
+	n.want(s.LoadBalancerIP, "a")
+}
+
+func TestNothingIsWrittenFromAnIncompletePicture(t *testing.T) {
+	n := newNode(t)
+	s := balancer(1, n.a)
+	n.apply(s)
+	name := model.Name{Namespace: "default", Name: s.Name}
+
+	n.Tracker.Batch(func() {
+		n.Tracker.OnServiceDelete(name)
+		n.mustSync(t)
+		n.want(s.ClusterIP, "a")
+		n.put(s)
+	})
+	n.Tracker.Reset()
+	n.Tracker.OnServicesSynced()
+	n.Tracker.OnNodeSynced()
+	n.mustSync(t)
+	n.want(s.ClusterIP, "a")
+
+	n.Tracker.OnEndpointSlicesSynced()
+	n.mustSync(t)
+	n.want(s.ClusterIP, "")
+}

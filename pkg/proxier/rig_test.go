@@ -1,0 +1,187 @@
+package proxier
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"iter"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/go-logr/logr"
+	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/healthcheck"
+	"github.com/nftproxy/nftproxy/pkg/proxier/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/nft/xtables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/test/lab"
+	"github.com/nftproxy/nftproxy/test/sandbox"
+)
+
+func TestMain(m *testing.M) {
+	klog.SetLogger(logr.Discard())
+	// The command line is parsed later, and overrides these.
+	if err := errors.Join(flag.Set("rapid.seed", "1"), flag.Set("rapid.checks", "15"), flag.Set("rapid.nofailfile", "true")); err != nil {
+		panic(err)
+	}
+	sandbox.Main(m)
+}
+
+var (
+	errInjected = errors.New("injected fault")
+	dualStack   = Host{Families: model.PerFamily[bool]{true, true}}
+)
+
+func defaultOptions() options.Proxy {
+	return options.Proxy{
+		NodeName: "here", Mode: options.ModeNFTables, DetectLocal: options.DetectNodeCIDR, MasqueradeBit: 14, ExternalIPs: true,
+		NodePorts:  options.NodePortAddresses{CIDRs: []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0")}},
+		SyncPeriod: 30 * time.Second, DefaultBalance: model.BalanceRandom,
+	}
+}
+
+// A fault is a way for the next writes to fail.
+type fault uint8
+
+const (
+	noFault       fault = iota
+	failsOutright       // nothing is written
+	failsHalfway        // a load stops after its first part
+	losesAnswer         // everything is written, and reported as failed
+	failsCleanup
+)
+
+// faultyKernel is the real kernel, with faults on request.
+type faultyKernel struct {
+	*nft.Conn
+	fault  fault
+	refuse func(rule.Change[rule.Element]) bool // may be nil
+	noHash bool
+
+	loads int
+	// unexpected holds real failures of updates, which a load would cover up.
+	unexpected error
+}
+
+func (k *faultyKernel) refusal(d *rule.Delta) error {
+	for _, e := range d.Add {
+		if k.refuse != nil && e.Service != nil && k.refuse(e) {
+			return &rule.Refusal{Service: *e.Service, Set: e.Object.Set, Err: errInjected}
+		}
+	}
+	return nil
+}
+
+func (k *faultyKernel) Update(d *rule.Delta) error {
+	if k.fault == failsOutright || k.fault == failsHalfway {
+		return errInjected
+	}
+	if err := k.refusal(d); err != nil {
+		return err
+	}
+	err := k.Conn.Update(d)
+	if k.unexpected = errors.Join(k.unexpected, err); k.fault == losesAnswer {
+		return errInjected
+	}
+	return err
+}
+
+func (k *faultyKernel) Load(parts iter.Seq[*rule.Delta]) error {
+	if k.loads++; k.fault == failsOutright {
+		return errInjected
+	}
+	var refused error
+	err := k.Conn.Load(func(yield func(*rule.Delta) bool) {
+		for part := range parts {
+			refused = k.refusal(part)
+			if refused == nil && !yield(part) {
+				return
+			}
+			if refused != nil || k.fault == failsHalfway {
+				// Enough to have what came before committed, and then an error.
+				nowhere := rule.Element{Set: &rule.Set{Name: "nowhere", Key: []rule.Column{rule.PortColumn}}}
+				yield(&rule.Delta{PutChains: padding, Add: []rule.Change[rule.Element]{{Object: nowhere}}})
+				return
+			}
+		}
+	})
+	switch {
+	case refused != nil:
+		return refused
+	case k.fault == losesAnswer:
+		return errInjected
+	}
+	return err
+}
+
+var padding = func() []rule.Change[*rule.Chain] {
+	c := &rule.Chain{Name: "padding"}
+	for range 1500 {
+		c.Rules = append(c.Rules, rule.Rule{rule.Return{}})
+	}
+	return []rule.Change[*rule.Chain]{{Object: c}}
+}()
+
+func (k *faultyKernel) Collect() error {
+	if k.fault == failsCleanup {
+		return errInjected
+	}
+	return k.Conn.Collect()
+}
+
+func (k *faultyKernel) Try(d *rule.Delta) error {
+	if k.noHash {
+		d.AddSets = nil // the kernel then says ENOENT, as for a missing module
+	}
+	return k.Conn.Try(d)
+}
+
+type noFirewall struct{}
+
+func (noFirewall) Set(xtables.Accept) {}
+func (noFirewall) Recheck()           {}
+
+// rig is a proxier whose loop the test turns by hand.
+type rig struct {
+	*Proxier
+	kernel   *faultyKernel
+	registry *prometheus.Registry
+	events   []model.Problem
+}
+
+func newRig(t lab.TB, ns *sandbox.NetNS, o options.Proxy) *rig {
+	r := &rig{kernel: new(faultyKernel), registry: prometheus.NewRegistry()}
+	if err := ns.Do(func() (err error) { r.kernel.Conn, err = nft.Open(); return err }); err != nil {
+		t.Fatalf("%v", err)
+	}
+	m := metrics.New(r.registry, "test")
+	r.Proxier = New(Config{
+		Options: o, Host: dualStack, Kernel: r.kernel, Counters: r.kernel, Firewall: noFirewall{},
+		Metrics: m, Health: healthcheck.NewNode(o.SyncPeriod, m),
+		Warn: func(_ model.Name, _ string, p model.Problem) { r.events = append(r.events, p) },
+	})
+	t.Cleanup(func() {
+		r.followers.close()
+		r.kernel.Close()
+	})
+	return r
+}
+
+func (r *rig) listed() {
+	r.Tracker.OnServicesSynced()
+	r.Tracker.OnEndpointSlicesSynced()
+	r.Tracker.OnNodeSynced()
+}
+
+func (r *rig) mustSync(t lab.TB) {
+	t.Helper()
+	if err := errors.Join(r.sync(context.Background()), r.kernel.unexpected); err != nil {
+		t.Fatalf("sync: %v", err)
+	}
+}
