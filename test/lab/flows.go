@@ -40,9 +40,10 @@ func (h *Host) keep(p Probe) *Conn {
 }
 
 // Ask sends one request and waits for what comes back.
-func (c *Conn) Ask() Outcome { return c.ask(DefaultTimeout) }
+func (c *Conn) Ask() Outcome { return c.AskWithin(DefaultTimeout) }
 
-func (c *Conn) ask(timeout time.Duration) Outcome {
+// AskWithin is Ask with another timeout.
+func (c *Conn) AskWithin(timeout time.Duration) Outcome {
 	for !c.socket.stream && c.socket.receive(0).Verdict != Dropped {
 		continue // discard late replies to earlier datagrams
 	}
@@ -69,9 +70,9 @@ func (h *Host) Pin(to netip.AddrPort) *Pinned {
 	h.t.Helper()
 	const pause, timeout = 5 * time.Millisecond, 100 * time.Millisecond
 	conn := h.DialUDP(to)
-	p := &Pinned{host: h, to: to, last: conn.ask(timeout)}
+	p := &Pinned{host: h, to: to, last: conn.AskWithin(timeout)}
 	p.stop = every(h.t, pause, int(maxLoadTime/pause), func() {
-		o := conn.ask(timeout)
+		o := conn.AskWithin(timeout)
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		p.last = o
