@@ -65,8 +65,8 @@ func concatenate(columns []rule.Column, family model.Family) (magic, size uint32
 	return t.GetNFTMagic(), t.Bytes
 }
 
-// set adds the attributes that declare s. It gives no size, which would be a
-// hard limit.
+// set adds the attributes that declare s. A size is a hard limit, so only a map
+// that packets fill has one.
 func (e *encoder) set(t rule.Table, s *rule.Set, id uint32) {
 	sh := shapeOf(s, t.Family)
 	e.string(unix.NFTA_SET_NAME, t.SetName(s))
@@ -86,6 +86,11 @@ func (e *encoder) set(t rule.Table, s *rule.Set, id uint32) {
 			e.close(field)
 		}
 		e.close(fields, description)
+	}
+	if s.Records {
+		description := e.nest(unix.NFTA_SET_DESC)
+		e.uint32(unix.NFTA_SET_DESC_SIZE, rule.MaxRecords)
+		e.close(description)
 	}
 	if s.Counters {
 		counter := e.nest(attrSetExpr)

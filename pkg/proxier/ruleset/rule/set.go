@@ -18,6 +18,10 @@ const TableName = "kube-proxy"
 // RecordsPrefix starts the name of every map of [Set.Records].
 const RecordsPrefix = "clients."
 
+// MaxRecords is the size of such a map. The kernel preallocates by the low 16
+// bits of a size, so with this one an empty map costs next to nothing.
+const MaxRecords = 1 << 18
+
 // Table is one generation of one family's table. A load fills a new generation
 // beside the one that serves, and then points the base chains at it.
 type Table struct {

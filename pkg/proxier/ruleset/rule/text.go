@@ -61,7 +61,7 @@ func (t Table) writeSet(out *bufio.Writer, s *Set, elements []string) {
 	case s.Intervals():
 		out.WriteString("\t\tflags interval\n")
 	case s.Records:
-		out.WriteString("\t\tflags dynamic,timeout\n")
+		fmt.Fprintf(out, "\t\tflags dynamic,timeout\n\t\tsize %d\n", MaxRecords)
 	case s.Counters:
 		out.WriteString("\t\tcounter\n")
 	}
