@@ -4,6 +4,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -20,6 +21,9 @@ import (
 // version is set by the build.
 var version string
 
+// errLogged stands for an error that the log has already.
+var errLogged = errors.New("see the log")
+
 func main() {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		version = cmp.Or(version, info.Main.Version)
@@ -29,7 +33,9 @@ func main() {
 	err := newRootCommand().ExecuteContext(ctx)
 	klog.Flush()
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "nftproxy:", err)
+		if !errors.Is(err, errLogged) {
+			fmt.Fprintln(os.Stderr, "nftproxy:", err)
+		}
 		os.Exit(1)
 	}
 }
@@ -73,6 +79,17 @@ func runRoot(cmd *cobra.Command, flags *options.Flags) error {
 	if err := o.Logging.Apply(); err != nil {
 		return err
 	}
+	err = act(cmd.Context(), flags, o)
+	if err != nil && (o.Logging.JSON || o.Logging.File != "") {
+		// Whoever collects the log must find the reason for the exit in it.
+		klog.ErrorS(err, "Exiting")
+		return errLogged
+	}
+	return err
+}
+
+// act runs the proxy, or the action that takes its place.
+func act(ctx context.Context, flags *options.Flags, o *options.Options) error {
 	if o.WriteConfigTo != "" {
 		warn(o.Warnings, nil)
 		return o.WriteConfig()
@@ -82,12 +99,12 @@ func runRoot(cmd *cobra.Command, flags *options.Flags) error {
 	}
 	switch {
 	case o.Cleanup:
-		return cleanup(cmd.Context(), o)
+		return cleanup(ctx, o)
 	case o.InitOnly:
 		// Leftovers stay: they serve until the main run's rules are in.
 		warn(o.Warnings, nil)
 		host.TuneConntrack(o.Conntrack)
 		return nil
 	}
-	return runDaemon(cmd.Context(), flags, o)
+	return runDaemon(ctx, flags, o)
 }

@@ -61,6 +61,12 @@ func (d *daemon) reconfigure(next *options.Options) (err error) {
 	}
 	warn(next.Warnings, old.Warnings)
 
+	if bit := next.Proxy.MasqueradeBit; bit != old.Proxy.MasqueradeBit {
+		if err := d.takeover.Expect(1 << bit); err != nil {
+			klog.ErrorS(err, "Cannot make iptables accept the new masquerade mark in advance")
+		}
+	}
+
 	d.options = next
 	if src != nil {
 		d.stopSource()

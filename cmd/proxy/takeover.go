@@ -65,17 +65,18 @@ func removeLeftovers(ctx context.Context) error {
 	return err
 }
 
-// rulesInPlace reports whether an earlier run's or kube-proxy's tables serve.
+// rulesInPlace reports whether an earlier run's or kube-proxy's rules serve.
 func rulesInPlace(reader *nft.Reader) bool {
 	for _, family := range model.Families {
 		if serving, _ := reader.Serving(family); serving { // in doubt, say no
 			return true
 		}
 	}
-	return false
+	serving, _ := xtables.Serving()
+	return serving
 }
 
-// leftoversInPlace is the same for kube-proxy's other modes, and can be slow.
+// leftoversInPlace covers legacy iptables too, and can be slow.
 func leftoversInPlace() bool {
 	found, _ := host.FindLeftovers()
 	return len(found) > 0

@@ -42,8 +42,9 @@ type Accept struct {
 // It writes nothing before the first [Acceptor.Set], so the rules of an earlier
 // run serve until this one knows better. Its methods are safe for concurrent use.
 type Acceptor struct {
-	want atomic.Pointer[Accept]
-	wake chan struct{}
+	want     atomic.Pointer[Accept]
+	nextMark atomic.Uint32
+	wake     chan struct{}
 }
 
 // NewAcceptor returns an Acceptor. It does not touch the kernel.
@@ -60,6 +61,13 @@ func (a *Acceptor) Set(want Accept) {
 		!slices.EqualFunc(old.HealthPorts[:], want.HealthPorts[:], slices.Equal) {
 		a.Recheck()
 	}
+}
+
+// Expect accepts mark as well as the one in force, before it returns. Call it
+// before packets get a new mark: Set comes after that, too late for the first.
+func (a *Acceptor) Expect(mark uint32) error {
+	a.nextMark.Store(mark)
+	return a.Sync()
 }
 
 // Recheck tells Run that a filter table may have changed. It does not block, and
@@ -101,7 +109,7 @@ func (a *Acceptor) Sync() error {
 	writing.Lock()
 	defer writing.Unlock()
 	if want := a.want.Load(); want != nil {
-		return want.sync()
+		return want.sync(a.nextMark.Load())
 	}
 	return nil
 }
@@ -113,11 +121,14 @@ func Cleanup() error {
 	return a.Sync()
 }
 
-func (want Accept) sync() error {
+func (want Accept) sync(nextMark uint32) error {
 	return eachTable([]string{filterTable}, func(t table) error {
 		var forward, health []newRule
 		if want.Families[t.family] {
 			forward = []newRule{acceptMark(want.Mark), acceptEstablished()}
+			if nextMark != 0 && nextMark != want.Mark {
+				forward = append(forward, acceptMark(nextMark))
+			}
 			for _, port := range want.HealthPorts[t.family] {
 				health = append(health, acceptHealthPort(port))
 			}

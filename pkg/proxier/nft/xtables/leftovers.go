@@ -28,6 +28,17 @@ func FindLeftovers() (chains model.PerFamily[int], err error) {
 	return chains, err
 }
 
+// Serving reports whether packets pass through the Service rules of kube-proxy.
+// Unlike FindLeftovers, it takes no longer in a large cluster.
+func Serving() (serving bool, err error) {
+	err = eachTable([]string{natTable}, func(t table) error {
+		hook, err := t.chain("PREROUTING")
+		serving = serving || slices.ContainsFunc(hook.rules, func(r rule) bool { return r.target == "KUBE-SERVICES" })
+		return err
+	})
+	return serving, err
+}
+
 // RemoveLeftovers deletes kube-proxy's chains, and the jumps to them from the
 // built-in chains. A chain that someone else jumps to is emptied instead, and
 // the chains of an [Acceptor] stay. If it is interrupted, the next call resumes.
