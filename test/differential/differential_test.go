@@ -1,0 +1,170 @@
+//go:build e2e
+
+package differential
+
+import (
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"sync"
+	"testing"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/nftproxy/nftproxy/test/cluster"
+	"github.com/nftproxy/nftproxy/test/lab"
+	"github.com/nftproxy/nftproxy/test/sandbox"
+)
+
+var (
+	firstSeed = flag.Uint64("seed", 1, "seed of the first cluster")
+	clusters  = flag.Uint64("clusters", 3, "number of clusters, each with the next seed")
+	size      = flag.Int("services", 12, "number of Services in a cluster, up to 200")
+)
+
+func TestMain(m *testing.M) { sandbox.Main(m) }
+
+func TestAgainstKubeProxy(t *testing.T) {
+	c := cluster.Start(t)
+	for seed := *firstSeed; seed < *firstSeed+*clusters; seed++ {
+		if !t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { play(t, c.For(t), seed) }) {
+			t.Logf("to repeat: go test -tags e2e ./test/differential -seed=%d -clusters=1 -services=%d", seed, *size)
+		}
+	}
+}
+
+// world is two networks that differ only in their proxy.
+type world struct {
+	*testing.T
+	cluster      *cluster.Cluster
+	ours, theirs *network
+	settings     settings
+	barrier      lab.Service
+}
+
+// play compares a fresh start, and then a change of every Service under the running proxies.
+func play(t *testing.T, c *cluster.Cluster, seed uint64) {
+	w := &world{T: t, cluster: c, ours: newNetwork(t), theirs: newNetwork(t)}
+	g := generator{rand.New(rand.NewPCG(seed, 0)), w.ours}
+	w.settings, w.ours.node.Zone = g.settings(), pick(g, thisZone, thisZone, thisZone, "")
+	t.Logf("zone %q, flags %s", w.ours.node.Zone, w.settings.flags())
+	w.barrier = lab.Service{Name: "barrier", ClusterIP: lab.ClusterIP(*size), Ports: []lab.Port{{Port: 1000}}, Endpoints: w.ours.endpoints[:1]}
+
+	services := g.services(*size)
+	c.Apply(append(objectsOf(services), w.ours.node.Object())...)
+	t.Cleanup(func() { c.Delete(append(objectsOf(services), w.barrier.Objects()...)...) })
+	w.start()
+	w.settle()
+	w.check("at the start", services)
+
+	services = g.services(*size)
+	c.Apply(objectsOf(services)...)
+	w.settle()
+	w.check("after changes", services)
+}
+
+func objectsOf(services []service) (objects []lab.Object) {
+	for _, s := range services {
+		objects = append(objects, s.objects()...)
+	}
+	return objects
+}
+
+func (w *world) networks() []*network { return []*network{w.ours, w.theirs} }
+
+func (w *world) start() {
+	args := append(w.settings.flags(), w.cluster.Flag())
+	w.ours.proxy, w.theirs.proxy = w.ours.node.LaunchProxy(lab.NFTProxy, args...), w.theirs.node.LaunchProxy(lab.KubeProxy, args...)
+	for _, n := range w.networks() {
+		n.proxy.AwaitReady()
+		// A first sync need not have the ServiceCIDR.
+		for _, f := range lab.Families {
+			unused := lab.ClusterIP(*size+1).At(f, firstPort)
+			n.addDecoy(unused, false)
+			lab.Eventually(w, "the ServiceCIDR", func() error {
+				err := n.node.Send(lab.Probe{To: unused, Timeout: quickTimeout}).Want(lab.Dropped)
+				if err != nil && n == w.theirs {
+					n.proxy.Restart() // it would notice only at its next full sync
+				}
+				return err
+			})
+		}
+	}
+}
+
+// settle waits until both proxies have acted on all that was written. Watches
+// keep order, so one more change to a Service and to its slices shows it.
+func (w *world) settle() {
+	port := &w.barrier.Ports[0]
+	port.Port++
+	port.Name = fmt.Sprint("port-", port.Port)
+	w.cluster.Apply(w.barrier.Objects()...)
+	for _, n := range w.networks() {
+		for _, f := range lab.Families {
+			n.node.AwaitPod(lab.TCP, w.barrier.ClusterIP.At(f, port.Port), w.barrier.Endpoints[0].Pod)
+		}
+	}
+}
+
+// batches groups the paths into those that must be tried one after another:
+// connections on one path can change a client's affinity on the next.
+func (w *world) batches(services []service) (batches [][]path) {
+	for i := range services {
+		for source := range w.ours.sources {
+			var ordered []path
+			for _, p := range w.ours.paths(&services[i], source) {
+				for _, n := range w.networks() {
+					n.addDecoy(n.address(p), p.to.onNode())
+				}
+				if p.service.plain != nil {
+					ordered = append(ordered, p)
+				} else {
+					batches = append(batches, []path{p})
+				}
+			}
+			batches = append(batches, ordered)
+		}
+	}
+	return batches
+}
+
+func (w *world) check(when string, services []service) {
+	var (
+		group    errgroup.Group
+		mu       sync.Mutex
+		tally    = map[string]int{}
+		failures = map[*service][]string{}
+	)
+	group.SetLimit(48) // more could overflow a pod's socket buffer
+	for _, batch := range w.batches(services) {
+		group.Go(func() error {
+			for _, p := range batch {
+				r, err := w.compare(p)
+				mu.Lock()
+				if tally[kind(r)]++; err != nil {
+					failures[p.service] = append(failures[p.service], fmt.Sprintf("%s: %v", w.ours.describe(p), err))
+				}
+				mu.Unlock()
+			}
+			return nil
+		})
+	}
+	_ = group.Wait() // the errors are in failures
+
+	for s, lines := range failures {
+		w.Errorf("%s, %d paths differ for %+v\n%s", when, len(lines), *s, strings.Join(lines[:min(len(lines), 6)], "\n"))
+	}
+	// Two networks that were broken alike would agree on everything.
+	if tally["forwarded"] == 0 || tally[string(lab.Failed)] > 0 {
+		w.Errorf("%s, the probes did not work", when)
+	}
+	w.Logf("%s: paths by result: %v", when, tally)
+}
+
+func kind(r result) string {
+	if r.forwarded() {
+		return "forwarded"
+	}
+	return r.String()
+}
