@@ -33,6 +33,7 @@ type daemon struct {
 	takeover *takeover
 
 	source         atomic.Pointer[source]
+	applied        atomic.Pointer[options.Options] // for queries
 	metricsHandler atomic.Pointer[http.Handler]
 
 	stopSource, stopHealthServer, stopMetricsServer func()
@@ -110,6 +111,7 @@ func (d *daemon) serve(flags *options.Flags, conn *nft.Conn) error {
 		go func() { d.health.SetInherited(leftoversInPlace()) }()
 	}
 	d.apply()
+	d.serveQueries()
 	d.serveHealth(d.options.BindAddressHardFail)
 	d.serveMetrics(d.options.BindAddressHardFail)
 	d.source.Load().events.Starting(d.options.Proxy.NodeName)
@@ -128,6 +130,7 @@ func (d *daemon) serve(flags *options.Flags, conn *nft.Conn) error {
 // apply puts into effect the options that need nothing started or stopped.
 func (d *daemon) apply() {
 	o := d.options
+	d.applied.Store(o)
 	host.TuneConntrack(o.Conntrack)
 	if err := host.SetOOMScoreAdj(o.OOMScoreAdj); err != nil {
 		klog.V(1).InfoS("Cannot set oom_score_adj", "err", err)

@@ -32,6 +32,9 @@ func main() {
 	context.AfterFunc(ctx, stop) // a second signal ends the process at once
 	err := newRootCommand().ExecuteContext(ctx)
 	klog.Flush()
+	if errors.Is(err, errBadNews) {
+		os.Exit(2)
+	}
 	if err != nil {
 		if !errors.Is(err, errLogged) {
 			fmt.Fprintln(os.Stderr, "nftproxy:", err)
@@ -57,6 +60,7 @@ func newRootCommand() *cobra.Command {
 		RunE:          func(cmd *cobra.Command, _ []string) error { return runRoot(cmd, flags) },
 	}
 	flags.AddTo(root.Flags())
+	root.AddCommand(newExplainCommand(), newStatusCommand(), newDoctorCommand(), newRenderCommand())
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})

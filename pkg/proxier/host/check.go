@@ -21,11 +21,22 @@ const minMajor, minMinor = 5, 13
 // Check returns an error if nftproxy cannot work here. The error is one line
 // that gives the cause and the remedy. Check changes nothing.
 func Check() error {
-	if os.Getenv(SkipKernelCheckEnv) == "" {
-		if err := checkRelease(KernelRelease()); err != nil {
-			return err
-		}
+	if err := CheckRelease(); err != nil {
+		return err
 	}
+	return CheckAccess()
+}
+
+// CheckRelease is the part of Check that is about the kernel's version.
+func CheckRelease() error {
+	if os.Getenv(SkipKernelCheckEnv) != "" {
+		return nil
+	}
+	return checkRelease(KernelRelease())
+}
+
+// CheckAccess is the part of Check that is about reaching nftables.
+func CheckAccess() error {
 	return explainNFTables(askNetfilter(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETGEN))
 }
 

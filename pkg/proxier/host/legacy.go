@@ -53,22 +53,27 @@ func planLegacy() (removals []removal, err error) {
 
 // hasLeftovers needs no tools. It looks for a chain that both modes always make.
 func (l legacyFamily) hasLeftovers() (bool, error) {
-	// Asking for a table that is not loaded would load it.
-	names, err := os.ReadFile(l.tableList)
-	if errors.Is(err, fs.ErrNotExist) || err == nil && !slices.Contains(strings.Fields(string(names)), "nat") {
-		return false, nil
-	} else if err != nil {
-		return false, err
-	}
-	entries, err := l.readTable("nat")
+	_, entries, err := l.readLoadedTable("nat")
 	// A chain starts with an ERROR target that holds its name. The target's own
 	// name takes 29 bytes, and its revision one more.
 	header := append([]byte("ERROR"), make([]byte, 25)...)
 	return bytes.Contains(entries, append(header, "KUBE-POSTROUTING\x00"...)), err
 }
 
-// readTable returns a table in the kernel's binary form.
-func (l legacyFamily) readTable(name string) ([]byte, error) {
+// readLoadedTable returns nothing for a table that is not loaded, since asking
+// for it would load it.
+func (l legacyFamily) readLoadedTable(name string) (info, entries []byte, err error) {
+	names, err := os.ReadFile(l.tableList)
+	if errors.Is(err, fs.ErrNotExist) || err == nil && !slices.Contains(strings.Fields(string(names)), name) {
+		return nil, nil, nil
+	} else if err != nil {
+		return nil, nil, err
+	}
+	return l.readTable(name)
+}
+
+// readTable returns a table's description and rules in the kernel's binary form.
+func (l legacyFamily) readTable(name string) (info, entries []byte, err error) {
 	const (
 		getInfo, getEntries = 64, 65 // IPT_SO_GET_INFO, IPT_SO_GET_ENTRIES
 		nameSize            = 32
@@ -77,7 +82,7 @@ func (l legacyFamily) readTable(name string) ([]byte, error) {
 	)
 	fd, err := unix.Socket(l.domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	defer unix.Close(fd)
 	get := func(option int, buffer []byte) error {
@@ -91,16 +96,16 @@ func (l legacyFamily) readTable(name string) ([]byte, error) {
 		return nil
 	}
 	for attempt := 1; ; attempt++ {
-		info := make([]byte, infoSize)
+		info = make([]byte, infoSize)
 		if err := get(getInfo, info); err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 		size := info[infoSize-4:]
-		entries := make([]byte, entriesOffset+binary.NativeEndian.Uint32(size))
+		entries = make([]byte, entriesOffset+binary.NativeEndian.Uint32(size))
 		copy(entries[nameSize:], size)
 		// EAGAIN says that the table was replaced between the two calls.
 		if err := get(getEntries, entries); !errors.Is(err, unix.EAGAIN) || attempt == maxDumps {
-			return entries[entriesOffset:], err
+			return info, entries[entriesOffset:], err
 		}
 	}
 }

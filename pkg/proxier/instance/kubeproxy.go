@@ -6,10 +6,8 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"net"
 	"net/http"
 	"net/netip"
@@ -93,25 +91,13 @@ func answersAsKubeProxy(conn net.Conn) bool {
 // trustedListeners returns the addresses at which a trusted user listens on one
 // of ports.
 func trustedListeners(ports []uint16) (found []netip.AddrPort, err error) {
-	const localField, stateField, uidField, listening = 1, 3, 7, "0A"
-	for _, table := range []string{"tcp", "tcp6"} {
-		err := scanSockets(table, func(fields []string) bool {
-			// Listeners come first, and a busy node has very many of the rest.
-			if len(fields) <= uidField || fields[stateField] != listening {
-				return false
-			}
-			addr, ok := parseSocketAddress(fields[localField])
-			uid, err := strconv.Atoi(fields[uidField])
-			if ok && err == nil && trusted(uid) && slices.Contains(ports, addr.Port()) {
-				found = append(found, addr)
-			}
-			return true
-		})
-		if err != nil && !errors.Is(err, fs.ErrNotExist) { // a kernel may lack a family
-			return nil, err
+	listeners, err := Listeners()
+	for _, l := range listeners {
+		if trusted(l.UID) && slices.Contains(ports, l.Addr.Port()) {
+			found = append(found, l.Addr)
 		}
 	}
-	return found, nil
+	return found, err
 }
 
 // scanSockets calls f with the fields of each socket in one of this network

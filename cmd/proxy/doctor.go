@@ -1,0 +1,90 @@
+package main
+
+import (
+	"context"
+	"errors"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nftproxy/nftproxy/pkg/config"
+	"github.com/nftproxy/nftproxy/pkg/config/files"
+	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier"
+	"github.com/nftproxy/nftproxy/pkg/proxier/doctor"
+	"github.com/nftproxy/nftproxy/pkg/proxier/instance"
+)
+
+func newDoctorCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Check that this node is fit to run the proxy",
+		Long: `Check that this node is fit to run the proxy, and say how to fix what is not.
+It needs no daemon, and changes nothing.
+
+Without flags it goes by the running daemon's configuration, or else by the
+defaults. Given kube-proxy's configuration and objects, it also lists what a
+swap would close or change.
+
+The exit status is 2 if the node is unfit.`,
+		Example: `  nftproxy doctor
+  nftproxy doctor --config /var/lib/kube-proxy/config.conf --hostname-override node-1
+  nftproxy doctor --from-files dump.yaml --proxy-mode ipvs -o json`,
+		Args:              cobra.NoArgs,
+		ValidArgsFunction: cobra.NoFileCompletions,
+	}
+	out, flags := addOutputFlags(cmd), addOfflineFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		r, err := runDoctor(cmd.Context(), flags)
+		if err != nil {
+			return err
+		}
+		return out.write(cmd, r, r.Fit)
+	}
+	return cmd
+}
+
+func runDoctor(ctx context.Context, flags *offline) (*doctor.Report, error) {
+	daemon, err := askDaemon.Daemon(ctx)
+	if err != nil && !errors.Is(err, instance.ErrNoDaemon) {
+		flags.warn(err.Error())
+	}
+	examine := func(needs doctor.Needs) []doctor.Finding {
+		return doctor.Judge(doctor.Observe(ctx, needs, daemon), needs)
+	}
+	if daemon != nil && !flags.given() {
+		return doctor.NewReport("the running daemon's configuration and objects", examine(daemon.Needs)), nil
+	}
+
+	o, err := flags.Load()
+	if err != nil {
+		return nil, err
+	}
+	basis := "the default configuration"
+	if flags.given() {
+		basis = "the given configuration"
+	}
+	if flags.given() && namesObjects(o) {
+		preview, err := flags.preview(ctx, o, anyHost)
+		if err != nil {
+			return nil, err
+		}
+		return doctor.NewReport(basis+" and objects", append(examine(doctor.NeedsOf(o, preview.View)), doctor.Swap(o, preview.View)...)), nil
+	}
+	empty, err := proxier.NewPreview(o.Proxy, anyHost, func(h config.Handler) error {
+		new(files.Snapshot).Deliver(h, o.Proxy.NodeName)
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return doctor.NewReport(basis+"; with --kubeconfig or --from-files, Services and the swap are checked too", examine(doctor.NeedsOf(o, empty.View))), nil
+}
+
+// namesObjects reports whether o says where objects are, or this is a pod that has an account.
+func namesObjects(o *options.Options) bool {
+	if len(o.FromFiles) > 0 || o.Client.Kubeconfig != "" || o.Client.Master != "" {
+		return true
+	}
+	_, err := config.NewClient(o.Client)
+	return err == nil
+}

@@ -1,0 +1,99 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/explain"
+	"github.com/nftproxy/nftproxy/pkg/proxier/instance"
+	"github.com/nftproxy/nftproxy/pkg/proxier/query"
+)
+
+func newExplainCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "explain TARGET",
+		Short: "Say what this node does with a Service's connections, and why",
+		Long: `Say what this node does with connections to a Service, and why.
+
+TARGET is namespace/name, IP:port or a NodePort; the last two may end in /udp,
+/tcp or /sctp. The answer comes from this network namespace's daemon, and is
+checked against the kernel. Given any of the daemon's flags, it comes from the
+objects instead, and needs no privileges.
+
+The exit status is 2 if no Service has the target.`,
+		Example: `  nftproxy explain kube-system/kube-dns
+  nftproxy explain 10.96.0.10:53/udp --from 10.244.1.7
+  nftproxy explain 30080 -o json
+  kubectl get -A -o yaml services,endpointslices,nodes > dump.yaml
+  nftproxy explain default/web --from-files dump.yaml --hostname-override node-1`,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) != 1 {
+				return errors.New("explain takes one target: namespace/name, IP:port or a NodePort")
+			}
+			return nil
+		},
+	}
+	from := cmd.Flags().String("from", "", "the client's `IP` (default: a pod, the node and an outsider)")
+	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("from", cobra.NoFileCompletions))
+	out, flags := addOutputFlags(cmd), addOfflineFlags(cmd)
+
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		client, ok := model.ParseAddr(*from)
+		if !ok && *from != "" {
+			return fmt.Errorf("--from: %q is not an IP address", *from)
+		}
+		r, err := runExplain(cmd.Context(), flags, explain.Query{Target: args[0], From: client})
+		if err != nil {
+			return err
+		}
+		return out.write(cmd, r, r.Unserved == nil)
+	}
+	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+		if len(args) > 0 {
+			return nil, cobra.ShellCompDirectiveNoFileComp
+		}
+		return completeService(cmd.Context(), flags, typed), cobra.ShellCompDirectiveNoFileComp
+	}
+	return cmd
+}
+
+func runExplain(ctx context.Context, flags *offline, q explain.Query) (*explain.Report, error) {
+	if err := q.Check(); err != nil {
+		return nil, err
+	}
+	if !flags.given() {
+		r, err := askDaemon.Explain(ctx, q)
+		if errors.Is(err, instance.ErrNoDaemon) {
+			err = fmt.Errorf("%w; --from-files or --kubeconfig explains without one", err)
+		}
+		return r, err
+	}
+	preview, err := flags.load(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return explain.Explain(preview.View, nil, q)
+}
+
+// completeService offers nothing when the names cannot be had.
+func completeService(ctx context.Context, flags *offline, typed string) (matches []string) {
+	var names []model.Name
+	if !flags.given() {
+		names, _ = askDaemon.Services(ctx)
+	} else if preview, err := flags.load(ctx); err == nil {
+		names = query.Names(preview.View)
+	}
+	// Shells evaluate some of what they are offered.
+	odd := func(c rune) bool { return !strings.ContainsRune("abcdefghijklmnopqrstuvwxyz0123456789-/", c) }
+	for _, name := range names {
+		if text := name.String(); strings.HasPrefix(text, typed) && !strings.ContainsFunc(text, odd) {
+			matches = append(matches, text)
+		}
+	}
+	return matches
+}

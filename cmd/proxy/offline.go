@@ -1,0 +1,96 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/nftproxy/nftproxy/pkg/config"
+	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier"
+	"github.com/nftproxy/nftproxy/pkg/proxier/screen"
+)
+
+// anyHost is the host of a preview that may be for another machine.
+var anyHost = proxier.Host{Families: model.PerFamily[bool]{true, true}}
+
+// offline gives a command the daemon's flags, so that it can do without one.
+type offline struct {
+	*options.Flags
+	cmd *cobra.Command
+	set pflag.FlagSet
+}
+
+// addOfflineFlags accepts every flag, and shows the usual ones in --help.
+func addOfflineFlags(cmd *cobra.Command) *offline {
+	usual := []string{"config", "from-files", "kubeconfig", "hostname-override", "cluster-cidr", "proxy-mode"}
+	f := &offline{Flags: options.NewFlags(), cmd: cmd}
+	f.AddTo(&f.set)
+	f.AddTo(cmd.Flags())
+	f.set.VisitAll(func(flag *pflag.Flag) { flag.Hidden = !slices.Contains(usual, flag.Name) })
+	f.set.Lookup("config").Usage = "KubeProxyConfiguration `file`"
+	cmd.Long += "\n\nEvery flag of nftproxy --help is accepted, and means the same."
+	return f
+}
+
+// given reports whether the command line has any of the daemon's flags.
+func (f *offline) given() (given bool) {
+	f.set.VisitAll(func(flag *pflag.Flag) { given = given || flag.Changed })
+	return given
+}
+
+// preview reads the objects once, and plans them as the daemon would.
+func (f *offline) preview(ctx context.Context, o *options.Options, host proxier.Host) (*proxier.Preview, error) {
+	src, err := openSource(o)
+	if err != nil {
+		return nil, err
+	}
+	return proxier.NewPreview(o.Proxy, host, func(next config.Handler) error {
+		h := &nodeSpotter{Handler: next}
+		if src.manifests != nil {
+			f.warn(src.manifests.Warnings...)
+			src.manifests.Deliver(h, src.nodeName)
+		} else if err := config.List(ctx, src.client, src.nodeName, h); err != nil {
+			return err
+		}
+		if !h.found {
+			f.warn(fmt.Sprintf("there is no Node %q, so its zone and addresses are unknown; --hostname-override names the node", src.nodeName))
+		}
+		return nil
+	})
+}
+
+// load is preview for a command that needs nothing else of the options.
+func (f *offline) load(ctx context.Context) (*proxier.Preview, error) {
+	o, err := f.Load()
+	if err != nil {
+		return nil, err
+	}
+	host := anyHost
+	host.TCPBeLiberal = o.Conntrack.TCPBeLiberal
+	if o.ConfigFile != "" { // the file may have overridden flags
+		f.warn(o.Warnings...)
+	}
+	return f.preview(ctx, o, host)
+}
+
+func (f *offline) warn(warnings ...string) {
+	for _, w := range warnings {
+		f.cmd.PrintErrln("nftproxy: warning:", screen.Escape(w))
+	}
+}
+
+// nodeSpotter notes whether the node has a Node.
+type nodeSpotter struct {
+	config.Handler
+	found bool
+}
+
+func (h *nodeSpotter) OnNodeUpdate(node *model.Node) {
+	h.found = node != nil
+	h.Handler.OnNodeUpdate(node)
+}
