@@ -53,6 +53,9 @@ func (c *Cluster) TryApply(o lab.Object) error {
 	if apierrors.IsNotFound(err) {
 		err = c.send(http.MethodPost, o)
 	}
+	if apierrors.IsAlreadyExists(err) { // another test was quicker
+		err = c.send(http.MethodPut, o, o.GetName())
+	}
 	if err != nil || !hasStatus(o) {
 		return err
 	}

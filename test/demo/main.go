@@ -107,6 +107,19 @@ func (d *demo) removeEndpoint() {
 	edited := time.Now()
 	d.check(os.Rename(draft, path))
 
+	// The time of the pod's last answer, once chance cannot explain its silence.
+	last := since(edited)
+	for misses := 0; misses < connections; misses++ {
+		o := d.pod.Send(lab.Probe{To: webTCP, Timeout: lab.Patience})
+		d.check(o.Want(lab.Answered))
+		if o.Pod == first.Pod {
+			if misses, last = 0, since(edited); last > lab.Patience {
+				d.t.Fatalf("%s still answers after %v", o.Pod, last)
+			}
+		}
+	}
+	d.line("new connections stopped reaching it after %v, and none failed", last)
+
 	var next lab.Outcome
 	lab.Eventually(d.t, "the flow to move", func() error {
 		if next = flow.Ask(); next.Pod == first.Pod {
@@ -114,7 +127,7 @@ func (d *demo) removeEndpoint() {
 		}
 		return next.Want(lab.Answered)
 	})
-	d.line("%v later, the same flow is %v", since(edited), next)
+	d.line("after %v, the same UDP flow is %v", since(edited), next)
 }
 
 func (d *demo) showHealth() {

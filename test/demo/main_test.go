@@ -13,7 +13,7 @@ func TestMain(m *testing.M) { sandbox.Main(m) }
 func TestDemo(t *testing.T) {
 	var out strings.Builder
 	run(t, &out)
-	before, after, _ := strings.Cut(out.String(), " later, the same flow is answered by web-")
+	before, after, _ := strings.Cut(out.String(), "the same UDP flow is answered by web-")
 	for _, want := range []string{"web-a, which saw", "web-b, which saw", "web-c, which saw", "5432: rejected"} {
 		if !strings.Contains(before, want) {
 			t.Errorf("no %q before the change", want)

@@ -76,7 +76,7 @@ func restart(w *world) {
 	w.apply(kept, sticky, changed, deleted)
 	w.start()
 
-	held, chosen, flows := w.hold(kept), w.stick("at first", sticky, ClusterIP), w.openFlows(changed, everywhere)
+	held, chosen, flows := w.hold(kept), w.stick("at first", sticky, ClusterIP), w.openFlows(changed, everywhere, true)
 	var streams []*lab.Traffic
 	for _, f := range lab.Families {
 		// UDP, since TCP would hide a short gap by trying again.

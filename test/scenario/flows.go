@@ -11,6 +11,7 @@ var udpChanges = []struct {
 	name          string
 	before, after *lab.Service // nil if there is no Service
 	newPodPort    bool
+	unanswered    bool // at first
 	want          Result
 	kubeProxy     Result // where it differs
 }{
@@ -19,7 +20,8 @@ var udpChanges = []struct {
 	{name: "the endpoint drains", before: with(ep{Pod: "a1"}), after: with(ep{Pod: "a1", State: lab.Draining}, ep{Pod: "b1"}), want: direct("a1")},
 	{name: "endpoints are added", before: with(ep{Pod: "a1"}), after: with(ready("a1", "a2", "b1", "b2")...), want: direct("a1")},
 	{name: "the first endpoint appears", before: with(), after: with(ep{Pod: "b1"}), want: direct("b1")},
-	{name: "the Service appears", after: with(ep{Pod: "b1"}), want: direct("b1")},
+	{name: "the Service appears", unanswered: true, after: with(ep{Pod: "b1"}), want: direct("b1")},
+	{name: "the Service appears where a host answered", after: with(ep{Pod: "b1"}), want: direct("b1")},
 	{name: "the target port changes", before: with(ep{Pod: "a1"}), after: with(ep{Pod: "a1"}), newPodPort: true, want: direct("a1")},
 	{name: "the last endpoint goes", before: with(ep{Pod: "a1"}), after: with(), want: rejected, kubeProxy: direct("a1")},
 	{name: "the Service goes", before: with(ep{Pod: "a1"}), want: untouched, kubeProxy: direct("a1")},
@@ -35,18 +37,18 @@ type flow struct {
 
 func udpFlows(w *world) {
 	w.start()
+	var checks []func()
 	for _, change := range udpChanges {
 		s := w.service(Case{})
 		if change.before != nil {
 			s.Endpoints = change.before.Endpoints
 			w.apply(s)
 		}
-		// Once its Service is gone, a ClusterIP is stray, and waiting for drops is slow.
 		to := everywhere
-		if change.before == nil || change.after == nil {
-			to = external
+		if !change.unanswered && (change.before == nil || change.after == nil) {
+			to = external // no decoy can be reached in the ServiceCIDR
 		}
-		flows := w.openFlows(s, to)
+		flows := w.openFlows(s, to, !change.unanswered)
 
 		if change.newPodPort {
 			s.Ports[1].TargetPort = lab.PodPort
@@ -57,25 +59,39 @@ func udpFlows(w *world) {
 			s.Endpoints = change.after.Endpoints
 			w.apply(s)
 		}
-		w.settle() // gives a scan that removes too much the time to do so
+		if change.before == nil && w.isKubeProxy() {
+			// It scans only when slices change, and the LB IP may arrive after they do.
+			s.Endpoints = append(ready("b1"), ep{Pod: "b2", State: lab.NotReady})
+			w.apply(s)
+		}
 
 		want := change.want
 		if w.isKubeProxy() && change.kubeProxy.Verdict != "" {
 			want = change.kubeProxy
 		}
-		w.awaitFlows(change.name, flows, want, s.Ports[1].TargetPort)
+		check := func() { w.awaitFlows(change.name, flows, want, s.Ports[1].TargetPort) }
+		check()
+		checks = append(checks, check)
+	}
+	// The flows that had to stay have now been through many scans.
+	for _, check := range checks {
+		check()
 	}
 }
 
-func (w *world) openFlows(s lab.Service, destinations Destination) (flows []flow) {
+func (w *world) openFlows(s lab.Service, destinations Destination, answered bool) (flows []flow) {
 	w.Helper()
 	for _, from := range members(anywhere) {
 		for _, to := range members(destinations) {
 			for _, f := range lab.Families {
 				addr := w.address(s, to, f)
-				w.decoy(w.owner(to), addr)
 				conn := w.client(from).DialUDP(addr)
-				conn.Ask()
+				if answered {
+					w.decoy(w.owner(to), addr)
+					conn.AskWithin(answerTimeout)
+				} else {
+					conn.AskWithin(0)
+				}
 				flows = append(flows, flow{fmt.Sprintf("the flow from %v to %v %s", from, to, addr), conn})
 			}
 		}
@@ -88,7 +104,7 @@ func (w *world) awaitFlows(when string, flows []flow, want Result, podPort uint1
 	w.Helper()
 	for _, f := range flows {
 		lab.Eventually(w, f.name+" after "+when, func() error {
-			switch o := f.conn.Ask(); {
+			switch o := f.conn.AskWithin(dropTimeout); {
 			case want.Verdict != lab.Answered:
 				return o.Want(want.Verdict)
 			case want.Forwarded() && o.Verdict == lab.Answered && o.Port != podPort:
