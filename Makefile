@@ -56,3 +56,8 @@ help: ## List these targets
 .PHONY: test-oldkernel
 test-oldkernel: build ## Run the real-kernel tests on Debian's kernel under qemu (PKG=./pkg/... RUN=pattern)
 	@$(WITH_BINARY) GO=$(GO) test/vm/run.sh $(PKG)
+
+.PHONY: bench
+bench: build ## Measure nftproxy beside kube-proxy (BENCH='-sizes=10000x2 -peers=nftproxy'; BENCH=-help lists the flags)
+	@hack/install-tools.sh
+	@$(WITH_BINARY) CGO_ENABLED=0 $(GO) run ./test/bench $(BENCH)
