@@ -25,15 +25,20 @@ type offline struct {
 	set pflag.FlagSet
 }
 
-// addOfflineFlags accepts every flag, and shows the usual ones in --help.
+// addOfflineFlags accepts every setting, and shows the usual ones in --help.
 func addOfflineFlags(cmd *cobra.Command) *offline {
 	usual := []string{"config", "from-files", "kubeconfig", "hostname-override", "cluster-cidr", "proxy-mode"}
+	actions := []string{"cleanup", "init-only", "write-config-to", "version"}
 	f := &offline{Flags: options.NewFlags(), cmd: cmd}
 	f.AddTo(&f.set)
-	f.AddTo(cmd.Flags())
-	f.set.VisitAll(func(flag *pflag.Flag) { flag.Hidden = !slices.Contains(usual, flag.Name) })
+	cmd.Flags().SetNormalizeFunc(f.set.GetNormalizeFunc())
+	f.set.VisitAll(func(flag *pflag.Flag) {
+		if flag.Hidden = !slices.Contains(usual, flag.Name); !slices.Contains(actions, flag.Name) {
+			cmd.Flags().AddFlag(flag)
+		}
+	})
 	f.set.Lookup("config").Usage = "KubeProxyConfiguration `file`"
-	cmd.Long += "\n\nEvery flag of nftproxy --help is accepted, and means the same."
+	cmd.Long += "\n\nThe daemon's other settings are accepted too: see nftproxy --help."
 	return f
 }
 

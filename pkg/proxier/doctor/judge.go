@@ -10,6 +10,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/config/model"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/host"
+	"github.com/nftproxy/nftproxy/pkg/proxier/screen"
 )
 
 // Percentages of the conntrack table.
@@ -256,5 +257,5 @@ func (e examination) ports(f *findings) {
 		}
 	}
 	f.unknown(e.HoldersErr)
-	f.otherwise("nothing but a proxy listens on the %d that it needs", len(e.needs.Ports))
+	f.otherwise("%s checked: free, or held by a proxy", screen.Count(len(e.needs.Ports), "port"))
 }

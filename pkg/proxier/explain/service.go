@@ -142,6 +142,9 @@ func (d *description) judge() (Verdict, string) {
 	case d.Pending:
 		return Limited, "its latest change has not reached the kernel"
 	}
+	if len(d.Unmatched) > 0 || slices.ContainsFunc(d.Pools, func(p Pool) bool { return len(p.Unused) > 0 }) {
+		return OK, "every connection is forwarded, though not to every endpoint"
+	}
 	return OK, "every connection is forwarded"
 }
 
