@@ -186,6 +186,25 @@ func TestOnlyTCPAttemptsThatStayUnansweredGo(t *testing.T) {
 	})
 }
 
+func TestALateReplyDoesNotKeepAFlowUntranslated(t *testing.T) {
+	eachScope(t, []model.Protocol{model.UDP}, func(t *testing.T, s scope) {
+		k, services := newKernel(t, s), newState()
+		services.set(s.frontend(clusterIP), podA)
+		overtaken, quick := client(0), client(1)
+		k.begin(overtaken, clusterIP)
+		k.begin(quick, clusterIP)
+		k.nft(k.dnat(quick, podA))
+
+		deleted := k.scan(afterDump{k.table(), func() {
+			k.begin(clusterIP, overtaken)
+			k.begin(quick, clusterIP)
+		}}, services)
+		if deleted != 3 || k.tracked(clusterIP) || !k.tracked(quick) {
+			t.Errorf("%d deleted; the reversed flow is tracked: %t, the translated one: %t", deleted, k.tracked(clusterIP), k.tracked(quick))
+		}
+	})
+}
+
 func TestDeleteSparesOtherFlows(t *testing.T) {
 	k := newKernel(t, scope{model.IPv4, model.UDP})
 	table := k.table()

@@ -20,8 +20,8 @@ const (
 	// patience is how long a TCP attempt may stay unanswered. The table does not
 	// give an entry's age, so it is counted from the scan that finds it.
 	patience = 500 * time.Millisecond
-	// maxAttempts bounds the TCP attempts held for a second look. Any more wait
-	// for another scan.
+	// maxAttempts bounds the flows held for a second look. Any more TCP attempts
+	// wait for another scan.
 	maxAttempts = 16384
 
 	longestPause = 10 * time.Second
@@ -101,8 +101,10 @@ func (s *scanner) scan(ctx context.Context) error {
 	began := time.Now()
 	attempts, err := s.sweep(ctx)
 	s.metrics.ObserveFlowScan(s.family, time.Since(began))
-	if err == nil {
+	if err == nil && s.protocol == model.TCP {
 		err = s.revisit(ctx, attempts)
+	} else if err == nil {
+		err = s.deleteReversed(ctx, attempts)
 	}
 	switch {
 	case err != nil && ctx.Err() == nil:
@@ -113,7 +115,8 @@ func (s *scanner) scan(ctx context.Context) error {
 	return err
 }
 
-// sweep deletes stale flows, except for TCP attempts, which it returns.
+// sweep deletes stale flows, except for TCP attempts. It returns the flows that
+// need a second look: those attempts, or deleted flows that were untranslated.
 func (s *scanner) sweep(ctx context.Context) (attempts []flow, err error) {
 	began := time.Now()
 	var deleting time.Duration // work done once, and so no reason to scan less often
@@ -124,6 +127,9 @@ func (s *scanner) sweep(ctx context.Context) (attempts []flow, err error) {
 			defer func(start time.Time) { deleting += time.Since(start) }(time.Now())
 			if err := s.delete(f); err != nil {
 				return err
+			}
+			if f.target == f.destination && len(attempts) < maxAttempts {
+				attempts = append(attempts, f.clone())
 			}
 		case len(attempts) < maxAttempts:
 			attempts = append(attempts, f.clone())
@@ -136,24 +142,42 @@ func (s *scanner) sweep(ctx context.Context) (attempts []flow, err error) {
 
 // revisit gives TCP attempts time to be answered, and deletes those that were not.
 func (s *scanner) revisit(ctx context.Context, attempts []flow) error {
-	if len(attempts) == 0 {
-		return nil
+	_, err := s.deleteLater(ctx, patience, attempts, func(then, now flow) bool { return now.id == then.id && s.stale(now) })
+	return err
+}
+
+// deleteReversed looks after untranslated flows that were deleted. A reply that
+// was on its way brings such a flow back with its ends exchanged. The client's
+// packets then pass for replies, and would never meet the rules.
+func (s *scanner) deleteReversed(ctx context.Context, deleted []flow) (err error) {
+	const rounds = 5 // each deletion can meet the same fate
+	for i := 0; i < rounds && err == nil; i++ {
+		deleted, err = s.deleteLater(ctx, settle, deleted, func(then, now flow) bool { return now.destination != then.destination })
+	}
+	return err
+}
+
+// deleteLater waits, reads flows again by their tuples, and deletes and returns
+// those that are condemned.
+func (s *scanner) deleteLater(ctx context.Context, wait time.Duration, flows []flow, condemned func(then, now flow) bool) (deleted []flow, err error) {
+	if len(flows) == 0 {
+		return nil, nil
 	}
 	select {
 	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(patience):
+		return nil, ctx.Err()
+	case <-time.After(wait):
 	}
-	for _, attempt := range attempts {
-		now, err := s.table.get(attempt)
-		if err == nil && now.id == attempt.id && s.stale(now) {
-			err = s.delete(now)
+	for _, then := range flows {
+		now, err := s.table.get(then)
+		if err == nil && condemned(then, now) {
+			deleted, err = append(deleted, then), s.delete(now)
 		}
 		if err != nil && !errors.Is(err, errGone) {
-			return err
+			return nil, err
 		}
 	}
-	return nil
+	return deleted, nil
 }
 
 func (s *scanner) delete(f flow) error {
