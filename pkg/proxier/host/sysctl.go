@@ -135,8 +135,9 @@ func (r root) pendingConntrack(c options.Conntrack) (pending []Setting) {
 			continue
 		}
 		have, err := r.read(s.file)
-		// A limit of zero is no limit.
-		if err != nil || have != s.want && !(s.atLeast && (have > s.want || have == 0)) {
+		higher := have > s.want || have == 0 // a limit of zero is no limit
+		satisfied := have == s.want || s.atLeast && higher
+		if err != nil || !satisfied {
 			pending = append(pending, Setting{"/" + s.file, have, s.want, err})
 		}
 	}

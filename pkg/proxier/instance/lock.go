@@ -77,7 +77,7 @@ func acquire(ctx context.Context, ports []uint16, busy onBusy) (*Lock, error) {
 	l := &Lock{conn}
 	// The lock comes first: without it, another nftproxy's servers would pass
 	// for kube-proxy's.
-	err = l.take(ctx, busy)
+	err = l.take(busy)
 	if err == nil {
 		err = outlastKubeProxy(ctx, ports, busy)
 	}
@@ -88,7 +88,7 @@ func acquire(ctx context.Context, ports []uint16, busy onBusy) (*Lock, error) {
 	return l, nil
 }
 
-func (l *Lock) take(ctx context.Context, busy onBusy) error {
+func (l *Lock) take(busy onBusy) error {
 	// A taken group and a missing capability both give EPERM, so first send
 	// something that only the latter can fail.
 	if err := l.request(netlink.Noop, nil); err != nil {
