@@ -1,0 +1,82 @@
+package main
+
+import (
+	"fmt"
+	"html"
+	"strings"
+)
+
+// charted are the figures of the chart. Each has a linear scale of its own.
+var charted = []figure{coldStart, warmStart, quietChange, churnChange, churnCPU, steadyMemory, peakMemory}
+
+var colours = map[peerName]string{nftproxy: "#0072b2", nftables: "#e69f00", iptables: "#8c8c8c"}
+
+// Lengths in pixels.
+const (
+	margin, labelWidth, columnWidth, longestBar = 16, 190, 330, 240
+	headerHeight, barPitch, groupHeight         = 76, 16, 62
+)
+
+// canvas is SVG in the making.
+type canvas struct{ strings.Builder }
+
+func (c *canvas) box(x, y int, width float64, colour string) {
+	fmt.Fprintf(c, `<rect x="%d" y="%d" width="%.1f" height="12" fill="%s"/>`+"\n", x, y, width, colour)
+}
+
+func (c *canvas) text(x, y int, weight, text string) {
+	fmt.Fprintf(c, `<text x="%d" y="%d" font-weight="%s">%s</text>`+"\n", x, y+11, weight, html.EscapeString(text))
+}
+
+func (all *results) chart() string {
+	shapes := all.contested()
+	width, height := margin+labelWidth+max(2, len(shapes))*columnWidth, headerHeight+len(charted)*groupHeight
+	var c canvas
+	fmt.Fprintf(&c, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="sans-serif" font-size="13" fill="#222">
+<title>nftproxy and kube-proxy side by side</title>
+<rect width="%[1]d" height="%[2]d" fill="#fff"/>
+`, width, height)
+	c.text(margin, margin, "normal", "Shorter is better")
+	for i, p := range peers {
+		x, name := margin+labelWidth+i*labelWidth, string(p.name)
+		if p.name != nftproxy {
+			name = "kube-proxy, " + name
+		}
+		c.box(x, margin, 12, colours[p.name])
+		c.text(x+18, margin, "normal", name)
+	}
+	for row, f := range charted {
+		c.text(margin, headerHeight+row*groupHeight+barPitch, "normal", titles[f])
+	}
+	for column, s := range shapes {
+		x := margin + labelWidth + column*columnWidth
+		c.text(x, headerHeight-26, "bold", s.title())
+		for row, f := range charted {
+			c.bars(x, headerHeight+row*groupHeight, f, all.Runs[s])
+		}
+	}
+	return c.String() + "</svg>\n"
+}
+
+// bars draws one figure of every peer. A start that was given up is drawn to the time limit.
+func (c *canvas) bars(x, y int, f figure, runs map[peerName]*result) {
+	values, longest := make([]float64, len(peers)), 0.0
+	for i, p := range peers {
+		if r := runs[p.name]; r != nil {
+			value, _ := r.median(f)
+			values[i] = max(value, r.Exceeded[f])
+			longest = max(longest, values[i])
+		}
+	}
+	for i, p := range peers {
+		if values[i] == 0 {
+			continue
+		}
+		length, label, weight := max(1, longestBar*values[i]/longest), runs[p.name].cell(f), "normal"
+		if ratio, ok := lead(f, runs); ok && p.name == nftproxy {
+			label, weight = fmt.Sprintf("%s (%s better)", label, formatRatio(ratio)), "bold"
+		}
+		c.box(x, y+i*barPitch, length, colours[p.name])
+		c.text(x+int(length)+6, y+i*barPitch, weight, label)
+	}
+}

@@ -1,0 +1,99 @@
+package main
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+const servicesPath, slicesPath = "/api/v1/services", "/apis/discovery.k8s.io/v1/endpointslices"
+
+// floors measures what no proxy can beat: downloading the objects, a watch
+// seeing an update, and connecting straight to pods.
+func (tr *trial) floors() {
+	tr.join()
+	tr.repeat(starts, tr.download)
+	tr.watch()
+	targets := tr.load.sample()
+	for i, t := range targets {
+		targets[i].to = t.pool[0].IP.At(lab.IPv4, endpointPort)
+	}
+	tr.connect(targets)
+}
+
+// newClient has a connection of its own from the node, and a proxy's rights.
+func (tr *trial) newClient() *http.Client {
+	config, err := clientcmd.BuildConfigFromFlags("", tr.api.Kubeconfig)
+	check(tr.t, err)
+	config.Dial, config.DisableCompression, config.Timeout = tr.net.node.DialContext, true, tr.limit
+	client, err := rest.HTTPClientFor(config)
+	check(tr.t, err)
+	return client
+}
+
+func (tr *trial) get(client *http.Client, path string) (io.ReadCloser, error) {
+	request, err := http.NewRequest(http.MethodGet, tr.api.URL+path, nil)
+	if err != nil {
+		return nil, err
+	}
+	request.Header.Set("Accept", runtime.ContentTypeProtobuf)
+	response, err := client.Do(request)
+	if err != nil {
+		return nil, err
+	}
+	if response.StatusCode != http.StatusOK {
+		response.Body.Close()
+		return nil, fmt.Errorf("GET %s: %s", path, response.Status)
+	}
+	return response.Body, nil
+}
+
+func (tr *trial) download() {
+	awaitCalm(tr.t, tr.calm)
+	client, start := tr.newClient(), time.Now()
+	var lists errgroup.Group
+	for _, path := range []string{servicesPath, slicesPath} {
+		lists.Go(func() error {
+			body, err := tr.get(client, path+"?resourceVersion=0")
+			if err != nil {
+				return err
+			}
+			defer body.Close()
+			_, err = io.Copy(io.Discard, body)
+			return err
+		})
+	}
+	check(tr.t, lists.Wait())
+	tr.note(coldStart, time.Since(start).Seconds())
+}
+
+func (tr *trial) watch() {
+	var list discoveryv1.EndpointSliceList
+	tr.api.Read(slicesPath+"?limit=1", &list)
+	events, err := tr.get(tr.newClient(), slicesPath+"?watch=true&resourceVersion="+list.ResourceVersion)
+	check(tr.t, err)
+	defer events.Close()
+	tr.repeat(changes, func() {
+		slice := tr.load.replace(tr.load.canaries[0])
+		time.Sleep(quietSpell)
+		var write errgroup.Group
+		start := time.Now()
+		write.Go(func() error { return tr.api.TryApply(slice) })
+		var size uint32
+		check(tr.t, binary.Read(events, binary.BigEndian, &size))
+		_, err := io.CopyN(io.Discard, events, int64(size))
+		tr.note(quietChange, time.Since(start).Seconds())
+		check(tr.t, errors.Join(err, write.Wait()))
+	})
+}

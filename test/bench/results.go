@@ -1,0 +1,98 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// results holds every sample, so that tables and chart can be drawn again when
+// only some peers or sizes have been measured anew.
+type results struct {
+	Machine string                         `json:"machine"`
+	Runs    map[shape]map[peerName]*result `json:"runs"`
+}
+
+// result is one peer's with one cluster.
+type result struct {
+	Version string               `json:"version,omitempty"`
+	Samples map[figure][]float64 `json:"samples"`
+	// Exceeded holds the time limit at which the trial was given up.
+	Exceeded map[figure]float64 `json:"exceeded,omitempty"`
+}
+
+// median reports false if f was not measured. A nil result has no figures.
+func (r *result) median(f figure) (float64, bool) {
+	if r == nil || len(r.Samples[f]) == 0 || r.Exceeded[f] > 0 {
+		return 0, false
+	}
+	sorted := slices.Sorted(slices.Values(r.Samples[f]))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2, true
+}
+
+func (r *result) cell(f figure) string {
+	if value, ok := r.median(f); ok {
+		return f.format(value)
+	}
+	if r != nil && r.Exceeded[f] > 0 {
+		return "over " + f.format(r.Exceeded[f])
+	}
+	return ""
+}
+
+func loadResults(out string) (*results, error) {
+	all := &results{Runs: map[shape]map[peerName]*result{}}
+	text, err := os.ReadFile(out + ".json")
+	if errors.Is(err, fs.ErrNotExist) {
+		return all, nil
+	}
+	if err == nil {
+		err = json.Unmarshal(text, all)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("earlier results in %s.json: %w", out, err)
+	}
+	return all, nil
+}
+
+// claim keeps figures of different machines from being compared.
+func (all *results) claim(machine string) error {
+	if len(all.Runs) > 0 && all.Machine != machine {
+		return fmt.Errorf("the earlier results are from %s, and this is %s: delete their .json file, or choose another -out", all.Machine, machine)
+	}
+	all.Machine = machine
+	return nil
+}
+
+func (all *results) put(s shape, name peerName, r *result) {
+	if all.Runs[s] == nil {
+		all.Runs[s] = map[peerName]*result{}
+	}
+	all.Runs[s][name] = r
+}
+
+// The tables go between these lines of the page, which may have other text.
+const tablesBegin, tablesEnd = "<!-- make bench writes from here -->\n", "<!-- to here -->\n"
+
+func (all *results) save(out string) error {
+	data, err := json.Marshal(all)
+	if err != nil {
+		return err
+	}
+	page, err := os.ReadFile(out + ".md")
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	before, rest, _ := strings.Cut(string(page), tablesBegin)
+	_, after, _ := strings.Cut(rest, tablesEnd)
+	return errors.Join(
+		os.MkdirAll(filepath.Dir(out), 0o755),
+		os.WriteFile(out+".json", append(data, '\n'), 0o644),
+		os.WriteFile(out+".md", []byte(before+tablesBegin+all.tables()+tablesEnd+after), 0o644),
+		os.WriteFile(out+".svg", []byte(all.chart()), 0o644))
+}
