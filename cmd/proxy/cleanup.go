@@ -23,5 +23,5 @@ func cleanup(ctx context.Context, o *options.Options) error {
 		return err
 	}
 	defer conn.Close()
-	return errors.Join(conn.Cleanup(), xtables.Cleanup(), removeLeftovers(ctx))
+	return errors.Join(conn.Cleanup(), xtables.Cleanup(), removeLeftovers(ctx, o.IPVSExcludeCIDRs))
 }

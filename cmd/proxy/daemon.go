@@ -115,12 +115,13 @@ func (d *daemon) serve(flags *options.Flags, conn *nft.Conn) error {
 	d.serveHealth(d.options.BindAddressHardFail)
 	d.serveMetrics(d.options.BindAddressHardFail)
 	d.source.Load().events.Starting(d.options.Proxy.NodeName)
+	ipvsExclude := d.options.IPVSExcludeCIDRs // a reload may replace the options
 	d.start(
 		infallible(d.proxier.Run),
 		func(ctx context.Context) error { return monitor.Run(ctx, d.proxier.Notice) },
 		infallible(func(ctx context.Context) { host.WatchAddresses(ctx, d.proxier.SetAddresses) }),
 		infallible(d.takeover.Run),
-		infallible(d.takeover.finish),
+		infallible(func(ctx context.Context) { d.takeover.finish(ctx, ipvsExclude) }),
 		infallible(func(ctx context.Context) { d.followConfig(ctx, flags) }),
 	)
 	<-d.ctx.Done()

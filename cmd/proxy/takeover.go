@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -30,7 +31,7 @@ func (t *takeover) Set(accept xtables.Accept) {
 	t.once.Do(func() { close(t.synced) })
 }
 
-func (t *takeover) finish(ctx context.Context) {
+func (t *takeover) finish(ctx context.Context, ipvsExclude []netip.Prefix) {
 	select {
 	case <-ctx.Done():
 		return
@@ -40,7 +41,7 @@ func (t *takeover) finish(ctx context.Context) {
 	for pause := time.Second; ; pause *= 4 {
 		err := t.Sync()
 		if err == nil {
-			err = removeLeftovers(ctx)
+			err = removeLeftovers(ctx, ipvsExclude)
 		}
 		if err == nil || ctx.Err() != nil {
 			return
@@ -57,8 +58,8 @@ func (t *takeover) finish(ctx context.Context) {
 	}
 }
 
-func removeLeftovers(ctx context.Context) error {
-	removed, err := host.RemoveLeftovers(ctx)
+func removeLeftovers(ctx context.Context, ipvsExclude []netip.Prefix) error {
+	removed, err := host.RemoveLeftovers(ctx, ipvsExclude...)
 	for _, leftover := range removed {
 		klog.InfoS("Removed what kube-proxy left", "what", leftover.What)
 	}

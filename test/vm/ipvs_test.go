@@ -41,6 +41,8 @@ func TestTakeoverFromIPVSMode(t *testing.T) {
 	args := []string{api.Flag(), "--proxy-mode=ipvs", "--cluster-cidr=" + lab.ClusterCIDR.String()}
 	for _, tool := range []string{"iptables", "ip6tables"} {
 		node.Run(tool, "-P", "FORWARD", "DROP")
+		// This also loads conntrack, without which kube-proxy does not start.
+		node.Run(tool, "-A", "FORWARD", "-m", "conntrack", "--ctstate", "INVALID", "-j", "DROP")
 	}
 
 	kubeProxy := node.StartProxy(lab.KubeProxy, args...)

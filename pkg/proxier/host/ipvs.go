@@ -27,7 +27,7 @@ func findIPVSLink() (netlink.Link, error) {
 }
 
 // planIPVS finds the IPVS mode's leftovers, other than its chains.
-func planIPVS() (removals []removal, err error) {
+func planIPVS(exclude []netip.Prefix) (removals []removal, err error) {
 	link, err := findIPVSLink()
 	if err != nil {
 		return nil, err
@@ -36,7 +36,7 @@ func planIPVS() (removals []removal, err error) {
 	if err != nil || link == nil && len(sets) == 0 {
 		return nil, err
 	}
-	services, err := findIPVSServices(link, sets)
+	services, err := findIPVSServices(link, sets, exclude)
 	if err != nil {
 		return nil, err
 	}
@@ -69,7 +69,7 @@ func planIPVS() (removals []removal, err error) {
 // findIPVSServices returns the IPVS services that are kube-proxy's. They carry
 // no owner, and keepalived or kube-vip may have their own. But kube-proxy binds
 // their addresses to its device, and lists their addresses and ports in its sets.
-func findIPVSServices(link netlink.Link, sets []ipset) ([]virtualService, error) {
+func findIPVSServices(link netlink.Link, sets []ipset, exclude []netip.Prefix) ([]virtualService, error) {
 	services, err := listVirtualServices()
 	if err != nil || len(services) == 0 {
 		return nil, err
@@ -85,7 +85,8 @@ func findIPVSServices(link netlink.Link, sets []ipset) ([]virtualService, error)
 			return nil, fmt.Errorf("list the addresses of %s: %w", ipvsLinkName, err)
 		}
 		for _, a := range list {
-			bound[toAddr(a.IP)] = true
+			addr := toAddr(a.IP)
+			bound[addr] = !slices.ContainsFunc(exclude, func(p netip.Prefix) bool { return p.Contains(addr) })
 		}
 	}
 	listed := make(map[model.Frontend]bool)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 
 	"github.com/nftproxy/nftproxy/pkg/config/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/nft/xtables"
@@ -27,23 +28,26 @@ type removal struct {
 
 // FindLeftovers lists kube-proxy's leftovers. It changes nothing, and loads no
 // kernel module for iptables, ipset or IPVS. After an error the list is partial.
-func FindLeftovers() (found []Leftover, err error) {
-	removals, err := planRemovals()
+//
+// An IPVS service in one of exclude, which is ipvs.excludeCIDRs, counts only if
+// kube-proxy's own ipsets list its very address and port.
+func FindLeftovers(exclude ...netip.Prefix) (found []Leftover, err error) {
+	removals, err := planRemovals(exclude)
 	for _, r := range removals {
 		found = append(found, r.found...)
 	}
 	return found, err
 }
 
-// RemoveLeftovers removes kube-proxy's leftovers and nobody else's, and returns
-// what it removed. The error names the rest. Call it once nftproxy's rules are
+// RemoveLeftovers removes what [FindLeftovers] finds, and returns what it
+// removed. The error names the rest. Call it once nftproxy's rules are
 // in, the accept rules of package xtables included.
 //
 // It leaves route_localnet on. Connections that kube-proxy translated from a
 // localhost NodePort need it for as long as they last, others may rely on it,
 // and the rule that makes it safe stays too, in KUBE-FIREWALL.
-func RemoveLeftovers(ctx context.Context) (removed []Leftover, err error) {
-	removals, err := planRemovals()
+func RemoveLeftovers(ctx context.Context, exclude ...netip.Prefix) (removed []Leftover, err error) {
+	removals, err := planRemovals(exclude)
 	for _, r := range removals {
 		if failure := r.remove(ctx); failure != nil {
 			err = errors.Join(err, fmt.Errorf("remove kube-proxy's %s: %w", r.found[0], failure))
@@ -55,8 +59,9 @@ func RemoveLeftovers(ctx context.Context) (removed []Leftover, err error) {
 }
 
 // planRemovals puts chains before ipsets, which cannot go while a rule uses them.
-func planRemovals() (all []removal, err error) {
-	for _, plan := range []func() ([]removal, error){planChains, planLegacy, planIPVS} {
+func planRemovals(exclude []netip.Prefix) (all []removal, err error) {
+	ipvs := func() ([]removal, error) { return planIPVS(exclude) }
+	for _, plan := range []func() ([]removal, error){planChains, planLegacy, ipvs} {
 		removals, failure := plan()
 		all = append(all, removals...)
 		if failure != nil {

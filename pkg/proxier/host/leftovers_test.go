@@ -2,6 +2,7 @@ package host
 
 import (
 	"fmt"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -55,17 +56,17 @@ func saved(t *testing.T, tool string) (lines []string) {
 	return lines
 }
 
-func wantLeftovers(t *testing.T, want string) {
+func wantLeftovers(t *testing.T, want string, exclude ...netip.Prefix) {
 	t.Helper()
-	if got, err := FindLeftovers(); fmt.Sprint(got) != want || err != nil {
+	if got, err := FindLeftovers(exclude...); fmt.Sprint(got) != want || err != nil {
 		t.Fatalf("FindLeftovers() = %v, %v; want %s", got, err, want)
 	}
 }
 
-func wantRemoved(t *testing.T, want string) {
+func wantRemoved(t *testing.T, want string, exclude ...netip.Prefix) {
 	t.Helper()
-	wantLeftovers(t, want)
-	if got, err := RemoveLeftovers(t.Context()); fmt.Sprint(got) != want || err != nil {
+	wantLeftovers(t, want, exclude...)
+	if got, err := RemoveLeftovers(t.Context(), exclude...); fmt.Sprint(got) != want || err != nil {
 		t.Fatalf("RemoveLeftovers() = %v, %v; want %s", got, err, want)
 	}
 	wantLeftovers(t, "[]")
