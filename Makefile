@@ -17,7 +17,7 @@ build: ## Build the static binary bin/nftproxy
 	CGO_ENABLED=0 $(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/nftproxy ./cmd/proxy
 
 test: build ## Run the unit tests and the real-kernel tests, in namespaces
-	@command -v nft >/dev/null || echo 'warning: nft is not installed (package nftables); the tests that list rules with it will fail' >&2
+	@hack/install-tools.sh nft iptables ipset ip nsenter
 	$(WITH_BINARY) GORACE=atexit_sleep_ms=0 $(GO) test $(RACE) ./...
 
 lint: ## Run golangci-lint, and go vet with every build tag
