@@ -17,6 +17,10 @@ type size struct {
 // longer for each source range the more it has, hence that low figure.
 var capacity = size{frontends: 1_000_000, backends: 10_000_000, ranges: 50_000}
 
+// share is the most that one Service may ask for, so that it can neither crowd
+// the others out nor hold up their syncs for long. Package plan bounds its frontends.
+var share = size{frontends: capacity.frontends, backends: 1_000_000, ranges: 10_000}
+
 func sizeOf(p *plan.Plan) (s size) {
 	if p == nil {
 		return s
@@ -43,16 +47,17 @@ func (s size) replace(old, next *plan.Plan) size {
 	return size{s.frontends - a.frontends + b.frontends, s.backends - a.backends + b.backends, s.ranges - a.ranges + b.ranges}
 }
 
-// beyond names the limit that s is past, or returns "".
-func (s size) beyond(limit size) string {
-	const format = "all Services together would have %d %s, and the limit is %d"
+// beyond names the limit that s is past, or returns "". It leaves s itself out,
+// or a Service would get a new event whenever another changed the total.
+func (s size) beyond(limit size, whose string) string {
+	const format = "%s would have too many pairs of %s, and the limit is %d"
 	switch {
 	case s.frontends > limit.frontends:
-		return fmt.Sprintf(format, s.frontends, "pairs of address and port", limit.frontends)
+		return fmt.Sprintf(format, whose, "address and port", limit.frontends)
 	case s.backends > limit.backends:
-		return fmt.Sprintf(format, s.backends, "pairs of frontend and endpoint", limit.backends)
+		return fmt.Sprintf(format, whose, "frontend and endpoint", limit.backends)
 	case s.ranges > limit.ranges:
-		return fmt.Sprintf(format, s.ranges, "pairs of frontend and source range", limit.ranges)
+		return fmt.Sprintf(format, whose, "frontend and source range", limit.ranges)
 	}
 	return ""
 }

@@ -88,14 +88,35 @@ func (p *planner) propose(own *plan.Plan) {
 	if own.Hashed && !p.canHash() {
 		own = own.Unhashed(model.Problem{Reason: ReasonNoHash, Message: "this kernel lacks nft_hash, so endpoints are chosen at random"})
 	}
-	limit := cmp.Or(own.Oversized, p.total.replace(p.state.Wanted(name), own).beyond(p.capacity))
+	limit := p.limit(own)
 	if limit == "" {
 		p.put(name, own)
 		return
 	}
 	s := &setback{own: own}
 	p.setbacks[name] = s
-	p.put(name, p.lastGood(s, ReasonOverLimit, limit))
+	if closed := own.Closed(); p.limit(closed) == "" {
+		// Only the source ranges are too many, so its other addresses stay current.
+		p.put(name, s.close(closed, ReasonOverLimit, limit))
+	} else {
+		p.put(name, p.lastGood(s, ReasonOverLimit, limit))
+	}
+}
+
+// limit names the limit that a plan is past, or returns "".
+func (p *planner) limit(next *plan.Plan) string {
+	total := p.total.replace(p.state.Wanted(next.Service.Name), next)
+	return cmp.Or(ownLimit(next), total.beyond(p.capacity, "all Services together"))
+}
+
+// ownLimit names a limit that a plan is past whatever the other Services do.
+func ownLimit(p *plan.Plan) string { return cmp.Or(p.Oversized, sizeOf(p).beyond(share, "it")) }
+
+// close notes that the Service gets the closed plan, and returns it.
+func (s *setback) close(closed *plan.Plan, reason, cause string) *plan.Plan {
+	s.closed = true
+	s.problem = model.Problem{Reason: reason, Message: cause + "; its load balancer addresses admit nobody"}
+	return closed
 }
 
 // refuse steps down to a lesser plan for the Service that the kernel refused.
@@ -113,9 +134,7 @@ func (p *planner) refuse(r *rule.Refusal) bool {
 	cause := "the kernel refused to " + r.Err.Error()
 	switch {
 	case r.Set != nil && r.Set.Intervals() && !s.closed:
-		s.closed = true
-		s.problem = model.Problem{Reason: ReasonRefused, Message: cause + "; its load balancer addresses admit nobody"}
-		p.put(r.Service, current.Closed())
+		p.put(r.Service, s.close(current.Closed(), ReasonRefused, cause))
 	case !current.IsPlain():
 		s.problem = model.Problem{Reason: ReasonRefused, Message: cause + "; it is served without affinity, source hashing and counters"}
 		p.put(r.Service, current.Plain())
@@ -126,21 +145,25 @@ func (p *planner) refuse(r *rule.Refusal) bool {
 }
 
 // lastGood returns the plan that is serving, or failing that one with no rules.
-// Old rules never admit a client whom the Service now keeps out.
+// Old rules never admit a client whom the Service now keeps out, nor hold on to
+// an address that it has given up.
 func (p *planner) lastGood(s *setback, reason, cause string) *plan.Plan {
 	now := s.own.Service
-	installed := p.state.Installed(now.Name)
-	if s.reverted || installed == nil || len(installed.Routes) == 0 {
+	var kept *plan.Plan
+	if installed := p.state.Installed(now.Name); installed != nil && !s.reverted {
+		kept = installed.Plan.Within(now)
+	}
+	if kept == nil || len(kept.Ports) == 0 {
 		s.problem = model.Problem{Reason: reason, Message: cause + "; it has no rules"}
 		return s.own.Bare()
 	}
 	s.reverted = true
 	s.problem = model.Problem{Reason: reason, Message: cause + "; its last good rules keep serving"}
-	if then := installed.Plan.Service; now.Restricted && (!then.Restricted || !slices.Equal(then.SourceRanges, now.SourceRanges)) {
+	if then := kept.Service; now.Restricted && (!then.Restricted || !slices.Equal(then.SourceRanges, now.SourceRanges)) {
 		s.problem.Message += ", but its load balancer addresses admit nobody"
-		return installed.Plan.Closed()
+		return kept.Closed()
 	}
-	return installed.Plan
+	return kept
 }
 
 func (p *planner) put(name model.Name, next *plan.Plan) {
@@ -151,7 +174,7 @@ func (p *planner) put(name model.Name, next *plan.Plan) {
 // retriable lists the plans that may succeed with no change to their Service.
 func (p *planner) retriable() (plans []*plan.Plan) {
 	for _, s := range p.setbacks {
-		if s.own.Oversized == "" {
+		if ownLimit(s.own) == "" {
 			plans = append(plans, s.own)
 		}
 	}

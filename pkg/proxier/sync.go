@@ -100,9 +100,14 @@ func (p *Proxier) commit() (step *ruleset.Step, full bool, err error) {
 			step.Finish()
 			return step, full, nil
 		}
-		if refusal, ok := errors.AsType[*rule.Refusal](err); !ok || !p.loop.planner.refuse(refusal) {
+		if refusal, ok := errors.AsType[*rule.Refusal](err); ok && p.loop.planner.refuse(refusal) {
+			continue
+		}
+		if full {
 			break
 		}
+		// The kernel will not even take a Service's rules away. A load deletes nothing.
+		p.loop.trusted = false
 	}
 	return nil, full, err
 }

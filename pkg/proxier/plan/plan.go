@@ -117,12 +117,13 @@ func (p *Plan) addFamily(clusterIP netip.Addr, endpointSlices []*model.EndpointS
 	svc, family := p.Service, model.FamilyOf(clusterIP)
 	addresses := p.addresses(clusterIP, node)
 	sources := p.sources(family, addresses, node)
+	offers := indexOffers(family, endpointSlices)
 
 	var localReady []netip.Addr
 	for _, servicePort := range svc.Ports {
 		port := Port{ServicePort: servicePort, Family: family, Sources: sources}
 		port.addFrontends(addresses, svc)
-		candidates := gather(servicePort, family, endpointSlices)
+		candidates := gather(offers[portKey{servicePort.Name, servicePort.Protocol}])
 		port.choose(candidates, svc, node, why)
 		p.Ports = append(p.Ports, port)
 

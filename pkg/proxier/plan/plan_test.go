@@ -92,7 +92,7 @@ func TestPools(t *testing.T) {
 			if want := fmt.Sprint(c.cluster, "|", c.local, "|", c.serving, "|", c.localReady); got != want {
 				t.Errorf("cluster|local|serving|ready = %s, want %s", got, want)
 			}
-			distinct := len(gather(port.ServicePort, model.IPv4, all))
+			distinct := len(gather(indexOffers(model.IPv4, all)[portKey{port.Name, port.Protocol}]))
 			if accounted := len(port.Cluster) + len(port.Local) + len(why.Excluded); accounted != 2*distinct {
 				t.Errorf("two pools and their reasons account for %d of %d endpoints", accounted, 2*distinct)
 			}
@@ -167,6 +167,40 @@ func TestLimits(t *testing.T) {
 		p := Build(svc, []*model.EndpointSlice{s}, here)
 		if over := c.want != ""; !strings.Contains(p.Oversized, c.want) || over != (p.Oversized != "") || over != (len(p.Ports) == 0) {
 			t.Errorf("%+v: %d ports, and Oversized is %q", c, len(p.Ports), p.Oversized)
+		}
+	}
+}
+
+func TestWithinKeepsOnlyWhatTheServiceStillHas(t *testing.T) {
+	const clusterIP, balancer, external, nodePort = "10.96.0.1", "203.0.113.1", "198.51.100.1", "0.0.0.0"
+	version := func() *model.Service {
+		s := service()
+		s.ExternalIPs, s.Ports[0].NodePort = addrs(external), 30080
+		return s
+	}
+	for name, c := range map[string]struct {
+		change func(*model.Service)
+		want   []string
+	}{
+		"nothing":           {func(*model.Service) {}, []string{clusterIP, balancer, external, nodePort}},
+		"ClusterIP":         {func(s *model.Service) { s.ClusterIPs = addrs("10.96.0.2") }, nil},
+		"port":              {func(s *model.Service) { s.Ports[0].Port++ }, nil},
+		"NodePort":          {func(s *model.Service) { s.Ports[0].NodePort++ }, []string{clusterIP, balancer, external}},
+		"externalIP":        {func(s *model.Service) { s.ExternalIPs = nil }, []string{clusterIP, balancer, nodePort}},
+		"kind of address":   {func(s *model.Service) { s.LoadBalancerIPs = s.ExternalIPs }, []string{clusterIP, nodePort}},
+		"health check port": {func(s *model.Service) { s.HealthCheckNodePort++ }, []string{clusterIP, balancer, external, nodePort}},
+	} {
+		now := version()
+		c.change(now)
+		kept := Build(version(), nil, here).Within(now)
+		var got []string
+		for _, port := range kept.Ports {
+			for _, f := range port.Frontends {
+				got = append(got, f.Addr.String())
+			}
+		}
+		if health := kept.Service.HealthCheckNodePort; !slices.Equal(got, c.want) || (health == 0) != (name == "health check port") {
+			t.Errorf("%s changed: %v and health port %d, want %v", name, got, health, c.want)
 		}
 	}
 }

@@ -29,18 +29,41 @@ func (c candidate) rank() int {
 	return rank
 }
 
-// gather joins a Service port with its slices, sorted and without duplicates.
-func gather(port model.ServicePort, family model.Family, endpointSlices []*model.EndpointSlice) []candidate {
-	var all []candidate
+// portKey is what joins a Service port with the ports of its slices.
+type portKey struct {
+	name     string
+	protocol model.Protocol
+}
+
+// offer is one port of a slice.
+type offer struct {
+	slice *model.EndpointSlice
+	port  uint16
+}
+
+// indexOffers saves each of a Service's ports, which can be thousands, a search
+// through all ports of all slices.
+func indexOffers(family model.Family, endpointSlices []*model.EndpointSlice) map[portKey][]offer {
+	offers := map[portKey][]offer{}
 	for _, s := range endpointSlices {
+		if s.Family != family || len(s.Endpoints) == 0 {
+			continue
+		}
 		for _, sp := range s.Ports {
-			if s.Family != family || !joins(port, sp) {
-				continue
-			}
-			all = slices.Grow(all, len(s.Endpoints))
-			for i := range s.Endpoints {
-				all = append(all, candidate{&s.Endpoints[i], sp.Port, s})
-			}
+			key := portKey{sp.Name, sp.Protocol}
+			offers[key] = append(offers[key], offer{s, sp.Port})
+		}
+	}
+	return offers
+}
+
+// gather lists the endpoints of one Service port, sorted and without duplicates.
+func gather(offers []offer) []candidate {
+	var all []candidate
+	for _, o := range offers {
+		all = slices.Grow(all, len(o.slice.Endpoints))
+		for i := range o.slice.Endpoints {
+			all = append(all, candidate{&o.slice.Endpoints[i], o.port, o.slice})
 		}
 	}
 	slices.SortFunc(all, func(a, b candidate) int {
@@ -50,10 +73,6 @@ func gather(port model.ServicePort, family model.Family, endpointSlices []*model
 		return cmp.Or(a.rank()-b.rank(), a.slice.Name.Compare(b.slice.Name), cmp.Compare(a.Node, b.Node))
 	})
 	return slices.CompactFunc(all, func(a, b candidate) bool { return a.target() == b.target() })
-}
-
-func joins(port model.ServicePort, sp model.SlicePort) bool {
-	return port.Name == sp.Name && port.Protocol == sp.Protocol
 }
 
 // A selector returns why a pool leaves an endpoint out, or "" if it is in.

@@ -94,12 +94,13 @@ func (r *Reasons) slice(svc *model.Service, s *model.EndpointSlice, familyServed
 		return
 	}
 
-	offered := make([]string, len(s.Ports))
+	offered, keys := make([]string, len(s.Ports)), map[portKey]bool{}
 	for i, sp := range s.Ports {
 		offered[i] = fmt.Sprintf("%q/%s", sp.Name, sp.Protocol)
+		keys[portKey{sp.Name, sp.Protocol}] = true
 	}
 	for _, port := range svc.Ports {
-		if !slices.ContainsFunc(s.Ports, func(sp model.SlicePort) bool { return joins(port, sp) }) {
+		if !keys[portKey{port.Name, port.Protocol}] {
 			r.unmatched(s, fmt.Sprintf("no ports[].name and protocol of the slice match Service port %q/%s; it has [%s]",
 				port.Name, port.Protocol, strings.Join(offered, " ")))
 		}

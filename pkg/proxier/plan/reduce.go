@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"net/netip"
 	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/config/model"
@@ -34,6 +35,43 @@ func (p *Plan) Unhashed(why model.Problem) *Plan {
 	random := *p
 	random.Hashed, random.Problems = false, append(slices.Clip(p.Problems), why)
 	return &random
+}
+
+// Within returns p less the addresses and ports that now, a later version of its
+// Service, does not have. They may belong to another Service already.
+func (p *Plan) Within(now *model.Service) *Plan {
+	addresses, ports := map[address]bool{}, map[model.ServicePort]bool{}
+	for kind, list := range map[Kind][]netip.Addr{ClusterIP: now.ClusterIPs, LoadBalancer: now.LoadBalancerIPs, ExternalIP: now.ExternalIPs} {
+		for _, a := range list {
+			addresses[address{a, kind}] = true
+		}
+	}
+	for _, port := range now.Ports {
+		ports[model.ServicePort{Protocol: port.Protocol, Port: port.Port}] = true
+		ports[model.ServicePort{Protocol: port.Protocol, NodePort: port.NodePort}] = true
+	}
+	gone := func(f Frontend) bool {
+		if f.Kind == NodePort {
+			return !ports[model.ServicePort{Protocol: f.Protocol, NodePort: f.Port}]
+		}
+		// An externalIP that became a load balancer address would escape its source ranges.
+		promoted := f.Kind == ExternalIP && addresses[address{f.Addr, LoadBalancer}]
+		return promoted || !addresses[address{f.Addr, f.Kind}] || !ports[model.ServicePort{Protocol: f.Protocol, Port: f.Port}]
+	}
+
+	kept, svc := *p, *p.Service
+	if svc.ClusterIPs = now.ClusterIPs; svc.HealthCheckNodePort != now.HealthCheckNodePort {
+		svc.HealthCheckNodePort = 0
+	}
+	kept.Service, kept.Ports = &svc, nil
+	for _, port := range p.Ports {
+		// A port goes with its ClusterIP, which comes first.
+		if !gone(port.Frontends[0]) {
+			port.Frontends = slices.DeleteFunc(slices.Clone(port.Frontends), gone)
+			kept.Ports = append(kept.Ports, port)
+		}
+	}
+	return &kept
 }
 
 // Bare returns p with no rules at all.
