@@ -85,7 +85,7 @@ type Loss struct {
 }
 
 // loss reports whether f goes to another Service.
-func (c *claims) loss(service model.Name, port *plan.Port, f plan.Frontend) (Loss, bool) {
+func (c *claims) loss(service *model.Service, port *plan.Port, f plan.Frontend) (Loss, bool) {
 	if owners := c.clusterIPs[f.Addr]; f.Kind == plan.ExternalIP && len(owners) > 0 {
 		winner := owners[0].service.Name
 		return Loss{f, port, winner, model.Problem{
@@ -94,15 +94,13 @@ func (c *claims) loss(service model.Name, port *plan.Port, f plan.Frontend) (Los
 		}}, true
 	}
 	winner := c.frontends[f.Frontend][0]
-	if winner.service.Name == service {
+	if winner.service.Name == service.Name {
 		return Loss{}, false
 	}
 	why := "whose name sorts first"
 	if winner.kind != f.Kind {
 		why = "whose " + winner.kind.String() + " address it is"
-	} else if slices.ContainsFunc(c.frontends[f.Frontend], func(o claim) bool {
-		return o.service.Name == service && o.service.Created != winner.service.Created
-	}) {
+	} else if winner.service.Created != service.Created {
 		why = "which is older"
 	}
 	return Loss{f, port, winner.service.Name, model.Problem{

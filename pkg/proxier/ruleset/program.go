@@ -27,15 +27,11 @@ type Program struct {
 // compile turns a plan into a program that differs as little as it can from
 // the one before, which may be nil.
 func compile(p *plan.Plan, before *Program, owners *claims, coarseness model.PerFamily[int]) *Program {
-	program, seen := &Program{Plan: p}, map[model.Frontend]bool{}
+	program := &Program{Plan: p}
 	for i := range p.Ports {
-		port := &p.Ports[i]
-		// A hand-written Service may list a port twice; the first one counts.
-		if key := model.NodePort(port.Family, port.Protocol, port.Port); !seen[key] {
-			seen[key] = true
-			program.addPort(port, before, owners, coarseness[port.Family])
-		}
+		program.addPort(&p.Ports[i], before, owners, coarseness[p.Ports[i].Family])
 	}
+	// Two ports of a hand-written Service may have one NodePort; the first gets it.
 	slices.SortStableFunc(program.Routes, func(a, b Route) int { return a.Compare(b.Frontend.Frontend) })
 	program.Routes = slices.CompactFunc(program.Routes, func(a, b Route) bool { return a.Frontend.Frontend == b.Frontend.Frontend })
 	return program
@@ -44,7 +40,7 @@ func compile(p *plan.Plan, before *Program, owners *claims, coarseness model.Per
 func (p *Program) addPort(port *plan.Port, before *Program, owners *claims, coarseness int) {
 	var tables [2][]netip.AddrPort // by pool
 	for _, f := range port.Frontends {
-		if loss, lost := owners.loss(p.Plan.Service.Name, port, f); lost {
+		if loss, lost := owners.loss(p.Plan.Service, port, f); lost {
 			p.Losses = append(p.Losses, loss)
 			continue
 		}
@@ -103,13 +99,6 @@ func (p *Program) Problems() []model.Problem {
 			"source-hash Services need more than %d buckets in all, so this one has a smaller table and less even shares", HashBudget)})
 	}
 	return problems
-}
-
-// Elements returns every element that the Service's routes have in the kernel.
-func (p *Program) Elements() []rule.Change[rule.Element] {
-	var w writer
-	w.routes(Change{New: p})
-	return w.Add
 }
 
 // sharedElement is an element that several Services may need at once.
