@@ -114,6 +114,7 @@ func (f *followers) follow(changes []ruleset.Change, problems []problemChange, f
 	}
 	if full {
 		f.sweeper.SweepAll()
+		f.firewall.Recheck() // the monitor may be deaf during a load
 	}
 	if reconfigured {
 		f.followSettings(before)

@@ -25,6 +25,7 @@ type batch struct {
 	apart bool
 
 	subjects []subject
+	commits  uint32 // how many of its transactions have applied
 	err      error
 }
 
@@ -85,7 +86,11 @@ func (b *batch) commit() error {
 		return b.err
 	}
 	b.end(b.begin(unix.NFNL_MSG_BATCH_END, 0, 0, unix.AF_UNSPEC, unix.NFNL_SUBSYS_NFTABLES))
-	return b.send()
+	err := b.send()
+	if err == nil {
+		b.commits++
+	}
+	return err
 }
 
 // send asks for an acknowledgement of the last message only, because thousands

@@ -38,6 +38,8 @@ type Conn struct {
 	mu     sync.Mutex // held for each transaction
 	writer *socket
 
+	monitor *Monitor // nil if there is none
+
 	generation int                              // the one that serves
 	records    model.PerFamily[map[string]bool] // the affinity maps that it uses
 	litter     bool                             // the tables may hold something else

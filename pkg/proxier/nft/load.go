@@ -1,6 +1,8 @@
 package nft
 
 import (
+	"cmp"
+	"errors"
 	"iter"
 	"slices"
 	"time"
@@ -19,10 +21,13 @@ const grace = 20 * time.Millisecond
 // while the old rules serve, and a last one points the base chains at it, so
 // after an error traffic flows as before. The first part has all sets and chains.
 func (c *Conn) Load(parts iter.Seq[*rule.Delta]) error {
-	err := c.load(parts)
+	err := c.load(parts, c.monitor != nil)
+	if errors.Is(err, errDisturbed) {
+		err = c.load(parts, false)
+	}
 	if f := blamable(err); f != nil && f.mixed {
 		c.suspicious = true
-		err = c.load(parts)
+		err = c.load(parts, false)
 	}
 	c.suspicious = c.suspicious && err != nil
 	return blame(err)
@@ -38,21 +43,9 @@ type loader struct {
 	base       []rule.Change[*rule.Chain]
 }
 
-func (c *Conn) load(parts iter.Seq[*rule.Delta]) error {
-	l, b := &loader{Conn: c}, c.stages()
-	b.apart = c.suspicious
-	for part := range parts {
-		if l.generation == 0 {
-			if err := l.prepare(part); err != nil {
-				return err
-			}
-			part = l.withoutBaseChains(part)
-		}
-		if b.delta(l.generation, part); b.err != nil {
-			return b.err
-		}
-	}
-	if err := b.commit(); err != nil {
+func (c *Conn) load(parts iter.Seq[*rule.Delta], hushed bool) error {
+	l := &loader{Conn: c}
+	if err := l.fill(parts, hushed); err != nil {
 		return err
 	}
 	if err := l.switchOver(); err != nil {
@@ -62,6 +55,28 @@ func (c *Conn) load(parts iter.Seq[*rule.Delta]) error {
 	c.noteRecords(l.sets, true)
 	c.litter = slices.ContainsFunc(l.found[:], func(t inventory) bool { return t.exists })
 	return nil
+}
+
+// fill writes all but the base chains.
+func (l *loader) fill(parts iter.Seq[*rule.Delta], hushed bool) (err error) {
+	b := l.stages()
+	b.apart = l.suspicious
+	var h *hush
+	defer func() { err = cmp.Or(h.end(), err) }()
+	for part := range parts {
+		if l.generation != 0 {
+			b.delta(l.generation, part)
+			err = cmp.Or(b.err, h.check())
+		} else if err = l.prepare(part); err == nil {
+			if b.delta(l.generation, l.withoutBaseChains(part)); hushed {
+				h, err = b.hush(l.families.list()[0])
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return b.commit()
 }
 
 func (l *loader) withoutBaseChains(skeleton *rule.Delta) *rule.Delta {

@@ -29,7 +29,9 @@ type Notice struct {
 // Monitor hears of every commit to nftables but those of its [Conn].
 type Monitor struct{ file *os.File }
 
-// Monitor starts listening. Nothing that is committed after it returns is missed.
+// Monitor starts listening, and may be called once, before any Load. Nothing
+// that is committed after it returns is missed, except during a Load: that makes
+// good any change to our tables, but the filter table needs another look.
 func (c *Conn) Monitor() (*Monitor, error) {
 	s, err := openSocket(1 << (unix.NFNLGRP_NFTABLES - 1))
 	if err != nil {
@@ -50,7 +52,8 @@ func (c *Conn) Monitor() (*Monitor, error) {
 	if err := unix.SetsockoptSockFprog(s.fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, program); err != nil {
 		return nil, errors.Join(fmt.Errorf("filter nftables notices: %w", err), s.close())
 	}
-	return &Monitor{os.NewFile(uintptr(s.fd), "nftables monitor")}, nil
+	c.monitor = &Monitor{os.NewFile(uintptr(s.fd), "nftables monitor")}
+	return c.monitor, nil
 }
 
 // Run reports the commits that matter until ctx ends, and closes the monitor.
