@@ -61,3 +61,9 @@ test-oldkernel: build ## Run the real-kernel tests on Debian's kernel under qemu
 bench: build ## Measure nftproxy beside kube-proxy (BENCH='-sizes=10000x2 -peers=nftproxy'; BENCH=-help lists the flags)
 	@hack/install-tools.sh
 	@$(WITH_BINARY) CGO_ENABLED=0 $(GO) run ./test/bench $(BENCH)
+
+.PHONY: soak
+DURATION ?= 10m
+soak: build ## Run traffic through updates and faults for DURATION, and the tests at the limits of size (RUN=pattern)
+	@hack/install-tools.sh
+	$(WITH_BINARY) $(GO) test -tags soak -count=1 -v -timeout=0 -run '$(RUN)' ./test/soak -duration=$(DURATION)

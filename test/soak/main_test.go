@@ -1,0 +1,124 @@
+//go:build soak
+
+package soak
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nftproxy/nftproxy/test/lab"
+	"github.com/nftproxy/nftproxy/test/sandbox"
+)
+
+func TestMain(m *testing.M) {
+	lab.Patience = 2 * time.Minute
+	sandbox.Main(m)
+}
+
+const (
+	port = 80
+	mib  = 1 << 20
+)
+
+func must(t *testing.T, err error) {
+	if err != nil {
+		t.Helper()
+		t.Fatal(err)
+	}
+}
+
+func objectsOf(services ...lab.Service) (objects []lab.Object) {
+	for _, s := range services {
+		objects = append(objects, s.Objects()...)
+	}
+	return objects
+}
+
+// startProxy runs nftproxy so that measure can have it collect its garbage.
+func startProxy(n *lab.Node, flags ...string) *lab.Proxy {
+	return n.StartProxy(lab.NFTProxy, append(flags, "--cluster-cidr="+lab.ClusterCIDR.String(), "--profiling")...)
+}
+
+func awaitMetric(t *testing.T, p *lab.Proxy, name string, want int) {
+	t.Helper()
+	lab.Eventually(t, name, func() error {
+		if got := p.Metrics().Sum(name); got != float64(want) {
+			return fmt.Errorf("%v, want %d", got, want)
+		}
+		return nil
+	})
+}
+
+// footprint is what a proxy holds on to.
+type footprint struct {
+	heap, goroutines, descriptors, series, kernelObjects int
+}
+
+func (f footprint) String() string {
+	return fmt.Sprintf("heap %.2f MiB, %d goroutines, %d descriptors, %d metric series, %d kernel objects",
+		float64(f.heap)/mib, f.goroutines, f.descriptors, f.series, f.kernelObjects)
+}
+
+func measure(t *testing.T, p *lab.Proxy) footprint {
+	t.Helper()
+	for range 2 { // the second empties sync.Pools
+		must(t, p.Node.WantStatus(lab.MetricsURL+"/debug/pprof/heap?gc=1", http.StatusOK))
+	}
+	m := p.Metrics()
+	// The client's series grow with the status codes that it has met.
+	series := 0
+	for name := range m {
+		if !strings.HasPrefix(name, "rest_client_") {
+			series++
+		}
+	}
+	return footprint{
+		heap: int(m.Sum("go_memstats_heap_alloc_bytes")), goroutines: int(m.Sum("go_goroutines")), descriptors: int(m.Sum("process_open_fds")),
+		series: series, kernelObjects: len(p.Node.Ruleset()),
+	}
+}
+
+// settled measures until work in progress, such as a scan, has stopped counting.
+func settled(t *testing.T, p *lab.Proxy) footprint {
+	t.Helper()
+	least := measure(t, p)
+	for range 4 {
+		time.Sleep(500 * time.Millisecond)
+		f := measure(t, p)
+		least = footprint{
+			min(least.heap, f.heap), min(least.goroutines, f.goroutines), min(least.descriptors, f.descriptors),
+			f.series, min(least.kernelObjects, f.kernelObjects),
+		}
+	}
+	return least
+}
+
+// heapSlack covers what the runtime keeps, such as stacks' and profiles' records.
+const heapSlack = mib / 2
+
+func wantNoLeak(t *testing.T, p *lab.Proxy, start footprint) {
+	t.Helper()
+	end := settled(t, p)
+	t.Logf("%s at the start: %v", p.Node.Name, start)
+	t.Logf("%s at the end:   %v", p.Node.Name, end)
+	if end.heap > start.heap+heapSlack || end.goroutines > start.goroutines || end.descriptors > start.descriptors ||
+		end.series > start.series || end.kernelObjects != start.kernelObjects {
+		t.Errorf("%s has leaked", p.Node.Name)
+	}
+}
+
+// peakMemory returns the most bytes that the proxy has had resident.
+func peakMemory(t *testing.T, p *lab.Proxy) int {
+	t.Helper()
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Pid()))
+	must(t, err)
+	_, rest, _ := strings.Cut(string(status), "VmHWM:")
+	var kib int
+	_, err = fmt.Sscan(rest, &kib)
+	must(t, err)
+	return kib << 10
+}
