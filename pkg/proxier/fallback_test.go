@@ -65,6 +65,21 @@ func TestOneServiceCannotTakeTheRoomOfAll(t *testing.T) {
 	n.wantProblem(s, ReasonOverLimit, fmt.Sprintf("it would have too many pairs of frontend and endpoint, and the limit is %d", share.backends))
 }
 
+func TestTooManyAffinityMapsLeaveTheServiceWorking(t *testing.T) {
+	n := newNode(t)
+	s := balancer(1, n.a)
+	s.AffinitySeconds = 60
+	for i := range mostAffinityMaps + 1 {
+		s.Ports = append(s.Ports, lab.Port{Name: fmt.Sprint("p", i), Port: uint16(80 + i)})
+	}
+	n.apply(s)
+	n.want(s.ClusterIP, "a")
+	n.wantProblem(s, ReasonOverLimit, "without affinity")
+	if records := n.View.Inspect(model.Name{Namespace: "default", Name: s.Name}).Program.Records; len(records) > 0 {
+		t.Errorf("%d affinity maps", len(records))
+	}
+}
+
 // keepsRules is a kernel that refuses every update on behalf of one Service.
 type keepsRules struct {
 	Kernel

@@ -21,6 +21,27 @@ var capacity = size{frontends: 1_000_000, backends: 10_000_000, ranges: 50_000}
 // the others out nor hold up their syncs for long. Package plan bounds its frontends.
 var share = size{frontends: capacity.frontends, backends: 1_000_000, ranges: 10_000}
 
+// mostAffinityMaps bounds one Service's maps. The kernel finds a map by walking
+// a list, so the time to make them grows with the square of their number.
+const mostAffinityMaps = 2_000
+
+// affinityMaps counts one for each target port of each pool.
+func affinityMaps(p *plan.Plan) (n int) {
+	if p.Service.Affinity == 0 {
+		return 0
+	}
+	for i := range p.Ports {
+		for _, pool := range [...]plan.Pool{plan.ClusterPool, plan.LocalPool} {
+			numbers := map[uint16]bool{}
+			for _, target := range p.Ports[i].Targets(pool) {
+				numbers[target.Port()] = true
+			}
+			n += len(numbers)
+		}
+	}
+	return n
+}
+
 func sizeOf(p *plan.Plan) (s size) {
 	if p == nil {
 		return s

@@ -2,6 +2,7 @@ package proxier
 
 import (
 	"cmp"
+	"fmt"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -87,6 +88,10 @@ func (p *planner) propose(own *plan.Plan) {
 	delete(p.setbacks, name)
 	if own.Hashed && !p.canHash() {
 		own = own.Unhashed(model.Problem{Reason: ReasonNoHash, Message: "this kernel lacks nft_hash, so endpoints are chosen at random"})
+	}
+	if affinityMaps(own) > mostAffinityMaps {
+		own = own.Unstuck(model.Problem{Reason: ReasonOverLimit, Message: fmt.Sprintf(
+			"its ports would need too many affinity maps, and the limit is %d; it is served without affinity", mostAffinityMaps)})
 	}
 	limit := p.limit(own)
 	if limit == "" {

@@ -37,6 +37,14 @@ func (p *Plan) Unhashed(why model.Problem) *Plan {
 	return &random
 }
 
+// Unstuck returns p without affinity, and the reason for it.
+func (p *Plan) Unstuck(why model.Problem) *Plan {
+	free, svc := *p, *p.Service
+	svc.Affinity = 0
+	free.Service, free.Problems = &svc, append(slices.Clip(p.Problems), why)
+	return &free
+}
+
 // Within returns p less the addresses and ports that now, a later version of its
 // Service, does not have. They may belong to another Service already.
 func (p *Plan) Within(now *model.Service) *Plan {
