@@ -123,6 +123,7 @@ func (d *daemon) serve(flags *options.Flags, conn *nft.Conn) error {
 		infallible(d.takeover.Run),
 		infallible(func(ctx context.Context) { d.takeover.finish(ctx, ipvsExclude) }),
 		infallible(func(ctx context.Context) { d.followConfig(ctx, flags) }),
+		infallible(func(ctx context.Context) { limitGarbage(ctx, d.takeover.synced) }),
 	)
 	<-d.ctx.Done()
 	return nil
