@@ -102,12 +102,12 @@ var oversize = map[int]func(s lab.Service) []lab.Object{
 		return s.Objects()
 	},
 	plan.MaxTargets: func(s lab.Service) []lab.Object {
-		s.Ports, s.Endpoints = manyPorts(1000), append(s.Endpoints, ipv4Only(absentEndpoints(plan.MaxTargets/1000))...)
+		s.Ports, s.Endpoints = append(s.Ports, manyPorts(1000)[1:]...), append(s.Endpoints, ipv4Only(absentEndpoints(plan.MaxTargets/1000))...)
 		return s.Objects()
 	},
 	plan.MaxAddresses: func(s lab.Service) []lab.Object { return withExternalIPs(s, plan.MaxAddresses) },
 	plan.MaxFrontends: func(s lab.Service) []lab.Object {
-		s.Ports = manyPorts(100)
+		s.Ports = append(s.Ports, manyPorts(100)[1:]...)
 		return withExternalIPs(s, plan.MaxFrontends/100)
 	},
 }
