@@ -13,35 +13,76 @@ import (
 const HashBudget = 1 << 20
 
 // coarsest is enough halvings to bring any table down to its pool's size.
-const coarsest = 8
+const coarsest = 10
 
-// hashDemand holds the buckets that all hashed Services need, at each
-// coarseness. It is worked out from what all nodes see alike, and not from this
-// node's pools, so that every node settles on the same tables.
-type hashDemand model.PerFamily[[coarsest + 1]int]
+// A squeeze is a step in fitting all tables into the budget. The first halves
+// only the tables of Services that take over an eighth of it, so that one such
+// Service does not move everybody's clients. Each later one halves all.
+type squeeze int
+
+// hashNeed holds the buckets that one Service needs in a family, by coarseness.
+// It is worked out from what all nodes see alike, and not from this node's
+// pools, so that every node settles on the same tables.
+type hashNeed [coarsest + 1]int
+
+func needOf(p *plan.Plan, family model.Family) (need hashNeed) {
+	tables := 0
+	for i := range p.Ports {
+		for _, f := range p.Ports[i].Frontends {
+			for _, l := range lanes {
+				if _, in := lanePool(f, l); in && f.Family() == family {
+					tables++
+				}
+			}
+		}
+	}
+	for c := range need {
+		need[c] = tables * tableSize(int(p.Endpoints[family]), c)
+	}
+	return need
+}
+
+func (need hashNeed) coarseness(s squeeze, budget int) int {
+	c := max(int(s)-1, 0)
+	for s > 0 && c < coarsest && need[c] > budget/8 {
+		c++
+	}
+	return c
+}
+
+// hashDemand holds the buckets that all hashed Services need, under each squeeze.
+type hashDemand struct {
+	budget int
+	totals model.PerFamily[[coarsest + 2]int]
+}
 
 func (d *hashDemand) add(p *plan.Plan, sign int) {
 	if p == nil || !p.Hashed {
 		return
 	}
-	for i := range p.Ports {
-		port, tables := &p.Ports[i], 0
-		for _, f := range port.Frontends {
-			if tables++; f.Local && f.Kind != plan.ClusterIP {
-				tables++
-			}
-		}
-		for c := range d[port.Family] {
-			d[port.Family][c] += sign * tables * tableSize(int(p.Endpoints[port.Family]), c)
+	for _, family := range model.Families {
+		need := needOf(p, family)
+		for s := range d.totals[family] {
+			d.totals[family][s] += sign * need[need.coarseness(squeeze(s), d.budget)]
 		}
 	}
 }
 
-// coarseness returns the fewest halvings that fit each family into budget.
-func (d *hashDemand) coarseness(budget int) (c model.PerFamily[int]) {
+// squeeze returns the gentlest that fits each family into the budget.
+func (d *hashDemand) squeeze() (s model.PerFamily[squeeze]) {
 	for _, family := range model.Families {
-		for c[family] < coarsest && d[family][c[family]] > budget {
-			c[family]++
+		for s[family] <= coarsest && d.totals[family][s[family]] > d.budget {
+			s[family]++
+		}
+	}
+	return s
+}
+
+// coarseness returns how often a Service's tables are halved.
+func (d *hashDemand) coarseness(p *plan.Plan, s model.PerFamily[squeeze]) (c model.PerFamily[int]) {
+	for _, family := range model.Families {
+		if p.Hashed {
+			c[family] = needOf(p, family).coarseness(s[family], d.budget)
 		}
 	}
 	return c

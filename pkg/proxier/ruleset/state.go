@@ -17,30 +17,29 @@ import (
 
 // State is the ruleset as wanted and as installed. It is for one goroutine.
 type State struct {
-	settings   *Settings
-	wanted     map[model.Name]*plan.Plan
-	claims     claims
-	demand     hashDemand
-	hashBudget int
-	dirty      map[model.Name]struct{}
+	settings *Settings
+	wanted   map[model.Name]*plan.Plan
+	claims   claims
+	demand   hashDemand
+	dirty    map[model.Name]struct{}
 
-	installed  map[model.Name]*Program
-	uses       uses
-	coarseness model.PerFamily[int]
-	fixed      []chainChange
-	fixedFor   *Settings
+	installed map[model.Name]*Program
+	uses      uses
+	squeeze   model.PerFamily[squeeze]
+	fixed     []chainChange
+	fixedFor  *Settings
 }
 
 // NewState returns a state with no Services, of which nothing is installed.
 func NewState() *State {
 	return &State{
-		settings:   new(Settings),
-		wanted:     map[model.Name]*plan.Plan{},
-		claims:     claims{registry[model.Frontend]{}, registry[netip.Addr]{}, registry[netip.Addr]{}},
-		hashBudget: HashBudget,
-		dirty:      map[model.Name]struct{}{},
-		installed:  map[model.Name]*Program{},
-		uses:       newUses(),
+		settings:  new(Settings),
+		wanted:    map[model.Name]*plan.Plan{},
+		claims:    claims{registry[model.Frontend]{}, registry[netip.Addr]{}, registry[netip.Addr]{}},
+		demand:    hashDemand{budget: HashBudget},
+		dirty:     map[model.Name]struct{}{},
+		installed: map[model.Name]*Program{},
+		uses:      newUses(),
 	}
 }
 
@@ -96,16 +95,16 @@ type Step struct {
 	// Changes is sorted by name.
 	Changes []Change
 
-	state      *State
-	uses       uses // differences
-	coarseness model.PerFamily[int]
-	fixed      []chainChange
+	state   *State
+	uses    uses // differences
+	squeeze model.PerFamily[squeeze]
+	fixed   []chainChange
 }
 
 // Prepare compiles the Services that have changed.
 func (s *State) Prepare() *Step {
-	step := &Step{state: s, uses: newUses(), coarseness: s.demand.coarseness(s.hashBudget), fixed: s.fixed}
-	if step.coarseness != s.coarseness {
+	step := &Step{state: s, uses: newUses(), squeeze: s.demand.squeeze(), fixed: s.fixed}
+	if step.squeeze != s.squeeze {
 		for name, p := range s.wanted {
 			if p.Hashed {
 				s.touch(name)
@@ -116,7 +115,7 @@ func (s *State) Prepare() *Step {
 	for _, name := range slices.SortedFunc(maps.Keys(s.dirty), model.Name.Compare) {
 		c := Change{Name: name, Old: s.installed[name]}
 		if p := s.wanted[name]; p != nil {
-			c.New = compile(p, c.Old, &s.claims, step.coarseness)
+			c.New = compile(p, c.Old, &s.claims, s.demand.coarseness(p, step.squeeze))
 		}
 		step.uses.add(c.Old, -1)
 		step.uses.add(c.New, +1)
@@ -158,6 +157,6 @@ func (step *Step) Finish() {
 	s.uses = uses{
 		s.uses.elements.plus(step.uses.elements), s.uses.pickers.plus(step.uses.pickers), s.uses.features.plus(step.uses.features),
 	}
-	s.coarseness, s.fixed, s.fixedFor = step.coarseness, step.fixed, s.settings
+	s.squeeze, s.fixed, s.fixedFor = step.squeeze, step.fixed, s.settings
 	s.dirty = map[model.Name]struct{}{} // a cleared map would stay as slow to walk as it was large
 }

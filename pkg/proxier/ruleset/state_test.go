@@ -170,11 +170,13 @@ func TestPastTheHashBudgetAllNodesCoarsenAlike(t *testing.T) {
 	var tables [][]netip.AddrPort
 	for _, node := range []string{"near", "far"} {
 		s := newState()
-		s.hashBudget = 2048
+		s.demand.budget = 8 * 1024
 		table := func() []netip.AddrPort { return s.Installed(service(1).Name).Routes[0].slots[mainLane] }
 		problems := func() int { return len(s.Installed(service(1).Name).Problems()) }
 
-		install(s, hashed(1, node), hashed(2, node))
+		for n := 1; n <= 8; n++ {
+			install(s, hashed(n, node))
+		}
 		fine := table()
 		if len(fine) != 1024 || problems() != 0 {
 			t.Errorf("within the budget: %d buckets and %d problems", len(fine), problems())
@@ -190,6 +192,19 @@ func TestPastTheHashBudgetAllNodesCoarsenAlike(t *testing.T) {
 	}
 	if !slices.Equal(tables[0], tables[1]) {
 		t.Error("the nodes' tables differ")
+	}
+}
+
+func TestAServiceThatBreaksTheHashBudgetAloneCoarsensAlone(t *testing.T) {
+	s, modest, greedy := newState(), service(1), service(2)
+	modest.Balance, greedy.Balance, s.demand.budget = model.BalanceSourceHash, model.BalanceSourceHash, 8*1024
+	for n := range 15 {
+		greedy.ExternalIPs = append(greedy.ExternalIPs, ip(203, 0, n))
+	}
+	install(s, planOf(modest, "n", 1, 2), planOf(greedy, "n", 1, 2))
+	buckets := func(svc *model.Service) int { return len(s.Installed(svc.Name).Routes[0].slots[mainLane]) }
+	if buckets(modest) != 1024 || buckets(greedy) != 64 {
+		t.Errorf("tables of %d and %d buckets, want 1024 and 64", buckets(modest), buckets(greedy))
 	}
 }
 
