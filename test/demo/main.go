@@ -49,6 +49,10 @@ func run(t lab.TB, out io.Writer) {
 	d.heading("A Service without ready endpoints rejects at once")
 	d.line("%s -> %s: %v", d.pod.Name, db, d.pod.Probe(lab.TCP, db))
 
+	d.heading("explain says why")
+	d.command("explain", "default/db")
+	d.command("explain", webNodePort.String(), "--from", d.outside.IP[lab.IPv4].String())
+
 	d.heading("An endpoint is removed, and traffic moves")
 	d.removeEndpoint()
 	d.connect(d.pod, webTCP)
@@ -128,6 +132,14 @@ func (d *demo) removeEndpoint() {
 		return next.Want(lab.Answered)
 	})
 	d.line("after %v, the same UDP flow is %v", since(edited), next)
+}
+
+// command runs nftproxy on the node, as kubectl exec would.
+func (d *demo) command(args ...string) {
+	d.line("$ nftproxy %s", strings.Join(args, " "))
+	for line := range strings.Lines(d.proxy.Node.Run(lab.NFTProxy.Path(d.t), args...)) {
+		fmt.Fprint(d.out, "    ", line)
+	}
 }
 
 func (d *demo) showHealth() {

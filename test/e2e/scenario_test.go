@@ -18,7 +18,7 @@ func TestScenarios(t *testing.T) {
 	c := cluster.Start(t)
 	for _, program := range []lab.Program{lab.NFTProxy, lab.KubeProxy} {
 		t.Run(string(program), func(t *testing.T) {
-			scenario.Run(t, scenario.Target{Program: program, Store: func(t *testing.T) lab.Store { return c.For(t) }})
+			scenario.Run(t, scenario.Target{Program: program, Store: func(t *testing.T) lab.Store { return c.For(t) }, Observe: scenario.Explained})
 		})
 	}
 }

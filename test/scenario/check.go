@@ -162,13 +162,22 @@ func (w *world) run(checks []check) {
 		if errs[i] != nil {
 			failures[c.name] = append(failures[c.name], fmt.Sprintf("%s to %s: %v", c.Protocol, c.To, errs[i]))
 		} else if w.target.Observe != nil {
-			c.Proxy = w.proxies[c.decider]
+			c.Proxy, c.Endpoints = w.proxies[c.decider], w.endpoints(c)
 			w.target.Observe(w.T, c.Observation)
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(failures)) {
 		w.Errorf("%s\n%s", name, strings.Join(failures[name], "\n"))
 	}
+}
+
+func (w *world) endpoints(c check) (list []netip.AddrPort) {
+	if c.Result.Forwarded() {
+		for _, pod := range c.Result.Pool {
+			list = append(list, w.pods[pod].IP.At(lab.FamilyOf(c.To.Addr()), c.podPort))
+		}
+	}
+	return list
 }
 
 func (c check) connect() lab.Outcome {

@@ -36,6 +36,8 @@ type Observation struct {
 	Protocol lab.Protocol
 	To       netip.AddrPort
 	Result   Result
+	// Endpoints are those that answered, if the connections were forwarded.
+	Endpoints []netip.AddrPort
 }
 
 // Files is a [Target.Store] for --from-files.

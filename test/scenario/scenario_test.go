@@ -11,7 +11,7 @@ import (
 
 func TestMain(m *testing.M) { sandbox.Main(m) }
 
-var fromFiles = Target{Program: lab.NFTProxy, Store: Files}
+var fromFiles = Target{Program: lab.NFTProxy, Store: Files, Observe: Explained}
 
 func TestFromFiles(t *testing.T) { Run(t, fromFiles) }
 

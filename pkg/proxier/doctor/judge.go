@@ -249,7 +249,7 @@ func (e examination) ports(f *findings) {
 		switch {
 		case h.Proxy:
 		case h.Port.Use == NodePort:
-			f.add(Warn, fix, "%s, a NodePort of %s: the Service takes its connections, and cannot be relayed from localhost", taken, h.Port.Service)
+			f.add(Warn, fix, "%s, a NodePort of %s, and only one of them gets its connections", taken, h.Port.Service)
 		case h.Port.Use == ServiceHealth:
 			f.add(Fail, fix, "%s, the %s of %s", taken, h.Port.Use, h.Port.Service)
 		default:

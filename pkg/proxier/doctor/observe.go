@@ -160,7 +160,8 @@ func barriers() (list []Barrier, err error) {
 		// The list of all tables has this chain too.
 		table := model.PerFamily[string]{"ip filter", "ip6 filter"}[h.Family]
 		if i := slices.IndexFunc(policies, func(p nft.DropPolicy) bool { return p.Table == table && p.Chain == h.Chain }); i >= 0 {
-			b.Bare, policies = policies[i].Bare, slices.Delete(policies, i, i+1)
+			b.Bare = policies[i].Bare
+			policies = slices.Delete(policies, i, i+1)
 		}
 		list = append(list, b)
 	}

@@ -23,7 +23,7 @@ type inquiry struct {
 	view  *proxier.View
 	live  *Live
 	facts proxier.Facts
-	// host holds the node's addresses; offline, those of its Node.
+	// host holds the node's addresses, sorted; offline, those of its Node.
 	host []netip.Addr
 	// nodePorts is set if the target is a NodePort.
 	nodePorts bool
@@ -31,6 +31,8 @@ type inquiry struct {
 	from netip.Addr
 	// fromInterface is where the client's packets come in, if that is known.
 	fromInterface string
+
+	pauses int // how often a check of the kernel wanted to wait for a sync
 }
 
 // Explain answers q from a daemon's view or, if live is nil, from a preview's.
@@ -63,12 +65,17 @@ func Explain(view *proxier.View, live *Live, q Query) (*Report, error) {
 	}
 	if len(r.Services) == 0 {
 		r.Unserved = in.unserved(programs)
+	} else if s := &r.Services[0]; in.isAddressAndPort() && len(s.Addresses) == 0 {
+		if s.Outcome, _ = in.stray(programs); s.Outcome != Untouched {
+			s.note("connections to %s are %s, unless another program translates them first", netip.AddrPortFrom(in.addr, in.port), s.Outcome)
+		}
 	}
 	return r, nil
 }
 
 func (in *inquiry) isHost(addr netip.Addr) bool {
-	return addr.IsLoopback() || slices.Contains(in.host, addr)
+	_, found := slices.BinarySearchFunc(in.host, addr, netip.Addr.Compare)
+	return found || addr.IsLoopback()
 }
 
 // find names the Services that the target may mean.
@@ -120,7 +127,7 @@ func (in *inquiry) asks(f model.Frontend) bool {
 func (in *inquiry) unserved(programs []*ruleset.Program) *Unserved {
 	if !in.isName() {
 		u := &Unserved{Nearest: nearestAddresses(in.target, programs)}
-		if u.Outcome, u.Reason = in.stray(programs); in.port == 0 || !in.addr.IsValid() {
+		if u.Outcome, u.Reason = in.stray(programs); !in.isAddressAndPort() {
 			u.Outcome = ""
 		}
 		return u

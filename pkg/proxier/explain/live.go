@@ -59,7 +59,10 @@ func (in *inquiry) inspect(name model.Name) (proxier.Inspection, *Agreement, err
 		if err != nil || a.Agrees {
 			return state, a, err
 		}
-		time.Sleep(settleTime)
+		// One address may be that of thousands of Services.
+		if in.pauses++; in.pauses <= mostChecks {
+			time.Sleep(settleTime)
+		}
 		next := in.view.Inspect(name)
 		if next.Program == state.Program && next.Generation == state.Generation {
 			return next, a, nil

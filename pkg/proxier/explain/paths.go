@@ -105,11 +105,20 @@ func (d *description) path(r *ruleset.Route, origin plan.Origin) Path {
 		return p
 	}
 	if d.balance(&p, r, origin); p.Outcome == Forwarded {
-		p.Masqueraded = s.Masquerades(r.Frontend, origin)
-		p.Hairpin = slices.Contains(r.Port.Hairpin, d.from) &&
-			slices.ContainsFunc(r.Port.Targets(r.Pool(origin)), func(e netip.AddrPort) bool { return e.Addr() == d.from })
+		d.masquerade(&p, r, origin)
 	}
 	return p
+}
+
+func (in *inquiry) masquerade(p *Path, r *ruleset.Route, origin plan.Origin) {
+	pool := r.Port.Targets(r.Pool(origin))
+	if p.Masqueraded = in.facts.Settings.Masquerades(r.Frontend, origin); !p.Masqueraded {
+		p.Hairpin = slices.Contains(r.Port.Hairpin, in.from) && slices.ContainsFunc(pool, func(e netip.AddrPort) bool { return e.Addr() == in.from })
+	} else if origin != plan.FromNode {
+		// What comes in and stays on the host never passes the hook that masquerades.
+		p.Masqueraded = slices.ContainsFunc(pool, func(e netip.AddrPort) bool { return !in.isHost(e.Addr()) })
+		p.HostNetwork = p.Masqueraded && slices.ContainsFunc(pool, func(e netip.AddrPort) bool { return in.isHost(e.Addr()) })
+	}
 }
 
 // admitted returns why the source ranges keep out every client in question or,

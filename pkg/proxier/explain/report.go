@@ -53,6 +53,8 @@ type Service struct {
 	Name    model.Name `json:"name"`
 	Verdict Verdict    `json:"verdict"`
 	Summary string     `json:"summary"`
+	// Outcome is set if the target is an address and port that the Service has no rules for.
+	Outcome Outcome `json:"outcome,omitempty"`
 	// Pending is set while the kernel lacks the latest change to the objects.
 	Pending bool `json:"pending,omitempty"`
 
@@ -85,8 +87,7 @@ type Address struct {
 
 func (a Address) String() string { return netip.AddrPortFrom(a.IP, a.Port).String() + "/" + a.Protocol }
 
-// Outcome is what becomes of a new connection. Besides those below, it can be
-// any outcome that the counters know.
+// Outcome is what becomes of a new connection.
 type Outcome string
 
 // The outcomes.
@@ -111,8 +112,10 @@ type Path struct {
 
 	Pool        string `json:"pool,omitempty"`
 	Masqueraded bool   `json:"masqueraded"`
-	// Hairpin says that the client is in the pool, and masqueraded when it gets itself.
-	Hairpin bool `json:"hairpin,omitempty"`
+	// The exceptions to Masqueraded: a client that is sent to itself always is,
+	// and one that is sent to a host-network endpoint on this node is not.
+	Hairpin     bool `json:"hairpin,omitempty"`
+	HostNetwork bool `json:"hostNetwork,omitempty"`
 	// Relayed says that the daemon makes a connection of its own to the endpoint.
 	Relayed bool `json:"relayed,omitempty"`
 }

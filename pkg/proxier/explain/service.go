@@ -138,7 +138,7 @@ func (d *description) judge() (Verdict, string) {
 	case failure != "":
 		return Limited, failure
 	case len(d.Problems) > 0:
-		return Limited, d.Problems[0].Message
+		return Limited, d.Problems[len(d.Problems)-1].Message // the last is the gravest
 	case d.Pending:
 		return Limited, "its latest change has not reached the kernel"
 	}
@@ -186,7 +186,7 @@ func (d *description) judgeNoAddress() (Verdict, string) {
 		return len(program.Routes) == 0 || d.addr.IsValid() && (strings.Contains(text, d.addr.String()+" ") ||
 			strings.HasPrefix(text, "spec.externalIPs ") && slices.Contains(program.Plan.Service.ExternalIPs, d.addr))
 	}
-	for _, p := range slices.Backward(d.Problems) { // the last is the gravest
+	for _, p := range slices.Backward(d.Problems) {
 		if about(p.Message) {
 			return Failing, p.Message
 		}

@@ -88,6 +88,8 @@ func parseName(text string) (t target, ok bool) {
 
 func (t target) isName() bool { return t.name.Name != "" }
 
+func (t target) isAddressAndPort() bool { return t.addr.IsValid() && t.port != 0 }
+
 func (t target) hasPort(number uint16, protocol model.Protocol) bool {
 	return number != 0 && (t.port == 0 || t.port == number) && (t.protocol == 0 || t.protocol == protocol)
 }

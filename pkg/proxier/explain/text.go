@@ -124,6 +124,8 @@ func result(path Path, endpoints int, summary string) screen.Cell {
 	switch {
 	case path.Relayed:
 		source = "relayed by the daemon"
+	case path.HostNetwork:
+		source = "masqueraded except to this host"
 	case path.Masqueraded:
 		source = "masqueraded"
 	case path.Hairpin:
