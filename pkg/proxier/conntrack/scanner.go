@@ -3,6 +3,7 @@ package conntrack
 import (
 	"context"
 	"errors"
+	"runtime"
 	"sync"
 	"time"
 
@@ -36,6 +37,9 @@ type table interface {
 	// get reads a flow again. It and delete give errGone if it has ended.
 	get(flow) (flow, error)
 	delete(flow) error
+	// spent is the clock for what the other calls cost: the processor time of
+	// the calling thread. Waiting for a busy node's processors is no cost.
+	spent() time.Duration
 	close()
 }
 
@@ -118,13 +122,15 @@ func (s *scanner) scan(ctx context.Context) error {
 // sweep deletes stale flows, except for TCP attempts. It returns the flows that
 // need a second look: those attempts, or deleted flows that were untranslated.
 func (s *scanner) sweep(ctx context.Context) (attempts []flow, err error) {
-	began := time.Now()
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	began := s.table.spent()
 	var deleting time.Duration // work done once, and so no reason to scan less often
 	err = s.table.dump(func(f flow) error {
 		switch {
 		case !s.stale(f):
 		case s.protocol != model.TCP:
-			defer func(start time.Time) { deleting += time.Since(start) }(time.Now())
+			defer func(start time.Duration) { deleting += s.table.spent() - start }(s.table.spent())
 			if err := s.delete(f); err != nil {
 				return err
 			}
@@ -136,7 +142,7 @@ func (s *scanner) sweep(ctx context.Context) (attempts []flow, err error) {
 		}
 		return ctx.Err()
 	})
-	s.reading = time.Since(began) - deleting
+	s.reading = s.table.spent() - began - deleting
 	return attempts, err
 }
 

@@ -17,12 +17,13 @@ type fakeTable struct {
 	mu       sync.Mutex
 	flows    map[uint32]flow
 	reading  time.Duration
+	waiting  time.Duration // for a processor
 	failures int
 	dumps    int
 }
 
 func (f *fakeTable) dump(visit func(flow) error) error {
-	time.Sleep(f.reading)
+	time.Sleep(f.reading + f.waiting)
 	f.mu.Lock()
 	f.dumps++
 	failing, flows := f.dumps <= f.failures, slices.Collect(maps.Values(f.flows))
@@ -52,6 +53,12 @@ func (f *fakeTable) delete(old flow) error {
 	defer f.mu.Unlock()
 	delete(f.flows, old.id)
 	return nil
+}
+
+func (f *fakeTable) spent() time.Duration {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return time.Duration(f.dumps) * f.reading
 }
 
 func (*fakeTable) close() {}
@@ -114,17 +121,18 @@ func TestAScanIsImmediateAndCatchesAPacketInFlight(t *testing.T) {
 
 func TestScansAreRateLimited(t *testing.T) {
 	for _, c := range []struct {
-		protocol  model.Protocol
-		reading   time.Duration
-		perMinute int
+		protocol         model.Protocol
+		reading, waiting time.Duration
+		perMinute        int
 	}{
-		{model.UDP, 0, 120},
-		{model.UDP, time.Second, 10},
-		{model.TCP, 0, 60},
-		{model.TCP, 100 * time.Millisecond, 12},
-		{model.TCP, 2 * time.Second, 5},
+		{model.UDP, 0, 0, 120},
+		{model.UDP, time.Second, 0, 10},
+		{model.TCP, 0, 0, 60},
+		{model.TCP, 0, 500 * time.Millisecond, 60},
+		{model.TCP, 100 * time.Millisecond, 0, 12},
+		{model.TCP, 2 * time.Second, 0, 5},
 	} {
-		f := &fakeTable{reading: c.reading}
+		f := &fakeTable{reading: c.reading, waiting: c.waiting}
 		withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
 			for range 6000 {
 				w.Scan(model.IPv4, c.protocol)
