@@ -27,10 +27,8 @@ type loopState struct {
 	// begun is set once the tracker has synced, and loaded once a load has succeeded.
 	begun, loaded bool
 	// trusted says that the kernel holds what the planner believes is installed.
-	trusted bool
-	// inherited says that the frontends of the rules before ours have been read.
-	inherited bool
-	triggers  []trigger // of changes that are not in the kernel yet
+	trusted  bool
+	triggers []trigger // of changes that are not in the kernel yet
 
 	retry      *time.Timer // nil unless refused Services await it
 	retryPause time.Duration
@@ -200,15 +198,14 @@ func (p *Proxier) scheduleRetry() {
 
 // tidy does what can wait until the new rules serve.
 func (p *Proxier) tidy(full bool) error {
-	l := &p.loop
-	if !l.inherited {
-		// Only the old rules know of Services deleted while nobody was running.
+	if full {
+		// Only the old rules know of Services deleted while nobody was running,
+		// and of frontends that another program put there.
 		former, err := p.kernel.Former(ruleset.Frontends)
 		if err != nil {
 			klog.ErrorS(err, "Cannot read the earlier rules, so flows of Services that have gone may linger")
 		}
 		p.followers.retire(former)
-		l.inherited = true
 	}
 	err := p.kernel.Collect()
 	if err != nil {
