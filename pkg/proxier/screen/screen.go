@@ -6,7 +6,7 @@
 package screen
 
 import (
-	"bufio"
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -58,7 +58,8 @@ func Header(names ...string) (row Row) {
 
 // Screen writes blocks of aligned rows, with a blank line between them.
 type Screen struct {
-	out           *bufio.Writer
+	to            io.Writer
+	out           bytes.Buffer
 	colour, begun bool
 }
 
@@ -66,7 +67,7 @@ type Screen struct {
 func New(w io.Writer) *Screen {
 	f, isFile := w.(*os.File)
 	colour := isFile && term.IsTerminal(int(f.Fd())) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
-	return &Screen{out: bufio.NewWriter(w), colour: colour}
+	return &Screen{to: w, colour: colour}
 }
 
 // Block writes rows with their columns aligned. A row's last cell widens no column.
@@ -94,14 +95,17 @@ func (s *Screen) Block(rows ...Row) {
 
 func (s *Screen) cell(c Cell) {
 	if s.colour && c.style != Plain {
-		fmt.Fprintf(s.out, "\x1b[%sm%s\x1b[0m", c.style, c.text)
+		fmt.Fprintf(&s.out, "\x1b[%sm%s\x1b[0m", c.style, c.text)
 	} else {
 		s.out.WriteString(c.text)
 	}
 }
 
-// Flush ends the output, and returns the first error in writing it.
-func (s *Screen) Flush() error { return s.out.Flush() }
+// Flush writes the blocks out.
+func (s *Screen) Flush() error {
+	_, err := s.out.WriteTo(s.to)
+	return err
+}
 
 // Escape spells out, as Go does, every character that is not visible text.
 func Escape(text string) string {
@@ -123,7 +127,7 @@ func JSON(w io.Writer, v any) error {
 	if err != nil {
 		return err
 	}
-	out := bufio.NewWriter(w)
+	out := new(bytes.Buffer)
 	for _, c := range string(text) + "\n" {
 		if c == '\n' || unicode.IsPrint(c) {
 			out.WriteRune(c)
@@ -133,7 +137,8 @@ func JSON(w io.Writer, v any) error {
 			fmt.Fprintf(out, `\u%04x`, unit)
 		}
 	}
-	return out.Flush()
+	_, err = out.WriteTo(w)
+	return err
 }
 
 // Count gives "1 endpoint" or "2 endpoints".
