@@ -7,7 +7,7 @@ import (
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
-const perSecond, mostConnections = 25, 5000
+const perSecond, mostConnections = 25, 10_000
 
 // answerTimeout is long, so that a late answer on a busy machine is no loss.
 // TCP hides a dropped packet within it, but UDP does not.
@@ -32,7 +32,7 @@ func (l *load) add(from *lab.Host, to netip.AddrPort, protocols ...lab.Protocol)
 		name := fmt.Sprintf("%s from %s to %s", protocol, from.Name, to)
 		probe := lab.Probe{Protocol: protocol, To: to, Timeout: answerTimeout}
 		l.streams = append(l.streams,
-			stream{from.StartTraffic(probe, perSecond, mostConnections), "new " + name, false},
+			stream{from.StartSerialTraffic(probe, perSecond, mostConnections), "new " + name, false},
 			stream{from.StartFlow(protocol, to, perSecond, mostConnections), "held " + name, true})
 	}
 }
@@ -58,7 +58,16 @@ func (l *load) flow() {
 		before[i] = s.Made()
 	}
 	for i, s := range l.streams {
-		s.AwaitMore(l.site, before[i]+5-s.Made())
+		// A stream that has lost a packet takes answerTimeout to say so.
+		err := lab.Poll(2*answerTimeout, func() error {
+			if s.Made() < before[i]+5 {
+				return fmt.Errorf("%s has stalled", s.name)
+			}
+			return nil
+		})
+		if err != nil {
+			l.site.Fatalf("%v: %v", err, s.Stop())
+		}
 	}
 }
 

@@ -183,9 +183,11 @@ func (s *swap) relieve(kubeProxy *lab.Proxy, l *load) *lab.Proxy {
 
 // rollBack starts kube-proxy on what nftproxy left.
 func (s *swap) rollBack(nftproxy *lab.Proxy) *lab.Proxy {
-	gone := newService(s.a)
+	// With these, kube-proxy finds every kind of object that nftproxy writes.
+	gone := newService(s.a, s.b)
+	gone.Annotations = map[string]string{"nftproxy/balance": "source-hash", "nftproxy/metrics": "true"}
 	s.cluster.Apply(gone.Objects()...)
-	s.awaitPod(gone, "a")
+	s.awaitPod(gone, "a", "b")
 	var l *load
 	if s.mode == "nftables" { // iptables mode deletes the tables before it has rules of its own
 		l = s.startSwapLoad()
@@ -195,7 +197,7 @@ func (s *swap) rollBack(nftproxy *lab.Proxy) *lab.Proxy {
 	}
 	// Only nftproxy's rules know of this Service, so an answer is their doing.
 	s.cluster.Delete(gone.Objects()...)
-	s.awaitPod(gone, "a")
+	s.awaitPod(gone, "a", "b")
 
 	p := s.launch(lab.KubeProxy)
 	p.AwaitReady()
@@ -329,7 +331,7 @@ func difference(got, want []string) string {
 func (s *swap) startDenied() (senders []*lab.Traffic) {
 	for _, ip := range s.guarded.LoadBalancerIP {
 		probe := lab.Probe{Protocol: lab.UDP, To: netip.AddrPortFrom(ip, servicePort), Timeout: time.Nanosecond}
-		senders = append(senders, s.stranger.StartTraffic(probe, 200, 50_000))
+		senders = append(senders, s.stranger.StartSerialTraffic(probe, 100, 50_000))
 	}
 	return senders
 }
