@@ -19,8 +19,8 @@ import (
 
 var (
 	firstSeed = flag.Uint64("seed", 1, "seed of the first cluster")
-	clusters  = flag.Uint64("clusters", 3, "number of clusters, each with the next seed")
-	size      = flag.Int("services", 12, "number of Services in a cluster, up to 200")
+	clusters  = flag.Uint64("clusters", uint64(len(detectors)), "number of clusters, each with the next seed")
+	size      = flag.Int("services", 8, "number of Services in a cluster, up to 200")
 )
 
 func TestMain(m *testing.M) { sandbox.Main(m) }
@@ -47,7 +47,7 @@ type world struct {
 func play(t *testing.T, c *cluster.Cluster, seed uint64) {
 	w := &world{T: t, cluster: c, ours: newNetwork(t), theirs: newNetwork(t)}
 	g := generator{rand.New(rand.NewPCG(seed, 0)), w.ours}
-	w.settings, w.ours.node.Zone = g.settings(), pick(g, thisZone, thisZone, thisZone, "")
+	w.settings, w.ours.node.Zone = g.settings(seed), pick(g, thisZone, thisZone, thisZone, "")
 	t.Logf("zone %q, flags %s", w.ours.node.Zone, w.settings.flags())
 	w.barrier = lab.Service{Name: "barrier", ClusterIP: lab.ClusterIP(*size), Ports: []lab.Port{{Port: 1000}}, Endpoints: w.ours.endpoints[:1]}
 

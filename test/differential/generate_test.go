@@ -32,16 +32,19 @@ type settings struct {
 	nodePortAddresses []string
 }
 
-func (g generator) settings() settings {
+// detectors are the ways to recognise pods. Seeds take them in turn, so that a short run has them all.
+var detectors = [][]string{
+	nil,
+	{"--cluster-cidr=" + lab.ClusterCIDR.String()},
+	{"--cluster-cidr=" + lab.ClusterCIDR[lab.IPv4].String()},
+	{"--detect-local-mode=NodeCIDR"},
+	{"--detect-local-mode=BridgeInterface", "--pod-bridge-interface=" + lab.PodBridge},
+	{"--detect-local-mode=InterfaceNamePrefix", "--pod-interface-name-prefix=" + lab.PodInterfacePrefix},
+}
+
+func (g generator) settings(seed uint64) settings {
 	return settings{
-		detector: pick(g,
-			nil,
-			[]string{"--cluster-cidr=" + lab.ClusterCIDR.String()},
-			[]string{"--cluster-cidr=" + lab.ClusterCIDR.String()},
-			[]string{"--cluster-cidr=" + lab.ClusterCIDR[lab.IPv4].String()},
-			[]string{"--detect-local-mode=NodeCIDR"},
-			[]string{"--detect-local-mode=BridgeInterface", "--pod-bridge-interface=" + lab.PodBridge},
-			[]string{"--detect-local-mode=InterfaceNamePrefix", "--pod-interface-name-prefix=" + lab.PodInterfacePrefix}),
+		detector:      detectors[seed%uint64(len(detectors))],
 		masqueradeAll: g.oneIn(4),
 		nodePortAddresses: pick(g,
 			nil, []string{"0.0.0.0/0", "::/0"}, []string{"192.168.0.0/24", "fd00::/64"}, g.net.node.SecondIP.Prefixes().Strings(),
