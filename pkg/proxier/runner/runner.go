@@ -83,14 +83,15 @@ func (r *Runner) Run(ctx context.Context) {
 		backoff time.Duration
 		retry   <-chan time.Time // nil after a success
 		ended   = time.Now()
+		pause   time.Duration
 	)
-	for r.await(ctx, retry) {
+	for r.await(ctx, retry, ended.Add(pause)) {
 		began := time.Now()
 		err := r.run(ctx)
 		idle, took := began.Sub(ended), time.Since(began)
 		ended = began.Add(took)
 
-		pause := r.pause(idle, took)
+		pause = r.pause(idle, took)
 		if err == nil {
 			backoff, retry = 0, nil
 		} else {
@@ -100,23 +101,26 @@ func (r *Runner) Run(ctx context.Context) {
 			// but steady churn must not turn failures into a busy loop.
 			pause = max(pause, min(backoff, longestPause))
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(pause):
-		}
 	}
 }
 
-// await waits for a reason to run, and reports whether to.
-func (r *Runner) await(ctx context.Context, retry <-chan time.Time) bool {
+// await waits for a reason to run, and reports whether to. It sits out the pause
+// only once there is one, which saves a lone change a second wake-up.
+func (r *Runner) await(ctx context.Context, retry <-chan time.Time, notBefore time.Time) bool {
 	select {
 	case <-ctx.Done():
 	case <-r.wake:
 	case <-retry:
+	}
+	if left := time.Until(notBefore); left > 0 {
 		select {
-		case <-r.wake: // the retry serves it too
-		default:
+		case <-ctx.Done():
+		case <-time.After(left):
 		}
+	}
+	select {
+	case <-r.wake: // this run serves it too
+	default:
 	}
 	return ctx.Err() == nil
 }
