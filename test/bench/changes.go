@@ -102,7 +102,7 @@ func (tr *trial) churn(f figure) time.Duration {
 		tr.noteWait(f, took, ok)
 	}
 	// Work that a proxy puts off, such as a conntrack scan, comes within this.
-	tr.proxy.rest(time.Second+quietSpell, tr.limit)
+	tr.proxy.rest(3*time.Second, tr.limit)
 	return usageOf(tr.proxy.Pid()).cpu - before
 }
 

@@ -37,7 +37,7 @@ var contrasts = []contrast{
 		{coldStart, 12}, {steadyMemory, 12}, {peakMemory, 12}, {quietChange, 2}, {connectionRate, noise},
 		{addService, 0}, {growPool, 0}, {shrinkPool, 0}, {deleteService, 0},
 	}},
-	{"A mixed cluster", shape{10000, 9, plain}, shape{mixedServices, 0, mixed}, []goal{
+	{"A mixed cluster", shape{10000, 10, plain}, shape{mixedServices, 0, mixed}, []goal{
 		{elements, 0}, {coldStart, 3}, {warmStart, 3}, {quietChange, 3}, {churnChange, 3}, {churnCPU, 3},
 		{steadyMemory, 3}, {peakMemory, 3}, {connectionRate, 3}, {addService, 3}, {growPool, 3}, {shrinkPool, 3}, {deleteService, 3},
 	}},

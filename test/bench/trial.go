@@ -11,7 +11,7 @@ import (
 )
 
 // How often each measurement is made, if -repeat-for allows.
-const starts, changes, lifecycles, rates, scrapes = 5, 25, 5, 9, 5
+const starts, changes, lifecycles, rates, scrapes = 5, 25, 5, 31, 5
 
 // trial is one peer's turn with one cluster.
 type trial struct {
@@ -39,6 +39,7 @@ func (tr *trial) judge(p peer) {
 	tr.repeat(changes, tr.changeEndpoint)
 	tr.repeat(lifecycles, tr.lifecycle)
 	tr.note(churnCPU, tr.churn(churnChange).Seconds())
+	tr.note(steadyMemory, usageOf(tr.proxy.Pid()).resident)
 	tr.watchIdle()
 	tr.connect(tr.load.sample())
 	tr.repeat(starts, func() { tr.restart(warmStart, p) })
@@ -147,13 +148,11 @@ func (tr *trial) inspect() {
 }
 
 func (tr *trial) watchIdle() {
-	before, generation := usageOf(tr.proxy.Pid()), tr.net.generation()
+	before, generation := usageOf(tr.proxy.Pid()).cpu, tr.net.generation()
 	time.Sleep(tr.idle)
-	after := usageOf(tr.proxy.Pid())
 	tr.note(idleTime, tr.idle.Seconds())
-	tr.note(idleCPU, (after.cpu-before.cpu).Seconds()/tr.idle.Seconds())
+	tr.note(idleCPU, (usageOf(tr.proxy.Pid()).cpu-before).Seconds()/tr.idle.Seconds())
 	tr.note(idleWrites, float64(tr.net.generation()-generation))
-	tr.note(steadyMemory, after.resident)
 }
 
 func (tr *trial) connect(targets []target) {

@@ -73,7 +73,7 @@ func (s shape) String() string {
 }
 
 // MarshalText lets a shape be a JSON key.
-func (s shape) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
+func (s shape) MarshalText() ([]byte, error) { return []byte(s.String()), nil } //nolint:unparam // the interface has it
 
 // UnmarshalText undoes MarshalText.
 func (s *shape) UnmarshalText(text []byte) (err error) {
