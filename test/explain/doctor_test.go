@@ -82,7 +82,7 @@ func TestDoctorFindsLeftoversAndChangesNothing(t *testing.T) {
 	r := newRig(t)
 	r.shell("iptables-nft -t nat -N KUBE-SERVICES; iptables-nft -t nat -N KUBE-POSTROUTING; iptables-legacy -w -t nat -N KUBE-POSTROUTING")
 	state := func() string {
-		return r.node.Run("sh", "-c", "nft list ruleset; iptables-legacy-save | grep -v '^#'; cat /proc/net/ip6_tables_names /proc/sys/net/netfilter/nf_conntrack_tcp_*")
+		return r.node.Run("sh", "-c", "nft list ruleset; iptables-legacy -w -t nat -S; cat /proc/net/ip*_tables_names /proc/sys/net/netfilter/nf_conntrack_tcp_*")
 	}
 	before := state()
 	r.doctor().want(0, "kube-proxy left 2 iptables-nft chains (IPv4)", "kube-proxy left legacy iptables chains (IPv4)", "OK features")

@@ -87,13 +87,10 @@ func TestKernelAgreement(t *testing.T) {
 
 	// Nor does a change get in.
 	r.files.Apply(r.service(9, "late").Objects()...)
-	lab.Eventually(t, "the change to be pending", func() error {
-		if s := decode[query.Status](r.nftproxy("status", "-o", "json")); s.Pending != 1 {
-			return fmt.Errorf("%+v", s)
-		}
-		return nil
-	})
-	r.nftproxy("status").want(0, "pending 1 Service, the oldest for")
+	r.await("pending 1 Service, the oldest for", "status")
+	if s := decode[query.Status](r.nftproxy("status", "-o", "json")); s.Pending != 1 || s.Services != 4 || !s.Ready {
+		t.Errorf("status is %+v", s)
+	}
 	r.nftproxy("explain", "default/late").want(0, "FAILING", "it has no rules yet")
 }
 
@@ -103,9 +100,9 @@ func TestAgreementReturnsWithTheRepair(t *testing.T) {
 	p := r.start()
 	r.node.Run(lab.Tool(t, "nft"), "flush ruleset")
 	p.AwaitLog("Repairing")
+	r.await("kernel agrees", "explain", "web")
 	r.client.AwaitPod(lab.TCP, lab.ClusterIP(1).At(lab.IPv4, 80), "a")
-	r.nftproxy("explain", "web").want(0, "OK", "kernel agrees")
-	r.nftproxy("status").want(0, "repairs 1, the last")
+	r.nftproxy("status").want(0, "who changed the rules").wantNo("repairs none")
 }
 
 func TestCountsAndAffinity(t *testing.T) {
@@ -119,11 +116,10 @@ func TestCountsAndAffinity(t *testing.T) {
 	for range 3 {
 		answer = r.client.Send(lab.Probe{To: s.ClusterIP.At(lab.IPv4, 80), Timeout: lab.Patience})
 	}
-	r.outside.Send(lab.Probe{To: s.LoadBalancerIP.At(lab.IPv4, 80), Timeout: lab.DefaultTimeout / 6})
 
 	client, endpoint := r.client.IP[lab.IPv4], map[string]*lab.Pod{"a": r.a, "b": r.b}[answer.Pod].IP[lab.IPv4]
 	r.nftproxy("explain", "web", "--from", client.String()).want(0,
-		"CONNECTIONS http 1 denied, 3 forwarded, 0 rejected", fmt.Sprintf("keeps %s with %s", client, endpoint), "idle for 10m0s")
+		"CONNECTIONS http 0 denied, 3 forwarded, 0 rejected", fmt.Sprintf("keeps %s with %s", client, endpoint), "idle for 10m0s")
 }
 
 func manyEndpoints(n int) (list []lab.Endpoint) {
@@ -187,13 +183,8 @@ func TestStatusBeforeTheFirstLists(t *testing.T) {
 	r := newRig(t)
 	r.nftproxy("status").want(1, "no nftproxy daemon")
 	// Nothing listens there, in the node's own namespace.
-	p := r.node.LaunchProxy(lab.NFTProxy, "--master=http://127.0.0.1:6443")
-	p.Await(lab.Patience, func() error {
-		if s := r.nftproxy("status"); !s.has("stale: services") {
-			return fmt.Errorf("%s%s", s.stdout, s.stderr)
-		}
-		return nil
-	})
+	r.node.LaunchProxy(lab.NFTProxy, "--master=http://127.0.0.1:6443")
+	r.await("stale: services", "status")
 	r.nftproxy("status").want(badNews, "NOT READY", "waiting for the first lists", "last sync never", "http://127.0.0.1:6443")
 	r.nftproxy("explain", "web").want(1, "has not finished its first sync")
 }

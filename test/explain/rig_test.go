@@ -2,6 +2,7 @@ package explain
 
 import (
 	"encoding/json"
+	"errors"
 	"os/exec"
 	"slices"
 	"strings"
@@ -61,6 +62,17 @@ type result struct {
 func (r *rig) nftproxy(args ...string) result {
 	r.Helper()
 	return execute(r.T, r.node.NS.Command(lab.NFTProxy.Path(r), args...))
+}
+
+// await runs a command until its output has text.
+func (r *rig) await(text string, args ...string) {
+	r.Helper()
+	lab.Eventually(r, text, func() error {
+		if got := r.nftproxy(args...); !got.has(text) {
+			return errors.New(got.stdout + got.stderr)
+		}
+		return nil
+	})
 }
 
 // offline runs a command with the daemon's flags, and without any capability.

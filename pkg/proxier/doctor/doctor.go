@@ -65,7 +65,7 @@ func (f *findings) otherwise(format string, args ...any) {
 // unknown records that the node could not be read, if so.
 func (f *findings) unknown(err error) {
 	if err != nil {
-		f.add(Warn, "run doctor as root with CAP_NET_ADMIN and CAP_NET_RAW, in the host's network namespace", "not checked in full: %v", err)
+		f.add(Warn, "run doctor as root with CAP_NET_ADMIN, in the host's network namespace", "not checked in full: %v", err)
 	}
 }
 
