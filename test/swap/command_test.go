@@ -165,6 +165,12 @@ func TestTakenPortWithHardFail(t *testing.T) {
 		t.Errorf("got %+v, want status 1 and the address", r)
 	}
 	s.wantJSONLines(r.stderr)
+
+	file := filepath.Join(t.TempDir(), "log")
+	s.run(s.files().Flag(), "--bind-address-hard-fail", "--log-file="+file)
+	if log, err := os.ReadFile(file); err != nil || !strings.Contains(string(log), "127.0.0.1:10249") {
+		t.Errorf("the log file lacks the reason for the exit (%v):\n%s", err, log)
+	}
 }
 
 func TestJSONLogs(t *testing.T) {

@@ -146,6 +146,7 @@ func TestReloadBehindClosedFirewall(t *testing.T) {
 	p := s.node.StartProxy(lab.NFTProxy, config.flag(), s.files(web).Flag())
 	s.awaitNodePort(s.node.IP, web, lab.Answered)
 	l := s.startLoad(web)
+	l.add(s.node.Host, localhost(lab.IPv4, web), lab.TCP)
 	for _, bit := range []int{3, 20} {
 		s.reload(p, config, fmt.Sprintf("iptables: {masqueradeBit: %d}", bit), "success")
 		p.Await(lab.Patience, func() error {
