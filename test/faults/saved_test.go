@@ -22,7 +22,7 @@ func (r *rig) everyFeature() []lab.Service {
 	}
 	counted := map[string]string{model.MetricsAnnotation: "true"}
 	add(func(s *lab.Service) { s.AffinitySeconds = 600 })
-	add(func(s *lab.Service) { s.AffinitySeconds, s.ExternalLocal = 600, true })
+	add(func(s *lab.Service) { s.AffinitySeconds, s.ExternalLocal = 86400, true })
 	add(func(s *lab.Service) { s.AffinitySeconds, s.Annotations = 86400, counted })
 	add(func(s *lab.Service) { s.Endpoints, s.Annotations = nil, counted })
 	add(func(s *lab.Service) {

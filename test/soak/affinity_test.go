@@ -24,6 +24,12 @@ func TestAFullAffinityTableStopsNoTraffic(t *testing.T) {
 	proxy.Relaunch()
 	proxy.AwaitReady()
 
+	// A start-up reads every record, which takes seconds and must hold up nothing.
+	s.node.Run(lab.Tool(t, "nft"), "flush chain ip kube-proxy nat-prerouting")
+	if took := s.change(); took > time.Second {
+		t.Errorf("a repair took %v", took)
+	}
+
 	reached := func() map[string]bool {
 		pods := map[string]bool{}
 		for range 40 {

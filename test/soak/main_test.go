@@ -63,6 +63,7 @@ func (f footprint) String() string {
 		float64(f.heap)/mib, f.goroutines, f.descriptors, f.series, f.kernelObjects)
 }
 
+// measure leaves out the kernel's objects, which are slow to list.
 func measure(t *testing.T, p *lab.Proxy) footprint {
 	t.Helper()
 	for range 2 { // the second empties sync.Pools
@@ -78,7 +79,7 @@ func measure(t *testing.T, p *lab.Proxy) footprint {
 	}
 	return footprint{
 		heap: int(m.Sum("go_memstats_heap_alloc_bytes")), goroutines: int(m.Sum("go_goroutines")), descriptors: int(m.Sum("process_open_fds")),
-		series: series, kernelObjects: len(p.Node.Ruleset()),
+		series: series,
 	}
 }
 
@@ -89,11 +90,9 @@ func settled(t *testing.T, p *lab.Proxy) footprint {
 	for range 4 {
 		time.Sleep(500 * time.Millisecond)
 		f := measure(t, p)
-		least = footprint{
-			min(least.heap, f.heap), min(least.goroutines, f.goroutines), min(least.descriptors, f.descriptors),
-			f.series, min(least.kernelObjects, f.kernelObjects),
-		}
+		least.heap, least.goroutines, least.descriptors = min(least.heap, f.heap), min(least.goroutines, f.goroutines), min(least.descriptors, f.descriptors)
 	}
+	least.kernelObjects = len(p.Node.Ruleset())
 	return least
 }
 

@@ -61,7 +61,7 @@ func TestSoak(t *testing.T) {
 	w.rollAll()
 	start := map[*lab.Proxy]footprint{w.survivor: settled(t, w.survivor), w.victim: settled(t, w.victim)}
 
-	began := time.Now()
+	began, warmUp := time.Now(), w.traffic.count()
 	for lastKill, lastOutage := began, began; time.Since(began) < *duration; {
 		for _, a := range w.apps {
 			kill := time.Since(lastKill) > killEvery
@@ -75,6 +75,7 @@ func TestSoak(t *testing.T) {
 		}
 	}
 	w.rollAll()
+	made := w.traffic.count() - warmUp
 	for _, p := range []*lab.Proxy{w.survivor, w.victim} {
 		wantNoLeak(t, p, start[p])
 	}
@@ -82,23 +83,24 @@ func TestSoak(t *testing.T) {
 	for _, conn := range held {
 		lab.Eventually(t, "a connection held throughout", func() error { return conn.Ask().WantPod(conn.First.Pod) })
 	}
-	w.report()
+	w.report(made)
 }
 
-func (w *world) report() {
+// report takes the connections made between the two measurements.
+func (w *world) report(made int) {
 	tr, repeated := w.traffic, 0
 	for _, client := range w.clients {
 		repeated += repeatedSYNs(w.T, client)
 	}
 	w.Logf("%d pods replaced, %d SIGKILLs, %d API server restarts (caught up within %v)",
 		w.updates, w.kills, w.outages, w.longestCatchUp.Round(time.Millisecond))
-	w.Logf("%d connections made, %d lost, %d SYNs repeated; %d took over %v, the longest %v",
-		tr.made, len(tr.losses), repeated, tr.slow, slowAfter, tr.longest.Round(time.Millisecond))
+	w.Logf("%d connections made (%d with those before and after), %d lost, %d SYNs repeated; %d took over %v, the longest %v",
+		made, tr.made, len(tr.losses), repeated, tr.slow, slowAfter, tr.longest.Round(time.Millisecond))
 	if len(tr.losses)+repeated > 0 {
 		w.Errorf("packets were lost: %q", tr.losses[:min(len(tr.losses), 20)])
 	}
-	if least := int(leastPerSecond * duration.Seconds()); tr.made < least {
-		w.Errorf("%d connections prove too little, want %d", tr.made, least)
+	if least := int(leastPerSecond * duration.Seconds()); made < least {
+		w.Errorf("%d connections prove too little, want %d", made, least)
 	}
 }
 

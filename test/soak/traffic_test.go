@@ -85,6 +85,12 @@ func (tr *traffic) connect(r route) {
 	}
 }
 
+func (tr *traffic) count() int {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	return tr.made
+}
+
 // drain waits for the connections that have begun, while new ones go on.
 func (tr *traffic) drain() {
 	tr.mu.Lock()

@@ -33,7 +33,8 @@ const (
 // Update, Load, Collect and Former are for one goroutine; the rest are for any.
 type Conn struct {
 	*Reader
-	largest int // the most bytes that one transaction can have
+	slow    *Reader // for affinity maps, which can take seconds that a load must not wait for
+	largest int     // the most bytes that one transaction can have
 
 	mu     sync.Mutex // held for each transaction
 	writer *socket
@@ -52,16 +53,20 @@ func Open() (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	writer, err := openSocket(0)
+	slow, err := OpenReader()
 	if err != nil {
 		return nil, errors.Join(err, reader.Close())
 	}
+	writer, err := openSocket(0)
+	if err != nil {
+		return nil, errors.Join(err, reader.Close(), slow.Close())
+	}
 	const overhead = 32 // what netlink_sendmsg keeps back
-	return &Conn{Reader: reader, writer: writer, largest: grow(writer.fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer) - overhead}, nil
+	return &Conn{Reader: reader, slow: slow, writer: writer, largest: grow(writer.fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer) - overhead}, nil
 }
 
 // Close leaves the rules in place.
-func (c *Conn) Close() error { return errors.Join(c.writer.close(), c.Reader.Close()) }
+func (c *Conn) Close() error { return errors.Join(c.writer.close(), c.Reader.Close(), c.slow.Close()) }
 
 // Generation returns the generation that the last successful Load made.
 func (c *Conn) Generation() int { return c.generation }

@@ -21,6 +21,11 @@ func (r *Reader) Records(family model.Family, set *rule.Set) (records []rule.Rec
 	return records, err
 }
 
+// Records is [Reader.Records], and holds up none of c's other calls.
+func (c *Conn) Records(family model.Family, set *rule.Set) ([]rule.Record, error) {
+	return c.slow.Records(family, set)
+}
+
 func recordOf(key []byte, element attributes) (rule.Record, bool) {
 	client, clientOK := netip.AddrFromSlice(key)
 	endpoint, endpointOK := netip.AddrFromSlice(element.get(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE))
