@@ -41,7 +41,7 @@ func (t Table) write(out *bufio.Writer, d *Delta) {
 			t.writeChain(out, c.Object)
 		}
 	}
-	out.WriteString("}\n")
+	fmt.Fprint(out, "}\n")
 }
 
 func (t Table) writeSet(out *bufio.Writer, s *Set, elements []string) {
@@ -59,11 +59,11 @@ func (t Table) writeSet(out *bufio.Writer, s *Set, elements []string) {
 	fmt.Fprintf(out, "\t%s %s {\n\t\t%s %s\n", kind, t.SetName(s), keyword, declaration)
 	switch {
 	case s.Intervals():
-		out.WriteString("\t\tflags interval\n")
+		fmt.Fprint(out, "\t\tflags interval\n")
 	case s.Records:
 		fmt.Fprintf(out, "\t\tflags dynamic,timeout\n\t\tsize %d\n", MaxRecords)
 	case s.Counters:
-		out.WriteString("\t\tcounter\n")
+		fmt.Fprint(out, "\t\tcounter\n")
 	}
 	if s.Comment != "" {
 		fmt.Fprintf(out, "\t\tcomment %q\n", s.Comment)
@@ -71,7 +71,7 @@ func (t Table) writeSet(out *bufio.Writer, s *Set, elements []string) {
 	if len(elements) > 0 {
 		fmt.Fprintf(out, "\t\telements = {\n\t\t\t%s\n\t\t}\n", strings.Join(elements, ",\n\t\t\t"))
 	}
-	out.WriteString("\t}\n\n")
+	fmt.Fprint(out, "\t}\n\n")
 }
 
 func (t Table) writeChain(out *bufio.Writer, c *Chain) {
@@ -83,7 +83,7 @@ func (t Table) writeChain(out *bufio.Writer, c *Chain) {
 	for _, r := range c.Rules {
 		fmt.Fprintf(out, "\t\t%s\n", join(r, " ", func(s Statement) string { return s.text(t) }))
 	}
-	out.WriteString("\t}\n\n")
+	fmt.Fprint(out, "\t}\n\n")
 }
 
 // Element returns e as nft writes it.
