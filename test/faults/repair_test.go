@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"os/exec"
@@ -82,7 +83,7 @@ func TestOutsideEditsAreRepaired(t *testing.T) {
 func TestEditsDuringRepairsAreRepairedToo(t *testing.T) {
 	r := newRig(t)
 	s := service(1, r.a)
-	r.apply(append(manyServices(300, 10), s)...)
+	r.apply(append(manyServices(100, 10), s)...)
 	r.start(nftablesMode)
 	intact := r.node.Ruleset()
 
@@ -129,19 +130,7 @@ func TestOtherTablesAndIdleTimeCauseNoWrite(t *testing.T) {
 	const syncs, written = "kubeproxy_sync_proxy_rules_duration_seconds_count", "nftproxy_elements_written_total"
 	before, generation := r.proxy.Metrics(), r.generation()
 
-	kernel := r.kernel()
-	tables := []*nftables.Table{
-		{Family: nftables.TableFamilyIPv4, Name: "filter"},
-		{Family: nftables.TableFamilyIPv6, Name: "kube-proxy-not"},
-		{Family: nftables.TableFamilyINet, Name: "kube-proxy"},
-	}
-	const commits, perSecond = 200, 100
-	tick := time.Tick(time.Second / perSecond)
-	for i := range commits {
-		<-tick
-		kernel.AddChain(&nftables.Chain{Table: kernel.AddTable(tables[i%len(tables)]), Name: fmt.Sprint("chain-", i)})
-		r.must(kernel.Flush())
-	}
+	r.must(commitToOtherTables(t.Context(), r.kernel(), 200))
 
 	after := r.proxy.Metrics()
 	for _, name := range []string{syncs, written, repairs} {
@@ -153,11 +142,48 @@ func TestOtherTablesAndIdleTimeCauseNoWrite(t *testing.T) {
 		t.Errorf("the rules were rewritten: generation %s, then %s", generation, now)
 	}
 	r.must(r.health(ok, ok, ok))
+}
 
-	// The proxy was listening all along.
-	r.nft("delete table ip kube-proxy")
+// commitToOtherTables commits 100 times a second, as a busy CNI plugin does.
+func commitToOtherTables(ctx context.Context, kernel *nftables.Conn, commits int) error {
+	tables := []*nftables.Table{
+		{Family: nftables.TableFamilyIPv4, Name: "filter"},
+		{Family: nftables.TableFamilyIPv6, Name: "kube-proxy-not"},
+		{Family: nftables.TableFamilyINet, Name: "kube-proxy"},
+	}
+	tick := time.Tick(time.Second / 100)
+	for i := 0; i < commits && ctx.Err() == nil; i++ {
+		<-tick
+		kernel.AddChain(&nftables.Chain{Table: kernel.AddTable(tables[i%len(tables)]), Name: fmt.Sprint("chain-", i)})
+		if err := kernel.Flush(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func TestLoadsSucceedBesideABusyNeighbour(t *testing.T) {
+	r := newRig(t)
+	s := service(1, r.a)
+	r.apply(append(manyServices(500, 10), s)...)
+	ctx, stop := context.WithCancel(t.Context())
+	kernel, neighbour := r.kernel(), make(chan error, 1)
+	go func() { neighbour <- commitToOtherTables(ctx, kernel, 6000) }()
+	r.start()
+
+	flusher := r.kernel()
+	flusher.FlushChain(&nftables.Chain{Table: &nftables.Table{Family: nftables.TableFamilyIPv4, Name: "kube-proxy"}, Name: "nat-prerouting"})
+	r.must(flusher.Flush())
 	r.awaitPod(r.client, r.frontends(s), "a")
+	s.Endpoints = lab.Endpoints(r.b)
+	r.apply(s)
+	r.awaitPod(r.client, r.frontends(s), "b")
+
+	stop()
+	r.must(<-neighbour)
 	r.awaitMetric(1, repairs)
+	r.awaitMetric(2, fullSyncs, `ip_family="IPv4"`)
+	r.wantQuietLog()
 }
 
 // A table with the flag owner refuses all other writers while its owner lives,

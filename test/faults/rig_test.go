@@ -21,8 +21,9 @@ const (
 	port         = 80
 	nftablesMode = "--proxy-mode=nftables"
 
-	repairs  = "nftproxy_repairs_total"
-	problems = "nftproxy_service_problems"
+	repairs   = "nftproxy_repairs_total"
+	fullSyncs = "kubeproxy_sync_full_proxy_rules_duration_seconds_count"
+	problems  = "nftproxy_service_problems"
 )
 
 // rig is one node with the endpoints a and b, a client pod and an outside client.

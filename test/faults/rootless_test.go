@@ -37,7 +37,7 @@ func TestAUserNamespaceWithDefaultBuffersIsEnough(t *testing.T) {
 	// This change is too large for one transaction.
 	large.Endpoints = lab.Endpoints(r.b)
 	r.apply(large)
-	r.awaitMetric(2, "kubeproxy_sync_full_proxy_rules_duration_seconds_count", `ip_family="IPv4"`)
+	r.awaitMetric(2, fullSyncs, `ip_family="IPv4"`)
 	r.wantPod(r.client, both(large.ClusterIP, port+19), "b")
 
 	// And this edit's notice finds no room.

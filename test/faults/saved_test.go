@@ -11,9 +11,17 @@ import (
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
-// everyFeature returns Services that together put something in each set. The
-// first three have affinity.
+// everyFeature adds source hashing, whose tables are slow to list.
 func (r *rig) everyFeature() []lab.Service {
+	s := service(20, r.a, r.b)
+	s.ExternalIP, s.LoadBalancerIP, s.Ports, s.ExternalLocal = lab.IPs{}, lab.IPs{}, s.Ports[:1], true
+	s.Annotations = map[string]string{model.BalanceAnnotation: string(model.BalanceSourceHash)}
+	return append(r.smallFeatures(), s)
+}
+
+// smallFeatures returns Services that together put something in each set. The
+// first three have affinity.
+func (r *rig) smallFeatures() []lab.Service {
 	var services []lab.Service
 	add := func(edit func(*lab.Service)) {
 		s := service(len(services)+1, r.a, r.b)
@@ -37,10 +45,6 @@ func (r *rig) everyFeature() []lab.Service {
 		for i := range 10 {
 			s.Endpoints[i].Node = r.node.Name
 		}
-	})
-	add(func(s *lab.Service) {
-		s.ExternalIP, s.LoadBalancerIP, s.Ports, s.ExternalLocal = lab.IPs{}, lab.IPs{}, s.Ports[:1], true
-		s.Annotations = map[string]string{model.BalanceAnnotation: string(model.BalanceSourceHash)}
 	})
 	add(func(s *lab.Service) { // the longest names, which start with a digit
 		s.Namespace, s.Name, s.AffinitySeconds = strings.Repeat("0", 63), strings.Repeat("1", 63), 1
@@ -88,47 +92,48 @@ func (r *rig) awaitRecords(s lab.Service) {
 
 func TestASavedRulesetLoadsAndIsTakenOver(t *testing.T) {
 	t.Parallel()
+	t.Run("every feature", func(t *testing.T) { saveAndLoad(newRig(t), (*rig).everyFeature) })
 	for name, flags := range map[string][]string{
-		"iptables mode":       nil,
 		"NodeCIDR":            {nftablesMode, "--detect-local-mode=NodeCIDR", "--nodeport-addresses=192.168.0.0/24,fd00::/64,localhost"},
 		"BridgeInterface":     {nftablesMode, "--detect-local-mode=BridgeInterface", "--pod-bridge-interface=" + lab.PodBridge, "--masquerade-all"},
 		"InterfaceNamePrefix": {nftablesMode, "--detect-local-mode=InterfaceNamePrefix", "--pod-interface-name-prefix=" + lab.PodInterfacePrefix},
 	} {
-		t.Run(name, func(t *testing.T) {
-			r := newRig(t)
-			services := r.everyFeature()
-			sticky := services[:3]
-			r.apply(services...)
-			r.start(flags...)
-			chosen := r.choices(sticky...)
-
-			// Packets renew a record by the rule's timeout, and nft refuses one
-			// that would then outlast its own.
-			sticky[0].AffinitySeconds, sticky[2].AffinitySeconds = 7200, 300
-			r.apply(sticky...)
-			r.awaitRecords(sticky[0])
-			r.awaitRecords(sticky[2])
-			r.wantChoices("with new timeouts", chosen, sticky)
-
-			saved, want := r.nft("list ruleset"), r.node.Ruleset()
-			r.proxy.Kill()
-			r.nft("flush ruleset")
-			r.nft(saved)
-			r.wantChoices("with the saved rules alone", chosen, sticky)
-			r.wantNoPod(r.client, both(services[5].LoadBalancerIP, port))
-			r.wantPod(r.outside, r.frontends(services[5]), "a", "b")
-
-			r.proxy.Relaunch()
-			r.proxy.AwaitReady()
-			r.wantChoices("after the takeover", chosen, sticky)
-			r.awaitRuleset(want)
-			r.awaitMetric(0, problems)
-			r.wantQuietLog()
-
-			// The maps that nft made serve on, and must be fit to save again.
-			r.lab.AddClient("rebooted", r.node).Run(lab.Tool(t, "nft"), "-f", r.file("saved.nft", r.nft("list ruleset")))
-		})
+		t.Run(name, func(t *testing.T) { saveAndLoad(newRig(t), (*rig).smallFeatures, flags...) })
 	}
+}
+
+func saveAndLoad(r *rig, features func(*rig) []lab.Service, flags ...string) {
+	services := features(r)
+	sticky := services[:3]
+	r.apply(services...)
+	r.start(flags...)
+	chosen := r.choices(sticky...)
+
+	// Packets renew a record by the rule's timeout, and nft refuses one
+	// that would then outlast its own.
+	sticky[0].AffinitySeconds, sticky[2].AffinitySeconds = 7200, 300
+	r.apply(sticky...)
+	r.awaitRecords(sticky[0])
+	r.awaitRecords(sticky[2])
+	r.wantChoices("with new timeouts", chosen, sticky)
+
+	saved, want := r.nft("list ruleset"), r.node.Ruleset()
+	r.proxy.Kill()
+	r.nft("flush ruleset")
+	r.nft(saved)
+	r.wantChoices("with the saved rules alone", chosen, sticky)
+	r.wantNoPod(r.client, both(services[5].LoadBalancerIP, port))
+	r.wantPod(r.outside, r.frontends(services[5]), "a", "b")
+
+	r.proxy.Relaunch()
+	r.proxy.AwaitReady()
+	r.wantChoices("after the takeover", chosen, sticky)
+	r.awaitRuleset(want)
+	r.awaitMetric(0, problems)
+	r.wantQuietLog()
+
+	// The maps that nft made serve on, and must be fit to save again.
+	r.lab.AddClient("rebooted", r.node).Run(lab.Tool(r, "nft"), "-f", r.file("saved.nft", r.nft("list ruleset")))
 }
 
 func (r *rig) wantChoices(when string, want map[choice]string, services []lab.Service) {

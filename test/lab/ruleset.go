@@ -13,17 +13,20 @@ import (
 // handles, generations, counts and expiry times.
 type Ruleset []string
 
+// These start with literal text, which keeps them quick on a long listing.
 var (
-	generation = regexp.MustCompile(`"frontends\.(\d+)"`)
-	volatile   = regexp.MustCompile(`"(handle|packets|bytes|expires)": \d+`)
+	generation = regexp.MustCompile(`"frontends(\.\d+)"`)
+	counts     = regexp.MustCompile(`"packets": \d+, "bytes": \d+`)
+	expiry     = regexp.MustCompile(`"expires": \d+`)
 )
 
 // Ruleset lists the host's nftables.
 func (h *Host) Ruleset() (lines Ruleset) {
 	h.t.Helper()
-	text := volatile.ReplaceAllString(h.Run(Tool(h.t, "nft"), "-j", "list", "ruleset"), `"$1": 0`)
+	text := h.Run(Tool(h.t, "nft"), "-j", "list", "ruleset")
+	text = expiry.ReplaceAllString(counts.ReplaceAllString(text, `"packets": 0`), `"expires": 0`)
 	if match := generation.FindStringSubmatch(text); match != nil {
-		text = regexp.MustCompile(`("@?[a-z][^":]*)\.`+match[1]+`"`).ReplaceAllString(text, `$1"`)
+		text = withoutSuffix(text, match[1])
 	}
 	var listing struct {
 		Nftables []map[string]map[string]json.RawMessage
@@ -42,15 +45,27 @@ func (h *Host) Ruleset() (lines Ruleset) {
 				var elements []json.RawMessage
 				h.check(json.Unmarshal(list, &elements))
 				for _, e := range elements {
-					lines = append(lines, fmt.Sprintf("element %s %s", place, e))
+					lines = append(lines, "element "+place+" "+string(e))
 				}
-				delete(fields, "elem")
 			}
+			delete(fields, "elem")
+			delete(fields, "handle")
 			lines = append(lines, fmt.Sprintf("%s %s %s", kind, place, fields))
 		}
 	}
 	slices.Sort(lines)
 	return lines
+}
+
+// withoutSuffix cuts suffix from each JSON string that is not an IPv4 address.
+func withoutSuffix(text, suffix string) string {
+	parts := strings.Split(text, suffix+`"`)
+	for i, part := range parts[:len(parts)-1] {
+		if first := part[strings.LastIndexByte(part, '"')+1]; '0' <= first && first <= '9' {
+			parts[i] += suffix
+		}
+	}
+	return strings.Join(parts, `"`)
 }
 
 // Matching returns the lines that contain text.
