@@ -17,7 +17,7 @@ build: ## Build the static binary bin/nftproxy
 	CGO_ENABLED=0 $(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/nftproxy ./cmd/proxy
 
 test: build ## Run the unit tests and the real-kernel tests, in namespaces
-	@hack/install-tools.sh nft iptables ipset ip nsenter
+	@hack/install-tools.sh nft iptables ipset conntrack ip nsenter
 	$(WITH_BINARY) GORACE=atexit_sleep_ms=0 $(GO) test $(RACE) ./...
 
 lint: ## Run golangci-lint, and go vet with every build tag
