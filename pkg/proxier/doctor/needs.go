@@ -19,6 +19,8 @@ type Needs struct {
 	// Families holds those that pods or Services are known to use.
 	Families model.PerFamily[bool]
 	Ports    []Port
+	// OthersIPVS holds the IPVS services that are not kube-proxy's.
+	OthersIPVS []netip.Prefix
 }
 
 // Port is a TCP port that nothing else should listen on.
@@ -44,7 +46,7 @@ const (
 
 // NeedsOf works out the needs of a daemon or a preview.
 func NeedsOf(o *options.Options, view *proxier.View) Needs {
-	n := Needs{Mode: o.Proxy.Mode, Conntrack: o.Conntrack, Settings: view.Facts().Settings}
+	n := Needs{Mode: o.Proxy.Mode, Conntrack: o.Conntrack, Settings: view.Facts().Settings, OthersIPVS: o.IPVSExcludeCIDRs}
 	for _, family := range model.Families {
 		n.Families[family] = n.Settings.PodCIDR[family].IsValid()
 	}

@@ -92,7 +92,7 @@ func Observe(ctx context.Context, needs Needs, daemon *Daemon) *Node {
 	n.Holders, n.HoldersErr = holders(ctx, needs, daemon)
 	if n.AccessErr == nil {
 		n.Barriers, n.BarriersErr = barriers()
-		n.Leftovers, n.LeftoversErr = host.FindLeftovers()
+		n.Leftovers, n.LeftoversErr = host.FindLeftovers(needs.OthersIPVS...)
 		n.FeaturesErr = n.tryKernel()
 	}
 	return n
