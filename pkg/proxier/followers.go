@@ -19,6 +19,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/relay"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
 // Firewall lets Service traffic through a host firewall that drops by default.
@@ -63,12 +64,23 @@ func newFollowers(c Config, view *View) *followers {
 		healthPorts: map[model.Name]healthPort{},
 	}
 	// A flow deleted before its affinity record went would have come back.
-	f.sweeper = affinity.NewSweeper(c.Kernel, f.flows.Scan)
+	f.sweeper = affinity.NewSweeper(caughtUp{c.Kernel, view}, f.flows.Scan)
 	f.relay = relay.New(c.Metrics, f.bindFailure("FailedToRelayLocalhostNodePort"))
 	f.health = healthcheck.NewServices(c.Health, f.bindFailure("FailedToStartServiceHealthcheck"))
 	c.Metrics.SetConnectionSource(f.counters.All)
 	c.Metrics.SetLocalhostRejectionSource(f.counters.Localhost)
 	return f
+}
+
+// caughtUp hands the sweeper no record made by rules that it has not heard of.
+type caughtUp struct {
+	affinity.Kernel
+	view *View
+}
+
+func (k caughtUp) Records(family model.Family, set *rule.Set) ([]rule.Record, error) {
+	defer k.view.CatchUp()
+	return k.Kernel.Records(family, set)
 }
 
 func (f *followers) bindFailure(reason string) func(model.Name, error) {

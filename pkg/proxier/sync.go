@@ -48,14 +48,17 @@ func (p *Proxier) sync(context.Context) error {
 	}
 	l.triggers = append(l.triggers, triggers[:min(len(triggers), maxTriggers-len(l.triggers))]...)
 
+	p.View.behind.Lock()
 	step, full, err := p.commit()
-	p.noteResult(err)
+	if p.noteResult(err); err == nil {
+		p.publish(step, full, began)
+	}
+	p.View.behind.Unlock()
 	if err != nil {
 		p.metrics.ObserveSync(full, time.Since(began), err)
 		klog.ErrorS(err, "Sync failed, and will be retried; the last good rules keep serving")
 		return err
 	}
-	p.publish(step, full, began)
 	p.scheduleRetry()
 	return p.tidy(full)
 }

@@ -15,6 +15,8 @@ import (
 // never change, so no reader holds up a sync for longer than a lookup or a copy.
 type View struct {
 	tracker *Tracker
+	// behind is held from before a commit until the view and the followers show it.
+	behind sync.RWMutex
 
 	mu         sync.RWMutex
 	facts      Facts
@@ -194,6 +196,12 @@ func (v *View) Lookup(f model.Frontend, target netip.AddrPort) conntrack.Status 
 		return conntrack.Serving
 	}
 	return conntrack.NotServing
+}
+
+// CatchUp implements [conntrack.Services].
+func (v *View) CatchUp() {
+	v.behind.RLock()
+	defer v.behind.RUnlock()
 }
 
 // IsNodePortAddress implements [conntrack.Services].

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -83,17 +84,23 @@ func measure(t *testing.T, p *lab.Proxy) footprint {
 	}
 }
 
-// settled measures until work in progress, such as a scan, has stopped counting.
-func settled(t *testing.T, p *lab.Proxy) footprint {
+// baseline takes the highest counts, as a watch may just be reconnecting.
+func baseline(t *testing.T, p *lab.Proxy) footprint {
 	t.Helper()
-	least := measure(t, p)
-	for range 4 {
+	return sample(t, p, slices.Max)
+}
+
+// sample measures for some seconds, since work such as a scan comes and goes.
+func sample(t *testing.T, p *lab.Proxy, pick func([]int) int) footprint {
+	t.Helper()
+	var heap, goroutines, descriptors, series []int
+	for range 8 {
 		time.Sleep(500 * time.Millisecond)
 		f := measure(t, p)
-		least.heap, least.goroutines, least.descriptors = min(least.heap, f.heap), min(least.goroutines, f.goroutines), min(least.descriptors, f.descriptors)
+		heap, goroutines = append(heap, f.heap), append(goroutines, f.goroutines)
+		descriptors, series = append(descriptors, f.descriptors), append(series, f.series)
 	}
-	least.kernelObjects = len(p.Node.Ruleset())
-	return least
+	return footprint{slices.Min(heap), pick(goroutines), pick(descriptors), pick(series), len(p.Node.Ruleset())}
 }
 
 // heapSlack covers what the runtime keeps, such as stacks' and profiles' records.
@@ -101,7 +108,7 @@ const heapSlack = mib / 2
 
 func wantNoLeak(t *testing.T, p *lab.Proxy, start footprint) {
 	t.Helper()
-	end := settled(t, p)
+	end := sample(t, p, slices.Min)
 	t.Logf("%s at the start: %v", p.Node.Name, start)
 	t.Logf("%s at the end:   %v", p.Node.Name, end)
 	if end.heap > start.heap+heapSlack || end.goroutines > start.goroutines || end.descriptors > start.descriptors ||

@@ -241,7 +241,7 @@ func TestServicesThatComeAndGoLeaveNothing(t *testing.T) {
 		awaitMetric(t, proxy, "nftproxy_services", 1)
 	}
 	live(0, warmUp)
-	start := settled(t, proxy)
+	start := baseline(t, proxy)
 	live(warmUp, total/alive)
 	wantNoLeak(t, proxy, start)
 }

@@ -59,7 +59,7 @@ func TestSoak(t *testing.T) {
 	w.rollAll()
 	w.outage()
 	w.rollAll()
-	start := map[*lab.Proxy]footprint{w.survivor: settled(t, w.survivor), w.victim: settled(t, w.victim)}
+	start := map[*lab.Proxy]footprint{w.survivor: baseline(t, w.survivor), w.victim: baseline(t, w.victim)}
 
 	began, warmUp := time.Now(), w.traffic.count()
 	for lastKill, lastOutage := began, began; time.Since(began) < *duration; {
@@ -247,7 +247,7 @@ func (w *world) outage() {
 // Watches keep order, so one more change to a Service and its slices shows it.
 func (w *world) settle() {
 	p := &w.marker.Ports[0]
-	p.Port = 1000 + (p.Port+1)%1000
+	p.Port = 1000 + (p.Port+1)%10
 	p.Name = fmt.Sprint("port-", p.Port)
 	w.cluster.Apply(w.marker.Objects()...)
 	for _, proxy := range []*lab.Proxy{w.survivor, w.victim} {

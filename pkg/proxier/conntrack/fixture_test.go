@@ -75,6 +75,8 @@ func eachScope(t *testing.T, protocols []model.Protocol, test func(*testing.T, s
 type state struct {
 	mu      sync.Mutex
 	serving map[model.Frontend][]netip.AddrPort
+	// committed, if not nil, shows a commit that the kernel has already.
+	committed func()
 }
 
 func newState() *state { return &state{serving: map[model.Frontend][]netip.AddrPort{}} }
@@ -106,6 +108,12 @@ func (s *state) Lookup(f model.Frontend, target netip.AddrPort) Status {
 		return Serving
 	}
 	return NotServing
+}
+
+func (s *state) CatchUp() {
+	if s.committed != nil {
+		s.committed()
+	}
 }
 
 func (*state) IsNodePortAddress(a netip.Addr) bool {

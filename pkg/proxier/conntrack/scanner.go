@@ -98,7 +98,13 @@ func (s *scanner) isRetired(f model.Frontend) bool {
 }
 
 func (s *scanner) stale(f flow) bool {
-	return (s.protocol != model.TCP || f.unanswered) && stale(f, s.services, s.isRetired)
+	if s.protocol == model.TCP && !f.unanswered || !stale(f, s.services, s.isRetired) {
+		return false
+	}
+	// Packets meet new rules before the services show them, and a flow to a new
+	// endpoint would look just like one to an endpoint that has gone.
+	s.services.CatchUp()
+	return stale(f, s.services, s.isRetired)
 }
 
 func (s *scanner) scan(ctx context.Context) error {

@@ -119,6 +119,19 @@ func TestAScanIsImmediateAndCatchesAPacketInFlight(t *testing.T) {
 	})
 }
 
+func TestAFlowToAnEndpointJustCommittedStays(t *testing.T) {
+	f := &fakeTable{}
+	withFake(t, f, func(t *testing.T, w *Worker, services *state) {
+		services.set(udp4.frontend(clusterIP), podA)
+		services.committed = func() { services.set(udp4.frontend(clusterIP), podA, podB) }
+		f.add(model.UDP, 1)
+		w.Scan(model.IPv4, model.UDP)
+		if flows, dumps := f.after(time.Hour); flows != 1 || dumps == 0 {
+			t.Errorf("%d flows are left after %d dumps, want the one", flows, dumps)
+		}
+	})
+}
+
 func TestScansAreRateLimited(t *testing.T) {
 	for _, c := range []struct {
 		protocol         model.Protocol

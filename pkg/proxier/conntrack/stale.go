@@ -26,6 +26,8 @@ type Services interface {
 	// IsNodePortAddress reports whether NodePorts answer on an address. It must
 	// be false for other hosts' addresses, whatever nodePortAddresses says.
 	IsNodePortAddress(netip.Addr) bool
+	// CatchUp waits until the answers cover every commit that has begun.
+	CatchUp()
 }
 
 // stale reports whether the rules would no longer send a flow where it goes.
