@@ -48,6 +48,7 @@ func newRig(t *testing.T) *rig {
 func newNetwork(t *testing.T) *rig {
 	r := &rig{T: t, lab: lab.New(t)}
 	r.node = r.lab.AddNode("node1")
+	r.node.Run(lab.Tool(t, "conntrack"), "--count")                // has the kernel load its module
 	r.node.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "600") // a flow that goes was deleted
 	r.a, r.b, r.client = r.node.AddPod("a"), r.node.AddPod("b"), r.node.AddPod("client").Host
 	r.outside = r.lab.AddClient("outside", r.node)
