@@ -4,7 +4,6 @@ package soak
 
 import (
 	"fmt"
-	"net/http"
 	"os"
 	"slices"
 	"strings"
@@ -67,8 +66,13 @@ func (f footprint) String() string {
 // measure leaves out the kernel's objects, which are slow to list.
 func measure(t *testing.T, p *lab.Proxy) footprint {
 	t.Helper()
+	// This gives the heap right after a collection. The metric would include the
+	// garbage of making the profile, which grows with the age of the process.
+	var heap int
 	for range 2 { // the second empties sync.Pools
-		must(t, p.Node.WantStatus(lab.MetricsURL+"/debug/pprof/heap?gc=1", http.StatusOK))
+		profile, err := p.Node.Get(lab.MetricsURL + "/debug/pprof/heap?gc=1&debug=1")
+		must(t, err)
+		heap = numberAfter(t, profile.Body, "# HeapAlloc =")
 	}
 	m := p.Metrics()
 	// The client's series grow with the status codes that it has met.
@@ -79,7 +83,7 @@ func measure(t *testing.T, p *lab.Proxy) footprint {
 		}
 	}
 	return footprint{
-		heap: int(m.Sum("go_memstats_heap_alloc_bytes")), goroutines: int(m.Sum("go_goroutines")), descriptors: int(m.Sum("process_open_fds")),
+		heap: heap, goroutines: int(m.Sum("go_goroutines")), descriptors: int(m.Sum("process_open_fds")),
 		series: series,
 	}
 }
@@ -103,8 +107,8 @@ func sample(t *testing.T, p *lab.Proxy, pick func([]int) int) footprint {
 	return footprint{slices.Min(heap), pick(goroutines), pick(descriptors), pick(series), len(p.Node.Ruleset())}
 }
 
-// heapSlack covers what the runtime keeps, such as stacks' and profiles' records.
-const heapSlack = mib / 2
+// heapSlack covers what timers keep for a while, such as dead HTTP/2 connections.
+const heapSlack = mib / 4
 
 func wantNoLeak(t *testing.T, p *lab.Proxy, start footprint) {
 	t.Helper()
@@ -122,9 +126,14 @@ func peakMemory(t *testing.T, p *lab.Proxy) int {
 	t.Helper()
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Pid()))
 	must(t, err)
-	_, rest, _ := strings.Cut(string(status), "VmHWM:")
-	var kib int
-	_, err = fmt.Sscan(rest, &kib)
-	must(t, err)
-	return kib << 10
+	return numberAfter(t, string(status), "VmHWM:") << 10
+}
+
+func numberAfter(t *testing.T, text, label string) (n int) {
+	t.Helper()
+	_, rest, _ := strings.Cut(text, label)
+	if _, err := fmt.Sscan(rest, &n); err != nil {
+		t.Fatalf("no number after %q: %v", label, err)
+	}
+	return n
 }
