@@ -7,6 +7,9 @@ export PATH := $(PATH):/usr/sbin:/sbin$(KUBEBUILDER_ASSETS:%=:%):$(CURDIR)/.tool
 # The race detector needs cgo, and so a C compiler.
 RACE ?= $(shell [ "$$($(GO) env CGO_ENABLED)" = 1 ] && command -v "$$($(GO) env CC)" >/dev/null && echo -race)
 
+# All but the race detector does without cgo, and so shares one compilation of the dependencies.
+STATIC = CGO_ENABLED=0
+
 # Tests that run the daemon take this binary, so that it is built only once.
 WITH_BINARY = NFTPROXY_BIN=$(CURDIR)/bin/nftproxy
 
@@ -14,7 +17,7 @@ WITH_BINARY = NFTPROXY_BIN=$(CURDIR)/bin/nftproxy
 .PHONY: build test lint e2e demo help
 
 build: ## Build the static binary bin/nftproxy
-	CGO_ENABLED=0 $(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/nftproxy ./cmd/proxy
+	$(STATIC) $(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/nftproxy ./cmd/proxy
 
 test: build ## Run the unit tests and the real-kernel tests, in namespaces
 	@hack/install-tools.sh nft iptables ipset conntrack ip nsenter
@@ -22,16 +25,15 @@ test: build ## Run the unit tests and the real-kernel tests, in namespaces
 
 lint: ## Run golangci-lint, and go vet with every build tag
 	@hack/install-tools.sh golangci-lint
-	golangci-lint run ./...
-	$(GO) vet ./...
-	$(GO) vet -tags e2e,soak,vm ./...
+	$(STATIC) golangci-lint run ./...
+	$(STATIC) $(GO) vet -tags e2e,soak,vm ./...
 
 e2e: build ## Run nftproxy and kube-proxy against a real API server, installing what is missing
 	@hack/install-tools.sh
-	$(WITH_BINARY) GO=$(GO) hack/test-tag.sh e2e
+	$(WITH_BINARY) $(STATIC) GO=$(GO) hack/test-tag.sh e2e
 
 demo: build ## Show the daemon at work in throwaway namespaces
-	@$(WITH_BINARY) CGO_ENABLED=0 $(GO) run ./test/demo
+	@$(WITH_BINARY) $(STATIC) $(GO) run ./test/demo
 
 .PHONY: image manifests
 ARCHS ?= amd64 arm64
@@ -40,10 +42,10 @@ IMAGE_BUILD_FLAGS ?= -trimpath
 
 image: ## Build the OCI image dist/nftproxy.tar, or push it with PUSH=registry/repository[:tag]
 	for arch in $(ARCHS); do \
-		CGO_ENABLED=0 GOOS=linux GOARCH=$$arch $(GO) build $(IMAGE_BUILD_FLAGS) -ldflags '-s -w -X main.version=$(VERSION)' \
+		$(STATIC) GOOS=linux GOARCH=$$arch $(GO) build $(IMAGE_BUILD_FLAGS) -ldflags '-s -w -X main.version=$(VERSION)' \
 			-o '$(DIST)'/nftproxy-$$arch ./cmd/proxy || exit; \
 	done
-	CGO_ENABLED=0 $(GO) run ./hack/image -version '$(VERSION)' -archive '$(DIST)/nftproxy.tar' -push '$(PUSH)' $(ARCHS:%='$(DIST)'/nftproxy-%)
+	$(STATIC) $(GO) run ./hack/image -version '$(VERSION)' -archive '$(DIST)/nftproxy.tar' -push '$(PUSH)' $(ARCHS:%='$(DIST)'/nftproxy-%)
 
 manifests: ## Generate deploy/nftproxy.yaml from the Helm chart
 	@hack/install-tools.sh helm
@@ -60,7 +62,7 @@ test-oldkernel: build ## Run the real-kernel tests on Debian's kernel under qemu
 .PHONY: bench
 bench: build ## Measure nftproxy beside kube-proxy (BENCH='-sizes=10000x2 -peers=nftproxy'; BENCH=-help lists the flags)
 	@hack/install-tools.sh
-	@$(WITH_BINARY) CGO_ENABLED=0 $(GO) run ./test/bench $(BENCH)
+	@$(WITH_BINARY) $(STATIC) $(GO) run ./test/bench $(BENCH)
 
 .PHONY: soak
 DURATION ?= 10m
