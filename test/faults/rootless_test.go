@@ -39,6 +39,12 @@ func TestAUserNamespaceWithDefaultBuffersIsEnough(t *testing.T) {
 	r.apply(large)
 	r.awaitMetric(2, fullSyncs, `ip_family="IPv4"`)
 	r.wantPod(r.client, both(large.ClusterIP, port+19), "b")
+	lab.Eventually(t, "the old rules to go", func() error {
+		if chains := r.nft("list chains"); strings.Contains(chains, ".1 {") {
+			return fmt.Errorf("there are\n%s", chains)
+		}
+		return nil
+	})
 
 	// And this edit's notice finds no room.
 	r.frozen(func() {
