@@ -33,9 +33,6 @@ func (tr *trial) judge(p peer) {
 		tr.wipe()
 		tr.start(coldStart, p)
 	})
-	if p.name == nftproxy {
-		tr.inspect()
-	}
 	tr.repeat(changes, tr.changeEndpoint)
 	tr.repeat(lifecycles, tr.lifecycle)
 	tr.note(churnCPU, tr.churn(churnChange).Seconds())
@@ -43,6 +40,9 @@ func (tr *trial) judge(p peer) {
 	tr.watchIdle()
 	tr.connect(tr.load.sample())
 	tr.repeat(starts, func() { tr.restart(warmStart, p) })
+	if p.name == nftproxy {
+		tr.inspect() // last, since the others' steady memory includes no scrape either
+	}
 	tr.stop()
 	tr.note(peakMemory, tr.peak)
 	if p.minSyncPeriod > 0 {
@@ -144,7 +144,6 @@ func (tr *trial) inspect() {
 		check(tr.t, tr.net.node.WantStatus(url, http.StatusOK))
 		tr.note(scrape, time.Since(start).Seconds())
 	})
-	tr.rest()
 }
 
 func (tr *trial) watchIdle() {
