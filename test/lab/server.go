@@ -12,10 +12,14 @@ import (
 type Server struct {
 	name      string
 	datagrams atomic.Int64
+	muted     atomic.Bool
 }
 
 // Datagrams returns how many UDP datagrams have arrived.
 func (s *Server) Datagrams() int64 { return s.datagrams.Load() }
+
+// Mute stops the answers to UDP datagrams.
+func (s *Server) Mute() { s.muted.Store(true) }
 
 // Serve answers TCP, UDP and SCTP at each of addrs until the lab ends.
 func (h *Host) Serve(name string, addrs ...netip.AddrPort) *Server {
@@ -96,6 +100,8 @@ func (s *Server) serveDatagrams(conn *net.UDPConn, port uint16) {
 			return
 		}
 		s.datagrams.Add(1)
-		_, _ = conn.WriteToUDPAddrPort(s.answer(peer.Addr(), port), peer) // the client reports a lost answer
+		if !s.muted.Load() {
+			_, _ = conn.WriteToUDPAddrPort(s.answer(peer.Addr(), port), peer) // the client reports a lost answer
+		}
 	}
 }

@@ -31,8 +31,9 @@ func with(endpoints ...ep) *lab.Service { return &lab.Service{Endpoints: endpoin
 
 // flow is a UDP client that keeps its source port, and so its conntrack entry.
 type flow struct {
-	name string
-	conn *lab.Conn
+	name  string
+	conn  *lab.Conn
+	decoy *lab.Server // nil if nothing answers at first
 }
 
 func udpFlows(w *world) {
@@ -50,6 +51,13 @@ func udpFlows(w *world) {
 		}
 		flows := w.openFlows(s, to, !change.unanswered)
 
+		// A decoy's answer that crosses the deletion of its flow starts the flow
+		// again in reverse. nftproxy looks for that, and kube-proxy does not.
+		for _, f := range flows {
+			if w.isKubeProxy() && f.decoy != nil && change.want.Forwarded() {
+				f.decoy.Mute()
+			}
+		}
 		if change.newPodPort {
 			s.Ports[1].TargetPort = lab.PodPort
 		}
@@ -85,14 +93,14 @@ func (w *world) openFlows(s lab.Service, destinations Destination, answered bool
 		for _, to := range members(destinations) {
 			for _, f := range lab.Families {
 				addr := w.address(s, to, f)
-				conn := w.client(from).DialUDP(addr)
+				opened := flow{name: fmt.Sprintf("the flow from %v to %v %s", from, to, addr), conn: w.client(from).DialUDP(addr)}
 				if answered {
-					w.decoy(w.owner(to), addr)
-					conn.AskWithin(answerTimeout)
+					opened.decoy = w.decoy(w.owner(to), addr)
+					opened.conn.AskWithin(answerTimeout)
 				} else {
-					conn.AskWithin(0)
+					opened.conn.AskWithin(0)
 				}
-				flows = append(flows, flow{fmt.Sprintf("the flow from %v to %v %s", from, to, addr), conn})
+				flows = append(flows, opened)
 			}
 		}
 	}

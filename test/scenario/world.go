@@ -35,7 +35,7 @@ type world struct {
 	node1, node2      *lab.Node
 	pods              map[string]*lab.Pod
 	outside, stranger *lab.Host
-	decoys            map[netip.AddrPort]bool
+	decoys            map[netip.AddrPort]*lab.Server
 
 	proxies []*lab.Proxy // of node1 and node2
 	barrier lab.Service
@@ -44,7 +44,7 @@ type world struct {
 func newWorld(t *testing.T, target Target) *world {
 	w := &world{
 		T: t, target: target, store: target.Store(t), stored: map[string]lab.Object{},
-		lab: lab.New(t), pods: map[string]*lab.Pod{}, decoys: map[netip.AddrPort]bool{},
+		lab: lab.New(t), pods: map[string]*lab.Pod{}, decoys: map[netip.AddrPort]*lab.Server{},
 	}
 	n1, n2 := w.lab.AddNode(node1), w.lab.AddNode(node2)
 	n1.Zone, n2.Zone = zone1, zone2
@@ -211,16 +211,15 @@ func (w *world) settle() {
 
 // decoy makes h answer at addr. Without one, a packet that the proxy left alone
 // would look dropped or rejected.
-func (w *world) decoy(h *lab.Host, addr netip.AddrPort) {
+func (w *world) decoy(h *lab.Host, addr netip.AddrPort) *lab.Server {
 	w.Helper()
-	if w.decoys[addr] {
-		return
+	if w.decoys[addr] == nil {
+		if h == w.lab.Gateway && !slices.Contains(h.IP[:], addr.Addr()) {
+			h.AddAddr(addr.Addr())
+		}
+		w.decoys[addr] = h.Serve(Decoy, addr)
 	}
-	w.decoys[addr] = true
-	if h == w.lab.Gateway && !slices.Contains(h.IP[:], addr.Addr()) {
-		h.AddAddr(addr.Addr())
-	}
-	h.Serve(Decoy, addr)
+	return w.decoys[addr]
 }
 
 // must reports err, if there is one, with what was being done.
