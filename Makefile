@@ -60,9 +60,12 @@ test-oldkernel: build ## Run the real-kernel tests on Debian's kernel under qemu
 	@$(WITH_BINARY) GO=$(GO) test/vm/run.sh $(PKG)
 
 .PHONY: bench
-bench: build ## Measure nftproxy beside kube-proxy (BENCH='-sizes=10000x2 -peers=nftproxy'; BENCH=-help lists the flags)
+bench: build $(if $(findstring nftables-1.37,$(BENCH)),.tools/bin/kube-proxy-1.37) ## Measure nftproxy beside kube-proxy (BENCH='-sizes=10000x2 -peers=nftproxy'; BENCH=-help lists the flags)
 	@hack/install-tools.sh
 	@$(WITH_BINARY) $(STATIC) $(GO) run ./test/bench $(BENCH)
+
+.tools/bin/kube-proxy-1.37:
+	GO=$(GO) hack/build-kube-proxy.sh 1.37.2 $@
 
 .PHONY: soak
 DURATION ?= 10m

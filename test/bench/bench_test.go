@@ -67,6 +67,7 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 		nftproxy: {Samples: map[figure][]float64{coldStart: {9, 1, 2}, churnCPU: {1}, connectionRate: {30_000}}},
 		nftables: {Samples: map[figure][]float64{coldStart: {200}, churnCPU: {30}, connectionRate: {20_000}}},
 		iptables: {Samples: map[figure][]float64{churnCPU: {8}, connectionRate: {5000}}, Exceeded: map[figure]float64{coldStart: 300}},
+		newer:    {Samples: map[figure][]float64{coldStart: {40}}},
 	} {
 		all, err := loadResults(out)
 		check(t, err)
@@ -79,9 +80,9 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 	check(t, err)
 	for _, want := range []string{
 		"intro\n", "method\n",
-		"| 2.0 s | 200 s | over 300 s |  | 100x | 50x: met |",
-		"| 1.0 s | 30 s | 8.0 s |  | 8.00x | 10x: **missed** |",
-		"| 30,000 | 20,000 | 5,000 |  | 1.50x | 1x: met |",
+		"| 2.0 s | 200 s | over 300 s | 100x | 50x: met | 40 s | 20.0x |",
+		"| 1.0 s | 30 s | 8.0 s | 8.00x | 10x: **missed** |",
+		"| 30,000 | 20,000 | 5,000 | 1.50x | 1x: met |",
 	} {
 		if strings.Count(string(page), want) != 1 || strings.Contains(string(page), "stale") {
 			t.Fatalf("want %q once, and nothing stale, in:\n%s", want, page)
@@ -94,7 +95,7 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 		Text []string `xml:"text"`
 	}
 	check(t, xml.Unmarshal(svg, &chart))
-	if !slices.Contains(chart.Text, "2.0 s (100x better)") || !slices.Contains(chart.Text, "over 300 s") {
+	if !slices.Contains(chart.Text, "2.0 s (20.0x better)") || !slices.Contains(chart.Text, "over 300 s") {
 		t.Errorf("the chart says %q", chart.Text)
 	}
 

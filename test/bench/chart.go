@@ -9,12 +9,17 @@ import (
 // charted are the figures of the chart. Each has a linear scale of its own.
 var charted = []figure{coldStart, warmStart, quietChange, churnChange, churnCPU, steadyMemory, peakMemory}
 
-var colours = map[peerName]string{nftproxy: "#0072b2", nftables: "#e69f00", iptables: "#8c8c8c"}
+var legend = map[peerName]struct{ label, colour string }{
+	nftproxy: {"nftproxy", "#0072b2"},
+	nftables: {"kube-proxy 1.34, nftables", "#e69f00"},
+	iptables: {"kube-proxy 1.34, iptables", "#8c8c8c"},
+	newer:    {"kube-proxy 1.37, nftables", "#009e73"},
+}
 
 // Lengths in pixels.
 const (
 	margin, labelWidth, columnWidth, longestBar = 16, 190, 330, 240
-	headerHeight, barPitch, groupHeight         = 76, 16, 62
+	headerHeight, barPitch, groupHeight         = 96, 16, 78
 )
 
 // canvas is SVG in the making.
@@ -36,17 +41,14 @@ func (all *results) chart() string {
 <title>nftproxy and kube-proxy side by side</title>
 <rect width="%[1]d" height="%[2]d" fill="#fff"/>
 `, width, height)
-	c.text(margin, margin, "normal", "Shorter is better")
 	for i, p := range peers {
-		x, name := margin+labelWidth+i*labelWidth, string(p.name)
-		if p.name != nftproxy {
-			name = "kube-proxy, " + name
-		}
-		c.box(x, margin, 12, colours[p.name])
-		c.text(x+18, margin, "normal", name)
+		x := margin + i*(width-margin)/len(peers)
+		c.box(x, margin, 12, legend[p.name].colour)
+		c.text(x+18, margin, "normal", legend[p.name].label)
 	}
+	c.text(margin, margin+22, "normal", "Shorter is better. Each ratio is against the best kube-proxy in its group.")
 	for row, f := range charted {
-		c.text(margin, headerHeight+row*groupHeight+barPitch, "normal", titles[f])
+		c.text(margin, headerHeight+row*groupHeight+3*barPitch/2, "normal", titles[f])
 	}
 	for column, s := range shapes {
 		x := margin + labelWidth + column*columnWidth
@@ -73,10 +75,10 @@ func (c *canvas) bars(x, y int, f figure, runs map[peerName]*result) {
 			continue
 		}
 		length, label, weight := max(1, longestBar*values[i]/longest), runs[p.name].cell(f), "normal"
-		if ratio, ok := lead(f, runs); ok && p.name == nftproxy {
+		if ratio, ok := lead(f, runs, nftables, iptables, newer); ok && p.name == nftproxy {
 			label, weight = fmt.Sprintf("%s (%s better)", label, formatRatio(ratio)), "bold"
 		}
-		c.box(x, y+i*barPitch, length, colours[p.name])
+		c.box(x, y+i*barPitch, length, legend[p.name].colour)
 		c.text(x+int(length)+6, y+i*barPitch, weight, label)
 	}
 }

@@ -36,7 +36,7 @@ func main() {
 func parseFlags() (*settings, error) {
 	s := new(settings)
 	sizes := flag.String("sizes", "4500x2", "clusters to measure: SERVICESxENDPOINTS, the same with +hashed or +counted, or mixed; none only redraws")
-	peers := flag.String("peers", "nftproxy,nftables,iptables", "proxies to measure; nftables and iptables are kube-proxy's modes")
+	peers := flag.String("peers", "nftproxy,nftables,iptables", "proxies to measure; nftables and iptables are kube-proxy's modes, and nftables-1.37 is a later release")
 	flag.StringVar(&s.out, "out", "dist/performance", "update this path's .json, .md and .svg, keeping results that are not measured again")
 	flag.DurationVar(&s.limit, "limit", 5*time.Minute, "give up on a proxy that takes longer over a start or a change")
 	flag.DurationVar(&s.repeatFor, "repeat-for", 10*time.Second, "stop repeating a measurement after this long")

@@ -18,6 +18,8 @@ const (
 	nftproxy peerName = "nftproxy"
 	nftables peerName = "nftables"
 	iptables peerName = "iptables"
+	// newer is a later kube-proxy, which has a faster layout. No target refers to it.
+	newer peerName = "nftables-1.37"
 	// floor stands for a proxy that takes no time.
 	floor peerName = "floor"
 )
@@ -34,6 +36,7 @@ var peers = []peer{
 	{nftproxy, lab.NFTProxy, nil, 0},
 	{nftables, lab.KubeProxy, []string{"--proxy-mode=nftables"}, time.Second},
 	{iptables, lab.KubeProxy, []string{"--proxy-mode=iptables"}, time.Second},
+	{newer, "kube-proxy-1.37", []string{"--proxy-mode=nftables"}, time.Second},
 }
 
 func parsePeer(text string) (peer, error) {
@@ -42,7 +45,7 @@ func parsePeer(text string) (peer, error) {
 			return p, nil
 		}
 	}
-	return peer{}, fmt.Errorf("peer %q is not %s, %s or %s", text, nftproxy, nftables, iptables)
+	return peer{}, fmt.Errorf("peer %q is not %s, %s, %s or %s", text, nftproxy, nftables, iptables, newer)
 }
 
 // eager returns kube-proxy without its pause between syncs. The flag applies to both modes.

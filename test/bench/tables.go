@@ -62,10 +62,10 @@ func cost(f figure, r, base *result) (ratio float64, ok bool) {
 	return value / baseValue, measured && baseMeasured && value > 0 && baseValue > 0
 }
 
-// lead returns how many times better nftproxy is than the better of kube-proxy's modes.
-func lead(f figure, runs map[peerName]*result) (least float64, ok bool) {
-	for _, mode := range []peerName{nftables, iptables} {
-		if ratio, measured := cost(f, runs[mode], runs[nftproxy]); measured && (!ok || ratio < least) {
+// lead returns how many times better nftproxy is than the best of its rivals.
+func lead(f figure, runs map[peerName]*result, rivals ...peerName) (least float64, ok bool) {
+	for _, rival := range rivals {
+		if ratio, measured := cost(f, runs[rival], runs[nftproxy]); measured && (!ok || ratio < least) {
 			least, ok = ratio, true
 		}
 	}
@@ -98,7 +98,9 @@ func (all *results) shapes() []shape {
 
 // contested lists the clusters in which kube-proxy was measured.
 func (all *results) contested() []shape {
-	return slices.DeleteFunc(all.shapes(), func(s shape) bool { return all.Runs[s][nftables] == nil && all.Runs[s][iptables] == nil })
+	return slices.DeleteFunc(all.shapes(), func(s shape) bool {
+		return cmp.Or(all.Runs[s][nftables], all.Runs[s][iptables], all.Runs[s][newer]) == nil
+	})
 }
 
 func (s shape) title() string {
@@ -124,7 +126,7 @@ func (all *results) tables() string {
 }
 
 func (p *page) sideBySide(s shape, runs map[peerName]*result) {
-	p.table(s.title(), "", "nftproxy", "kube-proxy nftables", "kube-proxy iptables", "Floor", "Times better", "Target")
+	p.table(s.title(), "", "Floor", "nftproxy", "1.34, nftables", "1.34, iptables", "Times better", "Target", "1.37, nftables", "Times better")
 	// nftproxy's minimum sync period is zero by default.
 	if ours := runs[nftproxy]; ours != nil {
 		samples := maps.Clone(ours.Samples)
@@ -133,16 +135,20 @@ func (p *page) sideBySide(s shape, runs map[peerName]*result) {
 		runs[nftproxy] = &result{Samples: samples, Exceeded: ours.Exceeded}
 	}
 	for _, g := range versus {
-		f, times, target := g.figure, "", ""
-		if ratio, ok := lead(f, runs); ok {
+		f, times, target, timesNewer := g.figure, "", "", ""
+		if ratio, ok := lead(f, runs, nftables, iptables); ok {
 			if times = formatRatio(ratio); g.ratio > 0 {
 				target = verdict(fmt.Sprintf("%gx", g.ratio), ratio >= g.ratio)
 			}
 		}
-		p.row(titles[f], runs[nftproxy].cell(f), runs[nftables].cell(f), runs[iptables].cell(f), runs[floor].cell(f), times, target)
+		if ratio, ok := lead(f, runs, newer); ok {
+			timesNewer = formatRatio(ratio)
+		}
+		cell := func(name peerName) string { return runs[name].cell(f) }
+		p.row(titles[f], cell(floor), cell(nftproxy), cell(nftables), cell(iptables), times, target, cell(newer), timesNewer)
 		ours, measured := runs[nftproxy].median(f)
 		if bare, ok := runs[floor].median(f); f == quietChange && measured && ok {
-			p.row("The same, beyond a bare watch", f.format(ours-bare), "", "", "", "", verdict(f.format(watchMargin), ours-bare <= watchMargin))
+			p.row("The same, beyond a bare watch", "", f.format(ours-bare), "", "", "", verdict(f.format(watchMargin), ours-bare <= watchMargin), "", "")
 		}
 	}
 }
