@@ -86,7 +86,7 @@ func (step *Step) Everything() iter.Seq[*rule.Delta] {
 // programs returns every program as it is after the step.
 func (step *Step) programs() []*Program {
 	s := step.state
-	programs := make([]*Program, 0, len(s.wanted))
+	programs := make([]*Program, 0, max(len(s.installed), len(step.Changes)))
 	for _, c := range step.Changes {
 		if c.New != nil {
 			programs = append(programs, c.New)

@@ -18,10 +18,11 @@ import (
 // State is the ruleset as wanted and as installed. It is for one goroutine.
 type State struct {
 	settings *Settings
-	wanted   map[model.Name]*plan.Plan
 	claims   claims
 	demand   hashDemand
-	dirty    map[model.Name]struct{}
+	// dirty holds the plan, or nil, of each Service that the next step compiles.
+	// The others want what they have installed.
+	dirty map[model.Name]*plan.Plan
 
 	installed map[model.Name]*Program
 	uses      uses
@@ -34,10 +35,9 @@ type State struct {
 func NewState() *State {
 	return &State{
 		settings:  new(Settings),
-		wanted:    map[model.Name]*plan.Plan{},
 		claims:    claims{registry[model.Frontend]{}, registry[netip.Addr]{}, registry[netip.Addr]{}},
 		demand:    hashDemand{budget: HashBudget},
-		dirty:     map[model.Name]struct{}{},
+		dirty:     map[model.Name]*plan.Plan{},
 		installed: map[model.Name]*Program{},
 		uses:      newUses(),
 	}
@@ -49,22 +49,24 @@ func (s *State) Configure(settings *Settings) { s.settings = settings }
 
 // Put replaces the plan that is wanted for a Service; nil removes it.
 func (s *State) Put(name model.Name, p *plan.Plan) {
-	old := s.wanted[name]
+	old := s.Wanted(name)
 	s.claims.put(old, false, s.touch)
 	s.claims.put(p, true, s.touch)
 	s.demand.add(old, -1)
 	s.demand.add(p, +1)
-	if s.touch(name); p == nil {
-		delete(s.wanted, name)
-	} else {
-		s.wanted[name] = p
-	}
+	s.dirty[name] = p
 }
 
-func (s *State) touch(name model.Name) { s.dirty[name] = struct{}{} }
+func (s *State) touch(name model.Name) { s.dirty[name] = s.Wanted(name) }
 
 // Wanted returns the plan last given to Put, or nil.
-func (s *State) Wanted(name model.Name) *plan.Plan { return s.wanted[name] }
+func (s *State) Wanted(name model.Name) *plan.Plan {
+	p, changed := s.dirty[name]
+	if installed := s.installed[name]; !changed && installed != nil {
+		return installed.Plan
+	}
+	return p
+}
 
 // Installed returns a Service's program as of the last finished step, or nil.
 func (s *State) Installed(name model.Name) *Program { return s.installed[name] }
@@ -105,8 +107,8 @@ type Step struct {
 func (s *State) Prepare() *Step {
 	step := &Step{state: s, uses: newUses(), squeeze: s.demand.squeeze(), fixed: s.fixed}
 	if step.squeeze != s.squeeze {
-		for name, p := range s.wanted {
-			if p.Hashed {
+		for name, p := range s.installed {
+			if p.Plan.Hashed {
 				s.touch(name)
 			}
 		}
@@ -114,7 +116,7 @@ func (s *State) Prepare() *Step {
 	step.Changes = make([]Change, 0, len(s.dirty))
 	for _, name := range slices.SortedFunc(maps.Keys(s.dirty), model.Name.Compare) {
 		c := Change{Name: name, Old: s.installed[name]}
-		if p := s.wanted[name]; p != nil {
+		if p := s.dirty[name]; p != nil {
 			c.New = compile(p, c.Old, &s.claims, s.demand.coarseness(p, step.squeeze))
 		}
 		step.uses.add(c.Old, -1)
@@ -158,5 +160,5 @@ func (step *Step) Finish() {
 		s.uses.elements.plus(step.uses.elements), s.uses.pickers.plus(step.uses.pickers), s.uses.features.plus(step.uses.features),
 	}
 	s.squeeze, s.fixed, s.fixedFor = step.squeeze, step.fixed, s.settings
-	s.dirty = map[model.Name]struct{}{} // a cleared map would stay as slow to walk as it was large
+	s.dirty = map[model.Name]*plan.Plan{} // a cleared map would stay as slow to walk as it was large
 }
