@@ -46,8 +46,8 @@ type Tracker struct {
 
 	mu           sync.Mutex
 	objects      map[model.Name]Objects
-	sliceOwners  map[model.Name]string
-	node         *model.Node // the last one known, so that deleting it changes no rule
+	slices       map[model.Name]*model.EndpointSlice // those in objects, by their own names
+	node         *model.Node                         // the last one known, so that deleting it changes no rule
 	serviceCIDRs []netip.Prefix
 
 	synced   source
@@ -60,7 +60,7 @@ type Tracker struct {
 func newTracker(m *metrics.Metrics, changed func(), onNode func(*model.Node)) *Tracker {
 	return &Tracker{
 		metrics: m, started: time.Now(), changed: changed, onNode: onNode,
-		objects: map[model.Name]Objects{}, sliceOwners: map[model.Name]string{}, dirty: map[model.Name]struct{}{},
+		objects: map[model.Name]Objects{}, slices: map[model.Name]*model.EndpointSlice{}, dirty: map[model.Name]struct{}{},
 	}
 }
 
@@ -110,7 +110,7 @@ func (t *Tracker) setService(name model.Name, svc *model.Service) {
 func (t *Tracker) OnEndpointSliceUpdate(s *model.EndpointSlice) {
 	t.metrics.EndpointChanges.Inc()
 	t.edit(func() bool {
-		old := t.slice(s.Name)
+		old := t.slices[s.Name]
 		if reflect.DeepEqual(old, s) {
 			return false
 		}
@@ -121,7 +121,7 @@ func (t *Tracker) OnEndpointSliceUpdate(s *model.EndpointSlice) {
 		owner := model.Name{Namespace: s.Name.Namespace, Name: s.Service}
 		o := t.objects[owner]
 		t.store(owner, Objects{o.Service, append(slices.Clip(o.Slices), s)})
-		t.sliceOwners[s.Name] = s.Service
+		t.slices[s.Name] = s
 		t.metrics.EndpointChangesPending.Inc()
 
 		// Only a change made while we ran says anything about our latency.
@@ -137,24 +137,13 @@ func (t *Tracker) OnEndpointSliceUpdate(s *model.EndpointSlice) {
 func (t *Tracker) OnEndpointSliceDelete(name model.Name) {
 	t.metrics.EndpointChanges.Inc()
 	t.edit(func() bool {
-		old := t.slice(name)
+		old := t.slices[name]
 		if old != nil {
 			t.removeSlice(old)
 			t.metrics.EndpointChangesPending.Inc()
 		}
 		return old != nil
 	})
-}
-
-func (t *Tracker) slice(name model.Name) *model.EndpointSlice {
-	if service, known := t.sliceOwners[name]; known {
-		for _, s := range t.objects[model.Name{Namespace: name.Namespace, Name: service}].Slices {
-			if s.Name == name {
-				return s
-			}
-		}
-	}
-	return nil
 }
 
 func (t *Tracker) removeSlice(s *model.EndpointSlice) {
@@ -164,7 +153,7 @@ func (t *Tracker) removeSlice(s *model.EndpointSlice) {
 	owner := model.Name{Namespace: s.Name.Namespace, Name: s.Service}
 	o := t.objects[owner]
 	t.store(owner, Objects{o.Service, slices.DeleteFunc(slices.Clone(o.Slices), func(other *model.EndpointSlice) bool { return other == s })})
-	delete(t.sliceOwners, s.Name)
+	delete(t.slices, s.Name)
 }
 
 // OnNodeUpdate implements config.Handler.
@@ -220,7 +209,7 @@ func (t *Tracker) Reset() {
 			t.dirty[name] = struct{}{}
 		}
 		clear(t.objects)
-		clear(t.sliceOwners)
+		clear(t.slices)
 		t.synced, t.node, t.serviceCIDRs = 0, nil, nil
 		return false
 	})

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
-	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/config/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
@@ -27,21 +26,36 @@ func (c claim) compare(o claim) int {
 	return cmp.Or(cmp.Compare(c.kind, o.kind), cmp.Compare(c.service.Created, o.service.Created), c.service.Name.Compare(o.service.Name))
 }
 
-// registry holds the claims on each key, winner first.
-type registry[K comparable] map[K][]claim
+// claimList is a list with the winner first. It is linked since nearly all have
+// one claim, and a slice would double the size of a registry.
+type claimList struct {
+	claim
+	next *claimList
+}
+
+func (l *claimList) visit(f func(model.Name)) {
+	for ; l != nil; l = l.next {
+		f(l.service.Name)
+	}
+}
+
+// registry holds the claims on each key.
+type registry[K comparable] map[K]*claimList
 
 // put adds or withdraws a claim, and calls affected for the other claimants.
 func (r registry[K]) put(key K, c claim, add bool, affected func(model.Name)) {
 	list := r[key]
-	for _, other := range list {
-		affected(other.service.Name)
+	list.visit(affected)
+	at := &list
+	for *at != nil && (*at).compare(c) < 0 {
+		at = &(*at).next
 	}
-	if i, found := slices.BinarySearchFunc(list, c, claim.compare); add {
-		list = slices.Insert(list, i, c)
-	} else if found {
-		list = slices.Delete(list, i, i+1)
+	if add {
+		*at = &claimList{c, *at}
+	} else if *at != nil && (*at).compare(c) == 0 {
+		*at = (*at).next
 	}
-	if len(list) == 0 {
+	if list == nil {
 		delete(r, key)
 	} else {
 		r[key] = list
@@ -67,9 +81,7 @@ func (c *claims) put(p *plan.Plan, add bool, affected func(model.Name)) {
 	}
 	for _, addr := range p.Service.ClusterIPs {
 		c.clusterIPs.put(addr, claim{p.Service, plan.ClusterIP}, add, affected)
-		for _, other := range c.externalIPs[addr] {
-			affected(other.service.Name)
-		}
+		c.externalIPs[addr].visit(affected)
 	}
 	for _, addr := range p.Service.ExternalIPs {
 		c.externalIPs.put(addr, claim{p.Service, plan.ExternalIP}, add, func(model.Name) {})
@@ -86,14 +98,14 @@ type Loss struct {
 
 // loss reports whether f goes to another Service.
 func (c *claims) loss(service *model.Service, port *plan.Port, f plan.Frontend) (Loss, bool) {
-	if owners := c.clusterIPs[f.Addr]; f.Kind == plan.ExternalIP && len(owners) > 0 {
-		winner := owners[0].service.Name
+	if owner := c.clusterIPs[f.Addr]; f.Kind == plan.ExternalIP && owner != nil {
+		winner := owner.service.Name
 		return Loss{f, port, winner, model.Problem{
 			Reason:  plan.ReasonUnusableAddress,
 			Message: fmt.Sprintf("spec.externalIPs: %s is the ClusterIP of Service %s, and gets no rules", f.Addr, winner),
 		}}, true
 	}
-	winner := c.frontends[f.Frontend][0]
+	winner := c.frontends[f.Frontend]
 	if winner.service.Name == service.Name {
 		return Loss{}, false
 	}
