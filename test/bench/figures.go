@@ -26,6 +26,7 @@ const (
 	peakMemory     figure = "peak-memory"
 	rulesMemory    figure = "kernel-memory"
 	connectionRate figure = "connection-rate"
+	rateShare      figure = "connection-rate-share"
 	idleTime       figure = "idle-time"
 	idleCPU        figure = "idle-cpu"
 	idleWrites     figure = "idle-writes"
@@ -50,6 +51,7 @@ var titles = map[figure]string{
 	peakMemory:     "Memory, peak",
 	rulesMemory:    "Kernel memory of the rules",
 	connectionRate: "New connections a second",
+	rateShare:      "The same, as a share of a bare node's",
 	idleTime:       "Idle, time watched",
 	idleCPU:        "Idle, share of a core",
 	idleWrites:     "Idle, commits",
@@ -64,6 +66,8 @@ func (f figure) format(value float64) string {
 		return round(value/(1<<20)) + " MiB"
 	case idleCPU:
 		return fmt.Sprintf("%.3f%%", 100*value)
+	case rateShare:
+		return fmt.Sprintf("%.1f%%", 100*value)
 	case connectionRate:
 		return thousands(100 * math.Round(value/100))
 	case idleWrites, elements, series:

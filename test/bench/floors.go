@@ -2,14 +2,14 @@ package main
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -24,12 +24,17 @@ const servicesPath, slicesPath = "/api/v1/services", "/apis/discovery.k8s.io/v1/
 func (tr *trial) floors() {
 	tr.join()
 	tr.repeat(starts, tr.download)
-	tr.watch()
-	targets := tr.load.sample()
+	tr.watchChanges()
+	tr.watchServices()
+	tr.connect(direct(tr.load.sample()))
+}
+
+// direct points each target at one of its endpoints.
+func direct(targets []target) []target {
 	for i, t := range targets {
 		targets[i].to = t.pool[0].IP.At(lab.IPv4, endpointPort)
 	}
-	tr.connect(targets)
+	return targets
 }
 
 // newClient has a connection of its own from the node, and a proxy's rights.
@@ -78,22 +83,42 @@ func (tr *trial) download() {
 	tr.note(coldStart, time.Since(start).Seconds())
 }
 
-func (tr *trial) watch() {
-	var list discoveryv1.EndpointSliceList
-	tr.api.Read(slicesPath+"?limit=1", &list)
-	events, err := tr.get(tr.newClient(), slicesPath+"?watch=true&resourceVersion="+list.ResourceVersion)
-	check(tr.t, err)
+func (tr *trial) watchChanges() {
+	events := tr.watch(slicesPath)
 	defer events.Close()
 	tr.repeat(changes, func() {
-		slice := tr.load.replace(tr.load.canaries[0])
-		time.Sleep(quietSpell)
-		var write errgroup.Group
-		start := time.Now()
-		write.Go(func() error { return tr.api.TryApply(slice) })
-		var size uint32
-		check(tr.t, binary.Read(events, binary.BigEndian, &size))
-		_, err := io.CopyN(io.Discard, events, int64(size))
-		tr.note(quietChange, time.Since(start).Seconds())
-		check(tr.t, errors.Join(err, write.Wait()))
+		tr.note(quietChange, tr.timeEvent(events, tr.api.Apply, tr.load.replace(tr.load.canaries[0])))
 	})
+}
+
+func (tr *trial) watchServices() {
+	events := tr.watch(servicesPath)
+	defer events.Close()
+	tr.repeat(lifecycles, func() {
+		tr.note(addService, tr.timeEvent(events, tr.api.Apply, tr.load.guest.Object()))
+		tr.note(deleteService, tr.timeEvent(events, tr.api.Delete, tr.load.guest.Object()))
+	})
+}
+
+// watch returns the events of a resource from now on.
+func (tr *trial) watch(path string) io.ReadCloser {
+	var list metav1.List
+	tr.api.Read(path+"?limit=1", &list)
+	events, err := tr.get(tr.newClient(), path+"?watch=true&resourceVersion="+list.ResourceVersion)
+	check(tr.t, err)
+	return events
+}
+
+// timeEvent returns the seconds from just before an API request until the next event.
+func (tr *trial) timeEvent(events io.Reader, write func(...lab.Object), o lab.Object) float64 {
+	time.Sleep(quietSpell)
+	var request sync.WaitGroup
+	defer request.Wait()
+	start := time.Now()
+	request.Go(func() { write(o) })
+	var size uint32
+	check(tr.t, binary.Read(events, binary.BigEndian, &size))
+	_, err := io.CopyN(io.Discard, events, int64(size))
+	check(tr.t, err)
+	return time.Since(start).Seconds()
 }

@@ -34,7 +34,7 @@ type contrast struct {
 
 var contrasts = []contrast{
 	{"Growth", shape{4500, 2, plain}, shape{45000, 2, plain}, []goal{
-		{coldStart, 12}, {steadyMemory, 12}, {peakMemory, 12}, {quietChange, 2}, {connectionRate, noise},
+		{coldStart, 12}, {steadyMemory, 12}, {peakMemory, 12}, {quietChange, 2}, {connectionRate, 0}, {rateShare, noise},
 		{addService, 0}, {growPool, 0}, {shrinkPool, 0}, {deleteService, 0},
 	}},
 	{"A mixed cluster", shape{10000, 10, plain}, shape{mixedServices, 0, mixed}, []goal{
@@ -42,10 +42,11 @@ var contrasts = []contrast{
 		{steadyMemory, 3}, {peakMemory, 3}, {connectionRate, 3}, {addService, 3}, {growPool, 3}, {shrinkPool, 3}, {deleteService, 3},
 	}},
 	{"100 hashed and counted Services beside plain ones", shape{10000, 2, plain}, shape{10000, 2, hashed}, []goal{
-		{quietChange, noise}, {connectionRate, noise}, {elements, 0}, {coldStart, 0}, {steadyMemory, 0}, {peakMemory, 0}, {rulesMemory, 0},
+		{quietChange, noise}, {connectionRate, 0}, {rateShare, noise},
+		{elements, 0}, {coldStart, 0}, {steadyMemory, 0}, {peakMemory, 0}, {rulesMemory, 0},
 	}},
 	{"Counting every Service", shape{10000, 2, plain}, shape{10000, 2, counted}, []goal{
-		{series, 0}, {scrape, 0}, {coldStart, 0}, {connectionRate, 0}, {steadyMemory, 0}, {peakMemory, 0}, {rulesMemory, 0},
+		{series, 0}, {scrape, 0}, {coldStart, 0}, {connectionRate, 0}, {rateShare, 0}, {steadyMemory, 0}, {peakMemory, 0}, {rulesMemory, 0},
 	}},
 }
 
@@ -56,7 +57,7 @@ const noise = 1.1
 func cost(f figure, r, base *result) (ratio float64, ok bool) {
 	value, measured := r.median(f)
 	baseValue, baseMeasured := base.median(f)
-	if f == connectionRate {
+	if f == connectionRate || f == rateShare {
 		value, baseValue = baseValue, value
 	}
 	return value / baseValue, measured && baseMeasured && value > 0 && baseValue > 0
