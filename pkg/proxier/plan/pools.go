@@ -163,15 +163,11 @@ func (port *Port) choose(all []candidate, svc *model.Service, node Node, why *Re
 		why.excluded(port, LocalPool, all, in)
 	}
 
-	// publishNotReadyAddresses makes an endpoint ready without serving.
-	port.Serving = targets(all, func(c candidate) string {
-		if c.Serving {
-			return ""
+	// All of the cluster pool serves, and most often nothing else does.
+	if port.Serving = port.Cluster; len(port.Cluster) < len(all) {
+		if wider := targets(all, serving); len(wider) > len(port.Cluster) {
+			port.Serving = wider
 		}
-		return ready(c)
-	})
-	if slices.Equal(port.Serving, port.Cluster) {
-		port.Serving = port.Cluster
 	}
 
 	for _, c := range all {
@@ -183,6 +179,14 @@ func (port *Port) choose(all []candidate, svc *model.Service, node Node, why *Re
 		}
 	}
 	port.Hairpin = slices.Compact(port.Hairpin)
+}
+
+// serving admits the ready too: publishNotReadyAddresses makes an endpoint ready without serving.
+func serving(c candidate) string {
+	if c.Serving {
+		return ""
+	}
+	return ready(c)
 }
 
 // targets counts first, because pools live long and spare capacity adds up.
