@@ -17,7 +17,7 @@ type goal struct {
 // versus says how many times better than kube-proxy's better mode nftproxy should be.
 var versus = []goal{
 	{coldStart, 50}, {warmStart, 25}, {quietChange, 50}, {churnChange, 25}, {churnCPU, 10},
-	{steadyMemory, 4}, {peakMemory, 3}, {connectionRate, 1},
+	{steadyMemory, 4}, {peakMemory, 3}, {connectionRate, 0}, {rateShare, 1},
 	{eagerChange, 0}, {eagerCPU, 0}, {addService, 0}, {growPool, 0}, {shrinkPool, 0}, {deleteService, 0}, {rulesMemory, 0},
 }
 

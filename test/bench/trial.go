@@ -42,7 +42,6 @@ func (tr *trial) judge(p peer) {
 	tr.repeat(starts, func() { tr.restart(warmStart, p) })
 	if p.name == nftproxy {
 		tr.inspect() // last, since the others' steady memory includes no scrape either
-		tr.connectInTurns()
 	}
 	tr.stop()
 	tr.note(peakMemory, tr.peak)
@@ -155,16 +154,15 @@ func (tr *trial) watchIdle() {
 	tr.note(idleWrites, float64(tr.net.generation()-generation))
 }
 
+// connect follows each round of connections with one on a node that has no
+// rules. The machine's speed drifts by more than two proxies' rates differ.
 func (tr *trial) connect(targets []target) {
+	bare, pods := newNetwork(tr.t), direct(tr.load.sample())
 	awaitCalm(tr.t, tr.calm)
-	tr.repeat(rates, func() { tr.note(connectionRate, tr.net.rate(targets)) })
+	tr.repeat(rates, func() {
+		rate := tr.net.rate(targets)
+		tr.note(connectionRate, rate)
+		tr.note(rateShare, rate/bare.rate(pods))
+	})
 	tr.net.forgetFlows()
-}
-
-// connectInTurns compares each round of connections with one on a node that has
-// no rules. The machine's speed drifts by more than two clusters' rates differ.
-func (tr *trial) connectInTurns() {
-	bare, services, pods := newNetwork(tr.t), tr.load.sample(), direct(tr.load.sample())
-	awaitCalm(tr.t, tr.calm)
-	tr.repeat(rates, func() { tr.note(rateShare, tr.net.rate(services)/bare.rate(pods)) })
 }
