@@ -64,10 +64,13 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 	out, size := filepath.Join(t.TempDir(), "page"), shape{5000, 50, plain}
 	check(t, os.WriteFile(out+".md", []byte("intro\n"+tablesBegin+"stale\n"+tablesEnd+"method\n"), 0o600))
 	for name, r := range map[peerName]*result{
-		nftproxy: {Samples: map[figure][]float64{coldStart: {9, 1, 2}, churnCPU: {1}, rateShare: {.9}}},
-		nftables: {Samples: map[figure][]float64{coldStart: {200}, churnCPU: {30}, rateShare: {.6}}},
-		iptables: {Samples: map[figure][]float64{churnCPU: {8}, rateShare: {.15}}, Exceeded: map[figure]float64{coldStart: 300}},
-		newer:    {Samples: map[figure][]float64{coldStart: {40}}},
+		nftproxy: {Samples: map[figure][]float64{coldStart: {9, 1, 2}, churnCPU: {1}, connectionRate: {30_000}, rateShare: {.9}}},
+		nftables: {Samples: map[figure][]float64{coldStart: {200}, churnCPU: {30}, connectionRate: {20_000}, rateShare: {.6}}},
+		iptables: {
+			Samples:  map[figure][]float64{churnCPU: {8}, connectionRate: {5000}, rateShare: {.15}},
+			Exceeded: map[figure]float64{coldStart: 300},
+		},
+		newer: {Samples: map[figure][]float64{coldStart: {40}}},
 	} {
 		all, err := loadResults(out)
 		check(t, err)
@@ -82,6 +85,7 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 		"intro\n", "method\n",
 		"| 2.0 s | 200 s | over 300 s | 100x | 50x: met | 40 s | 20.0x |",
 		"| 1.0 s | 30 s | 8.0 s | 8.00x | 10x: **missed** |",
+		"| 30,000 | 20,000 | 5,000 | 1.50x |",
 		"| 90.0% | 60.0% | 15.0% | 1.50x | 1x: met |",
 	} {
 		if strings.Count(string(page), want) != 1 || strings.Contains(string(page), "stale") {
