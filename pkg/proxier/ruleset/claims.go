@@ -27,7 +27,7 @@ func (c claim) compare(o claim) int {
 }
 
 // claimList is a list with the winner first. It is linked since nearly all have
-// one claim, and a slice would double the size of a registry.
+// one claim, and a registry then holds one word for each key, not a slice's three.
 type claimList struct {
 	claim
 	next *claimList
