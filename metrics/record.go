@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // SetFamilies names the running IP families and starts their series. One

@@ -6,12 +6,12 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/doctor"
 	"github.com/nftproxy/nftproxy/pkg/config"
 	"github.com/nftproxy/nftproxy/pkg/config/files"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
-	"github.com/nftproxy/nftproxy/pkg/proxier/doctor"
-	"github.com/nftproxy/nftproxy/pkg/proxier/instance"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 )
 
 func newDoctorCommand() *cobra.Command {

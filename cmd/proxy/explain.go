@@ -8,10 +8,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/explain"
-	"github.com/nftproxy/nftproxy/pkg/proxier/instance"
-	"github.com/nftproxy/nftproxy/pkg/proxier/query"
+	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
+	"github.com/nftproxy/nftproxy/cmd/inspect/query"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 func newExplainCommand() *cobra.Command {

@@ -14,8 +14,9 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/klog/v2"
 
+	"github.com/nftproxy/nftproxy/cmd/proxy/internal/daemon"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
-	"github.com/nftproxy/nftproxy/pkg/proxier/host"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 )
 
 // version is set by the build.
@@ -95,7 +96,7 @@ func runRoot(cmd *cobra.Command, flags *options.Flags) error {
 // act runs the proxy, or the action that takes its place.
 func act(ctx context.Context, flags *options.Flags, o *options.Options) error {
 	if o.WriteConfigTo != "" {
-		warn(o.Warnings, nil)
+		daemon.Warn(o.Warnings, nil)
 		return o.WriteConfig()
 	}
 	if err := host.Check(); err != nil {
@@ -103,12 +104,12 @@ func act(ctx context.Context, flags *options.Flags, o *options.Options) error {
 	}
 	switch {
 	case o.Cleanup:
-		return cleanup(ctx, o)
+		return daemon.Cleanup(ctx, o)
 	case o.InitOnly:
 		// Leftovers stay: they serve until the main run's rules are in.
-		warn(o.Warnings, nil)
+		daemon.Warn(o.Warnings, nil)
 		host.TuneConntrack(o.Conntrack)
 		return nil
 	}
-	return runDaemon(ctx, flags, o)
+	return daemon.Run(ctx, version, flags, o)
 }

@@ -8,11 +8,12 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/cmd/proxy/internal/daemon"
 	"github.com/nftproxy/nftproxy/pkg/config"
-	"github.com/nftproxy/nftproxy/pkg/config/model"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
-	"github.com/nftproxy/nftproxy/pkg/proxier/screen"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // anyHost is the host of a preview that may be for another machine.
@@ -50,20 +51,20 @@ func (f *offline) given() (given bool) {
 
 // preview reads the objects once, and plans them as the daemon would.
 func (f *offline) preview(ctx context.Context, o *options.Options, host proxier.Host) (*proxier.Preview, error) {
-	src, err := openSource(o)
+	src, err := daemon.OpenSource(o)
 	if err != nil {
 		return nil, err
 	}
 	return proxier.NewPreview(o.Proxy, host, func(next config.Handler) error {
 		h := &nodeSpotter{Handler: next}
-		if src.manifests != nil {
-			f.warn(src.manifests.Warnings...)
-			src.manifests.Deliver(h, src.nodeName)
-		} else if err := config.List(ctx, src.client, src.nodeName, h); err != nil {
+		if src.Manifests != nil {
+			f.warn(src.Manifests.Warnings...)
+			src.Manifests.Deliver(h, src.NodeName)
+		} else if err := config.List(ctx, src.Client, src.NodeName, h); err != nil {
 			return err
 		}
 		if !h.found {
-			f.warn(fmt.Sprintf("there is no Node %q, so its zone and addresses are unknown; --hostname-override names the node", src.nodeName))
+			f.warn(fmt.Sprintf("there is no Node %q, so its zone and addresses are unknown; --hostname-override names the node", src.NodeName))
 		}
 		return nil
 	})

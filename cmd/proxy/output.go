@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nftproxy/nftproxy/pkg/proxier/screen"
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 )
 
 // errBadNews ends a command that has printed an answer which scripts should

@@ -1,6 +1,14 @@
 package main
 
-import "github.com/spf13/cobra"
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/query"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
+)
+
+// askDaemon reaches the daemon of this network namespace.
+var askDaemon = query.Client(instance.Dial)
 
 func newStatusCommand() *cobra.Command {
 	cmd := &cobra.Command{

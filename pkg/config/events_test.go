@@ -11,8 +11,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 var web = model.Name{Namespace: "shop", Name: "web"}

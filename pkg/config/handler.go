@@ -4,7 +4,7 @@ package config
 import (
 	"net/netip"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // Handler receives the cluster's state. Its methods may be called from several

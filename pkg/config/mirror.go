@@ -15,8 +15,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/watch"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
 	"github.com/nftproxy/nftproxy/pkg/config/wire"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // The resourceVersions with a meaning of their own in a list.

@@ -11,8 +11,8 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
 	"github.com/nftproxy/nftproxy/pkg/config/wire"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // resource describes one kind of object: where to get it, and whom to tell.

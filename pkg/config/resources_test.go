@@ -16,8 +16,8 @@ import (
 	"sigs.k8s.io/randfill"
 
 	"github.com/nftproxy/nftproxy/pkg/config/internal/recorder"
-	"github.com/nftproxy/nftproxy/pkg/config/model"
 	"github.com/nftproxy/nftproxy/pkg/config/wire"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 func pick[T any](c randfill.Continue, from ...T) T { return from[c.Intn(len(from))] }

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/nftproxy/nftproxy/metrics"
-	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // Node tracks the proxy's health. Its methods may be called from any goroutine,

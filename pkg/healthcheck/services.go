@@ -9,8 +9,8 @@ import (
 	"strconv"
 	"sync"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
 	"github.com/nftproxy/nftproxy/pkg/healthcheck/bind"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // Services serves the healthCheckNodePorts. Its methods may be called from any

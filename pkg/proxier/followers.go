@@ -9,17 +9,17 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/metrics"
-	"github.com/nftproxy/nftproxy/pkg/config/model"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/healthcheck"
-	"github.com/nftproxy/nftproxy/pkg/proxier/affinity"
-	"github.com/nftproxy/nftproxy/pkg/proxier/conntrack"
-	"github.com/nftproxy/nftproxy/pkg/proxier/counters"
-	"github.com/nftproxy/nftproxy/pkg/proxier/nft/xtables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/xtables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
-	"github.com/nftproxy/nftproxy/pkg/proxier/relay"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/affinity"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/conntrack"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/counters"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/relay"
 )
 
 // Firewall lets Service traffic through a host firewall that drops by default.

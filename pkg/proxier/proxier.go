@@ -16,15 +16,15 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/metrics"
-	"github.com/nftproxy/nftproxy/pkg/config/model"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/healthcheck"
-	"github.com/nftproxy/nftproxy/pkg/proxier/affinity"
-	"github.com/nftproxy/nftproxy/pkg/proxier/counters"
-	"github.com/nftproxy/nftproxy/pkg/proxier/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/affinity"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/counters"
 )
 
 // lostEventsPause separates repairs that are made only in case. Whoever

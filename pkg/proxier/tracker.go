@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/nftproxy/nftproxy/metrics"
-	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // maxTriggers bounds the latency samples that wait while syncs fail.

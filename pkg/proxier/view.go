@@ -6,9 +6,9 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/conntrack"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/conntrack"
 )
 
 // View shows other goroutines what is in the kernel. It hands out values that

@@ -4,9 +4,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/conntrack"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/conntrack"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 

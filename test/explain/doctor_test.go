@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nftproxy/nftproxy/pkg/proxier/doctor"
+	"github.com/nftproxy/nftproxy/cmd/inspect/doctor"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 

@@ -9,10 +9,10 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/explain"
+	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
+	"github.com/nftproxy/nftproxy/cmd/inspect/query"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
-	"github.com/nftproxy/nftproxy/pkg/proxier/query"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 

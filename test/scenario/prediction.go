@@ -8,9 +8,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/nftproxy/nftproxy/pkg/proxier/explain"
-	"github.com/nftproxy/nftproxy/pkg/proxier/instance"
-	"github.com/nftproxy/nftproxy/pkg/proxier/query"
+	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
+	"github.com/nftproxy/nftproxy/cmd/inspect/query"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 

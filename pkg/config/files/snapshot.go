@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/config"
-	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // Snapshot is the objects of a set of manifests at one time. It never changes.

@@ -7,7 +7,7 @@ import (
 
 	"k8s.io/kube-proxy/config/v1alpha1"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 var loopback = model.PerFamily[netip.Addr]{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}

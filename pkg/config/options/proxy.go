@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/kube-proxy/config/v1alpha1"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // The feature gates that have an effect. Both are on by default.

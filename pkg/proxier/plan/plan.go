@@ -13,7 +13,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // Limits on one Service. Past them it is not planned at all.

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 var here = Node{

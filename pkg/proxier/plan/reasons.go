@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // NotOnThisNode is the reason for leaving a remote endpoint out of the Local

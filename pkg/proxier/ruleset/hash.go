@@ -3,9 +3,9 @@ package ruleset
 import (
 	"net/netip"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/buckets"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/buckets"
 )
 
 // HashBudget bounds the buckets of all source-hash tables in one family, unless

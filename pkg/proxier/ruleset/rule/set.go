@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nftproxy/nftproxy/pkg/config/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // TableName is the name of the table in each family. It is kube-proxy's, so

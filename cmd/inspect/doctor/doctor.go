@@ -1,0 +1,108 @@
+// Package doctor judges whether a node is fit to run the proxy.
+//
+// [Observe] reads the node, and changes nothing: it binds no port, takes no
+// lock and commits no transaction. [Judge] and [Swap] are pure.
+package doctor
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+)
+
+// Level says how much a finding matters.
+type Level string
+
+// The levels. Only Fail makes a node unfit.
+const (
+	OK   Level = "ok"
+	Note Level = "note"
+	Warn Level = "warn"
+	Fail Level = "fail"
+)
+
+// Finding is one result of a check.
+type Finding struct {
+	Check   string `json:"check"`
+	Level   Level  `json:"level"`
+	Message string `json:"message"`
+	// Fix is set for every finding that is not OK.
+	Fix string `json:"fix,omitempty"`
+}
+
+// Report is the verdict on a node.
+type Report struct {
+	Fit bool `json:"fit"`
+	// Basis says where the configuration and the objects came from.
+	Basis    string    `json:"basis"`
+	Findings []Finding `json:"findings"`
+}
+
+// NewReport sums findings up.
+func NewReport(basis string, findings []Finding) *Report {
+	return &Report{!slices.ContainsFunc(findings, func(f Finding) bool { return f.Level == Fail }), basis, findings}
+}
+
+// findings collects the results of one check.
+type findings struct {
+	check string
+	list  []Finding
+}
+
+func (f *findings) add(level Level, fix, format string, args ...any) {
+	f.list = append(f.list, Finding{f.check, level, fmt.Sprintf(format, args...), fix})
+}
+
+// otherwise adds an OK finding if there is no other.
+func (f *findings) otherwise(format string, args ...any) {
+	if len(f.list) == 0 {
+		f.add(OK, "", format, args...)
+	}
+}
+
+// unknown records that the node could not be read, if so.
+func (f *findings) unknown(err error) {
+	if err != nil {
+		f.add(Warn, "run doctor as root with CAP_NET_ADMIN, in the host's network namespace", "not checked in full: %v", err)
+	}
+}
+
+var styles = map[Level]screen.Style{OK: screen.Good, Note: screen.Plain, Warn: screen.Doubt, Fail: screen.Bad}
+
+// Print writes the report for people. Unless all is set, it shows only the
+// first few findings that have the same fix.
+func (r *Report) Print(out *screen.Screen, all bool) {
+	const mostAlike = 10
+	blank, count := screen.Plain.Text(""), map[Level]int{}
+	var rows []screen.Row
+	for rest := r.Findings; len(rest) > 0; {
+		first := rest[0]
+		n := slices.IndexFunc(rest, func(f Finding) bool { return f.Check != first.Check || f.Level != first.Level || f.Fix != first.Fix })
+		if n < 0 {
+			n = len(rest)
+		}
+		for i, f := range rest[:n] {
+			if i == mostAlike && !all {
+				rows = append(rows, screen.Row{blank, blank, screen.Faint.Textf("and %d more (--all lists them)", n-i)})
+				break
+			}
+			rows = append(rows, screen.Row{styles[f.Level].Text(strings.ToUpper(string(f.Level))), screen.Plain.Text(f.Check), screen.Plain.Text(f.Message)})
+		}
+		if first.Fix != "" {
+			rows = append(rows, screen.Row{blank, blank, screen.Heading.Text("fix: " + first.Fix)})
+		}
+		count[first.Level] += n
+		rest = rest[n:]
+	}
+
+	verdict := screen.Good.Text("FIT")
+	if !r.Fit {
+		verdict = screen.Bad.Text("UNFIT")
+	}
+	out.Block(
+		screen.Row{verdict, screen.Heading.Textf("%s, %s", screen.Count(count[Fail], "failure"), screen.Count(count[Warn], "warning"))},
+		screen.Row{blank, screen.Plain.Text("judged by " + r.Basis)})
+	out.Block(rows...)
+}

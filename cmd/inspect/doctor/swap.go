@@ -1,0 +1,112 @@
+package doctor
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+)
+
+// mostNames bounds the Services that one finding names.
+const mostNames = 5
+
+// closures are the problems that mean less is served than kube-proxy serves, each with its fix.
+var closures = []struct{ reason, fix string }{
+	{plan.ReasonFamilyClosed, "kube-proxy leaves that family open to all; add a range of it to spec.loadBalancerSourceRanges"},
+	{plan.ReasonUnusableAddress, "kube-proxy serves that address; give the Service another"},
+	{ruleset.ReasonContested, "kube-proxy picks either Service; give one of them another address or port"},
+	{proxier.ReasonOverLimit, "split the Service, or keep kube-proxy"},
+	{model.ReasonInvalidValue, "correct that field"},
+}
+
+type swap struct {
+	findings
+	facts    proxier.Facts
+	programs []*ruleset.Program // sorted
+}
+
+// Swap lists what replacing kube-proxy would close or change, given its
+// configuration and a preview of its objects.
+func Swap(o *options.Options, view *proxier.View) []Finding {
+	s := swap{findings{check: "swap"}, view.Facts(), view.Programs()}
+	slices.SortFunc(s.programs, func(a, b *ruleset.Program) int { return a.Plan.Service.Name.Compare(b.Plan.Service.Name) })
+	problems := view.Summary().Problems
+	for _, c := range closures {
+		for _, p := range s.programs {
+			name := p.Plan.Service.Name
+			for _, problem := range problems[name] {
+				if problem.Reason == c.reason {
+					s.add(Warn, c.fix, "%s: %s", name, problem.Message)
+				}
+			}
+		}
+	}
+	s.nodePorts()
+	s.mode()
+	s.about(Note, "none: each client chooses again once", "affinity records are not carried over", func(p *ruleset.Program) bool {
+		return p.Plan.Service.Affinity > 0
+	})
+	for _, w := range o.Warnings {
+		s.add(Note, "none, unless you rely on that", "%s", w)
+	}
+	s.otherwise("closes and changes nothing for %s", screen.Count(len(s.programs), "Service"))
+	return s.list
+}
+
+// about adds a finding if it affects any Service.
+func (s *swap) about(level Level, fix, message string, affects func(*ruleset.Program) bool) {
+	var names []model.Name
+	for _, p := range s.programs {
+		if affects(p) {
+			names = append(names, p.Plan.Service.Name)
+		}
+	}
+	if len(names) > 0 {
+		s.add(level, fix, "%s: %s", screen.List(names, mostNames), message)
+	}
+}
+
+func hasNodePort(such func(model.Frontend) bool) func(*ruleset.Program) bool {
+	return func(p *ruleset.Program) bool {
+		return slices.ContainsFunc(p.Routes, func(r ruleset.Route) bool { return r.IsNodePort() && such(r.Frontend.Frontend) })
+	}
+}
+
+func (s *swap) nodePorts() {
+	settings := s.facts.Settings
+	for _, family := range model.Families {
+		if !slices.ContainsFunc(settings.NodePorts, func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) == family }) {
+			s.about(Warn, "kube-proxy answers on every address then; add a range of that family to nodePortAddresses",
+				family.String()+" NodePorts close, because nodePortAddresses gives that family no address",
+				hasNodePort(func(f model.Frontend) bool { return f.Family() == family }))
+		}
+	}
+	if s.facts.Mode != options.ModeIPTables || !settings.Localhost[model.IPv4] {
+		return
+	}
+	const fix = "point clients that use 127.0.0.1 at the node's address"
+	s.about(Warn, fix, "UDP and SCTP NodePorts close on 127.0.0.1",
+		hasNodePort(func(f model.Frontend) bool { return f.Family() == model.IPv4 && f.Protocol != model.TCP }))
+	s.about(Note, fix, "TCP NodePorts on 127.0.0.1 are relayed, so those connections end when the daemon restarts",
+		hasNodePort(func(f model.Frontend) bool { return f.Family() == model.IPv4 && f.Protocol == model.TCP }))
+}
+
+func (s *swap) mode() {
+	switch s.facts.Mode {
+	case options.ModeNFTables:
+		return
+	case options.ModeIPVS:
+		s.add(Warn, "drain the node first", "connections that IPVS carries are cut, and ClusterIPs no longer answer ping")
+	default:
+		s.add(Note, "none, unless another program serves such addresses", "a ClusterIP's other ports are rejected, and unused addresses of a ServiceCIDR dropped")
+	}
+	s.about(Warn, "check that the other proxy translates them on this node", "left to another proxy, and dropped here unless that translates them", func(p *ruleset.Program) bool {
+		svc := p.Plan.Service
+		return svc.Ignored != "" && slices.ContainsFunc(s.facts.Settings.ServiceCIDRs, func(r netip.Prefix) bool { return slices.ContainsFunc(svc.ClusterIPs, r.Contains) })
+	})
+}

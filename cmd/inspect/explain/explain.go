@@ -1,0 +1,173 @@
+package explain
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/pkg/proxier"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+)
+
+// ErrNotSynced means that the daemon has no rules of its own to explain.
+var ErrNotSynced = errors.New("the daemon has not finished its first sync; nftproxy status says why")
+
+// inquiry is the work on one query.
+type inquiry struct {
+	target
+	view  *proxier.View
+	live  *Live
+	facts proxier.Facts
+	// host holds the node's addresses, sorted; offline, those of its Node.
+	host []netip.Addr
+	// nodePorts is set if the target is a NodePort.
+	nodePorts bool
+
+	from netip.Addr
+	// fromInterface is where the client's packets come in, if that is known.
+	fromInterface string
+
+	pauses int // how often a check of the kernel wanted to wait for a sync
+}
+
+// Explain answers q from a daemon's view or, if live is nil, from a preview's.
+func Explain(view *proxier.View, live *Live, q Query) (*Report, error) {
+	t, err := q.parse()
+	if err != nil {
+		return nil, err
+	}
+	if view.Generation() == 0 {
+		return nil, ErrNotSynced
+	}
+	in := &inquiry{target: t, view: view, live: live, facts: view.Facts(), host: view.Addresses(), from: q.From}
+	if len(in.host) == 0 {
+		in.host = slices.DeleteFunc(slices.Clone(in.facts.Node.IPs[:]), func(a netip.Addr) bool { return !a.IsValid() })
+	}
+	if live != nil && q.From.IsValid() {
+		in.fromInterface = live.Interface(q.From)
+	}
+
+	r := &Report{Target: q.Target, From: q.From, Node: in.facts.Node.Name}
+	programs := view.Programs()
+	for _, name := range in.find(programs) {
+		s, err := in.service(name)
+		if err != nil {
+			return nil, fmt.Errorf("explain %s: %w", name, err)
+		}
+		if s != nil {
+			r.Services = append(r.Services, *s)
+		}
+	}
+	if len(r.Services) == 0 {
+		r.Unserved = in.unserved(programs)
+	} else if s := &r.Services[0]; in.isAddressAndPort() && len(s.Addresses) == 0 {
+		if s.Outcome, _ = in.stray(programs); s.Outcome != Untouched {
+			s.note("connections to %s are %s, unless another program translates them first", netip.AddrPortFrom(in.addr, in.port), s.Outcome)
+		}
+	}
+	return r, nil
+}
+
+func (in *inquiry) isHost(addr netip.Addr) bool {
+	_, found := slices.BinarySearchFunc(in.host, addr, netip.Addr.Compare)
+	return found || addr.IsLoopback()
+}
+
+// find names the Services that the target may mean.
+func (in *inquiry) find(programs []*ruleset.Program) []model.Name {
+	switch {
+	case in.name.Namespace != "":
+		return []model.Name{in.name}
+	case in.isName():
+		// A name that several namespaces have gets them as its nearest matches.
+		if found := names(programs, func(svc *model.Service) bool { return svc.Name.Name == in.name.Name }); len(found) == 1 {
+			return found
+		}
+		return nil
+	}
+	wants := func(svc *model.Service) bool { return in.isWantedBy(svc, in.nodePorts) }
+	found := names(programs, wants)
+	// As in the rules, an address of a Service comes before a NodePort.
+	if len(found) == 0 && in.port != 0 && (!in.addr.IsValid() || in.addr.IsUnspecified() || in.isHost(in.addr)) {
+		in.nodePorts = true
+		found = names(programs, wants)
+	}
+	var owners, others []model.Name
+	for _, name := range found {
+		if p := in.view.Inspect(name).Program; p != nil && slices.ContainsFunc(p.Routes, func(r ruleset.Route) bool { return in.asks(r.Frontend.Frontend) }) {
+			owners = append(owners, name)
+		} else {
+			others = append(others, name)
+		}
+	}
+	return append(owners, others...)
+}
+
+func names(programs []*ruleset.Program, keep func(*model.Service) bool) (list []model.Name) {
+	for _, p := range programs {
+		if keep(p.Plan.Service) {
+			list = append(list, p.Plan.Service.Name)
+		}
+	}
+	slices.SortFunc(list, model.Name.Compare)
+	return list
+}
+
+// asks reports whether the query is about f.
+func (in *inquiry) asks(f model.Frontend) bool {
+	return in.covers(f, in.nodePorts) && (!in.from.IsValid() || model.FamilyOf(in.from) == f.Family())
+}
+
+// unserved describes a target that no Service has.
+func (in *inquiry) unserved(programs []*ruleset.Program) *Unserved {
+	if !in.isName() {
+		u := &Unserved{Nearest: nearestAddresses(in.target, programs)}
+		if u.Outcome, u.Reason = in.stray(programs); !in.isAddressAndPort() {
+			u.Outcome = ""
+		}
+		return u
+	}
+	u := &Unserved{Reason: "there is no such Service", Nearest: nearestNames(in.name, programs)}
+	if n := len(in.view.Inspect(in.name).Slices); n > 0 {
+		u.Reason += ", though it is the kubernetes.io/service-name label of " + screen.Count(n, "EndpointSlice")
+	}
+	if n := len(names(programs, func(svc *model.Service) bool { return svc.Name.Name == in.name.Name })); n > 1 && in.name.Namespace == "" {
+		u.Reason = fmt.Sprintf("%d namespaces have a Service of that name", n)
+	}
+	return u
+}
+
+// stray says what becomes of a connection that matches no frontend.
+func (in *inquiry) stray(programs []*ruleset.Program) (Outcome, string) {
+	if in.nodePorts {
+		return Untouched, "no Service has that number in spec.ports[].nodePort"
+	}
+	outcome, reason := Untouched, "no Service has that address, and it is not this node's"
+	if in.isHost(in.addr) {
+		return outcome, "it is this node's address; add a port to ask about a NodePort"
+	}
+	if i := slices.IndexFunc(in.facts.Settings.ServiceCIDRs, func(p netip.Prefix) bool { return p.Contains(in.addr) }); i >= 0 {
+		outcome, reason = Dropped, fmt.Sprintf("no Service has that address, which is in the ServiceCIDR %s", in.facts.Settings.ServiceCIDRs[i])
+	}
+	isTarget := func(e netip.AddrPort) bool { return e.Addr() == in.addr }
+	endpoint := ""
+	for _, p := range programs {
+		for i := range p.Routes {
+			switch r := &p.Routes[i]; {
+			case r.Addr == in.addr && r.Kind == plan.ClusterIP:
+				return Rejected, fmt.Sprintf("it is the ClusterIP of %s, whose spec.ports has no such port", r.Service())
+			case r.Addr == in.addr:
+				reason = fmt.Sprintf("it is an address of %s, whose spec.ports has no such port", r.Service())
+			}
+		}
+		if slices.ContainsFunc(p.Plan.Ports, func(port plan.Port) bool { return slices.ContainsFunc(port.Serving, isTarget) }) {
+			endpoint = max(endpoint, fmt.Sprintf("it is an endpoint of %s, and only a Service's own addresses are proxied", p.Plan.Service.Name))
+		}
+	}
+	return outcome, cmp.Or(endpoint, reason)
+}

@@ -1,0 +1,105 @@
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+)
+
+// poolKey identifies a pool within a Service.
+type poolKey struct {
+	port   model.ServicePort
+	family model.Family
+	pool   plan.Pool
+}
+
+func groupExclusions(why *plan.Reasons) map[poolKey][]plan.Exclusion {
+	groups := map[poolKey][]plan.Exclusion{}
+	for _, e := range why.Excluded {
+		key := poolKey{e.Port, model.FamilyOf(e.Target.Addr()), e.Pool}
+		groups[key] = append(groups[key], e)
+	}
+	return groups
+}
+
+// pool returns a pool's name, and lists the pool when it is first asked for.
+func (d *description) pool(port *plan.Port, which plan.Pool) string {
+	key := poolKey{port.ServicePort, port.Family, which}
+	if name, listed := d.poolNames[key]; listed {
+		return name
+	}
+	svc := d.state.Program.Plan.Service
+	pool := Pool{Name: cmp.Or(port.Name, strconv.Itoa(int(port.Port))), Endpoints: port.Targets(which)}
+	if len(svc.ClusterIPs) > 1 {
+		pool.Name += "/" + port.Family.String()
+	}
+	if which == plan.LocalPool {
+		pool.Name += "/" + which.String()
+	}
+	if pool.Endpoints == nil {
+		pool.Endpoints = []netip.AddrPort{} // not null in JSON
+	}
+	for _, e := range d.excluded[key] {
+		if e.Reason == plan.NotOnThisNode {
+			e.Reason += ", and " + localPolicies(svc)
+		}
+		pool.Unused = append(pool.Unused, Unused{IP: e.Target.Addr(), Port: e.Target.Port(), Node: e.Node, Reason: e.Reason})
+	}
+	d.Pools, d.poolNames[key] = append(d.Pools, pool), pool.Name
+	return pool.Name
+}
+
+func localPolicies(svc *model.Service) string {
+	internal, external := policyField(plan.ClusterIP), policyField(plan.NodePort)
+	switch {
+	case !svc.ExternalLocal:
+		return internal + " is Local"
+	case !svc.InternalLocal:
+		return external + " is Local"
+	}
+	return internal + " and " + external + " are Local"
+}
+
+// whyEmpty names the cause of a port's having no endpoint on any node.
+func (d *description) whyEmpty(port *plan.Port) string {
+	if d.emptyBecause[port] == "" {
+		d.emptyBecause[port] = d.planAlone(port)
+	}
+	return d.emptyBecause[port]
+}
+
+// planAlone plans a Service of just this port, with no policy, so that every
+// reason that planning gives is a cause.
+func (d *description) planAlone(port *plan.Port) string {
+	relevant := slices.DeleteFunc(slices.Clone(d.state.Slices), func(s *model.EndpointSlice) bool {
+		return s.Ignored == "" && s.Family != port.Family
+	})
+	if len(relevant) == 0 && len(d.state.Slices) > 0 {
+		return fmt.Sprintf("no EndpointSlice has addressType %s", port.Family)
+	}
+	alone := &model.Service{Name: d.Name, Ports: []model.ServicePort{port.ServicePort}, ClusterIPs: []netip.Addr{port.Frontends[0].Addr}}
+	p, why := plan.Explain(alone, relevant, d.facts.Node)
+	switch {
+	case len(p.Ports) == 0 || p.Ports[0].HasEndpoints:
+		return "its endpoints have not reached the kernel"
+	case len(why.Excluded) > 0:
+		var conditions []string
+		for _, e := range why.Excluded {
+			if !slices.Contains(conditions, e.Reason) {
+				conditions = append(conditions, e.Reason)
+			}
+		}
+		return "no endpoint is usable (" + strings.Join(conditions, "; or ") + ")"
+	case len(why.Unmatched) > 0:
+		return why.Unmatched[0].Reason
+	case len(why.Notes) > 0:
+		return why.Notes[0]
+	}
+	return "it has no endpoints"
+}

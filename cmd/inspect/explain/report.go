@@ -1,0 +1,144 @@
+// Package explain says what one node does with connections to a Service, and why.
+//
+// It decides nothing itself. Outcomes, pools and masquerading are read from the
+// installed routes and settings, and reasons from package plan, so a report
+// cannot disagree with the rules. All I/O goes through [Live].
+package explain
+
+import (
+	"net/netip"
+
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// Report answers a [Query].
+type Report struct {
+	Target string     `json:"target"`
+	From   netip.Addr `json:"from,omitzero"`
+	Node   string     `json:"node"`
+	// Services that have the target come before those that only ask for it.
+	Services []Service `json:"services,omitempty"`
+	// Unserved is set if no Service has the target.
+	Unserved *Unserved `json:"unserved,omitempty"`
+}
+
+// Unserved is a target that no Service has.
+type Unserved struct {
+	// Outcome is empty unless the target is an address and port.
+	Outcome Outcome `json:"outcome,omitempty"`
+	Reason  string  `json:"reason"`
+	Nearest []Match `json:"nearest,omitempty"`
+}
+
+// Match is a target that may have been meant.
+type Match struct {
+	Service model.Name `json:"service"`
+	Address string     `json:"address,omitempty"`
+}
+
+// Verdict sums a Service up.
+type Verdict string
+
+// The verdicts.
+const (
+	OK      Verdict = "ok"      // every connection is forwarded
+	Limited Verdict = "limited" // some are not, or the Service has a problem
+	Failing Verdict = "failing" // none is, or the kernel differs from the plan
+	Ignored Verdict = "ignored" // the proxy is not meant to serve it
+)
+
+// Service is the part of one Service that the target covers.
+type Service struct {
+	Name    model.Name `json:"name"`
+	Verdict Verdict    `json:"verdict"`
+	Summary string     `json:"summary"`
+	// Outcome is set if the target is an address and port that the Service has no rules for.
+	Outcome Outcome `json:"outcome,omitempty"`
+	// Pending is set while the kernel lacks the latest change to the objects.
+	Pending bool `json:"pending,omitempty"`
+
+	Balance         model.Balance `json:"balance,omitempty"`
+	AffinitySeconds int           `json:"affinitySeconds,omitempty"`
+
+	Addresses []Address `json:"addresses,omitempty"`
+	Pools     []Pool    `json:"pools,omitempty"`
+	// Unmatched endpoints are in a slice that does not join a port.
+	Unmatched []Unused `json:"unmatched,omitempty"`
+
+	Problems []model.Problem `json:"problems,omitempty"`
+	Notes    []string        `json:"notes,omitempty"`
+
+	// The rest needs a daemon.
+	Kernel      *Agreement    `json:"kernel,omitempty"`
+	Connections []Connections `json:"connections,omitempty"`
+}
+
+// Address is one destination of a Service port.
+type Address struct {
+	Kind string `json:"kind"`
+	// IP is unspecified for a NodePort, which answers on the addresses in On.
+	IP       netip.Addr   `json:"ip"`
+	On       []netip.Addr `json:"on,omitempty"`
+	Port     uint16       `json:"port"`
+	Protocol string       `json:"protocol"`
+	Paths    []Path       `json:"paths"`
+}
+
+func (a Address) String() string { return netip.AddrPortFrom(a.IP, a.Port).String() + "/" + a.Protocol }
+
+// Outcome is what becomes of a new connection.
+type Outcome string
+
+// The outcomes.
+const (
+	Forwarded         = Outcome(metrics.Forwarded)
+	Rejected          = Outcome(metrics.Rejected)
+	Dropped           = Outcome(metrics.Dropped)
+	Denied            = Outcome(metrics.Denied)
+	Lost      Outcome = "lost"      // the address is another Service's
+	Untouched Outcome = "untouched" // no rule acts on it
+)
+
+// Path is what happens to connections from one kind of client to one address.
+type Path struct {
+	// From is pod, node or outside; or "others" for those not in Within.
+	From string `json:"from"`
+	// Within, if set, limits the path to clients in these ranges.
+	Within  []netip.Prefix `json:"within,omitempty"`
+	Outcome Outcome        `json:"outcome"`
+	// Reason is set unless the connection is forwarded.
+	Reason string `json:"reason,omitempty"`
+
+	Pool        string `json:"pool,omitempty"`
+	Masqueraded bool   `json:"masqueraded"`
+	// The exceptions to Masqueraded: a client that is sent to itself always is,
+	// and one that is sent to a host-network endpoint on this node is not.
+	Hairpin     bool `json:"hairpin,omitempty"`
+	HostNetwork bool `json:"hostNetwork,omitempty"`
+	// Relayed says that the daemon makes a connection of its own to the endpoint.
+	Relayed bool `json:"relayed,omitempty"`
+}
+
+// Pool is the endpoints that some paths choose from.
+type Pool struct {
+	Name      string           `json:"name"`
+	Endpoints []netip.AddrPort `json:"endpoints"`
+	Unused    []Unused         `json:"unused,omitempty"`
+}
+
+// Unused is an endpoint that gets no connections.
+type Unused struct {
+	IP     netip.Addr `json:"ip"`
+	Port   uint16     `json:"port,omitempty"`
+	Node   string     `json:"node,omitempty"`
+	Slice  string     `json:"slice,omitempty"`
+	Reason string     `json:"reason"`
+}
+
+// Connections counts the new connections to a port that had one outcome.
+type Connections struct {
+	Port    string  `json:"port"`
+	Outcome Outcome `json:"outcome"`
+	Count   uint64  `json:"count"`
+}

@@ -1,0 +1,217 @@
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"net/http"
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/pkg/proxier"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+)
+
+// description is the work on one Service that has been synced.
+type description struct {
+	*inquiry
+	*Service
+	state proxier.Inspection
+
+	excluded     map[poolKey][]plan.Exclusion
+	poolNames    map[poolKey]string
+	emptyBecause map[*plan.Port]string
+}
+
+// service returns nil if there is no such Service.
+func (in *inquiry) service(name model.Name) (*Service, error) {
+	state, agreement, err := in.inspect(name)
+	if err != nil {
+		return nil, err
+	}
+	s := &Service{Name: name, Pending: state.Pending, Problems: state.Problems, Kernel: agreement}
+	switch {
+	case state.Program == nil && state.Service == nil:
+		return nil, nil
+	case state.Program == nil:
+		s.Verdict, s.Summary, s.Pending = Failing, "it has no rules yet, because no sync has succeeded since it appeared", true
+		return s, nil
+	}
+	d := &description{inquiry: in, Service: s, state: state, poolNames: map[poolKey]string{}, emptyBecause: map[*plan.Port]string{}}
+	d.describe()
+	if in.live != nil {
+		err = in.addLive(s, state.Program)
+	}
+	return s, err
+}
+
+func (d *description) describe() {
+	installed := d.state.Program.Plan
+	// Addresses and pools are those installed. Only the latest objects can give reasons.
+	latest, why := plan.Explain(cmp.Or(d.state.Service, installed.Service), d.state.Slices, d.facts.Node)
+	d.Pending = d.Pending || d.state.Service == nil || !reflect.DeepEqual(latest.Ports, installed.Ports)
+	if installed.Service.Ignored != "" {
+		d.Verdict, d.Summary = Ignored, installed.Service.Ignored
+		return
+	}
+	d.Balance, d.AffinitySeconds = model.BalanceRandom, int(installed.Service.Affinity.Seconds())
+	if installed.Hashed {
+		d.Balance = model.BalanceSourceHash
+	}
+	d.excluded, d.Notes = groupExclusions(why), why.Notes
+	for _, e := range why.Unmatched {
+		d.Unmatched = append(d.Unmatched, Unused{IP: e.Addr, Slice: e.Slice, Reason: e.Reason})
+	}
+	d.addAddresses()
+	d.addNotes()
+	d.Verdict, d.Summary = d.judge()
+}
+
+// addAddresses keeps the order of the Service's spec.
+func (d *description) addAddresses() {
+	program := d.state.Program
+	losses := map[model.Frontend]ruleset.Loss{}
+	for _, loss := range program.Losses {
+		losses[loss.Frontend.Frontend] = loss
+	}
+	for i := range program.Plan.Ports {
+		for _, f := range program.Plan.Ports[i].Frontends {
+			if !d.asks(f.Frontend) {
+				continue
+			}
+			if loss, lost := losses[f.Frontend]; lost {
+				d.Addresses = append(d.Addresses, d.address(f, Lost, loss.Problem.Message))
+			} else if r := program.Route(f.Frontend); r != nil {
+				d.Addresses = append(d.Addresses, d.route(r))
+			}
+		}
+	}
+}
+
+func (s *Service) note(format string, args ...any) {
+	if text := fmt.Sprintf(format, args...); !slices.Contains(s.Notes, text) {
+		s.Notes = append(s.Notes, text)
+	}
+}
+
+func (d *description) addNotes() {
+	s, p := d.facts.Settings, d.state.Program.Plan
+	for _, a := range d.Addresses {
+		switch family := model.FamilyOf(a.IP); {
+		case !s.DetectsPods(family) && p.Service.ExternalLocal:
+			d.note("%s pods count as outside clients, because detectLocalMode has no range for them", family)
+		case s.PodInterface != "" && d.from.IsValid() && len(d.origins(family)) > 1:
+			d.note("%s counts as a pod if its packets come in on an interface that matches %q", d.from, s.PodInterface)
+		}
+	}
+	if p.Service.HealthCheckNodePort != 0 && len(d.state.Program.Routes) > 0 {
+		d.note("%s", d.healthCheck())
+	}
+}
+
+func (d *description) localReady() int { return int(slices.Max(d.state.Program.Plan.LocalReady[:])) }
+
+func (d *description) healthCheck() string {
+	status := http.StatusOK
+	if d.localReady() == 0 {
+		status = http.StatusServiceUnavailable
+	}
+	return fmt.Sprintf("spec.healthCheckNodePort %d should answer %d, for %s on this node",
+		d.state.Program.Plan.Service.HealthCheckNodePort, status, screen.Count(d.localReady(), "ready endpoint"))
+}
+
+// judge puts first what most needs to be put right.
+func (d *description) judge() (Verdict, string) {
+	if d.Kernel != nil && len(d.Kernel.Differences) > 0 {
+		return Failing, "the kernel's rules were changed from outside, and have not been repaired yet"
+	}
+	if len(d.Addresses) == 0 {
+		return d.judgeNoAddress()
+	}
+	failure, forwarded := firstFailure(d.Addresses)
+	switch {
+	case !forwarded:
+		return Failing, failure
+	case failure != "":
+		return Limited, failure
+	case len(d.Problems) > 0:
+		return Limited, d.Problems[len(d.Problems)-1].Message // the last is the gravest
+	case d.Pending:
+		return Limited, "its latest change has not reached the kernel"
+	}
+	if len(d.Unmatched) > 0 || slices.ContainsFunc(d.Pools, func(p Pool) bool { return len(p.Unused) > 0 }) {
+		return OK, "every connection is forwarded, though not to every endpoint"
+	}
+	return OK, "every connection is forwarded"
+}
+
+// firstFailure describes a path that is not forwarded, and reports whether any is.
+func firstFailure(addresses []Address) (failure string, forwarded bool) {
+	var first Path
+	fates := map[string]bool{}
+	for _, a := range addresses {
+		for _, p := range groupPaths(a.Paths) {
+			fates[everyConnection(p)] = true
+			if p.Outcome == Forwarded {
+				forwarded = true
+			} else if failure == "" || first.Outcome == Denied && p.Outcome != Denied { // source ranges deny on purpose
+				first, failure = p, fmt.Sprintf("connections from %s to %s are %s: %s", p.From, a, p.Outcome, p.Reason)
+			}
+		}
+	}
+	if !forwarded && len(fates) == 1 {
+		failure = everyConnection(first)
+	}
+	return failure, forwarded
+}
+
+func everyConnection(p Path) string {
+	return fmt.Sprintf("every connection is %s: %s", p.Outcome, p.Reason)
+}
+
+// judgeNoAddress says why nothing that the query asks about has rules.
+func (d *description) judgeNoAddress() (Verdict, string) {
+	program := d.state.Program
+	if d.nodePorts && d.port == program.Plan.Service.HealthCheckNodePort && len(program.Routes) > 0 {
+		if d.localReady() == 0 {
+			return Failing, d.healthCheck()
+		}
+		return OK, d.healthCheck()
+	}
+	// Problems and notes name the address that they are about.
+	about := func(text string) bool {
+		return len(program.Routes) == 0 || d.addr.IsValid() && (strings.Contains(text, d.addr.String()+" ") ||
+			strings.HasPrefix(text, "spec.externalIPs ") && slices.Contains(program.Plan.Service.ExternalIPs, d.addr))
+	}
+	for _, p := range slices.Backward(d.Problems) {
+		if about(p.Message) {
+			return Failing, p.Message
+		}
+	}
+	if i := slices.IndexFunc(d.Notes, about); i >= 0 {
+		return Ignored, d.Notes[i]
+	}
+	return Failing, fmt.Sprintf("spec.ipFamilies has no %s that this node serves", model.FamilyOf(cmp.Or(d.from, d.addr)))
+}
+
+// groupPaths merges the paths that differ only in their client.
+func groupPaths(paths []Path) (groups []Path) {
+	for _, p := range paths {
+		i := slices.IndexFunc(groups, func(g Path) bool {
+			g.From = p.From
+			return reflect.DeepEqual(g, p)
+		})
+		if i < 0 {
+			groups = append(groups, p)
+		} else {
+			groups[i].From += ", " + p.From
+		}
+	}
+	if len(groups) == 1 && len(paths) > 2 {
+		groups[0].From = "anywhere"
+	}
+	return groups
+}

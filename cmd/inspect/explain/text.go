@@ -1,0 +1,250 @@
+package explain
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// limits says how much of each list the text shows.
+type limits struct{ services, addresses, pools, used, unused, lines, inline int }
+
+var (
+	short    = limits{services: 5, addresses: 16, pools: 8, used: 5, unused: 10, lines: 8, inline: 3}
+	complete = limits{math.MaxInt, math.MaxInt, math.MaxInt, math.MaxInt, math.MaxInt, math.MaxInt, math.MaxInt}
+
+	verdictStyles = map[Verdict]screen.Style{OK: screen.Good, Limited: screen.Doubt, Failing: screen.Bad, Ignored: screen.Doubt}
+	blank         = screen.Plain.Text("")
+)
+
+type printer struct {
+	*screen.Screen
+	limits
+	report *Report
+}
+
+// Print writes the report for people. Long lists are cut short unless all is set.
+func (r *Report) Print(out *screen.Screen, all bool) {
+	p := printer{out, short, r}
+	if all {
+		p.limits = complete
+	}
+	if r.Unserved != nil {
+		p.unserved(r.Unserved)
+	}
+	shown, more := cut(r.Services, p.services, "Services")
+	for i := range shown {
+		p.service(&shown[i])
+	}
+	p.Block(more...)
+}
+
+// cut returns the first items and, if there are others, a row that says so.
+func cut[T any](items []T, limit int, what string, before ...screen.Cell) ([]T, []screen.Row) {
+	if len(items)-1 <= limit { // the row would take the last item's place
+		return items, nil
+	}
+	return items[:limit], []screen.Row{append(before, screen.Faint.Textf("and %d more %s (--all lists them)", len(items)-limit, what))}
+}
+
+func (p printer) headline(verdict screen.Cell, subject, summary string) {
+	subject += " on node " + p.report.Node
+	if p.report.From.IsValid() {
+		subject += ", from " + p.report.From.String()
+	}
+	p.Block(screen.Row{verdict, screen.Heading.Text(subject)}, screen.Row{blank, screen.Plain.Text(summary)})
+}
+
+func (p printer) unserved(u *Unserved) {
+	summary := u.Reason
+	if u.Outcome != "" {
+		summary = fmt.Sprintf("connections are %s: %s", u.Outcome, u.Reason)
+	}
+	p.headline(screen.Bad.Text("UNKNOWN"), p.report.Target, summary)
+	var rows []screen.Row
+	for _, m := range u.Nearest {
+		row := screen.Row{screen.Plain.Text(m.Service.String())}
+		if m.Address != "" {
+			row = append(row, screen.Plain.Text(m.Address))
+		}
+		rows = append(rows, row)
+	}
+	p.table(rows, "NEAREST")
+}
+
+func (p printer) table(rows []screen.Row, header ...string) {
+	if len(rows) > 0 {
+		p.Block(slices.Insert(rows, 0, screen.Header(header...))...)
+	}
+}
+
+func (p printer) service(s *Service) {
+	p.headline(verdictStyles[s.Verdict].Text(strings.ToUpper(string(s.Verdict))), s.Name.String(), s.Summary)
+	p.table(p.addressRows(s), "ADDRESS", "TYPE", "FROM", "RESULT")
+	p.table(p.endpointRows(s), "POOL", "ENDPOINT", "USED")
+	p.table(connectionRows(s.Connections), "PORT", "CONNECTIONS")
+	p.Block(p.remarks(s)...)
+}
+
+func (p printer) addressRows(s *Service) (rows []screen.Row) {
+	sizes := map[string]int{}
+	for _, pool := range s.Pools {
+		sizes[pool.Name] = len(pool.Endpoints)
+	}
+	shown, more := cut(s.Addresses, p.addresses, "addresses")
+	for _, a := range shown {
+		address, kind := screen.Plain.Text(a.String()), screen.Plain.Text(a.Kind)
+		for _, path := range groupPaths(a.Paths) {
+			from := path.From
+			if path.Within != nil {
+				from += " in " + screen.List(path.Within, p.inline)
+			}
+			rows = append(rows, screen.Row{address, kind, screen.Plain.Text(from), result(path, sizes[path.Pool], s.Summary)})
+			address, kind = blank, blank
+		}
+	}
+	return append(rows, more...)
+}
+
+func result(path Path, endpoints int, summary string) screen.Cell {
+	switch {
+	case path.Outcome == Forwarded:
+	case summary == everyConnection(path):
+		return screen.Bad.Text(string(path.Outcome))
+	default:
+		return screen.Bad.Textf("%s: %s", path.Outcome, path.Reason)
+	}
+	source := "client's address kept"
+	switch {
+	case path.Relayed:
+		source = "relayed by the daemon"
+	case path.HostNetwork:
+		source = "masqueraded except to this host"
+	case path.Masqueraded:
+		source = "masqueraded"
+	case path.Hairpin:
+		source = "masqueraded only to itself"
+	}
+	return screen.Good.Textf("forwarded to %s (%s), %s", path.Pool, screen.Count(endpoints, "endpoint"), source)
+}
+
+func (p printer) endpointRows(s *Service) (rows []screen.Row) {
+	pools, morePools := cut(s.Pools, p.pools, "pools")
+	for _, pool := range pools {
+		first := len(rows)
+		used, more := cut(pool.Endpoints, p.used, "in use", blank)
+		for _, e := range used {
+			rows = append(rows, screen.Row{blank, screen.Plain.Text(e.String()), screen.Good.Text("yes")})
+		}
+		if rows = slices.Concat(rows, more, p.unusedRows(pool.Unused)); len(rows) > first {
+			rows[first][0] = screen.Plain.Text(pool.Name)
+		}
+	}
+	rows = append(rows, morePools...)
+	if unmatched := p.unusedRows(s.Unmatched); len(unmatched) > 0 {
+		unmatched[0][0] = screen.Plain.Text("(none)")
+		rows = append(rows, unmatched...)
+	}
+	return rows
+}
+
+// unusedRows cuts the list for each reason, so that a common one hides no other.
+func (p printer) unusedRows(unused []Unused) (rows []screen.Row) {
+	var reasons []string
+	byReason := map[string][]Unused{}
+	for _, e := range unused {
+		if byReason[e.Reason] == nil {
+			reasons = append(reasons, e.Reason)
+		}
+		byReason[e.Reason] = append(byReason[e.Reason], e)
+	}
+	reasons, moreReasons := cut(reasons, p.lines, "reasons", blank)
+	for _, reason := range reasons {
+		shown, more := cut(byReason[reason], p.unused, "for that reason", blank)
+		for _, e := range shown {
+			rows = append(rows, screen.Row{blank, screen.Plain.Text(e.place()), screen.Doubt.Text("no: " + reason)})
+		}
+		rows = append(rows, more...)
+	}
+	return append(rows, moreReasons...)
+}
+
+func (e Unused) place() string {
+	switch target := netip.AddrPortFrom(e.IP, e.Port).String(); {
+	case e.Slice != "":
+		return e.IP.String() + " in " + e.Slice
+	case e.Node != "":
+		return target + " on " + e.Node
+	default:
+		return target
+	}
+}
+
+// connectionRows takes counts that are sorted by port.
+func connectionRows(counts []Connections) (rows []screen.Row) {
+	var outcomes []string
+	for i, c := range counts {
+		outcomes = append(outcomes, fmt.Sprintf("%d %s", c.Count, c.Outcome))
+		if i+1 == len(counts) || counts[i+1].Port != c.Port {
+			rows = append(rows, screen.Row{screen.Plain.Text(c.Port), screen.Plain.Text(strings.Join(outcomes, ", "))})
+			outcomes = nil
+		}
+	}
+	return rows
+}
+
+func (p printer) remarks(s *Service) (rows []screen.Row) {
+	add := func(label string, style screen.Style, lines ...string) {
+		// The headline has said one of them already.
+		lines = slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return strings.HasSuffix(s.Summary, line) })
+		shown, more := cut(lines, p.lines, "of these", blank)
+		for _, line := range shown {
+			rows = append(rows, screen.Row{screen.Heading.Text(label), style.Text(line)})
+		}
+		rows = append(rows, more...)
+	}
+	var problems []string
+	for _, problem := range s.Problems {
+		problems = append(problems, problem.Message)
+	}
+	add("problem", screen.Doubt, problems...)
+	if s.Pending {
+		add("pending", screen.Doubt, "the rules above are not yet those of the latest objects; see nftproxy status")
+	}
+	add("note", screen.Plain, s.Notes...)
+	if on := nodePortHosts(s.Addresses); len(on) > 0 {
+		add("NodePorts", screen.Plain, "answer on "+screen.List(on, p.inline))
+	}
+	if s.Balance == model.BalanceSourceHash {
+		add("balance", screen.Plain, "source-hash: the client's address chooses the endpoint")
+	}
+	if s.AffinitySeconds > 0 {
+		add("affinity", screen.Plain, fmt.Sprintf("a client keeps its endpoint until it has been idle for %v", time.Duration(s.AffinitySeconds)*time.Second))
+	}
+	switch k := s.Kernel; {
+	case k == nil:
+	case k.Changing:
+		add("kernel", screen.Doubt, "not checked: the Service kept changing")
+	case !k.Agrees:
+		add("kernel", screen.Bad, k.Differences...)
+	case k.Partial:
+		add("kernel", screen.Good, fmt.Sprintf("agrees in the first %d lookups; explain one address to check more", k.Lookups))
+	default:
+		add("kernel", screen.Good, fmt.Sprintf("agrees (%d lookups)", k.Lookups))
+	}
+	return rows
+}
+
+func nodePortHosts(addresses []Address) (on []netip.Addr) {
+	for _, a := range addresses {
+		on = append(on, a.On...)
+	}
+	slices.SortFunc(on, netip.Addr.Compare)
+	return slices.Compact(on)
+}

@@ -1,0 +1,199 @@
+package query
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/healthcheck"
+	"github.com/nftproxy/nftproxy/pkg/proxier"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+)
+
+// Status is how a daemon is doing at one time.
+type Status struct {
+	Version string       `json:"version"`
+	Node    string       `json:"node"`
+	Mode    options.Mode `json:"mode"`
+	Time    time.Time    `json:"time"`
+	healthcheck.Snapshot
+	proxier.History
+
+	// Source names the API server or the manifests.
+	Source string `json:"source"`
+	// Listed is set once the first lists have arrived.
+	Listed  bool    `json:"listed"`
+	Watches []Watch `json:"watches,omitempty"`
+
+	proxier.Totals
+	// Pending counts the Services whose changes no sync has taken yet.
+	Pending  int       `json:"pending"`
+	Problems []Problem `json:"problems,omitempty"`
+	// WithoutEndpoints lists the Services that reject connections to some port.
+	WithoutEndpoints []model.Name `json:"withoutEndpoints,omitempty"`
+}
+
+// Watch says for how long a resource has been out of touch with the API server.
+type Watch struct {
+	Resource     string  `json:"resource"`
+	StaleSeconds float64 `json:"staleSeconds"`
+}
+
+// Problem is one problem of one Service.
+type Problem struct {
+	Service model.Name `json:"service"`
+	model.Problem
+}
+
+// AddWatches fills in the watches.
+func (s *Status) AddWatches(watches []metrics.WatchStaleness) {
+	for _, w := range watches {
+		s.Watches = append(s.Watches, Watch{w.Resource, w.Stale.Seconds()})
+	}
+}
+
+// AddServices fills in all that is about Services.
+func (s *Status) AddServices(view *proxier.View) {
+	summary := view.Summary()
+	s.Totals, s.Listed, s.Pending = summary.Totals, summary.Listed, summary.Pending
+	for _, name := range slices.SortedFunc(maps.Keys(summary.Problems), model.Name.Compare) {
+		for _, p := range summary.Problems[name] {
+			s.Problems = append(s.Problems, Problem{name, p})
+		}
+	}
+	for _, p := range view.Programs() {
+		if slices.ContainsFunc(p.Plan.Ports, func(port plan.Port) bool { return !port.HasEndpoints }) {
+			s.WithoutEndpoints = append(s.WithoutEndpoints, p.Plan.Service.Name)
+		}
+	}
+	slices.SortFunc(s.WithoutEndpoints, model.Name.Compare)
+}
+
+// Print writes one screen for people or, with all, as many as it takes.
+func (s *Status) Print(out *screen.Screen, all bool) {
+	mostProblems, mostNames := 8, 5
+	if all {
+		mostProblems, mostNames = len(s.Problems), len(s.WithoutEndpoints)
+	}
+	verdict := screen.Good.Text("READY")
+	if !s.Ready {
+		verdict = screen.Bad.Text("NOT READY")
+	}
+	out.Block(
+		screen.Row{verdict, screen.Heading.Textf("nftproxy %s on node %s, in %s mode", s.Version, s.Node, s.Mode)},
+		screen.Row{screen.Plain.Text(""), screen.Plain.Text(s.summary())})
+
+	row := func(label string, value screen.Cell) screen.Row { return screen.Row{screen.Heading.Text(label), value} }
+	rows := []screen.Row{
+		row("healthz", s.health()), row("last sync", s.lastSync()), row("pending", s.pending()), row("source", s.source()),
+		row("rules", screen.Plain.Textf("%s, %s, %s",
+			screen.Count(s.Services, "Service"), screen.Count(s.Frontends, "frontend"), screen.Count(s.Endpoints, "endpoint"))),
+		row("repairs", s.repairs()),
+	}
+	if len(s.WithoutEndpoints) > 0 {
+		rows = append(rows, row("no endpoints", screen.Doubt.Text(screen.List(s.WithoutEndpoints, mostNames))))
+	}
+	out.Block(rows...)
+
+	if len(s.Problems) == 0 {
+		return
+	}
+	rows = []screen.Row{screen.Header("SERVICE", "PROBLEM")}
+	for _, p := range s.Problems[:min(len(s.Problems), mostProblems)] {
+		rows = append(rows, screen.Row{screen.Plain.Text(p.Service.String()), screen.Doubt.Text(p.Message)})
+	}
+	if more := len(s.Problems) - mostProblems; more > 0 {
+		rows = append(rows, screen.Row{screen.Faint.Textf("and %d more (--all lists them)", more)})
+	}
+	out.Block(rows...)
+}
+
+func (s *Status) summary() string {
+	switch {
+	case s.LastError != "":
+		return "syncs are failing: " + s.LastError
+	case !s.Listed && s.Inherited:
+		return "waiting for the first lists of objects; earlier rules serve meanwhile"
+	case !s.Listed:
+		return "waiting for the first lists of objects"
+	case s.LastSync.IsZero():
+		return "the first sync is under way"
+	case !s.Live:
+		return "a change has waited for more than twice syncPeriod"
+	case len(s.stale()) > 0:
+		return "out of touch with the API server, and serving the last known state"
+	case len(s.Problems) > 0:
+		return "the rules are in place, with " + screen.Count(len(s.Problems), "problem")
+	}
+	return "the rules are in place"
+}
+
+func (s *Status) since(t time.Time) time.Duration { return rounded(s.Time.Sub(t)) }
+
+func rounded(d time.Duration) time.Duration {
+	if d < time.Second {
+		return d.Round(time.Millisecond)
+	}
+	return d.Round(time.Second)
+}
+
+func (s *Status) health() screen.Cell {
+	switch {
+	case s.Healthy:
+		return screen.Good.Text("200")
+	case s.Ready && !s.NodeEligible:
+		return screen.Bad.Text("503: the Node is missing, being deleted or tainted by the autoscaler")
+	}
+	return screen.Bad.Text("503")
+}
+
+func (s *Status) lastSync() screen.Cell {
+	if s.LastSync.IsZero() {
+		return screen.Bad.Text("never")
+	}
+	return screen.Plain.Textf("%v ago", s.since(s.LastSync))
+}
+
+func (s *Status) pending() screen.Cell {
+	switch {
+	case s.PendingSince.IsZero() && s.Pending == 0:
+		return screen.Plain.Text("nothing")
+	case s.PendingSince.IsZero():
+		return screen.Doubt.Text(screen.Count(s.Pending, "Service"))
+	case s.Pending == 0:
+		return screen.Doubt.Textf("a sync, for %v", s.since(s.PendingSince))
+	}
+	return screen.Doubt.Textf("%s, the oldest for %v", screen.Count(s.Pending, "Service"), s.since(s.PendingSince))
+}
+
+func (s *Status) stale() (watches []string) {
+	for _, w := range s.Watches {
+		if w.StaleSeconds > 0 {
+			watches = append(watches, fmt.Sprintf("%s %v", w.Resource, rounded(time.Duration(w.StaleSeconds*float64(time.Second)))))
+		}
+	}
+	return watches
+}
+
+func (s *Status) source() screen.Cell {
+	if stale := s.stale(); len(stale) > 0 {
+		return screen.Bad.Textf("%s; stale: %s", s.Source, strings.Join(stale, ", "))
+	}
+	if len(s.Watches) > 0 {
+		return screen.Plain.Textf("%s; no watch is stale", s.Source)
+	}
+	return screen.Plain.Text(s.Source)
+}
+
+func (s *Status) repairs() screen.Cell {
+	if s.Repairs == 0 {
+		return screen.Plain.Text("none")
+	}
+	return screen.Doubt.Textf("%d, the last %v ago; the log names who changed the rules", s.Repairs, s.since(s.LastRepair))
+}

@@ -1,0 +1,27 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/xtables"
+)
+
+// Cleanup removes everything of ours and of kube-proxy's.
+func Cleanup(ctx context.Context, o *options.Options) error {
+	lock, err := instance.TryAcquire(ctx, o.HealthzAddress.Port(), o.MetricsAddress.Port())
+	if err != nil {
+		return fmt.Errorf("nothing was removed: %w; stop it first", err)
+	}
+	defer lock.Release()
+	conn, err := nft.Open()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	return errors.Join(conn.Cleanup(), xtables.Cleanup(), removeLeftovers(ctx, o.IPVSExcludeCIDRs))
+}

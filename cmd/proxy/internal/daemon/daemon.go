@@ -1,0 +1,180 @@
+// Package daemon starts the parts of a running proxy, and connects them.
+package daemon
+
+import (
+	"context"
+	"net/http"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/healthcheck"
+	"github.com/nftproxy/nftproxy/pkg/proxier"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// daemon connects the parts of a running proxy.
+type daemon struct {
+	*jobs
+	version  string
+	options  *options.Options // after start-up, for the reloading goroutine only
+	families model.PerFamily[bool]
+
+	registry *prometheus.Registry
+	metrics  *metrics.Metrics
+	health   *healthcheck.Node
+	proxier  *proxier.Proxier
+	takeover *takeover
+
+	source         atomic.Pointer[Source]
+	applied        atomic.Pointer[options.Options] // for queries
+	metricsHandler atomic.Pointer[http.Handler]
+
+	stopSource, stopHealthServer, stopMetricsServer func()
+}
+
+// Run is the proxy. It returns when ctx ends, and leaves the rules in place.
+func Run(ctx context.Context, version string, flags *options.Flags, o *options.Options) error {
+	src, err := OpenSource(o)
+	if err != nil {
+		return err
+	}
+	conn, err := nft.Open()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	counters, err := nft.OpenReader()
+	if err != nil {
+		return err
+	}
+	defer counters.Close()
+
+	klog.InfoS("Starting nftproxy", "version", version, "kernel", host.KernelRelease())
+	Warn(o.Warnings, nil)
+	d := newDaemon(ctx, version, o, conn, counters)
+	defer d.stop()
+
+	// Reading starts before the lock is ours, so that a takeover is quick.
+	d.useSource(src)
+	lock, err := instance.Acquire(d.ctx, func(reason string) {
+		klog.InfoS("Waiting, with nothing written or bound", "reason", reason)
+	}, o.HealthzAddress.Port(), o.MetricsAddress.Port())
+	if err == nil {
+		defer lock.Release()
+		defer d.stop() // nothing may write once the lock is released
+		err = d.serve(flags, conn)
+	}
+	switch {
+	case ctx.Err() != nil:
+		klog.InfoS("Stopping; the rules stay in place")
+		return nil
+	case d.ctx.Err() != nil:
+		return context.Cause(d.ctx)
+	}
+	return err
+}
+
+func newDaemon(ctx context.Context, version string, o *options.Options, conn *nft.Conn, counters *nft.Reader) *daemon {
+	d := &daemon{jobs: newJobs(ctx), version: version, options: o, families: host.Families(), registry: prometheus.NewRegistry(), takeover: newTakeover()}
+	for _, family := range model.Families {
+		if !d.families[family] {
+			klog.InfoS("This host lacks an IP family, which therefore gets no rules", "family", family)
+		}
+	}
+	d.metrics = metrics.New(d.registry, version)
+	d.metrics.SetWatchSource(func() []metrics.WatchStaleness { return d.source.Load().staleness() })
+	d.health = healthcheck.NewNode(o.Proxy.SyncPeriod, d.metrics)
+	d.proxier = proxier.New(proxier.Config{
+		Options: o.Proxy, Host: proxier.Host{Families: d.families},
+		Kernel: conn, Counters: counters, Firewall: d.takeover,
+		Metrics: d.metrics, Health: d.health,
+		Warn: func(service model.Name, uid string, p model.Problem) { d.source.Load().events.Warn(service, uid, p) },
+	})
+	return d
+}
+
+// serve does all that needs the lock, until the daemon's context ends.
+func (d *daemon) serve(flags *options.Flags, conn *nft.Conn) error {
+	monitor, err := conn.Monitor()
+	if err != nil {
+		return err
+	}
+	if rulesInPlace(conn.Reader) {
+		d.health.SetInherited(true)
+	} else {
+		go func() { d.health.SetInherited(leftoversInPlace()) }()
+	}
+	d.apply()
+	d.serveQueries()
+	d.serveHealth(d.options.BindAddressHardFail)
+	d.serveMetrics(d.options.BindAddressHardFail)
+	d.source.Load().events.Starting(d.options.Proxy.NodeName)
+	ipvsExclude := d.options.IPVSExcludeCIDRs // a reload may replace the options
+	d.start(
+		infallible(d.proxier.Run),
+		func(ctx context.Context) error { return monitor.Run(ctx, d.proxier.Notice) },
+		infallible(func(ctx context.Context) { host.WatchAddresses(ctx, d.proxier.SetAddresses) }),
+		infallible(d.takeover.Run),
+		infallible(func(ctx context.Context) { d.takeover.finish(ctx, ipvsExclude) }),
+		infallible(func(ctx context.Context) { d.followConfig(ctx, flags) }),
+		infallible(func(ctx context.Context) { limitGarbage(ctx, d.takeover.synced) }),
+	)
+	<-d.ctx.Done()
+	return nil
+}
+
+// apply puts into effect the options that need nothing started or stopped.
+func (d *daemon) apply() {
+	o := d.options
+	d.applied.Store(o)
+	host.TuneConntrack(o.Conntrack)
+	if err := host.SetOOMScoreAdj(o.OOMScoreAdj); err != nil {
+		klog.V(1).InfoS("Cannot set oom_score_adj", "err", err)
+	}
+	d.proxier.Configure(o.Proxy, proxier.Host{Families: d.families, TCPBeLiberal: host.TCPBeLiberal()})
+	handler := metrics.NewHandler(metrics.HandlerOptions{
+		Gatherer: d.registry, Version: d.version, Mode: string(options.ModeNFTables),
+		Configz: o.Configz, Flagz: o.Flagz, Profiling: o.Profiling,
+	})
+	d.metricsHandler.Store(&handler)
+}
+
+func (d *daemon) useSource(s *Source) {
+	list := s.start(d.proxier.Tracker, d.metrics)
+	d.source.Store(s)
+	d.stopSource = d.start(list...)
+}
+
+func (d *daemon) serveHealth(hardFail bool) {
+	d.stopHealthServer = d.listen("health", d.options.HealthzAddress, d.health.Handler(), hardFail)
+}
+
+func (d *daemon) serveMetrics(hardFail bool) {
+	handler := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { (*d.metricsHandler.Load()).ServeHTTP(w, r) })
+	d.stopMetricsServer = d.listen("metrics", d.options.MetricsAddress, handler, hardFail)
+}
+
+func (d *daemon) listen(name string, addr netip.AddrPort, handler http.Handler, hardFail bool) (stop func()) {
+	if !addr.IsValid() {
+		return func() {}
+	}
+	return d.start(func(ctx context.Context) error { return healthcheck.Serve(ctx, name, addr, handler, hardFail) })
+}
+
+// Warn logs the warnings that have not been given before.
+func Warn(warnings, given []string) {
+	for _, w := range warnings {
+		if !slices.Contains(given, w) {
+			klog.Warning(w)
+		}
+	}
+}

@@ -1,0 +1,85 @@
+// Package host deals with the machine around the rules: whether it can run
+// nftproxy, its addresses, its kernel settings, and what kube-proxy left on it.
+package host
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// SkipKernelCheckEnv names the variable with which kube-proxy's users vouch for
+// an old kernel that has the fixes backported.
+const SkipKernelCheckEnv = "KUBE_PROXY_NFTABLES_SKIP_KERNEL_VERSION_CHECK"
+
+const minMajor, minMinor = 5, 13
+
+// Check returns an error if nftproxy cannot work here. The error is one line
+// that gives the cause and the remedy. Check changes nothing.
+func Check() error {
+	if err := CheckRelease(); err != nil {
+		return err
+	}
+	return CheckAccess()
+}
+
+// CheckRelease is the part of Check that is about the kernel's version.
+func CheckRelease() error {
+	if os.Getenv(SkipKernelCheckEnv) != "" {
+		return nil
+	}
+	return checkRelease(KernelRelease())
+}
+
+// CheckAccess is the part of Check that is about reaching nftables.
+func CheckAccess() error {
+	return explainNFTables(askNetfilter(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETGEN))
+}
+
+// KernelRelease returns what "uname -r" prints.
+func KernelRelease() string {
+	var name unix.Utsname
+	_ = unix.Uname(&name) // fails only for a bad pointer
+	return unix.ByteSliceToString(name.Release[:])
+}
+
+func checkRelease(release string) error {
+	var major, minor int
+	if _, err := fmt.Sscanf(release, "%d.%d", &major, &minor); err != nil {
+		return fmt.Errorf("cannot tell the kernel's version from %q: if it is %d.%d or later, set %s=1",
+			release, minMajor, minMinor, SkipKernelCheckEnv)
+	}
+	if major < minMajor || major == minMajor && minor < minMinor {
+		return fmt.Errorf("kernel %s is older than %d.%d: upgrade it, or set %s=1 if it has the nftables changes backported",
+			release, minMajor, minMinor, SkipKernelCheckEnv)
+	}
+	return nil
+}
+
+func explainNFTables(err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, unix.EPERM):
+		return fmt.Errorf("nftproxy needs CAP_NET_ADMIN: run it as root, or add NET_ADMIN to the container's capabilities (%w)", err)
+	case errors.Is(err, unix.EPROTONOSUPPORT), errors.Is(err, unix.EOPNOTSUPP), errors.Is(err, unix.EINVAL):
+		return fmt.Errorf("the kernel has no nftables: run \"modprobe nf_tables\" on the host, or use a kernel with CONFIG_NF_TABLES (%w)", err)
+	}
+	return fmt.Errorf("cannot reach nftables: check that no security policy forbids netlink sockets (%w)", err)
+}
+
+// Families reports which IP families the kernel has, and has enabled. A family
+// needs no address to count: it may get one later.
+func Families() model.PerFamily[bool] { return machine.families() }
+
+func (r root) families() (has model.PerFamily[bool]) {
+	_, err := os.Stat(r.path("proc/sys/net/ipv4"))
+	has[model.IPv4] = err == nil
+	disabled, err := r.read("proc/sys/net/ipv6/conf/all/disable_ipv6")
+	has[model.IPv6] = err == nil && disabled == 0
+	return has
+}

@@ -1,0 +1,99 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// The functions here serve diagnostics, and change nothing.
+
+// Forwards reports whether the host forwards a family's packets.
+func Forwards(family model.Family) bool {
+	file := model.PerFamily[string]{"ipv4/ip_forward", "ipv6/conf/all/forwarding"}[family]
+	value, err := machine.read("proc/sys/net/" + file)
+	return err == nil && value != 0
+}
+
+// ConntrackUse returns the conntrack table's entries and its limit. Both are
+// zero until the module is loaded.
+func ConntrackUse() (entries, limit int, err error) {
+	if entries, err = machine.read(conntrackPrefix + "count"); err == nil {
+		limit, err = machine.read(conntrackPrefix + "max")
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return 0, 0, nil
+	}
+	return entries, limit, err
+}
+
+// Bridge is a Linux bridge.
+type Bridge struct {
+	Name      string
+	Addresses []netip.Addr
+	// Containers counts the ports that are veth links.
+	Containers int
+	// Filtered says whether br_netfilter shows a family's bridged packets to the rules.
+	Filtered model.PerFamily[bool]
+}
+
+// Bridges lists the host's bridges.
+func Bridges() (bridges []Bridge, err error) {
+	links, err := netlink.LinkList()
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return nil, fmt.Errorf("list the host's links: %w", err)
+	}
+	addresses, err := listAddresses()
+	if err != nil {
+		return nil, err
+	}
+	for _, link := range links {
+		if link.Type() != "bridge" {
+			continue
+		}
+		b, index := Bridge{Name: link.Attrs().Name}, link.Attrs().Index
+		for _, port := range links {
+			if port.Type() == "veth" && port.Attrs().MasterIndex == index {
+				b.Containers++
+			}
+		}
+		for a := range addresses.all {
+			if a.link == index {
+				b.Addresses = append(b.Addresses, a.prefix.Addr())
+			}
+		}
+		slices.SortFunc(b.Addresses, netip.Addr.Compare)
+		for _, family := range model.Families {
+			b.Filtered[family] = machine.filtersBridge(b.Name, legacyFamilies[family].tool)
+		}
+		bridges = append(bridges, b)
+	}
+	return bridges, nil
+}
+
+// filtersBridge reads the switch for all bridges, which exists only with the
+// module, and then the bridge's own.
+func (r root) filtersBridge(bridge, tool string) bool {
+	all, err := r.read("proc/sys/net/bridge/bridge-nf-call-" + tool)
+	own, _ := r.read("sys/class/net/" + bridge + "/bridge/nf_call_" + tool) // zero if sysfs is another namespace's
+	return err == nil && (all != 0 || own != 0)
+}
+
+// InterfaceTo names the link through which the host reaches addr, or returns "".
+func InterfaceTo(addr netip.Addr) string {
+	routes, err := netlink.RouteGet(addr.AsSlice())
+	if err != nil || len(routes) == 0 {
+		return ""
+	}
+	link, err := netlink.LinkByIndex(routes[0].LinkIndex)
+	if err != nil {
+		return ""
+	}
+	return link.Attrs().Name
+}

@@ -1,0 +1,70 @@
+package nft
+
+import (
+	"net/netip"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// FuzzDecode gives every decoder any datagram. None may panic, or make up more
+// than it was given.
+func FuzzDecode(f *testing.F) {
+	state := ruleset.NewState()
+	state.Configure(&ruleset.Settings{Families: bothFamilies})
+	for part := range state.Prepare().Everything() {
+		b := new(batch)
+		b.delta(1, part)
+		for _, s := range b.subjects[:min(len(b.subjects), 120)] {
+			f.Add(b.buf[s.offset:][:native.Uint32(b.buf[s.offset:])])
+		}
+	}
+	f.Fuzz(func(t *testing.T, datagram []byte) {
+		seen := 0
+		_ = eachMessage(datagram, func(m message) {
+			seen += unix.NLMSG_HDRLEN + len(m.payload)
+			_ = m.errno()
+			new(Notice).note(m, func(Notice) {})
+			a, found := m.attributes(), inventory{chains: map[string]*rule.Hook{}, sets: map[string]shape{}}
+			found.noteChain(a)
+			found.noteSet(a)
+			found.generations()
+			jumps(a)
+			for _, element := range a.get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).all() {
+				key := element.get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
+				packets(element)
+				if r, ok := recordOf(key, element); ok && !r.Endpoint.IsValid() {
+					t.Errorf("record %+v", r)
+				}
+				if frontend, ok := frontendOf(key, model.IPv6); ok && !frontend.Addr.Is6() {
+					t.Errorf("frontend %v", frontend)
+				}
+			}
+		})
+		if seen > len(datagram) {
+			t.Errorf("%d bytes of messages in a datagram of %d", seen, len(datagram))
+		}
+	})
+}
+
+func FuzzFrontendRoundTrip(f *testing.F) {
+	f.Add([]byte{10, 96, 0, 1}, uint16(80), uint8(6))
+	f.Add(netip.IPv6Unspecified().AsSlice(), uint16(30000), uint8(132))
+	f.Fuzz(func(t *testing.T, address []byte, port uint16, protocol uint8) {
+		addr, ok := netip.AddrFromSlice(address)
+		if !ok {
+			return
+		}
+		want := model.Frontend{Addr: addr, Port: port, Protocol: model.Protocol(protocol)}
+		var e encoder
+		e.element(rule.Table{}, &rule.Element{Set: ruleset.Frontends, Frontend: want}, true)
+		key := attributes(e.buf).get(unix.NFTA_LIST_ELEM, unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
+		if got, ok := frontendOf(key, want.Family()); !ok || got != want {
+			t.Errorf("got %v, want %v", got, want)
+		}
+	})
+}

@@ -1,0 +1,76 @@
+// Package conntrack deletes flows that the rules would no longer send where
+// they go.
+//
+// Only the first packet of a flow meets the rules. A UDP or SCTP client that
+// keeps sending, or a TCP client that repeats its SYN, would otherwise stay
+// with an endpoint that has gone, or with no endpoint if it came before the
+// rules did. Established TCP connections are never touched.
+//
+// Flows are judged against the present state rather than against a change, so a
+// scan is just as right after a restart or a repair. Scans run off the sync
+// loop, filter in the kernel, and look at one flow at a time.
+package conntrack
+
+import (
+	"context"
+	"sync"
+
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// Worker deletes stale flows. Scan and Retire may be called from any goroutine,
+// also before Run, and do not block.
+type Worker struct {
+	scanners map[scope]*scanner
+}
+
+// scope is the part of the conntrack table that one scan reads.
+type scope struct {
+	family   model.Family
+	protocol model.Protocol
+}
+
+// New returns a worker for the network namespace of the process.
+func New(services Services, m *metrics.Metrics) *Worker {
+	return newWorker(services, m, func(s scope) table { return &kernelTable{scope: s} })
+}
+
+func newWorker(services Services, m *metrics.Metrics, open func(scope) table) *Worker {
+	w := &Worker{scanners: map[scope]*scanner{}}
+	for _, family := range model.Families {
+		for _, protocol := range model.Protocols {
+			s := scope{family, protocol}
+			w.scanners[s] = newScanner(s, open(s), services, m)
+		}
+	}
+	return w
+}
+
+// Run scans on request until ctx ends.
+func (w *Worker) Run(ctx context.Context) {
+	var running sync.WaitGroup
+	for _, s := range w.scanners {
+		running.Go(func() { s.run(ctx) })
+	}
+	running.Wait()
+}
+
+// Scan asks for a scan. Call it after a commit that may have made flows stale,
+// once [Services] shows that commit: one that added a frontend, gave it its
+// first endpoint, or took an endpoint away.
+func (w *Worker) Scan(family model.Family, protocol model.Protocol) {
+	if s := w.scanners[scope{family, protocol}]; s != nil {
+		s.request()
+	}
+}
+
+// Retire asks for a scan that also deletes the translated flows of frontends
+// that are gone, unless they are known again by then.
+func (w *Worker) Retire(frontends ...model.Frontend) {
+	for _, f := range frontends {
+		if s := w.scanners[scope{f.Family(), f.Protocol}]; s != nil {
+			s.request(f)
+		}
+	}
+}

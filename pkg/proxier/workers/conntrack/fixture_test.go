@@ -1,0 +1,252 @@
+package conntrack
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/test/sandbox"
+)
+
+func TestMain(m *testing.M) { sandbox.Main(m) }
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// place is an address and port that exists in both families.
+type place struct {
+	network, host byte
+	port          uint16
+}
+
+var (
+	clusterIP = place{96, 1, 53}
+	nodeIP    = place{1, 1, 30053} // with a NodePort's number
+	otherHost = place{1, 2, 30053}
+	podA      = place{244, 1, 5353}
+	podB      = place{244, 2, 5353}
+)
+
+func client(n int) place { return place{200, byte(n + 1), 40000} }
+
+func (p place) on(port uint16) place { return place{p.network, p.host, port} }
+
+func (p place) in(family model.Family) netip.AddrPort {
+	if family == model.IPv4 {
+		return netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, p.network, 0, p.host}), p.port)
+	}
+	return netip.AddrPortFrom(netip.AddrFrom16([16]byte{0: 0xfd, 3: p.network, 15: p.host}), p.port)
+}
+
+func (s scope) frontend(p place) model.Frontend {
+	if p == nodeIP {
+		return model.NodePort(s.family, s.protocol, p.port)
+	}
+	return model.Frontend{Addr: p.in(s.family).Addr(), Port: p.port, Protocol: s.protocol}
+}
+
+func eachScope(t *testing.T, protocols []model.Protocol, test func(*testing.T, scope)) {
+	for _, family := range model.Families {
+		for _, protocol := range protocols {
+			t.Run(family.String()+"/"+protocol.String(), func(t *testing.T) { test(t, scope{family, protocol}) })
+		}
+	}
+}
+
+// state stands in for the sync loop.
+type state struct {
+	mu      sync.Mutex
+	serving map[model.Frontend][]netip.AddrPort
+	// committed, if not nil, shows a commit that the kernel has already.
+	committed func()
+}
+
+func newState() *state { return &state{serving: map[model.Frontend][]netip.AddrPort{}} }
+
+func (s *state) set(f model.Frontend, pods ...place) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.serving[f] = nil
+	for _, pod := range pods {
+		s.serving[f] = append(s.serving[f], pod.in(f.Family()))
+	}
+}
+
+func (s *state) forget(f model.Frontend) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.serving, f)
+}
+
+func (s *state) Lookup(f model.Frontend, target netip.AddrPort) Status {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch serving, known := s.serving[f]; {
+	case !known:
+		return Unknown
+	case len(serving) == 0:
+		return Empty
+	case slices.Contains(serving, target):
+		return Serving
+	}
+	return NotServing
+}
+
+func (s *state) CatchUp() {
+	if s.committed != nil {
+		s.committed()
+	}
+}
+
+func (*state) IsNodePortAddress(a netip.Addr) bool {
+	return a.IsLoopback() || a == nodeIP.in(model.FamilyOf(a)).Addr()
+}
+
+func newMetrics() (m *metrics.Metrics, deleted func() int) {
+	registry := prometheus.NewRegistry()
+	return metrics.New(registry, "test"), func() (sum int) {
+		families, _ := registry.Gather()
+		for _, f := range families {
+			if f.GetName() == "kubeproxy_conntrack_reconciler_deleted_entries_total" {
+				for _, series := range f.GetMetric() {
+					sum += int(series.GetCounter().GetValue())
+				}
+			}
+		}
+		return sum
+	}
+}
+
+func start(t *testing.T, w *Worker) {
+	var running sync.WaitGroup
+	running.Go(func() { w.Run(t.Context()) })
+	t.Cleanup(running.Wait)
+}
+
+// kernel is the sandbox's network namespace, in which every place is local.
+// Packets that arrive are dropped, so that only a test's own sockets answer.
+type kernel struct {
+	scope
+	t testing.TB
+}
+
+func newKernel(t testing.TB, s scope) kernel {
+	must(t, sandbox.Check())
+	k := kernel{s, t}
+	for _, cidr := range []string{"10.0.0.0/8", "fd00::/16"} {
+		dst, err := netlink.ParseIPNet(cidr)
+		must(t, err)
+		must(t, netlink.RouteReplace(&netlink.Route{
+			LinkIndex: 1, Dst: dst, Type: unix.RTN_LOCAL, Table: unix.RT_TABLE_LOCAL, Scope: netlink.SCOPE_HOST,
+		}))
+	}
+	k.sysctl("ipv6/ip_nonlocal_bind", "1")
+	k.nft(`flush ruleset
+		table inet t {
+			chain zones { type filter hook output priority raw; }
+			chain services { type nat hook output priority -100; ct state new counter; }
+			chain arrivals { type filter hook input priority 0; policy drop; }
+		}`)
+	t.Cleanup(func() { must(t, netlink.ConntrackTableFlush(netlink.ConntrackTable)) })
+	return k
+}
+
+func (k kernel) sysctl(name, value string) {
+	must(k.t, os.WriteFile("/proc/sys/net/"+name, []byte(value), 0))
+}
+
+func (k kernel) nft(script string) {
+	k.t.Helper()
+	cmd := exec.Command("nft", "-f", "-")
+	cmd.Stdin = strings.NewReader(script)
+	if out, err := cmd.CombinedOutput(); err != nil {
+		k.t.Fatalf("nft: %v\n%s", err, out)
+	}
+}
+
+func (k kernel) ip() string { return model.PerFamily[string]{"ip", "ip6"}[k.family] }
+
+// rule returns the command that adds a rule for one client's packets.
+func (k kernel) rule(chain string, from place, action string) string {
+	return fmt.Sprintf("insert rule inet t %s %s saddr %s meta l4proto %d %s\n", chain, k.ip(), from.in(k.family).Addr(), k.protocol, action)
+}
+
+func (k kernel) dnat(from, to place) string {
+	return k.rule("services", from, fmt.Sprintf("dnat %s to %s", k.ip(), to.in(k.family)))
+}
+
+// TCP flags.
+const (
+	syn = 0x02
+	ack = 0x10
+)
+
+// send sends a UDP datagram, an SCTP INIT or a TCP segment with the given flags.
+// It needs no checksum, since conntrack trusts packets made on the host.
+func (k kernel) send(from, to netip.AddrPort, flags byte) {
+	be := binary.BigEndian
+	packet := be.AppendUint16(be.AppendUint16(make([]byte, 0, 32), from.Port()), to.Port())
+	switch k.protocol {
+	case model.UDP:
+		packet = append(packet, 0, 8, 0, 0)
+	case model.TCP: // sequence number 0, acknowledging 1
+		packet = append(packet, 0, 0, 0, 0, 0, 0, 0, flags/ack, 5<<4, flags, 0xff, 0xff, 0, 0, 0, 0)
+	case model.SCTP:
+		packet = append(packet, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 20, 0, 0, 0, 1, 0, 0, 8, 0, 0, 1, 0, 1, 0, 0, 0, 1)
+	}
+	conn, err := net.ListenIP(fmt.Sprintf("ip:%d", k.protocol), &net.IPAddr{IP: from.Addr().AsSlice()})
+	must(k.t, err)
+	defer conn.Close()
+	_, err = conn.WriteToIP(packet, &net.IPAddr{IP: to.Addr().AsSlice()})
+	must(k.t, err)
+}
+
+// begin sends the first packet of a flow.
+func (k kernel) begin(from, to place) { k.send(from.in(k.family), to.in(k.family), syn) }
+
+// list reads the table with another decoder than ours. The result reports
+// whether a client had a flow.
+func (k kernel) list() func(from place) bool {
+	flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, model.PerFamily[netlink.InetFamily]{unix.AF_INET, unix.AF_INET6}[k.family])
+	must(k.t, err)
+	return func(from place) bool {
+		return slices.ContainsFunc(flows, func(f *netlink.ConntrackFlow) bool {
+			return f.Forward.Protocol == uint8(k.protocol) && f.Forward.SrcIP.Equal(from.in(k.family).Addr().AsSlice())
+		})
+	}
+}
+
+func (k kernel) tracked(from place) bool { return k.list()(from) }
+
+func (k kernel) table() *kernelTable {
+	table := &kernelTable{scope: k.scope}
+	k.t.Cleanup(table.close)
+	return table
+}
+
+// scan runs one scan to its end, and returns the count of deleted flows.
+func (k kernel) scan(t table, services Services, retired ...model.Frontend) int {
+	m, deleted := newMetrics()
+	s := newScanner(k.scope, t, services, m)
+	s.request(retired...)
+	must(k.t, s.scan(context.Background()))
+	return deleted()
+}

@@ -1,0 +1,219 @@
+package conntrack
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
+)
+
+const (
+	// settle is how long a packet that met the old rules may take to leave its
+	// entry in the table. A scan that begins sooner after a commit is repeated.
+	settle = 100 * time.Millisecond
+	// patience is how long a TCP attempt may stay unanswered. The table does not
+	// give an entry's age, so it is counted from the scan that finds it.
+	patience = 500 * time.Millisecond
+	// maxAttempts bounds the flows held for a second look. Any more TCP attempts
+	// wait for another scan.
+	maxAttempts = 16384
+
+	longestPause = 10 * time.Second
+	lastRetry    = 30 * time.Second
+)
+
+// table is one scope of the conntrack table. It is used by one goroutine.
+type table interface {
+	// dump calls visit for every flow, until it returns an error. visit may
+	// call the other methods.
+	dump(visit func(flow) error) error
+	// get reads a flow again. It and delete give errGone if it has ended.
+	get(flow) (flow, error)
+	delete(flow) error
+	// spent is the clock for what the other calls cost: the processor time of
+	// the calling thread. Waiting for a busy node's processors is no cost.
+	spent() time.Duration
+	close()
+}
+
+var errGone = errors.New("the flow has ended")
+
+// scanner keeps one scope free of stale flows.
+type scanner struct {
+	scope
+	table    table
+	services Services
+	metrics  *metrics.Metrics
+	runner   *runner.Runner
+	reading  time.Duration // what the last scan spent reading the table
+
+	mu        sync.Mutex
+	requested time.Time
+	retired   map[model.Frontend]time.Time // when each was retired
+}
+
+func newScanner(sc scope, t table, services Services, m *metrics.Metrics) *scanner {
+	s := &scanner{scope: sc, table: t, services: services, metrics: m, retired: map[model.Frontend]time.Time{}}
+	s.runner = runner.NewPaced(s.scan, s.pause, lastRetry)
+	return s
+}
+
+func (s *scanner) run(ctx context.Context) {
+	defer s.table.close()
+	s.runner.Run(ctx)
+}
+
+// pause limits the share of a core that scans take. The kernel walks its whole
+// hash table for each, however few flows match.
+func (s *scanner) pause(_, took time.Duration) time.Duration {
+	if s.protocol == model.TCP {
+		// A SYN is repeated only after a second, so haste gains little.
+		return min(max(time.Second-took, 50*s.reading), longestPause)
+	}
+	return min(max(500*time.Millisecond, 5*s.reading), longestPause)
+}
+
+func (s *scanner) request(retired ...model.Frontend) {
+	s.mu.Lock()
+	s.requested = time.Now()
+	for _, f := range retired {
+		s.retired[f] = s.requested
+	}
+	s.mu.Unlock()
+	s.runner.Wake()
+}
+
+func (s *scanner) isRetired(f model.Frontend) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_, ok := s.retired[f]
+	return ok
+}
+
+func (s *scanner) stale(f flow) bool {
+	if s.protocol == model.TCP && !f.unanswered || !stale(f, s.services, s.isRetired) {
+		return false
+	}
+	// Packets meet new rules before the services show them, and a flow to a new
+	// endpoint would look just like one to an endpoint that has gone.
+	s.services.CatchUp()
+	return stale(f, s.services, s.isRetired)
+}
+
+func (s *scanner) scan(ctx context.Context) error {
+	began := time.Now()
+	attempts, err := s.sweep(ctx)
+	s.metrics.ObserveFlowScan(s.family, time.Since(began))
+	if err == nil && s.protocol == model.TCP {
+		err = s.revisit(ctx, attempts)
+	} else if err == nil {
+		err = s.deleteReversed(ctx, attempts)
+	}
+	switch {
+	case err != nil && ctx.Err() == nil:
+		klog.ErrorS(err, "Cannot remove stale flows, and will retry", "family", s.family, "protocol", s.protocol)
+	case err == nil && (len(attempts) == maxAttempts || !s.finish(began.Add(-settle))):
+		s.runner.Wake()
+	}
+	return err
+}
+
+// sweep deletes stale flows, except for TCP attempts. It returns the flows that
+// need a second look: those attempts, or deleted flows that were untranslated.
+func (s *scanner) sweep(ctx context.Context) (attempts []flow, err error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	began := s.table.spent()
+	var deleting time.Duration // work done once, and so no reason to scan less often
+	err = s.table.dump(func(f flow) error {
+		switch {
+		case !s.stale(f):
+		case s.protocol != model.TCP:
+			defer func(start time.Duration) { deleting += s.table.spent() - start }(s.table.spent())
+			if err := s.delete(f); err != nil {
+				return err
+			}
+			if f.target == f.destination && len(attempts) < maxAttempts {
+				attempts = append(attempts, f.clone())
+			}
+		case len(attempts) < maxAttempts:
+			attempts = append(attempts, f.clone())
+		}
+		return ctx.Err()
+	})
+	s.reading = s.table.spent() - began - deleting
+	return attempts, err
+}
+
+// revisit gives TCP attempts time to be answered, and deletes those that were not.
+func (s *scanner) revisit(ctx context.Context, attempts []flow) error {
+	_, err := s.deleteLater(ctx, patience, attempts, func(then, now flow) bool { return now.id == then.id && s.stale(now) })
+	return err
+}
+
+// deleteReversed looks after untranslated flows that were deleted. A reply that
+// was on its way brings such a flow back with its ends exchanged. The client's
+// packets then pass for replies, and would never meet the rules.
+func (s *scanner) deleteReversed(ctx context.Context, deleted []flow) (err error) {
+	const rounds = 5 // each deletion can meet the same fate
+	for i := 0; i < rounds && err == nil; i++ {
+		deleted, err = s.deleteLater(ctx, settle, deleted, func(then, now flow) bool { return now.destination != then.destination })
+	}
+	return err
+}
+
+// deleteLater waits, reads flows again by their tuples, and deletes and returns
+// those that are condemned.
+func (s *scanner) deleteLater(ctx context.Context, wait time.Duration, flows []flow, condemned func(then, now flow) bool) (deleted []flow, err error) {
+	if len(flows) == 0 {
+		return nil, nil
+	}
+	select {
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	case <-time.After(wait):
+	}
+	for _, then := range flows {
+		now, err := s.table.get(then)
+		if err == nil && condemned(then, now) {
+			deleted, err = append(deleted, then), s.delete(now)
+		}
+		if err != nil && !errors.Is(err, errGone) {
+			return nil, err
+		}
+	}
+	return deleted, nil
+}
+
+func (s *scanner) delete(f flow) error {
+	err := s.table.delete(f)
+	if errors.Is(err, errGone) {
+		return nil
+	}
+	if err == nil {
+		s.metrics.FlowDeleted(s.family)
+	}
+	return err
+}
+
+// finish forgets the requests made up to a time, and reports whether that was
+// all of them.
+func (s *scanner) finish(upTo time.Time) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	rest := map[model.Frontend]time.Time{} // a new one, since a map never shrinks
+	for f, at := range s.retired {
+		if at.After(upTo) {
+			rest[f] = at
+		}
+	}
+	s.retired = rest
+	return !s.requested.After(upTo)
+}

@@ -1,0 +1,234 @@
+// Package counters turns the kernel's counters into totals for each Service.
+//
+// A kernel counter lives only as long as its element: a reload, or a change of
+// address, starts it again. So each reading adds its increase to a total that
+// lasts as long as the Service port.
+package counters
+
+import (
+	"cmp"
+	"errors"
+	"maps"
+	"slices"
+	"strconv"
+	"sync"
+
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// Kernel reads counters.
+type Kernel interface {
+	Count(rule.Table, rule.Element) (uint64, error)
+	Counts(rule.Table, *rule.Set, func(model.Frontend, uint64)) error
+}
+
+// Collector holds the totals. Apply never waits for the kernel or a scrape.
+type Collector struct {
+	kernel Kernel
+
+	// reading is held across each reading, and guards generation, every meter's
+	// figures and every total.
+	reading    sync.Mutex
+	generation int
+	rejections map[model.Frontend]*meter // by localhost NodePort's family and protocol
+
+	mu        sync.Mutex
+	services  map[model.Name]*service
+	localhost model.PerFamily[bool]
+}
+
+// service is replaced, not modified, when its Service changes.
+type service struct {
+	name   model.Name
+	totals map[series]*uint64
+	meters map[element]meter
+}
+
+type series struct {
+	port    string
+	outcome ruleset.Outcome
+}
+
+type element struct {
+	frontend model.Frontend
+	outcome  ruleset.Outcome
+}
+
+// meter follows one kernel counter.
+type meter struct{ last, total *uint64 }
+
+func (m meter) read(count uint64) {
+	if count > *m.last {
+		*m.total += count - *m.last
+		*m.last = count
+	}
+}
+
+// New returns a collector with no Services.
+func New(kernel Kernel) *Collector {
+	return &Collector{kernel: kernel, services: map[model.Name]*service{}, rejections: map[model.Frontend]*meter{}}
+}
+
+// Apply takes a change that is in the kernel.
+func (c *Collector) Apply(change ruleset.Change) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if change.New == nil || !change.New.Plan.Counted {
+		delete(c.services, change.Name)
+		return
+	}
+	old := cmp.Or(c.services[change.Name], new(service))
+	next := &service{change.Name, map[series]*uint64{}, map[element]meter{}}
+	for i := range change.New.Routes {
+		route := &change.New.Routes[i]
+		for o := range ruleset.Outcome(len(ruleset.Counters)) {
+			s, e := series{cmp.Or(route.Port.Name, strconv.Itoa(int(route.Port.Port))), o}, element{route.Frontend.Frontend, o}
+			if total := cmp.Or(next.totals[s], old.totals[s]); route.Counts(o) {
+				next.totals[s] = cmp.Or(total, new(uint64))
+				next.meters[e] = meter{cmp.Or(old.meters[e].last, new(uint64)), next.totals[s]}
+			} else if total != nil {
+				next.totals[s] = total
+			}
+		}
+	}
+	c.services[change.Name] = next
+}
+
+// SetLocalhost says in which families localhost NodePorts are relayed.
+func (c *Collector) SetLocalhost(families model.PerFamily[bool]) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.localhost = families
+}
+
+// Reloaded moves on to a new generation, whose counters start at zero. Call it
+// while the old one still exists, and before applying the load's changes.
+func (c *Collector) Reloaded(generation int) {
+	c.reading.Lock()
+	defer c.reading.Unlock()
+	services := c.snapshot()
+	// A number comes round again only if its sets were deleted.
+	if c.generation != 0 && c.generation != generation {
+		_, err := c.readLocalhost()
+		if err = errors.Join(err, c.readAll(services)); err != nil {
+			klog.ErrorS(err, "Connections since the last scrape go uncounted")
+		}
+	}
+	c.generation = generation
+	for _, s := range services {
+		for _, m := range s.meters {
+			*m.last = 0
+		}
+	}
+	for _, m := range c.rejections {
+		*m.last = 0
+	}
+}
+
+func (c *Collector) snapshot() []*service {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Values(c.services))
+}
+
+// All reads every counter, and returns the totals.
+func (c *Collector) All() (samples []metrics.ServiceConnections, err error) {
+	c.reading.Lock()
+	defer c.reading.Unlock()
+	services := c.snapshot()
+	err = c.readAll(services)
+	for _, s := range services {
+		samples = s.appendSamples(samples)
+	}
+	return samples, err
+}
+
+func (c *Collector) readAll(services []*service) (err error) {
+	var meters model.PerFamily[[len(ruleset.Counters)]map[model.Frontend]meter]
+	for _, s := range services {
+		for e, m := range s.meters {
+			inSet := &meters[e.frontend.Family()][e.outcome]
+			if *inSet == nil {
+				*inSet = map[model.Frontend]meter{}
+			}
+			(*inSet)[e.frontend] = m
+		}
+	}
+	for _, family := range model.Families {
+		for outcome, inSet := range meters[family] {
+			if inSet != nil {
+				err = errors.Join(err, c.kernel.Counts(c.table(family), ruleset.Counters[outcome], func(f model.Frontend, count uint64) {
+					if m, ok := inSet[f]; ok {
+						m.read(count)
+					}
+				}))
+			}
+		}
+	}
+	return err
+}
+
+// Service is All for one Service, sorted by port and outcome.
+func (c *Collector) Service(name model.Name) ([]metrics.ServiceConnections, error) {
+	c.reading.Lock()
+	defer c.reading.Unlock()
+	c.mu.Lock()
+	s := cmp.Or(c.services[name], new(service))
+	c.mu.Unlock()
+	for e, m := range s.meters {
+		count, err := c.kernel.Count(c.table(e.frontend.Family()), rule.Element{Set: ruleset.Counters[e.outcome], Frontend: e.frontend})
+		if err != nil {
+			return nil, err
+		}
+		m.read(count)
+	}
+	return slices.SortedFunc(slices.Values(s.appendSamples(nil)), func(a, b metrics.ServiceConnections) int {
+		return cmp.Or(cmp.Compare(a.Port, b.Port), cmp.Compare(a.Outcome, b.Outcome))
+	}), nil
+}
+
+func (s *service) appendSamples(to []metrics.ServiceConnections) []metrics.ServiceConnections {
+	for key, total := range s.totals {
+		to = append(to, metrics.ServiceConnections{Service: s.name, Port: key.port, Outcome: metrics.Outcome(key.outcome.String()), Count: *total})
+	}
+	return to
+}
+
+// Localhost returns the packets that localhost NodePorts have rejected.
+func (c *Collector) Localhost() ([]metrics.LocalhostRejections, error) {
+	c.reading.Lock()
+	defer c.reading.Unlock()
+	return c.readLocalhost()
+}
+
+func (c *Collector) readLocalhost() (samples []metrics.LocalhostRejections, err error) {
+	c.mu.Lock()
+	relayed := c.localhost
+	c.mu.Unlock()
+	for _, family := range model.Families {
+		if !relayed[family] {
+			continue
+		}
+		for _, protocol := range model.Protocols {
+			key := model.NodePort(family, protocol, 0)
+			count, err := c.kernel.Count(c.table(family), rule.Element{Set: ruleset.LocalhostCounters, Frontend: key})
+			if err != nil {
+				return nil, err
+			}
+			m := cmp.Or(c.rejections[key], &meter{new(uint64), new(uint64)})
+			c.rejections[key] = m
+			m.read(count)
+			samples = append(samples, metrics.LocalhostRejections{Family: family, Protocol: protocol, Packets: *m.total})
+		}
+	}
+	return samples, nil
+}
+
+func (c *Collector) table(family model.Family) rule.Table {
+	return rule.Table{Family: family, Generation: c.generation}
+}

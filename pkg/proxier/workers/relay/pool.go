@@ -1,0 +1,76 @@
+package relay
+
+import (
+	"maps"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// maxClients bounds a pool's affinity records. Clients are on this host, so
+// there is seldom more than one.
+const maxClients = 1024
+
+// pool chooses endpoints for one listener. It is never empty.
+type pool struct {
+	mu      sync.Mutex
+	target  Target
+	clients map[netip.Addr]record
+}
+
+// record is a client's affinity. It holds the time of use rather than of
+// expiry, so that a new timeout applies to it.
+type record struct {
+	endpoint netip.AddrPort
+	used     time.Time
+}
+
+func (p *pool) service() model.Name {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.target.Service
+}
+
+// set replaces the target. An endpoint that leaves loses its clients for good.
+func (p *pool) set(target Target) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if target.Affinity == 0 || target.Service != p.target.Service {
+		p.clients = nil
+	}
+	maps.DeleteFunc(p.clients, func(_ netip.Addr, r record) bool {
+		return p.expired(r) || !slices.Contains(target.Endpoints, r.endpoint)
+	})
+	p.target = target
+}
+
+// pick chooses the endpoint of a new connection.
+func (p *pool) pick(client netip.Addr) netip.AddrPort {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	r, known := p.clients[client]
+	if !known || p.expired(r) {
+		r.endpoint = p.target.Endpoints[rand.IntN(len(p.target.Endpoints))]
+	}
+	if p.target.Affinity > 0 && (known || p.makeRoom()) {
+		p.clients[client] = record{r.endpoint, time.Now()}
+	}
+	return r.endpoint
+}
+
+func (p *pool) expired(r record) bool { return time.Since(r.used) >= p.target.Affinity }
+
+// makeRoom reports whether another client can be recorded.
+func (p *pool) makeRoom() bool {
+	if p.clients == nil {
+		p.clients = map[netip.Addr]record{}
+	}
+	if len(p.clients) >= maxClients {
+		maps.DeleteFunc(p.clients, func(_ netip.Addr, r record) bool { return p.expired(r) })
+	}
+	return len(p.clients) < maxClients
+}
