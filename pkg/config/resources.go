@@ -11,6 +11,7 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
+	"github.com/nftproxy/nftproxy/pkg/config/convert"
 	"github.com/nftproxy/nftproxy/pkg/config/wire"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
@@ -82,7 +83,7 @@ func services(h ServiceHandler) resource {
 		decode: func(format wire.Format, raw []byte) (object, error) {
 			in = v1.Service{}
 			err := format.Decode(raw, serviceFields, &in)
-			s := model.NewService(&in)
+			s := convert.Service(&in)
 			return object{s.Name, in.ResourceVersion, func() { h.OnServiceUpdate(s) }}, err
 		},
 		remove: h.OnServiceDelete,
@@ -111,7 +112,7 @@ func endpointSlices(h EndpointSliceHandler) resource {
 			clear(in.Endpoints) // reusing the array saves most of the garbage
 			in = discoveryv1.EndpointSlice{Endpoints: in.Endpoints[:0]}
 			err := format.Decode(raw, endpointSliceFields, &in)
-			s := model.NewEndpointSlice(&in)
+			s := convert.EndpointSlice(&in)
 			return object{s.Name, in.ResourceVersion, func() { h.OnEndpointSliceUpdate(s) }}, err
 		},
 		remove: h.OnEndpointSliceDelete,
@@ -126,7 +127,7 @@ func ownNode(name string, h NodeHandler) resource {
 		decode: func(format wire.Format, raw []byte) (object, error) {
 			var in v1.Node
 			err := format.Decode(raw, nil, &in)
-			n := model.NewNode(&in)
+			n := convert.Node(&in)
 			return object{model.Name{Name: n.Name}, in.ResourceVersion, func() { h.OnNodeUpdate(n) }}, err
 		},
 		remove: func(model.Name) { h.OnNodeUpdate(nil) },

@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	"sigs.k8s.io/randfill"
 
+	"github.com/nftproxy/nftproxy/pkg/config/convert"
 	"github.com/nftproxy/nftproxy/pkg/config/internal/recorder"
 	"github.com/nftproxy/nftproxy/pkg/config/wire"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -71,10 +72,10 @@ func TestPartialDecodingLosesNothing(t *testing.T) {
 		fill.Fill(&slice)
 		serviceName, sliceName := deliver(serviceResource, &svc), deliver(sliceResource, &slice)
 		state := h.State()
-		if got, want := state.Services[serviceName], model.NewService(&svc); !reflect.DeepEqual(got, want) {
+		if got, want := state.Services[serviceName], convert.Service(&svc); !reflect.DeepEqual(got, want) {
 			t.Fatalf("got  %+v\nwant %+v", got, want)
 		}
-		if got, want := state.Slices[sliceName], model.NewEndpointSlice(&slice); !reflect.DeepEqual(got, want) {
+		if got, want := state.Slices[sliceName], convert.EndpointSlice(&slice); !reflect.DeepEqual(got, want) {
 			t.Fatalf("got  %+v\nwant %+v", got, want)
 		}
 	}

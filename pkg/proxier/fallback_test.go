@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"testing"
 
+	"github.com/nftproxy/nftproxy/pkg/config/convert"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
@@ -22,7 +23,7 @@ func TestLastGoodRulesKeepNothingThatTheServiceGaveUp(t *testing.T) {
 	heir.LoadBalancerIP, heir.Ports = old.LoadBalancerIP, old.Ports
 	old.LoadBalancerIP, old.Ports = lab.IPs{}, nil
 	n.put(old, heir)
-	huge := model.NewEndpointSlice(old.Slice(lab.IPv4))
+	huge := convert.EndpointSlice(old.Slice(lab.IPv4))
 	huge.Endpoints = make([]model.Endpoint, plan.MaxEndpoints+1)
 	n.Tracker.OnEndpointSliceUpdate(huge)
 	n.mustSync(t)
@@ -54,7 +55,7 @@ func TestOneServiceCannotTakeTheRoomOfAll(t *testing.T) {
 	n := newNode(t)
 	s := balancer(1, n.a)
 	n.put(s)
-	svc, slice := model.NewService(s.Object()), model.NewEndpointSlice(s.Slice(lab.IPv4))
+	svc, slice := convert.Service(s.Object()), convert.EndpointSlice(s.Slice(lab.IPv4))
 	for i := range plan.MaxAddresses - 1 {
 		svc.ExternalIPs = append(svc.ExternalIPs, netip.AddrFrom4([4]byte{198, 18, byte(i >> 8), byte(i)}))
 		slice.Endpoints = append(slice.Endpoints, model.Endpoint{Addr: netip.AddrFrom4([4]byte{10, 200, byte(i >> 8), byte(i)}), Ready: true})

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nftproxy/nftproxy/pkg/config/convert"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
@@ -39,8 +40,8 @@ func balancer(n int, endpoints ...lab.Endpoint) lab.Service {
 
 func (n *node) put(services ...lab.Service) {
 	for _, s := range services {
-		n.Tracker.OnServiceUpdate(model.NewService(s.Object()))
-		n.Tracker.OnEndpointSliceUpdate(model.NewEndpointSlice(s.Slice(lab.IPv4)))
+		n.Tracker.OnServiceUpdate(convert.Service(s.Object()))
+		n.Tracker.OnEndpointSliceUpdate(convert.EndpointSlice(s.Slice(lab.IPv4)))
 	}
 }
 
@@ -197,7 +198,7 @@ func TestAnOversizedServiceKeepsItsLastGoodRules(t *testing.T) {
 	n := newNode(t)
 	s := balancer(1, n.a)
 	n.apply(s)
-	huge := model.NewEndpointSlice(s.Slice(lab.IPv4))
+	huge := convert.EndpointSlice(s.Slice(lab.IPv4))
 	huge.Endpoints = make([]model.Endpoint, plan.MaxEndpoints+1)
 	n.Tracker.OnEndpointSliceUpdate(huge)
 	n.mustSync(t)

@@ -14,6 +14,7 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	kjson "sigs.k8s.io/json"
 
+	"github.com/nftproxy/nftproxy/pkg/config/convert"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -31,7 +32,7 @@ func unmarshal[T any](raw []byte) (into *T, warnings []string, err error) {
 func convertService(raw []byte, name model.Name) (content, []string, error) {
 	in, warnings, err := unmarshal[v1.Service](raw)
 	in.Namespace = name.Namespace
-	s := model.NewService(in)
+	s := convert.Service(in)
 	_, delegated := in.Labels[model.ProxyNameLabel]
 	onPurpose := delegated || in.Spec.Type == v1.ServiceTypeExternalName ||
 		in.Spec.ClusterIP == v1.ClusterIPNone || slices.Contains(in.Spec.ClusterIPs, v1.ClusterIPNone)
@@ -53,7 +54,7 @@ func convertSlice(raw []byte, name model.Name) (content, []string, error) {
 	if in.AddressType == "" {
 		in.AddressType = discoveryv1.AddressType(firstFamily(in.Endpoints).String())
 	}
-	s, leftOut := model.CheckEndpointSlice(in)
+	s, leftOut := convert.CheckEndpointSlice(in)
 	if in.AddressType != discoveryv1.AddressTypeFQDN {
 		warnings = append(warnings, leftOut...)
 	}
@@ -85,7 +86,7 @@ func convertNode(raw []byte, _ model.Name) (content, []string, error) {
 	}
 	warnings = append(warnings, badCIDRs("spec.podCIDRs", in.Spec.PodCIDRs...)...)
 	warnings = append(warnings, badCIDRs("spec.podCIDR", in.Spec.PodCIDR)...)
-	return content{node: model.NewNode(in)}, warnings, err
+	return content{node: convert.Node(in)}, warnings, err
 }
 
 func convertServiceCIDR(raw []byte, _ model.Name) (content, []string, error) {

@@ -11,6 +11,15 @@ const (
 	MetricsAnnotation = "nftproxy/metrics"
 )
 
+// ProxyNameLabel on a Service leaves it to another proxy.
+const ProxyNameLabel = "service.kubernetes.io/service-proxy-name"
+
+// The reasons of the problems that conversion finds.
+const (
+	ReasonInvalidValue      = "InvalidValue"
+	ReasonInvalidAnnotation = "InvalidAnnotation"
+)
+
 // Balance is a way to choose among a pool's endpoints.
 type Balance string
 

@@ -1,17 +1,19 @@
-package model
+package convert
 
 import (
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // autoscalerTaint marks a Node that the cluster autoscaler is about to delete.
 const autoscalerTaint = "ToBeDeletedByClusterAutoscaler"
 
-// NewNode converts a Node.
-func NewNode(in *v1.Node) *Node {
-	n := &Node{
+// Node converts a Node.
+func Node(in *v1.Node) *model.Node {
+	n := &model.Node{
 		Name: in.Name,
 		UID:  string(in.UID),
 		Zone: in.Labels[v1.LabelTopologyZone],
@@ -20,7 +22,7 @@ func NewNode(in *v1.Node) *Node {
 	}
 	for _, kind := range []v1.NodeAddressType{v1.NodeInternalIP, v1.NodeExternalIP} {
 		for _, address := range in.Status.Addresses {
-			if a, ok := ParseAddr(address.Address); ok && address.Type == kind && !hasFamily(n.IPs, FamilyOf(a)) {
+			if a, ok := model.ParseAddr(address.Address); ok && address.Type == kind && !hasFamily(n.IPs, model.FamilyOf(a)) {
 				n.IPs = append(n.IPs, a)
 			}
 		}
@@ -30,9 +32,9 @@ func NewNode(in *v1.Node) *Node {
 	if len(cidrs) == 0 {
 		cidrs = []string{in.Spec.PodCIDR}
 	}
-	var seen PerFamily[bool]
-	for _, p := range ParsePrefixes(cidrs) {
-		if family := FamilyOf(p.Addr()); !seen[family] {
+	var seen model.PerFamily[bool]
+	for _, p := range model.ParsePrefixes(cidrs) {
+		if family := model.FamilyOf(p.Addr()); !seen[family] {
 			seen[family] = true
 			n.PodCIDRs = append(n.PodCIDRs, p)
 		}

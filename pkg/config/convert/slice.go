@@ -1,4 +1,4 @@
-package model
+package convert
 
 import (
 	"fmt"
@@ -7,21 +7,23 @@ import (
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/utils/ptr"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// NewEndpointSlice converts an EndpointSlice. It leaves out the ports and
+// EndpointSlice converts an EndpointSlice. It leaves out the ports and
 // endpoints that cannot be used.
-func NewEndpointSlice(in *discoveryv1.EndpointSlice) *EndpointSlice {
+func EndpointSlice(in *discoveryv1.EndpointSlice) *model.EndpointSlice {
 	s, _ := CheckEndpointSlice(in)
 	return s
 }
 
-// CheckEndpointSlice is [NewEndpointSlice] for a slice that no API server has
+// CheckEndpointSlice is [EndpointSlice] for a slice that no API server has
 // validated. It also says what it left out, naming the fields.
-func CheckEndpointSlice(in *discoveryv1.EndpointSlice) (s *EndpointSlice, leftOut []string) {
-	s = &EndpointSlice{Name: Name{intern(in.Namespace), in.Name}, Service: in.Labels[discoveryv1.LabelServiceName]}
+func CheckEndpointSlice(in *discoveryv1.EndpointSlice) (s *model.EndpointSlice, leftOut []string) {
+	s = &model.EndpointSlice{Name: nameOf(&in.ObjectMeta), Service: in.Labels[discoveryv1.LabelServiceName]}
 	if in.AddressType == discoveryv1.AddressTypeIPv6 {
-		s.Family = IPv6
+		s.Family = model.IPv6
 	}
 	if text := in.Annotations[v1.EndpointsLastChangeTriggerTime]; text != "" {
 		if t, err := time.Parse(time.RFC3339Nano, text); err == nil {
@@ -38,13 +40,13 @@ func CheckEndpointSlice(in *discoveryv1.EndpointSlice) (s *EndpointSlice, leftOu
 		s.Ignored = fmt.Sprintf("addressType is %.64q, not IPv4 or IPv6", in.AddressType)
 		leftOut = []string{s.Ignored + ", so the slice is not used"}
 	default:
-		leftOut = append(s.setPorts(in.Ports), s.setEndpoints(in.Endpoints)...)
+		leftOut = append(setPorts(s, in.Ports), setEndpoints(s, in.Endpoints)...)
 	}
 	return s, leftOut
 }
 
-func (s *EndpointSlice) setPorts(ports []discoveryv1.EndpointPort) (leftOut []string) {
-	s.Ports = make([]SlicePort, 0, len(ports))
+func setPorts(s *model.EndpointSlice, ports []discoveryv1.EndpointPort) (leftOut []string) {
+	s.Ports = make([]model.SlicePort, 0, len(ports))
 	for i, in := range ports {
 		protocol, known := parseProtocol(ptr.Deref(in.Protocol, ""))
 		switch {
@@ -55,26 +57,26 @@ func (s *EndpointSlice) setPorts(ports []discoveryv1.EndpointPort) (leftOut []st
 		case !isPort(ptr.Deref(in.Port, 0)):
 			leftOut = append(leftOut, fmt.Sprintf("ports[%d].port is not a number from 1 to 65535, so the port is not used", i))
 		default:
-			s.Ports = append(s.Ports, SlicePort{intern(*in.Name), protocol, uint16(*in.Port)})
+			s.Ports = append(s.Ports, model.SlicePort{Name: intern(*in.Name), Protocol: protocol, Port: uint16(*in.Port)})
 		}
 	}
 	return leftOut
 }
 
-func (s *EndpointSlice) setEndpoints(endpoints []discoveryv1.Endpoint) (leftOut []string) {
-	s.Endpoints = make([]Endpoint, 0, len(endpoints))
+func setEndpoints(s *model.EndpointSlice, endpoints []discoveryv1.Endpoint) (leftOut []string) {
+	s.Endpoints = make([]model.Endpoint, 0, len(endpoints))
 	for i := range endpoints {
 		in := &endpoints[i]
 		if len(in.Addresses) == 0 {
 			leftOut = append(leftOut, fmt.Sprintf("endpoints[%d].addresses is empty, so the endpoint is not used", i))
 			continue
 		}
-		a, ok := ParseAddr(in.Addresses[0])
-		if !ok || FamilyOf(a) != s.Family {
+		a, ok := model.ParseAddr(in.Addresses[0])
+		if !ok || model.FamilyOf(a) != s.Family {
 			leftOut = append(leftOut, fmt.Sprintf("endpoints[%d].addresses: %.64q is not an %s address, so the endpoint is not used", i, in.Addresses[0], s.Family))
 			continue
 		}
-		s.Endpoints = append(s.Endpoints, Endpoint{
+		s.Endpoints = append(s.Endpoints, model.Endpoint{
 			Addr:        a,
 			Node:        intern(ptr.Deref(in.NodeName, "")),
 			Hints:       newHints(in.Hints),
@@ -91,14 +93,14 @@ type hintKey struct {
 	node discoveryv1.ForNode
 }
 
-var sharedHints shared[hintKey, *Hints]
+var sharedHints shared[hintKey, *model.Hints]
 
-func newHints(in *discoveryv1.EndpointHints) *Hints {
+func newHints(in *discoveryv1.EndpointHints) *model.Hints {
 	if in == nil || len(in.ForZones)+len(in.ForNodes) == 0 {
 		return nil
 	}
-	build := func() *Hints {
-		h := new(Hints)
+	build := func() *model.Hints {
+		h := new(model.Hints)
 		for _, zone := range in.ForZones {
 			h.Zones = append(h.Zones, intern(zone.Name))
 		}

@@ -4,9 +4,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"sync"
 
-	v1 "k8s.io/api/core/v1"
 	netutils "k8s.io/utils/net"
 )
 
@@ -49,51 +47,4 @@ func SortedPrefixes(lists ...[]netip.Prefix) []netip.Prefix {
 	all := slices.Concat(lists...)
 	slices.SortFunc(all, netip.Prefix.Compare)
 	return slices.Compact(all)
-}
-
-func parseProtocol(p v1.Protocol) (Protocol, bool) {
-	switch p {
-	case v1.ProtocolTCP, "":
-		return TCP, true
-	case v1.ProtocolUDP:
-		return UDP, true
-	case v1.ProtocolSCTP:
-		return SCTP, true
-	}
-	return 0, false
-}
-
-func isPort(n int32) bool { return 0 < n && n < 1<<16 }
-
-// maxShared is above the number of nodes and namespaces of a large cluster.
-const maxShared = 1 << 14
-
-// shared hands out one copy of each value that many objects repeat. It starts
-// afresh when full, so that names which are gone do not pile up.
-type shared[K comparable, V any] struct {
-	mu     sync.Mutex
-	values map[K]V
-}
-
-func (s *shared[K, V]) get(key K, build func() V) V {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	v, ok := s.values[key]
-	if !ok {
-		if s.values == nil || len(s.values) == maxShared {
-			s.values = map[K]V{}
-		}
-		v = build()
-		s.values[key] = v
-	}
-	return v
-}
-
-var sharedStrings shared[string, string]
-
-func intern(s string) string {
-	if s == "" {
-		return ""
-	}
-	return sharedStrings.get(s, func() string { return s })
 }

@@ -1,4 +1,4 @@
-package model
+package convert
 
 import (
 	"fmt"
@@ -13,6 +13,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"sigs.k8s.io/yaml"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 func parse[T any](t *testing.T, text string) *T {
@@ -45,27 +47,8 @@ func prefixes(texts ...string) (list []netip.Prefix) {
 	return list
 }
 
-func TestSpellings(t *testing.T) {
-	for text, want := range map[string]string{
-		"012.0.1.2": "12.0.1.2", "::ffff:1.2.3.4": "1.2.3.4", "::ffff:01.2.3.4": "1.2.3.4", "FD00:0::1": "fd00::1",
-		"": "", "fe80::1%eth0": "", "1.2.3": "", "1.2.3.256": "", "1.2.3.4/32": "",
-	} {
-		if a, ok := ParseAddr(text); ok != (want != "") || ok && a.String() != want {
-			t.Errorf("ParseAddr(%q) = %v, %t; want %q", text, a, ok, want)
-		}
-	}
-	for text, want := range map[string]string{
-		"010.1.2.3/8": "10.0.0.0/8", "::ffff:1.2.3.4/120": "1.2.3.0/24", "::ffff:1.2.3.4/64": "::/64", "fd00::1/64": "fd00::/64",
-		"0.0.0.0/0": "0.0.0.0/0", "::/0": "::/0", "": "", "1.2.3.4": "", "1.2.3.4/33": "",
-	} {
-		if p, ok := ParsePrefix(text); ok != (want != "") || ok && p.String() != want {
-			t.Errorf("ParsePrefix(%q) = %v, %t; want %q", text, p, ok, want)
-		}
-	}
-}
-
 func TestServiceWithEveryField(t *testing.T) {
-	same(t, NewService(parse[v1.Service](t, `
+	same(t, Service(parse[v1.Service](t, `
 metadata:
   {namespace: shop, name: web, uid: u, creationTimestamp: "1970-01-01T00:01:00Z",
    annotations: {nftproxy/balance: source-hash, nftproxy/metrics: "true"}}
@@ -84,14 +67,18 @@ spec:
 status:
   loadBalancer:
     ingress: [{ip: 192.0.2.2}, {ip: 192.0.2.3, ipMode: VIP}, {ip: 192.0.2.4, ipMode: Proxy}, {hostname: lb.test}]
-`)), &Service{
-		Name: Name{"shop", "web"}, UID: "u", Created: 60,
-		Ports:      []ServicePort{{"dns", UDP, 53, 30053}, {"tcp", TCP, 53, 0}, {"s", SCTP, 9, 0}},
+`)), &model.Service{
+		Name: model.Name{Namespace: "shop", Name: "web"}, UID: "u", Created: 60,
+		Ports: []model.ServicePort{
+			{Name: "dns", Protocol: model.UDP, Port: 53, NodePort: 30053},
+			{Name: "tcp", Protocol: model.TCP, Port: 53},
+			{Name: "s", Protocol: model.SCTP, Port: 9},
+		},
 		ClusterIPs: addrs("fd00::1", "10.96.0.1"), ExternalIPs: addrs("192.0.2.1"),
 		LoadBalancerIPs: addrs("192.0.2.2", "192.0.2.3"), ProxyModeIPs: addrs("192.0.2.4"),
 		SourceRanges: prefixes("10.0.0.0/8"), Restricted: true,
 		InternalLocal: true, ExternalLocal: true, Counted: true,
-		HealthCheckNodePort: 31000, Affinity: time.Minute, Balance: BalanceSourceHash,
+		HealthCheckNodePort: 31000, Affinity: time.Minute, Balance: model.BalanceSourceHash,
 	})
 }
 
@@ -104,9 +91,9 @@ func TestIgnoredServices(t *testing.T) {
 		`spec: {clusterIP: 10.96.0}`:            `spec.clusterIP: "10.96.0" is not an IP address`,
 		`spec: {clusterIPs: ["::1", "::2"]}`:    "spec.clusterIPs has more than one IPv6 address",
 		`spec: {clusterIP: a, clusterIPs: [b]}`: `spec.clusterIP is "a", but spec.clusterIPs starts with "b"`,
-		`{metadata: {labels: {service.kubernetes.io/service-proxy-name: ""}}, spec: {clusterIP: 10.96.0.1}}`: "metadata.labels has " + ProxyNameLabel,
+		`{metadata: {labels: {service.kubernetes.io/service-proxy-name: ""}}, spec: {clusterIP: 10.96.0.1}}`: "metadata.labels has " + model.ProxyNameLabel,
 	} {
-		if s := NewService(parse[v1.Service](t, manifest)); !strings.HasPrefix(s.Ignored, want) || len(s.Ports)+len(s.Problems) > 0 {
+		if s := Service(parse[v1.Service](t, manifest)); !strings.HasPrefix(s.Ignored, want) || len(s.Ports)+len(s.Problems) > 0 {
 			t.Errorf("%s: got %+v, want it ignored because %s", manifest, s, want)
 		}
 	}
@@ -116,10 +103,10 @@ func TestIgnoredServices(t *testing.T) {
 func TestServiceDefaultsAndProblems(t *testing.T) {
 	for _, tc := range []struct {
 		change, problem string
-		effect          func(*Service)
+		effect          func(*model.Service)
 	}{
 		{change: `{}`},
-		{change: `spec: {sessionAffinity: ClientIP}`, effect: func(s *Service) { s.Affinity = 3 * time.Hour }},
+		{change: `spec: {sessionAffinity: ClientIP}`, effect: func(s *model.Service) { s.Affinity = 3 * time.Hour }},
 		{change: `spec: {type: LoadBalancer, healthCheckNodePort: 31000}`},
 		{change: `metadata: {annotations: {nftproxy/metrics: "false"}}`},
 		{change: `metadata: {annotations: {nftproxy/metrics: "yes"}}`, problem: `InvalidAnnotation metadata.annotations[nftproxy/metrics]: "yes"`},
@@ -127,7 +114,7 @@ func TestServiceDefaultsAndProblems(t *testing.T) {
 		{change: `spec: {type: nodeport}`, problem: `InvalidValue spec.type: "nodeport"`},
 		{change: `spec: {type: NodePort}`, problem: "InvalidValue spec.ports[0].nodePort"},
 		{change: `spec: {ports: [{port: 80, nodePort: 70000}]}`, problem: "InvalidValue spec.ports[0].nodePort"},
-		{change: `spec: {ports: []}`, problem: "InvalidValue spec.ports is empty", effect: func(s *Service) { s.Ports = nil }},
+		{change: `spec: {ports: []}`, problem: "InvalidValue spec.ports is empty", effect: func(s *model.Service) { s.Ports = nil }},
 		{change: `spec: {ports: [{port: 80}, {name: b, port: 65616}]}`, problem: "InvalidValue spec.ports[1].port: 65616"},
 		{change: `spec: {ports: [{port: 80}, {name: b, port: 80}]}`, problem: "InvalidValue spec.ports[1].port: an earlier"},
 		{change: `spec: {ports: [{port: 80}, {port: 81}]}`, problem: "InvalidValue spec.ports[1].name"},
@@ -139,15 +126,15 @@ func TestServiceDefaultsAndProblems(t *testing.T) {
 		{change: `status: {loadBalancer: {ingress: [{ip: lb.test}]}}`, problem: "InvalidValue status.loadBalancer.ingress[].ip"},
 		{
 			change:  `spec: {loadBalancerSourceRanges: [10.0.0.1]}`,
-			problem: "InvalidValue spec.loadBalancerSourceRanges", effect: func(s *Service) { s.Restricted = true },
+			problem: "InvalidValue spec.loadBalancerSourceRanges", effect: func(s *model.Service) { s.Restricted = true },
 		},
 		{
 			change:  `spec: {sessionAffinity: ClientIP, sessionAffinityConfig: {clientIP: {timeoutSeconds: 0}}}`,
-			problem: "InvalidValue spec.sessionAffinityConfig", effect: func(s *Service) { s.Affinity = 3 * time.Hour },
+			problem: "InvalidValue spec.sessionAffinityConfig", effect: func(s *model.Service) { s.Affinity = 3 * time.Hour },
 		},
 		{
 			change:  `spec: {type: LoadBalancer, externalTrafficPolicy: Local, healthCheckNodePort: -1}`,
-			problem: "InvalidValue spec.healthCheckNodePort", effect: func(s *Service) { s.ExternalLocal = true },
+			problem: "InvalidValue spec.healthCheckNodePort", effect: func(s *model.Service) { s.ExternalLocal = true },
 		},
 	} {
 		t.Run(tc.change, func(t *testing.T) {
@@ -155,7 +142,7 @@ func TestServiceDefaultsAndProblems(t *testing.T) {
 			if err := yaml.UnmarshalStrict([]byte(tc.change), in); err != nil {
 				t.Fatal(err)
 			}
-			got, want := NewService(in), &Service{ClusterIPs: addrs("10.96.0.1"), Ports: []ServicePort{{Protocol: TCP, Port: 80}}}
+			got, want := Service(in), &model.Service{ClusterIPs: addrs("10.96.0.1"), Ports: []model.ServicePort{{Protocol: model.TCP, Port: 80}}}
 			if tc.effect != nil {
 				tc.effect(want)
 			}
@@ -186,14 +173,14 @@ endpoints:
 - {addresses: ["fd00::1"]}
 `))
 	ip := addrs("10.0.0.1", "10.0.0.2", "10.0.0.3", "10.0.0.4")
-	same(t, got, &EndpointSlice{
-		Name: Name{"shop", "web-1"}, Service: "web", Triggered: 1.5e9,
-		Ports: []SlicePort{{"", TCP, 80}, {"dns", UDP, 53}},
-		Endpoints: []Endpoint{
+	same(t, got, &model.EndpointSlice{
+		Name: model.Name{Namespace: "shop", Name: "web-1"}, Service: "web", Triggered: 1.5e9,
+		Ports: []model.SlicePort{{Name: "", Protocol: model.TCP, Port: 80}, {Name: "dns", Protocol: model.UDP, Port: 53}},
+		Endpoints: []model.Endpoint{
 			{Addr: ip[0], Ready: true, Serving: true},
-			{Addr: ip[1], Node: "n1", Serving: true, Terminating: true, Hints: &Hints{Zones: []string{"a"}}},
-			{Addr: ip[2], Ready: true, Hints: &Hints{Nodes: []string{"a"}}},
-			{Addr: ip[3], Ready: true, Serving: true, Hints: &Hints{Zones: []string{"a", "b"}}},
+			{Addr: ip[1], Node: "n1", Serving: true, Terminating: true, Hints: &model.Hints{Zones: []string{"a"}}},
+			{Addr: ip[2], Ready: true, Hints: &model.Hints{Nodes: []string{"a"}}},
+			{Addr: ip[3], Ready: true, Serving: true, Hints: &model.Hints{Zones: []string{"a", "b"}}},
 		},
 	})
 	for i, message := range leftOut {
@@ -208,7 +195,7 @@ func TestIgnoredSlices(t *testing.T) {
 		`addressType: FQDN, metadata: {labels: {kubernetes.io/service-name: a}}`:                                     `addressType is "FQDN", not IPv4 or IPv6`,
 		`addressType: IPv4, metadata: {labels: {kubernetes.io/service-name: a, service.kubernetes.io/headless: ""}}`: "metadata.labels has service.kubernetes.io/headless",
 	} {
-		s := NewEndpointSlice(parse[discoveryv1.EndpointSlice](t, "{endpoints: [{addresses: [10.0.0.1]}], "+fields+"}"))
+		s := EndpointSlice(parse[discoveryv1.EndpointSlice](t, "{endpoints: [{addresses: [10.0.0.1]}], "+fields+"}"))
 		if s.Ignored != want || len(s.Endpoints) > 0 {
 			t.Errorf("%s: got %+v, want it ignored because %s", fields, s, want)
 		}
@@ -216,8 +203,8 @@ func TestIgnoredSlices(t *testing.T) {
 }
 
 func TestRepeatedValuesAreSharedAndBounded(t *testing.T) {
-	convert := func() Endpoint {
-		return NewEndpointSlice(parse[discoveryv1.EndpointSlice](t, `{metadata: {labels: {kubernetes.io/service-name: a}}, addressType: IPv6,
+	convert := func() model.Endpoint {
+		return EndpointSlice(parse[discoveryv1.EndpointSlice](t, `{metadata: {labels: {kubernetes.io/service-name: a}}, addressType: IPv6,
   endpoints: [{addresses: ["fd00::1"], nodeName: node-1, hints: {forZones: [{name: zone-1}]}}]}`)).Endpoints[0]
 	}
 	if a, b := convert(), convert(); unsafe.StringData(a.Node) != unsafe.StringData(b.Node) || a.Hints != b.Hints {
@@ -233,7 +220,7 @@ func TestRepeatedValuesAreSharedAndBounded(t *testing.T) {
 }
 
 func TestNode(t *testing.T) {
-	for manifest, want := range map[string]*Node{
+	for manifest, want := range map[string]*model.Node{
 		`{metadata: {name: a, uid: u, labels: {topology.kubernetes.io/zone: z}},
 		  spec: {unschedulable: true, podCIDRs: ["fd00::/64", "fd01::/64", 10.0.0.1/24]},
 		  status: {addresses: [{type: Hostname, address: 1.1.1.1}, {type: ExternalIP, address: "fd00::1"}, {type: ExternalIP, address: 2.2.2.2},
@@ -244,6 +231,6 @@ func TestNode(t *testing.T) {
 		`spec: {taints: [{key: ToBeDeletedByClusterAutoscaler}]}`: {Leaving: true},
 		`metadata: {deletionTimestamp: "2026-01-01T00:00:00Z"}`:   {Leaving: true},
 	} {
-		same(t, NewNode(parse[v1.Node](t, strings.ReplaceAll(manifest, "\t", " "))), want)
+		same(t, Node(parse[v1.Node](t, strings.ReplaceAll(manifest, "\t", " "))), want)
 	}
 }

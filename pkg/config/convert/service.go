@@ -1,4 +1,4 @@
-package model
+package convert
 
 import (
 	"cmp"
@@ -9,35 +9,31 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// ProxyNameLabel on a Service leaves it to another proxy.
-const ProxyNameLabel = "service.kubernetes.io/service-proxy-name"
-
-// The reasons of the problems that conversion finds.
-const (
-	ReasonInvalidValue      = "InvalidValue"
-	ReasonInvalidAnnotation = "InvalidAnnotation"
-)
-
-// NoClusterIP is why a Service is ignored that no API server has seen.
-const NoClusterIP = "spec.clusterIP is empty: without an API server to allocate one, the manifest must give it"
+// noClusterIP is why a Service is ignored that no API server has seen.
+const noClusterIP = "spec.clusterIP is empty: without an API server to allocate one, the manifest must give it"
 
 const maxAffinitySeconds = 86400
 
-// NewService converts a Service. Unset fields get the API server's defaults.
-func NewService(in *v1.Service) *Service {
-	s := &Service{Name: Name{intern(in.Namespace), in.Name}, UID: string(in.UID)}
+// service is a Service that is being converted.
+type service struct{ *model.Service }
+
+// Service converts a Service. Unset fields get the API server's defaults.
+func Service(in *v1.Service) *model.Service {
+	s := service{&model.Service{Name: nameOf(&in.ObjectMeta), UID: string(in.UID)}}
 	if !in.CreationTimestamp.IsZero() {
 		s.Created = in.CreationTimestamp.Unix()
 	}
 	spec := &in.Spec
 	s.Ignored = s.setClusterIPs(spec)
-	if proxy, ok := in.Labels[ProxyNameLabel]; ok {
-		s.Ignored = fmt.Sprintf("metadata.labels has %s=%q, which leaves it to another proxy", ProxyNameLabel, proxy)
+	if proxy, ok := in.Labels[model.ProxyNameLabel]; ok {
+		s.Ignored = fmt.Sprintf("metadata.labels has %s=%q, which leaves it to another proxy", model.ProxyNameLabel, proxy)
 	}
 	if s.Ignored != "" {
-		return s
+		return s.Service
 	}
 
 	oneOf(s, "spec.type", spec.Type, v1.ServiceTypeClusterIP, v1.ServiceTypeNodePort, v1.ServiceTypeLoadBalancer)
@@ -49,11 +45,11 @@ func NewService(in *v1.Service) *Service {
 	s.setPolicies(spec)
 	s.setAffinity(spec)
 	s.setAnnotations(in.Annotations)
-	return s
+	return s.Service
 }
 
 // setClusterIPs returns why the Service cannot be proxied, if so.
-func (s *Service) setClusterIPs(spec *v1.ServiceSpec) (ignored string) {
+func (s service) setClusterIPs(spec *v1.ServiceSpec) (ignored string) {
 	field, texts := "spec.clusterIPs", spec.ClusterIPs
 	if len(texts) == 0 {
 		field, texts = "spec.clusterIP", []string{spec.ClusterIP}
@@ -64,18 +60,18 @@ func (s *Service) setClusterIPs(spec *v1.ServiceSpec) (ignored string) {
 	case first == v1.ClusterIPNone:
 		return "spec.clusterIP is None: the Service is headless, and only DNS serves it"
 	case first == "":
-		return NoClusterIP
+		return noClusterIP
 	case first != texts[0]:
 		return fmt.Sprintf("spec.clusterIP is %.64q, but spec.clusterIPs starts with %.64q", first, texts[0])
 	}
 	addrs := make([]netip.Addr, len(texts))
 	for i, text := range texts {
-		a, ok := ParseAddr(text)
+		a, ok := model.ParseAddr(text)
 		if !ok {
 			return fmt.Sprintf("%s: %.64q is not an IP address", field, text)
 		}
-		if hasFamily(addrs[:i], FamilyOf(a)) {
-			return fmt.Sprintf("%s has more than one %s address", field, FamilyOf(a))
+		if hasFamily(addrs[:i], model.FamilyOf(a)) {
+			return fmt.Sprintf("%s has more than one %s address", field, model.FamilyOf(a))
 		}
 		addrs[i] = a
 	}
@@ -83,19 +79,19 @@ func (s *Service) setClusterIPs(spec *v1.ServiceSpec) (ignored string) {
 	return ""
 }
 
-func hasFamily(addrs []netip.Addr, family Family) bool {
-	return slices.ContainsFunc(addrs, func(a netip.Addr) bool { return FamilyOf(a) == family })
+func hasFamily(addrs []netip.Addr, family model.Family) bool {
+	return slices.ContainsFunc(addrs, func(a netip.Addr) bool { return model.FamilyOf(a) == family })
 }
 
-func (s *Service) setPorts(spec *v1.ServiceSpec) {
+func (s service) setPorts(spec *v1.ServiceSpec) {
 	if len(spec.Ports) == 0 {
 		s.invalid("spec.ports is empty, so there is nothing to serve")
 	}
-	s.Ports = make([]ServicePort, 0, len(spec.Ports))
-	names, numbers := map[string]bool{}, map[ServicePort]bool{}
+	s.Ports = make([]model.ServicePort, 0, len(spec.Ports))
+	names, numbers := map[string]bool{}, map[model.ServicePort]bool{}
 	for i, in := range spec.Ports {
 		protocol, known := parseProtocol(in.Protocol)
-		number := ServicePort{Protocol: protocol, Port: uint16(in.Port)}
+		number := model.ServicePort{Protocol: protocol, Port: uint16(in.Port)}
 		switch {
 		case !known:
 			s.invalid("spec.ports[%d].protocol: %.64q is not TCP, UDP or SCTP, so the port is not served", i, in.Protocol)
@@ -107,12 +103,14 @@ func (s *Service) setPorts(spec *v1.ServiceSpec) {
 			s.invalid("spec.ports[%d].port: an earlier port is also %d/%s, so this one is not served", i, in.Port, protocol)
 		default:
 			names[in.Name], numbers[number] = true, true
-			s.Ports = append(s.Ports, ServicePort{intern(in.Name), protocol, number.Port, s.nodePort(spec, i)})
+			s.Ports = append(s.Ports, model.ServicePort{
+				Name: intern(in.Name), Protocol: protocol, Port: number.Port, NodePort: s.nodePort(spec, i),
+			})
 		}
 	}
 }
 
-func (s *Service) nodePort(spec *v1.ServiceSpec, i int) uint16 {
+func (s service) nodePort(spec *v1.ServiceSpec, i int) uint16 {
 	n := spec.Ports[i].NodePort
 	if isPort(n) {
 		return uint16(n)
@@ -123,15 +121,15 @@ func (s *Service) nodePort(spec *v1.ServiceSpec, i int) uint16 {
 	return 0
 }
 
-func (s *Service) addAddr(to *[]netip.Addr, field, text string) {
-	if a, ok := ParseAddr(text); ok {
+func (s service) addAddr(to *[]netip.Addr, field, text string) {
+	if a, ok := model.ParseAddr(text); ok {
 		*to = append(*to, a)
 	} else {
 		s.invalid("%s: %.64q is not an IP address, and gets no rules", field, text)
 	}
 }
 
-func (s *Service) setLoadBalancer(in *v1.Service) {
+func (s service) setLoadBalancer(in *v1.Service) {
 	for _, ingress := range in.Status.LoadBalancer.Ingress {
 		if ingress.IP == "" {
 			continue
@@ -145,7 +143,7 @@ func (s *Service) setLoadBalancer(in *v1.Service) {
 	}
 	s.Restricted = len(in.Spec.LoadBalancerSourceRanges) > 0
 	for _, text := range in.Spec.LoadBalancerSourceRanges {
-		if p, ok := ParsePrefix(text); ok {
+		if p, ok := model.ParsePrefix(text); ok {
 			s.SourceRanges = append(s.SourceRanges, p)
 		} else {
 			s.invalid("spec.loadBalancerSourceRanges: %.64q is not a CIDR, and admits nobody", text)
@@ -153,7 +151,7 @@ func (s *Service) setLoadBalancer(in *v1.Service) {
 	}
 }
 
-func (s *Service) setPolicies(spec *v1.ServiceSpec) {
+func (s service) setPolicies(spec *v1.ServiceSpec) {
 	s.InternalLocal = oneOf(s, "spec.internalTrafficPolicy", ptr.Deref(spec.InternalTrafficPolicy, ""),
 		v1.ServiceInternalTrafficPolicyCluster, v1.ServiceInternalTrafficPolicyLocal) == v1.ServiceInternalTrafficPolicyLocal
 	s.ExternalLocal = oneOf(s, "spec.externalTrafficPolicy", spec.ExternalTrafficPolicy,
@@ -168,7 +166,7 @@ func (s *Service) setPolicies(spec *v1.ServiceSpec) {
 	}
 }
 
-func (s *Service) setAffinity(spec *v1.ServiceSpec) {
+func (s service) setAffinity(spec *v1.ServiceSpec) {
 	if oneOf(s, "spec.sessionAffinity", spec.SessionAffinity, v1.ServiceAffinityNone, v1.ServiceAffinityClientIP) == v1.ServiceAffinityNone {
 		return
 	}
@@ -183,25 +181,25 @@ func (s *Service) setAffinity(spec *v1.ServiceSpec) {
 	s.Affinity = time.Duration(seconds) * time.Second
 }
 
-func (s *Service) setAnnotations(annotations map[string]string) {
-	switch value := Balance(annotations[BalanceAnnotation]); value {
-	case "", BalanceRandom, BalanceSourceHash:
+func (s service) setAnnotations(annotations map[string]string) {
+	switch value := model.Balance(annotations[model.BalanceAnnotation]); value {
+	case "", model.BalanceRandom, model.BalanceSourceHash:
 		s.Balance = value
 	default:
-		s.problem(ReasonInvalidAnnotation, "metadata.annotations[%s]: %.64q is not %s or %s, so the default applies",
-			BalanceAnnotation, value, BalanceRandom, BalanceSourceHash)
+		s.problem(model.ReasonInvalidAnnotation, "metadata.annotations[%s]: %.64q is not %s or %s, so the default applies",
+			model.BalanceAnnotation, value, model.BalanceRandom, model.BalanceSourceHash)
 	}
-	switch value := annotations[MetricsAnnotation]; value {
+	switch value := annotations[model.MetricsAnnotation]; value {
 	case "", "true", "false":
 		s.Counted = value == "true"
 	default:
-		s.problem(ReasonInvalidAnnotation, "metadata.annotations[%s]: %.64q is not true or false, so the default applies", MetricsAnnotation, value)
+		s.problem(model.ReasonInvalidAnnotation, "metadata.annotations[%s]: %.64q is not true or false, so the default applies", model.MetricsAnnotation, value)
 	}
 }
 
 // oneOf returns value if it is allowed, or else the first allowed value, which
 // must be the API's default.
-func oneOf[T ~string](s *Service, field string, value T, allowed ...T) T {
+func oneOf[T ~string](s service, field string, value T, allowed ...T) T {
 	if slices.Contains(allowed, value) {
 		return value
 	}
@@ -211,8 +209,10 @@ func oneOf[T ~string](s *Service, field string, value T, allowed ...T) T {
 	return allowed[0]
 }
 
-func (s *Service) invalid(format string, args ...any) { s.problem(ReasonInvalidValue, format, args...) }
+func (s service) invalid(format string, args ...any) {
+	s.problem(model.ReasonInvalidValue, format, args...)
+}
 
-func (s *Service) problem(reason, format string, args ...any) {
-	s.Problems = append(s.Problems, Problem{reason, fmt.Sprintf(format, args...)})
+func (s service) problem(reason, format string, args ...any) {
+	s.Problems = append(s.Problems, model.Problem{Reason: reason, Message: fmt.Sprintf(format, args...)})
 }
