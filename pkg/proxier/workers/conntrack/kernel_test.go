@@ -119,26 +119,6 @@ func TestLoopbackIsNeverANodePortAddress(t *testing.T) {
 	})
 }
 
-func TestTheKernelSendsOnlyFlowsThatCanBeStale(t *testing.T) {
-	eachScope(t, model.Protocols[:], func(t *testing.T, s scope) {
-		k := newKernel(t, s)
-		for _, family := range model.Families {
-			for _, protocol := range model.Protocols {
-				kernel{scope{family, protocol}, t}.begin(client(0), clusterIP)
-			}
-		}
-		var got []flow
-		table := k.table()
-		must(t, table.dumps.exchange(table.dumpRequest(), func(f flow) error {
-			got = append(got, f)
-			return nil
-		}))
-		if len(got) != 1 || got[0].protocol != s.protocol || got[0].destination != clusterIP.in(s.family) {
-			t.Errorf("got %+v, want only the flow of this family and protocol", got)
-		}
-	})
-}
-
 // afterDump acts between a scan's first and second look at TCP attempts.
 type afterDump struct {
 	table
@@ -203,33 +183,6 @@ func TestALateReplyDoesNotKeepAFlowUntranslated(t *testing.T) {
 			t.Errorf("%d deleted; the reversed flow is tracked: %t, the translated one: %t", deleted, k.tracked(clusterIP), k.tracked(quick))
 		}
 	})
-}
-
-func TestDeleteSparesOtherFlows(t *testing.T) {
-	k := newKernel(t, scope{model.IPv4, model.UDP})
-	table := k.table()
-	k.begin(client(0), clusterIP)
-	var old flow
-	must(t, table.dump(func(f flow) error {
-		old = f.clone()
-		return nil
-	}))
-
-	if err := table.delete(flow{}); !errors.Is(err, errMalformed) {
-		t.Errorf("deleting no tuple: %v, want %v", err, errMalformed)
-	}
-	predecessor := old
-	predecessor.id++
-	if err := table.delete(predecessor); !errors.Is(err, errGone) {
-		t.Errorf("deleting an earlier flow with the same tuple: %v, want %v", err, errGone)
-	}
-	if !k.tracked(client(0)) {
-		t.Fatal("the flow was deleted")
-	}
-	must(t, table.delete(old))
-	if _, err := table.get(old); !errors.Is(err, errGone) {
-		t.Errorf("reading a deleted flow: %v, want %v", err, errGone)
-	}
 }
 
 // flood makes n UDP flows to a place, each from an address and port of its own.

@@ -10,6 +10,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 )
@@ -42,8 +43,6 @@ type table interface {
 	spent() time.Duration
 	close()
 }
-
-var errGone = errors.New("the flow has ended")
 
 // scanner keeps one scope free of stale flows.
 type scanner struct {
@@ -98,7 +97,7 @@ func (s *scanner) isRetired(f model.Frontend) bool {
 }
 
 func (s *scanner) stale(f flow) bool {
-	if s.protocol == model.TCP && !f.unanswered || !stale(f, s.services, s.isRetired) {
+	if s.protocol == model.TCP && f.State != conntrack.Unanswered || !stale(f, s.services, s.isRetired) {
 		return false
 	}
 	// Packets meet new rules before the services show them, and a flow to a new
@@ -140,11 +139,11 @@ func (s *scanner) sweep(ctx context.Context) (attempts []flow, err error) {
 			if err := s.delete(f); err != nil {
 				return err
 			}
-			if f.target == f.destination && len(attempts) < maxAttempts {
-				attempts = append(attempts, f.clone())
+			if f.Target == f.Destination && len(attempts) < maxAttempts {
+				attempts = append(attempts, f.Clone())
 			}
 		case len(attempts) < maxAttempts:
-			attempts = append(attempts, f.clone())
+			attempts = append(attempts, f.Clone())
 		}
 		return ctx.Err()
 	})
@@ -154,7 +153,7 @@ func (s *scanner) sweep(ctx context.Context) (attempts []flow, err error) {
 
 // revisit gives TCP attempts time to be answered, and deletes those that were not.
 func (s *scanner) revisit(ctx context.Context, attempts []flow) error {
-	_, err := s.deleteLater(ctx, patience, attempts, func(then, now flow) bool { return now.id == then.id && s.stale(now) })
+	_, err := s.deleteLater(ctx, patience, attempts, func(then, now flow) bool { return now.ID == then.ID && s.stale(now) })
 	return err
 }
 
@@ -164,7 +163,7 @@ func (s *scanner) revisit(ctx context.Context, attempts []flow) error {
 func (s *scanner) deleteReversed(ctx context.Context, deleted []flow) (err error) {
 	const rounds = 5 // each deletion can meet the same fate
 	for i := 0; i < rounds && err == nil; i++ {
-		deleted, err = s.deleteLater(ctx, settle, deleted, func(then, now flow) bool { return now.destination != then.destination })
+		deleted, err = s.deleteLater(ctx, settle, deleted, func(then, now flow) bool { return now.Destination != then.Destination })
 	}
 	return err
 }

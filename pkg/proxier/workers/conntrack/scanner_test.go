@@ -9,6 +9,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -42,7 +43,7 @@ func (f *fakeTable) dump(visit func(flow) error) error {
 func (f *fakeTable) get(old flow) (flow, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if now, ok := f.flows[old.id]; ok {
+	if now, ok := f.flows[old.ID]; ok {
 		return now, nil
 	}
 	return flow{}, errGone
@@ -51,7 +52,7 @@ func (f *fakeTable) get(old flow) (flow, error) {
 func (f *fakeTable) delete(old flow) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	delete(f.flows, old.id)
+	delete(f.flows, old.ID)
 	return nil
 }
 
@@ -70,7 +71,8 @@ func (f *fakeTable) add(protocol model.Protocol, n int) {
 	f.flows = map[uint32]flow{}
 	for id := range uint32(n) {
 		f.flows[id] = flow{
-			protocol: protocol, destination: clusterIP.in(model.IPv4), target: podB.in(model.IPv4), unanswered: true, id: id,
+			Protocol: protocol, Destination: clusterIP.in(model.IPv4), Target: podB.in(model.IPv4),
+			State: conntrack.Unanswered, ID: id,
 		}
 	}
 }

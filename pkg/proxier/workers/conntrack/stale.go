@@ -33,14 +33,14 @@ type Services interface {
 // stale reports whether the rules would no longer send a flow where it goes.
 // retired reports whether a frontend that is unknown now used to be ours.
 func stale(f flow, services Services, retired func(model.Frontend) bool) bool {
-	frontend := model.Frontend{Addr: f.destination.Addr(), Port: f.destination.Port(), Protocol: f.protocol}
-	if status := services.Lookup(frontend, f.target); status != Unknown {
+	frontend := model.Frontend{Addr: f.Destination.Addr(), Port: f.Destination.Port(), Protocol: f.Protocol}
+	if status := services.Lookup(frontend, f.Target); status != Unknown {
 		return status != Serving
 	}
-	translated := f.target != f.destination
+	translated := f.Target != f.Destination
 	if !frontend.Addr.IsLoopback() && services.IsNodePortAddress(frontend.Addr) {
-		nodePort := model.NodePort(frontend.Family(), f.protocol, frontend.Port)
-		switch services.Lookup(nodePort, f.target) {
+		nodePort := model.NodePort(frontend.Family(), f.Protocol, frontend.Port)
+		switch services.Lookup(nodePort, f.Target) {
 		case Serving:
 			return false
 		case NotServing:

@@ -1,0 +1,184 @@
+// Package conntrack reads and deletes the kernel's tracked flows.
+//
+// Flows are streamed one at a time and cost no allocation, so memory does not
+// depend on the size of the table. The kernel walks its whole hash table for
+// each dump, however few flows match, so nothing should poll.
+package conntrack
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// Names from linux/netfilter/nfnetlink_conntrack.h that package nl lacks.
+const (
+	msgGetStatsCPU = 4
+
+	ctaFilter, ctaStatusMask = 25, 26
+	ctaFilterOrigFlags       = 1
+	filterProtocol           = 1 << 3 // CTA_FILTER_FLAG_CTA_PROTO_NUM
+
+	ctaStatsInsertFailed, ctaStatsDrop, ctaStatsEarlyDrop = 9, 10, 11
+)
+
+// ErrGone means that a flow has ended.
+var ErrGone = errors.New("the flow has ended")
+
+// Table is the conntrack table of a network namespace. The zero value is ready
+// for use, by one goroutine. Its sockets open on first use and stay open,
+// because closing one waits for any nftables commit.
+type Table struct {
+	// There are two, so that flows can be deleted while a dump is under way.
+	dumps, edits *netfilter.Socket
+}
+
+// Filter chooses the flows of a dump.
+type Filter struct {
+	Family model.Family
+	// Protocol is zero for all.
+	Protocol model.Protocol
+	// Unanswered leaves out flows in any other state.
+	Unanswered bool
+}
+
+// Dump calls visit for each flow, until it returns an error. visit may call Get
+// and Delete, and must [Flow.Clone] a flow that it keeps for them.
+func (t *Table) Dump(filter Filter, visit func(Flow) error) error {
+	header := netfilter.Header{
+		Type:  netfilter.Conntrack(nl.IPCTNL_MSG_CT_GET),
+		Flags: unix.NLM_F_DUMP,
+		Proto: netfilter.Proto[filter.Family],
+	}
+	var stopped error
+	err := do(&t.dumps, header, filter.encode, func(m netfilter.Message) {
+		if stopped != nil {
+			return
+		}
+		var f Flow
+		f, stopped = decodeFlow(m.Attributes())
+		if stopped == nil && filter.matches(f) {
+			stopped = visit(f)
+		}
+	})
+	if err != nil {
+		return fmt.Errorf("read the conntrack table: %w", err)
+	}
+	return stopped
+}
+
+// matches is needed because kernels before 5.15 do not filter by status.
+func (filter Filter) matches(f Flow) bool {
+	return !filter.Unanswered || f.State == Unanswered
+}
+
+// encode leaves addresses to the caller: older kernels invert the match of IPv6 ones.
+func (filter Filter) encode(e *netfilter.Encoder) {
+	if filter.Protocol != 0 {
+		tuple := e.Nest(nl.CTA_TUPLE_ORIG)
+		proto := e.Nest(nl.CTA_TUPLE_PROTO)
+		e.Bytes(nl.CTA_PROTO_NUM, []byte{byte(filter.Protocol)})
+		e.Close(proto, tuple)
+
+		flags := e.Nest(ctaFilter)
+		e.Bytes(ctaFilterOrigFlags, binary.NativeEndian.AppendUint32(nil, filterProtocol))
+		e.Close(flags)
+	}
+	if filter.Unanswered {
+		e.Uint32(nl.CTA_STATUS, 0)
+		e.Uint32(ctaStatusMask, statusSeenReply)
+	}
+}
+
+// Get reads the flow that has f's addresses now, in either direction. It may be
+// another one than f. The error is [ErrGone] if there is none.
+func (t *Table) Get(f Flow) (Flow, error) {
+	var now Flow
+	decodeErr := errMalformed
+	err := t.edit(nl.IPCTNL_MSG_CT_GET, f, func(m netfilter.Message) {
+		now, decodeErr = decodeFlow(m.Attributes())
+		now = now.Clone()
+	})
+	if err != nil {
+		return Flow{}, err
+	}
+	return now, decodeErr
+}
+
+// Delete spares a newer flow with the same addresses. The error is [ErrGone] if f has ended.
+func (t *Table) Delete(f Flow) error { return t.edit(nl.IPCTNL_MSG_CT_DELETE, f, nil) }
+
+func (t *Table) edit(operation int, f Flow, visit func(netfilter.Message)) error {
+	if len(f.tuple) == 0 {
+		return errMalformed // a deletion without a tuple flushes the table
+	}
+	header := netfilter.Header{
+		Type:  netfilter.Conntrack(operation),
+		Flags: unix.NLM_F_ACK,
+		Proto: netfilter.Proto[model.FamilyOf(f.Destination.Addr())],
+	}
+	err := do(&t.edits, header, func(e *netfilter.Encoder) {
+		e.Bytes(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, f.tuple)
+		e.Uint32(nl.CTA_ID, f.ID)
+		if f.zone != 0 {
+			e.Uint16(nl.CTA_ZONE, f.zone)
+		}
+	}, visit)
+	switch {
+	case errors.Is(err, unix.ENOENT):
+		return ErrGone
+	case err != nil:
+		return fmt.Errorf("flow to %s: %w", f.Destination, err)
+	}
+	return nil
+}
+
+// Stats counts what conntrack has lost since the network namespace was made.
+type Stats struct {
+	// InsertFailed counts new flows that clashed with another, as when SNAT finds no free port.
+	InsertFailed uint64
+	// Dropped counts packets that conntrack dropped, and EarlyDropped flows that a full table evicted.
+	Dropped, EarlyDropped uint64
+}
+
+// Stats sums the counters of all processors.
+func (t *Table) Stats() (Stats, error) {
+	var s Stats
+	header := netfilter.Header{Type: netfilter.Conntrack(msgGetStatsCPU), Flags: unix.NLM_F_DUMP}
+	err := do(&t.dumps, header, nil, func(m netfilter.Message) {
+		s.InsertFailed += m.Attributes().Get(ctaStatsInsertFailed).Number()
+		s.Dropped += m.Attributes().Get(ctaStatsDrop).Number()
+		s.EarlyDropped += m.Attributes().Get(ctaStatsEarlyDrop).Number()
+	})
+	if err != nil {
+		return Stats{}, fmt.Errorf("read conntrack's counters: %w", err)
+	}
+	return s, nil
+}
+
+// Close releases the sockets.
+func (t *Table) Close() {
+	for _, socket := range []*netfilter.Socket{t.dumps, t.edits} {
+		if socket != nil {
+			_ = socket.Close() // nothing is buffered
+		}
+	}
+	*t = Table{}
+}
+
+func do(socket **netfilter.Socket, h netfilter.Header, fill func(*netfilter.Encoder), visit func(netfilter.Message)) error {
+	if *socket == nil {
+		opened, err := netfilter.Open()
+		if err != nil {
+			return err
+		}
+		*socket = opened
+	}
+	return (*socket).Do(h, fill, visit)
+}
