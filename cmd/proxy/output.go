@@ -1,8 +1,11 @@
 package main
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -32,7 +35,8 @@ func (f *format) String() string { return string(*f) }
 func (f *format) Type() string   { return "format" }
 
 func (f *format) Set(value string) error {
-	if *f = format(value); *f != textFormat && *f != jsonFormat {
+	*f = format(value)
+	if *f != textFormat && *f != jsonFormat && *f != screen.EnvelopeFormat {
 		return fmt.Errorf("use %s or %s", textFormat, jsonFormat)
 	}
 	return nil
@@ -49,15 +53,34 @@ func addOutputFlags(cmd *cobra.Command) *output {
 
 // write prints r, and then returns errBadNews unless good is set.
 func (o *output) write(cmd *cobra.Command, r report, good bool) (err error) {
-	if o.format == jsonFormat {
+	switch o.format {
+	case jsonFormat:
 		err = screen.JSON(cmd.OutOrStdout(), r)
-	} else {
-		out := screen.New(cmd.OutOrStdout())
-		r.Print(out, o.all)
-		err = out.Flush()
+	case screen.EnvelopeFormat:
+		err = o.writeEnvelope(cmd.OutOrStdout(), r, good)
+	default:
+		err = o.writeText(cmd.OutOrStdout(), r)
 	}
 	if err == nil && !good {
 		return errBadNews
 	}
 	return err
+}
+
+func (o *output) writeText(w io.Writer, r report) error {
+	out := screen.New(w)
+	r.Print(out, o.all)
+	return out.Flush()
+}
+
+func (o *output) writeEnvelope(w io.Writer, r report, good bool) error {
+	encoded, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	var text strings.Builder
+	if err := o.writeText(&text, r); err != nil {
+		return err
+	}
+	return json.NewEncoder(w).Encode(screen.Envelope{Good: good, Report: encoded, Text: text.String()})
 }
