@@ -20,7 +20,7 @@ build: ## Build the static binary bin/nftproxy
 	$(STATIC) $(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/nftproxy ./cmd/proxy
 
 test: build ## Run the unit tests and the real-kernel tests, in namespaces
-	@hack/install-tools.sh nft iptables ipset conntrack ip nsenter
+	@hack/install-tools.sh nft iptables ipset conntrack ip nsenter nft-debian11 nft-debian12 nft-debian13
 	$(WITH_BINARY) GORACE=atexit_sleep_ms=0 $(GO) test $(RACE) ./...
 
 lint: ## Run golangci-lint, and go vet with every build tag

@@ -6,14 +6,19 @@
 #
 # System tools are installed with apt-get. Everything else goes to .tools/bin,
 # where make looks, so that no server is installed as a system service.
+#
+# nft-debian11, -debian12 and -debian13 are that release's nft. Each brings the
+# release's ip{,6}tables-{nft,legacy}{,-save,-restore}, with the same suffix.
 set -euo pipefail
 
-tools=$(cd "$(dirname "$0")/.." && pwd)/.tools
+hack=$(cd "$(dirname "$0")" && pwd)
+tools=${hack%/*}/.tools
 PATH=$PATH:/usr/sbin:/sbin${KUBEBUILDER_ASSETS:+:$KUBEBUILDER_ASSETS}:$tools/bin
 kubernetes=1.34.3
 
 # PROGRAM, and where it comes from: apt installs a Debian package, deb only
-# unpacks one, and conda takes a package from conda-forge.
+# unpacks one, suite unpacks the netfilter tools of a Debian release, and conda
+# takes a package from conda-forge.
 declare -A sources=(
 	[make]=apt:make
 	[gcc]=apt:build-essential
@@ -27,6 +32,9 @@ declare -A sources=(
 	[umoci]=apt:umoci
 	[etcd]=deb:etcd-server
 	[promtool]=deb:prometheus
+	[nft-debian11]=suite:11/bullseye
+	[nft-debian12]=suite:12/bookworm
+	[nft-debian13]=suite:13/trixie
 	[kube-apiserver]=conda:kubernetes-server=$kubernetes
 	[kube-proxy]=conda:kubernetes-node=$kubernetes
 	[kubectl]=conda:kubernetes-client=$kubernetes
@@ -62,6 +70,28 @@ install_deb() {
 	)
 }
 
+# Each program runs on its own release's C library. nft comes last, as it stands for them all.
+install_suite() {
+	local release name root loader libraries program
+	for release; do
+		name=debian${release%/*}
+		root=$tools/$name
+		"$hack/unpack-debian.sh" "${release#*/}" "$root" nftables iptables
+		loader=$(cd "$root" && find . -path '*-linux-gnu/ld-linux*' -print -quit)
+		libraries=usr/lib/$(basename "${loader%/*}")
+		for program in ip{,6}tables-{nft,legacy}{,-save,-restore} nft; do
+			cat >"$tools/bin/$program-$name" <<-END
+				#!/bin/sh
+				self=\$(/bin/readlink -f "\$0")
+				root=\${self%/bin/*}/$name
+				export XTABLES_LIBDIR="\$root/$libraries/xtables"
+				exec "\$root/$loader" --library-path "\$root/${loader%/*}:\$root/$libraries" "\$root/usr/sbin/$program" "\$@"
+			END
+			chmod +x "$tools/bin/$program-$name"
+		done
+	done
+}
+
 install_conda() {
 	local verb=create
 	[[ -d $tools/conda/conda-meta ]] && verb=install
@@ -83,8 +113,8 @@ done
 if [[ -v programs[conda] ]] && ! have micromamba; then
 	die "missing${programs[conda]}: put them on PATH, or install micromamba and run this again"
 fi
-if [[ -v programs[apt] || -v programs[deb] ]]; then
-	have apt-get || die "missing${programs[apt]-}${programs[deb]-}: install them with your package manager"
+if [[ -v programs[apt] || -v programs[deb] || -v programs[suite] ]]; then
+	have apt-get || die "missing${programs[apt]-}${programs[deb]-}${programs[suite]-}: install them yourself"
 	apt_get update
 fi
 
