@@ -19,18 +19,8 @@ type Host struct {
 
 // Facts is everything besides the Services that shapes the rules.
 type Facts struct {
-	Mode     options.Mode
 	Node     plan.Node
 	Settings *ruleset.Settings
-}
-
-// LoopbackOrigin says whose pool serves localhost NodePorts. kube-proxy's
-// iptables mode counts such a client as the node, and its relay as an outsider.
-func (f Facts) LoopbackOrigin() plan.Origin {
-	if f.Mode == options.ModeIPTables {
-		return plan.FromNode
-	}
-	return plan.FromOutside
 }
 
 // gatherFacts combines the configuration with the Node, which may be nil.
@@ -51,10 +41,11 @@ func gatherFacts(o options.Proxy, host Host, node *model.Node, serviceCIDRs []ne
 	s := &ruleset.Settings{
 		Families: host.Families, MasqueradeAll: o.MasqueradeAll, MasqueradeBit: o.MasqueradeBit,
 		NodePorts: slices.Clone(o.NodePorts.CIDRs), ServiceCIDRs: serviceCIDRs,
-		DropInvalid: o.Mode == options.ModeIPTables && !host.TCPBeLiberal,
+		Behavior: o.Behavior, RouteLocalnet: o.NodePorts.RouteLocalnet,
 	}
+	s.DropInvalid = s.DropInvalid && !host.TCPBeLiberal
 	for _, family := range model.Families {
-		s.Localhost[family] = o.NodePorts.Localhost[family] && host.Families[family]
+		s.Relay[family] = o.NodePorts.Relay[family] && host.Families[family]
 		if ip := n.IPs[family]; o.NodePorts.Primary && ip.IsValid() {
 			s.NodePorts = append(s.NodePorts, netip.PrefixFrom(ip, ip.BitLen()))
 		}
@@ -71,35 +62,12 @@ func gatherFacts(o options.Proxy, host Host, node *model.Node, serviceCIDRs []ne
 	for _, cidr := range podCIDRs {
 		s.PodCIDR[model.FamilyOf(cidr.Addr())] = cidr
 	}
-	return Facts{Mode: o.Mode, Node: n, Settings: s}
-}
-
-// healthAddresses returns where healthCheckNodePorts listen.
-func healthAddresses(s *ruleset.Settings, host []netip.Addr) (addresses model.PerFamily[[]netip.Addr]) {
-	for _, p := range s.NodePorts {
-		family := model.FamilyOf(p.Addr())
-		switch {
-		case !s.Families[family]:
-		case p.Bits() == 0:
-			addresses[family] = append(addresses[family], family.Unspecified())
-		default:
-			addresses[family] = append(addresses[family], slices.DeleteFunc(slices.Clone(host), func(a netip.Addr) bool { return !p.Contains(a) })...)
-		}
-	}
-	for family := range addresses {
-		slices.SortFunc(addresses[family], netip.Addr.Compare)
-		addresses[family] = slices.Compact(addresses[family])
-	}
-	return addresses
+	return Facts{Node: n, Settings: s}
 }
 
 // withoutNodePorts lists the running families in which no address has NodePorts.
 func withoutNodePorts(s *ruleset.Settings) []model.Family {
-	return slices.DeleteFunc(running(s.Families), func(family model.Family) bool {
+	return slices.DeleteFunc(model.FamiliesIn(s.Families), func(family model.Family) bool {
 		return slices.ContainsFunc(s.NodePorts, func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) == family })
 	})
-}
-
-func running(families model.PerFamily[bool]) []model.Family {
-	return slices.DeleteFunc(slices.Clone(model.Families[:]), func(f model.Family) bool { return !families[f] })
 }

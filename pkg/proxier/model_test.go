@@ -195,7 +195,7 @@ func (w *world) change(t *rapid.T, r *rig, action string) {
 	case "configure":
 		o := &w.options
 		o.MasqueradeAll, o.ServiceMetrics, o.NodePorts.Primary = sometimes(t, "all"), sometimes(t, "metrics"), sometimes(t, "primary")
-		o.Mode = rapid.SampledFrom([]options.Mode{options.ModeNFTables, options.ModeIPTables}).Draw(t, "mode")
+		o.Behavior = rapid.SampledFrom([]model.Behavior{{StrictFilter: true}, {NATFirst: true}}).Draw(t, "mode")
 		r.Configure(*o, dualStack)
 	}
 }

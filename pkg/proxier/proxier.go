@@ -23,8 +23,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
-	"github.com/nftproxy/nftproxy/pkg/proxier/workers/affinity"
-	"github.com/nftproxy/nftproxy/pkg/proxier/workers/counters"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
 // lostEventsPause separates repairs that are made only in case. Whoever
@@ -39,7 +38,6 @@ type Kernel interface {
 	Former(frontends *rule.Set) ([]model.Frontend, error)
 	Collect() error
 	Try(*rule.Delta) error
-	affinity.Kernel
 }
 
 // Config is what a [Proxier] is made of.
@@ -47,11 +45,7 @@ type Config struct {
 	Options options.Proxy
 	Host    Host
 
-	Kernel Kernel
-	// Counters is a reader of its own, so that scrapes and syncs never queue.
-	Counters counters.Kernel
-	Firewall Firewall
-
+	Kernel  Kernel
 	Metrics *metrics.Metrics
 	Health  *healthcheck.Node
 	// Warn reports a problem to the Service's owner. It must not block.
@@ -64,12 +58,14 @@ type Proxier struct {
 	Tracker *Tracker
 	View    *View
 
-	kernel    Kernel
-	metrics   *metrics.Metrics
-	health    *healthcheck.Node
-	runner    *runner.Runner
-	followers *followers
-	loop      loopState
+	kernel  Kernel
+	metrics *metrics.Metrics
+	health  *healthcheck.Node
+	runner  *runner.Runner
+	workers []workers.Worker
+	warn    func(model.Name, string, model.Problem)
+	synced  chan struct{}
+	loop    loopState
 
 	mu      sync.Mutex
 	inbox   inbox
@@ -80,11 +76,12 @@ type Proxier struct {
 
 // inbox holds what other goroutines have for the loop.
 type inbox struct {
-	options options.Proxy
-	host    Host
-	repair  metrics.RepairReason // empty if none is needed
-	culprit string
-	retry   bool // give refused Services another try
+	options   options.Proxy
+	host      Host
+	addresses []netip.Addr
+	repair    metrics.RepairReason // empty if none is needed
+	culprit   string
+	retry     bool // give refused Services another try
 }
 
 // History tells how syncs have gone.
@@ -101,9 +98,9 @@ func New(c Config) *Proxier {
 	p.runner = runner.New(p.sync, c.Options.MinSyncPeriod, c.Options.SyncPeriod)
 	p.Tracker = newTracker(c.Metrics, p.request, c.Health.SetNode)
 	p.View = newView(p.Tracker)
-	p.followers = newFollowers(c, p.View)
+	p.warn, p.synced = c.Warn, make(chan struct{})
 
-	families := running(c.Host.Families)
+	families := model.FamiliesIn(c.Host.Families)
 	p.loop.options = c.Options
 	p.loop.planner = newPlanner(sync.OnceValue(func() bool {
 		err := c.Kernel.Try(ruleset.HashProbe(families[0]))
@@ -119,11 +116,29 @@ func New(c Config) *Proxier {
 
 // Run works until ctx ends, and leaves the rules in place.
 func (p *Proxier) Run(ctx context.Context) {
-	var workers sync.WaitGroup
-	workers.Go(func() { p.followers.run(ctx) })
+	var running sync.WaitGroup
+	// Workers outlast the loop, which may be publishing when ctx ends.
+	workersCtx, stopWorkers := context.WithCancel(context.WithoutCancel(ctx))
+	for _, w := range p.workers {
+		running.Go(func() { w.Run(workersCtx) })
+	}
 	p.runner.Run(ctx)
-	workers.Wait()
-	p.followers.close()
+	stopWorkers()
+	running.Wait()
+}
+
+// AddWorkers adds to those that hear of each commit, in order. Call it before Run.
+func (p *Proxier) AddWorkers(list ...workers.Worker) { p.workers = append(p.workers, list...) }
+
+// Synced is closed once the first sync is in, and the workers have heard of it.
+func (p *Proxier) Synced() <-chan struct{} { return p.synced }
+
+// Warn implements [workers.Warn].
+func (p *Proxier) Warn(service model.Name, problem model.Problem) {
+	klog.InfoS("Service has a problem", "service", service, "reason", problem.Reason, "message", problem.Message)
+	if objects, _ := p.Tracker.get(service); objects.Service != nil {
+		p.warn(service, objects.Service.UID, problem)
+	}
 }
 
 // request asks for a sync.
@@ -148,15 +163,11 @@ func (p *Proxier) Configure(o options.Proxy, host Host) {
 
 // SetAddresses takes the host's addresses, sorted.
 func (p *Proxier) SetAddresses(addresses []netip.Addr) {
-	p.View.setAddresses(addresses)
-	p.followers.addressesChanged()
+	p.post(func(in *inbox) { in.addresses = addresses })
 }
 
 // Notice takes word of another program's commit.
 func (p *Proxier) Notice(n nft.Notice) {
-	if n.Filter || n.Lost {
-		p.followers.firewall.Recheck()
-	}
 	switch {
 	case n.Ours:
 		p.post(func(in *inbox) { in.repair, in.culprit = metrics.ForeignWrite, n.Process })
@@ -187,9 +198,4 @@ func (p *Proxier) History() History {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.history
-}
-
-// Connections reads a Service's counters. There are none unless it is counted.
-func (p *Proxier) Connections(service model.Name) ([]metrics.ServiceConnections, error) {
-	return p.followers.counters.Service(service)
 }

@@ -17,9 +17,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/healthcheck"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/xtables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/health"
 	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
@@ -40,7 +40,7 @@ var (
 
 func defaultOptions() options.Proxy {
 	return options.Proxy{
-		NodeName: "here", Mode: options.ModeNFTables, DetectLocal: options.DetectNodeCIDR, MasqueradeBit: 14, ExternalIPs: true,
+		NodeName: "here", Behavior: model.Behavior{StrictFilter: true}, DetectLocal: options.DetectNodeCIDR, MasqueradeBit: 14, ExternalIPs: true,
 		NodePorts:  options.NodePortAddresses{CIDRs: []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0")}},
 		SyncPeriod: 30 * time.Second, DefaultBalance: model.BalanceRandom,
 	}
@@ -142,11 +142,6 @@ func (k *faultyKernel) Try(d *rule.Delta) error {
 	return k.Conn.Try(d)
 }
 
-type noFirewall struct{}
-
-func (noFirewall) Set(xtables.Accept) {}
-func (noFirewall) Recheck()           {}
-
 // rig is a proxier whose loop the test turns by hand.
 type rig struct {
 	*Proxier
@@ -162,12 +157,16 @@ func newRig(t lab.TB, ns *sandbox.NetNS, o options.Proxy) *rig {
 	}
 	m := metrics.New(r.registry, "test")
 	r.Proxier = New(Config{
-		Options: o, Host: dualStack, Kernel: r.kernel, Counters: r.kernel, Firewall: noFirewall{},
+		Options: o, Host: dualStack, Kernel: r.kernel,
 		Metrics: m, Health: healthcheck.NewNode(o.SyncPeriod, m),
 		Warn: func(_ model.Name, _ string, p model.Problem) { r.events = append(r.events, p) },
 	})
+	ports := health.New(r.health, r.Warn)
+	r.AddWorkers(ports)
 	t.Cleanup(func() {
-		r.followers.close()
+		ended, end := context.WithCancel(context.Background())
+		end()
+		ports.Run(ended)
 		r.kernel.Close()
 	})
 	return r

@@ -3,15 +3,20 @@ package proxier
 import (
 	"context"
 	"errors"
+	"fmt"
+	"net/netip"
 	"runtime/debug"
+	"slices"
 	"time"
 
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
 const (
@@ -22,8 +27,9 @@ const (
 
 // loopState belongs to the loop's goroutine.
 type loopState struct {
-	planner *planner
-	options options.Proxy
+	planner   *planner
+	options   options.Proxy
+	addresses []netip.Addr
 	// begun is set once the tracker has synced, and loaded once a load has succeeded.
 	begun, loaded bool
 	// trusted says that the kernel holds what the planner believes is installed.
@@ -89,7 +95,7 @@ func (p *Proxier) readInbox() inbox {
 	if in.options.MinSyncPeriod != l.options.MinSyncPeriod || in.options.SyncPeriod != l.options.SyncPeriod {
 		p.runner.SetPeriods(in.options.MinSyncPeriod, in.options.SyncPeriod)
 	}
-	l.options = in.options
+	l.options, l.addresses = in.options, in.addresses
 	return in
 }
 
@@ -168,8 +174,14 @@ func (p *Proxier) noteResult(err error) {
 // last, so whoever sees it finds the rest in place.
 func (p *Proxier) publish(step *ruleset.Step, full bool, began time.Time) {
 	l := &p.loop
+	first, before := p.View.Generation() == 0, p.View.Facts().Settings
+	p.View.setAddresses(l.addresses)
 	problems := p.View.publish(step.Changes, l.planner, p.kernel.Generation())
-	p.followers.follow(step.Changes, problems, full)
+	p.tellWorkers(workers.Commit{Changes: step.Changes, Full: full})
+	p.report(problems)
+	if none := withoutNodePorts(l.planner.facts.Settings); len(none) > 0 && !slices.Equal(none, withoutNodePorts(before)) {
+		klog.InfoS("These IP families have no NodePorts, because nodePortAddresses gives them no address", "families", fmt.Sprint(none))
+	}
 
 	for _, t := range l.triggers {
 		p.metrics.ObserveProgramming(t.family, time.Since(t.at))
@@ -178,12 +190,39 @@ func (p *Proxier) publish(step *ruleset.Step, full bool, began time.Time) {
 	took := time.Since(began)
 	p.metrics.ObserveSync(full, took, nil)
 	p.health.SyncSucceeded()
+	if first {
+		close(p.synced)
+	}
 
 	if full {
 		totals := p.View.sums()
 		klog.InfoS("Loaded all rules", "services", totals.Services, "endpoints", totals.Endpoints, "took", took.Round(time.Millisecond))
 	} else {
 		klog.V(4).InfoS("Synced", "changedServices", len(step.Changes), "took", took)
+	}
+}
+
+func (p *Proxier) tellWorkers(c workers.Commit) {
+	c.Settings, c.Addresses, c.Generation = p.loop.planner.facts.Settings, p.loop.addresses, p.kernel.Generation()
+	for _, w := range p.workers {
+		w.Apply(&c)
+	}
+}
+
+func (p *Proxier) report(changes []problemChange) {
+	for _, c := range changes {
+		p.metrics.SetProblems(c.Name, c.after)
+		for _, problem := range c.after {
+			if !slices.Contains(c.before, problem) {
+				p.Warn(c.Name, problem)
+			}
+		}
+	}
+	totals := p.View.sums()
+	p.metrics.Services.Set(float64(totals.Services))
+	p.metrics.Endpoints.Set(float64(totals.Endpoints))
+	for _, family := range model.FamiliesIn(p.View.Facts().Settings.Families) {
+		p.metrics.SetNoLocalEndpoints(family, totals.noLocalInternal[family], totals.noLocalExternal[family])
 	}
 }
 
@@ -208,7 +247,7 @@ func (p *Proxier) tidy(full bool) error {
 		if err != nil {
 			klog.ErrorS(err, "Cannot read the earlier rules, so flows of Services that have gone may linger")
 		}
-		p.followers.retire(former)
+		p.tellWorkers(workers.Commit{Replaced: slices.DeleteFunc(former, func(f model.Frontend) bool { return p.View.Route(f) != nil })})
 	}
 	err := p.kernel.Collect()
 	if err != nil {

@@ -134,17 +134,6 @@ func (v *View) Programs() []*ruleset.Program {
 	return slices.AppendSeq(make([]*ruleset.Program, 0, len(v.programs)), maps.Values(v.programs))
 }
 
-func (v *View) nodePorts() (list []model.Frontend) {
-	v.mu.RLock()
-	defer v.mu.RUnlock()
-	for f := range v.routes {
-		if f.IsNodePort() {
-			list = append(list, f)
-		}
-	}
-	return list
-}
-
 // Inspection is all that is known of one Service.
 type Inspection struct {
 	// Objects are the latest. With Pending they are newer than Program.

@@ -82,7 +82,7 @@ func (n Needs) clashes(p Port, addr netip.Addr) bool {
 	case p.Addr.IsValid():
 		return addr == p.Addr || addr.IsUnspecified() && p.Addr.Is4()
 	case addr.IsLoopback() && p.Use == NodePort:
-		return n.Settings.Localhost[model.FamilyOf(addr)]
+		return n.Settings.Relay[model.FamilyOf(addr)]
 	}
 	return addr.IsUnspecified() || slices.ContainsFunc(n.Settings.NodePorts, func(r netip.Prefix) bool { return r.Contains(addr) })
 }

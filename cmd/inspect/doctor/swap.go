@@ -47,7 +47,6 @@ func Swap(o *options.Options, view *proxier.View) []Finding {
 		}
 	}
 	s.nodePorts()
-	s.mode()
 	s.about(Note, "none: each client chooses again once", "affinity records are not carried over", func(p *ruleset.Program) bool {
 		return p.Plan.Service.Affinity > 0
 	})
@@ -86,27 +85,4 @@ func (s *swap) nodePorts() {
 				hasNodePort(func(f model.Frontend) bool { return f.Family() == family }))
 		}
 	}
-	if s.facts.Mode != options.ModeIPTables || !settings.Localhost[model.IPv4] {
-		return
-	}
-	const fix = "point clients that use 127.0.0.1 at the node's address"
-	s.about(Warn, fix, "UDP and SCTP NodePorts close on 127.0.0.1",
-		hasNodePort(func(f model.Frontend) bool { return f.Family() == model.IPv4 && f.Protocol != model.TCP }))
-	s.about(Note, fix, "TCP NodePorts on 127.0.0.1 are relayed, so those connections end when the daemon restarts",
-		hasNodePort(func(f model.Frontend) bool { return f.Family() == model.IPv4 && f.Protocol == model.TCP }))
-}
-
-func (s *swap) mode() {
-	switch s.facts.Mode {
-	case options.ModeNFTables:
-		return
-	case options.ModeIPVS:
-		s.add(Warn, "drain the node first", "connections that IPVS carries are cut, and ClusterIPs no longer answer ping")
-	default:
-		s.add(Note, "none, unless another program serves such addresses", "a ClusterIP's other ports are rejected, and unused addresses of a ServiceCIDR dropped")
-	}
-	s.about(Warn, "check that the other proxy translates them on this node", "left to another proxy, and dropped here unless that translates them", func(p *ruleset.Program) bool {
-		svc := p.Plan.Service
-		return svc.Ignored != "" && slices.ContainsFunc(s.facts.Settings.ServiceCIDRs, func(r netip.Prefix) bool { return slices.ContainsFunc(svc.ClusterIPs, r.Contains) })
-	})
 }

@@ -52,7 +52,7 @@ func (in *inquiry) address(f plan.Frontend, outcome Outcome, reason string) Addr
 func (d *description) route(r *ruleset.Route) Address {
 	a := d.address(r.Frontend, "", "")
 	if r.IsNodePort() {
-		if a.IP.IsLoopback() {
+		if a.IP.IsLoopback() && !d.facts.Settings.AnswersNodePorts(a.IP) {
 			a.Paths = []Path{d.relayed(r, a.IP)}
 			return a
 		}
@@ -148,9 +148,9 @@ func (d *description) balance(p *Path, r *ruleset.Route, origin plan.Origin) {
 	outcome := r.Outcome(origin)
 	p.Outcome, p.Pool = Outcome(outcome.String()), d.pool(r.Port, r.Pool(origin))
 	switch outcome {
-	case ruleset.Rejected:
+	case model.Rejected:
 		p.Reason = d.whyEmpty(r.Port)
-	case ruleset.Dropped:
+	case model.Dropped:
 		p.Reason = policyField(r.Kind) + " is Local, and no usable endpoint is on this node"
 	}
 }
@@ -166,12 +166,12 @@ func policyField(kind plan.Kind) string {
 func (d *description) relayed(r *ruleset.Route, ip netip.Addr) Path {
 	p := Path{From: plan.FromNode.String()}
 	switch {
-	case !d.facts.Settings.Localhost[r.Family()] || ip != localhost[r.Family()]:
+	case !d.facts.Settings.Relay[r.Family()] || ip != localhost[r.Family()]:
 		p.Outcome, p.Reason = Untouched, fmt.Sprintf("nodePortAddresses does not cover %s", ip)
 	case r.Protocol != model.TCP:
 		p.Outcome, p.Reason = Rejected, "only TCP is relayed from localhost"
 	default:
-		d.balance(&p, r, d.facts.LoopbackOrigin())
+		d.balance(&p, r, d.facts.Settings.RelayOrigin())
 		if p.Outcome == Dropped {
 			p.Outcome = Rejected // the relay does not listen
 		}

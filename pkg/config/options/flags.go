@@ -90,7 +90,7 @@ func (f *Flags) defineTraffic() {
 	fs.StringVar((*string)(&c.Mode), f.field("proxy-mode", "mode"), string(c.Mode), "kube-proxy `mode` whose settings and defaults apply: iptables, ipvs or nftables; the rules are always nftables")
 	fs.StringVar(&c.BindAddress, f.field("bind-address", "bindAddress"), c.BindAddress, "`IP` to use as the node's primary address; nothing is bound to it")
 	fs.StringSliceVar(&c.NodePortAddresses, f.field("nodeport-addresses", "nodePortAddresses"), nil, "where NodePorts answer: `CIDRs`, primary, localhost or all (default: primary in nftables mode, else all)")
-	fs.BoolVar(c.IPTables.LocalhostNodePorts, f.field("iptables-localhost-nodeports", "iptables.localhostNodePorts"), true, "in iptables mode, relay TCP NodePorts from 127.0.0.1")
+	fs.BoolVar(c.IPTables.LocalhostNodePorts, f.field("iptables-localhost-nodeports", "iptables.localhostNodePorts"), true, "in iptables mode, serve NodePorts from 127.0.0.1")
 
 	fs.StringVar((*string)(&c.DetectLocalMode), f.field("detect-local-mode", "detectLocalMode"), string(c.DetectLocalMode), "`way` to recognise traffic from pods: ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix")
 	fs.StringVar(&c.ClusterCIDR, f.field("cluster-cidr", "clusterCIDR"), "", "pod `CIDRs`, at most one of each family, for ClusterCIDR")

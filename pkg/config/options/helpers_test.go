@@ -88,7 +88,8 @@ func defaultOptions() *Options {
 	return &Options{
 		Proxy: Proxy{
 			NodeName: "worker", Mode: ModeIPTables, DetectLocal: DetectClusterCIDR, MasqueradeBit: 14,
-			NodePorts:   NodePortAddresses{CIDRs: everywhere, Localhost: localhostV4},
+			NodePorts:   NodePortAddresses{CIDRs: everywhere, RouteLocalnet: true},
+			Behavior:    behaviors[ModeIPTables],
 			ExternalIPs: true, SyncPeriod: 30 * time.Second, DefaultBalance: model.BalanceRandom,
 		},
 		Conntrack:      Conntrack{MaxPerCore: 32768, Min: 131072, TCPEstablished: 24 * time.Hour, TCPCloseWait: time.Hour},
@@ -101,6 +102,7 @@ func defaultOptions() *Options {
 
 // inMode gives o the defaults of a mode other than iptables.
 func inMode(o *Options, mode Mode) {
+	o.Proxy.Behavior = behaviors[mode]
 	o.Proxy.Mode, o.Proxy.NodePorts = mode, NodePortAddresses{CIDRs: everywhere}
 	if mode == ModeNFTables {
 		o.Proxy.NodePorts = NodePortAddresses{Primary: true}

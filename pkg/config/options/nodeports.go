@@ -10,8 +10,6 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-var loopback = model.PerFamily[netip.Addr]{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
-
 // nodePortAddresses reads the list of that name, with the defaults of the mode.
 func nodePortAddresses(cfg *v1alpha1.KubeProxyConfiguration, r *report) NodePortAddresses {
 	mode, entries := Mode(cfg.Mode), cfg.NodePortAddresses
@@ -21,68 +19,73 @@ func nodePortAddresses(cfg *v1alpha1.KubeProxyConfiguration, r *report) NodePort
 			entries = []string{"primary"}
 		}
 	}
-	n := parseNodePortAddresses(entries, r)
+	var n NodePortAddresses
+	loopback := n.parse(entries, r)
 
 	switch {
 	case mode == ModeIPTables && !*cfg.IPTables.LocalhostNodePorts:
-		n.forbidLocalhost("iptables.localhostNodePorts", r)
+		warnLoopbackOff(loopback, "iptables.localhostNodePorts", r)
 	case mode == ModeIPTables:
-		// That mode served 127.0.0.1 whenever the list covered it, and never ::1.
-		if slices.ContainsFunc(n.CIDRs, func(p netip.Prefix) bool { return p.Contains(loopback[model.IPv4]) }) {
-			n.Localhost[model.IPv4] = true
+		// That mode serves IPv4 loopback whenever the list covers it, and never ::1.
+		for _, cidr := range loopback {
+			if cidr.Addr().Is4() {
+				n.CIDRs = append(n.CIDRs, cidr)
+			} else {
+				n.Relay[model.IPv6] = true
+			}
 		}
+		n.RouteLocalnet = slices.ContainsFunc(n.CIDRs, model.Loopback[model.IPv4].Overlaps)
 	case !gateOn(cfg, gateLocalhostNodePorts):
-		n.forbidLocalhost("the feature gate "+gateLocalhostNodePorts, r)
+		warnLoopbackOff(loopback, "the feature gate "+gateLocalhostNodePorts, r)
+	default:
+		n.addRelays(loopback, r)
 	}
 	return n
 }
 
-func parseNodePortAddresses(entries []string, r *report) NodePortAddresses {
-	var n NodePortAddresses
+// parse takes in the entries, except for those within loopback, which it returns.
+func (n *NodePortAddresses) parse(entries []string, r *report) (loopback []netip.Prefix) {
 	seen := map[string]bool{}
 	for _, entry := range entries {
 		entry = strings.TrimSpace(entry)
-		switch entry {
-		case "primary":
+		cidr, isCIDR := parsePrefix(entry)
+		switch {
+		case isCIDR && cidr.Addr().IsLoopback():
+			loopback = append(loopback, cidr)
+		case isCIDR:
+			n.CIDRs = append(n.CIDRs, cidr)
+		case seen[entry]:
+			r.invalid("nodePortAddresses", "%q is repeated", entry)
+		case entry == "primary":
 			n.Primary = true
-		case "localhost":
-			n.Localhost = model.PerFamily[bool]{true, true}
-		case "all":
+		case entry == "localhost":
+			loopback = append(loopback, model.Loopback[:]...)
+		case entry == "all":
 			for _, family := range model.Families {
 				n.CIDRs = append(n.CIDRs, netip.PrefixFrom(family.Unspecified(), 0))
 			}
 		default:
-			n.addCIDR(entry, r)
-			continue
-		}
-		if seen[entry] {
-			r.invalid("nodePortAddresses", "%q is repeated", entry)
+			r.invalid("nodePortAddresses", "%q is not a CIDR, primary, localhost or all", entry)
 		}
 		seen[entry] = true
 	}
-	return n
+	return loopback
 }
 
-func (n *NodePortAddresses) addCIDR(text string, r *report) {
-	cidr, ok := parsePrefix(text)
-	if !ok {
-		r.invalid("nodePortAddresses", "%q is not a CIDR, primary, localhost or all", text)
-		return
-	}
-	switch family := model.FamilyOf(cidr.Addr()); {
-	case !cidr.Addr().IsLoopback():
-		n.CIDRs = append(n.CIDRs, cidr)
-	case cidr.Contains(loopback[family]):
-		n.Localhost[family] = true
-	default:
-		r.warn("nodePortAddresses entry %s has no effect: of the loopback addresses, only %s is relayed", cidr, loopback[family])
+func (n *NodePortAddresses) addRelays(loopback []netip.Prefix, r *report) {
+	for _, cidr := range loopback {
+		family := model.FamilyOf(cidr.Addr())
+		if cidr.Contains(model.Localhost[family]) {
+			n.Relay[family] = true
+		} else {
+			r.warn("nodePortAddresses entry %s has no effect: of the loopback addresses, only %s is relayed", cidr, model.Localhost[family])
+		}
 	}
 }
 
-// forbidLocalhost lets an explicit "off" win over a list that names loopback.
-func (n *NodePortAddresses) forbidLocalhost(setting string, r *report) {
-	if slices.Contains(n.Localhost[:], true) {
+// warnLoopbackOff is for an explicit "off", which wins over a list that names loopback.
+func warnLoopbackOff(loopback []netip.Prefix, setting string, r *report) {
+	if len(loopback) > 0 {
 		r.warn("nodePortAddresses names loopback, which is not served because %s is false", setting)
 	}
-	n.Localhost = model.PerFamily[bool]{}
 }

@@ -34,6 +34,7 @@ func (f *Flags) proxy(cfg *v1alpha1.KubeProxyConfiguration, r *report) Proxy {
 		DefaultBalance: model.BalanceRandom,
 		ServiceMetrics: f.serviceMetrics,
 	}
+	p.Behavior = behaviors[p.Mode]
 	if p.Mode != ModeNFTables {
 		r.warn("mode is %s: its settings and defaults apply, but the rules are written with nftables", p.Mode)
 	}

@@ -18,6 +18,12 @@ const (
 	ModeNFTables Mode = "nftables"
 )
 
+var behaviors = map[Mode]model.Behavior{
+	ModeIPTables: {NATFirst: true, IPTablesChains: true, DropInvalid: true, LocalhostIsNode: true},
+	ModeIPVS:     {NATFirst: true, IPTablesChains: true, IPForward: true},
+	ModeNFTables: {StrictFilter: true},
+}
+
 // DetectLocalMode is a way to tell traffic from pods from other traffic.
 type DetectLocalMode string
 
@@ -32,7 +38,9 @@ const (
 // Proxy holds the valid, defaulted settings that shape the rules.
 type Proxy struct {
 	NodeName string
+	// Mode is for display. Behavior holds all that follows from it.
 	Mode     Mode
+	Behavior model.Behavior
 	// BindAddress replaces the Node's IP of its family, and makes that family
 	// primary. It is the zero Addr when the setting is a wildcard.
 	BindAddress netip.Addr
@@ -58,9 +66,11 @@ type Proxy struct {
 type NodePortAddresses struct {
 	Primary bool           // the Node's IPs
 	CIDRs   []netip.Prefix // "all" is 0.0.0.0/0 and ::/0
-	// Localhost says, for each family, whether TCP NodePorts are relayed from
+	// RouteLocalnet has the kernel serve the IPv4 loopback addresses in CIDRs.
+	RouteLocalnet bool
+	// Relay says, for each family, whether the daemon relays TCP NodePorts from
 	// 127.0.0.1 and ::1.
-	Localhost model.PerFamily[bool]
+	Relay model.PerFamily[bool]
 }
 
 // Conntrack holds the conntrack settings. A zero value leaves a sysctl alone.

@@ -52,6 +52,22 @@ var Families = [...]Family{IPv4, IPv6}
 // PerFamily holds one value for each [Family].
 type PerFamily[T any] [len(Families)]T
 
+// FamiliesIn lists the families that are set.
+func FamiliesIn(set PerFamily[bool]) (list []Family) {
+	for _, family := range Families {
+		if set[family] {
+			list = append(list, family)
+		}
+	}
+	return list
+}
+
+// Localhost is 127.0.0.1 and ::1.
+var Localhost = PerFamily[netip.Addr]{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
+
+// Loopback holds each family's loopback range.
+var Loopback = PerFamily[netip.Prefix]{netip.MustParsePrefix("127.0.0.0/8"), netip.MustParsePrefix("::1/128")}
+
 // FamilyOf returns the family of a.
 func FamilyOf(a netip.Addr) Family {
 	if a.Is4() {

@@ -106,7 +106,7 @@ func (l *layout) sourceRanges() {
 	for _, protocol := range model.Protocols {
 		rules = append(rules, rule.Rule{rule.IsProtocol{Protocol: protocol}, rule.In{Key: key, Set: allowed[protocol]}, rule.Return{}})
 	}
-	l.chain("source-ranges", append(rules, when(l.counting, byAddress.in(Counters[Denied])), rule.Rule{rule.Drop{}})...)
+	l.chain("source-ranges", append(rules, when(l.counting, byAddress.in(Counters[model.Denied])), rule.Rule{rule.Drop{}})...)
 }
 
 // services finds the frontend, and handles ClusterIPs.
@@ -130,7 +130,10 @@ func (l *layout) services() {
 // onNodePorts sends packets for NodePorts to a chain. The kernel
 // says which addresses are the host's, so a new one needs no new rule.
 func (l *layout) onNodePorts(chain string) []rule.Rule {
-	rules := []rule.Rule{to(loopback[l.family], rule.Return{})}
+	var rules []rule.Rule
+	if !l.RouteLocalnet || l.family != model.IPv4 {
+		rules = append(rules, to(loopback[l.family], rule.Return{}))
+	}
 	for _, p := range l.ofFamily(l.NodePorts) {
 		rules = append(rules, to(p, byNodePort.in(Frontends), rule.IsLocal{Field: rule.DestAddr}, rule.Goto{Chain: chain}))
 	}
@@ -155,7 +158,7 @@ func balanceChain(l lane, s scope) string { return l.prefix() + "balance" + s.su
 func (l *layout) balance(in lane, s scope) {
 	small := picker{family: l.family, lane: in, scope: s, slots: smallPool}
 	l.chain(balanceChain(in, s),
-		when(l.counting, s.notIn(rejected), s.in(Counters[Forwarded])),
+		when(l.counting, s.notIn(rejected), s.in(Counters[model.Forwarded])),
 		when(l.sticking, rule.Dispatch{Key: s.key(), Map: byLane[in].recallers}),
 		rule.Rule{rule.Dispatch{Key: s.key(), Map: byLane[in].pickers}},
 		rule.Rule{rule.Goto{Chain: small.name()}})
@@ -164,16 +167,16 @@ func (l *layout) balance(in lane, s scope) {
 
 func (l *layout) noEndpoints(s scope) {
 	l.chain("no-endpoints"+s.suffix(),
-		when(l.counting, s.in(rejected), s.in(Counters[Rejected])),
+		when(l.counting, s.in(rejected), s.in(Counters[model.Rejected])),
 		rule.Rule{s.in(rejected), rule.Reject{}},
-		when(l.counting, s.in(dropped), s.in(Counters[Dropped])),
+		when(l.counting, s.in(dropped), s.in(Counters[model.Dropped])),
 		rule.Rule{s.in(dropped), rule.Drop{}})
 }
 
 // unservedInput judges untranslated connections to the host's own addresses.
 func (l *layout) unservedInput() {
 	rules := []rule.Rule{{byAddress.in(Frontends), rule.Goto{Chain: "no-endpoints"}}}
-	if l.Localhost[l.family] {
+	if l.Relay[l.family] {
 		rules = append(rules, to(localhost[l.family], byNodePort.in(Frontends), rule.Goto{Chain: "localhost"}))
 		l.chain("localhost",
 			rule.Rule{rule.IsProtocol{Protocol: model.TCP}, byNodePort.notIn(rejected), rule.Return{}},

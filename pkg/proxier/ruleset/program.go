@@ -82,6 +82,26 @@ func (p *Program) routes() []Route {
 	return p.Routes
 }
 
+// HealthCheck describes a Service's healthCheckNodePort. The zero value is none.
+type HealthCheck struct {
+	Port     uint16
+	Families model.PerFamily[bool]
+	// LocalReady counts the distinct addresses of ready endpoints on this node.
+	LocalReady model.PerFamily[int32]
+}
+
+// HealthCheck returns the Service's health check. A nil program has none.
+func (p *Program) HealthCheck() (check HealthCheck) {
+	if len(p.routes()) == 0 || p.Plan.Service.HealthCheckNodePort == 0 {
+		return check
+	}
+	check.Port, check.LocalReady = p.Plan.Service.HealthCheckNodePort, p.Plan.LocalReady
+	for i := range p.Plan.Ports {
+		check.Families[p.Plan.Ports[i].Family] = true
+	}
+	return check
+}
+
 // Problems lists what the Service's owner should hear of.
 func (p *Program) Problems() []model.Problem {
 	if p == nil {

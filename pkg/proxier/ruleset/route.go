@@ -35,20 +35,20 @@ func (r *Route) Sources() *plan.Sources {
 }
 
 // Outcome says what becomes of a connection from a client that the route admits.
-func (r *Route) Outcome(origin plan.Origin) Outcome {
+func (r *Route) Outcome(origin plan.Origin) model.Outcome {
 	switch {
 	case !r.Port.HasEndpoints:
-		return Rejected
+		return model.Rejected
 	case len(r.Port.Targets(r.Pool(origin))) == 0:
-		return Dropped
+		return model.Dropped
 	}
-	return Forwarded
+	return model.Forwarded
 }
 
 // Counts reports whether the route has a counter for an outcome. That depends
 // on the Service alone, so that no change of endpoints resets a counter.
-func (r *Route) Counts(o Outcome) bool {
-	return r.plan.Counted && (o != Dropped || r.Local) && (o != Denied || r.Sources() != nil)
+func (r *Route) Counts(o model.Outcome) bool {
+	return r.plan.Counted && (o != model.Dropped || r.Local) && (o != model.Denied || r.Sources() != nil)
 }
 
 // lanePool returns the pool that a lane serves f from, if f is in that lane.
@@ -86,10 +86,10 @@ func (r *Route) flags(to []rule.Element) []rule.Element {
 	add(r.Kind == plan.LoadBalancer || r.Kind == plan.ExternalIP, external, "")
 	add(r.Kind != plan.ClusterIP && r.Local, externalLocal, "")
 	add(r.Sources() != nil, restricted, "")
-	add(r.Outcome(plan.FromOutside) == Rejected, rejected, "")
-	add(r.Outcome(plan.FromOutside) == Dropped, dropped, "")
+	add(r.Outcome(plan.FromOutside) == model.Rejected, rejected, "")
+	add(r.Outcome(plan.FromOutside) == model.Dropped, dropped, "")
 	for o, set := range Counters {
-		add(r.Counts(Outcome(o)), set, "")
+		add(r.Counts(model.Outcome(o)), set, "")
 	}
 
 	sticky := r.Affinity() > 0

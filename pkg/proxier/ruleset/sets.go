@@ -45,21 +45,10 @@ var (
 	}
 )
 
-// Outcome is what becomes of a new connection.
-type Outcome uint8
-
-// The outcomes.
-const (
-	Forwarded Outcome = iota
-	Rejected          // there is no endpoint anywhere
-	Dropped           // a Local policy has no endpoint here
-	Denied            // the source ranges exclude the client
-)
-
-func (o Outcome) String() string { return [...]string{"forwarded", "rejected", "dropped", "denied"}[o] }
-
-// Counters holds, for each [Outcome], the set whose elements count it.
-var Counters = [...]*rule.Set{counterSet(Forwarded), counterSet(Rejected), counterSet(Dropped), counterSet(Denied)}
+// Counters holds, for each [model.Outcome], the set whose elements count it.
+var Counters = [...]*rule.Set{
+	counterSet(model.Forwarded), counterSet(model.Rejected), counterSet(model.Dropped), counterSet(model.Denied),
+}
 
 // LocalhostCounters counts, by protocol, what localhost NodePorts reject.
 var LocalhostCounters = &rule.Set{
@@ -114,7 +103,7 @@ func jumpMap(name, comment string) *rule.Set {
 	return &rule.Set{Name: name, Comment: comment, Key: frontendKey, Jumps: true}
 }
 
-func counterSet(o Outcome) *rule.Set {
+func counterSet(o model.Outcome) *rule.Set {
 	return &rule.Set{Name: "count-" + o.String(), Comment: "new connections that were " + o.String(), Key: frontendKey, Counters: true}
 }
 

@@ -10,6 +10,7 @@ import (
 
 // Settings is what the fixed chains depend on.
 type Settings struct {
+	model.Behavior
 	Families model.PerFamily[bool]
 
 	MasqueradeAll bool
@@ -21,13 +22,14 @@ type Settings struct {
 	PodInterfaceIsPrefix bool
 	PodCIDR              model.PerFamily[netip.Prefix]
 
-	// NodePorts answer on the host's addresses in these ranges, loopback aside.
-	NodePorts []netip.Prefix
-	// Localhost says whether the relay serves a family's loopback address.
-	Localhost model.PerFamily[bool]
+	// NodePorts answer on the host's addresses in these ranges. Loopback ones
+	// count only with RouteLocalnet, which is for IPv4.
+	NodePorts     []netip.Prefix
+	RouteLocalnet bool
+	// Relay says whether the daemon relays NodePorts from 127.0.0.1 and ::1.
+	Relay model.PerFamily[bool]
 
 	ServiceCIDRs []netip.Prefix
-	DropInvalid  bool
 }
 
 // Mark returns the packet mark that asks for masquerading.
@@ -52,5 +54,33 @@ func (s *Settings) Masquerades(f plan.Frontend, origin plan.Origin) bool {
 
 // AnswersNodePorts reports whether NodePorts answer on an address of the host.
 func (s *Settings) AnswersNodePorts(hostAddr netip.Addr) bool {
-	return !hostAddr.IsLoopback() && slices.ContainsFunc(s.NodePorts, func(p netip.Prefix) bool { return p.Contains(hostAddr) })
+	if hostAddr.IsLoopback() && (!s.RouteLocalnet || !hostAddr.Is4()) {
+		return false
+	}
+	return slices.ContainsFunc(s.NodePorts, func(p netip.Prefix) bool { return p.Contains(hostAddr) })
+}
+
+// NodePortListenAddresses returns where a server must listen to answer wherever
+// NodePorts do: at a family's wildcard, or at some of the host's addresses.
+func (s *Settings) NodePortListenAddresses(host []netip.Addr) (addresses model.PerFamily[[]netip.Addr]) {
+	for _, addr := range host {
+		family := model.FamilyOf(addr)
+		if s.Families[family] && slices.ContainsFunc(s.NodePorts, func(p netip.Prefix) bool { return p.Contains(addr) }) {
+			addresses[family] = append(addresses[family], addr)
+		}
+	}
+	for _, p := range s.NodePorts {
+		if family := model.FamilyOf(p.Addr()); s.Families[family] && p.Bits() == 0 {
+			addresses[family] = []netip.Addr{family.Unspecified()}
+		}
+	}
+	return addresses
+}
+
+// RelayOrigin says whose pool serves the clients of the relay.
+func (s *Settings) RelayOrigin() plan.Origin {
+	if s.LocalhostIsNode {
+		return plan.FromNode
+	}
+	return plan.FromOutside
 }

@@ -91,6 +91,16 @@ func (c Change) Routes(visit func(f model.Frontend, before, after *Route)) {
 	}
 }
 
+// UpdateRoutes applies one visit of [Change.Routes] to an index of routes. A
+// frontend can pass between two Services of one step, in either order.
+func UpdateRoutes(index map[model.Frontend]*Route, f model.Frontend, before, after *Route) {
+	if after != nil {
+		index[f] = after
+	} else if index[f] == before {
+		delete(index, f)
+	}
+}
+
 // Step leads from what is installed to what is wanted. It is valid until the
 // state is next changed, and one that the kernel refuses is simply dropped.
 type Step struct {

@@ -19,6 +19,12 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/affinity"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/conntrack"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/counters"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/health"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/relay"
 )
 
 // daemon connects the parts of a running proxy.
@@ -32,7 +38,8 @@ type daemon struct {
 	metrics  *metrics.Metrics
 	health   *healthcheck.Node
 	proxier  *proxier.Proxier
-	takeover *takeover
+	firewall *firewall.Worker
+	counters *counters.Collector
 
 	source         atomic.Pointer[Source]
 	applied        atomic.Pointer[options.Options] // for queries
@@ -52,15 +59,15 @@ func Run(ctx context.Context, version string, flags *options.Flags, o *options.O
 		return err
 	}
 	defer conn.Close()
-	counters, err := nft.OpenReader()
+	reader, err := nft.OpenReader()
 	if err != nil {
 		return err
 	}
-	defer counters.Close()
+	defer reader.Close()
 
 	klog.InfoS("Starting nftproxy", "version", version, "kernel", host.KernelRelease())
 	Warn(o.Warnings, nil)
-	d := newDaemon(ctx, version, o, conn, counters)
+	d := newDaemon(ctx, version, o, conn, reader)
 	defer d.stop()
 
 	// Reading starts before the lock is ours, so that a takeover is quick.
@@ -83,8 +90,8 @@ func Run(ctx context.Context, version string, flags *options.Flags, o *options.O
 	return err
 }
 
-func newDaemon(ctx context.Context, version string, o *options.Options, conn *nft.Conn, counters *nft.Reader) *daemon {
-	d := &daemon{jobs: newJobs(ctx), version: version, options: o, families: host.Families(), registry: prometheus.NewRegistry(), takeover: newTakeover()}
+func newDaemon(ctx context.Context, version string, o *options.Options, conn *nft.Conn, reader *nft.Reader) *daemon {
+	d := &daemon{jobs: newJobs(ctx), version: version, options: o, families: host.Families(), registry: prometheus.NewRegistry()}
 	for _, family := range model.Families {
 		if !d.families[family] {
 			klog.InfoS("This host lacks an IP family, which therefore gets no rules", "family", family)
@@ -95,10 +102,17 @@ func newDaemon(ctx context.Context, version string, o *options.Options, conn *nf
 	d.health = healthcheck.NewNode(o.Proxy.SyncPeriod, d.metrics)
 	d.proxier = proxier.New(proxier.Config{
 		Options: o.Proxy, Host: proxier.Host{Families: d.families},
-		Kernel: conn, Counters: counters, Firewall: d.takeover,
+		Kernel:  conn,
 		Metrics: d.metrics, Health: d.health,
 		Warn: func(service model.Name, uid string, p model.Problem) { d.source.Load().events.Warn(service, uid, p) },
 	})
+	d.firewall, d.counters = firewall.New(), counters.New(reader)
+	d.metrics.SetConnectionSource(d.counters.All)
+	d.metrics.SetLocalhostRejectionSource(d.counters.Localhost)
+	flows := conntrack.New(d.proxier.View, d.metrics)
+	d.proxier.AddWorkers(
+		affinity.NewSweeper(conn, flows.Scan), d.counters, flows, d.firewall,
+		relay.NewWorker(d.metrics, d.proxier.Warn), health.New(d.health, d.proxier.Warn))
 	return d
 }
 
@@ -121,15 +135,22 @@ func (d *daemon) serve(flags *options.Flags, conn *nft.Conn) error {
 	ipvsExclude := d.options.IPVSExcludeCIDRs // a reload may replace the options
 	d.start(
 		infallible(d.proxier.Run),
-		func(ctx context.Context) error { return monitor.Run(ctx, d.proxier.Notice) },
+		func(ctx context.Context) error { return monitor.Run(ctx, d.notice) },
 		infallible(func(ctx context.Context) { host.WatchAddresses(ctx, d.proxier.SetAddresses) }),
-		infallible(d.takeover.Run),
-		infallible(func(ctx context.Context) { d.takeover.finish(ctx, ipvsExclude) }),
+		infallible(func(ctx context.Context) { removeLeftoversAfter(ctx, d.proxier.Synced(), d.firewall, ipvsExclude) }),
 		infallible(func(ctx context.Context) { d.followConfig(ctx, flags) }),
-		infallible(func(ctx context.Context) { limitGarbage(ctx, d.takeover.synced) }),
+		infallible(func(ctx context.Context) { limitGarbage(ctx, d.proxier.Synced()) }),
 	)
 	<-d.ctx.Done()
 	return nil
+}
+
+// notice takes word of another program's commit to nftables.
+func (d *daemon) notice(n nft.Notice) {
+	d.proxier.Notice(n)
+	if n.Filter || n.Lost {
+		d.firewall.Recheck()
+	}
 }
 
 // apply puts into effect the options that need nothing started or stopped.

@@ -36,7 +36,7 @@ func (d *daemon) serveQueries() {
 		defer kernel.Close()
 		server := query.Server{
 			View:   d.proxier.View,
-			Live:   &explain.Live{Kernel: kernel, Connections: d.proxier.Connections, Interface: host.InterfaceTo},
+			Live:   &explain.Live{Kernel: kernel, Connections: d.counters.Service, Interface: host.InterfaceTo},
 			Status: d.status,
 			Needs:  func() doctor.Needs { return doctor.NeedsOf(d.applied.Load(), d.proxier.View) },
 		}

@@ -62,7 +62,7 @@ func (d *daemon) reconfigure(next *options.Options) (err error) {
 	Warn(next.Warnings, old.Warnings)
 
 	if bit := next.Proxy.MasqueradeBit; bit != old.Proxy.MasqueradeBit {
-		if err := d.takeover.Expect(1 << bit); err != nil {
+		if err := d.firewall.Expect(1 << bit); err != nil {
 			klog.ErrorS(err, "Cannot make iptables accept the new masquerade mark in advance")
 		}
 	}

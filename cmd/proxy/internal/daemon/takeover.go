@@ -3,7 +3,6 @@ package daemon
 import (
 	"context"
 	"net/netip"
-	"sync"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -12,30 +11,15 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/xtables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
-// takeover removes kube-proxy's leftovers once ours can do their job. It learns
-// of the first sync by standing between the proxier and the firewall.
-type takeover struct {
-	*xtables.Acceptor
-	synced chan struct{}
-	once   sync.Once
-}
-
-func newTakeover() *takeover {
-	return &takeover{Acceptor: xtables.NewAcceptor(), synced: make(chan struct{})}
-}
-
-func (t *takeover) Set(accept xtables.Accept) {
-	t.Acceptor.Set(accept)
-	t.once.Do(func() { close(t.synced) })
-}
-
-func (t *takeover) finish(ctx context.Context, ipvsExclude []netip.Prefix) {
+// removeLeftoversAfter removes kube-proxy's leftovers once ours can do their job.
+func removeLeftoversAfter(ctx context.Context, synced <-chan struct{}, t *firewall.Worker, ipvsExclude []netip.Prefix) {
 	select {
 	case <-ctx.Done():
 		return
-	case <-t.synced:
+	case <-synced:
 	}
 	// Some leftovers can never be removed from here, so the attempts end.
 	for pause := time.Second; ; pause *= 4 {

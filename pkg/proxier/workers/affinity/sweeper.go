@@ -20,6 +20,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
 const (
@@ -64,8 +65,17 @@ func NewSweeper(kernel Kernel, changed func(model.Family, model.Protocol)) *Swee
 // Run sweeps until ctx ends.
 func (s *Sweeper) Run(ctx context.Context) { s.runner.Run(ctx) }
 
-// Apply takes a change that is in the kernel.
-func (s *Sweeper) Apply(c ruleset.Change) {
+// Apply implements [workers.Worker].
+func (s *Sweeper) Apply(c *workers.Commit) {
+	for _, change := range c.Changes {
+		s.update(change)
+	}
+	if c.Full {
+		s.SweepAll()
+	}
+}
+
+func (s *Sweeper) update(c ruleset.Change) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if c.New != nil {

@@ -70,11 +70,11 @@ func TestSweepsUntilCleanAndThenRests(t *testing.T) {
 			func() ([]rule.Record, error) { return nil, nil },
 			func() ([]rule.Record, error) { return onB, nil }, // a straggler
 			func() ([]rule.Record, error) { // B joins during the dump, and has a client at once
-				s.Apply(ruleset.Change{Old: first, New: &ruleset.Program{Records: []*ruleset.Records{spec(podA, podB)}}})
+				s.update(ruleset.Change{Old: first, New: &ruleset.Program{Records: []*ruleset.Records{spec(podA, podB)}}})
 				return onB, nil
 			},
 		}
-		s.Apply(ruleset.Change{New: first})
+		s.update(ruleset.Change{New: first})
 		go s.Run(t.Context())
 		time.Sleep(time.Hour)
 		k.Lock()

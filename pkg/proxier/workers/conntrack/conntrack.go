@@ -17,12 +17,18 @@ import (
 
 	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
 // Worker deletes stale flows. Scan and Retire may be called from any goroutine,
 // also before Run, and do not block.
 type Worker struct {
 	scanners map[scope]*scanner
+
+	// For Apply only.
+	last      workers.Commit
+	nodePorts map[model.Frontend]*ruleset.Route
 }
 
 // scope is the part of the conntrack table that one scan reads.
@@ -37,7 +43,7 @@ func New(services Services, m *metrics.Metrics) *Worker {
 }
 
 func newWorker(services Services, m *metrics.Metrics, open func(scope) table) *Worker {
-	w := &Worker{scanners: map[scope]*scanner{}}
+	w := &Worker{scanners: map[scope]*scanner{}, nodePorts: map[model.Frontend]*ruleset.Route{}}
 	for _, family := range model.Families {
 		for _, protocol := range model.Protocols {
 			s := scope{family, protocol}

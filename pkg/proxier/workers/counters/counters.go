@@ -7,6 +7,7 @@ package counters
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"maps"
 	"slices"
@@ -19,6 +20,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
 // Kernel reads counters.
@@ -27,7 +29,7 @@ type Kernel interface {
 	Counts(rule.Table, *rule.Set, func(model.Frontend, uint64)) error
 }
 
-// Collector holds the totals. Apply never waits for the kernel or a scrape.
+// Collector holds the totals. Only after a full load does Apply wait for a scrape.
 type Collector struct {
 	kernel Kernel
 
@@ -51,12 +53,12 @@ type service struct {
 
 type series struct {
 	port    string
-	outcome ruleset.Outcome
+	outcome model.Outcome
 }
 
 type element struct {
 	frontend model.Frontend
-	outcome  ruleset.Outcome
+	outcome  model.Outcome
 }
 
 // meter follows one kernel counter.
@@ -74,8 +76,23 @@ func New(kernel Kernel) *Collector {
 	return &Collector{kernel: kernel, services: map[model.Name]*service{}, rejections: map[model.Frontend]*meter{}}
 }
 
-// Apply takes a change that is in the kernel.
-func (c *Collector) Apply(change ruleset.Change) {
+// Apply implements [workers.Worker].
+func (c *Collector) Apply(commit *workers.Commit) {
+	if commit.Full {
+		c.reloaded(commit.Generation)
+	}
+	for _, change := range commit.Changes {
+		c.update(change)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.localhost = commit.Settings.Relay
+}
+
+// Run implements [workers.Worker]. Counters are read only when asked for.
+func (*Collector) Run(context.Context) {}
+
+func (c *Collector) update(change ruleset.Change) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if change.New == nil || !change.New.Plan.Counted {
@@ -86,7 +103,7 @@ func (c *Collector) Apply(change ruleset.Change) {
 	next := &service{change.Name, map[series]*uint64{}, map[element]meter{}}
 	for i := range change.New.Routes {
 		route := &change.New.Routes[i]
-		for o := range ruleset.Outcome(len(ruleset.Counters)) {
+		for o := range model.Outcome(len(ruleset.Counters)) {
 			s, e := series{cmp.Or(route.Port.Name, strconv.Itoa(int(route.Port.Port))), o}, element{route.Frontend.Frontend, o}
 			if total := cmp.Or(next.totals[s], old.totals[s]); route.Counts(o) {
 				next.totals[s] = cmp.Or(total, new(uint64))
@@ -99,20 +116,13 @@ func (c *Collector) Apply(change ruleset.Change) {
 	c.services[change.Name] = next
 }
 
-// SetLocalhost says in which families localhost NodePorts are relayed.
-func (c *Collector) SetLocalhost(families model.PerFamily[bool]) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.localhost = families
-}
-
-// Reloaded moves on to a new generation, whose counters start at zero. Call it
-// while the old one still exists, and before applying the load's changes.
-func (c *Collector) Reloaded(generation int) {
+// reloaded takes a last reading of the old generation, and moves on to the new
+// one, whose counters start at zero.
+func (c *Collector) reloaded(generation int) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
 	services := c.snapshot()
-	// A number comes round again only if its sets were deleted.
+	// If the new generation has the old one's number, the old sets were deleted.
 	if c.generation != 0 && c.generation != generation {
 		_, err := c.readLocalhost()
 		if err = errors.Join(err, c.readAll(services)); err != nil {

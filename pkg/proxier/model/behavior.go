@@ -1,0 +1,35 @@
+package model
+
+// Behavior holds the ways in which kube-proxy's modes differ on a node.
+type Behavior struct {
+	// NATFirst runs Service translation and masquerading before the NAT rules
+	// of other programs, which expect that of iptables and ipvs modes.
+	NATFirst bool
+	// IPTablesChains keeps KUBE-FORWARD, KUBE-NODEPORTS and KUBE-MARK-MASQ in
+	// iptables, for host firewalls and network plugins.
+	IPTablesChains bool
+	// DropInvalid has KUBE-FORWARD drop packets that conntrack finds invalid.
+	DropInvalid bool
+	// IPForward turns on net.ipv4.ip_forward.
+	IPForward bool
+	// StrictFilter stops what the other modes let go on: traffic to an unused
+	// port of a ClusterIP or an unused address of a ServiceCIDR, and the node's
+	// own traffic to an external address that has no endpoints.
+	StrictFilter bool
+	// LocalhostIsNode counts the clients of relayed localhost NodePorts as the
+	// node, and not as outsiders, under a Local traffic policy.
+	LocalhostIsNode bool
+}
+
+// Outcome is what becomes of a new connection to a Service.
+type Outcome uint8
+
+// The outcomes.
+const (
+	Forwarded Outcome = iota // sent to an endpoint
+	Rejected                 // there is no endpoint anywhere
+	Dropped                  // a Local policy has no endpoint on this node
+	Denied                   // the source ranges exclude the client
+)
+
+func (o Outcome) String() string { return [...]string{"forwarded", "rejected", "dropped", "denied"}[o] }
