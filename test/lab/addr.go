@@ -37,6 +37,16 @@ func ParseIPs(v4, v6 string) IPs { return IPs{netip.MustParseAddr(v4), netip.Mus
 // At returns the address of family f with a port.
 func (ips IPs) At(f Family, port uint16) netip.AddrPort { return netip.AddrPortFrom(ips[f], port) }
 
+// Both returns the addresses that are set, with a port.
+func (ips IPs) Both(port uint16) (addrs []netip.AddrPort) {
+	for _, ip := range ips {
+		if ip.IsValid() {
+			addrs = append(addrs, netip.AddrPortFrom(ip, port))
+		}
+	}
+	return addrs
+}
+
 // Only returns ips without the other family's address.
 func (ips IPs) Only(f Family) IPs {
 	ips[1-f] = netip.Addr{}

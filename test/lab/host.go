@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"net/netip"
 	"os"
@@ -75,12 +76,28 @@ func (h *Host) Sysctl(name, value string) {
 	}))
 }
 
+// ReadSysctl returns one of the namespace's settings.
+func (h *Host) ReadSysctl(name string) string {
+	h.t.Helper()
+	var value []byte
+	h.check(h.NS.Do(func() (err error) {
+		value, err = os.ReadFile("/proc/sys/" + strings.ReplaceAll(name, ".", "/"))
+		return err
+	}))
+	return strings.TrimSpace(string(value))
+}
+
 // Run runs a program on the host and returns its standard output. It must succeed.
 func (h *Host) Run(name string, args ...string) string {
 	h.t.Helper()
+	return h.run(nil, name, args)
+}
+
+func (h *Host) run(stdin io.Reader, name string, args []string) string {
+	h.t.Helper()
 	var stdout, stderr bytes.Buffer
 	cmd := exec.Command(name, args...)
-	cmd.Stdout, cmd.Stderr = &stdout, &stderr
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = stdin, &stdout, &stderr
 	if err := h.NS.Do(cmd.Run); err != nil {
 		h.t.Fatalf("%s: %s %q: %v\n%s", h.Name, name, args, err, &stderr)
 	}

@@ -85,6 +85,23 @@ func Endpoints(pods ...*Pod) (endpoints []Endpoint) {
 // Objects returns the Service's slices and then the Service.
 func (s Service) Objects() []Object { return append(s.Slices(), s.Object()) }
 
+// ObjectsOf returns the Objects of all the Services.
+func ObjectsOf(services ...Service) (objects []Object) {
+	for _, s := range services {
+		objects = append(objects, s.Objects()...)
+	}
+	return objects
+}
+
+// AbsentEndpoints returns ready endpoints on another node, where nothing answers.
+func AbsentEndpoints(n int) (endpoints []Endpoint) {
+	first := ParseIPs("10.128.0.1", "fd00:128::1")
+	for i := range n {
+		endpoints = append(endpoints, Endpoint{IP: first.Add(i), Node: "elsewhere"})
+	}
+	return endpoints
+}
+
 // Slices returns an EndpointSlice for each of the Service's families.
 func (s Service) Slices() (slices []Object) {
 	for f, ip := range s.ClusterIP {

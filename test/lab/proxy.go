@@ -3,21 +3,8 @@ package lab
 import (
 	"fmt"
 	"net/http"
-	"os"
 	"os/exec"
-	"strings"
-	"sync"
-
-	"github.com/nftproxy/nftproxy/test/sandbox"
-)
-
-// Program is a Service proxy.
-type Program string
-
-// The proxies that a node can run.
-const (
-	NFTProxy  Program = "nftproxy"
-	KubeProxy Program = "kube-proxy"
+	"slices"
 )
 
 // Where a proxy listens by default, as seen from its node.
@@ -26,46 +13,15 @@ const (
 	MetricsURL = "http://127.0.0.1:10249"
 )
 
-// Path returns the program's file. For nftproxy that is $NFTPROXY_BIN, or else
-// a binary built on first use.
-func (p Program) Path(t TB) string {
-	t.Helper()
-	if p != NFTProxy {
-		return Tool(t, string(p))
-	}
-	path, err := nftproxyBinary()
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
-	return path
-}
-
-var nftproxyBinary = sync.OnceValues(func() (string, error) {
-	if path := os.Getenv("NFTPROXY_BIN"); path != "" {
-		return exec.LookPath(path)
-	}
-	const source, path = "github.com/nftproxy/nftproxy/cmd/proxy", "/run/nftproxy-build/nftproxy"
-	if err := sandbox.Check(); err != nil {
-		return "", err
-	}
-	build := exec.Command("go", "build", "-buildvcs=false", "-o", path, source)
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
-	if out, err := build.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("building nftproxy: %w\n%s", err, out)
-	}
-	// go test reuses a result until a file that the test itself opened changes.
-	dirs, err := exec.Command("go", "list", "-deps", "-f", "{{if and .Module .Module.Main}}{{.Dir}}{{end}}", source).Output()
-	for dir := range strings.Lines(string(dirs)) {
-		_, _ = os.ReadDir(strings.TrimSpace(dir))
-	}
-	return path, err
-})
+// keepConntrackMax stops a proxy from changing a limit that the whole machine shares.
+const keepConntrackMax = "--conntrack-max-per-core=0"
 
 // Proxy is a proxy process on a node.
 type Proxy struct {
 	*Process
 	Program Program
 	Node    *Node
+	wrapper []string
 	args    []string
 }
 
@@ -81,17 +37,21 @@ func (n *Node) StartProxy(program Program, args ...string) *Proxy {
 // node's name, and the flag that leaves the machine's conntrack limit alone.
 func (n *Node) LaunchProxy(program Program, args ...string) *Proxy {
 	n.t.Helper()
-	p := &Proxy{Program: program, Node: n}
-	p.args = append([]string{"--hostname-override=" + n.Name, "--conntrack-max-per-core=0"}, args...)
+	p := &Proxy{Program: program, Node: n, args: n.proxyArgs(args)}
 	p.Relaunch()
 	return p
+}
+
+func (n *Node) proxyArgs(args []string) []string {
+	return append([]string{"--hostname-override=" + n.Name, keepConntrackMax}, args...)
 }
 
 // Relaunch starts a new process with the same arguments, after Stop or Kill, and returns at once.
 func (p *Proxy) Relaunch() {
 	t := p.Node.t
 	t.Helper()
-	p.Process = p.Node.Start(string(p.Program), exec.Command(p.Program.Path(t), p.args...))
+	line := slices.Concat(p.wrapper, []string{p.Program.Path(t)}, p.args)
+	p.Process = p.Node.Start(string(p.Program), exec.Command(line[0], line[1:]...))
 }
 
 // Restart kills the proxy, starts it again and waits for its first sync.
@@ -110,7 +70,7 @@ func (p *Proxy) AwaitReady() {
 
 // Ready returns nil once the first sync is in.
 func (p *Proxy) Ready() error {
-	if p.Program == NFTProxy {
+	if p.Program != KubeProxy {
 		return p.Node.WantStatus(HealthURL+"/readyz", http.StatusOK)
 	}
 	// kube-proxy calls itself healthy before it has written anything.

@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"sync/atomic"
+	"time"
 )
 
 // Server answers each TCP or SCTP connection, each later write on one, and
@@ -50,6 +51,18 @@ func (h *Host) Serve(name string, addrs ...netip.AddrPort) *Server {
 		}))
 	}
 	return s
+}
+
+// Listen opens a TCP port until the lab ends. Accept gives up after [Patience].
+func (h *Host) Listen(address string) (l net.Listener) {
+	h.t.Helper()
+	h.check(h.NS.Do(func() (err error) {
+		l, err = net.Listen("tcp", address)
+		return err
+	}))
+	h.t.Cleanup(func() { l.Close() })
+	h.check(l.(*net.TCPListener).SetDeadline(time.Now().Add(Patience)))
+	return l
 }
 
 func (s *Server) answer(source netip.Addr, port uint16) []byte {

@@ -22,6 +22,14 @@ type TB interface {
 	TempDir() string
 }
 
+// Must ends the test if there is an error.
+func Must(t TB, err error) {
+	if err != nil {
+		t.Helper()
+		t.Fatalf("%v", err)
+	}
+}
+
 // Patience bounds the waits for things that must happen. It is generous,
 // since only a failing test waits that long.
 var Patience = 30 * time.Second

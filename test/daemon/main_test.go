@@ -1,0 +1,9 @@
+package daemon
+
+import (
+	"testing"
+
+	"github.com/nftproxy/nftproxy/test/sandbox"
+)
+
+func TestMain(m *testing.M) { sandbox.Main(m) }

@@ -1,0 +1,13 @@
+package dropin
+
+import (
+	"testing"
+
+	"github.com/nftproxy/nftproxy/test/lab"
+	"github.com/nftproxy/nftproxy/test/sandbox"
+)
+
+func TestMain(m *testing.M) {
+	_, _ = lab.BuildReleased() // the tests that need it report a failure
+	sandbox.Main(m)
+}
