@@ -58,7 +58,7 @@ func metadata(labels, annotations wire.Field) wire.Field {
 }
 
 var serviceFields = wire.Fields{
-	1: metadata(wire.Keys(model.ProxyNameLabel), wire.Keys(model.BalanceAnnotation, model.MetricsAnnotation)),
+	1: metadata(wire.Keys(model.ProxyNameLabel), wire.Keys(model.BalanceAnnotation, model.MetricsAnnotation, model.SlowStartAnnotation)),
 	2: wire.Message(wire.Fields{ // spec
 		1:  wire.All, // ports
 		3:  wire.All, // clusterIP
@@ -92,7 +92,7 @@ func services(h ServiceHandler) resource {
 }
 
 var endpointSliceFields = wire.Fields{
-	1: metadata(wire.Keys(discoveryv1.LabelServiceName, v1.IsHeadlessService), wire.Keys(v1.EndpointsLastChangeTriggerTime)),
+	1: metadata(wire.Keys(discoveryv1.LabelServiceName, v1.IsHeadlessService), wire.Keys(v1.EndpointsLastChangeTriggerTime, model.WeightAnnotation)),
 	2: wire.Message(wire.Fields{ // endpoints
 		1: wire.All, // addresses
 		2: wire.All, // conditions

@@ -111,6 +111,10 @@ func TestServiceDefaultsAndProblems(t *testing.T) {
 		{change: `metadata: {annotations: {nftproxy/metrics: "false"}}`},
 		{change: `metadata: {annotations: {nftproxy/metrics: "yes"}}`, problem: `InvalidAnnotation metadata.annotations[nftproxy/metrics]: "yes"`},
 		{change: `metadata: {annotations: {nftproxy/balance: "a\nb"}}`, problem: `InvalidAnnotation metadata.annotations[nftproxy/balance]: "a\nb"`},
+		{change: `metadata: {annotations: {nftproxy/slow-start: 1h}}`, effect: func(s *model.Service) { s.SlowStart = time.Hour }},
+		{change: `metadata: {annotations: {nftproxy/slow-start: 61m}}`, problem: `InvalidAnnotation metadata.annotations[nftproxy/slow-start]: "61m"`},
+		{change: `metadata: {annotations: {nftproxy/slow-start: 0s}}`, problem: `InvalidAnnotation metadata.annotations[nftproxy/slow-start]: "0s"`},
+		{change: `metadata: {annotations: {nftproxy/slow-start: "30"}}`, problem: `InvalidAnnotation metadata.annotations[nftproxy/slow-start]: "30"`},
 		{change: `spec: {type: nodeport}`, problem: `InvalidValue spec.type: "nodeport"`},
 		{change: `spec: {type: NodePort}`, problem: "InvalidValue spec.ports[0].nodePort"},
 		{change: `spec: {ports: [{port: 80, nodePort: 70000}]}`, problem: "InvalidValue spec.ports[0].nodePort"},
@@ -187,6 +191,18 @@ endpoints:
 		leftOut[i] = strings.TrimSuffix(strings.Fields(message)[0], ":")
 	}
 	same(t, leftOut, []string{"ports[2].name", "ports[3].port", "ports[4].port", "ports[5].protocol", "endpoints[4].addresses", "endpoints[5].addresses"})
+}
+
+func TestWeight(t *testing.T) {
+	for text, want := range map[string]uint8{"1": 1, "100": 100, "0": 0, "101": 0, "300": 0, "-1": 0, "1.5": 0} {
+		in := parse[discoveryv1.EndpointSlice](t, `{addressType: IPv4, metadata: {name: a-1, labels: {kubernetes.io/service-name: a}}}`)
+		in.Annotations = map[string]string{model.WeightAnnotation: text}
+		s := EndpointSlice(in)
+		refused := len(s.Problems) == 1 && strings.HasPrefix(s.Problems[0].Message, `EndpointSlice "a-1": metadata.annotations[nftproxy/weight]`)
+		if s.Weight != want || refused != (want == 0) {
+			t.Errorf("%q: weight %d and problems %q, want weight %d", text, s.Weight, s.Problems, want)
+		}
+	}
 }
 
 func TestIgnoredSlices(t *testing.T) {

@@ -44,7 +44,7 @@ func Service(in *v1.Service) *model.Service {
 	s.setLoadBalancer(in)
 	s.setPolicies(spec)
 	s.setAffinity(spec)
-	s.setAnnotations(in.Annotations)
+	annotateService(s.Service, in.Annotations)
 	return s.Service
 }
 
@@ -181,22 +181,6 @@ func (s service) setAffinity(spec *v1.ServiceSpec) {
 	s.Affinity = time.Duration(seconds) * time.Second
 }
 
-func (s service) setAnnotations(annotations map[string]string) {
-	switch value := model.Balance(annotations[model.BalanceAnnotation]); value {
-	case "", model.BalanceRandom, model.BalanceSourceHash:
-		s.Balance = value
-	default:
-		s.problem(model.ReasonInvalidAnnotation, "metadata.annotations[%s]: %.64q is not %s or %s, so the default applies",
-			model.BalanceAnnotation, value, model.BalanceRandom, model.BalanceSourceHash)
-	}
-	switch value := annotations[model.MetricsAnnotation]; value {
-	case "", "true", "false":
-		s.Counted = value == "true"
-	default:
-		s.problem(model.ReasonInvalidAnnotation, "metadata.annotations[%s]: %.64q is not true or false, so the default applies", model.MetricsAnnotation, value)
-	}
-}
-
 // oneOf returns value if it is allowed, or else the first allowed value, which
 // must be the API's default.
 func oneOf[T ~string](s service, field string, value T, allowed ...T) T {
@@ -210,9 +194,5 @@ func oneOf[T ~string](s service, field string, value T, allowed ...T) T {
 }
 
 func (s service) invalid(format string, args ...any) {
-	s.problem(model.ReasonInvalidValue, format, args...)
-}
-
-func (s service) problem(reason, format string, args ...any) {
-	s.Problems = append(s.Problems, model.Problem{Reason: reason, Message: fmt.Sprintf(format, args...)})
+	s.Problems = append(s.Problems, model.Problem{Reason: model.ReasonInvalidValue, Message: fmt.Sprintf(format, args...)})
 }

@@ -2,6 +2,7 @@ package convert
 
 import (
 	"fmt"
+	"net/netip"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -41,6 +42,7 @@ func CheckEndpointSlice(in *discoveryv1.EndpointSlice) (s *model.EndpointSlice, 
 		leftOut = []string{s.Ignored + ", so the slice is not used"}
 	default:
 		leftOut = append(setPorts(s, in.Ports), setEndpoints(s, in.Endpoints)...)
+		annotateSlice(s, in.Annotations)
 	}
 	return s, leftOut
 }
@@ -86,6 +88,22 @@ func setEndpoints(s *model.EndpointSlice, endpoints []discoveryv1.Endpoint) (lef
 		})
 	}
 	return leftOut
+}
+
+// DescribeEndpoints adds the pod, node and zone of each of the slice's endpoints to infos.
+func DescribeEndpoints(infos map[netip.Addr]model.EndpointInfo, in *discoveryv1.EndpointSlice) {
+	for _, e := range in.Endpoints {
+		if len(e.Addresses) == 0 {
+			continue
+		}
+		info := model.EndpointInfo{Node: intern(ptr.Deref(e.NodeName, "")), Zone: intern(ptr.Deref(e.Zone, ""))}
+		if e.TargetRef != nil && (e.TargetRef.Kind == "Pod" || e.TargetRef.Kind == "") {
+			info.Pod = e.TargetRef.Name
+		}
+		if a, ok := model.ParseAddr(e.Addresses[0]); ok && info != (model.EndpointInfo{}) {
+			infos[a] = info
+		}
+	}
 }
 
 type hintKey struct {

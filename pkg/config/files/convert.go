@@ -58,6 +58,9 @@ func convertSlice(raw []byte, name model.Name) (content, []string, error) {
 	if in.AddressType != discoveryv1.AddressTypeFQDN {
 		warnings = append(warnings, leftOut...)
 	}
+	for _, p := range s.Problems {
+		warnings = append(warnings, p.Message)
+	}
 	for i, e := range in.Endpoints {
 		if len(e.Addresses) > 1 {
 			warnings = append(warnings, fmt.Sprintf("endpoints[%d].addresses: only the first is used; give each pod an endpoint of its own", i))

@@ -5,10 +5,12 @@ import (
 	"time"
 )
 
-// Annotations on a Service that the proxy reads.
+// Annotations that the proxy reads.
 const (
-	BalanceAnnotation = "nftproxy/balance"
-	MetricsAnnotation = "nftproxy/metrics"
+	BalanceAnnotation   = "nftproxy/balance"
+	MetricsAnnotation   = "nftproxy/metrics"
+	SlowStartAnnotation = "nftproxy/slow-start"
+	WeightAnnotation    = "nftproxy/weight" // on an EndpointSlice; the others are on a Service
 )
 
 // ProxyNameLabel on a Service leaves it to another proxy.
@@ -58,6 +60,7 @@ type Service struct {
 	HealthCheckNodePort uint16        // zero unless a LoadBalancer with ExternalLocal
 	Affinity            time.Duration // zero without ClientIP affinity
 	Balance             Balance       // from BalanceAnnotation
+	SlowStart           time.Duration // from SlowStartAnnotation
 
 	// Problems lists the values that conversion had to leave out.
 	Problems []Problem
@@ -86,6 +89,10 @@ type EndpointSlice struct {
 	// Triggered is the last-change-trigger-time annotation in Unix
 	// nanoseconds, or zero.
 	Triggered int64
+	// Weight is that of each endpoint, from WeightAnnotation: 1 to 100, or zero if unset.
+	Weight uint8
+	// Problems are for the owner of the Service, and name the slice.
+	Problems []Problem
 }
 
 // SlicePort is a port of an EndpointSlice that has a name and a number.
@@ -104,12 +111,17 @@ type Endpoint struct {
 	Ready, Serving, Terminating bool
 }
 
+// EndpointInfo describes an endpoint to a person. It is fetched on demand, as no rule needs it.
+type EndpointInfo struct {
+	Pod, Node, Zone string // each may be empty
+}
+
 // Hints are an endpoint's topology hints.
 type Hints struct {
 	Zones, Nodes []string
 }
 
-// Node is what the proxy needs of its own v1.Node.
+// Node is what the proxy needs of a v1.Node.
 type Node struct {
 	Name string
 	UID  string
@@ -121,4 +133,11 @@ type Node struct {
 	// Leaving is set once the Node is being deleted or the autoscaler has
 	// tainted it, so that load balancers should stop using it.
 	Leaving bool
+}
+
+// Staleness says for how long the watch of a resource has been out of touch with
+// the API server. Stale is zero while it works, and for a resource that is not offered.
+type Staleness struct {
+	Resource string
+	Stale    time.Duration
 }
