@@ -2,7 +2,7 @@
 # Installs the programs that the tests and linters use, unless they are on PATH
 # or in KUBEBUILDER_ASSETS already.
 #
-#   hack/install-tools.sh [PROGRAM...]    (default: all of them)
+#   hack/install-tools.sh [PROGRAM...]    (default: all that .ci/run needs)
 #
 # System tools are installed with apt-get. Everything else goes to .tools/bin,
 # where make looks, so that no server is installed as a system service.
@@ -28,9 +28,12 @@ declare -A sources=(
 	[iptables]=apt:iptables
 	[ip]=apt:iproute2
 	[ipset]=apt:ipset
+	[sysctl]=apt:procps
+	[curl]=apt:curl
 	[runc]=apt:runc
 	[umoci]=apt:umoci
 	[etcd]=deb:etcd-server
+	[shellcheck]=deb:shellcheck
 	[promtool]=deb:prometheus
 	[nft-debian11]=suite:11/bullseye
 	[nft-debian12]=suite:12/bookworm
@@ -41,6 +44,13 @@ declare -A sources=(
 	[helm]=conda:kubernetes-helm=4.2.0
 	[actionlint]=conda:actionlint=1.7.12
 	[golangci-lint]=conda:golangci-lint=2.12.2
+)
+defaults=("${!sources[@]}")
+
+# Only a release needs these.
+sources+=(
+	[goreleaser]=conda:goreleaser=2.11.2
+	[syft]=conda:syft=1.44.0
 )
 
 die() {
@@ -98,7 +108,7 @@ install_conda() {
 	micromamba "$verb" --quiet --yes --prefix "$tools/conda" --channel conda-forge "$@"
 }
 
-(($#)) || set -- "${!sources[@]}"
+(($#)) || set -- "${defaults[@]}"
 declare -A programs=() packages=()
 for program; do
 	[[ -v sources[$program] ]] || die "unknown program $program; known are: ${!sources[*]}"
