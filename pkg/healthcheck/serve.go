@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"net/netip"
 	"sync"
-	"time"
 
 	"k8s.io/klog/v2"
 
@@ -21,7 +20,7 @@ import (
 // and retried at least every five seconds or, with hardFail, returned. The name
 // says in messages which server this is.
 func Serve(ctx context.Context, name string, addr netip.AddrPort, handler http.Handler, hardFail bool) error {
-	server := newServer(handler)
+	server := bind.NewClients().NewServer(handler)
 	defer server.Close()
 
 	fatal := make(chan error, 1)
@@ -48,19 +47,6 @@ func Serve(ctx context.Context, name string, addr netip.AddrPort, handler http.H
 		return nil
 	case err := <-fatal:
 		return err
-	}
-}
-
-// newServer returns a server that no slow or silent client can tie up.
-func newServer(handler http.Handler) *http.Server {
-	return &http.Server{
-		Handler:           handler,
-		ReadHeaderTimeout: 10 * time.Second,
-		ReadTimeout:       30 * time.Second,
-		WriteTimeout:      time.Minute,
-		IdleTimeout:       90 * time.Second,
-		MaxHeaderBytes:    32 << 10,
-		ErrorLog:          klog.NewStandardLogger("WARNING"),
 	}
 }
 

@@ -15,6 +15,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/nftproxy/nftproxy/pkg/healthcheck/bind"
 	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
@@ -126,7 +127,7 @@ func TestSlowClientsAreDropped(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				server, listener := newServer(newNode().Handler()), &pipeListener{conns: make(chan net.Conn)}
+				server, listener := bind.NewClients().NewServer(newNode().Handler()), &pipeListener{conns: make(chan net.Conn)}
 				closed := make(chan struct{})
 				server.ConnState = func(_ net.Conn, state http.ConnState) {
 					if state == http.StateClosed {

@@ -16,8 +16,9 @@ import (
 // Services serves the healthCheckNodePorts. Its methods may be called from any
 // goroutine, and do not block.
 type Services struct {
-	node   *Node
-	failed func(model.Name, error)
+	node    *Node
+	failed  func(model.Name, error)
+	clients *bind.Clients
 
 	mu        sync.Mutex
 	addresses model.PerFamily[[]netip.Addr]
@@ -33,9 +34,21 @@ type servicePort struct {
 }
 
 type claim struct {
-	service        model.Name
-	families       []model.Family
-	localEndpoints int
+	service model.Name
+	ready   LocalEndpoints
+}
+
+// LocalEndpoints has an entry for each family of a Service, which counts the
+// distinct addresses of its ready endpoints on this node.
+type LocalEndpoints map[model.Family]int
+
+// in returns the count that a prober in the given family gets. A single-stack
+// Service has the same answer in both.
+func (e LocalEndpoints) in(family model.Family) int {
+	if count, ok := e[family]; ok {
+		return count
+	}
+	return e[model.IPv4] + e[model.IPv6]
 }
 
 // listener has a server of its own, so that closing it also ends the
@@ -52,15 +65,14 @@ func NewServices(node *Node, failed func(service model.Name, err error)) *Servic
 	return &Services{
 		node:    node,
 		failed:  failed,
+		clients: bind.NewClients(),
 		numbers: map[model.Name]uint16{},
 		ports:   map[uint16]*servicePort{},
 	}
 }
 
-// Set serves a Service's health on port in the given families. localEndpoints
-// counts the distinct addresses of its ready endpoints on this node. Port zero
-// is the same as Delete.
-func (s *Services) Set(service model.Name, port uint16, families []model.Family, localEndpoints int) {
+// Set serves a Service's health on port, and keeps ready. Port zero stops that.
+func (s *Services) Set(service model.Name, port uint16, ready LocalEndpoints) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.numbers[service] != port {
@@ -76,16 +88,9 @@ func (s *Services) Set(service model.Name, port uint16, families []model.Family,
 		s.ports[port] = p
 	}
 	p.drop(service)
-	p.claims = append(p.claims, claim{service, slices.Clone(families), localEndpoints})
+	p.claims = append(p.claims, claim{service, ready})
 	slices.SortFunc(p.claims, func(a, b claim) int { return a.service.Compare(b.service) })
 	s.reconcile(port)
-}
-
-// Delete stops serving a Service's health, if it was served.
-func (s *Services) Delete(service model.Name) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.release(service)
 }
 
 // SetAddresses moves every port to the given addresses. The unspecified address
@@ -139,9 +144,7 @@ func (s *Services) reconcile(port uint16) {
 	if len(p.claims) == 0 {
 		delete(s.ports, port)
 	} else {
-		for _, family := range p.claims[0].families {
-			wanted = append(wanted, s.addresses[family]...)
-		}
+		wanted = listenAddresses(p.claims[0].ready, s.addresses)
 	}
 	// Close first: a wildcard and a single address exclude each other.
 	maps.DeleteFunc(p.listeners, func(addr netip.Addr, l *listener) bool {
@@ -159,27 +162,39 @@ func (s *Services) reconcile(port uint16) {
 	}
 }
 
+// listenAddresses returns the NodePort addresses of a Service's families. If
+// NodePorts are on all addresses, the port is open in both families whichever
+// the Service has: kube-proxy's is, and Kubernetes' network specs rely on it.
+func listenAddresses(ready LocalEndpoints, nodePorts model.PerFamily[[]netip.Addr]) (own []netip.Addr) {
+	var all []netip.Addr
+	for _, family := range model.Families {
+		all = append(all, nodePorts[family]...)
+		if _, ok := ready[family]; ok {
+			own = append(own, nodePorts[family]...)
+		}
+	}
+	if len(own) > 0 && !slices.ContainsFunc(all, func(a netip.Addr) bool { return !a.IsUnspecified() }) {
+		return all
+	}
+	return own
+}
+
 func (s *Services) listen(addr netip.AddrPort) *listener {
-	server := newServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { s.answer(w, addr.Port()) }))
-	var told model.Name // a Service that inherits the port must hear of it too
+	server := s.clients.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { s.answer(w, addr) }))
 	return &listener{server: server, port: bind.Open(addr, bind.Hooks{
-		Serve: func(l *net.TCPListener) { serve(server, l) },
-		Failed: func(err error) {
-			if c, ok := s.owner(addr.Port()); ok && c.service != told {
-				told = c.service
-				s.failed(c.service, err)
-			}
-		},
+		Serve:  func(l *net.TCPListener) { serve(server, l) },
+		Failed: bind.OncePerService(func() model.Name { return s.owner(addr.Port()).service }, s.failed),
 	})}
 }
 
-func (s *Services) owner(port uint16) (claim, bool) {
+// owner returns the zero claim for a port that is closing.
+func (s *Services) owner(port uint16) claim {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if p := s.ports[port]; p != nil {
-		return p.claims[0], true
+		return p.claims[0]
 	}
-	return claim{}, false
+	return claim{}
 }
 
 // serviceAnswer is the body of an answer on a healthCheckNodePort.
@@ -192,9 +207,12 @@ type serviceAnswer struct {
 	ServiceProxyHealthy bool `json:"serviceProxyHealthy"`
 }
 
-func (s *Services) answer(w http.ResponseWriter, port uint16) {
-	c, _ := s.owner(port) // a port that is closing has no endpoints
-	a := serviceAnswer{LocalEndpoints: c.localEndpoints, ServiceProxyHealthy: s.node.Snapshot().Live}
+func (s *Services) answer(w http.ResponseWriter, addr netip.AddrPort) {
+	c := s.owner(addr.Port())
+	a := serviceAnswer{
+		LocalEndpoints:      c.ready.in(model.FamilyOf(addr.Addr())),
+		ServiceProxyHealthy: s.node.Snapshot().Live,
+	}
 	a.Service.Namespace, a.Service.Name = c.service.Namespace, c.service.Name
 	w.Header().Set("X-Load-Balancing-Endpoint-Weight", strconv.Itoa(a.LocalEndpoints))
 	reply(w, a.LocalEndpoints > 0 && a.ServiceProxyHealthy, a)

@@ -16,16 +16,17 @@ import (
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/doctor"
 	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
+	"github.com/nftproxy/nftproxy/pkg/healthcheck/bind"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 const (
-	// timeout bounds a query on both sides.
+	// timeout bounds a query on the client's side.
 	timeout = 30 * time.Second
-	// mostAtOnce keeps a burst of queries from taking the syncs' processors and memory.
-	mostAtOnce = 2
+	// maxAtOnce keeps a burst of queries from taking the syncs' processors and memory.
+	maxAtOnce = 2
 
 	explainPath, statusPath, servicesPath, doctorPath = "/explain", "/status", "/services", "/doctor"
 )
@@ -40,7 +41,7 @@ type Server struct {
 
 // Serve answers on l until ctx ends.
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
-	mux, turns := http.NewServeMux(), make(chan struct{}, mostAtOnce)
+	mux, turns := http.NewServeMux(), make(chan struct{}, maxAtOnce)
 	handle(mux, turns, explainPath, s.explain)
 	handle(mux, turns, statusPath, func(*http.Request) (*Status, error) { return s.Status(), nil })
 	handle(mux, turns, servicesPath, func(*http.Request) ([]model.Name, error) { return Names(s.View), nil })
@@ -48,7 +49,7 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 		sockets, err := instance.OwnSockets()
 		return doctor.Daemon{Needs: s.Needs(), Sockets: sockets}, err
 	})
-	server := &http.Server{Handler: mux, ReadTimeout: timeout, WriteTimeout: timeout}
+	server := bind.NewClients().NewServer(mux)
 	defer context.AfterFunc(ctx, func() { server.Close() })()
 	if err := server.Serve(l); ctx.Err() == nil {
 		return err

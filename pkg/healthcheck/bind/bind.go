@@ -1,19 +1,22 @@
-// Package bind listens on TCP ports that something else may hold for a while.
+// Package bind holds what the proxy's servers share: ports that something else
+// may hold for a while, and limits that keep clients from using up the process.
 package bind
 
 import (
 	"context"
+	"math"
 	"net"
 	"net/netip"
 	"sync"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Retries start quickly, since a holder that is exiting lets go in a moment.
-const (
-	firstRetry = 100 * time.Millisecond
-	lastRetry  = 5 * time.Second
-)
+// retries start quickly, since a holder that is exiting lets go in a moment.
+var retries = wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Cap: 5 * time.Second, Steps: math.MaxInt}
 
 // Hooks are called on the port's own goroutine, with no lock held.
 type Hooks struct {
@@ -24,11 +27,24 @@ type Hooks struct {
 	Failed func(error)
 }
 
+// OncePerService returns a Failed hook that reports once to each Service that
+// owns the port: one that inherits it must hear of the failure too. Owner
+// returns the zero name for a port that is closing.
+func OncePerService(owner func() model.Name, report func(model.Name, error)) func(error) {
+	var told model.Name
+	return func(err error) {
+		if service := owner(); service != told && service != (model.Name{}) {
+			told = service
+			report(service, err)
+		}
+	}
+}
+
 // Port is a listener, or the effort to get one.
 type Port struct {
 	network string
 	addr    netip.AddrPort
-	closed  chan struct{}
+	cancel  context.CancelFunc
 
 	mu       sync.Mutex
 	listener *net.TCPListener
@@ -47,17 +63,13 @@ func Open(addr netip.AddrPort, hooks Hooks) *Port {
 func OpenDualStack(addr netip.AddrPort, hooks Hooks) *Port { return open("tcp", addr, hooks) }
 
 func open(network string, addr netip.AddrPort, hooks Hooks) *Port {
-	p := &Port{network: network, addr: addr, closed: make(chan struct{})}
-	listener, err := p.listen()
+	ctx, cancel := context.WithCancel(context.Background())
+	p := &Port{network: network, addr: addr, cancel: cancel}
+	listener, err := p.listen(ctx)
 	go func() {
-		for wait := firstRetry; err != nil; wait = min(2*wait, lastRetry) {
+		if err != nil {
 			hooks.Failed(err)
-			select {
-			case <-p.closed:
-				return
-			case <-time.After(wait):
-			}
-			listener, err = p.listen()
+			listener = p.retry(ctx, hooks.Failed)
 		}
 		if listener != nil {
 			hooks.Serve(listener)
@@ -66,18 +78,27 @@ func open(network string, addr netip.AddrPort, hooks Hooks) *Port {
 	return p
 }
 
-// listen gives neither a listener nor an error once the port is closed.
-func (p *Port) listen() (*net.TCPListener, error) {
+// retry returns nil if the port is closed first.
+func (p *Port) retry(ctx context.Context, failed func(error)) (listener *net.TCPListener) {
+	_ = retries.DelayFunc().Until(ctx, false, true, func(ctx context.Context) (done bool, err error) {
+		listener, err = p.listen(ctx)
+		if err != nil && ctx.Err() == nil {
+			failed(err)
+		}
+		return err == nil, nil
+	})
+	return listener
+}
+
+func (p *Port) listen(ctx context.Context) (*net.TCPListener, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	select {
-	case <-p.closed:
-		return nil, nil
-	default:
+	if err := ctx.Err(); err != nil {
+		return nil, err
 	}
 	var config net.ListenConfig
 	config.SetMultipathTCP(false) // it costs a second socket, and no client of ours wants it
-	listener, err := config.Listen(context.Background(), p.network, p.addr.String())
+	listener, err := config.Listen(ctx, p.network, p.addr.String())
 	if err != nil {
 		return nil, err
 	}
@@ -85,12 +106,11 @@ func (p *Port) listen() (*net.TCPListener, error) {
 	return p.listener, nil
 }
 
-// Close frees the port before it returns. Accepted connections stay open. It
-// must be called only once.
+// Close frees the port before it returns. Accepted connections stay open.
 func (p *Port) Close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	close(p.closed)
+	p.cancel()
 	if p.listener != nil {
 		p.listener.Close()
 	}

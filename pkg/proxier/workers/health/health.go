@@ -6,6 +6,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/healthcheck"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
@@ -25,10 +26,17 @@ func (w *Worker) Apply(c *workers.Commit) {
 	for _, change := range c.Changes {
 		check := change.New.HealthCheck()
 		if check != change.Old.HealthCheck() {
-			ready := max(check.LocalReady[model.IPv4], check.LocalReady[model.IPv6])
-			w.servers.Set(change.Name, check.Port, model.FamiliesIn(check.Families), int(ready))
+			w.servers.Set(change.Name, check.Port, localEndpoints(check))
 		}
 	}
+}
+
+func localEndpoints(check ruleset.HealthCheck) healthcheck.LocalEndpoints {
+	ready := healthcheck.LocalEndpoints{}
+	for _, family := range model.FamiliesIn(check.Families) {
+		ready[family] = int(check.LocalReady[family])
+	}
+	return ready
 }
 
 // Run implements [workers.Worker].

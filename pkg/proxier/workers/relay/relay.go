@@ -25,9 +25,10 @@ const (
 	// acceptRetry is the wait after a failed accept, which means that
 	// descriptors or memory have run out.
 	acceptRetry = 250 * time.Millisecond
-	// maxConnections keeps local clients from taking the descriptors that the
-	// rest of the proxy needs. Each takes six: two sockets and two pipes.
+	// maxConnections bounds the memory that local clients can take.
 	maxConnections = 8192
+	// A connection has two sockets and two pipes.
+	descriptorsEach = 6
 )
 
 var loopback = model.PerFamily[netip.Addr]{
@@ -62,10 +63,12 @@ type listener struct {
 // New returns a relay with no listeners. A port that cannot be bound is
 // retried, and reported to failed once for each Service, on another goroutine.
 func New(m *metrics.Metrics, failed func(service model.Name, err error)) *Relay {
+	// Half of the descriptors are left to the rest of the proxy.
+	limit := min(maxConnections, bind.Descriptors()/2/descriptorsEach)
 	return &Relay{
 		metrics:   m,
 		failed:    failed,
-		slots:     make(chan struct{}, maxConnections),
+		slots:     make(chan struct{}, limit),
 		warnFull:  rate.Sometimes{Interval: time.Minute},
 		listeners: map[netip.AddrPort]listener{},
 	}
@@ -114,7 +117,7 @@ func (r *Relay) Close() {
 
 func (r *Relay) listen(addr netip.AddrPort, p *pool) listener {
 	family := model.FamilyOf(addr.Addr())
-	var told model.Name // a Service that inherits the port must hear of it too
+	report := bind.OncePerService(p.service, r.failed)
 	return listener{pool: p, port: bind.Open(addr, bind.Hooks{
 		Serve: func(l *net.TCPListener) {
 			r.metrics.AddRelayListeners(family, 1)
@@ -123,10 +126,7 @@ func (r *Relay) listen(addr netip.AddrPort, p *pool) listener {
 		},
 		Failed: func(err error) {
 			r.metrics.RelayBindFailed(family)
-			if service := p.service(); service != told {
-				told = service
-				r.failed(service, err)
-			}
+			report(err)
 		},
 	})}
 }
@@ -155,7 +155,8 @@ func (r *Relay) admit(client *net.TCPConn, p *pool) {
 		}()
 	default:
 		r.warnFull.Do(func() {
-			klog.InfoS("Refusing localhost NodePort connections: too many are open", "service", p.service(), "limit", cap(r.slots))
+			klog.InfoS("Refusing localhost NodePort connections: too many are open",
+				"service", p.service(), "limit", cap(r.slots))
 		})
 		reset(client)
 	}

@@ -1,0 +1,63 @@
+package bind
+
+import (
+	"math"
+	"net"
+	"net/http"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/lru"
+)
+
+const (
+	// maxClients bounds the memory of one kind of server, at about 25 KiB each.
+	maxClients = 256
+	// clientShare divides the descriptors. There are four kinds of HTTP server,
+	// so together they take a quarter.
+	clientShare = 16
+)
+
+// Descriptors returns how many files the process may have open.
+func Descriptors() int {
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // fails only for a bad argument
+	return int(min(limit.Cur, math.MaxInt32))
+}
+
+// Clients limits the open connections of one kind of HTTP server. At the limit
+// a new one closes the one that has been quiet for longest. Making it wait
+// instead would let idle clients keep the kubelet's probes out.
+type Clients struct{ open *lru.Cache }
+
+// NewClients returns a limit that several servers may share.
+func NewClients() *Clients {
+	limit := min(maxClients, max(Descriptors()/clientShare, 1))
+	return &Clients{lru.NewWithEvictionFunc(limit, func(conn lru.Key, _ any) { conn.(net.Conn).Close() })}
+}
+
+// NewServer returns a server that no slow or silent client can tie up.
+func (c *Clients) NewServer(handler http.Handler) *http.Server {
+	return &http.Server{
+		Handler:           handler,
+		ConnState:         c.track,
+		ReadHeaderTimeout: 10 * time.Second,
+		ReadTimeout:       30 * time.Second,
+		WriteTimeout:      time.Minute,
+		IdleTimeout:       90 * time.Second,
+		MaxHeaderBytes:    32 << 10,
+		ErrorLog:          klog.NewStandardLogger("WARNING"),
+	}
+}
+
+func (c *Clients) track(conn net.Conn, state http.ConnState) {
+	switch state {
+	case http.StateNew:
+		c.open.Add(conn, nil)
+	case http.StateActive, http.StateIdle:
+		c.open.Get(conn) // makes it the most recent
+	case http.StateClosed, http.StateHijacked:
+		c.open.Remove(conn)
+	}
+}
