@@ -12,6 +12,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/xtables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -133,9 +134,9 @@ func holders(ctx context.Context, needs Needs, daemon *Daemon) (list []Holder, e
 		probes.Go(func() error {
 			switch h := &list[i]; h.Port.Use {
 			case HealthServer, MetricsServer:
-				h.Proxy = h.AnswersAsProxy(ctx)
+				h.Proxy = migrate.AnswersAsProxy(ctx, h.Listener)
 			case ServiceHealth:
-				h.Proxy = h.AnswersAsServiceHealth(ctx)
+				h.Proxy = migrate.AnswersAsServiceHealth(ctx, h.Listener)
 			}
 			return nil
 		})

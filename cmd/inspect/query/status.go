@@ -12,6 +12,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/healthcheck"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
+	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 )
@@ -24,6 +25,8 @@ type Status struct {
 	Time    time.Time    `json:"time"`
 	healthcheck.Snapshot
 	proxier.History
+	// Waiting is set while the daemon leaves the node to kube-proxy.
+	Waiting *Waiting `json:"waiting,omitempty"`
 
 	// Source names the API server or the manifests.
 	Source string `json:"source"`
@@ -37,6 +40,21 @@ type Status struct {
 	Problems []Problem `json:"problems,omitempty"`
 	// WithoutEndpoints lists the Services that reject connections to some port.
 	WithoutEndpoints []model.Name `json:"withoutEndpoints,omitempty"`
+}
+
+// Waiting says why a daemon does not serve.
+type Waiting struct {
+	// KubeProxy is nil if none is running, but one is expected.
+	KubeProxy *migrate.KubeProxy `json:"kubeProxy,omitempty"`
+	// Until is when the daemon takes over, unless that one comes.
+	Until time.Time `json:"until,omitzero"`
+}
+
+func (w *Waiting) String() string {
+	if w.KubeProxy != nil {
+		return w.KubeProxy.String()
+	}
+	return "kube-proxy was here a moment ago, and may be starting"
 }
 
 // Watch says for how long a resource has been out of touch with the API server.
@@ -77,9 +95,9 @@ func (s *Status) AddServices(view *proxier.View) {
 
 // Print writes one screen for people or, with all, as many as it takes.
 func (s *Status) Print(out *screen.Screen, all bool) {
-	mostProblems, mostNames := 8, 5
+	maxProblems, maxNames := 8, 5
 	if all {
-		mostProblems, mostNames = len(s.Problems), len(s.WithoutEndpoints)
+		maxProblems, maxNames = len(s.Problems), len(s.WithoutEndpoints)
 	}
 	verdict := screen.Good.Text("READY")
 	if !s.Ready {
@@ -88,6 +106,9 @@ func (s *Status) Print(out *screen.Screen, all bool) {
 	out.Block(
 		screen.Row{verdict, screen.Heading.Textf("nftproxy %s on node %s, in %s mode", s.Version, s.Node, s.Mode)},
 		screen.Row{screen.Plain.Text(""), screen.Plain.Text(s.summary())})
+	if s.Waiting != nil {
+		return // the ports and the rules are not this daemon's
+	}
 
 	row := func(label string, value screen.Cell) screen.Row { return screen.Row{screen.Heading.Text(label), value} }
 	rows := []screen.Row{
@@ -97,7 +118,7 @@ func (s *Status) Print(out *screen.Screen, all bool) {
 		row("repairs", s.repairs()),
 	}
 	if len(s.WithoutEndpoints) > 0 {
-		rows = append(rows, row("no endpoints", screen.Doubt.Text(screen.List(s.WithoutEndpoints, mostNames))))
+		rows = append(rows, row("no endpoints", screen.Doubt.Text(screen.List(s.WithoutEndpoints, maxNames))))
 	}
 	out.Block(rows...)
 
@@ -105,10 +126,10 @@ func (s *Status) Print(out *screen.Screen, all bool) {
 		return
 	}
 	rows = []screen.Row{screen.Header("SERVICE", "PROBLEM")}
-	for _, p := range s.Problems[:min(len(s.Problems), mostProblems)] {
+	for _, p := range s.Problems[:min(len(s.Problems), maxProblems)] {
 		rows = append(rows, screen.Row{screen.Plain.Text(p.Service.String()), screen.Doubt.Text(p.Message)})
 	}
-	if more := len(s.Problems) - mostProblems; more > 0 {
+	if more := len(s.Problems) - maxProblems; more > 0 {
 		rows = append(rows, screen.Row{screen.Faint.Textf("and %d more (--all lists them)", more)})
 	}
 	out.Block(rows...)
@@ -116,6 +137,10 @@ func (s *Status) Print(out *screen.Screen, all bool) {
 
 func (s *Status) summary() string {
 	switch {
+	case s.Waiting != nil && s.Waiting.KubeProxy == nil:
+		return fmt.Sprintf("waiting: %s; taking over in %v", s.Waiting, rounded(max(0, s.Waiting.Until.Sub(s.Time))))
+	case s.Waiting != nil:
+		return "waiting: " + s.Waiting.String()
 	case s.LastError != "":
 		return "syncs are failing: " + s.LastError
 	case !s.Listed && s.Inherited:

@@ -9,15 +9,23 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/xtables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 )
 
 // Cleanup removes everything of ours and of kube-proxy's.
 func Cleanup(ctx context.Context, o *options.Options) error {
-	lock, err := instance.TryAcquire(ctx, o.HealthzAddress.Port(), o.MetricsAddress.Port())
+	lock, err := instance.TryAcquire()
 	if err != nil {
 		return fmt.Errorf("nothing was removed: %w; stop it first", err)
 	}
 	defer lock.Release()
+	other, err := migrate.FindKubeProxy(ctx, serverPorts(o)...)
+	if err != nil {
+		return err
+	}
+	if other != nil {
+		return fmt.Errorf("nothing was removed: %s; stop it first", other)
+	}
 	conn, err := nft.Open()
 	if err != nil {
 		return err

@@ -1,22 +1,20 @@
-// Package daemon starts the parts of a running proxy, and connects them.
 package daemon
 
 import (
 	"context"
 	"net/http"
 	"net/netip"
-	"slices"
 	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/klog/v2"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/query"
 	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/healthcheck"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/affinity"
@@ -27,13 +25,15 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/relay"
 )
 
-// daemon connects the parts of a running proxy.
+// daemon connects the parts of one term.
 type daemon struct {
 	*jobs
 	version  string
 	options  *options.Options // after start-up, for the reloading goroutine only
 	families model.PerFamily[bool]
 
+	conn     *nft.Conn
+	reader   *nft.Reader
 	registry *prometheus.Registry
 	metrics  *metrics.Metrics
 	health   *healthcheck.Node
@@ -43,55 +43,28 @@ type daemon struct {
 
 	source         atomic.Pointer[Source]
 	applied        atomic.Pointer[options.Options] // for queries
+	waiting        atomic.Pointer[query.Waiting]   // nil while serving
 	metricsHandler atomic.Pointer[http.Handler]
 
 	stopSource, stopHealthServer, stopMetricsServer func()
 }
 
-// Run is the proxy. It returns when ctx ends, and leaves the rules in place.
-func Run(ctx context.Context, version string, flags *options.Flags, o *options.Options) error {
-	src, err := OpenSource(o)
-	if err != nil {
-		return err
-	}
+// newDaemon starts nothing, and changes nothing in the kernel.
+func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon, error) {
 	conn, err := nft.Open()
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer conn.Close()
 	reader, err := nft.OpenReader()
 	if err != nil {
-		return err
+		conn.Close()
+		return nil, err
 	}
-	defer reader.Close()
-
-	klog.InfoS("Starting nftproxy", "version", version, "kernel", host.KernelRelease())
-	Warn(o.Warnings, nil)
-	d := newDaemon(ctx, version, o, conn, reader)
-	defer d.stop()
-
-	// Reading starts before the lock is ours, so that a takeover is quick.
-	d.useSource(src)
-	lock, err := instance.Acquire(d.ctx, func(reason string) {
-		klog.InfoS("Waiting, with nothing written or bound", "reason", reason)
-	}, o.HealthzAddress.Port(), o.MetricsAddress.Port())
-	if err == nil {
-		defer lock.Release()
-		defer d.stop() // nothing may write once the lock is released
-		err = d.serve(flags, conn)
+	d := &daemon{
+		jobs: newJobs(ctx), version: version, options: o, families: host.Families(),
+		conn: conn, reader: reader, registry: prometheus.NewRegistry(),
 	}
-	switch {
-	case ctx.Err() != nil:
-		klog.InfoS("Stopping; the rules stay in place")
-		return nil
-	case d.ctx.Err() != nil:
-		return context.Cause(d.ctx)
-	}
-	return err
-}
-
-func newDaemon(ctx context.Context, version string, o *options.Options, conn *nft.Conn, reader *nft.Reader) *daemon {
-	d := &daemon{jobs: newJobs(ctx), version: version, options: o, families: host.Families(), registry: prometheus.NewRegistry()}
+	d.applied.Store(o)
 	for _, family := range model.Families {
 		if !d.families[family] {
 			klog.InfoS("This host lacks an IP family, which therefore gets no rules", "family", family)
@@ -113,22 +86,37 @@ func newDaemon(ctx context.Context, version string, o *options.Options, conn *nf
 	d.proxier.AddWorkers(
 		affinity.NewSweeper(conn, flows.Scan), d.counters, flows, d.firewall,
 		relay.NewWorker(d.metrics, d.proxier.Warn), health.New(d.health, d.proxier.Warn))
-	return d
+	return d, nil
 }
 
-// serve does all that needs the lock, until the daemon's context ends.
-func (d *daemon) serve(flags *options.Flags, conn *nft.Conn) error {
-	monitor, err := conn.Monitor()
+func (d *daemon) close() {
+	d.stop()
+	d.reader.Close()
+	d.conn.Close()
+}
+
+func (d *daemon) setWaiting(w *query.Waiting) {
+	before := d.waiting.Swap(w)
+	switch {
+	case w != nil:
+		logWaiting(w.String())
+	case before != nil:
+		klog.InfoS("kube-proxy is not running; taking over")
+	}
+}
+
+// serve writes the rules and holds the ports, until the daemon's context ends.
+func (d *daemon) serve(flags *options.Flags) error {
+	monitor, err := d.conn.Monitor()
 	if err != nil {
 		return err
 	}
-	if rulesInPlace(conn.Reader) {
+	if rulesInPlace(d.reader) {
 		d.health.SetInherited(true)
 	} else {
 		go func() { d.health.SetInherited(leftoversInPlace()) }()
 	}
 	d.apply()
-	d.serveQueries()
 	d.serveHealth(d.options.BindAddressHardFail)
 	d.serveMetrics(d.options.BindAddressHardFail)
 	d.source.Load().events.Starting(d.options.Proxy.NodeName)
@@ -142,7 +130,7 @@ func (d *daemon) serve(flags *options.Flags, conn *nft.Conn) error {
 		infallible(func(ctx context.Context) { limitGarbage(ctx, d.proxier.Synced()) }),
 	)
 	<-d.ctx.Done()
-	return nil
+	return d.ctx.Err()
 }
 
 // notice takes word of another program's commit to nftables.
@@ -189,13 +177,4 @@ func (d *daemon) listen(name string, addr netip.AddrPort, handler http.Handler, 
 		return func() {}
 	}
 	return d.start(func(ctx context.Context) error { return healthcheck.Serve(ctx, name, addr, handler, hardFail) })
-}
-
-// Warn logs the warnings that have not been given before.
-func Warn(warnings, given []string) {
-	for _, w := range warnings {
-		if !slices.Contains(given, w) {
-			klog.Warning(w)
-		}
-	}
 }

@@ -24,13 +24,15 @@ func (d *daemon) serveQueries() {
 		}
 	}
 	listener, err := instance.Listen()
-	if complain(err); err != nil {
+	if err != nil {
+		complain(err)
 		return
 	}
 	d.start(infallible(func(ctx context.Context) {
 		defer listener.Close()
 		kernel, err := nft.OpenReader()
-		if complain(err); err != nil {
+		if err != nil {
+			complain(err)
 			return
 		}
 		defer kernel.Close()
@@ -49,6 +51,7 @@ func (d *daemon) status() *query.Status {
 	s := &query.Status{
 		Version: d.version, Node: o.Proxy.NodeName, Mode: o.Proxy.Mode, Source: strings.Join(o.FromFiles, ", "),
 		Snapshot: d.health.Snapshot(), History: d.proxier.History(), Time: time.Now(),
+		Waiting: d.waiting.Load(),
 	}
 	if src.Client != nil {
 		s.Source = src.Client.Server()

@@ -4,16 +4,12 @@ import (
 	"bufio"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net"
-	"net/http"
 	"net/netip"
-	"strings"
+	"slices"
 	"testing"
-	"time"
 
-	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
 
@@ -28,63 +24,6 @@ func must[T any](t *testing.T, f func() (T, error)) T {
 	return value
 }
 
-func mustAcquire(t *testing.T) *Lock {
-	t.Helper()
-	return must(t, func() (*Lock, error) {
-		return Acquire(t.Context(), func(reason string) { t.Fatalf("waiting because %s", reason) })
-	})
-}
-
-// waiter is an Acquire in the background.
-type waiter struct {
-	reasons chan string
-	result  chan error
-}
-
-func startWaiter(ctx context.Context, t *testing.T, wantReason string, ports ...uint16) waiter {
-	t.Helper()
-	w := waiter{make(chan string, 10), make(chan error, 1)}
-	go func() {
-		lock, err := Acquire(ctx, func(reason string) { w.reasons <- reason }, ports...)
-		if err == nil {
-			lock.Release()
-		}
-		w.result <- err
-	}()
-	select {
-	case reason := <-w.reasons:
-		if !strings.Contains(reason, wantReason) {
-			t.Errorf("waiting because %q, want %q", reason, wantReason)
-		}
-	case err := <-w.result:
-		t.Fatalf("Acquire returned %v, want it to wait", err)
-	}
-	return w
-}
-
-func (w waiter) wantResult(t *testing.T, want error) {
-	t.Helper()
-	select {
-	case err := <-w.result:
-		if !errors.Is(err, want) {
-			t.Errorf("Acquire returned %v, want %v", err, want)
-		}
-	case <-time.After(lab.Patience):
-		t.Fatal("Acquire is still waiting")
-	}
-}
-
-func wantBusy(t *testing.T, wantReason string, ports ...uint16) {
-	t.Helper()
-	lock, err := TryAcquire(t.Context(), ports...)
-	if err == nil {
-		lock.Release()
-	}
-	if busy := new(BusyError); !errors.As(err, &busy) || !strings.Contains(busy.Reason, wantReason) {
-		t.Errorf("TryAcquire returned %v, want %q", err, wantReason)
-	}
-}
-
 func listenTCP(t *testing.T, addr string) net.Listener {
 	t.Helper()
 	l := must(t, func() (net.Listener, error) { return net.Listen("tcp", addr) })
@@ -92,44 +31,51 @@ func listenTCP(t *testing.T, addr string) net.Listener {
 	return l
 }
 
-// answer serves one page until the test ends or the server is closed.
-func answer(t *testing.T, l net.Listener, path, body string) *http.Server {
-	mux := http.NewServeMux()
-	mux.HandleFunc(path, func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, body) })
-	server := &http.Server{Handler: mux}
-	go func() { _ = server.Serve(l) }()
-	t.Cleanup(func() { server.Close() })
-	return server
+// startWaiter returns once an Acquire in the background is waiting.
+func startWaiter(ctx context.Context, t *testing.T) <-chan error {
+	t.Helper()
+	waiting, result := make(chan struct{}), make(chan error, 1)
+	go func() {
+		lock, err := Acquire(ctx, func() { close(waiting) })
+		if err == nil {
+			lock.Release()
+		}
+		result <- err
+	}()
+	select {
+	case <-waiting:
+	case err := <-result:
+		t.Fatalf("Acquire returned %v, want it to wait", err)
+	}
+	return result
 }
 
-const healthBody = `{"lastUpdated": "2025-01-01T00:00:00Z","currentTime": "2025-01-01T00:00:01Z"}`
-
 func TestSecondInstanceWaits(t *testing.T) {
-	first := mustAcquire(t)
-	wantBusy(t, "another nftproxy")
+	first := must(t, TryAcquire)
+	if _, err := TryAcquire(); !errors.Is(err, ErrLocked) {
+		t.Errorf("TryAcquire returned %v, want %v", err, ErrLocked)
+	}
 
 	ctx, cancel := context.WithCancel(t.Context())
-	cancelled := startWaiter(ctx, t, "another nftproxy")
-	second := startWaiter(t.Context(), t, "another nftproxy")
+	cancelled, second := startWaiter(ctx, t), startWaiter(t.Context(), t)
 	cancel()
-	cancelled.wantResult(t, context.Canceled)
-
+	if err := <-cancelled; !errors.Is(err, context.Canceled) {
+		t.Errorf("Acquire returned %v, want %v", err, context.Canceled)
+	}
 	first.Release()
-	second.wantResult(t, nil)
-	if len(second.reasons) > 0 {
-		t.Errorf("told again that %s", <-second.reasons)
+	if err := <-second; err != nil {
+		t.Error(err)
 	}
 }
 
 func TestOtherNamespacesAreApart(t *testing.T) {
-	defer mustAcquire(t).Release()
+	defer must(t, TryAcquire).Release()
 	defer must(t, Listen).Close()
-	answer(t, listenTCP(t, ":10256"), "/healthz", healthBody)
 
 	other := must(t, sandbox.NewNetNS)
 	defer other.Close()
 	err := other.Do(func() error {
-		mustAcquire(t).Release()
+		must(t, TryAcquire).Release()
 		_, err := Dial(t.Context())
 		return err
 	})
@@ -138,37 +84,9 @@ func TestOtherNamespacesAreApart(t *testing.T) {
 	}
 }
 
-func TestKubeProxyIsWaitedFor(t *testing.T) {
-	for addr, page := range map[string][2]string{
-		"127.0.0.1:10249": {"/proxyMode", "iptables"},
-		"[::1]:10249":     {"/proxyMode", "nftables"},
-		"0.0.0.0:10256":   {"/healthz", healthBody},
-		"127.0.0.9:20249": {"/proxyMode", "ipvs"},
-	} {
-		t.Run(addr, func(t *testing.T) {
-			server := answer(t, listenTCP(t, addr), page[0], page[1])
-			wantBusy(t, "kube-proxy", 20249)
-
-			ctx, cancel := context.WithCancel(t.Context())
-			w := startWaiter(ctx, t, "kube-proxy", 20249)
-			cancel()
-			w.wantResult(t, context.Canceled)
-
-			w = startWaiter(t.Context(), t, "kube-proxy", 20249)
-			server.Close()
-			w.wantResult(t, nil)
-		})
-	}
-}
-
-func TestOtherServersAreNotKubeProxy(t *testing.T) {
-	answer(t, listenTCP(t, ":10249"), "/", "ok")
-	listenTCP(t, ":10256") // silent
-	answer(t, listenTCP(t, ":8080"), "/proxyMode", "iptables")
-	mustAcquire(t).Release()
-}
-
 func TestQuerySocket(t *testing.T) {
+	odd := must(t, func() (net.Listener, error) { return net.Listen("unix", "@two\nlines") })
+	defer odd.Close()
 	l := must(t, Listen)
 	go greet(l, "daemon")
 	wantGreeting(t, "daemon")
@@ -199,12 +117,15 @@ func wantGreeting(t *testing.T, name string) {
 	}
 }
 
-func TestTrustedListeners(t *testing.T) {
+func TestListeners(t *testing.T) {
 	for _, addr := range []string{"127.1.2.3:4001", "[::1]:4001", "[::]:4001"} {
 		l := listenTCP(t, addr)
-		got, err := trustedListeners([]uint16{4001})
-		if len(got) != 1 || got[0] != netip.MustParseAddrPort(addr) {
-			t.Errorf("found %v, %v; want %s", got, err, addr)
+		got := must(t, Listeners)
+		if len(got) != 1 || got[0].Addr != netip.MustParseAddrPort(addr) || !got[0].Trusted() {
+			t.Fatalf("found %v, want %s", got, addr)
+		}
+		if own := must(t, OwnSockets); !slices.Contains(own, got[0].Inode) {
+			t.Errorf("own sockets are %v, want %d among them", own, got[0].Inode)
 		}
 		l.Close()
 	}

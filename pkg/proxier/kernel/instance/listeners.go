@@ -3,17 +3,17 @@ package instance
 import (
 	"bufio"
 	"cmp"
-	"context"
+	"encoding/binary"
+	"encoding/hex"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
-	"net"
-	"net/http"
 	"net/netip"
 	"os"
 	"strconv"
-	"time"
+	"strings"
+
+	"github.com/prometheus/procfs"
 )
 
 // Listener is a listening TCP socket in this network namespace.
@@ -22,6 +22,9 @@ type Listener struct {
 	UID   int
 	Inode uint64
 }
+
+// Trusted reports whether l belongs to root or to this process's user.
+func (l Listener) Trusted() bool { return trusted(l.UID) }
 
 // Listeners lists the listening TCP sockets, without touching any.
 func Listeners() (found []Listener, err error) {
@@ -50,46 +53,47 @@ func Listeners() (found []Listener, err error) {
 // OwnSockets returns the inodes of this process's sockets. They mean the same
 // to a process in another pod, as a process ID would not.
 func OwnSockets() (inodes []uint64, err error) {
-	const folder = "/proc/self/fd/"
-	descriptors, err := os.ReadDir(folder)
-	for _, fd := range descriptors {
+	self, err := procfs.Self()
+	if err != nil {
+		return nil, err
+	}
+	targets, err := self.FileDescriptorTargets()
+	for _, target := range targets {
 		var inode uint64
-		link, _ := os.Readlink(folder + fd.Name()) // it may have been closed since
-		if _, err := fmt.Sscanf(link, "socket:[%d]", &inode); err == nil {
+		if _, err := fmt.Sscanf(target, "socket:[%d]", &inode); err == nil {
 			inodes = append(inodes, inode)
 		}
 	}
 	return inodes, err
 }
 
-// AnswersAsProxy reports whether l is a trusted user's, and answers as a Service
-// proxy's health or metrics port does. Ask it only of ports meant for those.
-func (l Listener) AnswersAsProxy(ctx context.Context) bool {
-	return l.answers(ctx, answersAsKubeProxy)
-}
-
-// AnswersAsServiceHealth is [Listener.AnswersAsProxy] for a healthCheckNodePort.
-func (l Listener) AnswersAsServiceHealth(ctx context.Context) bool {
-	return l.answers(ctx, func(conn net.Conn) bool {
-		_ = conn.SetDeadline(time.Now().Add(answerTimeout)) // if this fails, so does the request
-		fmt.Fprint(conn, "GET /healthz HTTP/1.0\r\nUser-Agent: nftproxy\r\n\r\n")
-		response, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, maxAnswer)), nil)
-		if err != nil {
-			return false
-		}
-		defer response.Body.Close()
-		return response.Header.Get("X-Load-Balancing-Endpoint-Weight") != ""
-	})
-}
-
-func (l Listener) answers(ctx context.Context, recognise func(net.Conn) bool) bool {
-	if !trusted(l.UID) {
-		return false
-	}
-	conn, err := dialListener(ctx, l.Addr)
+// scanSockets calls f with the fields of each socket in one of this network
+// namespace's tables, until it returns false.
+//
+// procfs would read every TCP socket of the node, and gives up on the unix table
+// if any user puts a newline in a socket's name.
+func scanSockets(table string, f func(fields []string) bool) error {
+	file, err := os.Open("/proc/thread-self/net/" + table)
 	if err != nil {
-		return false
+		return err
 	}
-	defer conn.Close()
-	return recognise(conn)
+	defer file.Close()
+	lines := bufio.NewScanner(file)
+	lines.Scan() // the heading
+	for lines.Scan() && f(strings.Fields(lines.Text())) {
+	}
+	return lines.Err()
+}
+
+// parseSocketAddress reads "0100007F:2809": the address as 32-bit words in the
+// machine's byte order, and the port.
+func parseSocketAddress(text string) (netip.AddrPort, bool) {
+	hexAddr, hexPort, _ := strings.Cut(text, ":")
+	raw, addrErr := hex.DecodeString(hexAddr)
+	port, portErr := strconv.ParseUint(hexPort, 16, 16)
+	for i := 0; i+4 <= len(raw); i += 4 {
+		binary.NativeEndian.PutUint32(raw[i:], binary.BigEndian.Uint32(raw[i:]))
+	}
+	addr, ok := netip.AddrFromSlice(raw)
+	return netip.AddrPortFrom(addr.Unmap(), uint16(port)), ok && addrErr == nil && portErr == nil
 }

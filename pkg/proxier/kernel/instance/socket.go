@@ -80,7 +80,8 @@ func Dial(ctx context.Context) (net.Conn, error) {
 func socketNames() (names []string, err error) {
 	const flagsField, nameField, listening = 3, 7, "00010000"
 	err = scanSockets("unix", func(fields []string) bool {
-		if len(fields) > nameField && fields[flagsField] == listening && strings.HasPrefix(fields[nameField], socketPrefix) {
+		listens := len(fields) > nameField && fields[flagsField] == listening
+		if listens && strings.HasPrefix(fields[nameField], socketPrefix) {
 			names = append(names, fields[nameField])
 		}
 		return true
@@ -98,7 +99,9 @@ func peerUID(conn net.Conn) (int, error) {
 		peer   *unix.Ucred
 		getErr error
 	)
-	err = raw.Control(func(fd uintptr) { peer, getErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	err = raw.Control(func(fd uintptr) {
+		peer, getErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+	})
 	if err := cmp.Or(err, getErr); err != nil {
 		return 0, err
 	}

@@ -33,16 +33,16 @@ func asStranger(t *testing.T, f func()) {
 }
 
 func TestStrangerCannotBlockTheDaemon(t *testing.T) {
-	var metrics, health net.Listener
 	asStranger(t, func() {
-		metrics, health = listenTCP(t, "127.0.0.1:10249"), listenTCP(t, ":10256")
-		if _, err := TryAcquire(t.Context()); err == nil || !strings.Contains(err.Error(), "CAP_NET_ADMIN") {
+		listenTCP(t, "127.0.0.1:10249")
+		if _, err := TryAcquire(); err == nil || !strings.Contains(err.Error(), "CAP_NET_ADMIN") {
 			t.Errorf("TryAcquire returned %v, want it to name the capability", err)
 		}
 	})
-	answer(t, metrics, "/proxyMode", "iptables")
-	answer(t, health, "/healthz", healthBody)
-	mustAcquire(t).Release()
+	if got := must(t, Listeners); len(got) != 1 || got[0].Trusted() {
+		t.Errorf("found %v, want one listener that is not trusted", got)
+	}
+	must(t, TryAcquire).Release()
 }
 
 func TestStrangerCannotPassForTheDaemon(t *testing.T) {

@@ -1,0 +1,109 @@
+// Package daemon starts the parts of a running proxy, and connects them.
+//
+// The process holds the instance lock from first to last, and works in terms:
+//
+//	        no kube-proxy, or it stayed away
+//	waiting ────────────────────────────────▶ serving
+//	        ◀────────────────────────────────
+//	           kube-proxy's rules appeared
+//
+// While it waits it reads objects and answers queries, but adds no rule and
+// binds no port. Each term builds its parts anew, so serving always starts as
+// after a restart.
+package daemon
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
+)
+
+// process is what lasts from one term to the next.
+type process struct {
+	version string
+	flags   *options.Flags
+	options *options.Options
+	lock    *instance.Lock
+}
+
+// Run is the proxy. It returns when ctx ends, and leaves the rules in place.
+func Run(ctx context.Context, version string, flags *options.Flags, o *options.Options) error {
+	klog.InfoS("Starting nftproxy", "version", version, "kernel", host.KernelRelease())
+	Warn(o.Warnings, nil)
+	p := &process{version: version, flags: flags, options: o}
+	defer p.unlock()
+
+	err := p.term(ctx)
+	if ctx.Err() != nil {
+		klog.InfoS("Stopping; the rules stay in place")
+		return nil
+	}
+	return err
+}
+
+// term waits and then serves. When it returns, nothing of it is running.
+func (p *process) term(ctx context.Context) error {
+	src, err := OpenSource(p.options)
+	if err != nil {
+		return err
+	}
+	d, err := newDaemon(ctx, p.version, p.options)
+	if err != nil {
+		return err
+	}
+	defer d.close()
+
+	// Reading starts before the wait, so that a takeover is quick.
+	d.useSource(src)
+	err = p.wait(d)
+	if err == nil {
+		err = d.serve(p.flags)
+	}
+	if errors.Is(err, context.Canceled) {
+		return context.Cause(d.ctx)
+	}
+	return err
+}
+
+func (p *process) wait(d *daemon) (err error) {
+	// The lock comes first: without it, another nftproxy's servers would pass
+	// for kube-proxy's.
+	if p.lock == nil {
+		p.lock, err = instance.Acquire(d.ctx, func() { logWaiting(instance.ErrLocked.Error()) })
+		if err != nil {
+			return err
+		}
+	}
+	d.serveQueries()
+	w := waiter{rival: &liveKubeProxy{ports: serverPorts(p.options)}, report: d.setWaiting}
+	return w.outlast(d.ctx, 0)
+}
+
+func (p *process) unlock() {
+	if p.lock != nil {
+		p.lock.Release()
+	}
+}
+
+func logWaiting(reason string) {
+	klog.InfoS("Waiting, with nothing written or bound", "reason", reason)
+}
+
+func serverPorts(o *options.Options) []uint16 {
+	return []uint16{o.HealthzAddress.Port(), o.MetricsAddress.Port()}
+}
+
+// Warn logs the warnings that have not been given before.
+func Warn(warnings, given []string) {
+	for _, w := range warnings {
+		if !slices.Contains(given, w) {
+			klog.Warning(w)
+		}
+	}
+}

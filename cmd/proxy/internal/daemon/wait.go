@@ -1,0 +1,73 @@
+package daemon
+
+import (
+	"context"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/query"
+	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
+)
+
+const (
+	// restartGrace is how long kube-proxy may be away before nftproxy takes over.
+	// The kubelet restarts a container at once, and the next time after 10 s.
+	restartGrace = 15 * time.Second
+
+	waitPeriod = 500 * time.Millisecond
+)
+
+// rival is kube-proxy, as the waiter sees it.
+type rival interface {
+	// find returns nil if it is not running.
+	find(context.Context) (*migrate.KubeProxy, error)
+}
+
+// waiter keeps nftproxy out of kube-proxy's way.
+type waiter struct {
+	rival rival
+	// report is called when the reason to wait changes, and with nil at the end.
+	report func(*query.Waiting)
+}
+
+// outlast returns once kube-proxy has not shown itself within patience, or has
+// shown itself and then stayed away for restartGrace.
+func (w waiter) outlast(ctx context.Context, patience time.Duration) error {
+	var last query.Waiting
+	deadline := time.Now().Add(patience)
+	return wait.PollUntilContextCancel(ctx, waitPeriod, true, func(ctx context.Context) (bool, error) {
+		other, err := w.rival.find(ctx)
+		if err != nil {
+			return false, err
+		}
+		now := query.Waiting{KubeProxy: other}
+		switch {
+		case other != nil:
+			deadline = time.Now().Add(restartGrace)
+		case time.Now().Before(deadline):
+			now.Until = deadline
+		default:
+			w.report(nil)
+			return true, nil
+		}
+		if now != last {
+			last = now
+			w.report(&now)
+		}
+		return false, nil
+	})
+}
+
+// liveKubeProxy is the rival of a real node.
+type liveKubeProxy struct {
+	ports []uint16
+	found *migrate.KubeProxy
+}
+
+func (k *liveKubeProxy) find(ctx context.Context) (_ *migrate.KubeProxy, err error) {
+	if k.found == nil || !k.found.Alive() {
+		k.found, err = migrate.FindKubeProxy(ctx, k.ports...)
+	}
+	return k.found, err
+}

@@ -1,0 +1,59 @@
+package migrate
+
+import (
+	"fmt"
+	"net"
+	"net/http"
+	"testing"
+)
+
+const healthBody = `{"lastUpdated": "2025-01-01T00:00:00Z","currentTime": "2025-01-01T00:00:01Z"}`
+
+func listenOn(t *testing.T, addr string) net.Listener {
+	t.Helper()
+	l, err := net.Listen("tcp", addr)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { l.Close() })
+	return l
+}
+
+// servePage serves one page until the listener is closed.
+func servePage(l net.Listener, path, body string) {
+	mux := http.NewServeMux()
+	mux.HandleFunc(path, func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, body) })
+	go func() { _ = http.Serve(l, mux) }()
+}
+
+func TestKubeProxyIsKnownByEitherServer(t *testing.T) {
+	for _, c := range []struct{ addr, path, body, mode string }{
+		{"127.0.0.1:10249", "/proxyMode", "iptables", "iptables"},
+		{"[::1]:10249", "/proxyMode", "nftables", "nftables"},
+		{"0.0.0.0:10256", "/healthz", healthBody, ""},
+		{"127.0.0.9:20249", "/proxyMode", "ipvs", "ipvs"},
+	} {
+		t.Run(c.addr, func(t *testing.T) {
+			l := listenOn(t, c.addr)
+			servePage(l, c.path, c.body)
+			found, err := FindKubeProxy(t.Context(), 20249)
+			if found == nil || found.Mode != c.mode || !found.Alive() {
+				t.Fatalf("found %v, %v; want a live one in mode %q", found, err, c.mode)
+			}
+			l.Close()
+			listenOn(t, c.addr)
+			if found.Alive() {
+				t.Error("the next holder of its port passes for it")
+			}
+		})
+	}
+}
+
+func TestOtherServersAreNotKubeProxy(t *testing.T) {
+	servePage(listenOn(t, ":10249"), "/", "ok")
+	listenOn(t, ":10256") // silent
+	servePage(listenOn(t, ":8080"), "/proxyMode", "iptables")
+	if found, err := FindKubeProxy(t.Context()); found != nil || err != nil {
+		t.Errorf("found %v, %v", found, err)
+	}
+}
