@@ -1,0 +1,223 @@
+package iptables
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+)
+
+const (
+	// maxBatchBytes fits the default send buffer, which a rootless node cannot
+	// raise, and holds the kernel's lock only briefly.
+	maxBatchBytes = 32 << 10
+
+	attrTableHandle = 4 // NFTA_TABLE_HANDLE
+)
+
+// nft is the back end of iptables-nft.
+type nft struct{ socket *netfilter.Socket }
+
+// nftTable is a table as it was read, with the handles by which it is edited.
+type nftTable struct {
+	Table
+	handle  uint64
+	handles map[string][]uint64 // of each chain's rules
+}
+
+func header(id ID, operation int, flags uint16) netfilter.Header {
+	return netfilter.Header{Type: netfilter.NFTables(operation), Flags: flags, Proto: netfilter.Proto[id.Family]}
+}
+
+// get passes on the objects that a request finds. Every commit to any table marks
+// a dump as interrupted, so on a busy node that cannot count as a failure.
+func (n nft) get(h netfilter.Header, fill func(*netfilter.Encoder), visit func(netfilter.Attributes)) error {
+	err := n.socket.Do(h, fill, func(m netfilter.Message) { visit(m.Attributes()) })
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, netfilter.ErrInterrupted) {
+		return nil
+	}
+	return err
+}
+
+// tableHandle returns zero if there is no such table.
+func (n nft) tableHandle(id ID) (handle uint64, err error) {
+	name := func(e *netfilter.Encoder) { e.String(unix.NFTA_TABLE_NAME, id.Name) }
+	err = n.get(header(id, unix.NFT_MSG_GETTABLE, 0), name, func(a netfilter.Attributes) {
+		handle = a.Get(attrTableHandle).Number()
+	})
+	return handle, err
+}
+
+func (n nft) read(id ID, chains []string) (Table, error) {
+	t, err := n.readHandles(id, chains)
+	return t.Table, err
+}
+
+func (n nft) readHandles(id ID, chains []string) (nftTable, error) {
+	handle, err := n.tableHandle(id)
+	if err != nil || handle == 0 {
+		return nftTable{}, err
+	}
+	t := nftTable{Table{true, map[string]Chain{}}, handle, map[string][]uint64{}}
+	for _, name := range chains {
+		if err := n.readChain(id, name, t); err != nil {
+			return nftTable{}, err
+		}
+	}
+	return t, nil
+}
+
+func (n nft) readChain(id ID, name string, into nftTable) error {
+	var c Chain
+	exists := false
+	request := func(e *netfilter.Encoder) { nameChain(e, id, name) }
+	err := n.get(header(id, unix.NFT_MSG_GETCHAIN, 0), request, func(a netfilter.Attributes) {
+		exists = true
+		c.DropPolicy = DropPolicy(a)
+		c.References = int(a.Get(unix.NFTA_CHAIN_USE).Number())
+	})
+	if err != nil || !exists {
+		return err
+	}
+	var handles []uint64
+	request = func(e *netfilter.Encoder) { nameRules(e, id, name) }
+	err = n.get(header(id, unix.NFT_MSG_GETRULE, unix.NLM_F_DUMP), request, func(a netfilter.Attributes) {
+		c.Rules = append(c.Rules, decodeRule(id.Family, a))
+		handles = append(handles, a.Get(unix.NFTA_RULE_HANDLE).Number())
+	})
+	c.References -= len(c.Rules) // the kernel counts both as uses
+	into.Chains[name], into.handles[name] = c, handles
+	return err
+}
+
+// DropPolicy reports whether the description of an nftables chain has policy drop.
+func DropPolicy(chain netfilter.Attributes) bool {
+	policy := chain.Get(unix.NFTA_CHAIN_POLICY)
+	return policy != nil && policy.Number() == verdictDrop
+}
+
+func (n nft) uses(id ID) (map[string]int, error) {
+	handle, err := n.tableHandle(id)
+	if err != nil || handle == 0 {
+		return nil, err
+	}
+	uses := map[string]int{}
+	err = n.get(header(id, unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP), nil, func(a netfilter.Attributes) {
+		if a.Get(unix.NFTA_CHAIN_TABLE).String() == id.Name {
+			uses[a.Get(unix.NFTA_CHAIN_NAME).String()] = int(a.Get(unix.NFTA_CHAIN_USE).Number())
+		}
+	})
+	return uses, err
+}
+
+func (n nft) edit(ctx context.Context, id ID, chains []string, plan Plan) (changed bool, err error) {
+	t, err := n.readHandles(id, chains)
+	if err != nil {
+		return false, err
+	}
+	for changes := plan(t.Table); len(changes) > 0; changed = true {
+		if err := ctx.Err(); err != nil {
+			return changed, err
+		}
+		count, err := n.commitSome(id, t, changes)
+		if err != nil {
+			return changed, err
+		}
+		changes = changes[count:]
+	}
+	return changed, nil
+}
+
+// commitSome commits as many changes as fit one transaction.
+//
+// Rules go by handle, and iptables-restore makes the table anew, after which the
+// same handle can be someone else's rule. So the table is checked to be the one
+// that was read, and the commit to follow that check with none in between.
+func (n nft) commitSome(id ID, t nftTable, changes []Change) (count int, err error) {
+	for range maxAttempts {
+		var b netfilter.Batch
+		b.Generation, err = n.socket.Generation()
+		if err != nil {
+			return 0, err
+		}
+		handle, err := n.tableHandle(id)
+		if err != nil {
+			return 0, err
+		}
+		if t.Exists && handle != t.handle {
+			break
+		}
+		if handle == 0 {
+			b.Add(header(id, unix.NFT_MSG_NEWTABLE, unix.NLM_F_CREATE), func() { b.String(unix.NFTA_TABLE_NAME, id.Name) })
+		}
+		for count = 0; count < len(changes) && len(b.Buf) < maxBatchBytes; count++ {
+			t.encode(&b, id, changes[count])
+		}
+		err = n.socket.Commit(&b)
+		switch {
+		case errors.Is(err, unix.ERESTART):
+		case errors.Is(err, unix.EEXIST):
+			return 0, errConflict
+		case errors.Is(err, unix.ENOENT) && slices.ContainsFunc(changes[:count], Change.addsRule):
+			return 0, fmt.Errorf("%w: it changed meanwhile, or the kernel lacks one of the modules "+
+				"nft_compat, xt_comment, xt_conntrack, xt_mark and xt_tcpudp", err)
+		default:
+			return count, err
+		}
+	}
+	return 0, errConflict
+}
+
+func (c Change) addsRule() bool { return c.op == insertRule }
+
+func (t nftTable) encode(b *netfilter.Batch, id ID, c Change) {
+	handles := t.handles[c.chain]
+	switch c.op {
+	case addChain:
+		b.Add(header(id, unix.NFT_MSG_NEWCHAIN, unix.NLM_F_CREATE|unix.NLM_F_EXCL), func() {
+			nameChain(&b.Encoder, id, c.chain)
+			if number := slices.Index(Builtins[:], c.chain); number >= 0 {
+				b.String(unix.NFTA_CHAIN_TYPE, "filter")
+				hook := b.Nest(unix.NFTA_CHAIN_HOOK)
+				b.Uint32(unix.NFTA_HOOK_HOOKNUM, uint32(number))
+				b.Uint32(unix.NFTA_HOOK_PRIORITY, 0)
+				b.Close(hook)
+			}
+		})
+	case deleteChain:
+		b.Add(header(id, unix.NFT_MSG_DELCHAIN, unix.NLM_F_NONREC), func() { nameChain(&b.Encoder, id, c.chain) })
+	case flushChain:
+		b.Add(header(id, unix.NFT_MSG_DELRULE, 0), func() { nameRules(&b.Encoder, id, c.chain) })
+	case deleteRule:
+		b.Add(header(id, unix.NFT_MSG_DELRULE, 0), func() {
+			nameRules(&b.Encoder, id, c.chain)
+			b.Uint64(unix.NFTA_RULE_HANDLE, handles[c.index])
+		})
+	case insertRule:
+		flags := uint16(unix.NLM_F_CREATE)
+		if c.index == len(handles) {
+			flags |= unix.NLM_F_APPEND
+		}
+		b.Add(header(id, unix.NFT_MSG_NEWRULE, flags), func() {
+			nameRules(&b.Encoder, id, c.chain)
+			if c.index < len(handles) {
+				b.Uint64(unix.NFTA_RULE_POSITION, handles[c.index])
+			}
+			ruleEncoder{&b.Encoder, id.Family}.rule(c.rule)
+		})
+	}
+}
+
+func nameChain(e *netfilter.Encoder, id ID, chain string) {
+	e.String(unix.NFTA_CHAIN_TABLE, id.Name)
+	e.String(unix.NFTA_CHAIN_NAME, chain)
+}
+
+func nameRules(e *netfilter.Encoder, id ID, chain string) {
+	e.String(unix.NFTA_RULE_TABLE, id.Name)
+	e.String(unix.NFTA_RULE_CHAIN, chain)
+}

@@ -1,0 +1,89 @@
+package iptables
+
+import "slices"
+
+// OwnedChain is a user-defined chain whose every rule is ours.
+type OwnedChain struct {
+	Name  string
+	Rules []Rule // without repeats
+	// Hooks are the built-in chains that jump to it.
+	Hooks       []string
+	JumpComment string
+}
+
+// Chains lists what Ensure and Remove must see of the table.
+func (o OwnedChain) Chains() []string { return append([]string{o.Name}, o.Hooks...) }
+
+// Ensure is the [Plan] that puts the chain and its jumps in place. A missing jump
+// goes first in its hook. One that exists is never moved, so that others can put
+// their exceptions before it.
+func (o OwnedChain) Ensure(t Table) (changes []Change) {
+	if !t.Has(o.Name) {
+		changes = append(changes, AddChain(o.Name))
+	}
+	changes = append(changes, o.rewrite(t.Chains[o.Name].Rules)...)
+	for _, hook := range o.Hooks {
+		if !t.Has(hook) {
+			changes = append(changes, AddChain(hook))
+		}
+		if !slices.ContainsFunc(t.Chains[hook].Rules, o.IsJump) {
+			changes = append(changes, InsertRule(hook, 0, Rule{Comment: o.JumpComment, Target: Jump, Chain: o.Name}))
+		}
+	}
+	return changes
+}
+
+// IsJump reports whether r sends every packet through the chain.
+func (o OwnedChain) IsJump(r Rule) bool {
+	return r.Target == Jump && r.Chain == o.Name && r.Match == Match{}
+}
+
+// rewrite keeps the rules that are right and in order, with their counters. It
+// adds before it deletes, so that what both lists accept is never refused.
+func (o OwnedChain) rewrite(have []Rule) []Change {
+	position := make(map[Rule]int, len(o.Rules))
+	for i, r := range o.Rules {
+		position[r] = i
+	}
+	var insertions, deletions []Change
+	next := 0 // the first wanted rule that has no place yet
+	for i, r := range have {
+		at, wanted := position[r]
+		if !wanted || at < next {
+			deletions = append(deletions, DeleteRule(o.Name, i))
+			continue
+		}
+		for _, missing := range o.Rules[next:at] {
+			insertions = append(insertions, InsertRule(o.Name, i, missing))
+		}
+		next = at + 1
+	}
+	for _, missing := range o.Rules[next:] {
+		insertions = append(insertions, InsertRule(o.Name, len(have), missing))
+	}
+	return append(insertions, deletions...)
+}
+
+// Remove is the [Plan] that deletes the chain and the jumps from its hooks. If
+// another rule refers to it, it is emptied instead.
+func (o OwnedChain) Remove(t Table) (changes []Change) {
+	own, exists := t.Chains[o.Name]
+	if !exists {
+		return nil
+	}
+	for _, hook := range o.Hooks {
+		for i, r := range t.Chains[hook].Rules {
+			if r.Chain == o.Name {
+				changes = append(changes, DeleteRule(hook, i))
+			}
+		}
+	}
+	shared := own.References > len(changes)
+	if len(own.Rules) > 0 {
+		changes = append(changes, FlushChain(o.Name))
+	}
+	if !shared {
+		changes = append(changes, DeleteChain(o.Name))
+	}
+	return changes
+}

@@ -1,0 +1,199 @@
+package iptables
+
+import (
+	"bytes"
+	"math"
+	"net"
+	"net/netip"
+	"slices"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// extension is an xt match or target. Its data is the same in both back ends.
+type extension struct {
+	name     string
+	revision uint8
+	data     []byte
+}
+
+// The structs of linux/netfilter/xt_*.h. Go lays them out as C does.
+type (
+	commentInfo [256]byte
+
+	tcpInfo struct {
+		sourcePorts, destinationPorts [2]uint16
+		_                             [4]uint8
+	}
+
+	markInfo struct { // xt_mark_mtinfo1
+		mark, mask uint32
+		_          [4]uint8
+	}
+
+	markTargetInfo struct{ mark, mask uint32 } // xt_mark_tginfo2
+
+	conntrackInfo struct { // xt_conntrack_mtinfo3
+		_                          [2][16]byte
+		originalAddr, originalMask [16]byte
+		_                          [4][16]byte
+		_                          [2]uint32
+		protocol                   uint16
+		_, originalPort, _, _      uint16
+		flags, invertedFlags       uint16
+		states, _                  uint16
+		_, originalPortHigh, _, _  uint16
+	}
+)
+
+// Flags of conntrackInfo.
+const (
+	byState        = 1 << 0
+	byProtocol     = 1 << 1
+	byOriginalAddr = 1 << 3
+	byOriginalPort = 1 << 9
+)
+
+// bytesOf returns the memory of a struct that holds no pointers.
+func bytesOf[T any](v *T) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(v)), unsafe.Sizeof(*v)) }
+
+// load reads a struct. What b is too short for is zero.
+func load[T any](b []byte) (v T) {
+	copy(bytesOf(&v), b)
+	return v
+}
+
+// aligned returns a struct's bytes, padded as by XT_ALIGN.
+func aligned[T any](v T) []byte {
+	b := bytesOf(&v)
+	return append(b, make([]byte, -len(b)&7)...)
+}
+
+// matches returns r's conditions other than its addresses and protocol. The order
+// is that of kubelet's and kube-proxy's commands, because "iptables -C" heeds it.
+func (r Rule) matches() (list []extension) {
+	if r.Comment != "" {
+		var text commentInfo
+		copy(text[:len(text)-1], r.Comment)
+		list = append(list, extension{"comment", 0, text[:]})
+	}
+	if r.TCPPort != 0 {
+		info := tcpInfo{sourcePorts: [2]uint16{0, math.MaxUint16}, destinationPorts: [2]uint16{r.TCPPort, r.TCPPort}}
+		list = append(list, extension{"tcp", 0, aligned(info)})
+	}
+	if r.Mark != 0 {
+		list = append(list, extension{"mark", 1, aligned(markInfo{mark: r.Mark, mask: r.Mark})})
+	}
+	if r.States != 0 {
+		list = append(list, extension{"conntrack", 3, aligned(r.conntrack())})
+	}
+	return list
+}
+
+func (m Match) conntrack() conntrackInfo {
+	info := conntrackInfo{flags: byState, states: uint16(m.States)}
+	if m.NotStates {
+		info.invertedFlags = byState
+	}
+	if to := m.Original; to.Addr.IsValid() {
+		info.flags |= byProtocol | byOriginalPort
+		info.protocol = uint16(to.Protocol)
+		info.originalPort, info.originalPortHigh = to.Port, to.Port
+		if !to.IsNodePort() {
+			info.flags |= byOriginalAddr
+			copy(info.originalAddr[:], to.Addr.AsSlice())
+			copy(info.originalMask[:], net.CIDRMask(to.Addr.BitLen(), to.Addr.BitLen()))
+		}
+	}
+	return info
+}
+
+func (r Rule) markTarget() extension {
+	return extension{"MARK", 2, aligned(markTargetInfo{r.Bits, r.Bits})}
+}
+
+func (e extension) equal(o extension) bool {
+	return e.name == o.name && e.revision == o.revision && bytes.Equal(e.data, o.data)
+}
+
+// readMatch adds a match to r. It is understood only if writing what was read
+// gives the same bytes, so no option or inversion can be overlooked.
+func (r *Rule) readMatch(family model.Family, e extension) {
+	repeated := false
+	switch e.name {
+	case "comment":
+		r.Comment = unix.ByteSliceToString(e.data)
+		return
+	case "tcp":
+		repeated = r.TCPPort != 0
+		r.TCPPort = load[tcpInfo](e.data).destinationPorts[0]
+	case "mark":
+		repeated = r.Mark != 0
+		r.Mark = load[markInfo](e.data).mark
+	case "conntrack":
+		repeated = r.States != 0
+		r.readConntrack(family, load[conntrackInfo](e.data))
+	case "state": // the older spelling of --ctstate
+		if r.States == 0 {
+			r.States = State(load[uint32](e.data))
+			return
+		}
+	}
+	if repeated || !slices.ContainsFunc(r.matches(), e.equal) {
+		r.Unknown = true
+	}
+}
+
+func (m *Match) readConntrack(family model.Family, info conntrackInfo) {
+	m.States = State(info.states)
+	m.NotStates = info.invertedFlags&byState != 0
+	if info.flags&byOriginalPort != 0 {
+		addr, _ := netip.AddrFromSlice(info.originalAddr[:addrLen(family)])
+		m.Original = model.Frontend{Addr: addr, Port: info.originalPort, Protocol: model.Protocol(info.protocol)}
+	}
+}
+
+// readTarget sets r's target from an extension.
+func (r *Rule) readTarget(e extension) {
+	mark := Rule{Bits: load[markTargetInfo](e.data).mark}
+	switch {
+	case e.name == "REJECT":
+		r.Target = Reject
+	case e.equal(mark.markTarget()):
+		r.Target, r.Bits = SetMark, mark.Bits
+	}
+}
+
+// readPrefix turns an address and its mask into a prefix.
+func (m *Match) readPrefix(addr, mask []byte) netip.Prefix {
+	ip, _ := netip.AddrFromSlice(addr)
+	ones, size := net.IPMask(mask).Size()
+	if size == 0 { // the mask has holes
+		m.Unknown = true
+	}
+	if ones == 0 {
+		return netip.Prefix{}
+	}
+	return netip.PrefixFrom(ip, ones)
+}
+
+// checkProtocol reconciles the rule's -p, if any, with its port.
+func (m *Match) checkProtocol(protocol uint8) {
+	if protocol != m.protocol() {
+		m.Unknown = true
+	}
+}
+
+func (m Match) protocol() uint8 {
+	if m.TCPPort != 0 {
+		return unix.IPPROTO_TCP
+	}
+	return 0
+}
+
+func maskOf(p netip.Prefix) []byte { return net.CIDRMask(p.Bits(), p.Addr().BitLen()) }
+
+func addrLen(family model.Family) int { return family.Unspecified().BitLen() / 8 }
