@@ -1,0 +1,72 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+)
+
+const (
+	pollInterval  = time.Second
+	removeTimeout = 15 * time.Second
+)
+
+// Run creates a pod, and returns its log once it has ended. It removes the pod
+// whatever happens, also after ctx is done.
+func (c *Client) Run(ctx context.Context, pod *v1.Pod) (log []byte, err error) {
+	// A request that fails may have created the pod all the same.
+	defer func() { err = errors.Join(err, c.remove(ctx, pod)) }()
+	latest := new(v1.Pod)
+	err = c.rest.Post().Namespace(pod.Namespace).Resource("pods").Body(pod).Do(ctx).Into(latest)
+	if err != nil {
+		return nil, fmt.Errorf("create pod: %w", err)
+	}
+
+	err = wait.PollUntilContextCancel(ctx, pollInterval, false, func(ctx context.Context) (bool, error) {
+		current, err := c.Pod(ctx, pod.Namespace, pod.Name)
+		if err != nil {
+			return false, err
+		}
+		latest = current
+		return ended(latest)
+	})
+	if ctx.Err() != nil {
+		return nil, errors.Join(context.Cause(ctx), CheckRunning(latest))
+	}
+	if err != nil {
+		return nil, err
+	}
+	return c.rest.Get().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("log").Do(ctx).Raw()
+}
+
+// ended reports whether a pod's command has run. It returns an error if waiting is of no use.
+func ended(pod *v1.Pod) (bool, error) {
+	state := containerStatus(pod).State
+	switch {
+	case state.Terminated != nil && state.Terminated.Reason != "StartError":
+		return true, nil
+	case pod.Status.Phase == v1.PodFailed:
+		return false, CheckRunning(pod)
+	case state.Waiting != nil && state.Waiting.Reason != "ContainerCreating":
+		return false, CheckRunning(pod)
+	}
+	return false, nil
+}
+
+func (c *Client) remove(ctx context.Context, pod *v1.Pod) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removeTimeout)
+	defer cancel()
+	// With a grace period, the pod of an unreachable node would stay.
+	err := c.rest.Delete().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).
+		Body(metav1.NewDeleteOptions(0)).Do(ctx).Error()
+	if err != nil && !apierrors.IsNotFound(err) {
+		return fmt.Errorf("remove pod %s: %w", pod.Name, err)
+	}
+	return nil
+}

@@ -1,0 +1,52 @@
+package compare
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+)
+
+// maxNames bounds the nodes that the heading of a group names.
+const maxNames = 6
+
+// Print writes each group's nodes, and the answer of the one that has most to say.
+func Print(out *screen.Screen, groups []Group, all bool) {
+	for _, g := range groups {
+		a := slices.MaxFunc(g, func(a, b Answer) int { return cmp.Compare(len(a.Text), len(b.Text)) })
+		style := screen.Heading
+		if !a.Good {
+			style = screen.Bad
+		}
+		heading := screen.Row{style.Textf("== %s: %s", screen.Count(len(g), "node"), g.names(all))}
+		if len(g) > 1 && a.Skipped == "" {
+			heading = append(heading, screen.Faint.Textf("(they agree; this is from %s)", a.Node))
+		}
+		rows := []screen.Row{heading}
+		add := func(style screen.Style, label, text string) {
+			for line := range strings.Lines(text) {
+				rows = append(rows, screen.Row{style.Text(label + strings.TrimSuffix(line, "\n"))})
+				label = strings.Repeat(" ", len(label))
+			}
+		}
+		add(screen.Faint, "SKIPPED  ", a.Skipped)
+		add(screen.Bad, "NO ANSWER  ", a.Error)
+		add(screen.Bad, "BLOCKED  ", a.Blocker)
+		add(screen.Doubt, "", strings.Join(a.Warnings, "\n"))
+		add(screen.Plain, "", a.Text)
+		out.Block(rows...)
+	}
+}
+
+func (g Group) names(all bool) string {
+	var names []string
+	for _, a := range g {
+		names = append(names, a.Node)
+	}
+	if all || len(names) <= maxNames {
+		return strings.Join(names, ", ")
+	}
+	return fmt.Sprintf("%s and %d more", strings.Join(names[:maxNames], ", "), len(names)-maxNames)
+}

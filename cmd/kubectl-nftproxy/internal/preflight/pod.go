@@ -1,0 +1,130 @@
+// Package preflight derives, from a pod of kube-proxy, one that runs nftproxy's
+// doctor with the same flags, files, identity and privileges.
+package preflight
+
+import (
+	"errors"
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/rand"
+
+	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/cluster"
+)
+
+const name = "nftproxy-preflight"
+
+// Options describe the doctor's pod.
+type Options struct {
+	Image string
+	// PullSecrets are added to those of kube-proxy.
+	PullSecrets []string
+	// Command is the doctor's command line, to which kube-proxy's flags are added.
+	Command []string
+	Timeout time.Duration
+}
+
+// Pod returns the doctor's pod, and the program that starts kube-proxy if that is another.
+//
+// It has none of kube-proxy's labels, lest the DaemonSet adopt it. It has no
+// ports, which would collide, and no requests or priority, which could evict a pod.
+func Pod(kubeProxy *v1.Pod, o Options) (pod *v1.Pod, wrapper string, err error) {
+	kubeProxy = kubeProxy.DeepCopy()
+	spec, container := kubeProxy.Spec, cluster.Container(kubeProxy)
+	flags, wrapper, err := commandLine(container)
+	if err != nil {
+		return nil, "", fmt.Errorf("cannot tell the flags of pod %s: %w", kubeProxy.Name, err)
+	}
+	for _, secret := range o.PullSecrets {
+		spec.ImagePullSecrets = append(spec.ImagePullSecrets, v1.LocalObjectReference{Name: secret})
+	}
+	return &v1.Pod{
+		ObjectMeta: metav1.ObjectMeta{
+			Name:      name + "-" + rand.String(10),
+			Namespace: kubeProxy.Namespace,
+			Labels:    map[string]string{"app.kubernetes.io/name": name},
+			// If the plugin is killed, the pod goes when kube-proxy's does.
+			OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Pod", Name: kubeProxy.Name, UID: kubeProxy.UID}},
+		},
+		Spec: v1.PodSpec{
+			NodeName:                     spec.NodeName,
+			HostNetwork:                  spec.HostNetwork,
+			HostAliases:                  spec.HostAliases,
+			DNSPolicy:                    spec.DNSPolicy,
+			DNSConfig:                    spec.DNSConfig,
+			ServiceAccountName:           spec.ServiceAccountName,
+			AutomountServiceAccountToken: spec.AutomountServiceAccountToken,
+			SecurityContext:              spec.SecurityContext,
+			ImagePullSecrets:             spec.ImagePullSecrets,
+			Volumes:                      spec.Volumes,
+			Tolerations:                  []v1.Toleration{{Operator: v1.TolerationOpExists}},
+			RestartPolicy:                v1.RestartPolicyNever,
+			ActiveDeadlineSeconds:        new(int64(o.Timeout/time.Second) + 1),
+			Containers: []v1.Container{{
+				Name:            "nftproxy",
+				Image:           o.Image,
+				Command:         slices.Concat(o.Command, flags),
+				WorkingDir:      container.WorkingDir,
+				Env:             container.Env,
+				EnvFrom:         container.EnvFrom,
+				VolumeMounts:    container.VolumeMounts,
+				SecurityContext: container.SecurityContext,
+			}},
+		},
+	}, wrapper, nil
+}
+
+var (
+	redirection = regexp.MustCompile(`^[0-9&]?[<>]`)
+	// plainWord means the same with and without a shell. It is the kubelet that expands $(NAME).
+	plainWord = regexp.MustCompile(`^([\w.,:=/@+%\[\]-]|\$\([A-Z_0-9]+\))+$`)
+)
+
+func isKubeProxy(word string) bool {
+	return path.Base(word) == "kube-proxy" && !strings.HasPrefix(word, "-")
+}
+
+// commandLine finds kube-proxy's flags, which may follow a wrapper such as go-runner, or be in a shell script.
+func commandLine(c *v1.Container) (flags []string, wrapper string, err error) {
+	words := slices.Concat(c.Command, c.Args)
+	if script := slices.Index(words, "-c") + 1; script > 0 && script < len(words) {
+		flags, err = scriptFlags(words[script])
+		return flags, words[0], err
+	}
+	switch i := slices.IndexFunc(words, isKubeProxy); {
+	case i == 0:
+		return words[1:], "", nil
+	case i > 0:
+		return words[i+1:], words[0], nil
+	case len(c.Command) == 0: // the image's entry point
+		return words, "", nil
+	}
+	return nil, "", errors.New("its command does not name kube-proxy")
+}
+
+func scriptFlags(script string) ([]string, error) {
+	for line := range strings.Lines(strings.ReplaceAll(script, "\\\n", " ")) {
+		words := strings.Fields(line)
+		i := slices.IndexFunc(words, isKubeProxy)
+		if i < 0 || i > 0 && !slices.Contains([]string{"exec", "&&"}, words[i-1]) {
+			continue
+		}
+		flags := words[i+1:]
+		if end := slices.IndexFunc(flags, redirection.MatchString); end >= 0 {
+			flags = flags[:end]
+		}
+		for _, flag := range flags {
+			if !plainWord.MatchString(flag) {
+				return nil, fmt.Errorf("only its shell can expand %s", flag)
+			}
+		}
+		return flags, nil
+	}
+	return nil, errors.New("its script does not run kube-proxy")
+}

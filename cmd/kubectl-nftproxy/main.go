@@ -1,0 +1,110 @@
+// Command kubectl-nftproxy is the kubectl plugin. It puts a question to the
+// proxy on every node, and groups the nodes that agree.
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"syscall"
+
+	"github.com/go-logr/logr"
+	"github.com/spf13/cobra"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	_ "k8s.io/client-go/plugin/pkg/client/auth/oidc" // kubectl has this provider built in
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/cluster"
+)
+
+// version is set by the build.
+var version string
+
+// errBadNews ends a command that has printed the bad news of some node, with exit status 2.
+var errBadNews = errors.New("the answer is no")
+
+func main() {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		version = cmp.Or(version, info.Main.Version)
+	}
+	klog.SetLogger(logr.Discard()) // client-go logs errors that it also returns
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	context.AfterFunc(ctx, stop) // a second signal ends the process at once
+	err := newRootCommand().ExecuteContext(ctx)
+	if errors.Is(err, errBadNews) {
+		os.Exit(2)
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "error:", screen.Escape(err.Error()))
+		os.Exit(1)
+	}
+}
+
+// kubeFlags are kubectl's flags for reaching a cluster.
+type kubeFlags struct {
+	rules     *clientcmd.ClientConfigLoadingRules
+	overrides clientcmd.ConfigOverrides
+}
+
+func (k *kubeFlags) client() (*cluster.Client, error) {
+	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(k.rules, &k.overrides).ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, errors.New("no cluster is configured: set KUBECONFIG, or give --kubeconfig")
+	}
+	if err != nil {
+		return nil, err
+	}
+	config.UserAgent = "kubectl-nftproxy/" + version
+	return cluster.New(config)
+}
+
+// proxyNamespace ignores the context's namespace, which is that of the user's own work.
+func (k *kubeFlags) proxyNamespace() string {
+	return cmp.Or(k.overrides.Context.Namespace, metav1.NamespaceSystem)
+}
+
+// contextNamespace ignores --namespace, which is that of the proxy.
+func (k *kubeFlags) contextNamespace() (string, error) {
+	overrides := k.overrides
+	overrides.Context.Namespace = ""
+	namespace, _, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(k.rules, &overrides).Namespace()
+	return namespace, err
+}
+
+func newRootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "kubectl-nftproxy",
+		Short: "Ask nftproxy on every node",
+		Long: `Ask nftproxy on every node, and group the nodes that agree. The odd ones come last.
+
+The exit status is 2 if some node has bad news or does not answer, and 1 if none answers.`,
+		Annotations:   map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl nftproxy"},
+		Version:       version,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.SetVersionTemplate("kubectl-nftproxy {{.Version}}\n")
+	root.CompletionOptions.DisableDefaultCmd = true // a shell completes kubectl, and not its plugins
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
+	})
+
+	kube := &kubeFlags{rules: clientcmd.NewDefaultClientConfigLoadingRules()}
+	names := clientcmd.RecommendedConfigOverrideFlags("")
+	names.ClusterOverrideFlags.APIServer.ShortName = "s"
+	names.ContextOverrideFlags.Namespace.Description = "The namespace of the proxy's pods (default kube-system)"
+	clientcmd.BindOverrideFlags(&kube.overrides, root.PersistentFlags(), names)
+	root.PersistentFlags().StringVar(&kube.rules.ExplicitPath, clientcmd.RecommendedConfigPathFlag, "",
+		"The kubeconfig `file`, instead of those in KUBECONFIG")
+
+	root.AddCommand(
+		newStatusCommand(kube), newExplainCommand(kube), newFlowsCommand(kube), newDoctorCommand(kube),
+		newTraceCommand(kube), newPreflightCommand(kube))
+	return root
+}
