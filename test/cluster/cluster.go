@@ -68,12 +68,12 @@ func New(t lab.TB, flags ...string) *Cluster {
 	c := &Cluster{Addr: netip.AddrPortFrom(lab.ControlPlaneIP(t), newPort()), t: t, adminToken: rand.Text(), flags: flags}
 	var err error
 	c.dir, err = os.MkdirTemp("/run", "cluster") // in memory, so etcd waits for no disk
-	c.check(err)
+	lab.Must(c.t, err)
 	t.Cleanup(func() { os.RemoveAll(c.dir) })
 	c.URL, c.CAFile = "https://"+c.Addr.String(), filepath.Join(c.dir, "apiserver.crt")
 	c.writeCredentials()
 	c.client, err = newClient(c.RESTConfig())
-	c.check(err)
+	lab.Must(c.t, err)
 	c.startEtcd()
 	return c
 }
@@ -81,11 +81,11 @@ func New(t lab.TB, flags ...string) *Cluster {
 func (c *Cluster) writeCredentials() {
 	c.t.Helper()
 	crt, key, err := cert.GenerateSelfSignedCertKey(c.Addr.Addr().String(), []net.IP{lab.ServiceCIDR[lab.IPv4].Addr().Next().AsSlice()}, nil)
-	c.check(err)
+	lab.Must(c.t, err)
 	c.write("apiserver.crt", string(crt))
 	c.write("apiserver.key", string(key))
 	key, err = keyutil.MakeEllipticPrivateKeyPEM()
-	c.check(err)
+	lab.Must(c.t, err)
 	c.write("accounts.key", string(key))
 
 	proxyToken := rand.Text()
@@ -182,15 +182,8 @@ func (c *Cluster) Kubectl(args ...string) string {
 func (c *Cluster) write(name, content string) string {
 	c.t.Helper()
 	path := filepath.Join(c.dir, name)
-	c.check(os.WriteFile(path, []byte(content), 0o600))
+	lab.Must(c.t, os.WriteFile(path, []byte(content), 0o600))
 	return path
-}
-
-func (c *Cluster) check(err error) {
-	if err != nil {
-		c.t.Helper()
-		c.t.Fatalf("cluster: %v", err)
-	}
 }
 
 // For returns the same control plane for use in a subtest, which its errors

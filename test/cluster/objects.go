@@ -44,7 +44,7 @@ func newClient(config *rest.Config) (*rest.RESTClient, error) {
 // order, and replaces an EndpointSlice with a single request.
 func (c *Cluster) Apply(objects ...lab.Object) {
 	c.t.Helper()
-	c.check(each(objects, c.TryApply))
+	lab.Must(c.t, each(objects, c.TryApply))
 }
 
 // TryApply is Apply for one object, from any goroutine, when failure is expected.
@@ -75,13 +75,13 @@ func hasStatus(o lab.Object) bool {
 // Delete implements lab.Store.
 func (c *Cluster) Delete(objects ...lab.Object) {
 	c.t.Helper()
-	c.check(each(objects, func(o lab.Object) error { return c.send(http.MethodDelete, o, o.GetName()) }))
+	lab.Must(c.t, each(objects, func(o lab.Object) error { return c.send(http.MethodDelete, o, o.GetName()) }))
 }
 
 // Read decodes what the API has at a path, such as "/api/v1/events", into out.
 func (c *Cluster) Read(path string, out runtime.Object) {
 	c.t.Helper()
-	c.check(c.client.Get().RequestURI(path).Do(context.Background()).Into(out))
+	lab.Must(c.t, c.client.Get().RequestURI(path).Do(context.Background()).Into(out))
 }
 
 // send makes a request about o, at a path below its collection.

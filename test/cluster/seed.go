@@ -25,7 +25,7 @@ import (
 func (c *Cluster) Seed(objects ...lab.Object) {
 	c.t.Helper()
 	const perTransaction = 32 // with up to three keys each, under etcd's limit of 128
-	c.check(each(slices.Collect(slices.Chunk(objects, perTransaction)), func(batch []lab.Object) error {
+	lab.Must(c.t, each(slices.Collect(slices.Chunk(objects, perTransaction)), func(batch []lab.Object) error {
 		records := map[string]lab.Object{}
 		for _, o := range batch {
 			if err := addRecords(records, o); err != nil {

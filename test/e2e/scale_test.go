@@ -33,13 +33,6 @@ func manyServices(n int) []lab.Service {
 	return services
 }
 
-func objectsOf(services []lab.Service) (objects []lab.Object) {
-	for _, s := range services {
-		objects = append(objects, s.Objects()...)
-	}
-	return objects
-}
-
 func TestTenThousandServices(t *testing.T) {
 	l := lab.New(t)
 	node := l.AddNode("node1")
@@ -49,7 +42,7 @@ func TestTenThousandServices(t *testing.T) {
 		live.Endpoints[i] = node.AddPod("old").Endpoint()
 	}
 	c := cluster.New(t)
-	c.Seed(objectsOf(services)...)
+	c.Seed(lab.ObjectsOf(services...)...)
 	c.StartAPIServer()
 	c.Apply(node.Object())
 
@@ -76,7 +69,7 @@ func TestTenThousandServices(t *testing.T) {
 	wantElements(t, node, services)
 
 	small := l.AddNode("node2")
-	files := lab.NewFiles(t, append(objectsOf(manyServices(10)), small.Object(), lab.ServiceCIDRObject())...)
+	files := lab.NewFiles(t, append(lab.ObjectsOf(manyServices(10)...), small.Object(), lab.ServiceCIDRObject())...)
 	small.StartProxy(lab.NFTProxy, files.Flag(), "--proxy-mode=nftables")
 	got, want := countObjects(t, node), countObjects(t, small)
 	if got.chains > want.chains || got.sets > want.sets {

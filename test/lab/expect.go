@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+	"time"
 )
 
 // Connect waits as long as it takes, so only a connection that is lost fails.
@@ -99,6 +100,25 @@ func (r *Rig) WantChoices(when string, want Choices, services ...Service) {
 	}
 }
 
+// AwaitAffinityTimeout waits until a Service has affinity records, and all of them have its timeout.
+func (r *Rig) AwaitAffinityTimeout(s Service) {
+	r.Helper()
+	Eventually(r, "the new timeout", func() error {
+		records := r.AffinityRecords(s)
+		right := records.Matching(fmt.Sprintf(`"timeout": %d,`, s.AffinitySeconds))
+		if len(records) == 0 || len(right) != len(records) {
+			return fmt.Errorf("%d of %d records have it", len(right), len(records))
+		}
+		return nil
+	})
+}
+
+// AffinityRecords lists the kernel's affinity records of a Service.
+func (r *Rig) AffinityRecords(s Service) Ruleset {
+	r.Helper()
+	return r.Node.Ruleset().Matching(s.Name + ".").Matching(`"expires"`)
+}
+
 // AwaitMetric waits until the sum of a metric's series is want.
 func (r *Rig) AwaitMetric(want float64, name string, labels ...string) {
 	r.Helper()
@@ -147,6 +167,19 @@ func (r *Rig) Health(livez, readyz, healthz int) error {
 		r.Node.WantStatus(HealthURL+"/readyz", readyz),
 		r.Node.WantStatus(HealthURL+"/healthz", healthz),
 	)
+}
+
+// FirstHealthAnswer returns the first status of /healthz. It asks without pause, as a load balancer may ask
+// at any moment.
+func (r *Rig) FirstHealthAnswer() int {
+	r.Helper()
+	for deadline := time.Now().Add(Patience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		if response, err := r.Node.Get(HealthURL + "/healthz"); err == nil {
+			return response.Status
+		}
+	}
+	r.Fatal("no answer on the health port")
+	return 0
 }
 
 // WantQuietLog expects that the proxy has logged no error.

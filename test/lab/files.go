@@ -52,7 +52,7 @@ func (f *Files) Apply(objects ...Object) {
 	defer f.mu.Unlock()
 	for _, o := range objects {
 		b, err := json.Marshal(o)
-		f.check(err)
+		Must(f.t, err)
 		f.objects[keyOf(o)] = b
 	}
 	f.write()
@@ -78,15 +78,8 @@ func (f *Files) write() {
 		}
 		list = append(list, f.objects[key]...)
 	}
-	f.check(os.WriteFile(f.draft, append(list, "]}\n"...), 0o644))
-	f.check(os.Rename(f.draft, f.Path))
-}
-
-func (f *Files) check(err error) {
-	if err != nil {
-		f.t.Helper()
-		f.t.Fatalf("writing manifests: %v", err)
-	}
+	Must(f.t, os.WriteFile(f.draft, append(list, "]}\n"...), 0o644))
+	Must(f.t, os.Rename(f.draft, f.Path))
 }
 
 func keyOf(o Object) string {

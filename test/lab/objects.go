@@ -2,6 +2,7 @@ package lab
 
 import (
 	"cmp"
+	"fmt"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
@@ -100,6 +101,14 @@ func AbsentEndpoints(n int) (endpoints []Endpoint) {
 		endpoints = append(endpoints, Endpoint{IP: first.Add(i), Node: "elsewhere"})
 	}
 	return endpoints
+}
+
+// ManyPorts returns TCP ports from [ServicePort] upwards.
+func ManyPorts(n int) (ports []Port) {
+	for i := range n {
+		ports = append(ports, Port{Name: fmt.Sprint("port-", i), Port: uint16(ServicePort + i)})
+	}
+	return ports
 }
 
 // Slices returns an EndpointSlice for each of the Service's families.

@@ -40,20 +40,28 @@ type Rig struct {
 func NewRig(t *testing.T, flags ...string) *Rig {
 	t.Helper()
 	t.Parallel()
-	return newRig(t, "node1", NewFiles(t, ServiceCIDRObject()), flags)
+	return newRig(t, New(t), "node1", NewFiles(t, ServiceCIDRObject()), flags)
 }
 
 // NewRigOn returns a rig on a store that other tests may share, such as an API server. Its node has a unique name.
 func NewRigOn(t *testing.T, store Store, flags ...string) *Rig {
 	t.Helper()
-	return newRig(t, fmt.Sprint("node-", UniqueID()), store, flags)
+	return newRig(t, New(t), fmt.Sprint("node-", UniqueID()), store, flags)
 }
 
-func newRig(t *testing.T, name string, store Store, flags []string) *Rig {
+// Peer returns the rig of one more node in the same lab. It has the same Flags, and pods of the same names.
+func (r *Rig) Peer(store Store) *Rig {
+	r.Helper()
+	return newRig(r.T, r.Lab, fmt.Sprint("node-", UniqueID()), store, r.Flags)
+}
+
+func newRig(t *testing.T, l *Lab, name string, store Store, flags []string) *Rig {
 	t.Helper()
-	r := &Rig{T: t, Lab: New(t), Store: store, Flags: flags}
+	r := &Rig{T: t, Lab: l, Store: store, Flags: flags}
 	r.Node = r.Lab.AddNode(name)
 	r.Node.Zone = "zone1"
+	r.Node.Run(Tool(t, "conntrack"), "--count")                    // has the kernel load its module
+	r.Node.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "600") // so a flow that goes was deleted
 	r.A = r.Node.AddPod("a")
 	r.B = r.Node.AddPod("b")
 	r.Client = r.Node.AddPod("client").Host

@@ -34,7 +34,7 @@ func TestAFullAffinityTableStopsNoTraffic(t *testing.T) {
 		pods := map[string]bool{}
 		for range 40 {
 			o := s.client.Send(lab.Probe{To: sticky.ClusterIP.At(lab.IPv4, port), Timeout: lab.Patience})
-			must(t, o.Want(lab.Answered))
+			lab.Must(t, o.Want(lab.Answered))
 			pods[o.Pod] = true
 		}
 		return pods
@@ -65,7 +65,7 @@ func (s *site) fillRecords(pod *lab.Pod) int {
 		s.Fatal("there is no affinity map with a size")
 	}
 	capacity, err := strconv.Atoi(found[2])
-	must(s.T, err)
+	lab.Must(s.T, err)
 
 	var script strings.Builder
 	fmt.Fprintf(&script, "add element ip kube-proxy %s {\n", found[1])
@@ -73,7 +73,7 @@ func (s *site) fillRecords(pod *lab.Pod) int {
 		fmt.Fprintf(&script, "%s timeout 1h : %s,\n", crowdEndpoint(i).IP[lab.IPv4], pod.IP[lab.IPv4])
 	}
 	path := s.TempDir() + "/fill.nft"
-	must(s.T, os.WriteFile(path, []byte(script.String()+"}\n"), 0o600))
+	lab.Must(s.T, os.WriteFile(path, []byte(script.String()+"}\n"), 0o600))
 	s.node.Run(nft, "-f", path)
 	return capacity
 }

@@ -26,15 +26,15 @@ func (s *site) flood(from *lab.Host, to netip.AddrPort, n int) {
 		source := from.IP.Add(10 + first/portsEach)[lab.IPv4]
 		from.AddAddr(source)
 		var conn *net.IPConn
-		must(s.T, from.NS.Do(func() (err error) {
+		lab.Must(s.T, from.NS.Do(func() (err error) {
 			conn, err = net.ListenIP("ip4:udp", &net.IPAddr{IP: source.AsSlice()})
 			return err
 		}))
 		for i := range min(portsEach, n-first) {
 			header, err := binary.Append(nil, binary.BigEndian, [4]uint16{uint16(10_000 + i), to.Port(), 8, 0})
-			must(s.T, err)
+			lab.Must(s.T, err)
 			_, err = conn.WriteToIP(header, &net.IPAddr{IP: to.Addr().AsSlice()})
-			must(s.T, err)
+			lab.Must(s.T, err)
 		}
 		conn.Close()
 	}

@@ -24,20 +24,6 @@ const (
 	mib  = 1 << 20
 )
 
-func must(t *testing.T, err error) {
-	if err != nil {
-		t.Helper()
-		t.Fatal(err)
-	}
-}
-
-func objectsOf(services ...lab.Service) (objects []lab.Object) {
-	for _, s := range services {
-		objects = append(objects, s.Objects()...)
-	}
-	return objects
-}
-
 // startProxy runs nftproxy so that measure can have it collect its garbage.
 func startProxy(n *lab.Node, flags ...string) *lab.Proxy {
 	return n.StartProxy(lab.NFTProxy, append(flags, "--cluster-cidr="+lab.ClusterCIDR.String(), "--profiling")...)
@@ -71,7 +57,7 @@ func measure(t *testing.T, p *lab.Proxy) footprint {
 	var heap int
 	for range 2 { // the second empties sync.Pools
 		profile, err := p.Node.Get(lab.MetricsURL + "/debug/pprof/heap?gc=1&debug=1")
-		must(t, err)
+		lab.Must(t, err)
 		heap = numberAfter(t, profile.Body, "# HeapAlloc =")
 	}
 	m := p.Metrics()
@@ -125,7 +111,7 @@ func wantNoLeak(t *testing.T, p *lab.Proxy, start footprint) {
 func peakMemory(t *testing.T, p *lab.Proxy) int {
 	t.Helper()
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Pid()))
-	must(t, err)
+	lab.Must(t, err)
 	return numberAfter(t, string(status), "VmHWM:") << 10
 }
 

@@ -60,7 +60,7 @@ func newSite(t *testing.T, services ...lab.Service) *site {
 	s.files = lab.NewFiles(t, append(s.probe.Objects(), s.node.Object(), lab.ServiceCIDRObject())...)
 	s.flags = []string{"--proxy-mode=nftables", s.files.Flag()}
 	for part := range slices.Chunk(services, 10_000) {
-		s.flags = append(s.flags, lab.NewFiles(t, objectsOf(part...)...).Flag())
+		s.flags = append(s.flags, lab.NewFiles(t, lab.ObjectsOf(part...)...).Flag())
 	}
 	return s
 }
@@ -88,7 +88,7 @@ func (s *site) answerForCrowd() {
 	host.Run(ip, "route", "add", "local", crowd.String(), "dev", "lo")
 	s.node.Run(ip, "route", "add", crowd.String(), "via", host.IP[lab.IPv4].String())
 	var listener net.Listener
-	must(s.T, host.NS.Do(func() (err error) {
+	lab.Must(s.T, host.NS.Do(func() (err error) {
 		listener, err = net.Listen("tcp4", crowdPort)
 		return err
 	}))
@@ -228,7 +228,7 @@ func TestServicesThatComeAndGoLeaveNothing(t *testing.T) {
 		// The manifests' reader waits before it believes a deletion, and so
 		// takes both steps as one.
 		path.Delete(living...)
-		living = objectsOf(services...)
+		living = lab.ObjectsOf(services...)
 		path.Apply(living...)
 	}
 	live := func(first, rounds int) {

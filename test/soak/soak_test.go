@@ -16,7 +16,10 @@ import (
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
-var duration = flag.Duration("duration", 10*time.Minute, "how long TestSoak keeps up its traffic")
+var (
+	duration = flag.Duration("duration", 10*time.Minute, "how long TestSoak keeps up its traffic")
+	seed     = flag.Uint64("seed", rand.Uint64(), "repeats the random choices of an earlier TestSoak")
+)
 
 const (
 	idleServices = 1000 // so that a load takes several transactions
@@ -36,6 +39,7 @@ type world struct {
 	clients          []*lab.Host // outside and pods, of both nodes
 	marker           lab.Service
 	traffic          *traffic
+	random           *rand.Rand
 
 	updates, kills, outages int
 	longestCatchUp          time.Duration
@@ -48,6 +52,7 @@ type app struct {
 }
 
 func TestSoak(t *testing.T) {
+	t.Logf("-seed=%d", *seed)
 	w := newWorld(t)
 	w.traffic = startTraffic(w.routes(w.apps...), *duration+10*time.Minute)
 	var held []*lab.Conn
@@ -63,11 +68,10 @@ func TestSoak(t *testing.T) {
 
 	began, warmUp := time.Now(), w.traffic.count()
 	for lastKill, lastOutage := began, began; time.Since(began) < *duration; {
-		for _, a := range w.apps {
-			kill := time.Since(lastKill) > killEvery
-			if w.roll(a, kill); kill {
-				lastKill = time.Now()
-			}
+		kill := time.Since(lastKill) > killEvery
+		w.roll(w.apps[w.random.IntN(len(w.apps))], kill)
+		if kill {
+			lastKill = time.Now()
 		}
 		if time.Since(lastOutage) > outageEvery {
 			lastOutage = time.Now()
@@ -107,7 +111,7 @@ func (w *world) report(made int) {
 func newWorld(t *testing.T) *world {
 	l := lab.New(t)
 	nodes := []*lab.Node{l.AddNode("survivor"), l.AddNode("victim")}
-	w := &world{T: t, cluster: cluster.New(t)}
+	w := &world{T: t, cluster: cluster.New(t), random: rand.New(rand.NewPCG(*seed, 0))}
 	for _, n := range nodes {
 		w.clients = append(w.clients, l.AddClient("outside-"+n.Name, n), n.AddPod("client-"+n.Name).Host)
 	}
@@ -122,7 +126,7 @@ func newWorld(t *testing.T) *world {
 		w.addApp(i+1, s, nodes)
 	}
 
-	w.cluster.Seed(objectsOf(absentServices(100, idleServices, 5)...)...)
+	w.cluster.Seed(lab.ObjectsOf(absentServices(100, idleServices, 5)...)...)
 	w.cluster.StartAPIServer()
 	w.cluster.Apply(append(w.marker.Objects(), nodes[0].Object(), nodes[1].Object())...)
 	for _, a := range w.apps {
@@ -160,7 +164,7 @@ func (w *world) routes(apps ...*app) (routes []route) {
 			}
 		}
 	}
-	rand.Shuffle(len(routes), func(i, j int) { routes[i], routes[j] = routes[j], routes[i] })
+	w.random.Shuffle(len(routes), func(i, j int) { routes[i], routes[j] = routes[j], routes[i] })
 	return routes
 }
 
@@ -225,7 +229,7 @@ func (w *world) kill() {
 	startUp := time.Since(began)
 	w.victim.Kill()
 	w.victim.Relaunch()
-	time.Sleep(rand.N(startUp))
+	time.Sleep(time.Duration(w.random.Float64() * float64(startUp)))
 	w.victim.Restart()
 	w.kills += 3
 }

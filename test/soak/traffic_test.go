@@ -110,13 +110,13 @@ func (tr *traffic) stop() {
 func repeatedSYNs(t *testing.T, h *lab.Host) int {
 	t.Helper()
 	var text []byte
-	must(t, h.NS.Do(func() (err error) {
+	lab.Must(t, h.NS.Do(func() (err error) {
 		text, err = os.ReadFile("/proc/thread-self/net/netstat")
 		return err
 	}))
 	lines := strings.Split(string(text), "\n")
 	names, values := strings.Fields(lines[0]), strings.Fields(lines[1])
 	n, err := strconv.Atoi(values[slices.Index(names, "TCPSynRetrans")])
-	must(t, err)
+	lab.Must(t, err)
 	return n
 }

@@ -1,4 +1,4 @@
-package faults
+package daemon
 
 import (
 	"fmt"
@@ -26,39 +26,39 @@ func TestAUserNamespaceWithDefaultBuffersIsEnough(t *testing.T) {
 		rerunInUserNamespace(t)
 		return
 	}
-	r := newRig(t)
-	s := service(1, r.a)
-	large := lab.Service{Name: "large", ClusterIP: lab.ClusterIP(2), Ports: manyPorts(20), Endpoints: absentEndpoints(1000)}
-	r.apply(s, large)
-	r.must(fixSocketBuffers())
-	r.start()
-	r.wantPod(r.outside, r.frontends(s), "a")
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
+	large := lab.Service{Name: "large", ClusterIP: lab.ClusterIP(2), Ports: lab.ManyPorts(20), Endpoints: lab.AbsentEndpoints(1000)}
+	r.Apply(s, large)
+	r.Must(fixSocketBuffers())
+	r.Start()
+	r.WantPod(r.Outside, r.Frontends(s), "a")
 
 	// This change is too large for one transaction.
-	large.Endpoints = lab.Endpoints(r.b)
-	r.apply(large)
-	r.awaitMetric(2, fullSyncs, `ip_family="IPv4"`)
-	r.wantPod(r.client, both(large.ClusterIP, port+19), "b")
+	large.Endpoints = lab.Endpoints(r.B)
+	r.Apply(large)
+	r.AwaitMetric(2, lab.FullSyncsMetric, `ip_family="IPv4"`)
+	r.WantPod(r.Client, large.ClusterIP.Both(lab.ServicePort+19), "b")
 	lab.Eventually(t, "the old rules to go", func() error {
-		if chains := r.nft("list chains"); strings.Contains(chains, ".1 {") {
+		if chains := r.Node.NFT("list chains"); strings.Contains(chains, ".1 {") {
 			return fmt.Errorf("there are\n%s", chains)
 		}
 		return nil
 	})
 
 	// And this edit's notice finds no room.
-	r.frozen(func() {
-		kernel := r.kernel()
+	r.Frozen(func() {
+		kernel := dialKernel(r)
 		busy := kernel.AddTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: "busy"})
 		for i := range 1000 {
 			kernel.AddChain(&nftables.Chain{Table: busy, Name: fmt.Sprint("chain-", i)})
-			r.must(kernel.Flush())
+			r.Must(kernel.Flush())
 		}
-		r.nft("delete table ip kube-proxy")
+		r.Node.NFT("delete table ip kube-proxy")
 	})
-	r.awaitPod(r.outside, r.frontends(s), "a")
-	r.awaitMetric(1, repairs, `reason="lost_events"`)
-	r.wantQuietLog()
+	r.AwaitPod(r.Outside, r.Frontends(s), "a")
+	r.AwaitMetric(1, lab.RepairsMetric, `reason="lost_events"`)
+	r.WantQuietLog()
 }
 
 func rerunInUserNamespace(t *testing.T) {

@@ -1,6 +1,6 @@
 //go:build e2e
 
-package swap
+package dropin
 
 import (
 	"errors"
@@ -17,8 +17,8 @@ import (
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
-// TestCluster holds all that needs an API server, so that one is enough.
-func TestCluster(t *testing.T) {
+// TestSwap shares one API server among its parts.
+func TestSwap(t *testing.T) {
 	c := cluster.Start(t)
 	for _, mode := range []string{"nftables", "iptables"} {
 		for _, policy := range []string{"accept", "drop"} {
@@ -28,11 +28,9 @@ func TestCluster(t *testing.T) {
 			})
 		}
 	}
-	t.Run("reload with another kubeconfig", func(t *testing.T) {
-		t.Parallel()
-		changeKubeconfig(newSite(t), c.For(t))
-	})
 }
+
+const establishedTimeout = "net.netfilter.nf_conntrack_tcp_timeout_established"
 
 // neighbours are rules of kubelet, Docker and a network plugin. Some have names much like kube-proxy's.
 const neighbours = `*filter
@@ -58,10 +56,9 @@ COMMIT
 
 // swap is a node that goes from kube-proxy to nftproxy, back, and forward again.
 type swap struct {
-	*site
-	cluster *cluster.Cluster
-	mode    string
-	closed  bool // the FORWARD and INPUT policies are drop
+	*lab.Rig
+	mode   string
+	closed bool // the FORWARD and INPUT policies are drop
 
 	web, sticky, guarded, local, moving lab.Service
 
@@ -71,25 +68,28 @@ type swap struct {
 }
 
 func newSwap(t *testing.T, c *cluster.Cluster, mode string, closed bool) *swap {
-	s := &swap{site: newSite(t), cluster: c, mode: mode, closed: closed}
-	s.vault, s.stranger = s.node.AddPod("vault"), s.lab.AddClient("stranger", s.node)
+	s := &swap{Rig: lab.NewRigOn(t, c), mode: mode, closed: closed}
+	s.vault, s.stranger = s.Node.AddPod("vault"), s.Lab.AddClient("stranger", s.Node)
 
-	s.web, s.sticky = newService(s.a, s.b, s.c), newService(s.a, s.b, s.c)
-	s.guarded, s.local, s.moving = newService(s.vault), newService(s.a), newService(s.a)
+	s.web = lab.NewService(lab.UniqueID(), s.A, s.B, s.C)
+	s.sticky = lab.NewService(lab.UniqueID(), s.A, s.B, s.C)
+	s.guarded = lab.NewService(lab.UniqueID(), s.vault)
+	s.local = lab.NewService(lab.UniqueID(), s.A)
+	s.moving = lab.NewService(lab.UniqueID(), s.A)
 	s.sticky.AffinitySeconds = 600
-	s.guarded.SourceRanges = s.outside.IP.Prefixes().Strings()
-	s.local.ExternalLocal, s.local.HealthCheckNodePort = true, nodePort(s.local)+1
-	c.Apply(append(objectsOf(s.web, s.sticky, s.guarded, s.local, s.moving), s.node.Object())...)
+	s.guarded.SourceRanges = s.Outside.IP.Prefixes().Strings()
+	s.local = s.local.WithHealthCheck()
+	s.Apply(s.web, s.sticky, s.guarded, s.local, s.moving)
 
-	s.node.Run(lab.Tool(t, "nft"), "add table inet calico; add chain inet calico filter-forward")
-	s.restore(neighbours)
+	s.Node.Run(lab.Tool(t, "nft"), "add table inet calico; add chain inet calico filter-forward")
+	s.Node.Restore(lab.IPTablesNFT, neighbours)
 	if closed {
-		s.restore(closedFirewall)
+		s.Node.Restore(lab.IPTablesNFT, lab.ClosedFirewall)
 		if mode == "nftables" {
-			s.restore(ownAccepts)
+			s.Node.Restore(lab.IPTablesNFT, ownAccepts)
 		}
 	}
-	s.foreign = s.iptables()
+	s.foreign = s.Node.IPTables(lab.IPTablesNFT)
 	return s
 }
 
@@ -102,78 +102,77 @@ func (s *swap) play() {
 	l := s.startSwapLoad()
 	nftproxy := s.replace(kubeProxy, l)
 	s.wantTakenOver(nftproxy)
-	l.wantNoLoss("takeover")
+	l.WantNoLoss("takeover")
 
 	kubeProxy = s.rollBack(nftproxy)
 
 	l = s.startSwapLoad()
 	nftproxy = s.relieve(kubeProxy, l)
 	s.wantTakenOver(nftproxy)
-	l.wantNoLoss("second takeover")
+	l.WantNoLoss("second takeover")
 
 	s.wantNoneLetIn(denied)
 }
 
 // launch gives both programs the same arguments, as a changed image would.
 func (s *swap) launch(program lab.Program) *lab.Proxy {
-	return s.node.LaunchProxy(program, s.cluster.Flag(), "--proxy-mode="+s.mode,
-		"--cluster-cidr="+lab.ClusterCIDR.String(), "--iptables-min-sync-period=0")
+	return s.Launch(program, "--proxy-mode="+s.mode, "--iptables-min-sync-period=0")
 }
 
-func (s *swap) startSwapLoad() *load {
-	l := s.startLoad(s.web)
+func (s *swap) startSwapLoad() *lab.Load {
+	l := s.StartLoad(s.web)
 	for _, f := range lab.Families {
-		l.add(s.pod, s.sticky.ClusterIP.At(f, servicePort), lab.TCP, lab.UDP)
-		l.add(s.outside, s.guarded.LoadBalancerIP.At(f, servicePort), lab.TCP)
+		l.Add(s.Client, s.sticky.ClusterIP.At(f, lab.ServicePort), lab.TCP, lab.UDP)
+		l.Add(s.Outside, s.guarded.LoadBalancerIP.At(f, lab.ServicePort), lab.TCP)
 	}
-	l.flow()
+	l.Flow()
 	return l
 }
 
 // replace stops kube-proxy and then starts nftproxy, as a rolling update does.
-func (s *swap) replace(kubeProxy *lab.Proxy, l *load) *lab.Proxy {
+func (s *swap) replace(kubeProxy *lab.Proxy, l *lab.Load) *lab.Proxy {
 	s.addLocalhost(l)
 	kubeProxy.Stop()
-	before := s.ruleset()
+	before := s.Node.NFTListing()
 
-	s.node.SetControlLink(false) // holds back the first sync
+	s.Node.SetControlLink(false) // holds back the first sync
 	p := s.launch(lab.NFTProxy)
-	if status := s.firstHealthAnswer(); status != http.StatusOK {
+	if status := s.FirstHealthAnswer(); status != http.StatusOK {
 		s.Errorf("/healthz first answered %d, while kube-proxy's rules were serving", status)
 	}
-	l.flow()
-	s.must(s.node.WantStatus(lab.HealthURL+"/readyz", http.StatusServiceUnavailable))
+	l.Flow()
+	s.Must(s.Node.WantStatus(lab.HealthURL+"/readyz", http.StatusServiceUnavailable))
 	s.wantRuleset(before, "before its first sync")
-	s.node.SetControlLink(true)
+	s.Node.SetControlLink(true)
 	return p
 }
 
 // addLocalhost adds what iptables mode serves through route_localnet, and
 // nftproxy through its relay. The held connection is kube-proxy's.
-func (s *swap) addLocalhost(l *load) {
+func (s *swap) addLocalhost(l *lab.Load) {
 	if s.mode == "iptables" {
-		l.add(s.node.Host, lab.Loopback.At(lab.IPv4, nodePort(s.web)), lab.TCP)
-		l.flow()
+		l.Add(s.Node.Host, lab.Loopback.At(lab.IPv4, s.web.NodePort()), lab.TCP)
+		l.Flow()
 	}
 }
 
 // relieve starts nftproxy while kube-proxy still runs, as two DaemonSets can.
-func (s *swap) relieve(kubeProxy *lab.Proxy, l *load) *lab.Proxy {
+func (s *swap) relieve(kubeProxy *lab.Proxy, l *lab.Load) *lab.Proxy {
 	s.addLocalhost(l)
-	s.node.Sysctl(establishedTimeout, "7777")
+	s.Node.Sysctl(establishedTimeout, "7777")
 	p := s.launch(lab.NFTProxy)
 	p.AwaitLog("kube-proxy is running in this network namespace")
 	s.wantFollowed()
 
-	if ours := ourChains.FindString(s.baseChains()); ours != "" || s.sysctl(establishedTimeout) != "7777" {
+	if ours := ourChains.FindString(s.baseChains()); ours != "" || s.Node.ReadSysctl(establishedTimeout) != "7777" {
 		s.Errorf("beside kube-proxy, nftproxy wrote rules (%q) or a sysctl", ours)
 	}
-	listeners := s.node.Run(lab.Tool(s, "ss"), "--listening", "--tcp", "--udp", "--numeric", "--processes")
+	listeners := s.Node.Run(lab.Tool(s, "ss"), "--listening", "--tcp", "--udp", "--numeric", "--processes")
 	owns := func(p *lab.Proxy) bool { return strings.Contains(listeners, fmt.Sprintf("pid=%d,", p.Pid())) }
 	if owns(p) || !owns(kubeProxy) {
 		s.Errorf("only kube-proxy should listen:\n%s", listeners)
 	}
-	if r := s.run("--cleanup"); r.status == 0 {
+	if r := s.RunDaemon(nil, "--cleanup"); r.Status == 0 {
 		s.Errorf("--cleanup ran beside kube-proxy: %+v", r)
 	}
 	s.wantNoSyncFailures(kubeProxy)
@@ -184,11 +183,11 @@ func (s *swap) relieve(kubeProxy *lab.Proxy, l *load) *lab.Proxy {
 // rollBack starts kube-proxy on what nftproxy left.
 func (s *swap) rollBack(nftproxy *lab.Proxy) *lab.Proxy {
 	// With these, kube-proxy finds every kind of object that nftproxy writes.
-	gone := newService(s.a, s.b)
+	gone := lab.NewService(lab.UniqueID(), s.A, s.B)
 	gone.Annotations = map[string]string{"nftproxy/balance": "source-hash", "nftproxy/metrics": "true"}
-	s.cluster.Apply(gone.Objects()...)
-	s.awaitPod(gone, "a", "b")
-	var l *load
+	s.Store.Apply(gone.Objects()...)
+	s.AwaitPod(s.Client, gone.ClusterIP.Both(lab.ServicePort), "a", "b")
+	var l *lab.Load
 	if s.mode == "nftables" { // iptables mode deletes the tables before it has rules of its own
 		l = s.startSwapLoad()
 	}
@@ -196,24 +195,24 @@ func (s *swap) rollBack(nftproxy *lab.Proxy) *lab.Proxy {
 		s.Errorf("nftproxy ended with %v", state)
 	}
 	// Only nftproxy's rules know of this Service, so an answer is their doing.
-	s.cluster.Delete(gone.Objects()...)
-	s.awaitPod(gone, "a", "b")
+	s.Store.Delete(gone.Objects()...)
+	s.AwaitPod(s.Client, gone.ClusterIP.Both(lab.ServicePort), "a", "b")
 
 	p := s.launch(lab.KubeProxy)
 	p.AwaitReady()
 	s.wantServing(p)
 	for _, f := range lab.Families {
-		s.must(s.outside.Probe(lab.TCP, s.node.IP.At(f, nodePort(gone))).Want(s.closedPort()))
+		s.Must(s.Outside.Probe(lab.TCP, s.Node.IP.At(f, gone.NodePort())).Want(s.closedPort()))
 	}
 	if ours := ourChains.FindString(s.baseChains()); ours != "" {
 		s.Errorf("a base chain still has %q", ours)
 	}
-	if i := slices.IndexFunc(s.iptables(), func(line string) bool { return strings.Contains(line, "nftproxy") }); i >= 0 {
-		s.Errorf("iptables still has %s", s.iptables()[i])
+	if i := slices.IndexFunc(s.Node.IPTables(lab.IPTablesNFT), func(line string) bool { return strings.Contains(line, "nftproxy") }); i >= 0 {
+		s.Errorf("iptables still has %s", s.Node.IPTables(lab.IPTablesNFT)[i])
 	}
 	s.wantNoSyncFailures(p)
 	if l != nil {
-		l.wantNoLoss("rollback")
+		l.WantNoLoss("rollback")
 	}
 	return p
 }
@@ -231,13 +230,13 @@ var ourChains = regexp.MustCompile(`(jump|goto) [a-z-]+\.\d+`)
 
 // baseChains lists the chains that packets enter by.
 func (s *swap) baseChains() string {
-	chains := strings.Split(s.ruleset(), "\tchain ")
+	chains := strings.Split(s.Node.NFTListing(), "\tchain ")
 	return strings.Join(slices.DeleteFunc(chains, func(chain string) bool { return !strings.Contains(chain, " hook ") }), "")
 }
 
 func (s *swap) wantRuleset(want, when string) {
 	s.Helper()
-	if got := s.ruleset(); got != want {
+	if got := s.Node.NFTListing(); got != want {
 		s.Errorf("nftproxy changed the ruleset %s:\n%s", when, difference(strings.Split(got, "\n"), strings.Split(want, "\n")))
 	}
 }
@@ -256,20 +255,20 @@ func (s *swap) wantServing(p *lab.Proxy) {
 	s.Helper()
 	s.wantFollowed()
 	for _, f := range lab.Families {
-		s.wantSticky(s.outside, lab.Probe{To: s.sticky.LoadBalancerIP.At(f, servicePort)})
-		url := "http://" + s.node.IP.At(f, s.local.HealthCheckNodePort).String()
-		p.Await(lab.Patience, func() error { return s.outside.WantStatus(url, http.StatusOK) })
+		s.WantSticky(s.Outside, s.sticky.LoadBalancerIP.At(f, lab.ServicePort))
+		url := "http://" + s.Node.IP.At(f, s.local.HealthCheckNodePort).String()
+		p.Await(lab.Patience, func() error { return s.Outside.WantStatus(url, http.StatusOK) })
 	}
-	s.must(s.node.WantStatus(lab.HealthURL+"/healthz", http.StatusOK))
+	s.Must(s.Node.WantStatus(lab.HealthURL+"/healthz", http.StatusOK))
 }
 
 // wantFollowed moves a Service to another pod, and waits for its traffic to move.
 func (s *swap) wantFollowed() {
 	s.Helper()
-	next := map[string]*lab.Pod{"a": s.b, "b": s.c, "c": s.a}[s.moving.Endpoints[0].Pod]
+	next := map[string]*lab.Pod{"a": s.B, "b": s.C, "c": s.A}[s.moving.Endpoints[0].Pod]
 	s.moving.Endpoints = lab.Endpoints(next)
-	s.cluster.Apply(s.moving.Slices()...)
-	s.awaitPod(s.moving, next.Name)
+	s.Store.Apply(s.moving.Slices()...)
+	s.AwaitPod(s.Client, s.moving.ClusterIP.Both(lab.ServicePort), next.Name)
 }
 
 // kubeProxyObjects matches names that only kube-proxy's nftables mode has.
@@ -283,7 +282,7 @@ func (s *swap) wantTakenOver(p *lab.Proxy) {
 	if !ourChains.MatchString(s.baseChains()) {
 		s.Errorf("no base chain leads to nftproxy's rules:\n%s", s.baseChains())
 	}
-	if !strings.Contains(s.ruleset(), "table inet calico") {
+	if !strings.Contains(s.Node.NFTListing(), "table inet calico") {
 		s.Error("another program's table has gone")
 	}
 	if repairs := p.Metrics().Sum("nftproxy_repairs_total"); repairs > 0 {
@@ -297,12 +296,12 @@ func (s *swap) wantTakenOver(p *lab.Proxy) {
 
 // checkLeftovers wants all of kube-proxy's rules gone, and everyone else's there.
 func (s *swap) checkLeftovers() error {
-	if name := kubeProxyObjects.FindString(s.ruleset()); name != "" {
+	if name := kubeProxyObjects.FindString(s.Node.NFTListing()); name != "" {
 		return fmt.Errorf("%s is left", name)
 	}
 	accepts := s.closed && s.mode == "iptables"
 	gates := regexp.MustCompile(`filter (:|-A (FORWARD|INPUT) .*-j )KUBE-(FORWARD|NODEPORTS)( -)?$|"nftproxy: `)
-	got := slices.DeleteFunc(s.iptables(), func(line string) bool {
+	got := slices.DeleteFunc(s.Node.IPTables(lab.IPTablesNFT), func(line string) bool {
 		// KUBE-FIREWALL guards route_localnet, and kubelet has it too.
 		return strings.Contains(line, "KUBE-FIREWALL") || accepts && gates.MatchString(line)
 	})
@@ -330,7 +329,7 @@ func difference(got, want []string) string {
 // any that arrive, so the sender need not wait.
 func (s *swap) startDenied() (senders []*lab.Traffic) {
 	for _, ip := range s.guarded.LoadBalancerIP {
-		probe := lab.Probe{Protocol: lab.UDP, To: netip.AddrPortFrom(ip, servicePort), Timeout: time.Nanosecond}
+		probe := lab.Probe{Protocol: lab.UDP, To: netip.AddrPortFrom(ip, lab.ServicePort), Timeout: time.Nanosecond}
 		senders = append(senders, s.stranger.StartSerialTraffic(probe, 100, 50_000))
 	}
 	return senders
@@ -344,7 +343,7 @@ func (s *swap) wantNoneLetIn(senders []*lab.Traffic) {
 		sent += sender.Stop().Made
 	}
 	for _, f := range lab.Families {
-		s.must(s.outside.Send(lab.Probe{Protocol: lab.UDP, To: s.guarded.LoadBalancerIP.At(f, servicePort), Timeout: answerTimeout}).WantPod("vault"))
+		s.Must(s.Outside.Send(lab.Probe{Protocol: lab.UDP, To: s.guarded.LoadBalancerIP.At(f, lab.ServicePort), Timeout: lab.Patience}).WantPod("vault"))
 	}
 	if n := int(s.vault.Datagrams()) - len(lab.Families); n != 0 {
 		s.Errorf("%d of %d datagrams from a denied client were let in", n, sent)

@@ -1,4 +1,4 @@
-package explain
+package inspect
 
 import (
 	"fmt"
@@ -34,10 +34,10 @@ func (b *broken) objects() []lab.Object {
 }
 
 func TestExplainNamesTheCause(t *testing.T) {
-	r := newRig(t)
+	r := lab.NewRig(t, lab.NFTablesMode)
 	remote := lab.Endpoint{IP: lab.ParseIPs("10.244.2.2", "fd00:244:2::2"), Node: "node2"}
-	owner := r.service(99, "an-owner")
-	owner.Endpoints = lab.Endpoints(r.b)
+	owner := webService(r, 99, "an-owner")
+	owner.Endpoints = lab.Endpoints(r.B)
 	cases := []struct {
 		name  string
 		fault func(*broken)
@@ -61,53 +61,53 @@ func TestExplainNamesTheCause(t *testing.T) {
 			[]string{"FAILING", "dropped: spec.internalTrafficPolicy is Local", "10.244.2.2:8080 on node2 no: nodeName is not this node, and spec.internalTrafficPolicy"}},
 		{"external-local", func(b *broken) {
 			b.ExternalLocal, b.HealthCheckNodePort, b.Endpoints = true, 31000, []lab.Endpoint{remote}
-			b.from, b.to = r.outside, b.LoadBalancerIP.At(lab.IPv4, 80)
+			b.from, b.to = r.Outside, b.LoadBalancerIP.At(lab.IPv4, 80)
 		}, []string{"FAILING", "dropped: spec.externalTrafficPolicy is Local", "spec.healthCheckNodePort 31000 should answer 503"}},
 		{"hint", func(b *broken) {
-			b.Endpoints = lab.Endpoints(r.a, r.b)
+			b.Endpoints = lab.Endpoints(r.A, r.B)
 			b.Endpoints[0].ForZone, b.Endpoints[1].ForZone = "zone2", "zone1"
 		}, []string{"OK", "10.244.1.2:8080 on node1 no: hints.forZones does not name this node's zone"}},
 		{"source-ranges", func(b *broken) {
-			b.SourceRanges, b.from, b.to = []string{"198.51.100.0/24"}, r.outside, b.LoadBalancerIP.At(lab.IPv4, 80)
+			b.SourceRanges, b.from, b.to = []string{"198.51.100.0/24"}, r.Outside, b.LoadBalancerIP.At(lab.IPv4, 80)
 		}, []string{"FAILING", "denied: spec.loadBalancerSourceRanges does not cover 192.168.0.201"}},
 		{"ranges-of-other-family", func(b *broken) {
-			b.SourceRanges, b.from, b.to = []string{"fd00::/64"}, r.outside, b.LoadBalancerIP.At(lab.IPv4, 80)
+			b.SourceRanges, b.from, b.to = []string{"fd00::/64"}, r.Outside, b.LoadBalancerIP.At(lab.IPv4, 80)
 		}, []string{"FAILING", "spec.loadBalancerSourceRanges has no IPv4 range"}},
 		{"other-proxy", func(b *broken) { b.Labels = map[string]string{model.ProxyNameLabel: "other"} }, []string{"IGNORED", model.ProxyNameLabel, "are dropped"}},
 		{"ip-mode", func(b *broken) { b.IPMode, b.to = v1.LoadBalancerIPModeProxy, b.LoadBalancerIP.At(lab.IPv4, 80) }, []string{"IGNORED", "its ipMode is Proxy"}},
 		{"contested", func(b *broken) {
 			b.ExternalIP, b.to = owner.LoadBalancerIP, owner.LoadBalancerIP.At(lab.IPv4, 80)
 		}, []string{"OK default/an-owner", "FAILING default/contested", "goes to Service default/an-owner"}},
-		{"node-address", func(b *broken) { b.from, b.to = r.outside, r.node.SecondIP.At(lab.IPv4, b.Ports[0].NodePort) },
+		{"node-address", func(b *broken) { b.from, b.to = r.Outside, r.Node.SecondIP.At(lab.IPv4, b.Ports[0].NodePort) },
 			[]string{"FAILING", "untouched: nodePortAddresses does not cover 192.168.0.111"}},
-		{"localhost", func(b *broken) { b.from, b.to = r.node.Host, lab.Loopback.At(lab.IPv4, b.Ports[0].NodePort) },
+		{"localhost", func(b *broken) { b.from, b.to = r.Node.Host, lab.Loopback.At(lab.IPv4, b.Ports[0].NodePort) },
 			[]string{"FAILING", "nodePortAddresses does not cover 127.0.0.1"}},
 	}
 	objects, faults := owner.Objects(), make([]broken, len(cases))
 	for i, c := range cases {
-		s := r.service(i, c.name)
-		faults[i] = broken{Service: s, from: r.client.Host, to: s.ClusterIP.At(lab.IPv4, 80)}
+		s := webService(r, i, c.name)
+		faults[i] = broken{Service: s, from: r.Client, to: s.ClusterIP.At(lab.IPv4, 80)}
 		c.fault(&faults[i])
 		objects = append(objects, faults[i].objects()...)
 	}
-	r.files.Apply(objects...)
-	r.start()
+	r.Store.Apply(objects...)
+	r.Start()
 
 	for i, c := range cases {
 		t.Run(c.name, func(t *testing.T) {
-			r, b := r.in(t), faults[i]
-			if o := b.from.Send(lab.Probe{To: b.to, Timeout: lab.DefaultTimeout / 6}); o.Pod == r.a.Name {
+			r, b := r.In(t), faults[i]
+			if o := b.from.Send(lab.Probe{To: b.to, Timeout: lab.DefaultTimeout / 6}); o.Pod == r.A.Name {
 				t.Fatalf("the Service is not broken: %v", o)
 			}
 			args := []string{"explain", b.to.String(), fmt.Sprint("--from=", b.from.IP[lab.IPv4])}
-			r.nftproxy(args...).want(0, c.want...)
+			r.Command(args...).Want(0, c.want...)
 			if c.name != "node-address" { // objects do not list that address
-				r.offline(args...).want(0, c.want...)
+				offline(r, args...).Want(0, c.want...)
 			}
 		})
 	}
-	r.nftproxy("explain", "default/source-ranges").want(0, "LIMITED", "outside in 198.51.100.0/24 forwarded", "others denied", "does not cover 10.244.0.0/16")
-	r.nftproxy("explain", "default/external-local").want(0, "LIMITED", "connections from outside to 172.24.0.8:80/TCP are dropped")
-	r.nftproxy("explain", "31000").want(0, "FAILING default/external-local", "should answer 503")
-	r.nftproxy("status").want(0, "READY", "with 2 problems", "default/contested ExternalIP", "no endpoints default/family, default/no-pods")
+	r.Command("explain", "default/source-ranges").Want(0, "LIMITED", "outside in 198.51.100.0/24 forwarded", "others denied", "does not cover 10.244.0.0/16")
+	r.Command("explain", "default/external-local").Want(0, "LIMITED", "connections from outside to 172.24.0.8:80/TCP are dropped")
+	r.Command("explain", "31000").Want(0, "FAILING default/external-local", "should answer 503")
+	r.Command("status").Want(0, "READY", "with 2 problems", "default/contested ExternalIP", "no endpoints default/family, default/no-pods")
 }

@@ -1,4 +1,4 @@
-package explain
+package inspect
 
 import (
 	"os"
@@ -15,21 +15,21 @@ import (
 )
 
 // everyFeature returns dual-stack Services that together use every set and kind of chain.
-func (r *rig) everyFeature() (objects []lab.Object) {
+func everyFeature(r *lab.Rig) (objects []lab.Object) {
 	remote := lab.Endpoint{IP: lab.ParseIPs("10.244.2.2", "fd00:244:2::2"), Node: "node2"}
-	many := slices.Repeat([]lab.Endpoint{r.a.Endpoint()}, 20)
+	many := slices.Repeat([]lab.Endpoint{r.A.Endpoint()}, 20)
 	for i := range many {
 		many[i].IP = many[i].IP.Add(10 + i)
 	}
 	counted, hashed := map[string]string{model.MetricsAnnotation: "true"}, map[string]string{model.BalanceAnnotation: string(model.BalanceSourceHash)}
 	for i, s := range []lab.Service{
-		{Name: "plain", Endpoints: lab.Endpoints(r.a, r.b)},
+		{Name: "plain", Endpoints: lab.Endpoints(r.A, r.B)},
 		{Name: "empty", Annotations: counted},
 		{Name: "large", Endpoints: many, ExternalLocal: true},
 		{Name: "elsewhere", Endpoints: []lab.Endpoint{remote}, InternalLocal: true, ExternalLocal: true, Annotations: counted},
-		{Name: "sticky", Endpoints: []lab.Endpoint{r.a.Endpoint(), remote}, ExternalLocal: true, AffinitySeconds: 600},
-		{Name: "hashed", Endpoints: lab.Endpoints(r.a, r.b), ExternalLocal: true, Annotations: hashed},
-		{Name: "restricted", Endpoints: lab.Endpoints(r.a), SourceRanges: []string{"192.168.0.0/24", "198.51.100.7/32", "fd00::/64"}, Annotations: counted},
+		{Name: "sticky", Endpoints: []lab.Endpoint{r.A.Endpoint(), remote}, ExternalLocal: true, AffinitySeconds: 600},
+		{Name: "hashed", Endpoints: lab.Endpoints(r.A, r.B), ExternalLocal: true, Annotations: hashed},
+		{Name: "restricted", Endpoints: lab.Endpoints(r.A), SourceRanges: []string{"192.168.0.0/24", "198.51.100.7/32", "fd00::/64"}, Annotations: counted},
 	} {
 		s.ClusterIP, s.ExternalIP, s.LoadBalancerIP = lab.ClusterIP(i), lab.ExternalIP(i), lab.LoadBalancerIP(i)
 		for _, protocol := range []lab.Protocol{lab.TCP, lab.UDP, lab.SCTP} {
@@ -76,19 +76,19 @@ func TestRenderLoadsAsTheDaemonsRuleset(t *testing.T) {
 		"no detector":         {"--cluster-cidr=", "--masquerade-all", "--proxy-mode=ipvs", "--iptables-masquerade-bit=31"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := newRig(t, flags...)
-			r.files.Apply(r.everyFeature()...)
+			r := lab.NewRig(t, append([]string{lab.NFTablesMode}, flags...)...)
+			r.Store.Apply(everyFeature(r)...)
 			path := filepath.Join(t.TempDir(), "rules.nft")
-			if err := os.WriteFile(path, []byte(r.offline("render").want(0).stdout), 0o644); err != nil {
+			if err := os.WriteFile(path, []byte(offline(r, "render").Want(0).Stdout), 0o644); err != nil {
 				t.Fatal(err)
 			}
-			if rules := r.node.Run(lab.Tool(t, "nft"), "list", "tables"); rules != "" {
+			if rules := r.Node.Run(lab.Tool(t, "nft"), "list", "tables"); rules != "" {
 				t.Fatalf("render left %s", rules)
 			}
-			r.outside.Run(lab.Tool(t, "nft"), "-f", path)
-			r.start()
+			r.Outside.Run(lab.Tool(t, "nft"), "-f", path)
+			r.Start()
 
-			daemon, rendered := listing(t, r.node.Host), listing(t, r.outside)
+			daemon, rendered := listing(t, r.Node.Host), listing(t, r.Outside)
 			if diff := cmp.Diff(daemon, rendered); diff != "" {
 				t.Errorf("-daemon +rendered:\n%.4000s", diff)
 			}

@@ -1,6 +1,6 @@
 //go:build e2e
 
-package faults
+package daemon
 
 import (
 	"context"
@@ -38,15 +38,15 @@ type gate struct {
 	once          sync.Once
 }
 
-func (r *rig) newFront(c *cluster.Cluster) *front {
+func newFront(r *lab.Rig, c *cluster.Cluster) *front {
 	target, err := url.Parse(c.URL)
-	r.must(err)
+	r.Must(err)
 	reverse := httputil.NewSingleHostReverseProxy(target)
 	reverse.FlushInterval, reverse.ErrorLog = -1, log.New(io.Discard, "", 0)
 	reverse.Transport, err = rest.TransportFor(c.RESTConfig())
-	r.must(err)
+	r.Must(err)
 	listener, err := net.Listen("tcp", netip.AddrPortFrom(c.Addr.Addr(), 0).String())
-	r.must(err)
+	r.Must(err)
 
 	f := &front{url: "http://" + listener.Addr().String(), next: reverse, gates: map[string]*gate{}, cancels: map[string][]context.CancelFunc{}}
 	server := &http.Server{Handler: f}
@@ -97,8 +97,8 @@ func (f *front) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 	f.next.ServeHTTP(w, request.WithContext(ctx))
 }
 
-// await waits for a request to arrive at a gate.
-func (r *rig) await(arrived <-chan struct{}) {
+// awaitRequest waits for a request to arrive at a gate.
+func awaitRequest(r *lab.Rig, arrived <-chan struct{}) {
 	r.Helper()
 	select {
 	case <-arrived:

@@ -1,9 +1,10 @@
-package faults
+package traffic
 
 import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"net/http"
 	"net/netip"
 	"regexp"
 	"slices"
@@ -20,16 +21,16 @@ import (
 )
 
 func TestOnlyOneServiceOfASharedAddressIsRestricted(t *testing.T) {
-	r := newRig(t)
-	closed, open := service(1, r.a), service(2, r.b)
-	closed.SourceRanges = r.outside.IP.Prefixes().Strings()
-	open.LoadBalancerIP, open.Ports = closed.LoadBalancerIP, []lab.Port{{Port: port + 1}}
-	r.apply(closed, open)
-	r.start()
+	r := lab.NewRig(t)
+	closed, open := lab.NewService(1, r.A), lab.NewService(2, r.B)
+	closed.SourceRanges = r.Outside.IP.Prefixes().Strings()
+	open.LoadBalancerIP, open.Ports = closed.LoadBalancerIP, []lab.Port{{Port: lab.ServicePort + 1}}
+	r.Apply(closed, open)
+	r.Start()
 
-	r.wantPod(r.outside, both(closed.LoadBalancerIP, port), "a")
-	r.wantNoPod(r.client, both(closed.LoadBalancerIP, port))
-	r.wantPod(r.client, both(closed.LoadBalancerIP, port+1), "b")
+	r.WantPod(r.Outside, closed.LoadBalancerIP.Both(lab.ServicePort), "a")
+	r.WantNoPod(r.Client, closed.LoadBalancerIP.Both(lab.ServicePort))
+	r.WantPod(r.Client, closed.LoadBalancerIP.Both(lab.ServicePort+1), "b")
 }
 
 func TestAContestedAddressHasOneOwnerInAnyOrder(t *testing.T) {
@@ -44,25 +45,25 @@ func TestAContestedAddressHasOneOwnerInAnyOrder(t *testing.T) {
 	} {
 		for _, winnerFirst := range []bool{true, false} {
 			t.Run(fmt.Sprint(name, ", seen first: ", winnerFirst), func(t *testing.T) {
-				r := newRig(t)
-				winner, loser := service(c.winner, r.a), service(c.loser, r.b)
+				r := lab.NewRig(t)
+				winner, loser := lab.NewService(c.winner, r.A), lab.NewService(c.loser, r.B)
 				loser.ExternalIP = winner.ExternalIP
 				arrivals := [][]lab.Object{createdAt(day, winner), createdAt(day.Add(c.lead), loser)}
 				if !winnerFirst {
 					slices.Reverse(arrivals)
 				}
-				r.start()
+				r.Start()
 				for i, objects := range arrivals {
-					r.store.Apply(objects...)
-					r.awaitMetric(float64(i+1), "nftproxy_services")
+					r.Store.Apply(objects...)
+					r.AwaitMetric(float64(i+1), "nftproxy_services")
 				}
-				contested := both(winner.ExternalIP, port)
-				r.wantPod(r.outside, contested, "a")
-				r.wantPod(r.outside, both(loser.LoadBalancerIP, port), "b")
-				r.awaitProblem(loser, "AddressContested")
+				contested := winner.ExternalIP.Both(lab.ServicePort)
+				r.WantPod(r.Outside, contested, "a")
+				r.WantPod(r.Outside, loser.LoadBalancerIP.Both(lab.ServicePort), "b")
+				r.AwaitProblem(loser, "AddressContested")
 
-				r.proxy.Restart()
-				r.wantPod(r.outside, contested, "a")
+				r.Proxy.Restart()
+				r.WantPod(r.Outside, contested, "a")
 			})
 		}
 	}
@@ -75,39 +76,39 @@ func createdAt(at time.Time, s lab.Service) []lab.Object {
 }
 
 func TestAnExternalIPCannotCaptureTheNodesOwnTraffic(t *testing.T) {
-	r := newRig(t)
+	r := lab.NewRig(t)
 	linkLocal := netip.MustParseAddr("169.254.20.10")
-	own := append(both(lab.Loopback, port), netip.AddrPortFrom(linkLocal, port))
-	r.node.AddAddr(linkLocal)
-	r.node.Serve("node", own...)
+	own := append(lab.Loopback.Both(lab.ServicePort), netip.AddrPortFrom(linkLocal, lab.ServicePort))
+	r.Node.AddAddr(linkLocal)
+	r.Node.Serve("node", own...)
 
-	s := service(1, r.a)
+	s := lab.NewService(1, r.A)
 	object, multicast := s.Object(), []string{"224.0.0.251", "ff02::fb"}
 	object.Spec.ExternalIPs = slices.Concat(object.Spec.ExternalIPs, lab.Loopback.Strings(), multicast, []string{linkLocal.String()})
-	r.store.Apply(append(s.Slices(), object)...)
-	r.start()
+	r.Store.Apply(append(s.Slices(), object)...)
+	r.Start()
 
-	r.wantPod(r.node.Host, own, "node")
-	r.wantPod(r.node.Host, r.frontends(s), "a")
-	r.awaitProblem(s, plan.ReasonUnusableAddress)
+	r.WantPod(r.Node.Host, own, "node")
+	r.WantPod(r.Node.Host, r.Frontends(s), "a")
+	r.AwaitProblem(s, plan.ReasonUnusableAddress)
 	for _, addr := range multicast {
-		r.must(r.node.Ruleset().Matching(addr).Want(nil))
+		r.Must(r.Node.Ruleset().Matching(addr).Want(nil))
 	}
 }
 
 // oversize returns the objects of s, past one limit. Its endpoints are pod b.
 var oversize = map[int]func(s lab.Service) []lab.Object{
 	plan.MaxEndpoints: func(s lab.Service) []lab.Object {
-		s.Endpoints = append(s.Endpoints, ipv4Only(absentEndpoints(plan.MaxEndpoints))...)
+		s.Endpoints = append(s.Endpoints, ipv4Only(lab.AbsentEndpoints(plan.MaxEndpoints))...)
 		return s.Objects()
 	},
 	plan.MaxTargets: func(s lab.Service) []lab.Object {
-		s.Ports, s.Endpoints = append(s.Ports, manyPorts(1000)[1:]...), append(s.Endpoints, ipv4Only(absentEndpoints(plan.MaxTargets/1000))...)
+		s.Ports, s.Endpoints = append(s.Ports, lab.ManyPorts(1000)[1:]...), append(s.Endpoints, ipv4Only(lab.AbsentEndpoints(plan.MaxTargets/1000))...)
 		return s.Objects()
 	},
 	plan.MaxAddresses: func(s lab.Service) []lab.Object { return withExternalIPs(s, plan.MaxAddresses) },
 	plan.MaxFrontends: func(s lab.Service) []lab.Object {
-		s.Ports = append(s.Ports, manyPorts(100)[1:]...)
+		s.Ports = append(s.Ports, lab.ManyPorts(100)[1:]...)
 		return withExternalIPs(s, plan.MaxFrontends/100)
 	},
 }
@@ -117,13 +118,6 @@ func ipv4Only(endpoints []lab.Endpoint) []lab.Endpoint {
 		endpoints[i].IP = endpoints[i].IP.Only(lab.IPv4)
 	}
 	return endpoints
-}
-
-func manyPorts(n int) (ports []lab.Port) {
-	for i := range n {
-		ports = append(ports, lab.Port{Name: fmt.Sprint("port-", i), Port: uint16(port + i)})
-	}
-	return ports
 }
 
 func withExternalIPs(s lab.Service, n int) []lab.Object {
@@ -138,56 +132,56 @@ func TestAServicePastALimitFailsAlone(t *testing.T) {
 	t.Parallel()
 	for limit, pastLimit := range oversize {
 		t.Run(fmt.Sprint(limit), func(t *testing.T) {
-			r := newRig(t)
-			large, other := service(1, r.a), service(2, r.a)
-			r.apply(large, other)
-			r.start()
+			r := lab.NewRig(t)
+			large, other := lab.NewService(1, r.A), lab.NewService(2, r.A)
+			r.Apply(large, other)
+			r.Start()
 
-			large.Endpoints, other.Endpoints = lab.Endpoints(r.b), lab.Endpoints(r.b)
-			r.store.Apply(append(pastLimit(large), other.Objects()...)...)
-			r.awaitProblem(large, "OverLimit")
-			r.wantLoggedOnce(fmt.Sprintf("the limit is %d; its last good rules keep serving", limit))
-			r.wantPod(r.outside, r.frontends(large), "a")
-			r.wantPod(r.outside, r.frontends(other), "b")
-			r.must(r.health(ok, ok, ok))
+			large.Endpoints, other.Endpoints = lab.Endpoints(r.B), lab.Endpoints(r.B)
+			r.Store.Apply(append(pastLimit(large), other.Objects()...)...)
+			r.AwaitProblem(large, "OverLimit")
+			r.WantLoggedOnce(fmt.Sprintf("the limit is %d; its last good rules keep serving", limit))
+			r.WantPod(r.Outside, r.Frontends(large), "a")
+			r.WantPod(r.Outside, r.Frontends(other), "b")
+			r.Must(r.Health(http.StatusOK, http.StatusOK, http.StatusOK))
 
-			r.apply(large)
-			r.awaitPod(r.outside, r.frontends(large), "b")
-			r.awaitMetric(0, problems)
+			r.Apply(large)
+			r.AwaitPod(r.Outside, r.Frontends(large), "b")
+			r.AwaitMetric(0, lab.ProblemsMetric)
 		})
 	}
 }
 
 // An API server refuses such names, but manifests can hold them.
 func TestOddNamesStayText(t *testing.T) {
-	r := newRig(t)
+	r := lab.NewRig(t)
 	names := []string{
 		`quote" } flush ruleset; # \`, "line\nE0101 forged", "<b>&amp;%s%d$x@y", "snow-\u2603\u202e\x1b[2J", "nul\x00tail", "service-a/b", strings.Repeat("long", 500),
 	}
 	var services []lab.Service
 	for i, name := range names {
-		s := service(i+1, r.a)
+		s := lab.NewService(i+1, r.A)
 		s.Namespace, s.Name, s.Ports[0].Name = name, name, name
 		s.AffinitySeconds, s.ExternalLocal, s.HealthCheckNodePort = 600, true, uint16(31000+i)
 		s.Annotations = map[string]string{model.MetricsAnnotation: "true", model.BalanceAnnotation: name}
 		services = append(services, s)
 	}
-	r.apply(services...)
-	r.start()
+	r.Apply(services...)
+	r.Start()
 
 	escaper := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
 	for _, s := range services {
-		r.wantPod(r.outside, r.frontends(s), "a")
+		r.WantPod(r.Outside, r.Frontends(s), "a")
 		label := `service="` + escaper.Replace(s.Name) + `"`
-		r.awaitMetric(float64(len(r.frontends(s))), "nftproxy_service_connections_total", label, `outcome="forwarded"`)
-		r.awaitMetric(1, problems, label, `reason="InvalidAnnotation"`)
+		r.AwaitMetric(float64(len(r.Frontends(s))), "nftproxy_service_connections_total", label, `outcome="forwarded"`)
+		r.AwaitMetric(1, lab.ProblemsMetric, label, `reason="InvalidAnnotation"`)
 
-		answer, err := r.outside.Get(fmt.Sprint("http://", r.node.IP.At(lab.IPv4, s.HealthCheckNodePort)))
-		r.must(err)
+		answer, err := r.Outside.Get(fmt.Sprint("http://", r.Node.IP.At(lab.IPv4, s.HealthCheckNodePort)))
+		r.Must(err)
 		var body struct {
 			Service struct{ Namespace, Name string }
 		}
-		r.must(json.Unmarshal([]byte(answer.Body), &body))
+		r.Must(json.Unmarshal([]byte(answer.Body), &body))
 		if body.Service.Namespace != s.Namespace || body.Service.Name != s.Name {
 			t.Errorf("the health check names %q, want %q", body.Service, s.Name)
 		}
@@ -195,59 +189,59 @@ func TestOddNamesStayText(t *testing.T) {
 
 	// klog indents the lines of a value that has several.
 	wellFormed := regexp.MustCompile(`^([IW]\d{4} \d\d:|\t| >)[^\x00\x1b]*$`)
-	for line := range strings.Lines(r.proxy.Log()) {
+	for line := range strings.Lines(r.Proxy.Log()) {
 		if !wellFormed.MatchString(line) {
 			t.Errorf("the log has the line %.300q", line)
 		}
 	}
-	saved, want := r.nft("list ruleset"), r.node.Ruleset()
-	r.proxy.Kill()
-	r.nft("flush ruleset\n" + saved)
-	r.proxy.Relaunch()
-	r.proxy.AwaitReady()
-	r.awaitRuleset(want)
+	saved, want := r.Node.NFT("list ruleset"), r.Node.Ruleset()
+	r.Proxy.Kill()
+	r.Node.NFT("flush ruleset\n" + saved)
+	r.Proxy.Relaunch()
+	r.Proxy.AwaitReady()
+	r.AwaitRuleset(want)
 }
 
 func TestAHealthCheckPortIsBoundOnceItIsFree(t *testing.T) {
-	r := newRig(t)
-	s := service(1, r.a)
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
 	s.ExternalLocal, s.HealthCheckNodePort = true, 31000
 	var squatter net.Listener
-	r.must(r.node.NS.Do(func() (err error) {
+	r.Must(r.Node.NS.Do(func() (err error) {
 		squatter, err = net.Listen("tcp", fmt.Sprint(":", s.HealthCheckNodePort))
 		return err
 	}))
-	r.apply(s)
-	r.start(nftablesMode)
-	r.proxy.AwaitLog("FailedToStartServiceHealthcheck")
-	r.wantPod(r.outside, r.frontends(s), "a")
+	r.Apply(s)
+	r.Start(lab.NFTablesMode)
+	r.Proxy.AwaitLog("FailedToStartServiceHealthcheck")
+	r.WantPod(r.Outside, r.Frontends(s), "a")
 
-	r.must(squatter.Close())
-	for _, to := range both(r.node.IP, s.HealthCheckNodePort) {
-		lab.Eventually(t, "the health check", func() error { return r.outside.WantStatus("http://"+to.String(), ok) })
+	r.Must(squatter.Close())
+	for _, to := range r.Node.IP.Both(s.HealthCheckNodePort) {
+		lab.Eventually(t, "the health check", func() error { return r.Outside.WantStatus("http://"+to.String(), http.StatusOK) })
 	}
 }
 
 func TestOnlyNewChangesCountAsProgrammingLatency(t *testing.T) {
-	r := newRig(t)
-	s := service(1, r.a)
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
 	changeAt := func(at time.Time, slices ...lab.Object) {
 		for _, slice := range slices {
 			slice.SetAnnotations(map[string]string{v1.EndpointsLastChangeTriggerTime: at.Format(time.RFC3339Nano)})
 		}
-		r.store.Apply(slices...)
+		r.Store.Apply(slices...)
 	}
-	r.apply(s)
+	r.Apply(s)
 	changeAt(time.Now().Add(-24*time.Hour), s.Slices()...)
-	r.start()
-	r.proxy.Restart()
+	r.Start()
+	r.Proxy.Restart()
 
-	s.Endpoints = lab.Endpoints(r.b)
+	s.Endpoints = lab.Endpoints(r.B)
 	changed := time.Now()
 	changeAt(changed, s.Slice(lab.IPv4))
 	const latency = "kubeproxy_network_programming_duration_seconds"
-	r.awaitMetricAbove(0, latency+"_count")
-	if m := r.proxy.Metrics(); m.Sum(latency+"_count") != 1 || m.Sum(latency+"_sum") > time.Since(changed).Seconds() {
+	r.AwaitMetricAbove(0, latency+"_count")
+	if m := r.Proxy.Metrics(); m.Sum(latency+"_count") != 1 || m.Sum(latency+"_sum") > time.Since(changed).Seconds() {
 		t.Errorf("%v samples that add up to %v s, want the one change", m.Sum(latency+"_count"), m.Sum(latency+"_sum"))
 	}
 }

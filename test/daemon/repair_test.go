@@ -1,9 +1,10 @@
-package faults
+package daemon
 
 import (
 	"context"
 	"fmt"
 	"io"
+	"net/http"
 	"os/exec"
 	"regexp"
 	"strings"
@@ -19,7 +20,7 @@ import (
 // damages are nft scripts for the table of one family. Each breaks the ClusterIP
 // of a Service whose one endpoint is pod a.
 var damages = []struct{ name, script string }{
-	{"ruleset flushed", "flush ruleset\n" + cniTable},
+	{"ruleset flushed", "flush ruleset\n" + lab.CNITable},
 	{"table deleted", "delete table $TABLE"},
 	{"table flushed", "flush table $TABLE"},
 	{"table dormant", "add table $TABLE { flags dormant; }"},
@@ -43,65 +44,65 @@ var damages = []struct{ name, script string }{
 
 var servingGeneration = regexp.MustCompile(`jump services\.(\d+)`)
 
-func (r *rig) generation() string {
+func currentGeneration(r *lab.Rig) string {
 	r.Helper()
-	return servingGeneration.FindStringSubmatch(r.nft("list chain ip kube-proxy nat-output"))[1]
+	return servingGeneration.FindStringSubmatch(r.Node.NFT("list chain ip kube-proxy nat-output"))[1]
 }
 
 func TestOutsideEditsAreRepaired(t *testing.T) {
 	t.Parallel()
 	for i, damage := range damages {
 		t.Run(damage.name, func(t *testing.T) {
-			r, f := newRig(t), lab.Families[i%2]
-			s := service(1, r.a)
-			r.trackConnections()
-			r.apply(s)
-			r.start(nftablesMode)
-			intact, to := r.node.Ruleset(), s.ClusterIP.At(f, port)
+			r, f := lab.NewRig(t), lab.Families[i%2]
+			s := lab.NewService(1, r.A)
+			r.TrackConnections()
+			r.Apply(s)
+			r.Start(lab.NFTablesMode)
+			intact, to := r.Node.Ruleset(), s.ClusterIP.At(f, lab.ServicePort)
 			script := strings.NewReplacer(
-				"$TABLE", [...]string{"ip", "ip6"}[f]+" kube-proxy", "$GEN", r.generation(), "$VIP", to.Addr().String(),
-				"$OTHER:8080", r.b.IP.At(f, lab.PodPort).String(),
+				"$TABLE", [...]string{"ip", "ip6"}[f]+" kube-proxy", "$GEN", currentGeneration(r), "$VIP", to.Addr().String(),
+				"$OTHER:8080", r.B.IP.At(f, lab.PodPort).String(),
 			).Replace(damage.script)
 
 			var pinned *lab.Pinned
-			r.frozen(func() {
-				r.nft(script)
-				if pinned = r.client.Pin(to); pinned.Last().Pod == "a" {
+			r.Frozen(func() {
+				r.Node.NFT(script)
+				if pinned = r.Client.Pin(to); pinned.Last().Pod == "a" {
 					t.Fatal("the edit did no harm")
 				}
 			})
 			pinned.AwaitPod("a")
-			r.wantPod(r.client, r.frontends(s), "a")
-			r.awaitRuleset(intact)
-			r.awaitMetric(1, repairs, `reason="foreign_write"`)
-			r.wantLoggedOnce(`reason="foreign_write" process="nft"`)
-			r.wantQuietLog()
+			r.WantPod(r.Client, r.Frontends(s), "a")
+			r.AwaitRuleset(intact)
+			r.AwaitMetric(1, lab.RepairsMetric, `reason="foreign_write"`)
+			r.WantLoggedOnce(`reason="foreign_write" process="nft"`)
+			r.WantQuietLog()
 		})
 	}
 }
 
 func TestEditsDuringRepairsAreRepairedToo(t *testing.T) {
-	r := newRig(t)
-	s := service(1, r.a)
-	r.apply(append(manyServices(100, 10), s)...)
-	r.start(nftablesMode)
-	intact := r.node.Ruleset()
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
+	r.Apply(append(manyServices(100, 10), s)...)
+	r.Start(lab.NFTablesMode)
+	intact := r.Node.Ruleset()
 
-	kernel := r.kernel()
+	kernel := dialKernel(r)
 	for i := range 40 {
 		kernel.FlushRuleset()
-		r.must(kernel.Flush())
+		r.Must(kernel.Flush())
 		time.Sleep(time.Duration(i) * time.Millisecond) // to meet each stage of a load
 	}
-	r.awaitPod(r.client, r.frontends(s), "a")
-	r.awaitRuleset(intact)
-	r.awaitMetric(0, problems)
+	r.AwaitPod(r.Client, r.Frontends(s), "a")
+	r.AwaitRuleset(intact)
+	r.AwaitMetric(0, lab.ProblemsMetric)
 }
 
-func (r *rig) kernel() *nftables.Conn {
+func dialKernel(r *lab.Rig) *nftables.Conn {
 	r.Helper()
-	kernel, err := nftables.New(nftables.WithNetNSFd(r.node.NS.Fd()))
-	r.must(err)
+	kernel, err := nftables.New(nftables.WithNetNSFd(r.Node.NS.Fd()))
+	r.Must(err)
 	return kernel
 }
 
@@ -109,39 +110,32 @@ func (r *rig) kernel() *nftables.Conn {
 func manyServices(n, endpointsEach int) (services []lab.Service) {
 	for i := range n {
 		s := lab.Service{Name: fmt.Sprint("many-", i), ClusterIP: lab.ClusterIP(1000 + i)}
-		s.Endpoints = absentEndpoints(endpointsEach)
+		s.Endpoints = lab.AbsentEndpoints(endpointsEach)
 		services = append(services, s)
 	}
 	return services
 }
 
-func absentEndpoints(n int) (endpoints []lab.Endpoint) {
-	for i := range n {
-		endpoints = append(endpoints, lab.Endpoint{IP: lab.ParseIPs("10.128.0.1", "fd00:128::1").Add(i), Node: "elsewhere"})
-	}
-	return endpoints
-}
-
 func TestOtherTablesAndIdleTimeCauseNoWrite(t *testing.T) {
-	r := newRig(t)
-	s := service(1, r.a)
-	r.apply(s)
-	r.start("--iptables-sync-period=200ms")
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
+	r.Apply(s)
+	r.Start("--iptables-sync-period=200ms")
 	const syncs, written = "kubeproxy_sync_proxy_rules_duration_seconds_count", "nftproxy_elements_written_total"
-	before, generation := r.proxy.Metrics(), r.generation()
+	before, generation := r.Proxy.Metrics(), currentGeneration(r)
 
-	r.must(commitToOtherTables(t.Context(), r.kernel(), 200))
+	r.Must(commitToOtherTables(t.Context(), dialKernel(r), 200))
 
-	after := r.proxy.Metrics()
-	for _, name := range []string{syncs, written, repairs} {
+	after := r.Proxy.Metrics()
+	for _, name := range []string{syncs, written, lab.RepairsMetric} {
 		if after.Sum(name) != before.Sum(name) {
 			t.Errorf("%s went from %v to %v", name, before.Sum(name), after.Sum(name))
 		}
 	}
-	if now := r.generation(); now != generation {
+	if now := currentGeneration(r); now != generation {
 		t.Errorf("the rules were rewritten: generation %s, then %s", generation, now)
 	}
-	r.must(r.health(ok, ok, ok))
+	r.Must(r.Health(http.StatusOK, http.StatusOK, http.StatusOK))
 }
 
 // commitToOtherTables commits 100 times a second, as a busy CNI plugin does.
@@ -163,76 +157,78 @@ func commitToOtherTables(ctx context.Context, kernel *nftables.Conn, commits int
 }
 
 func TestLoadsSucceedBesideABusyNeighbour(t *testing.T) {
-	r := newRig(t)
-	s := service(1, r.a)
-	r.apply(append(manyServices(500, 10), s)...)
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
+	r.Apply(append(manyServices(500, 10), s)...)
 	ctx, stop := context.WithCancel(t.Context())
-	kernel, neighbour := r.kernel(), make(chan error, 1)
+	kernel, neighbour := dialKernel(r), make(chan error, 1)
 	go func() { neighbour <- commitToOtherTables(ctx, kernel, 6000) }()
-	r.start()
+	r.Start()
 
-	flusher := r.kernel()
+	flusher := dialKernel(r)
 	flusher.FlushChain(&nftables.Chain{Table: &nftables.Table{Family: nftables.TableFamilyIPv4, Name: "kube-proxy"}, Name: "nat-prerouting"})
-	r.must(flusher.Flush())
-	r.awaitPod(r.client, r.frontends(s), "a")
-	s.Endpoints = lab.Endpoints(r.b)
-	r.apply(s)
-	r.awaitPod(r.client, r.frontends(s), "b")
+	r.Must(flusher.Flush())
+	r.AwaitPod(r.Client, r.Frontends(s), "a")
+	s.Endpoints = lab.Endpoints(r.B)
+	r.Apply(s)
+	r.AwaitPod(r.Client, r.Frontends(s), "b")
 
 	stop()
-	r.must(<-neighbour)
-	r.awaitMetric(1, repairs)
-	r.awaitMetric(2, fullSyncs, `ip_family="IPv4"`)
-	r.wantQuietLog()
+	r.Must(<-neighbour)
+	r.AwaitMetric(1, lab.RepairsMetric)
+	r.AwaitMetric(2, lab.FullSyncsMetric, `ip_family="IPv4"`)
+	r.WantQuietLog()
 }
 
 // A table with the flag owner refuses all other writers while its owner lives,
 // and goes with it, unannounced.
 func TestFailedSyncsAreRetriedAndShowInHealth(t *testing.T) {
-	r := newRig(t)
-	s := service(1, r.a)
-	r.apply(s)
-	r.start("--iptables-sync-period=500ms")
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
+	r.Apply(s)
+	r.Start("--iptables-sync-period=500ms")
 
 	nft := exec.Command(lab.Tool(t, "nft"), "--interactive")
 	commands, err := nft.StdinPipe()
-	r.must(err)
-	owner := r.node.Start("nft", nft)
+	r.Must(err)
+	owner := r.Node.Start("nft", nft)
 	_, err = io.WriteString(commands, "delete table ip6 kube-proxy; add table ip6 kube-proxy { flags owner; }\n")
-	r.must(err)
+	r.Must(err)
 
-	r.awaitMetricAbove(2, "kubeproxy_sync_proxy_rules_nftables_sync_failures_total", `ip_family="IPv6"`)
-	lab.Eventually(t, "health to fail", func() error { return r.health(unavailable, unavailable, unavailable) })
-	r.wantPod(r.client, both(s.ClusterIP, port)[:1], "a")
+	r.AwaitMetricAbove(2, "kubeproxy_sync_proxy_rules_nftables_sync_failures_total", `ip_family="IPv6"`)
+	lab.Eventually(t, "health to fail", func() error {
+		return r.Health(http.StatusServiceUnavailable, http.StatusServiceUnavailable, http.StatusServiceUnavailable)
+	})
+	r.WantPod(r.Client, s.ClusterIP.Both(lab.ServicePort)[:1], "a")
 
 	owner.Kill()
-	r.awaitPod(r.client, r.frontends(s), "a")
-	lab.Eventually(t, "health to recover", func() error { return r.health(ok, ok, ok) })
+	r.AwaitPod(r.Client, r.Frontends(s), "a")
+	lab.Eventually(t, "health to recover", func() error { return r.Health(http.StatusOK, http.StatusOK, http.StatusOK) })
 }
 
 func TestASecondInstanceWaitsAndThenTakesOver(t *testing.T) {
-	r := newRig(t)
-	s := service(1, r.a)
-	r.apply(s)
-	r.start()
-	intact := r.node.Ruleset()
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
+	r.Apply(s)
+	r.Start()
+	intact := r.Node.Ruleset()
 
-	s.Endpoints = lab.Endpoints(r.b)
-	second := r.node.LaunchProxy(lab.NFTProxy, lab.NewFiles(t, s.Objects()...).Flag())
+	s.Endpoints = lab.Endpoints(r.B)
+	second := r.Node.LaunchProxy(lab.NFTProxy, lab.NewFiles(t, s.Objects()...).Flag())
 	second.AwaitLog("another nftproxy is running in this network namespace")
-	traffic := r.client.StartTraffic(lab.Probe{Protocol: lab.UDP, To: s.ClusterIP.At(lab.IPv4, port), Timeout: lab.Patience}, 200, 10_000)
+	traffic := r.Client.StartTraffic(lab.Probe{Protocol: lab.UDP, To: s.ClusterIP.At(lab.IPv4, lab.ServicePort), Timeout: lab.Patience}, 200, 10_000)
 	traffic.AwaitMore(t, 100)
 	if report := traffic.Stop(); report.ByPod["a"] != report.Made {
 		t.Errorf("while the second instance waits: %v", report)
 	}
-	r.must(r.node.Ruleset().Want(intact))
-	r.awaitMetric(0, repairs)
+	r.Must(r.Node.Ruleset().Want(intact))
+	r.AwaitMetric(0, lab.RepairsMetric)
 
-	r.proxy.Signal(syscall.SIGKILL)
-	r.proxy = second
-	r.awaitPod(r.client, r.frontends(s), "b")
+	r.Proxy.Signal(syscall.SIGKILL)
+	r.Proxy = second
+	r.AwaitPod(r.Client, r.Frontends(s), "b")
 	second.AwaitReady()
-	r.wantLoggedOnce("Waiting")
+	r.WantLoggedOnce("Waiting")
 }
 
 // The foreign tables use what the proxy has no decoder for.
@@ -252,20 +248,20 @@ table inet kube-proxy {
 `
 
 func TestNoToolsAreNeededAndForeignTablesStay(t *testing.T) {
-	r := newRig(t)
-	s := service(1, r.a)
-	r.apply(s)
-	r.nft(foreignTables)
-	foreign := r.node.Ruleset()
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
+	r.Apply(s)
+	r.Node.NFT(foreignTables)
+	foreign := r.Node.Ruleset()
 
-	r.startUnder([]string{"env", "-i", "PATH=" + t.TempDir()})
-	r.wantPod(r.outside, r.frontends(s), "a")
-	s.Endpoints = lab.Endpoints(r.b)
-	r.apply(s)
-	r.nft("delete table ip kube-proxy")
-	r.awaitPod(r.outside, r.frontends(s), "b")
+	r.StartUnder([]string{"env", "-i", "PATH=" + t.TempDir()})
+	r.WantPod(r.Outside, r.Frontends(s), "a")
+	s.Endpoints = lab.Endpoints(r.B)
+	r.Apply(s)
+	r.Node.NFT("delete table ip kube-proxy")
+	r.AwaitPod(r.Outside, r.Frontends(s), "b")
 
-	r.proxy.Stop()
-	r.nft("delete table ip kube-proxy; delete table ip6 kube-proxy")
-	r.must(r.node.Ruleset().Want(foreign))
+	r.Proxy.Stop()
+	r.Node.NFT("delete table ip kube-proxy; delete table ip6 kube-proxy")
+	r.Must(r.Node.Ruleset().Want(foreign))
 }

@@ -1,10 +1,9 @@
-package swap
+package traffic
 
 import (
 	"fmt"
 	"io"
 	"net"
-	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -14,17 +13,13 @@ import (
 
 const relayMetrics = "kubeproxy_nftables_localhost_nodeport_"
 
-func localhost(f lab.Family, svc lab.Service) netip.AddrPort {
-	return lab.Loopback.At(f, nodePort(svc))
-}
-
 // Each configuration is reached by a reload from the one before, which must open and close the ports.
 func TestWhenLocalhostIsServed(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	svc := newService(s.a)
-	config := s.newConfigMap("mode: ipvs")
-	p := s.node.StartProxy(lab.NFTProxy, config.flag(), s.files(svc).Flag())
+	r := lab.NewRig(t)
+	svc := lab.NewService(1, r.A)
+	config := r.NewConfig("mode: ipvs", lab.AsConfigMap)
+	r.Apply(svc)
+	r.Start(config.Flag())
 	const yes, no = lab.Answered, lab.Refused
 	for _, c := range []struct {
 		fields string
@@ -42,32 +37,32 @@ func TestWhenLocalhostIsServed(t *testing.T) {
 		{"nodePortAddresses: [192.168.0.0/24]", [...]lab.Verdict{no, no}},
 	} {
 		t.Log(c.fields)
-		s.reload(p, config, c.fields, "success")
+		config.Reload(c.fields, "success")
 		for _, f := range lab.Families {
-			s.node.AwaitVerdict(lab.TCP, localhost(f, svc), c.want[f])
+			r.Node.AwaitVerdict(lab.TCP, lab.Loopback.At(f, svc.NodePort()), c.want[f])
 		}
-		if value := s.sysctl("net.ipv4.conf.all.route_localnet"); value != "0" {
+		if value := r.Node.ReadSysctl("net.ipv4.conf.all.route_localnet"); value != "0" {
 			t.Fatalf("route_localnet is %s", value)
 		}
 	}
 }
 
 // startRelay runs a proxy that serves both loopback addresses.
-func (s *site) startRelay(store lab.Store, mode string) *lab.Proxy {
-	s.Helper()
-	return s.node.StartProxy(lab.NFTProxy, store.Flag(), "--proxy-mode="+mode, "--nodeport-addresses=primary,localhost")
+func startRelay(r *lab.Rig, mode string) *lab.Proxy {
+	r.Helper()
+	return r.Start("--proxy-mode="+mode, "--nodeport-addresses=primary,localhost")
 }
 
-// wantPool checks that exactly these pods answer a Service on localhost.
-func (s *site) wantPool(svc lab.Service, names ...string) {
-	s.Helper()
+// wantLocalhostPool checks that exactly these pods answer a Service on localhost.
+func wantLocalhostPool(r *lab.Rig, svc lab.Service, names ...string) {
+	r.Helper()
 	for _, f := range lab.Families {
 		seen := map[string]bool{}
 		for n := 0; n < 30 || len(seen) < len(names); n++ {
-			o := s.node.Send(lab.Probe{To: localhost(f, svc), Timeout: answerTimeout})
-			s.must(o.WantPod(names...))
+			o := r.Node.Send(lab.Probe{To: lab.Loopback.At(f, svc.NodePort()), Timeout: lab.Patience})
+			r.Must(o.WantPod(names...))
 			if seen[o.Pod] = true; n == 200 {
-				s.Fatalf("only %v answer at %s, want %v", seen, localhost(f, svc), names)
+				r.Fatalf("only %v answer at %s, want %v", seen, lab.Loopback.At(f, svc.NodePort()), names)
 			}
 		}
 	}
@@ -78,92 +73,80 @@ func TestLocalhostPolicy(t *testing.T) {
 	// Under externalTrafficPolicy: Local, each mode keeps the pool that it has in kube-proxy.
 	for mode, pool := range map[string][]string{"nftables": {"a"}, "iptables": {"a", "remote"}} {
 		t.Run(mode, func(t *testing.T) {
-			s := newSite(t)
-			remote := s.lab.AddNode("other").AddPod("remote")
-			wide, local := newService(s.a, remote), newService(s.a, remote)
+			r := lab.NewRig(t)
+			remote := r.Lab.AddNode("other").AddPod("remote")
+			wide, local := lab.NewService(1, r.A, remote), lab.NewService(2, r.A, remote)
 			local.ExternalLocal = true
-			s.startRelay(s.files(wide, local), mode)
-			s.wantPool(wide, "a", "remote")
-			s.wantPool(local, pool...)
+			r.Apply(wide, local)
+			startRelay(r, mode)
+			wantLocalhostPool(r, wide, "a", "remote")
+			wantLocalhostPool(r, local, pool...)
 		})
 	}
 }
 
 func TestLocalhostAffinity(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	svc, newcomer := newService(s.a, s.b, s.c), s.node.AddPod("new")
+	r := lab.NewRig(t)
+	svc, newcomer := lab.NewService(1, r.A, r.B, r.C), r.Node.AddPod("new")
 	svc.AffinitySeconds = 600
-	files := s.files(svc)
-	s.startRelay(files, "nftables")
-	l := &load{site: s}
+	r.Apply(svc)
+	startRelay(r, "nftables")
+	l := r.NewLoad()
 	for _, f := range lab.Families {
-		s.wantSticky(s.node.Host, lab.Probe{To: localhost(f, svc)})
-		l.add(s.node.Host, localhost(f, svc), lab.TCP)
+		r.WantSticky(r.Node.Host, lab.Loopback.At(f, svc.NodePort()))
+		l.Add(r.Node.Host, lab.Loopback.At(f, svc.NodePort()), lab.TCP)
 	}
 
 	svc.Endpoints = lab.Endpoints(newcomer)
-	files.Apply(svc.Slices()...)
+	r.Store.Apply(svc.Slices()...)
 	for _, f := range lab.Families {
-		s.node.AwaitPod(lab.TCP, localhost(f, svc), "new")
+		r.Node.AwaitPod(lab.TCP, lab.Loopback.At(f, svc.NodePort()), "new")
 	}
-	l.wantNoLoss("a change of endpoints")
+	l.WantNoLoss("a change of endpoints")
 }
 
 func TestLocalhostHalfClose(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	svc := newService(s.a)
+	r := lab.NewRig(t)
+	svc := lab.NewService(1, r.A)
 	svc.Ports[0].TargetPort = 9000
-	listener := s.listen(s.a.Host, ":9000")
-	s.startRelay(s.files(svc), "nftables")
+	listener := r.A.Listen(":9000")
+	r.Apply(svc)
+	startRelay(r, "nftables")
 
 	for _, f := range lab.Families {
-		client, err := s.node.DialContext(t.Context(), "tcp", localhost(f, svc).String())
-		s.must(err)
+		client, err := r.Node.DialContext(t.Context(), "tcp", lab.Loopback.At(f, svc.NodePort()).String())
+		r.Must(err)
 		defer client.Close()
 		server, err := listener.Accept()
-		s.must(err)
+		r.Must(err)
 		defer server.Close()
 		// The answer starts only after the request has ended, as an upload's does.
-		s.sendToEnd(client, server)
-		s.sendToEnd(server, client)
+		sendToEnd(r, client, server)
+		sendToEnd(r, server, client)
 	}
 }
 
-// listen opens a TCP port on a host.
-func (s *site) listen(h *lab.Host, address string) (l net.Listener) {
-	s.Helper()
-	s.must(h.NS.Do(func() (err error) {
-		l, err = net.Listen("tcp", address)
-		return err
-	}))
-	s.Cleanup(func() { l.Close() })
-	s.must(l.(*net.TCPListener).SetDeadline(time.Now().Add(lab.Patience)))
-	return l
-}
-
 // sendToEnd sends more than any buffer holds, and closes that direction only.
-func (s *site) sendToEnd(from, to net.Conn) {
-	s.Helper()
+func sendToEnd(r *lab.Rig, from, to net.Conn) {
+	r.Helper()
 	message := strings.Repeat("layer ", 1<<20)
 	go func() {
 		_, _ = io.WriteString(from, message) // the reader notices a failure
 		_ = from.(*net.TCPConn).CloseWrite()
 	}()
-	s.must(to.SetReadDeadline(time.Now().Add(lab.Patience)))
+	r.Must(to.SetReadDeadline(time.Now().Add(lab.Patience)))
 	if got, err := io.ReadAll(to); err != nil || string(got) != message {
-		s.Fatalf("received %d of %d bytes: %v", len(got), len(message), err)
+		r.Fatalf("received %d of %d bytes: %v", len(got), len(message), err)
 	}
 }
 
 func TestLocalhostPortTaken(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	svc := newService(s.a)
-	taken := localhost(lab.IPv4, svc)
-	squatter := s.listen(s.node.Host, taken.String())
-	p := s.startRelay(s.files(svc), "nftables")
+	r := lab.NewRig(t)
+	svc := lab.NewService(1, r.A)
+	taken := lab.Loopback.At(lab.IPv4, svc.NodePort())
+	squatter := r.Node.Listen(taken.String())
+	r.Apply(svc)
+	p := startRelay(r, "nftables")
 
 	for _, part := range []string{"FailedToRelayLocalhostNodePort", svc.Name, taken.String()} {
 		p.AwaitLog(part)
@@ -171,33 +154,33 @@ func TestLocalhostPortTaken(t *testing.T) {
 	if p.Metric(relayMetrics+"listener_creation_failures_total", `ip_family="IPv4"`) == 0 {
 		t.Error("no failure was counted")
 	}
-	s.node.AwaitPod(lab.TCP, localhost(lab.IPv6, svc), "a")
-	s.awaitNodePort(s.node.IP, svc, lab.Answered)
+	r.Node.AwaitPod(lab.TCP, lab.Loopback.At(lab.IPv6, svc.NodePort()), "a")
+	r.AwaitVerdict(r.Outside, r.Node.IP.Both(svc.NodePort()), lab.Answered)
 
 	squatter.Close()
-	s.node.AwaitPod(lab.TCP, taken, "a")
+	r.Node.AwaitPod(lab.TCP, taken, "a")
 	if n := p.Metric(relayMetrics + "listeners"); n != 2 {
 		t.Errorf("%v listeners, want 2", n)
 	}
 }
 
 func TestLocalhostRejections(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	served, empty := newService(s.a), newService()
-	p := s.startRelay(s.files(served, empty), "nftables")
+	r := lab.NewRig(t)
+	served, empty := lab.NewService(1, r.A), lab.NewService(2)
+	r.Apply(served, empty)
+	p := startRelay(r, "nftables")
 	for _, f := range lab.Families {
 		// Without a rule, these would answer in the Services' place.
-		s.node.Serve("squatter", localhost(f, empty))
+		r.Node.Serve("squatter", lab.Loopback.At(f, empty.NodePort()))
 		for _, probe := range []lab.Probe{
-			{Protocol: lab.TCP, To: localhost(f, empty)},
-			{Protocol: lab.UDP, To: localhost(f, empty)},
-			{Protocol: lab.UDP, To: localhost(f, served)},
+			{Protocol: lab.TCP, To: lab.Loopback.At(f, empty.NodePort())},
+			{Protocol: lab.UDP, To: lab.Loopback.At(f, empty.NodePort())},
+			{Protocol: lab.UDP, To: lab.Loopback.At(f, served.NodePort())},
 		} {
-			probe.Timeout = answerTimeout
-			s.must(s.node.Send(probe).Want(lab.Rejected))
+			probe.Timeout = lab.Patience
+			r.Must(r.Node.Send(probe).Want(lab.Rejected))
 		}
-		s.node.AwaitPod(lab.TCP, localhost(f, served), "a")
+		r.Node.AwaitPod(lab.TCP, lab.Loopback.At(f, served.NodePort()), "a")
 	}
 	for _, f := range lab.Families {
 		for protocol, want := range map[string]float64{"TCP": 1, "UDP": 2} {

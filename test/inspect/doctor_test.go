@@ -1,0 +1,137 @@
+package inspect
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/doctor"
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+func runDoctor(r *lab.Rig, args ...string) lab.Result {
+	r.Helper()
+	return r.Command(slices.Concat([]string{"doctor"}, r.Args(args...))...)
+}
+
+func shell(r *lab.Rig, line string) { r.Node.Run("sh", "-c", line) }
+
+func TestDoctorNamesTheCause(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		fault func(*lab.Rig)
+		want  []string
+	}{
+		"forwarding": {func(r *lab.Rig) { r.Node.Sysctl("net.ipv4.ip_forward", "0") },
+			[]string{"FAIL forwarding net.ipv4.ip_forward is 0", "fix: sysctl -w net.ipv4.ip_forward=1"}},
+		"iptables policy": {func(r *lab.Rig) { shell(r, "iptables-nft -P FORWARD DROP") },
+			[]string{"FAIL firewall iptables-nft chain FORWARD has policy drop", "or set mode: iptables"}},
+		"legacy policy": {func(r *lab.Rig) { shell(r, "iptables-legacy -w -P FORWARD DROP; ip6tables-legacy -w -P INPUT DROP") },
+			[]string{"FAIL firewall iptables-legacy chain FORWARD has policy drop", "WARN firewall ip6tables-legacy chain INPUT"}},
+		"nftables policy": {func(r *lab.Rig) {
+			shell(r, "nft 'add table inet fw; add chain inet fw through { type filter hook forward priority 0; policy drop; }'")
+		}, []string{"FAIL firewall nftables chain inet fw through has policy drop", "nft list chain inet fw through"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := lab.NewRig(t, lab.NFTablesMode)
+			s := webService(r, 1, "web")
+			r.Apply(s)
+			r.Start()
+			r.Command("doctor").Want(0, "FIT 0 failures, 0 warnings", "the running daemon's")
+			c.fault(r)
+			if o := r.Client.Send(lab.Probe{To: s.ClusterIP.At(lab.IPv4, 80), Timeout: lab.DefaultTimeout / 6}); o.Verdict == lab.Answered {
+				t.Fatalf("the Service is not broken: %v", o)
+			}
+			r.Command("doctor").Want(badNews, append(c.want, "UNFIT 1 failure")...)
+		})
+	}
+}
+
+func TestDoctorOnABridge(t *testing.T) {
+	r := lab.NewRig(t, lab.NFTablesMode)
+	r.Node.AddBridgedPod("bridged")
+	runDoctor(r).Want(0, "OK br_netfilter on for cbr0")
+	r.Node.Sysctl("net.bridge.bridge-nf-call-iptables", "0")
+	runDoctor(r).Want(badNews, "FAIL br_netfilter net.bridge.bridge-nf-call-iptables is off", "cbr0", "fix: modprobe br_netfilter")
+}
+
+func TestDoctorKnowsWhoseThePortsAre(t *testing.T) {
+	r := lab.NewRig(t)
+	s := webService(r, 1, "web")
+	s.ExternalLocal, s.HealthCheckNodePort = true, 31000
+	r.Apply(s)
+	p := r.Start()
+	shell(r, "iptables-nft -P FORWARD DROP")
+	r.Outside.AwaitPod(lab.TCP, s.ClusterIP.At(lab.IPv4, 80), "a")
+	runDoctor(r).Want(0, "OK ports 4 ports checked", "nftproxy keeps accept rules there")
+	p.Stop()
+
+	for _, addr := range []string{"127.0.0.1:10249", "192.168.0.11:31000", "192.168.0.11:30001"} {
+		r.Node.Serve("squatter", netip.MustParseAddrPort(addr))
+	}
+	r.Node.Serve("harmless", r.Node.IP.At(lab.IPv4, 10249))
+	runDoctor(r).Want(badNews, "UNFIT 2 failures",
+		"listens on 127.0.0.1:10249, which metricsBindAddress needs", "sport = :10249",
+		"listens on 192.168.0.11:31000, the spec.healthCheckNodePort of default/web",
+		"WARN ports a process of user 0 listens on 192.168.0.11:30001, a NodePort of default/web")
+	runDoctor(r, "--proxy-mode=nftables").Want(badNews, "nftables mode removes")
+}
+
+func TestDoctorFindsLeftoversAndChangesNothing(t *testing.T) {
+	r := lab.NewRig(t, lab.NFTablesMode)
+	shell(r, "iptables-nft -t nat -N KUBE-SERVICES; iptables-nft -t nat -N KUBE-POSTROUTING; iptables-legacy -w -t nat -N KUBE-POSTROUTING")
+	state := func() string {
+		return r.Node.Run("sh", "-c", "nft list ruleset; iptables-legacy -w -t nat -S; cat /proc/net/ip*_tables_names /proc/sys/net/netfilter/nf_conntrack_tcp_*")
+	}
+	before := state()
+	runDoctor(r).Want(0, "kube-proxy left 2 iptables-nft chains (IPv4)", "kube-proxy left legacy iptables chains (IPv4)", "OK features")
+	withoutTools := r.Node.NS.Command("env", "PATH=", lab.NFTProxy.Path(t), "doctor")
+	lab.Exec(t, withoutTools).Want(badNews, "FAIL leftovers kube-proxy's legacy iptables chains (IPv4)", "fix: reboot the node")
+	if after := state(); after != before {
+		t.Errorf("the node was\n%s\nand is\n%s", before, after)
+	}
+}
+
+func TestDoctorDoesNotDisturbTheDaemon(t *testing.T) {
+	r := lab.NewRig(t, lab.NFTablesMode)
+	r.Apply(webService(r, 1, "web"))
+	p := r.Launch(lab.NFTProxy)
+	for range 5 {
+		runDoctor(r).WantNo("features the kernel refuses")
+	}
+	p.AwaitReady()
+	runDoctor(r).Want(0)
+	r.Command("status").Want(0, "repairs none")
+	if strings.Contains(p.Log(), "Waiting") {
+		t.Errorf("the daemon had to wait:\n%s", p.Log())
+	}
+}
+
+func TestDoctorWithoutPrivileges(t *testing.T) {
+	offline(lab.NewRig(t, lab.NFTablesMode), "doctor").Want(badNews, "FAIL capabilities nftproxy needs CAP_NET_ADMIN", "add NET_ADMIN", "WARN firewall not checked", "OK forwarding")
+}
+
+func TestDoctorForeseesTheSwap(t *testing.T) {
+	r := lab.NewRig(t, lab.NFTablesMode)
+	plain, ranged, loopback, rival := webService(r, 1, "plain"), webService(r, 2, "ranged"), webService(r, 3, "loopback"), webService(r, 4, "rival")
+	r.Apply(plain)
+	runDoctor(r).Want(0, "OK swap closes and changes nothing for 1 Service")
+
+	ranged.ClusterIP, ranged.LoadBalancerIP, ranged.SourceRanges = lab.ClusterIP(2), lab.LoadBalancerIP(2), []string{"198.51.100.0/24"}
+	loopback.ExternalIP, loopback.AffinitySeconds, loopback.Ports[0].Protocol = lab.Loopback.Only(lab.IPv4), 60, lab.UDP
+	rival.ExternalIP = plain.LoadBalancerIP
+	r.Store.Apply(slices.Concat(ranged.Objects(), loopback.Objects(), rival.Objects())...)
+	runDoctor(r, "--nodeport-addresses=192.168.0.0/24").Want(0,
+		"default/ranged: spec.loadBalancerSourceRanges has no IPv6 range", "default/ranged: IPv6 NodePorts close",
+		"default/loopback: spec.externalIPs: 127.0.0.1 is a loopback address", "default/loopback: affinity records",
+		"default/rival: ExternalIP 172.24.0.1:80/TCP goes to Service default/plain")
+	runDoctor(r, "--proxy-mode=iptables").Want(0, "default/loopback: UDP and SCTP NodePorts close on 127.0.0.1").WantNo("IPv6 NodePorts close")
+	runDoctor(r, "--proxy-mode=ipvs", "--ipvs-scheduler=lc").Want(0, "fix: drain the node", "--ipvs-scheduler")
+
+	for _, f := range lab.Decode[doctor.Report](runDoctor(r, "--proxy-mode=ipvs", "-o", "json")).Findings {
+		if (f.Level == doctor.OK) != (f.Fix == "") {
+			t.Errorf("%+v: every finding but a pass must have a fix", f)
+		}
+	}
+}
