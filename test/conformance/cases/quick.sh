@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Upstream's conformance specs for Services, and its specs for conntrack and kube-proxy.
+set -euo pipefail
+. cases/lib.sh
+
+swap_in
+specs '\[sig-network\] (Services .*\[Conformance\]|Conntrack|KubeProxy)'
