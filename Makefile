@@ -10,6 +10,9 @@ RACE ?= $(shell [ "$$($(GO) env CGO_ENABLED)" = 1 ] && command -v "$$($(GO) env 
 # All but the race detector does without cgo, and so shares one compilation of the dependencies.
 STATIC = CGO_ENABLED=0
 
+# The real-kernel tests mostly wait, so more of them can run than there are cores.
+PARALLEL ?= 6
+
 # Tests that run the daemon take this binary, so that it is built only once.
 WITH_BINARY = NFTPROXY_BIN=$(CURDIR)/bin/nftproxy
 
@@ -21,16 +24,24 @@ build: ## Build the static binary bin/nftproxy
 
 test: build ## Run the unit tests and the real-kernel tests, in namespaces
 	@hack/install-tools.sh nft iptables ipset conntrack ip nsenter nft-debian11 nft-debian12 nft-debian13
-	$(WITH_BINARY) GORACE=atexit_sleep_ms=0 $(GO) test $(RACE) ./...
+	$(WITH_BINARY) GORACE=atexit_sleep_ms=0 $(GO) test $(RACE) -parallel $(PARALLEL) ./...
 
-lint: ## Run golangci-lint, and go vet with every build tag
-	@hack/install-tools.sh golangci-lint
+lint: ## Run golangci-lint, shellcheck, and go vet with every build tag
+	@hack/install-tools.sh golangci-lint shellcheck
 	$(STATIC) golangci-lint run ./...
 	$(STATIC) $(GO) vet -tags e2e,soak,vm ./...
+	shellcheck --external-sources --source-path=test/conformance .ci/run hack/*.sh test/conformance/*.sh test/conformance/*/*.sh
+	@# The other two programs are a few lines over Kubernetes, which takes minutes to analyse.
+	cd test/conformance && golangci-lint fmt --diff && $(STATIC) golangci-lint run ./cmd/balancer ./cmd/probe
 
 e2e: build ## Run nftproxy and kube-proxy against a real API server, installing what is missing
 	@hack/install-tools.sh
-	$(WITH_BINARY) $(STATIC) GO=$(GO) hack/test-tag.sh e2e
+	$(WITH_BINARY) $(STATIC) GO=$(GO) hack/test-tag.sh e2e -parallel $(PARALLEL)
+
+.PHONY: conformance
+CASES ?= swap quick
+conformance: ## Run CASES in a real cluster, as root (CASES=full MODE=nftables; see test/conformance/README.md)
+	test/conformance/run.sh $(CASES)
 
 demo: build ## Show the daemon at work in throwaway namespaces
 	@$(WITH_BINARY) $(STATIC) $(GO) run ./test/demo
@@ -40,12 +51,13 @@ ARCHS ?= amd64 arm64
 DIST  ?= dist
 IMAGE_BUILD_FLAGS ?= -trimpath
 
-image: ## Build the OCI image dist/nftproxy.tar, or push it with PUSH=registry/repository[:tag]
+image: ## Build the OCI image dist/nftproxy.tar, or push it with PUSH=registry/repository[:tag] (BASE=kube-proxy's image)
 	for arch in $(ARCHS); do \
 		$(STATIC) GOOS=linux GOARCH=$$arch $(GO) build $(IMAGE_BUILD_FLAGS) -ldflags '-s -w -X main.version=$(VERSION)' \
 			-o '$(DIST)'/nftproxy-$$arch ./cmd/proxy || exit; \
 	done
-	$(STATIC) $(GO) run ./hack/image -version '$(VERSION)' -archive '$(DIST)/nftproxy.tar' -push '$(PUSH)' $(ARCHS:%='$(DIST)'/nftproxy-%)
+	$(STATIC) $(GO) run ./hack/image -version '$(VERSION)' -base '$(BASE)' -archive '$(DIST)/nftproxy.tar' -push '$(PUSH)' \
+		$(ARCHS:%='$(DIST)'/nftproxy-%)
 
 manifests: ## Generate deploy/nftproxy.yaml from the Helm chart
 	@hack/install-tools.sh helm
@@ -72,3 +84,4 @@ DURATION ?= 10m
 soak: build ## Run traffic through updates and faults for DURATION, and the tests at the limits of size (RUN=pattern)
 	@hack/install-tools.sh
 	$(WITH_BINARY) $(GO) test -tags soak -count=1 -v -timeout=0 -run '$(RUN)' ./test/soak -duration=$(DURATION)
+	$(GO) test -count=1 ./pkg/proxier -run TestModel -rapid.seed=0 -rapid.checks=200

@@ -17,9 +17,14 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
-// newIndex makes an image of each binary. Nothing in it is dated, so the same
-// binaries always give the same digest.
-func newIndex(version string, binaries []string) (v1.ImageIndex, error) {
+const (
+	binaryPath = "usr/local/bin/nftproxy"
+	proxyPath  = "usr/local/bin/kube-proxy"
+)
+
+// newIndex makes an image of each binary. Nothing that it adds is dated, so the
+// same base and binaries always give the same digest.
+func newIndex(version, baseReference string, binaries []string) (v1.ImageIndex, error) {
 	var images []mutate.IndexAddendum
 	for _, path := range binaries {
 		binary, err := os.ReadFile(path)
@@ -30,11 +35,15 @@ func newIndex(version string, binaries []string) (v1.ImageIndex, error) {
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", path, err)
 		}
-		image, err := newImage(version, arch, binary)
+		base, err := newBase(baseReference, arch)
+		if err != nil {
+			return nil, err
+		}
+		image, err := newImage(version, base, binary)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", path, err)
 		}
-		images = append(images, mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{Platform: &v1.Platform{OS: "linux", Architecture: arch}}})
+		images = append(images, mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{Platform: base.config.Platform()}})
 	}
 	return mutate.AppendManifests(empty.Index, images...), nil
 }
@@ -56,42 +65,62 @@ func architecture(binary []byte) (string, error) {
 	return "", fmt.Errorf("built for %v, but only amd64 and arm64 are supported", file.Machine)
 }
 
-func newImage(version, arch string, binary []byte) (v1.Image, error) {
-	layer, err := newLayer(binary)
+// newImage keeps the base's layers and settings, but always writes an OCI manifest: registries refuse mixed formats.
+func newImage(version string, b base, binary []byte) (v1.Image, error) {
+	top, err := newLayer(binary, b.proxies)
 	if err != nil {
 		return nil, err
 	}
-	base := mutate.ConfigMediaType(mutate.MediaType(empty.Image, types.OCIManifestSchema1), types.OCIConfigJSON)
-	base, err = mutate.ConfigFile(base, &v1.ConfigFile{
-		OS:           "linux",
-		Architecture: arch,
-		RootFS:       v1.RootFS{Type: "layers"},
-		Config: v1.Config{
-			Entrypoint: []string{"/usr/local/bin/nftproxy"},
-			Env:        []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"},
-			Labels: map[string]string{
-				"org.opencontainers.image.title":    "nftproxy",
-				"org.opencontainers.image.version":  version,
-				"org.opencontainers.image.licenses": "Apache-2.0",
-			},
-		},
-	})
+	var layers []mutate.Addendum
+	for _, layer := range append(b.layers, top) {
+		format, err := layer.MediaType()
+		if err != nil {
+			return nil, err
+		}
+		if format == types.DockerLayer {
+			format = types.OCILayer
+		}
+		layers = append(layers, mutate.Addendum{Layer: layer, MediaType: format})
+	}
+	blank := mutate.ConfigMediaType(mutate.MediaType(empty.Image, types.OCIManifestSchema1), types.OCIConfigJSON)
+	image, err := mutate.Append(blank, layers...)
 	if err != nil {
 		return nil, err
 	}
-	return mutate.AppendLayers(base, layer)
+	stacked, err := image.ConfigFile()
+	if err != nil {
+		return nil, err
+	}
+
+	config := b.config.DeepCopy()
+	config.RootFS = stacked.RootFS
+	config.History = stacked.History
+	config.Config.Labels = map[string]string{
+		"org.opencontainers.image.title":    "nftproxy",
+		"org.opencontainers.image.version":  version,
+		"org.opencontainers.image.licenses": "Apache-2.0",
+	}
+	return mutate.ConfigFile(image, config)
 }
 
-func newLayer(binary []byte) (v1.Layer, error) {
-	var files bytes.Buffer
-	w := tar.NewWriter(&files)
-	for _, header := range []tar.Header{
+// newLayer holds the binary, and links to it in the place of every kube-proxy.
+func newLayer(binary []byte, proxies []string) (v1.Layer, error) {
+	headers := []tar.Header{
 		{Name: "usr/", Typeflag: tar.TypeDir},
 		{Name: "usr/local/", Typeflag: tar.TypeDir},
 		{Name: "usr/local/bin/", Typeflag: tar.TypeDir},
-		{Name: "usr/local/bin/kube-proxy", Typeflag: tar.TypeSymlink, Linkname: "nftproxy"},
-		{Name: "usr/local/bin/nftproxy", Typeflag: tar.TypeReg, Size: int64(len(binary))},
-	} {
+		{Name: proxyPath, Typeflag: tar.TypeSymlink, Linkname: "nftproxy"},
+	}
+	for _, path := range proxies {
+		if path != proxyPath {
+			headers = append(headers, tar.Header{Name: path, Typeflag: tar.TypeSymlink, Linkname: "/" + binaryPath})
+		}
+	}
+	headers = append(headers, tar.Header{Name: binaryPath, Typeflag: tar.TypeReg, Size: int64(len(binary))})
+
+	var files bytes.Buffer
+	w := tar.NewWriter(&files)
+	for _, header := range headers {
 		header.Mode = 0o755
 		if err := w.WriteHeader(&header); err != nil {
 			return nil, err

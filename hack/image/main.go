@@ -1,5 +1,5 @@
 // Command image packs static nftproxy binaries, one for each architecture, into
-// an OCI image. It needs no container daemon and no base image. "make image" runs it.
+// an OCI image. It needs no container daemon. "make image" runs it.
 package main
 
 import (
@@ -27,6 +27,7 @@ func run(args []string, out io.Writer) error {
 	version := flags.String("version", "dev", "version of the binaries, and the default tag")
 	archive := flags.String("archive", "nftproxy.tar", "`file` to write, unless the image is pushed")
 	push := flags.String("push", "", "push to this `registry/repository[:tag]`")
+	base := flags.String("base", "", "lay the binaries over this kube-proxy `image`")
 	_ = flags.Parse(args) // exits on an error
 	if flags.NArg() == 0 {
 		return errors.New("name a binary for each architecture")
@@ -36,7 +37,7 @@ func run(args []string, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	index, err := newIndex(*version, flags.Args())
+	index, err := newIndex(*version, *base, flags.Args())
 	if err != nil {
 		return err
 	}

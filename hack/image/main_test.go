@@ -60,13 +60,13 @@ func save(t *testing.T, name string, content []byte) string {
 }
 
 // pack runs the command on a program of each architecture.
-func pack(t *testing.T, flag string) (string, error) {
+func pack(t *testing.T, flags ...string) (string, error) {
 	t.Helper()
 	var out strings.Builder
-	err := run([]string{
-		"-version=v1.2.3+local", flag,
+	err := run(append(flags,
+		"-version=v1.2.3+local",
 		save(t, "a", program(elf.EM_X86_64, elf.PT_LOAD)), save(t, "b", program(elf.EM_AARCH64, elf.PT_LOAD)),
-	}, &out)
+	), &out)
 	return out.String(), err
 }
 
@@ -170,7 +170,7 @@ func TestUnfitBinariesAreRefused(t *testing.T) {
 		"EM_RISCV":            program(elf.EM_RISCV, elf.PT_LOAD),
 		"not a Linux program": bytes.Repeat([]byte("text"), 20),
 	} {
-		if _, err := newIndex("v1", []string{save(t, "binary", content)}); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := newIndex("v1", "", []string{save(t, "binary", content)}); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)
 		}
 	}

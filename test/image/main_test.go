@@ -30,10 +30,11 @@ func TestMain(m *testing.M) {
 // TestShipping is one test so that its parts share an API server.
 func TestShipping(t *testing.T) {
 	c := cluster.Start(t)
-	image := buildImage(t)
+	image := buildImage(t, "")
 	showCgroups(t)
 	t.Run("privileged", func(t *testing.T) { testPrivileged(t, c, image) })
 	t.Run("unprivileged", func(t *testing.T) { testUnprivileged(t, c, image) })
+	t.Run("base", func(t *testing.T) { testBase(t, c) })
 	t.Run("trial patch", func(t *testing.T) { testTrialPatch(t, c) })
 	t.Run("configurations", func(t *testing.T) { testConfigurations(t, c) })
 }

@@ -30,10 +30,11 @@ type image struct {
 
 // buildImage builds for this machine only, and without -trimpath, so that the
 // packages compiled for bin/nftproxy are used again.
-func buildImage(t *testing.T) image {
+func buildImage(t *testing.T, base string) image {
 	t.Helper()
 	dir := t.TempDir()
-	run(t, "make", "-C", root, "image", "ARCHS="+runtime.GOARCH, "IMAGE_BUILD_FLAGS=", "VERSION="+version, "DIST="+dir, "PUSH=")
+	run(t, "make", "-C", root, "image", "ARCHS="+runtime.GOARCH, "IMAGE_BUILD_FLAGS=",
+		"VERSION="+version, "DIST="+dir, "BASE="+base, "PUSH=")
 	layout, bundle := t.TempDir(), filepath.Join(dir, "bundle")
 	run(t, "tar", "-C", layout, "-xf", filepath.Join(dir, "nftproxy.tar"))
 	run(t, "umoci", "unpack", "--rootless", "--image="+layout+":"+version, bundle)
