@@ -4,6 +4,7 @@ package deploy
 
 import (
 	"os/exec"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -67,12 +68,18 @@ func TestManifestIsCurrent(t *testing.T) {
 
 func TestWrongValuesAreRefused(t *testing.T) {
 	for values, want := range map[string]string{
-		`apiServer: {host: ""}`:                  "set apiServer.host",
-		`apiServer: {host: "https://a.example"}`: "host",
-		`apiServer: {host: "a.example:6443"}`:    "host",
-		`image: {repository: ""}`:                "set image.repository",
-		`unprivileged: true`:                     "unprivileged",
-		`trial: "false"`:                         "trial",
+		`apiServer: {host: ""}`:                          "set apiServer.host",
+		`apiServer: {host: "https://a.example"}`:         "host",
+		`apiServer: {host: "a.example:6443"}`:            "host",
+		`image: {repository: ""}`:                        "set image.repository",
+		`image: {tag: ""}`:                               "set image.tag or image.digest",
+		`image: {digest: abc}`:                           "digest",
+		`config:`:                                        "config is empty",
+		`podLabels: {app.kubernetes.io/name: x}`:         "podLabels cannot set",
+		`updateStrategy: {rollingUpdate: {maxSurge: 1}}`: "maxSurge must be 0",
+		`extraVolumeMounts: [{name: a}]`:                 "mountPath",
+		`unprivileged: true`:                             "unprivileged",
+		`trial: "false"`:                                 "trial",
 		`{podMonitor: {enabled: true}, config: {metricsBindAddress: "127.0.0.1:10249"}}`: "not a loopback one",
 	} {
 		if out, err := template(t, values); err == nil || !strings.Contains(out, want) {
@@ -110,6 +117,71 @@ func TestKubeProxysConfigurationCarriesOver(t *testing.T) {
 	c := render(t, string(values)).config(t)
 	if c.Mode != "" || c.ClusterCIDR != copied["clusterCIDR"] || *c.Conntrack.Min != 2000000 || c.ClientConnection.Kubeconfig != "" {
 		t.Errorf("the configuration is %+v", c)
+	}
+}
+
+func TestUsualValues(t *testing.T) {
+	digest := "sha256:" + strings.Repeat("a", 64)
+	set := decode[appsv1.DaemonSet](t, render(t, `
+privileged: false
+image: {digest: "`+digest+`"}
+affinity: {nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{weight: 7}]}}
+podAnnotations: {prometheus.io/scrape: true, prometheus.io/port: 10249, big: 20000000, note: "a: \"b\"\n# {{ c }}"}
+podLabels: {team: net}
+priorityClassName: ""
+updateStrategy: {type: OnDelete}
+minReadySeconds: 30
+extraEnv: [{name: GOMEMLIMIT, value: 200MiB}]
+extraVolumes: [{name: ca, secret: {secretName: ca}}]
+extraVolumeMounts: [{name: ca, mountPath: /ca}]`)["DaemonSet/nftproxy"]).Spec
+	pod := set.Template.Spec
+	check := func(name string, got, want any) {
+		t.Helper()
+		if !cmp.Equal(got, want) {
+			t.Errorf("%s: got %v, want %v", name, got, want)
+		}
+	}
+	check("affinity", pod.Affinity.NodeAffinity.PreferredDuringSchedulingIgnoredDuringExecution[0].Weight, int32(7))
+	check("annotations", set.Template.Annotations, map[string]string{
+		"prometheus.io/scrape": "true", "prometheus.io/port": "10249", "big": "20000000", "note": "a: \"b\"\n# {{ c }}",
+	})
+	check("label", set.Template.Labels["team"], "net")
+	check("label in the selector", set.Selector.MatchLabels["team"], "")
+	check("priority", pod.PriorityClassName, "")
+	check("strategy", set.UpdateStrategy, appsv1.DaemonSetUpdateStrategy{Type: "OnDelete"})
+	check("minReadySeconds", set.MinReadySeconds, int32(30))
+	check("volume", pod.Volumes[len(pod.Volumes)-1].Name, "ca")
+	for _, c := range []v1.Container{pod.InitContainers[0], pod.Containers[0]} {
+		check("image", c.Image, "registry.example/nftproxy:dev@"+digest)
+		check("environment", c.Env[len(c.Env)-1], v1.EnvVar{Name: "GOMEMLIMIT", Value: "200MiB"})
+		check("mount", c.VolumeMounts[len(c.VolumeMounts)-1], v1.VolumeMount{Name: "ca", MountPath: "/ca"})
+	}
+}
+
+func TestMaxUnavailable(t *testing.T) {
+	for _, values := range []string{"maxUnavailable: 10%", "updateStrategy: {rollingUpdate: {maxUnavailable: 10%}}"} {
+		strategy := decode[appsv1.DaemonSet](t, render(t, values)["DaemonSet/nftproxy"]).Spec.UpdateStrategy
+		if strategy.Type != "RollingUpdate" || strategy.RollingUpdate.MaxUnavailable.String() != "10%" {
+			t.Errorf("%s: got %v", values, strategy)
+		}
+	}
+}
+
+func TestDualStackClusterCIDR(t *testing.T) {
+	const want = "10.244.0.0/16,fd00:10:244::/56"
+	if got := render(t, `config: {clusterCIDR: [10.244.0.0/16, "fd00:10:244::/56"]}`).config(t).ClusterCIDR; got != want {
+		t.Errorf("a list gives %q", got)
+	}
+
+	command := regexp.MustCompile(`(?s)\nhelm install (.*?[^\\])\n`).FindStringSubmatch(readText(t, "../docs/deploying.md"))[1]
+	helm := exec.Command("sh", "-c", lab.Tool(t, "helm")+" template "+command)
+	helm.Dir = ".."
+	out, err := helm.CombinedOutput()
+	if err != nil {
+		t.Fatalf("the manual's command: %v\n%s", err, out)
+	}
+	if got := split(t, string(out)).config(t).ClusterCIDR; got != want {
+		t.Errorf("the manual's command gives %q", got)
 	}
 }
 

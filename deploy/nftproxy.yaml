@@ -62,7 +62,6 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # A node has one writer, and its rules keep serving between two pods.
       maxSurge: 0
       maxUnavailable: 1
   template:
@@ -72,7 +71,7 @@ spec:
         app.kubernetes.io/instance: "nftproxy"
     spec:
       serviceAccountName: "nftproxy"
-      priorityClassName: system-node-critical
+      priorityClassName: "system-node-critical"
       hostNetwork: true
       # The cluster's DNS is a Service, so it cannot resolve the API server's name.
       dnsPolicy: Default
@@ -86,6 +85,11 @@ spec:
         - name: config
           configMap:
             name: "nftproxy"
+        # Every program that writes legacy iptables takes this lock.
+        - name: xtables-lock
+          hostPath:
+            path: /run/xtables.lock
+            type: FileOrCreate
       containers:
         - name: nftproxy
           image: "registry.example/nftproxy:dev"
@@ -103,6 +107,8 @@ spec:
             - name: config
               mountPath: /etc/nftproxy
               readOnly: true
+            - name: xtables-lock
+              mountPath: /run/xtables.lock
           resources:
             requests:
               cpu: 100m

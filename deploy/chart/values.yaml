@@ -1,7 +1,8 @@
-# Required: where "make image PUSH=..." put the image.
+# A released chart knows its image. In a clone, say where "make image PUSH=..." put it.
 image:
   repository: ""
   tag: ""
+  digest: "" # sha256:..., which counts for more than the tag
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -25,15 +26,27 @@ config:
 
 # Flags that have no field, such as --service-metrics.
 extraArgs: []
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+podAnnotations: {}
+podLabels: {}
+priorityClassName: system-node-critical
 
 resources:
   requests:
     cpu: 100m
     memory: 64Mi
 nodeSelector: {}
+affinity: {}
 tolerations:
   - operator: Exists
+
+# Nodes updated at a time, unless updateStrategy says otherwise.
 maxUnavailable: 1
+updateStrategy: {}
+minReadySeconds: 0
 
 # These two need the Prometheus Operator. The PodMonitor opens the metrics port
 # on every address of the node, unless config.metricsBindAddress is set.

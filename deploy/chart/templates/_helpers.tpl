@@ -13,8 +13,14 @@ labels:
 
 {{/* The configuration file. A kubeconfig path copied from kube-proxy's would not exist in this pod. */}}
 {{- define "nftproxy.config" -}}
+{{- if not .Values.config }}
+{{- fail "config is empty. If it was copied from kube-proxy, check the ConfigMap's name and key; for the defaults, leave config out" }}
+{{- end }}
 {{- $config := merge (dict "apiVersion" "kubeproxy.config.k8s.io/v1alpha1" "kind" "KubeProxyConfiguration") (deepCopy .Values.config) }}
 {{- $_ := unset (default dict $config.clientConnection) "kubeconfig" }}
+{{- if kindIs "slice" $config.clusterCIDR }}
+{{- $_ := set $config "clusterCIDR" (join "," $config.clusterCIDR) }}
+{{- end }}
 {{- if and .Values.podMonitor.enabled (not $config.metricsBindAddress) }}
 {{- $_ := set $config "metricsBindAddress" (ternary "[::]:10249" "0.0.0.0:10249" (contains ":" (default "" $config.bindAddress))) }}
 {{- end }}
@@ -44,10 +50,40 @@ httpGet:
 timeoutSeconds: 5
 {{- end }}
 
+{{/* Labels or annotations. Helm reads an unquoted 10249 or true as a number or a boolean. */}}
+{{- define "nftproxy.strings" -}}
+{{- range $key, $value := . }}
+{{ quote $key }}: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "nftproxy.updateStrategy" -}}
+{{- $strategy := default dict .Values.updateStrategy }}
+{{- $rolling := default dict $strategy.rollingUpdate }}
+{{- if not (has (toString (default 0 $rolling.maxSurge)) (list "0" "0%")) }}
+{{- fail "updateStrategy.rollingUpdate.maxSurge must be 0: two pods cannot share a node's ports, and the rules keep serving between them" }}
+{{- end -}}
+type: {{ default "RollingUpdate" $strategy.type }}
+{{- if ne (toString $strategy.type) "OnDelete" }}
+rollingUpdate:
+  maxSurge: 0
+  maxUnavailable: {{ default .Values.maxUnavailable $rolling.maxUnavailable }}
+{{- end }}
+{{- end }}
+
+{{- define "nftproxy.image" -}}
+{{- $tag := default .Chart.AppVersion .Values.image.tag }}
+{{- if not (or $tag .Values.image.digest) }}
+{{- fail "set image.tag or image.digest" }}
+{{- end }}
+{{- required "set image.repository to where \"make image PUSH=...\" put the image" .Values.image.repository }}
+{{- with $tag }}:{{ . }}{{ end }}
+{{- with .Values.image.digest }}@{{ . }}{{ end }}
+{{- end }}
+
 {{/* What the init container and the main one share. */}}
 {{- define "nftproxy.container" -}}
-{{- $repository := required "set image.repository to where \"make image PUSH=...\" put the image" .Values.image.repository -}}
-image: {{ printf "%s:%s" $repository (required "set image.tag" .Values.image.tag) | quote }}
+image: {{ include "nftproxy.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 env:
   - name: NODE_NAME
@@ -58,10 +94,18 @@ env:
     value: {{ required "set apiServer.host: a Service proxy cannot reach the API server through a Service" .Values.apiServer.host | quote }}
   - name: KUBERNETES_SERVICE_PORT
     value: {{ quote .Values.apiServer.port }}
+  {{- with .Values.extraEnv }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 volumeMounts:
   - name: config
     mountPath: /etc/nftproxy
     readOnly: true
+  - name: xtables-lock
+    mountPath: /run/xtables.lock
+  {{- with .Values.extraVolumeMounts }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 resources:
   {{- toYaml .Values.resources | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError

@@ -4,7 +4,12 @@
 {{- if and .Values.podMonitor.enabled (regexMatch `^(127\.|::1$)` $metrics.host) }}
 {{- fail "podMonitor.enabled needs a config.metricsBindAddress that Prometheus can reach, not a loopback one" }}
 {{- end }}
-{{- $nodes := merge (deepCopy .Values.nodeSelector) (dict "kubernetes.io/os" "linux") }}
+{{- range $key, $_ := include "nftproxy.selector" . | fromYaml }}
+{{- if hasKey (default dict $.Values.podLabels) $key }}
+{{- fail (printf "podLabels cannot set %s, by which the DaemonSet finds its pods" $key) }}
+{{- end }}
+{{- end }}
+{{- $nodes := merge (deepCopy (default dict .Values.nodeSelector)) (dict "kubernetes.io/os" "linux") }}
 {{- if .Values.trial }}
 {{- $_ := set $nodes "nftproxy/enabled" "true" }}
 {{- end -}}
@@ -17,24 +22,37 @@ spec:
     matchLabels:
       {{- include "nftproxy.selector" . | nindent 6 }}
   updateStrategy:
-    type: RollingUpdate
-    rollingUpdate:
-      # A node has one writer, and its rules keep serving between two pods.
-      maxSurge: 0
-      maxUnavailable: {{ .Values.maxUnavailable }}
+    {{- include "nftproxy.updateStrategy" . | nindent 4 }}
+  {{- with .Values.minReadySeconds }}
+  minReadySeconds: {{ int . }}
+  {{- end }}
   template:
     metadata:
       labels:
         {{- include "nftproxy.selector" . | nindent 8 }}
+        {{- with .Values.podLabels }}
+        {{- include "nftproxy.strings" . | trim | nindent 8 }}
+        {{- end }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- include "nftproxy.strings" . | trim | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: {{ .Release.Name | quote }}
-      priorityClassName: system-node-critical
+      {{- /* An upgrade with --reuse-values may lack the value. */}}
+      {{- with dig "priorityClassName" "system-node-critical" .Values.AsMap }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
       hostNetwork: true
       # The cluster's DNS is a Service, so it cannot resolve the API server's name.
       dnsPolicy: Default
       enableServiceLinks: false
       nodeSelector:
         {{- toYaml $nodes | nindent 8 }}
+      {{- with .Values.affinity }}
+      affinity:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       tolerations:
         {{- toYaml .Values.tolerations | nindent 8 }}
       {{- with .Values.imagePullSecrets }}
@@ -45,6 +63,14 @@ spec:
         - name: config
           configMap:
             name: {{ .Release.Name | quote }}
+        # Every program that writes legacy iptables takes this lock.
+        - name: xtables-lock
+          hostPath:
+            path: /run/xtables.lock
+            type: FileOrCreate
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       {{- if not .Values.privileged }}
       initContainers:
         - name: init
