@@ -49,7 +49,7 @@ type Metrics struct {
 	syncFailures, cleanupFailures, flowsDeleted, relayFailures *prometheus.CounterVec
 	healthz, livez, repairs, configReloads, manifestReloads    *prometheus.CounterVec
 
-	staleness   *source[WatchStaleness]
+	staleness   *source[model.Staleness]
 	connections *source[ServiceConnections]
 	rejected    *source[LocalhostRejections]
 

@@ -2,19 +2,11 @@ package metrics
 
 import (
 	"sync/atomic"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
-
-// WatchStaleness says for how long a watch has been out of touch with the API
-// server. Stale is zero while it is connected.
-type WatchStaleness struct {
-	Resource string
-	Stale    time.Duration
-}
 
 // Outcome is what became of a new connection to a Service.
 type Outcome string
@@ -43,8 +35,8 @@ type LocalhostRejections struct {
 }
 
 // SetWatchSource sets the function that each scrape asks about the watches.
-func (m *Metrics) SetWatchSource(read func() []WatchStaleness) {
-	m.staleness.set(func() ([]WatchStaleness, error) { return read(), nil })
+func (m *Metrics) SetWatchSource(read func() []model.Staleness) {
+	m.staleness.set(func() ([]model.Staleness, error) { return read(), nil })
 }
 
 // SetConnectionSource sets the function that each scrape asks for connection
@@ -63,7 +55,7 @@ func (m *Metrics) SetLocalhostRejectionSource(read func() ([]LocalhostRejections
 func (m *Metrics) defineSources(b *builder) {
 	m.staleness = newSource(b, gauge, "nftproxy_watch_stale_seconds",
 		"Time for which a watch has been out of touch with the API server.", []string{"resource"},
-		func(s WatchStaleness) (labelValues, float64) { return labelValues{s.Resource}, s.Stale.Seconds() })
+		func(s model.Staleness) (labelValues, float64) { return labelValues{s.Resource}, s.Stale.Seconds() })
 	m.connections = newSource(b, counter, "nftproxy_service_connections_total",
 		"New connections to a Service port.", []string{"namespace", "service", "port", "outcome"},
 		func(s ServiceConnections) (labelValues, float64) {

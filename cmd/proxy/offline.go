@@ -57,12 +57,11 @@ func (f *offline) preview(ctx context.Context, o *options.Options, host proxier.
 	}
 	return proxier.NewPreview(o.Proxy, host, func(next config.Handler) error {
 		h := &nodeSpotter{Handler: next}
-		if src.Manifests != nil {
-			f.warn(src.Manifests.Warnings...)
-			src.Manifests.Deliver(h, src.NodeName)
-		} else if err := config.List(ctx, src.Client, src.NodeName, h); err != nil {
+		warnings, err := src.List(ctx, h)
+		if err != nil {
 			return err
 		}
+		f.warn(warnings...)
 		if !h.found {
 			f.warn(fmt.Sprintf("there is no Node %q, so its zone and addresses are unknown; --hostname-override names the node", src.NodeName))
 		}

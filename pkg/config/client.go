@@ -5,37 +5,42 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"net"
 	"net/http"
-	"net/url"
-	"strconv"
+	"net/netip"
 	"strings"
-	"syscall"
-	"time"
 
-	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
-	clientmetrics "k8s.io/client-go/tools/metrics"
-	"k8s.io/client-go/util/flowcontrol"
 
+	"github.com/nftproxy/nftproxy/pkg/config/convert"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
-	"github.com/nftproxy/nftproxy/pkg/config/wire"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Client talks to the API server. It takes credentials and transport from
-// client-go, and leaves decoding to package wire.
+// The paths of the API groups.
+const (
+	coreAPI       = "/api/v1"
+	discoveryAPI  = "/apis/discovery.k8s.io/v1"
+	networkingAPI = "/apis/networking.k8s.io/v1"
+)
+
+// anyVersion, as a resourceVersion, lets the server answer from its cache.
+const anyVersion = "0"
+
+// Client talks to the API server. It is one REST client for three API groups,
+// because client-go's typed clients would link every group into the program.
 type Client struct {
-	http   *http.Client
-	server *url.URL
-	accept string
-	// limiter paces events and retries. A first attempt to list or watch never waits.
-	limiter flowcontrol.RateLimiter
+	rest   *rest.RESTClient
+	server string
+	timing timing
 }
 
 // NewClient reads the credentials. It does not connect.
@@ -44,33 +49,36 @@ func NewClient(o options.Client) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	config.Dial = dialer.DialContext
-	config.UserAgent = rest.DefaultKubernetesUserAgent()
-	// On a cluster's network, gzip takes longer than sending the bytes.
-	config.DisableCompression = true
-
-	c := &Client{accept: accepted(o), limiter: flowcontrol.NewFakeAlwaysRateLimiter()}
-	if o.QPS > 0 {
-		c.limiter = flowcontrol.NewTokenBucketRateLimiter(o.QPS, max(o.Burst, 1))
-	}
-	if c.server, _, err = rest.DefaultServerUrlFor(config); err != nil {
+	server, _, err := rest.DefaultServerUrlFor(config)
+	if err != nil {
 		return nil, fmt.Errorf("the API server's address: %w", err)
 	}
-	if c.http, err = rest.HTTPClientFor(config); err != nil {
-		return nil, fmt.Errorf("credentials for %s: %w", c.Server(), err)
+	c := &Client{server: server.Redacted(), timing: defaultTiming}
+
+	config.ContentConfig = contentConfig(o)
+	config.QPS = o.QPS
+	config.Burst = o.Burst
+	config.UserAgent = rest.DefaultKubernetesUserAgent()
+	config.Dial = dialer.DialContext
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return &transport{next: next, timing: &c.timing} })
+	c.rest, err = rest.RESTClientFor(config)
+	if err != nil {
+		return nil, fmt.Errorf("credentials for %s: %w", c.server, err)
 	}
 	return c, nil
 }
 
 // Server returns the API server's URL.
-func (c *Client) Server() string { return c.server.Redacted() }
+func (c *Client) Server() string { return c.server }
 
 func restConfig(o options.Client) (*rest.Config, error) {
 	if o.Kubeconfig == "" && o.Master == "" {
 		config, err := rest.InClusterConfig()
-		if errors.Is(err, rest.ErrNotInCluster) {
-			return nil, errors.New("no API server is named, and this is not a pod: give --kubeconfig, or --from-files to run without a cluster")
-		} else if err != nil {
+		switch {
+		case errors.Is(err, rest.ErrNotInCluster):
+			return nil, errors.New("no API server is named, and this is not a pod: " +
+				"give --kubeconfig, or --from-files to run without a cluster")
+		case err != nil:
 			return nil, fmt.Errorf("read the pod's service account (mount its token, or give --kubeconfig): %w", err)
 		}
 		return config, nil
@@ -79,100 +87,80 @@ func restConfig(o options.Client) (*rest.Config, error) {
 		&clientcmd.ClientConfigLoadingRules{ExplicitPath: o.Kubeconfig},
 		&clientcmd.ConfigOverrides{ClusterInfo: clientcmdapi.Cluster{Server: o.Master}},
 	).ClientConfig()
-	if clientcmd.IsEmptyConfig(err) {
+	switch {
+	case clientcmd.IsEmptyConfig(err):
 		return nil, fmt.Errorf("kubeconfig %s names no server: set its current-context, or give --master", o.Kubeconfig)
-	} else if err != nil {
+	case err != nil:
 		return nil, fmt.Errorf("kubeconfig %s: %w", o.Kubeconfig, err)
 	}
 	return config, nil
 }
 
-// accepted asks for protobuf, unless the configuration prefers JSON.
-func accepted(o options.Client) string {
+// contentConfig asks for protobuf, unless the options prefer JSON.
+func contentConfig(o options.Client) rest.ContentConfig {
+	scheme := runtime.NewScheme()
+	scheme.AddKnownTypes(v1.SchemeGroupVersion, &v1.Service{}, &v1.Node{}, &v1.Event{})
+	scheme.AddKnownTypes(discoveryv1.SchemeGroupVersion, &discoveryv1.EndpointSlice{})
+	scheme.AddKnownTypes(networkingv1.SchemeGroupVersion, &networkingv1.ServiceCIDR{})
+	metav1.AddToGroupVersion(scheme, v1.SchemeGroupVersion)
+
+	c := rest.ContentConfig{
+		GroupVersion:         &v1.SchemeGroupVersion,
+		NegotiatedSerializer: serializer.NewCodecFactory(scheme).WithoutConversion(),
+		ContentType:          runtime.ContentTypeProtobuf,
+		AcceptContentTypes:   runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON,
+	}
 	if strings.HasPrefix(cmp.Or(o.AcceptContentTypes, o.ContentType), runtime.ContentTypeJSON) {
-		return runtime.ContentTypeJSON
+		c.ContentType = runtime.ContentTypeJSON
+		c.AcceptContentTypes = runtime.ContentTypeJSON
 	}
-	return runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
+	return c
 }
 
-// unreachableAfter ends a connection, or an attempt at one, that the peer does
-// not acknowledge. TCP's own back-off would sleep through the end of an outage.
-const unreachableAfter = 8 * time.Second
-
-var dialer = net.Dialer{
-	Timeout:         30 * time.Second,
-	KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: unreachableAfter / 2, Interval: time.Second},
-	Control: func(_, _ string, conn syscall.RawConn) error {
-		var optionErr error
-		err := conn.Control(func(fd uintptr) {
-			optionErr = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(unreachableAfter.Milliseconds()))
-		})
-		return cmp.Or(err, optionErr)
-	},
+// get starts a request for a resource, in all namespaces.
+func (c *Client) get(api, resource string, o metav1.ListOptions) *rest.Request {
+	return c.rest.Get().AbsPath(api).Resource(resource).
+		SpecificallyVersionedParams(&o, metav1.ParameterCodec, metav1.SchemeGroupVersion)
 }
 
-// do sends a request, with a JSON body if any. An answer other than success is
-// an *apierrors.StatusError.
-func (c *Client) do(ctx context.Context, method, path string, query url.Values, body io.Reader) (*http.Response, error) {
-	u := c.server.JoinPath(path)
-	u.RawQuery = query.Encode()
-	request, err := http.NewRequestWithContext(ctx, method, u.String(), body)
-	if err != nil {
-		return nil, err
+// Node fetches any Node. It returns nil if there is none of that name.
+func (c *Client) Node(ctx context.Context, name string) (*model.Node, error) {
+	var node v1.Node
+	err := c.get(coreAPI, "nodes", metav1.ListOptions{ResourceVersion: anyVersion}).Name(name).Do(ctx).Into(&node)
+	switch {
+	case apierrors.IsNotFound(err):
+		return nil, nil
+	case err != nil:
+		return nil, fmt.Errorf("get Node %s: %w", name, withRemedy(err))
 	}
-	request.Header.Set("Accept", c.accept)
-	if body != nil {
-		request.Header.Set("Content-Type", runtime.ContentTypeJSON)
-	}
-
-	start := time.Now()
-	response, err := c.http.Do(request)
-	clientmetrics.RequestLatency.Observe(ctx, method, *u, time.Since(start))
-	if err != nil {
-		clientmetrics.RequestResult.Increment(ctx, "<error>", method, u.Host)
-		return nil, errors.Unwrap(err) // without the URL, which differs at each attempt
-	}
-	clientmetrics.RequestResult.Increment(ctx, strconv.Itoa(response.StatusCode), method, u.Host)
-	if response.StatusCode/100 != 2 {
-		defer response.Body.Close()
-		return nil, refusal(response)
-	}
-	return response, nil
+	return convert.Node(&node), nil
 }
 
-// isOutage reports whether a request failed for want of a working server.
-func isOutage(err error) bool {
-	status, ok := errors.AsType[*apierrors.StatusError](err)
-	return !ok || status.ErrStatus.Code >= http.StatusInternalServerError
+// Describe fetches the pod, node and zone of a Service's endpoints.
+func (c *Client) Describe(ctx context.Context, service model.Name) (map[netip.Addr]model.EndpointInfo, error) {
+	request := c.get(discoveryAPI, "endpointslices", metav1.ListOptions{
+		LabelSelector:   discoveryv1.LabelServiceName + "=" + service.Name,
+		ResourceVersion: anyVersion,
+	})
+	infos := map[netip.Addr]model.EndpointInfo{}
+	_, err := listEach(ctx, request.Namespace(service.Namespace), func(slice *discoveryv1.EndpointSlice) {
+		for _, d := range convert.DescribeEndpoints(slice) {
+			infos[d.Addr] = d.Info
+		}
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list the EndpointSlices of %s: %w", service, withRemedy(err))
+	}
+	return infos, nil
 }
 
-// refusal gives the server's own words, or the HTTP status if there are none,
-// as when a load balancer answers.
-func refusal(response *http.Response) error {
-	status, err := readStatus(response)
-	if err != nil || status.Message == "" {
-		status = metav1.Status{Message: "the server answered " + response.Status}
+// withRemedy adds the remedy to the errors that have one.
+func withRemedy(err error) error {
+	switch {
+	case apierrors.IsForbidden(err):
+		return fmt.Errorf("%w; bind the ClusterRole system:node-proxier to this user", err)
+	case apierrors.IsUnauthorized(err):
+		return fmt.Errorf("%w; the server does not accept these credentials", err)
 	}
-	status.Code = int32(response.StatusCode)
-	if seconds, err := strconv.ParseInt(response.Header.Get("Retry-After"), 10, 32); err == nil && status.Details == nil {
-		status.Details = &metav1.StatusDetails{RetryAfterSeconds: int32(seconds)}
-	}
-	return &apierrors.StatusError{ErrStatus: status}
-}
-
-func readStatus(response *http.Response) (status metav1.Status, err error) {
-	format, err := wire.For(response.Header.Get("Content-Type"))
-	if err != nil {
-		return status, err
-	}
-	body, err := io.ReadAll(io.LimitReader(response.Body, 64<<10))
-	if err != nil {
-		return status, err
-	}
-	raw, err := format.Body(body)
-	if err != nil {
-		return status, err
-	}
-	err = format.Decode(raw, nil, &status)
-	return status, err
+	return err
 }

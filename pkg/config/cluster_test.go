@@ -7,18 +7,21 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
 	"net/netip"
+	"net/url"
 	"os/exec"
 	"reflect"
-	"runtime"
 	"strings"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 	"k8s.io/klog/v2/ktesting"
 
@@ -164,10 +167,10 @@ func TestRealServerGoesSilent(t *testing.T) {
 	_, want := follow(t, c, options.Client{Kubeconfig: c.Kubeconfig, Master: r.url})
 	want("first list")
 
-	e := NewEvents(realClient(t, options.Client{Kubeconfig: c.Kubeconfig}), "node-1")
-	background(t, e.Run)
-	e.Starting("node-1")
-	e.Warn(model.Name{Namespace: "default", Name: "kubernetes"}, "", model.Problem{Reason: "Trouble", Message: "some words"})
+	client := realClient(t, options.Client{Kubeconfig: c.Kubeconfig})
+	e := NewEvents(t.Context(), client, "node-2")
+	e.NodeEvent("node-1", v1.EventTypeNormal, "Starting", "Starting nftproxy")
+	e.WarnService(model.Name{Namespace: "default", Name: "kubernetes"}, "", model.Problem{Reason: "Trouble", Message: "some words"})
 	eventually(t, "kubectl shows both events", func() bool {
 		return strings.Contains(c.Kubectl("describe", "node", "node-1"), "Starting nftproxy") &&
 			strings.Contains(c.Kubectl("events", "--for=service/kubernetes"), "some words")
@@ -177,6 +180,56 @@ func TestRealServerGoesSilent(t *testing.T) {
 	s := labService(1, 1)
 	c.Apply(s.Objects()...)
 	want("silence", s)
+
+	// These need no more rights than kube-proxy has.
+	node, err := client.Node(t.Context(), "node-1")
+	check(t, err)
+	absent, err := client.Node(t.Context(), "node-2")
+	check(t, err)
+	if node == nil || node.Name != "node-1" || absent != nil {
+		t.Errorf("got Nodes %v and %v, want node-1 and none", node, absent)
+	}
+	infos, err := client.Describe(t.Context(), model.Name{Namespace: "default", Name: s.Name})
+	check(t, err)
+	if got, want := fmt.Sprint(infos), "map[10.128.0.2:{pod-1 node-1 zone-1}]"; got != want {
+		t.Errorf("the endpoints are %s, want %s", got, want)
+	}
+}
+
+// A second, younger cluster behind the same address stands for a restored etcd.
+func TestRealServerIsRestored(t *testing.T) {
+	t.Parallel()
+	before, after := startCluster(t), startCluster(t)
+	lost, kept := labService(1, 1), labService(2, 1)
+	after.Apply(kept.Objects()...)
+	for i := range 100 {
+		before.Apply(labService(1, 1+i%2).Slices()...)
+	}
+	before.Apply(lost.Objects()...)
+
+	var backend atomic.Pointer[httputil.ReverseProxy]
+	use := func(c *cluster.Cluster) {
+		transport, err := rest.TransportFor(c.RESTConfig())
+		check(t, err)
+		proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "https", Host: c.Addr.String()})
+		proxy.Transport, proxy.FlushInterval = transport, -1
+		backend.Store(proxy)
+	}
+	front := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { backend.Load().ServeHTTP(w, r) }))
+	t.Cleanup(front.Close)
+	use(before)
+	h := recorder.New()
+	background(t, NewWatcher(realClient(t, options.Client{Master: front.URL}), "node-1", h).Run)
+	has := func(s lab.Service) bool {
+		return h.State().Services[model.Name{Namespace: "default", Name: s.Name}] != nil
+	}
+	eventually(t, "the first list is in", func() bool { return has(lost) })
+	before.Apply(labService(3, 1).Objects()...)
+	eventually(t, "the watch works", func() bool { return has(labService(3, 1)) })
+
+	use(after)
+	front.CloseClientConnections()
+	eventually(t, "the restored state is in", func() bool { return has(kept) && !has(lost) })
 }
 
 // Lost packets must end the connection long before HTTP/2's ping would.
@@ -189,7 +242,7 @@ func TestNetworkPartition(t *testing.T) {
 	background(t, func(ctx context.Context) { w.Run(klog.NewContext(ctx, log)) })
 	listServices(t, s, h)
 	s.watch("services", "10").open()
-	eventually(t, "the watch is healthy", func() bool { return w.followers[0].lost.Load() == nil })
+	eventually(t, "the watch is healthy", func() bool { return w.sources[0].lost.Load() == nil })
 
 	nft := func(script string) {
 		if out, err := exec.Command(lab.Tool(t, "nft"), script).CombinedOutput(); err != nil {
@@ -205,77 +258,6 @@ func TestNetworkPartition(t *testing.T) {
 	}
 	noticed := time.Now()
 	nft("delete table ip partition")
-	s.next("services", "resourceVersion=10")
+	s.watch("services", "10")
 	t.Logf("noticed in %v, back in %v", noticed.Sub(start), time.Since(noticed))
-}
-
-// BenchmarkList compares listing with only downloading the same lists.
-func BenchmarkList(b *testing.B) {
-	for _, size := range [][2]int{{10000, 2}, {5000, 50}} {
-		b.Run(fmt.Sprintf("%dx%d", size[0], size[1]), func(b *testing.B) {
-			c := cluster.New(b)
-			var objects []lab.Object
-			for i := range size[0] {
-				objects = append(objects, labService(i, size[1]).Objects()...)
-			}
-			c.Seed(objects...)
-			c.StartAPIServer()
-			client := realClient(b, options.Client{Kubeconfig: c.Kubeconfig})
-			check(b, lab.Poll(time.Minute, func() error { return List(b.Context(), client, "node-1", recorder.New()) }))
-			b.Run("download", func(b *testing.B) { benchmarkDownload(b, client) })
-			b.Run("list", func(b *testing.B) { benchmarkList(b, client) })
-		})
-	}
-}
-
-// reportCPU is for a deferred call: it reports the processor time used from now on.
-func reportCPU(b *testing.B) func() {
-	used := func() float64 {
-		var usage syscall.Rusage
-		check(b, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
-		return float64(usage.Utime.Nano()+usage.Stime.Nano()) / 1e6
-	}
-	start := used()
-	return func() { b.ReportMetric((used()-start)/float64(b.N), "cpu-ms/op") }
-}
-
-func benchmarkDownload(b *testing.B, client *Client) {
-	h := recorder.New()
-	defer reportCPU(b)()
-	for b.Loop() {
-		results := make(chan error)
-		for _, r := range []resource{services(h), endpointSlices(h)} {
-			go func() {
-				a, err := newMirror(client, r, h, defaultTiming).get(b.Context(), map[string][]string{}, time.Minute)
-				if err == nil {
-					defer a.close()
-					_, err = io.Copy(io.Discard, a)
-				}
-				results <- err
-			}()
-		}
-		check(b, <-results)
-		check(b, <-results)
-	}
-}
-
-func benchmarkList(b *testing.B, client *Client) {
-	heap := func() float64 {
-		var stats runtime.MemStats
-		runtime.GC()
-		runtime.GC() // for what sync.Pools hold
-		runtime.ReadMemStats(&stats)
-		return float64(stats.HeapAlloc) / (1 << 20)
-	}
-	before := heap()
-	var h *recorder.Recorder
-	b.ReportAllocs()
-	defer reportCPU(b)()
-	for b.Loop() {
-		h = recorder.New()
-		check(b, List(b.Context(), client, "node-1", h))
-	}
-	h.Take()
-	b.ReportMetric(heap()-before, "MiB-kept")
-	runtime.KeepAlive(h)
 }

@@ -2,6 +2,7 @@ package config
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"encoding/pem"
@@ -9,9 +10,10 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"path"
 	"path/filepath"
+	"regexp"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -23,6 +25,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer/json"
 	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/klog/v2"
 	"k8s.io/klog/v2/ktesting"
@@ -41,6 +44,8 @@ type fakeServer struct {
 	*httptest.Server
 	t        *testing.T
 	requests map[string]chan *request // by resource
+	// streaming is set if the server offers streaming lists. Otherwise it refuses them by itself.
+	streaming atomic.Bool
 }
 
 type request struct {
@@ -50,6 +55,8 @@ type request struct {
 	done   chan struct{}
 }
 
+var resourcePath = regexp.MustCompile(`^.*?/v1/(namespaces/[^/]+/)?`)
+
 func newFakeServer(t *testing.T, http2 bool) *fakeServer {
 	s := &fakeServer{t: t, requests: map[string]chan *request{}}
 	for _, name := range []string{"services", "endpointslices", "nodes", "servicecidrs", "events"} {
@@ -58,8 +65,13 @@ func newFakeServer(t *testing.T, http2 bool) *fakeServer {
 	ctx := t.Context()
 	s.Server = httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		req := &request{r, t, w, make(chan struct{})}
+		if r.URL.Query().Has("sendInitialEvents") && !s.streaming.Load() {
+			req.refuse(apierrors.NewBadRequest("sendInitialEvents is forbidden"))
+			return
+		}
+		resource := strings.Split(resourcePath.ReplaceAllString(r.URL.Path, ""), "/")[0]
 		select {
-		case s.requests[path.Base(r.URL.Path)] <- req:
+		case s.requests[resource] <- req:
 		case <-r.Context().Done():
 			return
 		case <-ctx.Done():
@@ -86,6 +98,7 @@ contexts: [{name: c, context: {cluster: c, user: u}}]
 clusters: [{name: c, cluster: {server: %q, certificate-authority: ca}}]
 users: [{name: u, user: {token: secret}}]
 `, s.URL), 0o600))
+	o.QPS = cmp.Or(o.QPS, -1)
 	c, err := NewClient(o)
 	check(s.t, err)
 	return c
@@ -118,13 +131,32 @@ func (s *fakeServer) watch(resource, version string) *request {
 	return s.next(resource, "watch=true", "resourceVersion="+version)
 }
 
+// wantHistoryCheck answers the one-item list that follows a resumed watch.
+func (s *fakeServer) wantHistoryCheck(latest string) {
+	s.t.Helper()
+	s.next("services", "watch=", "limit=1", "resourceVersion=").reply(serviceList(latest))
+}
+
 func (r *request) isJSON() bool { return r.Header.Get("Accept") == runtime.ContentTypeJSON }
+
+var testScheme = func() *runtime.Scheme {
+	s := runtime.NewScheme()
+	builder := runtime.NewSchemeBuilder(v1.AddToScheme, discoveryv1.AddToScheme, networkingv1.AddToScheme)
+	if err := builder.AddToScheme(s); err != nil {
+		panic(err)
+	}
+	return s
+}()
 
 // encode uses the API server's own serializers.
 func (r *request) encode(o runtime.Object) []byte {
 	var encoder runtime.Encoder = protobuf.NewSerializer(nil, nil)
 	if r.isJSON() {
 		encoder = json.NewSerializerWithOptions(nil, nil, nil, json.SerializerOptions{})
+	}
+	if kinds, _, err := testScheme.ObjectKinds(o); err == nil {
+		o = o.DeepCopyObject()
+		o.GetObjectKind().SetGroupVersionKind(kinds[0])
 	}
 	var b bytes.Buffer
 	check(r.t, encoder.Encode(o, &b))
@@ -162,14 +194,14 @@ func (r *request) event(kind watch.EventType, o runtime.Object) *request {
 
 // run starts a Watcher with short delays, and returns its log.
 func run(t *testing.T, c *Client, adjust func(*timing)) (*Watcher, *recorder.Recorder, ktesting.Buffer) {
+	c.timing.refused = &wait.Backoff{Duration: time.Millisecond}
+	c.timing.reconnect, c.timing.unavailable = *c.timing.refused, *c.timing.refused
+	c.timing.staleAfter = 20 * time.Millisecond
+	if adjust != nil {
+		adjust(&c.timing)
+	}
 	h := recorder.New()
 	w := NewWatcher(c, "node-1", h)
-	for _, f := range w.followers {
-		f.timing.firstRetry, f.timing.lastRetry, f.timing.steady = time.Millisecond, 10*time.Millisecond, 20*time.Millisecond
-		if adjust != nil {
-			adjust(&f.timing)
-		}
-	}
 	log := ktesting.NewLogger(t, ktesting.NewConfig(ktesting.BufferLogs(true), ktesting.Verbosity(0)))
 	background(t, func(ctx context.Context) { w.Run(klog.NewContext(ctx, log)) })
 	return w, h, log.GetSink().(ktesting.Underlier).GetBuffer()

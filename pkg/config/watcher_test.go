@@ -1,18 +1,22 @@
 package config
 
 import (
+	"bytes"
 	"errors"
 	"net/http"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/google/go-cmp/cmp"
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/watch"
+	"sigs.k8s.io/randfill"
 
 	"github.com/nftproxy/nftproxy/pkg/config/internal/recorder"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
@@ -54,9 +58,9 @@ func TestEventsReachTheHandler(t *testing.T) {
 	})
 }
 
-func TestFirstListsAreConcurrentFilteredAndNotThrottled(t *testing.T) {
+func TestFirstListsAreConcurrentAndFiltered(t *testing.T) {
 	s := newFakeServer(t, true)
-	_, h, _ := run(t, s.client(options.Client{QPS: 0.0001, Burst: 1}), nil)
+	_, h, _ := run(t, s.client(options.Client{}), nil)
 	services := s.next("services", "resourceVersion=0", "labelSelector=", "fieldSelector=")
 	endpointSlices := s.next("endpointslices", "resourceVersion=0", "labelSelector=!service.kubernetes.io/headless")
 	nodes := s.next("nodes", "resourceVersion=0", "fieldSelector=metadata.name=node-1")
@@ -76,46 +80,102 @@ func TestFirstListsAreConcurrentFilteredAndNotThrottled(t *testing.T) {
 	h.Want(t, "node node-1", "no node")
 }
 
-func TestRelistDeliversOnlyDifferencesInABatch(t *testing.T) {
-	breaks := map[string]func(*request){
-		"410 event":        func(r *request) { r.event(watch.Error, &expired.ErrStatus).end() },
-		"410 answer":       func(r *request) { r.refuse(expired) },
-		"unknown event":    func(r *request) { r.event("SURPRISE", service("a", "11")).end() },
-		"server went away": func(r *request) { r.write(http.StatusBadGateway, []byte("<html>")).end() },
-	}
-	for name, breakWatch := range breaks {
+func TestStreamingList(t *testing.T) {
+	inBothFormats(t, func(t *testing.T, s *fakeServer, c *Client) {
+		s.streaming.Store(true)
+		w, h, _ := run(t, c, nil)
+		end := func(version string) *v1.Service {
+			annotations := map[string]string{metav1.InitialEventsAnnotationKey: "true"}
+			return &v1.Service{ObjectMeta: metav1.ObjectMeta{ResourceVersion: version, Annotations: annotations}}
+		}
+		s.watch("services", "").event(watch.Added, service("cut-short", "1")).end()
+		r := s.watch("services", "").event(watch.Added, service("a", "1")).event(watch.Added, service("b", "2"))
+		eventually(t, "half a list is stale", func() bool { return staleness(w, "services") > 0 })
+		h.Want(t)
+		r.event(watch.Bookmark, end("10")).event(watch.Added, service("c", "11"))
+		h.Want(t, "service ns/a (batch)", "service ns/b (batch)", "synced services", "service ns/c")
+		if stale := staleness(w, "services"); stale != 0 {
+			t.Errorf("stale for %v after the list", stale)
+		}
+
+		r.event(watch.Error, &expired.ErrStatus).end()
+		s.next("services", "sendInitialEvents=true").event(watch.Added, service("a", "1")).event(watch.Bookmark, end("20"))
+		h.Want(t, "service ns/a (batch)", "no service ns/b (batch)", "no service ns/c (batch)")
+	})
+}
+
+func TestRelistIsOneBatch(t *testing.T) {
+	for name, breakWatch := range map[string]func(*request){
+		"410 event":     func(r *request) { r.event(watch.Error, &expired.ErrStatus).end() },
+		"410 answer":    func(r *request) { r.refuse(expired) },
+		"unknown event": func(r *request) { r.event("SURPRISE", service("a", "11")).end() },
+		"bad gateway":   func(r *request) { r.write(http.StatusBadGateway, []byte("<html>")).end() },
+	} {
 		t.Run(name, func(t *testing.T) {
 			inBothFormats(t, func(t *testing.T, s *fakeServer, c *Client) {
 				_, h, _ := run(t, c, nil)
-				s.list("services", "0").reply(serviceList("10", service("same", "1"), service("changed", "2"), service("gone", "3")))
-				w := s.watch("services", "10")
-				h.Take()
-				breakWatch(w)
-				s.list("services", "10").reply(serviceList("20", service("same", "1"), service("changed", "12"), service("new", "13")))
+				listServices(t, s, h)
+				breakWatch(s.watch("services", "10"))
+				s.list("services", "10").reply(serviceList("20", service("a", "12"), service("new", "13")))
 				s.watch("services", "20")
-				h.Want(t, "service ns/changed (batch)", "service ns/new (batch)", "no service ns/gone (batch)")
+				h.Want(t, "service ns/a (batch)", "service ns/new (batch)", "no service ns/b (batch)")
 			})
 		})
 	}
 }
 
-func TestRelistAfterEtcdIsRestored(t *testing.T) {
-	s := newFakeServer(t, true)
-	_, h, _ := run(t, s.client(options.Client{}), nil)
-	listServices(t, s, h)
-	s.watch("services", "10").refuse(apierrors.NewServiceUnavailable("starting"))
+// Whatever conversion reads must reach it, in a list and in a watch.
+func TestConversionSeesWholeObjects(t *testing.T) {
+	inBothFormats(t, func(t *testing.T, s *fakeServer, c *Client) {
+		var want v1.Service
+		randfill.New().NilChance(0).NumElements(1, 3).Funcs(
+			func(*metav1.TypeMeta, randfill.Continue) {},
+			func(*metav1.ManagedFieldsEntry, randfill.Continue) {},
+			func(*intstr.IntOrString, randfill.Continue) {},
+			func(at *metav1.Time, c randfill.Continue) { *at = metav1.Unix(1+c.Int63n(1<<31), 0) },
+		).Fill(&want)
+		seen := make(chan *v1.Service, 2)
+		r := services(recorder.New())
+		r.converter = converterOf(func(in *v1.Service) *converted {
+			seen <- in
+			return &converted{deliver: func() {}}
+		})
+		w := &Watcher{sources: []*listWatch{{resource: r, client: c}}}
+		background(t, w.Run)
+		s.list("services", "0").reply(serviceList("10", &want))
+		s.watch("services", "10").event(watch.Modified, &want)
+		for range 2 {
+			if diff := cmp.Diff(&want, <-seen); diff != "" {
+				t.Errorf("-sent +converted:\n%s", diff)
+			}
+		}
+	})
+}
 
-	tooLarge := apierrors.NewTimeoutError("Too large resource version", 0)
-	tooLarge.ErrStatus.Details.Causes = []metav1.StatusCause{{Type: metav1.CauseTypeResourceVersionTooLarge}}
-	s.list("services", "10").refuse(tooLarge)
-	s.list("services", "").reply(serviceList("1", service("a", "1")))
-	s.watch("services", "1")
-	h.Want(t, "no service ns/b (batch)")
+// The first item must be converted while the server has yet to send the last.
+func TestListIsConvertedAsItArrives(t *testing.T) {
+	inBothFormats(t, func(t *testing.T, s *fakeServer, c *Client) {
+		names, result := make(chan string, 2), make(chan error)
+		go func() {
+			_, err := listEach(t.Context(), c.get(coreAPI, "services", metav1.ListOptions{}), func(in *v1.Service) { names <- in.Name })
+			result <- err
+		}()
+		r := s.list("services", "")
+		whole := r.encode(serviceList("10", service("first", "1"), service("last", "2")))
+		half := bytes.Index(whole, []byte("last"))
+		r.write(http.StatusOK, whole[:half])
+		eventually(t, "the first item is decoded", func() bool { return len(names) == 1 })
+		r.write(http.StatusOK, whole[half:]).end()
+		check(t, <-result)
+		if got := <-names + " " + <-names; got != "first last" {
+			t.Errorf("got %s", got)
+		}
+	})
 }
 
 func TestBadListDeletesNothing(t *testing.T) {
 	inBothFormats(t, func(t *testing.T, s *fakeServer, c *Client) {
-		_, h, _ := run(t, c, func(t *timing) { t.lastRetry = time.Millisecond })
+		_, h, _ := run(t, c, nil)
 		listServices(t, s, h)
 		s.watch("services", "10").refuse(expired)
 
@@ -133,36 +193,7 @@ func TestBadListDeletesNothing(t *testing.T) {
 	})
 }
 
-func TestBrokenWatchResumes(t *testing.T) {
-	s := newFakeServer(t, true)
-	_, h, _ := run(t, s.client(options.Client{}), nil)
-	listServices(t, s, h)
-	s.watch("services", "10").event(watch.Added, service("c", "11")).write(http.StatusOK, []byte{0, 0, 1, 0, 'x'}).end()
-	s.watch("services", "11").event(watch.Deleted, service("c", "12"))
-	h.Want(t, "service ns/c", "no service ns/c")
-}
-
-func TestSilentServerIsGivenUp(t *testing.T) {
-	t.Parallel()
-	for name, http2 := range map[string]bool{"HTTP1": false, "HTTP2": true} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			s := newFakeServer(t, http2)
-			const silence = 2 * time.Second
-			_, h, _ := run(t, s.client(options.Client{}), func(t *timing) {
-				t.listSilence, t.watchSilence, t.pingedWatchSilence = silence, silence, silence
-			})
-			s.list("services", "0").write(http.StatusOK, []byte("k8s"))
-			listServices(t, s, h)
-			s.watch("services", "10").open()
-			s.watch("services", "10") // not even a header
-			s.list("services", "10").reply(serviceList("11", service("a", "1")))
-			h.Want(t, "no service ns/b (batch)")
-		})
-	}
-}
-
-func TestOutageIsVisibleAndLoggedOnce(t *testing.T) {
+func TestRefusalIsVisible(t *testing.T) {
 	s := newFakeServer(t, true)
 	w, h, log := run(t, s.client(options.Client{}), nil)
 	eventually(t, "a watch that never started is stale", func() bool { return staleness(w, "services") > 0 })
@@ -170,23 +201,22 @@ func TestOutageIsVisibleAndLoggedOnce(t *testing.T) {
 	r := s.watch("services", "10").open()
 	eventually(t, "the watch is healthy", func() bool { return staleness(w, "services") == 0 })
 
-	r.end()
-	s.watch("services", "10").refuse(forbidden)
-	r = s.watch("services", "10")
+	r.event(watch.Error, &expired.ErrStatus).end()
+	r = s.list("services", "10")
 	lost := time.Now()
-	for range 10 {
+	for range 30 {
 		r.refuse(forbidden)
-		r = s.watch("services", "10")
+		r = s.list("services", "10")
 	}
 	if least := time.Since(lost); staleness(w, "services") < least {
 		t.Errorf("stale for %v, want at least %v", staleness(w, "services"), least)
 	}
-	if strings.Count(log.String(), "system:node-proxier") != 1 {
-		t.Errorf("want the remedy once in the log:\n%s", log)
+	if !strings.Contains(log.String(), "system:node-proxier") {
+		t.Errorf("want the remedy in the log:\n%s", log)
 	}
-	r.open()
+	r.reply(serviceList("11"))
+	s.watch("services", "11").open()
 	eventually(t, "the watch is healthy again", func() bool { return staleness(w, "services") == 0 })
-	h.Want(t)
 }
 
 func TestServiceCIDRsAreOptional(t *testing.T) {
@@ -210,27 +240,6 @@ func TestServiceCIDRsAreOptional(t *testing.T) {
 				event(watch.Deleted, serviceCIDR("a", "8"))
 			h.Want(t, "ranges [10.0.0.0/24 10.96.0.0/16 fd00::/108]", "ranges [10.0.0.0/24 10.96.0.0/16]")
 		})
-	}
-}
-
-func TestRetryDelays(t *testing.T) {
-	for _, tc := range []struct {
-		name        string
-		err         error
-		least, most time.Duration
-	}{
-		{"outage", errors.New("connection refused"), 1500 * time.Millisecond, 3 * time.Second},
-		{"Retry-After", apierrors.NewTooManyRequests("busy", 30), 3 * time.Second, 4500 * time.Millisecond},
-		{"not offered", notFound, 150 * time.Second, 5 * time.Minute},
-	} {
-		f := &follower{mirror: newMirror(nil, serviceCIDRs(nil), nil, defaultTiming)}
-		var delay time.Duration
-		for range 100 {
-			delay = f.nextDelay(tc.err)
-		}
-		if delay < tc.least || delay > tc.most {
-			t.Errorf("%s: the delay settles at %v, want %v to %v", tc.name, delay, tc.least, tc.most)
-		}
 	}
 }
 

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
-	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/healthcheck"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
@@ -70,7 +69,7 @@ type Problem struct {
 }
 
 // AddWatches fills in the watches.
-func (s *Status) AddWatches(watches []metrics.WatchStaleness) {
+func (s *Status) AddWatches(watches []model.Staleness) {
 	for _, w := range watches {
 		s.Watches = append(s.Watches, Watch{w.Resource, w.Stale.Seconds()})
 	}

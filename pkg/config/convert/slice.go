@@ -90,8 +90,14 @@ func setEndpoints(s *model.EndpointSlice, endpoints []discoveryv1.Endpoint) (lef
 	return leftOut
 }
 
-// DescribeEndpoints adds the pod, node and zone of each of the slice's endpoints to infos.
-func DescribeEndpoints(infos map[netip.Addr]model.EndpointInfo, in *discoveryv1.EndpointSlice) {
+// Described is what a slice tells a person about one address.
+type Described struct {
+	Addr netip.Addr
+	Info model.EndpointInfo
+}
+
+// DescribeEndpoints returns the endpoints that name a pod, a node or a zone.
+func DescribeEndpoints(in *discoveryv1.EndpointSlice) (described []Described) {
 	for _, e := range in.Endpoints {
 		if len(e.Addresses) == 0 {
 			continue
@@ -101,9 +107,10 @@ func DescribeEndpoints(infos map[netip.Addr]model.EndpointInfo, in *discoveryv1.
 			info.Pod = e.TargetRef.Name
 		}
 		if a, ok := model.ParseAddr(e.Addresses[0]); ok && info != (model.EndpointInfo{}) {
-			infos[a] = info
+			described = append(described, Described{a, info})
 		}
 	}
+	return described
 }
 
 type hintKey struct {

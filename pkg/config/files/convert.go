@@ -66,7 +66,7 @@ func convertSlice(raw []byte, name model.Name) (content, []string, error) {
 			warnings = append(warnings, fmt.Sprintf("endpoints[%d].addresses: only the first is used; give each pod an endpoint of its own", i))
 		}
 	}
-	return content{slice: s}, warnings, err
+	return content{slice: s, infos: convert.DescribeEndpoints(in)}, warnings, err
 }
 
 func firstFamily(endpoints []discoveryv1.Endpoint) model.Family {

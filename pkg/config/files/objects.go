@@ -15,6 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kjson "sigs.k8s.io/json"
 
+	"github.com/nftproxy/nftproxy/pkg/config/convert"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -32,6 +33,7 @@ func (k key) String() string {
 type content struct {
 	service *model.Service
 	slice   *model.EndpointSlice
+	infos   []convert.Described // of the slice
 	node    *model.Node
 	ranges  []netip.Prefix // of a ServiceCIDR
 }
@@ -57,12 +59,15 @@ type kind struct {
 
 var validName = regexp.MustCompile(`^[a-z0-9.-]+$`)
 
-const endpointsKind = "Endpoints"
+const (
+	nodeKind      = "Node"
+	endpointsKind = "Endpoints"
+)
 
 var kinds = []kind{
 	{"Service", []string{"v1"}, true, convertService},
 	{"EndpointSlice", []string{"discovery.k8s.io/v1"}, true, convertSlice},
-	{"Node", []string{"v1"}, false, convertNode},
+	{nodeKind, []string{"v1"}, false, convertNode},
 	{"ServiceCIDR", []string{"networking.k8s.io/v1", "networking.k8s.io/v1beta1"}, false, convertServiceCIDR},
 	// Only noted, for the warning that it is no EndpointSlice.
 	{endpointsKind, []string{"v1"}, true, func([]byte, model.Name) (content, []string, error) { return content{}, nil, nil }},

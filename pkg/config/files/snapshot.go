@@ -61,6 +61,27 @@ func (s *Snapshot) Deliver(h config.Handler, nodeName string) {
 	h.OnNodeSynced()
 }
 
+// Node returns any Node, or nil if there is none of that name.
+func (s *Snapshot) Node(name string) *model.Node {
+	if o := s.objects[key{nodeKind, model.Name{Name: name}}]; o != nil {
+		return o.node
+	}
+	return nil
+}
+
+// Describe returns the pod, node and zone of a Service's endpoints.
+func (s *Snapshot) Describe(service model.Name) map[netip.Addr]model.EndpointInfo {
+	infos := map[netip.Addr]model.EndpointInfo{}
+	for _, o := range s.objects {
+		if o.slice != nil && o.name.Namespace == service.Namespace && o.slice.Service == service.Name {
+			for _, d := range o.infos {
+				infos[d.Addr] = d.Info
+			}
+		}
+	}
+	return infos
+}
+
 // deliverChanges tells h, in one batch, how s differs from old.
 func (s *Snapshot) deliverChanges(old *Snapshot, h config.Handler, nodeName string) {
 	var changes []func()

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/query"
@@ -71,13 +72,13 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		}
 	}
 	d.metrics = metrics.New(d.registry, version)
-	d.metrics.SetWatchSource(func() []metrics.WatchStaleness { return d.source.Load().staleness() })
+	d.metrics.SetWatchSource(func() []model.Staleness { return d.source.Load().staleness() })
 	d.health = healthcheck.NewNode(o.Proxy.SyncPeriod, d.metrics)
 	d.proxier = proxier.New(proxier.Config{
 		Options: o.Proxy, Host: proxier.Host{Families: d.families},
 		Kernel:  conn,
 		Metrics: d.metrics, Health: d.health,
-		Warn: func(service model.Name, uid string, p model.Problem) { d.source.Load().events.Warn(service, uid, p) },
+		Warn: func(service model.Name, uid string, p model.Problem) { d.source.Load().WarnService(service, uid, p) },
 	})
 	d.firewall, d.counters = firewall.New(), counters.New(reader)
 	d.metrics.SetConnectionSource(d.counters.All)
@@ -119,7 +120,7 @@ func (d *daemon) serve(flags *options.Flags) error {
 	d.apply()
 	d.serveHealth(d.options.BindAddressHardFail)
 	d.serveMetrics(d.options.BindAddressHardFail)
-	d.source.Load().events.Starting(d.options.Proxy.NodeName)
+	d.source.Load().NodeEvent(d.options.Proxy.NodeName, v1.EventTypeNormal, "Starting", "Starting nftproxy")
 	ipvsExclude := d.options.IPVSExcludeCIDRs // a reload may replace the options
 	d.start(
 		infallible(d.proxier.Run),

@@ -3,6 +3,8 @@ package daemon
 import (
 	"cmp"
 	"context"
+	"net/netip"
+	"sync/atomic"
 
 	"k8s.io/klog/v2"
 
@@ -16,59 +18,97 @@ import (
 
 // Source is where objects come from: manifests or an API server.
 type Source struct {
-	NodeName  string
-	Manifests *files.Snapshot
-	Client    *config.Client
-	events    *config.Events // nil, which drops them, without a server
-	watcher   *config.Watcher
+	NodeName string
+	Client   *config.Client // nil with manifests
+	// Events is nil, which drops them, without a server and until start.
+	*config.Events
+
+	watcher       *config.Watcher
+	manifests     atomic.Pointer[files.Snapshot] // the last good ones
+	manifestError atomic.Pointer[error]
 }
 
 // OpenSource reads the manifests or the credentials, and connects to nothing.
 func OpenSource(o *options.Options) (*Source, error) {
 	s := &Source{NodeName: o.Proxy.NodeName}
-	var err error
+	s.manifestError.Store(new(error))
 	if len(o.FromFiles) > 0 {
-		s.Manifests, err = files.Load(o.FromFiles)
-	} else {
-		s.Client, err = config.NewClient(o.Client)
+		manifests, err := files.Load(o.FromFiles)
+		s.manifests.Store(manifests)
+		return s, err
 	}
+	client, err := config.NewClient(o.Client)
+	s.Client = client
 	return s, err
 }
 
+// List tells h the present objects, once. The warnings are about the manifests.
+func (s *Source) List(ctx context.Context, h config.Handler) (warnings []string, err error) {
+	if s.Client != nil {
+		return nil, config.List(ctx, s.Client, s.NodeName, h)
+	}
+	manifests := s.manifests.Load()
+	manifests.Deliver(h, s.NodeName)
+	return manifests.Warnings, nil
+}
+
+// Node fetches any Node. It returns nil if there is none of that name.
+func (s *Source) Node(ctx context.Context, name string) (*model.Node, error) {
+	if s.Client != nil {
+		return s.Client.Node(ctx, name)
+	}
+	return s.manifests.Load().Node(name), nil
+}
+
+// Describe fetches the pod, node and zone of a Service's endpoints.
+func (s *Source) Describe(ctx context.Context, service model.Name) (map[netip.Addr]model.EndpointInfo, error) {
+	if s.Client != nil {
+		return s.Client.Describe(ctx, service)
+	}
+	return s.manifests.Load().Describe(service), nil
+}
+
+// ManifestError says why the manifests on disk are refused. It is nil while they are in force.
+func (s *Source) ManifestError() error { return *s.manifestError.Load() }
+
 // start returns the functions that feed the tracker until their context ends.
 func (s *Source) start(tracker *proxier.Tracker, m *metrics.Metrics) []job {
-	if s.Manifests != nil {
+	if s.Client == nil {
 		return []job{func(ctx context.Context) error { return s.followFiles(ctx, tracker, m) }}
 	}
 	klog.InfoS("Watching the API server", "server", s.Client.Server(), "node", s.NodeName)
-	s.watcher, s.events = config.NewWatcher(s.Client, s.NodeName, tracker), config.NewEvents(s.Client, s.NodeName)
-	return []job{infallible(s.watcher.Run), infallible(s.events.Run)}
+	eventsCtx, stopEvents := context.WithCancel(context.Background())
+	s.Events = config.NewEvents(eventsCtx, s.Client, s.NodeName)
+	s.watcher = config.NewWatcher(s.Client, s.NodeName, tracker)
+	return []job{infallible(func(ctx context.Context) {
+		defer stopEvents()
+		s.watcher.Run(ctx)
+	})}
 }
 
 func (s *Source) followFiles(ctx context.Context, tracker *proxier.Tracker, m *metrics.Metrics) error {
 	h := assumedNode{tracker, &model.Node{Name: s.NodeName}}
 	h.OnNodeUpdate(nil)
-	warned := s.Manifests.Warnings
-	Warn(warned, nil)
-	s.Manifests.Deliver(h, s.NodeName)
-	return files.Watch(ctx, s.Manifests, h, s.NodeName, func(snapshot *files.Snapshot, err error) {
-		if m.ManifestsReloaded(err); err != nil {
+	first := s.manifests.Load()
+	Warn(first.Warnings, nil)
+	first.Deliver(h, s.NodeName)
+	return files.Watch(ctx, first, h, s.NodeName, func(next *files.Snapshot, err error) {
+		s.manifestError.Store(&err)
+		m.ManifestsReloaded(err)
+		if err != nil {
 			klog.ErrorS(err, "The manifests are broken; the last good ones stay in force")
 			return
 		}
 		klog.V(1).InfoS("Reloaded the manifests")
-		Warn(snapshot.Warnings, warned)
-		warned = snapshot.Warnings
+		Warn(next.Warnings, s.manifests.Swap(next).Warnings)
 	})
 }
 
-func (s *Source) staleness() (list []metrics.WatchStaleness) {
-	if s.watcher != nil {
-		for _, w := range s.watcher.Staleness() {
-			list = append(list, metrics.WatchStaleness(w))
-		}
+func (s *Source) staleness() []model.Staleness {
+	if s.watcher == nil {
+		return nil
 	}
-	return list
+	return s.watcher.Staleness()
 }
 
 // assumedNode stands in for a Node that the manifests lack. No kubelet is

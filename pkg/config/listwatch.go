@@ -1,0 +1,158 @@
+package config
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"sync/atomic"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/resourceversion"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/rest"
+	"k8s.io/klog/v2"
+)
+
+// listWatch makes the requests of one reflector, and adds three things to what
+// client-go does:
+//   - It knows since when the reflector has been out of touch with the server.
+//   - It tries a failed connection again within seconds. A server that answers
+//     with an error gets the reflector's back-off, which grows to a minute.
+//   - It notices that etcd has been restored from a backup.
+type listWatch struct {
+	resource
+	client *Client
+	lost   atomic.Pointer[time.Time] // nil while in touch
+
+	// interrupted is set if the server may have restarted since the last list.
+	interrupted bool
+	// restored is set from when etcd is found to be behind us, until the next list.
+	restored bool
+}
+
+func (lw *listWatch) request(o metav1.ListOptions) *rest.Request {
+	o.LabelSelector = lw.labelSelector
+	o.FieldSelector = lw.fieldSelector
+	if lw.restored {
+		o.ResourceVersion = "" // the server would wait in vain to reach ours
+	}
+	return lw.client.get(lw.api, lw.name, o)
+}
+
+// listed is called when the handler has been given a whole list.
+func (lw *listWatch) listed() {
+	lw.lost.Store(nil)
+	lw.interrupted = false
+	lw.restored = false
+}
+
+func (lw *listWatch) loseTouch() { lw.lost.CompareAndSwap(nil, new(time.Now())) }
+
+// unavailable reports whether err means that the proxy must do without the resource.
+func (lw *listWatch) unavailable(err error) bool {
+	return lw.optional && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err))
+}
+
+// ListWithContext waits for an optional resource until the server offers it.
+func (lw *listWatch) ListWithContext(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
+	delay := lw.client.timing.unavailable.DelayFunc()
+	for first := true; ; first = false {
+		list, err := reconnecting(ctx, lw.client, func() (runtime.Object, error) { return lw.list(ctx, lw.request(o)) })
+		if !lw.unavailable(err) {
+			return list, withRemedy(err)
+		}
+		lw.lost.Store(nil)
+		if first {
+			klog.FromContext(ctx).Info("The API server does not offer this resource; going on without it", "reason", err)
+		}
+		<-after(ctx, delay())
+	}
+}
+
+// WatchWithContext opens a watch, which may start with a streaming list.
+func (lw *listWatch) WatchWithContext(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
+	lw.loseTouch()
+	w, err := reconnecting(ctx, lw.client, func() (watch.Interface, error) { return lw.openWatch(ctx, o) })
+	if err != nil && ctx.Err() != nil {
+		return watch.NewProxyWatcher(nil), nil // the reflector would log an error as it stops
+	}
+	return w, withRemedy(err)
+}
+
+func (lw *listWatch) openWatch(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
+	o.Watch = true
+	expiry := time.Now().Add(time.Duration(*o.TimeoutSeconds) * time.Second)
+	w, err := lw.request(o).Watch(ctx)
+	if err != nil {
+		lw.interrupted = true
+		return nil, err
+	}
+	if o.SendInitialEvents == nil {
+		if err := lw.checkHistory(ctx, o.ResourceVersion); err != nil {
+			w.Stop()
+			return nil, err
+		}
+		lw.lost.Store(nil)
+	}
+	return stopHook{w, func() {
+		lw.loseTouch()
+		lw.interrupted = time.Now().Before(expiry)
+	}}, nil
+}
+
+// checkHistory fails if the server is behind the version that a watch resumes
+// from. After etcd is restored, a server accepts such a watch and sends nothing.
+func (lw *listWatch) checkHistory(ctx context.Context, version string) error {
+	if !lw.interrupted {
+		return nil
+	}
+	latest, err := lw.list(ctx, lw.request(metav1.ListOptions{Limit: 1}))
+	if err != nil {
+		return err
+	}
+	order, err := resourceversion.CompareResourceVersion(latest.ResourceVersion, version)
+	if err != nil || order >= 0 { // versions that are not numbers say nothing
+		return nil
+	}
+	lw.restored = true
+	return fmt.Errorf("the server is back at resourceVersion %s from %s, as after a restore of etcd; listing again",
+		latest.ResourceVersion, version)
+}
+
+// stopHook tells when a watch has ended. The reflector stops every watch that it opens.
+type stopHook struct {
+	watch.Interface
+	stopped func()
+}
+
+func (w stopHook) Stop() {
+	w.Interface.Stop()
+	w.stopped()
+}
+
+// reconnecting repeats a request until the server answers it, or ctx ends.
+func reconnecting[T any](ctx context.Context, c *Client, request func() (T, error)) (T, error) {
+	delay := c.timing.reconnect.DelayFunc()
+	for {
+		result, err := request()
+		if _, unanswered := errors.AsType[*url.Error](err); !unanswered || ctx.Err() != nil {
+			return result, err
+		}
+		<-after(ctx, delay())
+	}
+}
+
+// after is like time.After, but fires at once when ctx ends.
+func after(ctx context.Context, d time.Duration) <-chan time.Time {
+	fired := make(chan time.Time)
+	ctx, cancel := context.WithTimeout(ctx, d)
+	context.AfterFunc(ctx, func() {
+		cancel()
+		close(fired)
+	})
+	return fired
+}

@@ -1,0 +1,133 @@
+package config
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+	"k8s.io/klog/v2"
+)
+
+// unreachableAfter ends a connection, or an attempt at one, that the peer does
+// not acknowledge. TCP's own back-off would sleep through the end of an outage.
+const unreachableAfter = 8 * time.Second
+
+var dialer = net.Dialer{
+	Timeout:         30 * time.Second,
+	KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: unreachableAfter / 2, Interval: time.Second},
+	Control: func(network, address string, conn syscall.RawConn) error {
+		return cmp.Or(
+			setOption(conn, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(unreachableAfter.Milliseconds())),
+			setPriority(network, address, conn),
+		)
+	},
+	Resolver: &net.Resolver{PreferGo: true, Dial: (&net.Dialer{Control: setPriority}).DialContext},
+}
+
+// setPriority marks a socket as the daemon's, which the rules never cut off. The
+// offline commands may lack the right to, and have no need.
+func setPriority(_, _ string, conn syscall.RawConn) error {
+	err := setOption(conn, unix.SOL_SOCKET, unix.SO_PRIORITY, 0x6e667470)
+	if errors.Is(err, unix.EPERM) {
+		return nil
+	}
+	return err
+}
+
+func setOption(conn syscall.RawConn, level, option, value int) error {
+	var optionErr error
+	err := conn.Control(func(fd uintptr) { optionErr = unix.SetsockoptInt(int(fd), level, option, value) })
+	return cmp.Or(err, optionErr)
+}
+
+var errSilent = errors.New("the server has gone silent")
+
+// transport ends a request once the server has sent nothing for too long, which
+// TCP cannot see behind a load balancer. It also logs an outage, as client-go
+// retries most failed connections without a word.
+type transport struct {
+	next     http.RoundTripper
+	timing   *timing
+	loggedAt atomic.Pointer[time.Time] // nil unless an outage has been logged, and goes on
+}
+
+// WrappedRoundTripper lets client-go reach the connections.
+func (t *transport) WrappedRoundTripper() http.RoundTripper { return t.next }
+
+func (t *transport) RoundTrip(request *http.Request) (*http.Response, error) {
+	ctx, cancel := context.WithCancelCause(request.Context())
+	b := &body{ReadCloser: http.NoBody, ctx: ctx, cancel: cancel, maxSilence: t.timing.maxSilence}
+	b.watchdog = time.AfterFunc(t.timing.maxHeaderWait, func() {
+		// The next attempt must not pick up a connection that died with this one.
+		utilnet.CloseIdleConnectionsFor(t.next)
+		cancel(errSilent)
+	})
+	response, err := t.next.RoundTrip(request.WithContext(ctx))
+	if err != nil {
+		err = cmp.Or(context.Cause(ctx), err)
+	}
+	if request.Context().Err() == nil {
+		t.log(klog.FromContext(ctx).WithValues("server", request.URL.Host), err)
+	}
+	if err != nil {
+		b.Close()
+		return nil, err
+	}
+	if response.ProtoMajor >= 2 {
+		b.maxSilence = t.timing.maxPingedSilence
+	}
+	b.ReadCloser = response.Body
+	response.Body = b
+	return response, nil
+}
+
+func (t *transport) log(log klog.Logger, err error) {
+	last := t.loggedAt.Load()
+	switch {
+	case err == nil:
+		if t.loggedAt.Swap(nil) != nil {
+			log.Info("The API server answers again")
+		}
+	case last == nil || time.Since(*last) >= time.Minute:
+		if t.loggedAt.CompareAndSwap(last, new(time.Now())) {
+			log.Error(err, "Cannot reach the API server; keeping the last state and retrying")
+		}
+	}
+}
+
+// body is a response body that is closed after maxSilence.
+type body struct {
+	io.ReadCloser
+	ctx        context.Context
+	cancel     context.CancelCauseFunc
+	maxSilence time.Duration
+	watchdog   *time.Timer
+}
+
+// Read reports any broken connection as io.ErrUnexpectedEOF. After that error the
+// reflector resumes its watch, and after most others it lists everything again.
+func (b *body) Read(p []byte) (int, error) {
+	b.watchdog.Reset(b.maxSilence)
+	n, err := b.ReadCloser.Read(p)
+	if err == nil || errors.Is(err, io.EOF) {
+		return n, err
+	}
+	if b.ctx.Err() == nil {
+		klog.FromContext(b.ctx).Info("Lost the connection to the API server", "reason", err)
+	}
+	return n, io.ErrUnexpectedEOF
+}
+
+func (b *body) Close() error {
+	b.watchdog.Stop()
+	b.cancel(nil)
+	return b.ReadCloser.Close()
+}
