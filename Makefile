@@ -29,7 +29,7 @@ test: build ## Run the unit tests and the real-kernel tests, in namespaces
 lint: ## Run golangci-lint, shellcheck, and go vet with every build tag
 	@hack/install-tools.sh golangci-lint shellcheck
 	$(STATIC) golangci-lint run ./...
-	$(STATIC) $(GO) vet -tags e2e,soak,vm ./...
+	$(STATIC) $(GO) vet -tags e2e,release,soak,vm ./...
 	shellcheck --external-sources --source-path=test/conformance .ci/run hack/*.sh test/conformance/*.sh test/conformance/*/*.sh
 	@# The other two programs are a few lines over Kubernetes, which takes minutes to analyse.
 	cd test/conformance && golangci-lint fmt --diff && $(STATIC) golangci-lint run ./cmd/balancer ./cmd/probe
@@ -85,3 +85,15 @@ soak: build ## Run traffic through updates and faults for DURATION, and the test
 	@hack/install-tools.sh
 	$(WITH_BINARY) $(GO) test -tags soak -count=1 -v -timeout=0 -run '$(RUN)' ./test/soak -duration=$(DURATION)
 	$(GO) test -count=1 ./pkg/proxier -run TestModel -rapid.seed=0 -rapid.checks=200
+
+.PHONY: install release
+BINDIR ?= /usr/local/bin
+
+install: ## Install nftproxy and kubectl-nftproxy in BINDIR
+	$(STATIC) $(GO) build -ldflags '-X main.version=$(VERSION)' -o '$(BINDIR)/nftproxy' ./cmd/proxy
+	$(STATIC) $(GO) build -ldflags '-X main.version=$(VERSION)' -o '$(BINDIR)/' ./cmd/kubectl-nftproxy
+
+release: ## Build and test the archives, image, chart, SBOMs and checksums in dist/release
+	@hack/install-tools.sh goreleaser syft helm ip
+	$(STATIC) VERSION='$(VERSION)' REPOSITORY='$(REPOSITORY)' hack/release.sh
+	$(STATIC) VERSION='$(VERSION)' REPOSITORY='$(REPOSITORY)' $(GO) test -tags release -count=1 ./test/release
