@@ -3,6 +3,7 @@ package migrate
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -47,27 +48,32 @@ func (k *KubeProxy) Alive() bool {
 
 // FindKubeProxy returns a live kube-proxy, or nil. It asks the listeners on
 // kube-proxy's default ports and on ports, at any address. Other programs must
-// not get stray requests. An nftproxy that serves answers just like kube-proxy,
-// so rule that out first.
+// not get stray requests. Another nftproxy that serves answers just like
+// kube-proxy, so rule that out first.
 func FindKubeProxy(ctx context.Context, ports ...uint16) (*KubeProxy, error) {
-	listeners, err := instance.Listeners()
-	if err != nil {
+	listeners, listErr := instance.Listeners()
+	own, ownErr := instance.OwnSockets()
+	if err := errors.Join(listErr, ownErr); err != nil {
 		return nil, fmt.Errorf("look for a running kube-proxy: %w", err)
 	}
+	others := slices.DeleteFunc(listeners, func(l instance.Listener) bool { return slices.Contains(own, l.Inode) })
+	return findAmong(ctx, others, ports), ctx.Err()
+}
+
+func findAmong(ctx context.Context, listeners []instance.Listener, ports []uint16) (found *KubeProxy) {
 	ports = append([]uint16{defaultMetricsPort, defaultHealthPort}, ports...)
-	var found *KubeProxy
 	for _, l := range listeners {
 		if !slices.Contains(ports, l.Addr.Port()) {
 			continue
 		}
 		switch mode, ok := identify(ctx, l); {
 		case mode != "":
-			return &KubeProxy{Address: l.Addr, Mode: mode, listener: l}, nil
+			return &KubeProxy{Address: l.Addr, Mode: mode, listener: l}
 		case ok:
 			found = &KubeProxy{Address: l.Addr, listener: l}
 		}
 	}
-	return found, ctx.Err()
+	return found
 }
 
 // AnswersAsProxy reports whether l answers as a Service proxy's health or

@@ -5,6 +5,8 @@ import (
 	"net"
 	"net/http"
 	"testing"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 )
 
 const healthBody = `{"lastUpdated": "2025-01-01T00:00:00Z","currentTime": "2025-01-01T00:00:01Z"}`
@@ -26,6 +28,15 @@ func servePage(l net.Listener, path, body string) {
 	go func() { _ = http.Serve(l, mux) }()
 }
 
+func findInProcess(t *testing.T, ports ...uint16) *KubeProxy {
+	t.Helper()
+	listeners, err := instance.Listeners()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return findAmong(t.Context(), listeners, ports)
+}
+
 func TestKubeProxyIsKnownByEitherServer(t *testing.T) {
 	for _, c := range []struct{ addr, path, body, mode string }{
 		{"127.0.0.1:10249", "/proxyMode", "iptables", "iptables"},
@@ -36,9 +47,12 @@ func TestKubeProxyIsKnownByEitherServer(t *testing.T) {
 		t.Run(c.addr, func(t *testing.T) {
 			l := listenOn(t, c.addr)
 			servePage(l, c.path, c.body)
-			found, err := FindKubeProxy(t.Context(), 20249)
+			found := findInProcess(t, 20249)
 			if found == nil || found.Mode != c.mode || !found.Alive() {
-				t.Fatalf("found %v, %v; want a live one in mode %q", found, err, c.mode)
+				t.Fatalf("found %v, want a live one in mode %q", found, c.mode)
+			}
+			if own, err := FindKubeProxy(t.Context(), 20249); own != nil || err != nil {
+				t.Errorf("found %v, %v; want this process's own servers left out", own, err)
 			}
 			l.Close()
 			listenOn(t, c.addr)
@@ -53,7 +67,7 @@ func TestOtherServersAreNotKubeProxy(t *testing.T) {
 	servePage(listenOn(t, ":10249"), "/", "ok")
 	listenOn(t, ":10256") // silent
 	servePage(listenOn(t, ":8080"), "/proxyMode", "iptables")
-	if found, err := FindKubeProxy(t.Context()); found != nil || err != nil {
-		t.Errorf("found %v, %v", found, err)
+	if found := findInProcess(t); found != nil {
+		t.Errorf("found %v", found)
 	}
 }

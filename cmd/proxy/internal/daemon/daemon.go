@@ -2,8 +2,8 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"net/http"
-	"net/netip"
 	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -16,6 +16,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/healthcheck"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/affinity"
@@ -35,6 +36,7 @@ type daemon struct {
 
 	conn     *nft.Conn
 	reader   *nft.Reader
+	iptables *iptables.Conn
 	registry *prometheus.Registry
 	metrics  *metrics.Metrics
 	health   *healthcheck.Node
@@ -47,7 +49,11 @@ type daemon struct {
 	waiting        atomic.Pointer[query.Waiting]   // nil while serving
 	metricsHandler atomic.Pointer[http.Handler]
 
-	stopSource, stopHealthServer, stopMetricsServer func()
+	// tampered is set when another program has changed our table.
+	tampered atomic.Bool
+
+	healthServer, metricsServer *server
+	stopSource                  func()
 }
 
 // newDaemon starts nothing, and changes nothing in the kernel.
@@ -58,12 +64,15 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 	}
 	reader, err := nft.OpenReader()
 	if err != nil {
-		conn.Close()
-		return nil, err
+		return nil, errors.Join(err, conn.Close())
+	}
+	tables, err := iptables.Open()
+	if err != nil {
+		return nil, errors.Join(err, conn.Close(), reader.Close())
 	}
 	d := &daemon{
 		jobs: newJobs(ctx), version: version, options: o, families: host.Families(),
-		conn: conn, reader: reader, registry: prometheus.NewRegistry(),
+		conn: conn, reader: reader, iptables: tables, registry: prometheus.NewRegistry(),
 	}
 	d.applied.Store(o)
 	for _, family := range model.Families {
@@ -74,6 +83,10 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 	d.metrics = metrics.New(d.registry, version)
 	d.metrics.SetWatchSource(func() []model.Staleness { return d.source.Load().staleness() })
 	d.health = healthcheck.NewNode(o.Proxy.SyncPeriod, d.metrics)
+	d.healthServer = newServer(d.jobs, "health", d.health.Handler())
+	d.metricsServer = newServer(d.jobs, "metrics", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		(*d.metricsHandler.Load()).ServeHTTP(w, r)
+	}))
 	d.proxier = proxier.New(proxier.Config{
 		Options: o.Proxy, Host: proxier.Host{Families: d.families},
 		Kernel:  conn,
@@ -91,7 +104,7 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 }
 
 func (d *daemon) close() {
-	d.stop()
+	d.iptables.Close()
 	d.reader.Close()
 	d.conn.Close()
 }
@@ -118,28 +131,22 @@ func (d *daemon) serve(flags *options.Flags) error {
 		go func() { d.health.SetInherited(leftoversInPlace()) }()
 	}
 	d.apply()
-	d.serveHealth(d.options.BindAddressHardFail)
-	d.serveMetrics(d.options.BindAddressHardFail)
+	d.healthServer.listen(d.options.HealthzAddress, d.options.BindAddressHardFail)
+	d.metricsServer.listen(d.options.MetricsAddress, d.options.BindAddressHardFail)
 	d.source.Load().NodeEvent(d.options.Proxy.NodeName, v1.EventTypeNormal, "Starting", "Starting nftproxy")
 	ipvsExclude := d.options.IPVSExcludeCIDRs // a reload may replace the options
+	unopposed := make(chan struct{})
 	d.start(
 		infallible(d.proxier.Run),
+		infallible(func(ctx context.Context) { d.watchTraces(ctx, unopposed) }),
 		func(ctx context.Context) error { return monitor.Run(ctx, d.notice) },
 		infallible(func(ctx context.Context) { host.WatchAddresses(ctx, d.proxier.SetAddresses) }),
-		infallible(func(ctx context.Context) { removeLeftoversAfter(ctx, d.proxier.Synced(), d.firewall, ipvsExclude) }),
+		infallible(func(ctx context.Context) { removeLeftoversAfter(ctx, unopposed, d.firewall, ipvsExclude) }),
 		infallible(func(ctx context.Context) { d.followConfig(ctx, flags) }),
 		infallible(func(ctx context.Context) { limitGarbage(ctx, d.proxier.Synced()) }),
 	)
 	<-d.ctx.Done()
 	return d.ctx.Err()
-}
-
-// notice takes word of another program's commit to nftables.
-func (d *daemon) notice(n nft.Notice) {
-	d.proxier.Notice(n)
-	if n.Filter || n.Lost {
-		d.firewall.Recheck()
-	}
 }
 
 // apply puts into effect the options that need nothing started or stopped.
@@ -162,20 +169,4 @@ func (d *daemon) useSource(s *Source) {
 	list := s.start(d.proxier.Tracker, d.metrics)
 	d.source.Store(s)
 	d.stopSource = d.start(list...)
-}
-
-func (d *daemon) serveHealth(hardFail bool) {
-	d.stopHealthServer = d.listen("health", d.options.HealthzAddress, d.health.Handler(), hardFail)
-}
-
-func (d *daemon) serveMetrics(hardFail bool) {
-	handler := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { (*d.metricsHandler.Load()).ServeHTTP(w, r) })
-	d.stopMetricsServer = d.listen("metrics", d.options.MetricsAddress, handler, hardFail)
-}
-
-func (d *daemon) listen(name string, addr netip.AddrPort, handler http.Handler, hardFail bool) (stop func()) {
-	if !addr.IsValid() {
-		return func() {}
-	}
-	return d.start(func(ctx context.Context) error { return healthcheck.Serve(ctx, name, addr, handler, hardFail) })
 }

@@ -77,13 +77,7 @@ func (d *daemon) reconfigure(next *options.Options) (err error) {
 		d.useSource(src)
 	}
 	// A port that is taken must not end a proxy that was working.
-	if next.HealthzAddress != old.HealthzAddress {
-		d.stopHealthServer()
-		d.serveHealth(false)
-	}
-	if next.MetricsAddress != old.MetricsAddress {
-		d.stopMetricsServer()
-		d.serveMetrics(false)
-	}
+	d.healthServer.listen(next.HealthzAddress, false)
+	d.metricsServer.listen(next.MetricsAddress, false)
 	return nil
 }

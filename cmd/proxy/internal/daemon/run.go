@@ -16,6 +16,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"k8s.io/klog/v2"
 
@@ -39,7 +40,11 @@ func Run(ctx context.Context, version string, flags *options.Flags, o *options.O
 	p := &process{version: version, flags: flags, options: o}
 	defer p.unlock()
 
-	err := p.term(ctx)
+	err := p.term(ctx, 0)
+	for errors.Is(err, errGiveWay) && ctx.Err() == nil {
+		klog.InfoS("Giving way to kube-proxy, which has started in this network namespace; the ports are free")
+		err = p.term(ctx, restartGrace)
+	}
 	if ctx.Err() != nil {
 		klog.InfoS("Stopping; the rules stay in place")
 		return nil
@@ -47,8 +52,8 @@ func Run(ctx context.Context, version string, flags *options.Flags, o *options.O
 	return err
 }
 
-// term waits and then serves. When it returns, nothing of it is running.
-func (p *process) term(ctx context.Context) error {
+// term waits, for at least patience, and then serves. When it returns, nothing of it is running.
+func (p *process) term(ctx context.Context, patience time.Duration) error {
 	src, err := OpenSource(p.options)
 	if err != nil {
 		return err
@@ -61,17 +66,19 @@ func (p *process) term(ctx context.Context) error {
 
 	// Reading starts before the wait, so that a takeover is quick.
 	d.useSource(src)
-	err = p.wait(d)
+	err = p.wait(d, patience)
 	if err == nil {
 		err = d.serve(p.flags)
 	}
+	d.stop()
+	p.options = d.options // it may have been reloaded
 	if errors.Is(err, context.Canceled) {
 		return context.Cause(d.ctx)
 	}
 	return err
 }
 
-func (p *process) wait(d *daemon) (err error) {
+func (p *process) wait(d *daemon, patience time.Duration) (err error) {
 	// The lock comes first: without it, another nftproxy's servers would pass
 	// for kube-proxy's.
 	if p.lock == nil {
@@ -81,8 +88,8 @@ func (p *process) wait(d *daemon) (err error) {
 		}
 	}
 	d.serveQueries()
-	w := waiter{rival: &liveKubeProxy{ports: serverPorts(p.options)}, report: d.setWaiting}
-	return w.outlast(d.ctx, 0)
+	w := waiter{rival: &liveKubeProxy{d: d}, report: d.setWaiting}
+	return w.outlast(d.ctx, patience)
 }
 
 func (p *process) unlock() {
@@ -92,7 +99,7 @@ func (p *process) unlock() {
 }
 
 func logWaiting(reason string) {
-	klog.InfoS("Waiting, with nothing written or bound", "reason", reason)
+	klog.InfoS("Waiting, with no port bound and no rule added", "reason", reason)
 }
 
 func serverPorts(o *options.Options) []uint16 {

@@ -22,6 +22,8 @@ const (
 type rival interface {
 	// find returns nil if it is not running.
 	find(context.Context) (*migrate.KubeProxy, error)
+	// makeWay is called again and again while it runs.
+	makeWay(context.Context)
 }
 
 // waiter keeps nftproxy out of kube-proxy's way.
@@ -55,19 +57,9 @@ func (w waiter) outlast(ctx context.Context, patience time.Duration) error {
 			last = now
 			w.report(&now)
 		}
+		if other != nil {
+			w.rival.makeWay(ctx)
+		}
 		return false, nil
 	})
-}
-
-// liveKubeProxy is the rival of a real node.
-type liveKubeProxy struct {
-	ports []uint16
-	found *migrate.KubeProxy
-}
-
-func (k *liveKubeProxy) find(ctx context.Context) (_ *migrate.KubeProxy, err error) {
-	if k.found == nil || !k.found.Alive() {
-		k.found, err = migrate.FindKubeProxy(ctx, k.ports...)
-	}
-	return k.found, err
 }

@@ -1,0 +1,103 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/query"
+	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// scriptedRival runs during spans of seconds since its start.
+type scriptedRival struct {
+	start   time.Time
+	spans   [][2]float64
+	process migrate.KubeProxy
+	madeWay bool
+}
+
+func (r *scriptedRival) find(context.Context) (*migrate.KubeProxy, error) {
+	now := time.Since(r.start).Seconds()
+	if slices.ContainsFunc(r.spans, func(s [2]float64) bool { return s[0] <= now && now <= s[1] }) {
+		return &r.process, nil
+	}
+	return nil, nil
+}
+
+func (r *scriptedRival) makeWay(context.Context) { r.madeWay = true }
+
+func TestOutlast(t *testing.T) {
+	for name, c := range map[string]struct {
+		patience time.Duration
+		spans    [][2]float64
+		want     string
+	}{
+		"an ordinary swap is immediate": {0, nil, "[0s serve]"},
+		"it stops for good":             {0, [][2]float64{{0, 60}}, "[0s running 1m0.5s expected 1m15s serve]"},
+		"it restarts": {0, [][2]float64{{0, 1}, {12, 13}},
+			"[0s running 1.5s expected 12s running 13.5s expected 28s serve]"},
+		"it binds late": {restartGrace, [][2]float64{{5, 6}}, "[0s expected 5s running 6.5s expected 21s serve]"},
+		"a false alarm": {restartGrace, nil, "[0s expected 15s serve]"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				r := &scriptedRival{start: time.Now(), spans: c.spans}
+				var got []string
+				w := waiter{rival: r, report: func(w *query.Waiting) {
+					state := "running"
+					if w == nil {
+						state = "serve"
+					} else if w.KubeProxy == nil {
+						state = "expected"
+					}
+					got = append(got, fmt.Sprint(time.Since(r.start), " ", state))
+				}}
+				if err := w.outlast(t.Context(), c.patience); err != nil || fmt.Sprint(got) != c.want {
+					t.Errorf("got %v, %v; want %s", got, err, c.want)
+				}
+				if r.madeWay != (len(c.spans) > 0) {
+					t.Errorf("made way: %v", r.madeWay)
+				}
+			})
+		})
+	}
+}
+
+func TestOutlastEndsWithItsContext(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithCancel(t.Context())
+		time.AfterFunc(time.Minute, cancel)
+		w := waiter{rival: &scriptedRival{start: time.Now(), spans: [][2]float64{{0, 3600}}}, report: func(*query.Waiting) {}}
+		if err := w.outlast(ctx, 0); !errors.Is(err, context.Canceled) {
+			t.Errorf("got %v, want %v", err, context.Canceled)
+		}
+	})
+}
+
+func TestSuggestsKubeProxy(t *testing.T) {
+	type traces = model.PerFamily[migrate.Traces]
+	none, canary := traces{}, traces{model.IPv6: {Started: true}}
+	all := traces{model.IPv6: {Started: true, Loaded: true}}
+	for name, c := range map[string]struct {
+		before, now    traces
+		tampered, want bool
+	}{
+		"nothing":                     {none, none, false, false},
+		"a flushed ruleset":           {none, none, true, false},
+		"leftovers that stay":         {all, all, false, false},
+		"leftovers that go":           {all, canary, false, false},
+		"a start":                     {none, canary, false, true},
+		"a first sync":                {canary, all, false, true},
+		"a start on top of leftovers": {all, all, true, true},
+	} {
+		if got := suggestsKubeProxy(c.before, c.now, c.tampered); got != c.want {
+			t.Errorf("%s: got %v", name, got)
+		}
+	}
+}

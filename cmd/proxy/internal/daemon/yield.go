@@ -1,0 +1,116 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// kube-proxy never waits, so nftproxy has to notice one that starts second. That
+// one cannot bind its ports, and its process is in another pod. It shows by what
+// it writes to the kernel, and proves to be alive by taking a port that we free:
+// a saved ruleset that is loaded again has the same rules.
+
+const (
+	tracePeriod = 2 * time.Second
+	// bindWait covers the 5 s after which kube-proxy tries a taken port again.
+	bindWait = 7 * time.Second
+)
+
+// errGiveWay ends a term of serving.
+var errGiveWay = errors.New("kube-proxy has started")
+
+// notice takes word of another program's commit to nftables.
+func (d *daemon) notice(n nft.Notice) {
+	// nftables mode shares our table. A repair would delete its rules, and it
+	// would not find out until its next change, so this cannot wait for proof.
+	if (n.Ours || n.Lost && d.synced()) && slices.ContainsFunc(model.FamiliesIn(d.families), d.nftablesModeServes) {
+		d.fail(errGiveWay)
+		return
+	}
+	if n.Ours {
+		d.tampered.Store(true)
+	}
+	d.proxier.Notice(n)
+	if n.Filter || n.Lost {
+		d.firewall.Recheck()
+	}
+}
+
+func (d *daemon) synced() bool { return !d.health.Snapshot().LastSync.IsZero() }
+
+func (d *daemon) nftablesModeServes(family model.Family) bool {
+	serves, _ := d.reader.KubeProxyServes(family) // in doubt, say no
+	return serves
+}
+
+// traces reads as none what cannot be read. Without access to legacy iptables
+// that is so for good, and doctor reports it.
+func (d *daemon) traces() (traces model.PerFamily[migrate.Traces]) {
+	for _, family := range model.FamiliesIn(d.families) {
+		traces[family], _ = migrate.ReadTraces(d.iptables, family)
+	}
+	return traces
+}
+
+// watchTraces ends the term when kube-proxy starts in iptables or ipvs mode.
+// Legacy iptables announces no change, so it polls. It closes unopposed once the
+// first sync is in and whatever kube-proxy has in the kernel is a leftover.
+func (d *daemon) watchTraces(ctx context.Context, unopposed chan<- struct{}) {
+	before := d.traces()
+	look := func(ctx context.Context) {
+		now := d.traces()
+		if suggestsKubeProxy(before, now, d.tampered.Swap(false)) {
+			d.offerPort(ctx)
+		}
+		before = now
+	}
+	select {
+	case <-ctx.Done():
+		return
+	case <-d.proxier.Synced():
+	}
+	look(ctx)
+	if ctx.Err() == nil {
+		close(unopposed)
+	}
+	wait.UntilWithContext(ctx, look, tracePeriod)
+}
+
+// suggestsKubeProxy reports whether a trace is new. Old ones count too if our
+// table was tampered with, since both modes start by deleting it.
+func suggestsKubeProxy(before, now model.PerFamily[migrate.Traces], tampered bool) bool {
+	return slices.ContainsFunc(model.Families[:], func(family model.Family) bool {
+		return now[family].NewSince(before[family]) || tampered && now[family].Any()
+	})
+}
+
+// offerPort frees the metrics port for a while, and gives way if kube-proxy
+// takes it. The health port stays, so a false alarm costs only a scrape.
+func (d *daemon) offerPort(ctx context.Context) {
+	o := d.applied.Load()
+	if o.BindAddressHardFail {
+		d.fail(errGiveWay) // with this configuration kube-proxy exits unless it gets both ports
+		return
+	}
+	klog.InfoS("kube-proxy's rules have appeared; freeing the metrics port to see whether it is running")
+	d.metricsServer.whileClosed(func() {
+		err := wait.PollUntilContextTimeout(ctx, waitPeriod, bindWait, true, func(ctx context.Context) (bool, error) {
+			other, _ := migrate.FindKubeProxy(ctx, serverPorts(o)...) // the next poll tries again
+			return other != nil, nil
+		})
+		if err == nil {
+			d.fail(errGiveWay)
+		} else if ctx.Err() == nil {
+			klog.InfoS("No kube-proxy took the metrics port; carrying on")
+		}
+	})
+}

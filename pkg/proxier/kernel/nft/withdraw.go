@@ -1,0 +1,38 @@
+package nft
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// KubeProxyServes reports whether the table's base chains lead to the rules of
+// kube-proxy's nftables mode.
+func (r *Reader) KubeProxyServes(family model.Family) (bool, error) {
+	targets, err := r.jumpedTo(family, "nat-prerouting")
+	return slices.Contains(targets, "services"), err
+}
+
+// Withdraw removes our rules from a family's table. If kube-proxy's serve from
+// the same table they stay, and otherwise the table goes.
+func (c *Conn) Withdraw(family model.Family) error {
+	found, err := c.inventory(family)
+	if err != nil || !found.exists {
+		return err
+	}
+	shared, err := c.KubeProxyServes(family)
+	if err != nil {
+		return err
+	}
+	if shared {
+		return c.remove(family, found.only(func(name string) bool {
+			_, generation := rule.GenerationOf(name)
+			return generation != 0 || strings.HasPrefix(name, rule.RecordsPrefix)
+		}))
+	}
+	b := c.transaction()
+	b.deleteTable(family)
+	return b.commit()
+}

@@ -1,0 +1,166 @@
+//go:build e2e
+
+package dropin
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/nftproxy/nftproxy/test/cluster"
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+// twoProxies is a node on which nftproxy and the real kube-proxy both run.
+type twoProxies struct {
+	*lab.Rig
+	steady, moving lab.Service
+}
+
+func TestTwoProxies(t *testing.T) {
+	c := cluster.Start(t)
+	run := func(name string, play func(*twoProxies)) {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			p := &twoProxies{Rig: lab.NewRigOn(t, c.For(t), "--iptables-min-sync-period=0")}
+			p.steady = lab.NewService(lab.UniqueID(), p.A, p.B).WithHealthCheck()
+			p.moving = lab.NewService(lab.UniqueID(), p.A)
+			p.Apply(p.steady, p.moving)
+			play(p)
+		})
+	}
+	run("second in nftables mode", func(p *twoProxies) { p.kubeProxySecond("nftables", lab.IPTablesNFT) })
+	run("second in iptables mode", func(p *twoProxies) { p.kubeProxySecond("iptables", lab.IPTablesNFT) })
+	run("second with legacy iptables", func(p *twoProxies) { p.kubeProxySecond("iptables", lab.IPTablesLegacy) })
+	run("first, and restarting", (*twoProxies).kubeProxyFirst)
+}
+
+// launchKubeProxy gives kube-proxy the iptables of one back end. With legacy it gets no nft either, like an
+// old image, and so leaves our table in place.
+func (p *twoProxies) launchKubeProxy(mode string, backend lab.Backend) *lab.Proxy {
+	p.Helper()
+	cmd := exec.Command(lab.KubeProxy.Path(p), p.Args("--proxy-mode="+mode)...)
+	if backend == lab.IPTablesLegacy {
+		bin := p.TempDir()
+		for _, f := range lab.Families {
+			for _, suffix := range []string{"", "-save", "-restore"} {
+				name := strings.TrimSuffix(backend.Tool(f), "-legacy") + suffix
+				p.Must(os.Symlink(lab.Tool(p, backend.Tool(f)+suffix), filepath.Join(bin, name)))
+			}
+		}
+		cmd.Env = append(os.Environ(), "PATH="+bin)
+	}
+	return &lab.Proxy{Process: p.Node.Start("kube-proxy", cmd), Program: lab.KubeProxy, Node: p.Node}
+}
+
+func (p *twoProxies) kubeProxySecond(mode string, backend lab.Backend) {
+	// A network plugin keeps NAT hooked, and with it the connections that are open.
+	p.Node.Restore(backend, "*nat\n-A POSTROUTING -o plugin0 -j MASQUERADE\nCOMMIT\n")
+	nftproxy := p.Start()
+	held := p.Client.Hold(p.steady.ClusterIP.At(lab.IPv4, lab.ServicePort))
+
+	var load *lab.Load
+	deletesOurTable := mode == "iptables" && backend == lab.IPTablesNFT
+	if !deletesOurTable {
+		load = p.StartLoad(p.steady)
+	}
+	kubeProxy := p.launchKubeProxy(mode, backend)
+	if deletesOurTable {
+		// Until our repair is in, there are no rules for new connections.
+		nftproxy.AwaitLog("freeing the metrics port")
+		load = p.StartLoad(p.steady)
+	}
+
+	nftproxy.AwaitLog("Giving way to kube-proxy")
+	p.AwaitCommand("kube-proxy is running in this network namespace", "status")
+	p.Command("status").Want(2, "NOT READY")
+	p.awaitOnlyKubeProxy(kubeProxy)
+	load.WantNoLoss("giving way")
+	p.Must(held.AskWithin(lab.Patience).WantPod(held.First.Pod))
+	p.WantQuietLog()
+
+	nftproxy.Kill()
+	p.wantMoves()
+}
+
+// kubeProxyFirst also leaves a table of an earlier nftproxy in place, whose rules hide kube-proxy's.
+func (p *twoProxies) kubeProxyFirst() {
+	p.Start().Kill()
+	kubeProxy := p.launchKubeProxy("iptables", lab.IPTablesLegacy)
+	kubeProxy.AwaitReady()
+	load := p.StartLoad(p.steady)
+
+	nftproxy := p.Launch(lab.NFTProxy)
+	p.AwaitCommand("kube-proxy is running in this network namespace (in iptables mode", "status")
+	p.Command("status").Want(2, "NOT READY")
+	p.awaitOnlyKubeProxy(kubeProxy)
+
+	kubeProxy.Kill()
+	p.AwaitCommand("may be starting", "status")
+	kubeProxy = p.launchKubeProxy("iptables", lab.IPTablesLegacy)
+	p.awaitOnlyKubeProxy(kubeProxy)
+	if strings.Contains(nftproxy.Log(), "taking over") {
+		p.Error("nftproxy took over while kube-proxy restarted")
+	}
+
+	nftproxy.Stop()
+	p.awaitOnlyKubeProxy(kubeProxy)
+	load.WantNoLoss("kube-proxy's restart")
+}
+
+// ourObjects matches the names of nftproxy's tables, chains and sets.
+var ourObjects = regexp.MustCompile(`table \S+ nftproxy\S*|(chain|set|map) [a-z0-9-]+\.\d+ `)
+
+// awaitOnlyKubeProxy waits until kube-proxy has all ports, and nothing of nftproxy's is in the kernel.
+func (p *twoProxies) awaitOnlyKubeProxy(kubeProxy *lab.Proxy) {
+	p.Helper()
+	kubeProxy.Await(2*lab.Patience, func() error {
+		if name := ourObjects.FindString(p.Node.NFTListing()); name != "" {
+			return fmt.Errorf("%s is left", name)
+		}
+		return p.Node.WantStatus(lab.HealthURL+"/readyz", http.StatusNotFound)
+	})
+	kubeProxy.AwaitReady()
+	p.wantMoves() // with the sync, kube-proxy tries the Service's health port again
+	serviceHealth := p.Node.IP.At(lab.IPv4, p.steady.HealthCheckNodePort)
+	kubeProxy.Await(lab.Patience, func() error {
+		return p.Outside.WantStatus("http://"+serviceHealth.String(), http.StatusOK)
+	})
+}
+
+// wantMoves replaces a Service's pod, and waits for its traffic to follow.
+func (p *twoProxies) wantMoves() {
+	p.Helper()
+	next := map[string]*lab.Pod{"a": p.B, "b": p.C, "c": p.A}[p.moving.Endpoints[0].Pod]
+	p.moving.Endpoints = lab.Endpoints(next)
+	p.Apply(p.moving)
+	p.AwaitPod(p.Client, p.moving.ClusterIP.Both(lab.ServicePort), next.Name)
+}
+
+// Rules that were saved under kube-proxy and are loaded again look like a kube-proxy that starts.
+func TestSavedKubeProxyRulesDoNotStopTheProxy(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
+	r.Apply(s)
+	r.Start()
+	r.Proxy.Await(lab.Patience, func() error { // the first time, they may go as leftovers
+		r.Node.Restore(lab.IPTablesNFT, "*mangle\n:KUBE-PROXY-CANARY -\nCOMMIT\n")
+		if !strings.Contains(r.Proxy.Log(), "freeing the metrics port") {
+			return errors.New("the rules have not been noticed")
+		}
+		return nil
+	})
+
+	s.Endpoints = lab.Endpoints(r.B)
+	r.Apply(s)
+	r.AwaitPod(r.Client, s.ClusterIP.Both(lab.ServicePort), "b")
+	r.Must(r.Health(http.StatusOK, http.StatusOK, http.StatusOK))
+	r.Proxy.AwaitLog("No kube-proxy took the metrics port")
+	r.Proxy.Await(lab.Patience, func() error { return r.Node.WantStatus(lab.MetricsURL+"/metrics", http.StatusOK) })
+}
