@@ -74,6 +74,7 @@ if [[ $proxy == nftproxy ]]; then
 	# Without -trimpath, the packages compiled for bin/nftproxy are used again.
 	make -s -C "$repository" image ARCHS="$(go env GOARCH)" IMAGE_BUILD_FLAGS= VERSION=conformance BASE= PUSH= \
 		DIST="$STAGE/images"
+	CGO_ENABLED=0 go build -C "$repository" -o "$STAGE/bin/" ./cmd/kubectl-nftproxy
 else
 	export IMAGE=registry.k8s.io/kube-proxy:v$KUBERNETES
 fi
