@@ -17,10 +17,14 @@ jobs:
   ci:
     runs-on: ubuntu-24.04
     timeout-minutes: 30
+    # The tests take programs from Debian's packages, and make namespaces as root.
+    container:
+      image: buildpack-deps:bookworm
+      options: --privileged
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0 # the version comes from the tags
+          fetch-depth: 0 # for the tags, and the last release's source
           persist-credentials: false
       - uses: actions/setup-go@v5
         with:
@@ -28,6 +32,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      # Ubuntu keeps unprivileged user namespaces from mounting, which the tests' sandbox needs.
       - name: Lint and test
-        run: sudo --preserve-env env "PATH=$PATH" .ci/run
+        run: |
+          git config --global --add safe.directory "$PWD"
+          .ci/run
