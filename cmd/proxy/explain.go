@@ -31,12 +31,7 @@ The exit status is 2 if no Service has the target.`,
   nftproxy explain 30080 -o json
   kubectl get -A -o yaml services,endpointslices,nodes > dump.yaml
   nftproxy explain default/web --from-files dump.yaml --hostname-override node-1`,
-		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) != 1 {
-				return errors.New("explain takes one target: namespace/name, IP:port or a NodePort")
-			}
-			return nil
-		},
+		Args: oneTarget,
 	}
 	from := cmd.Flags().String("from", "", "the client's `IP` (default: a pod, the node and an outsider)")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("from", cobra.NoFileCompletions))
@@ -53,13 +48,15 @@ The exit status is 2 if no Service has the target.`,
 		}
 		return out.write(cmd, r, r.Unserved == nil)
 	}
-	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
-		if len(args) > 0 {
-			return nil, cobra.ShellCompDirectiveNoFileComp
-		}
-		return completeService(cmd.Context(), flags, typed), cobra.ShellCompDirectiveNoFileComp
-	}
+	cmd.ValidArgsFunction = completeTarget(flags)
 	return cmd
+}
+
+func oneTarget(cmd *cobra.Command, args []string) error {
+	if len(args) != 1 {
+		return fmt.Errorf("%s takes one target: namespace/name, IP:port or a NodePort", cmd.Name())
+	}
+	return nil
 }
 
 func runExplain(ctx context.Context, flags *offline, q explain.Query) (*explain.Report, error) {
@@ -80,10 +77,20 @@ func runExplain(ctx context.Context, flags *offline, q explain.Query) (*explain.
 	return explain.Explain(preview.View, nil, q)
 }
 
+// completeTarget offers the names of Services. flags is nil for a command that needs the daemon.
+func completeTarget(flags *offline) cobra.CompletionFunc {
+	return func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+		if len(args) > 0 {
+			return nil, cobra.ShellCompDirectiveNoFileComp
+		}
+		return completeService(cmd.Context(), flags, typed), cobra.ShellCompDirectiveNoFileComp
+	}
+}
+
 // completeService offers nothing when the names cannot be had.
 func completeService(ctx context.Context, flags *offline, typed string) (matches []string) {
 	var names []model.Name
-	if !flags.given() {
+	if flags == nil || !flags.given() {
 		names, _ = askDaemon.Services(ctx)
 	} else if preview, err := flags.load(ctx); err == nil {
 		names = query.Names(preview.View)

@@ -61,7 +61,8 @@ func newRootCommand() *cobra.Command {
 		RunE:          func(cmd *cobra.Command, _ []string) error { return runRoot(cmd, flags) },
 	}
 	flags.AddTo(root.Flags())
-	root.AddCommand(newExplainCommand(), newStatusCommand(), newDoctorCommand(), newRenderCommand())
+	root.AddCommand(newExplainCommand(), newTraceCommand(), newFlowsCommand(),
+		newStatusCommand(), newDoctorCommand(), newRenderCommand())
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})

@@ -13,6 +13,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/doctor"
 	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
+	"github.com/nftproxy/nftproxy/cmd/inspect/flows"
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
@@ -27,6 +28,11 @@ func (c Client) Explain(ctx context.Context, q explain.Query) (*explain.Report, 
 		values.Set("from", q.From.String())
 	}
 	return get[*explain.Report](ctx, c, explainPath+"?"+values.Encode())
+}
+
+// Flows asks for the live connections to a target, or to every Service if it is empty.
+func (c Client) Flows(ctx context.Context, target string) (*flows.Report, error) {
+	return get[*flows.Report](ctx, c, flowsPath+"?"+url.Values{"target": {target}}.Encode())
 }
 
 // Status asks how the daemon is doing.

@@ -16,6 +16,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/doctor"
 	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
+	"github.com/nftproxy/nftproxy/cmd/inspect/flows"
 	"github.com/nftproxy/nftproxy/pkg/healthcheck/bind"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
@@ -29,6 +30,7 @@ const (
 	maxAtOnce = 2
 
 	explainPath, statusPath, servicesPath, doctorPath = "/explain", "/status", "/services", "/doctor"
+	flowsPath                                         = "/flows"
 )
 
 // Server answers queries. Its functions may be called from any goroutine.
@@ -43,6 +45,9 @@ type Server struct {
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	mux, turns := http.NewServeMux(), make(chan struct{}, maxAtOnce)
 	handle(mux, turns, explainPath, s.explain)
+	handle(mux, turns, flowsPath, func(r *http.Request) (*flows.Report, error) {
+		return explain.Flows(s.View, r.FormValue("target"))
+	})
 	handle(mux, turns, statusPath, func(*http.Request) (*Status, error) { return s.Status(), nil })
 	handle(mux, turns, servicesPath, func(*http.Request) ([]model.Name, error) { return Names(s.View), nil })
 	handle(mux, turns, doctorPath, func(*http.Request) (doctor.Daemon, error) {

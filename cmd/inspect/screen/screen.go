@@ -10,6 +10,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"net/netip"
 	"os"
 	"strconv"
 	"strings"
@@ -147,6 +148,19 @@ func Count(n int, noun string) string {
 		return "1 " + noun
 	}
 	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+// Endpoint gives an address with its pod and node, as far as they are known.
+func Endpoint(addr netip.AddrPort, pod, node string) string {
+	switch {
+	case pod != "" && node != "":
+		return fmt.Sprintf("%s (%s on %s)", addr, pod, node)
+	case pod != "":
+		return fmt.Sprintf("%s (%s)", addr, pod)
+	case node != "":
+		return fmt.Sprintf("%s (on %s)", addr, node)
+	}
+	return addr.String()
 }
 
 // List joins at most limit items, and counts the rest.

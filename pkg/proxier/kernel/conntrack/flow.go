@@ -57,6 +57,8 @@ type Flow struct {
 	// and includes a zone that applies to one direction only.
 	tuple netfilter.Attributes
 	zone  uint16
+
+	tcpState uint8
 }
 
 // Clone returns a flow that stays valid after the call that it was passed to.
@@ -68,7 +70,7 @@ func (f Flow) Clone() Flow {
 // decodeFlow does not allocate.
 func decodeFlow(attributes netfilter.Attributes) (Flow, error) {
 	var f Flow
-	var status, id, tcpState netfilter.Attributes
+	var status, id netfilter.Attributes
 	for kind, value := range attributes.All() {
 		switch kind {
 		case nl.CTA_TUPLE_ORIG:
@@ -81,7 +83,7 @@ func decodeFlow(attributes netfilter.Attributes) (Flow, error) {
 		case nl.CTA_ID:
 			id = value
 		case nl.CTA_PROTOINFO:
-			tcpState = value.Get(nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE)
+			f.tcpState = uint8(value.Get(nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE).Number())
 		case nl.CTA_TIMEOUT:
 			f.Timeout = time.Duration(value.Number()) * time.Second
 		case nl.CTA_ZONE:
@@ -92,11 +94,11 @@ func decodeFlow(attributes netfilter.Attributes) (Flow, error) {
 		return Flow{}, errMalformed
 	}
 	f.ID = uint32(id.Number())
-	f.State = stateOf(f.Protocol, status.Number()&statusSeenReply != 0, tcpState.Number())
+	f.State = stateOf(f.Protocol, status.Number()&statusSeenReply != 0, f.tcpState)
 	return f, nil
 }
 
-func stateOf(protocol model.Protocol, replied bool, tcpState uint64) State {
+func stateOf(protocol model.Protocol, replied bool, tcpState uint8) State {
 	switch {
 	case !replied && (protocol != model.TCP || tcpState == tcpSynSent):
 		return Unanswered

@@ -86,14 +86,4 @@ func (r root) filtersBridge(bridge, tool string) bool {
 }
 
 // InterfaceTo names the link through which the host reaches addr, or returns "".
-func InterfaceTo(addr netip.Addr) string {
-	routes, err := netlink.RouteGet(addr.AsSlice())
-	if err != nil || len(routes) == 0 {
-		return ""
-	}
-	link, err := netlink.LinkByIndex(routes[0].LinkIndex)
-	if err != nil {
-		return ""
-	}
-	return link.Attrs().Name
-}
+func InterfaceTo(addr netip.Addr) string { return RouteTo(addr).Interface }

@@ -1,0 +1,39 @@
+package explain
+
+import (
+	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// Frontends returns the destinations that the target spells out, without asking
+// whose they are. Port zero stands for every port. A name spells out none.
+func (q Query) Frontends() (frontends []model.Frontend) {
+	t, err := q.parse()
+	if err != nil || !t.addr.IsValid() {
+		return nil
+	}
+	for _, protocol := range model.Protocols {
+		if t.protocol == 0 || t.protocol == protocol {
+			frontends = append(frontends, model.Frontend{Addr: t.addr, Port: t.port, Protocol: protocol})
+		}
+	}
+	return frontends
+}
+
+// Frontend returns a as the rules know it.
+func (a Address) Frontend() model.Frontend {
+	i := slices.IndexFunc(model.Protocols[:], func(p model.Protocol) bool { return p.String() == a.Protocol })
+	return model.Frontend{Addr: a.IP, Port: a.Port, Protocol: model.Protocols[max(i, 0)]}
+}
+
+// Owners maps the destinations that the report covers to their Services.
+func (r *Report) Owners() map[model.Frontend]*Service {
+	owners := map[model.Frontend]*Service{}
+	for i := range slices.Backward(r.Services) { // the owner of a contested address comes first
+		for _, a := range r.Services[i].Addresses {
+			owners[a.Frontend()] = &r.Services[i]
+		}
+	}
+	return owners
+}

@@ -1,0 +1,55 @@
+package explain
+
+import (
+	"net/netip"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/flows"
+	"github.com/nftproxy/nftproxy/pkg/proxier"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// Flows sums up the connections to a target, or to every Service if it is empty.
+func Flows(view *proxier.View, target string) (*flows.Report, error) {
+	if view.Generation() == 0 {
+		return nil, ErrNotSynced
+	}
+	r, o := &flows.Report{Node: view.Facts().Node.Name, Target: target}, owners{view: view}
+	if target != "" {
+		plan, err := Explain(view, nil, Query{Target: target})
+		if err != nil {
+			return nil, err
+		}
+		r.Unknown, o.only = plan.Unserved != nil, plan.Owners()
+	}
+	var err error
+	r.Services, err = flows.Read(o)
+	return r, err
+}
+
+// owners implements [flows.Services].
+type owners struct {
+	view *proxier.View
+	only map[model.Frontend]*Service // nil for all
+}
+
+func (o owners) Owner(destination model.Frontend) (model.Name, bool) {
+	f, route := destination, o.view.Route(destination)
+	if route == nil && (f.Addr.IsLoopback() || o.view.IsNodePortAddress(f.Addr)) {
+		f = model.NodePort(f.Family(), f.Protocol, f.Port)
+		route = o.view.Route(f)
+	}
+	if route == nil || o.only != nil && o.only[f] == nil && o.only[destination] == nil {
+		return model.Name{}, false
+	}
+	return route.Service(), true
+}
+
+func (o owners) Addresses(name model.Name) map[netip.Addr]bool {
+	addresses := map[netip.Addr]bool{}
+	for _, slice := range o.view.Inspect(name).Slices {
+		for _, e := range slice.Endpoints {
+			addresses[e.Addr] = true
+		}
+	}
+	return addresses
+}

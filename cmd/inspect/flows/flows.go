@@ -1,0 +1,166 @@
+// Package flows sums up a node's live connections by Service and endpoint.
+package flows
+
+import (
+	"cmp"
+	"errors"
+	"maps"
+	"math"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+const (
+	// recent is the time over which answered and unanswered connections are compared.
+	recent = 30 * time.Second
+	// minMissed keeps a stray attempt or two from outweighing an idle endpoint's answers.
+	minMissed = 3
+	dnsPort   = 53
+	never     = time.Duration(math.MaxInt64)
+)
+
+// Services describes the installed rules.
+type Services interface {
+	// Owner names the Service that has a destination, if that Service is asked about.
+	Owner(model.Frontend) (model.Name, bool)
+	// Addresses returns those of all the endpoints in a Service's slices, ready or not.
+	Addresses(model.Name) map[netip.Addr]bool
+}
+
+// Service holds the connections to a Service's addresses.
+type Service struct {
+	Name       model.Name `json:"name"`
+	Open       int        `json:"open"`
+	Unanswered int        `json:"unanswered"`
+	Endpoints  []Endpoint `json:"endpoints"`
+}
+
+// Endpoint holds the connections that go to one place.
+type Endpoint struct {
+	Address  netip.AddrPort `json:"address"`
+	Protocol string         `json:"protocol"`
+	Open     int            `json:"open"`
+	// Unanswered counts those that have waited for a second or more.
+	Unanswered int `json:"unanswered"`
+	// Closed counts those that ended lately, which conntrack remembers for up to two minutes.
+	Closed int `json:"closed"`
+
+	// Silent is set if new connections to it go unanswered.
+	Silent bool `json:"silent"`
+	// Left is set if it is in none of the Service's slices, and still holds connections.
+	Left bool `json:"left"`
+	// Untranslated is set if Address is the Service's own, so that the rules did not choose it.
+	Untranslated bool `json:"untranslated,omitempty"`
+}
+
+// tally is the evidence on one endpoint.
+type tally struct {
+	Endpoint
+	// How long ago the last answered and the last unanswered flow were active.
+	lastHeard, lastMissed time.Duration
+	heard, missed         int // of the recent flows
+	dns                   bool
+}
+
+type endpointKey struct {
+	address  netip.AddrPort
+	protocol model.Protocol
+}
+
+// counter takes flows one at a time. Its memory grows with endpoints only.
+type counter struct {
+	services Services
+	tallies  map[model.Name]map[endpointKey]*tally
+}
+
+// Read goes through the conntrack table once.
+func Read(services Services) ([]Service, error) {
+	var table conntrack.Table
+	defer table.Close()
+	timeouts := conntrack.ReadTimeouts()
+	c := counter{services, map[model.Name]map[endpointKey]*tally{}}
+	var err error
+	for _, family := range model.Families {
+		err = errors.Join(err, table.Dump(conntrack.Filter{Family: family}, func(f conntrack.Flow) error {
+			c.add(f, timeouts.Idle(f))
+			return nil
+		}))
+	}
+	return c.result(), err
+}
+
+func (c counter) add(f conntrack.Flow, idle time.Duration) {
+	name, asked := c.services.Owner(model.Frontend{Addr: f.Destination.Addr(), Port: f.Destination.Port(), Protocol: f.Protocol})
+	answered := f.State == conntrack.Open || f.State == conntrack.Closed
+	if !asked || !answered && idle < time.Second {
+		return
+	}
+	if c.tallies[name] == nil {
+		c.tallies[name] = map[endpointKey]*tally{}
+	}
+	key := endpointKey{f.Target, f.Protocol}
+	t := c.tallies[name][key]
+	if t == nil {
+		t = &tally{Endpoint: Endpoint{Address: f.Target, Protocol: f.Protocol.String()}, lastHeard: never, lastMissed: never}
+		c.tallies[name][key] = t
+	}
+	t.Untranslated = f.Target == f.Destination
+	t.dns = t.dns || f.Destination.Port() == dnsPort
+
+	switch f.State {
+	case conntrack.Open:
+		t.Open++
+	case conntrack.Closed:
+		t.Closed++
+	case conntrack.Unanswered:
+		t.Unanswered++
+		t.lastMissed = min(t.lastMissed, idle)
+	case conntrack.HalfOpen:
+		t.Unanswered++
+	}
+	if answered {
+		t.lastHeard = min(t.lastHeard, idle)
+	}
+	switch {
+	case idle > recent:
+	case answered:
+		t.heard++
+	default:
+		t.missed++
+	}
+}
+
+// silent reports whether nothing has been heard since an attempt failed, or most recent ones failed.
+func (t *tally) silent() bool {
+	return t.lastHeard > t.lastMissed || t.missed >= minMissed && t.missed > t.heard
+}
+
+func (c counter) result() []Service {
+	services := []Service{}
+	for _, name := range slices.SortedFunc(maps.Keys(c.tallies), model.Name.Compare) {
+		// Some UDP servers never reply. This one does if any endpoint has.
+		repliesToUDP := false
+		for key, t := range c.tallies[name] {
+			repliesToUDP = repliesToUDP || key.protocol == model.UDP && (t.dns || t.Open > 0)
+		}
+		s, listed := Service{Name: name}, c.services.Addresses(name)
+		for key, t := range c.tallies[name] {
+			isListed := listed[key.address.Addr()]
+			t.Untranslated = t.Untranslated && !isListed
+			t.Left = !isListed && !t.Untranslated && t.Open > 0
+			t.Silent = isListed && t.silent() && (key.protocol != model.UDP || repliesToUDP)
+			s.Open += t.Open
+			s.Unanswered += t.Unanswered
+			s.Endpoints = append(s.Endpoints, t.Endpoint)
+		}
+		slices.SortFunc(s.Endpoints, func(a, b Endpoint) int {
+			return cmp.Or(a.Address.Compare(b.Address), cmp.Compare(a.Protocol, b.Protocol))
+		})
+		services = append(services, s)
+	}
+	return services
+}

@@ -1,0 +1,76 @@
+package trace
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// Account is what the daemon says of a destination. It is zero if no Service has it.
+type Account struct {
+	Service model.Name
+	// Endpoints holds every address that the Service's connections may rightly go to.
+	Endpoints map[netip.AddrPort]model.EndpointInfo
+	// Translated is set if the rules should translate every new connection that they let pass.
+	Translated bool
+}
+
+// Daemon answers for the proxy's own rules.
+type Daemon struct {
+	Node string
+	// Accounts has an entry for each frontend of the target.
+	Accounts map[model.Frontend]Account
+	// Explain is asked about the connections that the proxy's rules stopped.
+	Explain func(explain.Query) (*explain.Report, error)
+}
+
+// Accounts takes what a trace needs from the explanation of its target.
+func Accounts(r *explain.Report) map[model.Frontend]Account {
+	accounts := map[model.Frontend]Account{}
+	for _, s := range slices.Backward(r.Services) { // the owner of a contested address comes first
+		endpoints := map[netip.AddrPort]model.EndpointInfo{}
+		for _, pool := range s.Pools {
+			for _, e := range pool.Endpoints {
+				endpoints[e] = model.EndpointInfo{}
+			}
+			for _, e := range pool.Unused {
+				endpoints[netip.AddrPortFrom(e.IP, e.Port)] = model.EndpointInfo{Node: e.Node}
+			}
+		}
+		for _, a := range s.Addresses {
+			translates := func(p explain.Path) bool { return p.Outcome == explain.Forwarded && !p.Relayed }
+			account := Account{s.Name, endpoints, slices.ContainsFunc(a.Paths, translates)}
+			f := a.Frontend()
+			for _, f.Addr = range a.On {
+				accounts[f] = account
+			}
+			// Without this a NodePort's other addresses would pass for diverted.
+			account.Translated = account.Translated && !a.IP.IsUnspecified()
+			accounts[a.Frontend()] = account
+		}
+	}
+	return accounts
+}
+
+func (d Daemon) account(f model.Frontend) Account {
+	if account, found := d.Accounts[f]; found {
+		return account
+	}
+	return d.Accounts[model.NodePort(f.Family(), f.Protocol, f.Port)]
+}
+
+// reason says why the rules do not forward a client's connections.
+func (d Daemon) reason(client netip.Addr, to model.Frontend) string {
+	r, err := d.Explain(explain.Query{Target: to.String(), From: client})
+	switch {
+	case err != nil:
+		return err.Error()
+	case r.Unserved != nil:
+		return r.Unserved.Reason
+	case r.Services[0].Verdict == explain.OK:
+		return "its rules have changed since"
+	}
+	return r.Services[0].Summary
+}

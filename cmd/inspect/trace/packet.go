@@ -1,0 +1,209 @@
+package trace
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/foreign"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+const (
+	// Verdicts from linux/netfilter.h.
+	verdictDrop, verdictAccept, verdictStolen, verdictQueue = 0, 1, 2, 3
+
+	icmpUnreachable4, icmpPortUnreachable4 = 3, 3
+	icmpUnreachable6, icmpPortUnreachable6 = 1, 4
+
+	loopbackIndex = 1
+)
+
+// header is what the kernel reports of a packet.
+type header struct {
+	protocol            model.Protocol
+	source, destination netip.AddrPort
+	tag                 tag
+	// refusal is set for a TCP reset, and for ICMP's "port unreachable".
+	refusal bool
+	// about is set for an ICMP error: the label of the packet that caused it.
+	about *uint32
+}
+
+// tag holds fields that NAT leaves alone. The kernel's own id for a packet
+// changes when it leaves a bridge or passes the loopback interface.
+type tag struct {
+	protocol model.Protocol
+	label    uint32 // IPv4's identification, or IPv6's flow label
+	sequence uint32 // TCP's
+}
+
+func labelOf(ip netfilter.Attributes) uint32 {
+	if ip[0]>>4 == 4 {
+		return uint32(ip[4:6].Number())
+	}
+	return uint32(ip[1:4].Number()) & 0xfffff
+}
+
+// decodeHeader is given the IP header, and up to 20 bytes of what follows.
+func decodeHeader(ip, rest netfilter.Attributes) (h header, ok bool) {
+	var from, to netip.Addr
+	switch {
+	case len(rest) < 8:
+		return h, false
+	case len(ip) >= 20 && ip[0]>>4 == 4:
+		h.protocol, from, to = model.Protocol(ip[9]), ip[12:16].Addr(), ip[16:20].Addr()
+	case len(ip) >= 40:
+		h.protocol, from, to = model.Protocol(ip[6]), ip[8:24].Addr(), ip[24:40].Addr()
+	default:
+		return h, false
+	}
+	h.tag = tag{protocol: h.protocol, label: labelOf(ip)}
+	h.source = netip.AddrPortFrom(from, uint16(rest[0:2].Number()))
+	h.destination = netip.AddrPortFrom(to, uint16(rest[2:4].Number()))
+	switch {
+	case len(rest) <= tcpFlagsOffset:
+	case h.protocol == model.TCP:
+		h.tag.sequence, h.refusal = uint32(rest[4:8].Number()), rest[tcpFlagsOffset]&tcpRST != 0
+	case h.protocol == unix.IPPROTO_ICMP || h.protocol == unix.IPPROTO_ICMPV6:
+		about := labelOf(rest[8:])
+		h.about = &about
+		h.refusal = from.Is4() && rest[1] == icmpPortUnreachable4 || from.Is6() && rest[1] == icmpPortUnreachable6
+	}
+	return h, true
+}
+
+// step is a rule that matched a packet, or the end of a base chain.
+type step struct {
+	chain   foreign.Chain
+	handle  uint64 // zero for a policy
+	verdict int32
+}
+
+// packet is the way of one packet through the node.
+type packet struct {
+	first, last header
+	// entered and reached are the first and the last checkpoint.
+	entered, reached checkpoint
+	// steps holds what other tables did.
+	steps []step
+	// translator is the step after which the destination changed, if there was one.
+	translator step
+	sincePoint int // the number of steps at the last checkpoint
+}
+
+// arrived reports whether the packet has left the node, or reached its sockets.
+func (p *packet) arrived() bool { return p.reached == inputEnd || p.reached == postroutingEnd }
+
+// recorder puts the kernel's trace events together. Events of packets that
+// others trace arrive too.
+type recorder struct {
+	table   string
+	packets []*packet
+	byID    map[uint64]*packet
+	byTag   map[tag]*packet
+}
+
+func newRecorder(table string) *recorder {
+	return &recorder{table: table, byID: map[uint64]*packet{}, byTag: map[tag]*packet{}}
+}
+
+func (r *recorder) record(m netfilter.Message) {
+	event := m.Attributes()
+	id := event.Get(unix.NFTA_TRACE_ID).Number()
+	s := step{
+		chain: foreign.Chain{
+			Table: foreign.Table{Proto: m.Proto(), Name: event.Get(unix.NFTA_TRACE_TABLE).String()},
+			Name:  event.Get(unix.NFTA_TRACE_CHAIN).String(),
+		},
+		handle:  event.Get(unix.NFTA_TRACE_RULE_HANDLE).Number(),
+		verdict: int32(event.Get(unix.NFTA_TRACE_VERDICT, unix.NFTA_VERDICT_CODE).Number()),
+	}
+	switch event.Get(unix.NFTA_TRACE_TYPE).Number() {
+	case unix.NFT_TRACETYPE_RETURN:
+		return
+	case unix.NFT_TRACETYPE_POLICY:
+		s.verdict = int32(event.Get(unix.NFTA_TRACE_POLICY).Number())
+	}
+	own, point := s.chain.Table.Name == r.table, checkpoint(s.chain.Name)
+
+	// Only the first event of each base chain has the headers.
+	h, hasHeader := decodeHeader(event.Get(unix.NFTA_TRACE_NETWORK_HEADER), event.Get(unix.NFTA_TRACE_TRANSPORT_HEADER))
+	if hasHeader {
+		enters := own && slices.Contains([]checkpoint{prerouting, output, requestsChain, clientsChain, sampleChain}, point)
+		looped := event.Get(unix.NFTA_TRACE_IIF).Number() == loopbackIndex
+		r.identify(id, h, enters && !looped)
+	}
+	switch p := r.byID[id]; {
+	case p == nil:
+	case own && s.handle == 0:
+		p.entered, p.reached, p.sincePoint = cmp.Or(p.entered, point), point, len(p.steps)
+	case !strings.HasPrefix(s.chain.Table.Name, tablePrefix):
+		p.steps = append(p.steps, s)
+	}
+}
+
+// identify finds the packet that has an id from now on.
+func (r *recorder) identify(id uint64, h header, isNew bool) {
+	p := r.byTag[h.tag]
+	if known := r.byID[id]; known != nil && known.last.tag == h.tag && known.first.source != p.first.source {
+		p = known // datagrams of different flows may have the same tag
+	}
+	if isNew {
+		p = &packet{first: h, last: h}
+		r.packets, r.byTag[h.tag] = append(r.packets, p), p
+	}
+	if p == nil {
+		delete(r.byID, id)
+		return
+	}
+	if h.destination != p.last.destination && len(p.steps) > p.sincePoint {
+		p.translator = p.steps[len(p.steps)-1]
+	}
+	r.byID[id], p.last = p, h
+}
+
+// connection is a request, and the first answer to it if there was one.
+type connection struct{ request, reply *packet }
+
+// connections pairs packets up. Of repeated requests, the first counts.
+func connections(packets []*packet, isRequest func(header) bool) (list []*connection) {
+	type ends struct {
+		protocol model.Protocol
+		from, to netip.AddrPort
+	}
+	asked, awaited := map[ends]bool{}, map[ends]*connection{}
+	for _, p := range packets {
+		h := p.first
+		key := ends{h.protocol, h.source, h.destination}
+		c := awaited[key]
+		if h.about != nil {
+			c = causeOf(h, list)
+		}
+		switch {
+		case c != nil && c.reply == nil:
+			c.reply = p
+		case c == nil && isRequest(h) && !asked[key]:
+			c = &connection{request: p}
+			asked[key], awaited[ends{h.protocol, p.last.destination, p.last.source}] = true, c
+			list = append(list, c)
+		}
+	}
+	return list
+}
+
+// causeOf returns the connection that an ICMP error is about, or nil.
+func causeOf(h header, list []*connection) *connection {
+	for _, c := range slices.Backward(list) {
+		first, last := c.request.first, c.request.last
+		toClient := h.destination.Addr() == first.source.Addr() || h.destination.Addr() == last.source.Addr()
+		if c.reply == nil && toClient && first.tag.label == *h.about {
+			return c
+		}
+	}
+	return nil
+}

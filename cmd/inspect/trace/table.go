@@ -1,0 +1,171 @@
+package trace
+
+import (
+	"encoding/binary"
+	"math"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// A checkpoint is a base chain of the trace table. A traced packet is reported
+// at each one, which shows how far it got even where nftables did not stop it.
+type checkpoint string
+
+const (
+	prerouting, preroutingEnd   checkpoint = "prerouting", "prerouting-end"
+	input, inputEnd             checkpoint = "input", "input-end"
+	forward, forwardEnd         checkpoint = "forward", "forward-end"
+	output, outputEnd           checkpoint = "output", "output-end"
+	postrouting, postroutingEnd checkpoint = "postrouting", "postrouting-end"
+)
+
+// hooks gives the first and the last checkpoint of each hook.
+var hooks = [...][2]checkpoint{
+	unix.NF_INET_PRE_ROUTING:  {prerouting, preroutingEnd},
+	unix.NF_INET_LOCAL_IN:     {input, inputEnd},
+	unix.NF_INET_FORWARD:      {forward, forwardEnd},
+	unix.NF_INET_LOCAL_OUT:    {output, outputEnd},
+	unix.NF_INET_POST_ROUTING: {postrouting, postroutingEnd},
+}
+
+const (
+	// Regular chains, and the set of the replies that traced requests wait for.
+	requestsChain, clientsChain, sampleChain, awaitedSet = "requests", "clients", "sample", "awaited"
+
+	perSecond = 20
+	// tableOwner is NFT_TABLE_F_OWNER: the kernel deletes the table with the socket that made it.
+	tableOwner = 2
+	// dynsetDelete is NFT_DYNSET_OP_DELETE.
+	dynsetDelete = 2
+
+	tcpFlagsOffset, tcpRST, tcpSYN, tcpACK = 13, 0x04, 0x02, 0x10
+)
+
+// table writes the rules that choose the packets to trace, for one family.
+// They decide nothing about any packet.
+type table struct {
+	*netfilter.Batch
+	name   string
+	family model.Family
+}
+
+// An expression adds itself to a rule.
+type expression func()
+
+func (t table) write(q Query) {
+	t.message(unix.NFT_MSG_NEWTABLE, func() { t.Uint32(unix.NFTA_TABLE_FLAGS, tableOwner) })
+	t.message(unix.NFT_MSG_NEWSET, func() {
+		t.String(unix.NFTA_SET_NAME, awaitedSet)
+		t.Uint32(unix.NFTA_SET_ID, 1+uint32(t.family))
+		t.Uint32(unix.NFTA_SET_FLAGS, unix.NFT_SET_TIMEOUT|unix.NFT_SET_EVAL)
+		t.Uint32(unix.NFTA_SET_KEY_TYPE, t.keyType())
+		t.Uint32(unix.NFTA_SET_KEY_LEN, 2*t.addrSize()+2*4)
+		t.Uint64(unix.NFTA_SET_TIMEOUT, uint64((10 * time.Second).Milliseconds()))
+	})
+	for _, name := range []string{requestsChain, clientsChain, sampleChain} {
+		t.message(unix.NFT_MSG_NEWCHAIN, func() { t.String(unix.NFTA_CHAIN_NAME, name) })
+	}
+	for hook, ends := range hooks {
+		t.baseChain(ends[0], uint32(hook), math.MinInt32+1)
+		t.baseChain(ends[1], uint32(hook), math.MaxInt32-1)
+	}
+	t.requests(q)
+	t.replies()
+}
+
+// requests traces a sample of the packets that open a connection to the target.
+func (t table) requests(q Query) {
+	for _, f := range q.Frontends {
+		if f.Family() != t.family {
+			continue
+		}
+		// ip daddr A meta l4proto P th dport N [tcp flags syn] goto clients
+		rule := []expression{t.address(destination), t.equals(f.Addr.AsSlice()...)}
+		if f.IsNodePort() {
+			rule = t.isLocal()
+		}
+		rule = append(rule, t.meta(unix.NFT_META_L4PROTO), t.equals(byte(f.Protocol)))
+		if f.Port != 0 {
+			rule = append(rule, t.transport(2, 2), t.equals(binary.BigEndian.AppendUint16(nil, f.Port)...))
+		}
+		if f.Protocol == model.TCP {
+			rule = append(rule, t.transport(tcpFlagsOffset, 1), t.mask(tcpSYN|tcpACK), t.equals(tcpSYN))
+		}
+		t.rule(requestsChain, append(rule, t.verdict(unix.NFT_GOTO, clientsChain))...)
+	}
+	if len(q.From) == 0 {
+		t.rule(clientsChain, t.verdict(unix.NFT_GOTO, sampleChain))
+	}
+	for _, client := range q.From {
+		if model.FamilyOf(client) == t.family {
+			t.rule(clientsChain, t.address(source), t.equals(client.AsSlice()...), t.verdict(unix.NFT_GOTO, sampleChain))
+		}
+	}
+	t.rule(sampleChain, t.limit(perSecond), t.setTrace(), t.tuple(destination, source), t.update(unix.NFT_DYNSET_OP_ADD))
+	t.rule(string(prerouting), t.verdict(unix.NFT_JUMP, requestsChain))
+	t.rule(string(output), t.verdict(unix.NFT_JUMP, requestsChain))
+}
+
+// replies traces the first reply to each traced request, and ICMP errors.
+func (t table) replies() {
+	for _, c := range []checkpoint{inputEnd, postroutingEnd} {
+		// A sampled request awaits its reply by its original addresses. Await it by the translated ones instead.
+		t.rule(string(c), t.connDirection(), t.equals(0), t.originalReversed(), t.isAwaited(), t.update(dynsetDelete),
+			t.tuple(destination, source), t.update(unix.NFT_DYNSET_OP_ADD))
+	}
+	icmp, unreachable := byte(unix.IPPROTO_ICMP), byte(icmpUnreachable4)
+	if t.family == model.IPv6 {
+		icmp, unreachable = unix.IPPROTO_ICMPV6, icmpUnreachable6
+	}
+	for _, c := range []checkpoint{prerouting, output} {
+		// ip saddr . th sport . ip daddr . th dport @awaited delete @awaited { ... } meta nftrace set 1
+		t.rule(string(c), t.tuple(source, destination), t.isAwaited(), t.update(dynsetDelete), t.setTrace())
+		t.rule(string(c), t.meta(unix.NFT_META_L4PROTO), t.equals(icmp), t.transport(0, 1), t.equals(unreachable),
+			t.limit(2*perSecond), t.setTrace())
+	}
+}
+
+// stopSampling leaves the rules that see replies.
+func (t table) stopSampling() {
+	t.Add(netfilter.Header{Type: netfilter.NFTables(unix.NFT_MSG_DELRULE), Proto: netfilter.Proto[t.family]}, func() {
+		t.String(unix.NFTA_RULE_TABLE, t.name)
+		t.String(unix.NFTA_RULE_CHAIN, sampleChain)
+	})
+}
+
+func (t table) message(operation int, fill func()) {
+	flags := uint16(unix.NLM_F_CREATE)
+	if operation == unix.NFT_MSG_NEWRULE {
+		flags |= unix.NLM_F_APPEND
+	}
+	t.Add(netfilter.Header{Type: netfilter.NFTables(operation), Flags: flags, Proto: netfilter.Proto[t.family]}, func() {
+		t.String(unix.NFTA_TABLE_NAME, t.name) // the first attribute of every kind of object
+		fill()
+	})
+}
+
+func (t table) baseChain(name checkpoint, hook uint32, priority int32) {
+	t.message(unix.NFT_MSG_NEWCHAIN, func() {
+		t.String(unix.NFTA_CHAIN_NAME, string(name))
+		t.String(unix.NFTA_CHAIN_TYPE, "filter")
+		nest := t.Nest(unix.NFTA_CHAIN_HOOK)
+		t.Uint32(unix.NFTA_HOOK_HOOKNUM, hook)
+		t.Uint32(unix.NFTA_HOOK_PRIORITY, uint32(priority))
+		t.Close(nest)
+	})
+}
+
+func (t table) rule(chain string, expressions ...expression) {
+	t.message(unix.NFT_MSG_NEWRULE, func() {
+		t.String(unix.NFTA_RULE_CHAIN, chain)
+		list := t.Nest(unix.NFTA_RULE_EXPRESSIONS)
+		for _, add := range expressions {
+			add()
+		}
+		t.Close(list)
+	})
+}

@@ -1,0 +1,57 @@
+package conntrack
+
+import (
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// Timeouts holds the kernel's timeouts. An entry does not give its age, but
+// what is left of its timeout shows how long it has been idle.
+type Timeouts struct {
+	tcp [tcpClose + 1][]time.Duration // by state
+	udp []time.Duration
+}
+
+// ReadTimeouts leaves out those that the kernel does not show.
+func ReadTimeouts() Timeouts {
+	states := [...][]string{
+		1: {"syn_sent"}, {"syn_recv"}, {"unacknowledged", "established"},
+		{"fin_wait"}, {"close_wait"}, {"last_ack"}, {"time_wait"}, {"close"},
+	}
+	t := Timeouts{udp: readTimeouts("udp_timeout", "", "_stream")}
+	for state, names := range states {
+		t.tcp[state] = readTimeouts("tcp_timeout_", names...)
+	}
+	return t
+}
+
+func readTimeouts(prefix string, names ...string) (timeouts []time.Duration) {
+	for _, name := range names {
+		text, _ := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_" + prefix + name) // if not, it does not parse
+		if seconds, err := strconv.Atoi(strings.TrimSpace(string(text))); err == nil {
+			timeouts = append(timeouts, time.Duration(seconds)*time.Second)
+		}
+	}
+	return timeouts
+}
+
+// Idle returns the whole seconds since a TCP or UDP flow's last packet, or zero if that is unknown.
+func (t *Timeouts) Idle(f Flow) time.Duration {
+	var candidates []time.Duration
+	switch {
+	case f.Protocol == model.UDP:
+		candidates = t.udp
+	case f.Protocol == model.TCP && int(f.tcpState) < len(t.tcp):
+		candidates = t.tcp[f.tcpState]
+	}
+	for _, full := range candidates {
+		if full >= f.Timeout {
+			return max(0, full-f.Timeout-time.Second) // the kernel rounds the rest down
+		}
+	}
+	return 0
+}

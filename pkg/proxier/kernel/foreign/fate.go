@@ -1,0 +1,104 @@
+package foreign
+
+// Fate is what a base chain does to a packet.
+type Fate struct {
+	// Rule drops, rejects, translates or untracks the packet. It is nil if the
+	// packet passes. Rules that match only some such packets do not count.
+	Rule *Rule
+	// Exceptions is set if an earlier rule lets some such packets pass.
+	Exceptions bool
+	// Visited names the chains that the packet is sure to enter.
+	Visited []string
+}
+
+// Fate follows a packet through a base chain, and the chains that it jumps to.
+func (r *Reader) Fate(c BaseChain, p Packet) (Fate, error) {
+	w := walk{reader: r, packet: p, accepts: map[Chain]bool{}}
+	decided := w.chain(c.Chain)
+	if !decided && c.DropPolicy {
+		policy := DropPolicy(c.Chain)
+		w.Rule = &policy
+	}
+	return w.Fate, w.err
+}
+
+type walk struct {
+	Fate
+	reader  *Reader
+	packet  Packet
+	accepts map[Chain]bool // whether each chain may accept the packet
+	err     error
+}
+
+// candidates returns the rules of a chain that may match, with verdict maps spread out.
+func (w *walk) candidates(c Chain) (rules []Rule, certain []bool) {
+	all, err := w.reader.Rules(c)
+	if err != nil {
+		w.err = err
+	}
+	consider := func(r Rule) {
+		sure := true
+		for _, m := range r.matches {
+			matches, known := m.test(w.packet)
+			if known && !matches {
+				return
+			}
+			sure = sure && known
+		}
+		rules, certain = append(rules, r), append(certain, sure)
+	}
+	for _, r := range all {
+		if len(r.cases) == 0 {
+			consider(r)
+		}
+		for _, one := range r.cases {
+			r.matches, r.Action, r.Target = one.matches, one.Action, one.Target
+			consider(r)
+		}
+	}
+	return rules, certain
+}
+
+// chain reports whether the packet got a verdict. The kernel allows no loops.
+func (w *walk) chain(c Chain) (decided bool) {
+	w.Visited = append(w.Visited, c.Name)
+	rules, certain := w.candidates(c)
+	returned := false // some packets have left the chain, and so escape its later rules
+	for i, r := range rules {
+		switch {
+		case !certain[i] || r.Action == undecided:
+			w.Exceptions = w.Exceptions || w.lets(r)
+			returned = returned || r.Action == leave || r.Action == goTo
+		case r.Action == leave:
+			return false
+		case r.Action == jump || r.Action == goTo:
+			decided = w.chain(Chain{c.Table, r.Target})
+			if decided || r.Action == goTo {
+				w.Exceptions = w.Exceptions || returned && decided
+				return decided
+			}
+		case r.Action == Accept:
+			return true
+		case r.Action != "":
+			w.Rule, w.Exceptions = &r, w.Exceptions || returned
+			return true
+		}
+	}
+	return false
+}
+
+// lets reports whether a rule can lead to a packet's being accepted.
+func (w *walk) lets(r Rule) bool {
+	if r.Action != jump && r.Action != goTo {
+		return r.Action == Accept || r.Action == undecided
+	}
+	target := Chain{r.Chain.Table, r.Target}
+	if _, known := w.accepts[target]; !known {
+		w.accepts[target] = false
+		rules, _ := w.candidates(target)
+		for _, next := range rules {
+			w.accepts[target] = w.accepts[target] || w.lets(next)
+		}
+	}
+	return w.accepts[target]
+}

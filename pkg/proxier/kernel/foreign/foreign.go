@@ -1,0 +1,203 @@
+// Package foreign reads other programs' rules for the diagnostic commands: those
+// of nftables, iptables-nft and legacy iptables.
+//
+// It words a rule without the nft tool, and works out what a chain would do to
+// a new connection. It knows the common expressions only. Any other is shown by
+// its name in brackets, and may or may not match.
+package foreign
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// Verdicts from linux/netfilter.h.
+const verdictDrop, verdictAccept = 0, 1
+
+var familyNames = map[uint8]string{
+	unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_INET: "inet",
+	unix.NFPROTO_BRIDGE: "bridge", unix.NFPROTO_NETDEV: "netdev", unix.NFPROTO_ARP: "arp",
+}
+
+// Table names a table.
+type Table struct {
+	// Proto is one of the NFPROTO_ families.
+	Proto uint8
+	Name  string
+	// Legacy is set for a table of legacy iptables.
+	Legacy bool
+}
+
+func (t Table) String() string { return familyNames[t.Proto] + " " + t.Name }
+
+// IPTables returns the command that owns the table, or "" unless it is one of iptables'.
+func (t Table) IPTables() string {
+	family := slices.Index(netfilter.Proto[:], t.Proto)
+	if family < 0 || !slices.Contains([]string{"raw", "mangle", "nat", "filter", "security"}, t.Name) {
+		return ""
+	}
+	id := iptables.ID{Backend: iptables.NFT, Family: model.Family(family)}
+	if t.Legacy {
+		id.Backend = iptables.Legacy
+	}
+	return id.Program()
+}
+
+// Chain names a chain.
+type Chain struct {
+	Table Table
+	Name  string
+}
+
+func (c Chain) String() string {
+	if tool := c.Table.IPTables(); tool != "" {
+		return fmt.Sprintf("%s table %s, chain %s", tool, c.Table.Name, c.Name)
+	}
+	return fmt.Sprintf("nftables table %s, chain %s", c.Table, c.Name)
+}
+
+// ListCommand returns the command that shows the chain's rules, numbered as [Rule.String] does.
+func (c Chain) ListCommand() string {
+	if tool := c.Table.IPTables(); tool != "" {
+		return fmt.Sprintf("%s -t %s -L %s -nv --line-numbers", tool, c.Table.Name, c.Name)
+	}
+	return fmt.Sprintf("nft -a list chain %s %s", c.Table, c.Name)
+}
+
+// BaseChain is a chain that a hook calls.
+type BaseChain struct {
+	Chain
+	// Hook is one of the NF_INET_ hooks.
+	Hook       uint32
+	Priority   int32
+	DropPolicy bool
+}
+
+// Reader reads each chain once, when it is first needed.
+type Reader struct {
+	socket *netfilter.Socket
+	legacy *iptables.Conn
+	rules  map[Chain][]Rule
+}
+
+// Open returns a reader for one question: it does not notice later changes.
+func Open() (*Reader, error) {
+	socket, err := netfilter.Open()
+	if err != nil {
+		return nil, err
+	}
+	legacy, err := iptables.Open()
+	if err != nil {
+		return nil, errors.Join(err, socket.Close())
+	}
+	return &Reader{socket: socket, legacy: legacy, rules: map[Chain][]Rule{}}, nil
+}
+
+// Close releases the sockets.
+func (r *Reader) Close() error { return errors.Join(r.socket.Close(), r.legacy.Close()) }
+
+// BaseChains lists the chains that see a family's packets, in the order of their priorities.
+// If legacy iptables cannot be read, it returns the others with the error.
+func (r *Reader) BaseChains(family model.Family) ([]BaseChain, error) {
+	var chains []BaseChain
+	for _, proto := range []uint8{netfilter.Proto[family], unix.NFPROTO_INET} {
+		tables, err := r.dump(unix.NFT_MSG_GETTABLE, proto, nil)
+		if err != nil {
+			return nil, fmt.Errorf("list the nftables tables: %w", err)
+		}
+		dormant := map[string]bool{}
+		for _, t := range tables {
+			dormant[t.Get(unix.NFTA_TABLE_NAME).String()] = t.Get(unix.NFTA_TABLE_FLAGS).Number()&unix.NFT_TABLE_F_DORMANT != 0
+		}
+		all, err := r.dump(unix.NFT_MSG_GETCHAIN, proto, nil)
+		if err != nil {
+			return nil, fmt.Errorf("list the nftables chains: %w", err)
+		}
+		for _, c := range all {
+			table, hook := c.Get(unix.NFTA_CHAIN_TABLE).String(), c.Get(unix.NFTA_CHAIN_HOOK)
+			if hook == nil || dormant[table] {
+				continue
+			}
+			chains = append(chains, BaseChain{
+				Chain:      Chain{Table{Proto: proto, Name: table}, c.Get(unix.NFTA_CHAIN_NAME).String()},
+				Hook:       uint32(hook.Get(unix.NFTA_HOOK_HOOKNUM).Number()),
+				Priority:   int32(hook.Get(unix.NFTA_HOOK_PRIORITY).Number()),
+				DropPolicy: c.Get(unix.NFTA_CHAIN_POLICY).Number() == verdictDrop,
+			})
+		}
+	}
+	legacy, err := r.legacyChains(family)
+	chains = append(chains, legacy...)
+	slices.SortStableFunc(chains, func(a, b BaseChain) int { return cmp.Compare(a.Priority, b.Priority) })
+	return chains, err
+}
+
+// Rules returns a chain's rules. One that has gone has none.
+func (r *Reader) Rules(c Chain) ([]Rule, error) {
+	if rules, known := r.rules[c]; known {
+		return rules, nil
+	}
+	messages, err := r.dump(unix.NFT_MSG_GETRULE, c.Table.Proto, func(e *netfilter.Encoder) {
+		e.String(unix.NFTA_RULE_TABLE, c.Table.Name)
+		e.String(unix.NFTA_RULE_CHAIN, c.Name)
+	})
+	if err != nil {
+		return nil, fmt.Errorf("read %s: %w", c, err)
+	}
+	var rules []Rule
+	for i, m := range messages {
+		rule := decodeRule(m, func(set string) []netfilter.Attributes { return r.elements(c.Table, set) })
+		rule.Chain, rule.Number = c, i+1
+		rules = append(rules, rule)
+	}
+	r.rules[c] = rules
+	return rules, nil
+}
+
+// Rule returns the rule with a handle. If it has gone, only its place is known.
+func (r *Reader) Rule(c Chain, handle uint64) (Rule, error) {
+	rules, err := r.Rules(c)
+	if i := slices.IndexFunc(rules, func(rule Rule) bool { return rule.Handle == handle }); i >= 0 {
+		return rules[i], nil
+	}
+	return Rule{Chain: c, Handle: handle, Text: "since removed"}, err
+}
+
+// elements returns nil for a set that cannot be read, which then may or may not match.
+func (r *Reader) elements(t Table, set string) (elements []netfilter.Attributes) {
+	messages, _ := r.dump(unix.NFT_MSG_GETSETELEM, t.Proto, func(e *netfilter.Encoder) {
+		e.String(unix.NFTA_SET_ELEM_LIST_TABLE, t.Name)
+		e.String(unix.NFTA_SET_ELEM_LIST_SET, set)
+	})
+	for _, m := range messages {
+		for _, element := range m.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
+			elements = append(elements, element)
+		}
+	}
+	return elements
+}
+
+// dump starts again if a commit interrupts it.
+func (r *Reader) dump(operation int, proto uint8, fill func(*netfilter.Encoder)) (list []netfilter.Attributes, err error) {
+	const maxAttempts = 10
+	header := netfilter.Header{Type: netfilter.NFTables(operation), Flags: unix.NLM_F_DUMP, Proto: proto}
+	for range maxAttempts {
+		list = nil
+		err = r.socket.Do(header, fill, func(m netfilter.Message) { list = append(list, slices.Clone(m.Attributes())) })
+		if err == nil {
+			return list, nil
+		}
+		if !errors.Is(err, netfilter.ErrInterrupted) {
+			break
+		}
+	}
+	return nil, err
+}

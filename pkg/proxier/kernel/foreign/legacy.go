@@ -1,0 +1,63 @@
+package foreign
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// legacyPriorities gives the place of each legacy table at the hooks that come before routing.
+var legacyPriorities = map[string]int32{"raw": -300, iptables.Mangle: -150, iptables.NAT: -100, iptables.Filter: 0}
+
+// legacyChains lists the built-in chains that have a rule or drop. A legacy
+// table can only be read whole, so it keeps all the rules.
+func (r *Reader) legacyChains(family model.Family) (chains []BaseChain, err error) {
+	for _, name := range slices.Sorted(maps.Keys(legacyPriorities)) {
+		id := iptables.ID{Backend: iptables.Legacy, Family: family, Name: name}
+		names, err := r.legacy.Uses(id)
+		if err != nil {
+			return nil, err
+		}
+		read, err := r.legacy.Read(id, slices.Collect(maps.Keys(names))...)
+		if err != nil {
+			return nil, err
+		}
+		table := Table{Proto: netfilter.Proto[family], Name: name, Legacy: true}
+		for chain, c := range read.Chains {
+			rules := make([]Rule, len(c.Rules))
+			for i, rule := range c.Rules {
+				rules[i] = legacyRule(rule)
+				rules[i].Chain, rules[i].Number = Chain{table, chain}, i+1
+			}
+			r.rules[Chain{table, chain}] = rules
+		}
+		for hook, chain := range iptables.Builtins {
+			if c := read.Chains[chain]; c.DropPolicy || len(c.Rules) > 0 {
+				chains = append(chains, BaseChain{Chain{table, chain}, uint32(hook), legacyPriorities[name], c.DropPolicy})
+			}
+		}
+	}
+	return chains, nil
+}
+
+// legacyRule knows matches on the connection's state, and no others.
+func legacyRule(r iptables.Rule) Rule {
+	d := decoder{comment: r.Comment}
+	if r.States != 0 {
+		d.add(xtStates(uint32(r.States), r.NotStates))
+	}
+	if r.Match != (iptables.Match{States: r.States, NotStates: r.NotStates}) {
+		d.add(match{field: "[matches]"})
+	}
+	actions := map[iptables.Target]Action{
+		iptables.Accept: Accept, iptables.Drop: Drop, iptables.Reject: Reject,
+		iptables.Return: leave, iptables.Jump: jump, iptables.Goto: goTo,
+	}
+	d.Target = r.Chain
+	d.act(actions[r.Target], cmp.Or(string(actions[r.Target]), "[target]"))
+	return d.finish()
+}

@@ -1,0 +1,82 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// Route is how the host itself would reach an address.
+type Route struct {
+	// Err is set if it cannot, and the rest is then empty.
+	Err       error
+	Interface string
+	Gateway   netip.Addr
+	// Local is set for the host's own addresses.
+	Local bool
+	// Unresolved is set if the next hop does not answer ARP or neighbour discovery.
+	Unresolved bool
+}
+
+func (r Route) String() string {
+	if r.Gateway.IsValid() {
+		return fmt.Sprintf("%s for next hop %s", r.Interface, r.Gateway)
+	}
+	return r.Interface
+}
+
+// RouteTo asks the kernel, and sends nothing.
+func RouteTo(addr netip.Addr) Route {
+	routes, err := netlink.RouteGet(addr.AsSlice())
+	switch {
+	case errors.Is(err, unix.EINVAL):
+		return Route{Err: errors.New("a blackhole route covers it")}
+	case err != nil:
+		return Route{Err: err}
+	case len(routes) == 0:
+		return Route{Err: unix.ENETUNREACH}
+	}
+	r := Route{Gateway: toAddr(routes[0].Gw), Local: routes[0].Type == unix.RTN_LOCAL}
+	if link, err := netlink.LinkByIndex(routes[0].LinkIndex); err == nil {
+		r.Interface = link.Attrs().Name
+	}
+	neighbours, _ := netlink.NeighList(routes[0].LinkIndex, netlink.FAMILY_ALL) // without them, none is blamed
+	r.Unresolved = slices.ContainsFunc(neighbours, func(n netlink.Neigh) bool {
+		isNextHop := toAddr(n.IP) == r.Gateway || !r.Gateway.IsValid() && toAddr(n.IP) == addr
+		return isNextHop && n.State&(netlink.NUD_FAILED|netlink.NUD_INCOMPLETE) != 0
+	})
+	return r
+}
+
+// Network is the destination of a route through a link.
+type Network struct {
+	Prefix    netip.Prefix
+	Interface string
+	Gateway   netip.Addr
+}
+
+// Networks lists the main table's unicast routes, apart from the default ones.
+func Networks() (networks []Network, err error) {
+	routes, err := netlink.RouteList(nil, netlink.FAMILY_ALL)
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return nil, fmt.Errorf("list the host's routes: %w", err)
+	}
+	names := map[int]string{}
+	links, _ := netlink.LinkList() // a route is worth listing without its link's name
+	for _, link := range links {
+		names[link.Attrs().Index] = link.Attrs().Name
+	}
+	for _, r := range routes {
+		if r.Dst == nil || r.Type != unix.RTN_UNICAST {
+			continue
+		}
+		if bits, _ := r.Dst.Mask.Size(); bits > 0 {
+			networks = append(networks, Network{netip.PrefixFrom(toAddr(r.Dst.IP), bits), names[r.LinkIndex], toAddr(r.Gw)})
+		}
+	}
+	return networks, nil
+}
