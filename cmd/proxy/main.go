@@ -109,7 +109,7 @@ func act(ctx context.Context, flags *options.Flags, o *options.Options) error {
 	case o.InitOnly:
 		// Leftovers stay: they serve until the main run's rules are in.
 		daemon.Warn(o.Warnings, nil)
-		host.TuneConntrack(o.Conntrack)
+		daemon.Prepare(ctx, o)
 		return nil
 	}
 	return daemon.Run(ctx, version, flags, o)

@@ -299,8 +299,8 @@ func (s *swap) checkLeftovers() error {
 	if name := kubeProxyObjects.FindString(s.Node.NFTListing()); name != "" {
 		return fmt.Errorf("%s is left", name)
 	}
-	accepts := s.closed && s.mode == "iptables"
-	gates := regexp.MustCompile(`filter (:|-A (FORWARD|INPUT) .*-j )KUBE-(FORWARD|NODEPORTS)( -)?$|"nftproxy: `)
+	accepts := s.mode == "iptables"
+	gates := regexp.MustCompile(`filter .*KUBE-(FORWARD|NODEPORTS)|nat (:|-A )KUBE-MARK-MASQ`)
 	got := slices.DeleteFunc(s.Node.IPTables(lab.IPTablesNFT), func(line string) bool {
 		// KUBE-FIREWALL guards route_localnet, and kubelet has it too.
 		return strings.Contains(line, "KUBE-FIREWALL") || accepts && gates.MatchString(line)

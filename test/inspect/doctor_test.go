@@ -85,9 +85,9 @@ func TestDoctorFindsLeftoversAndChangesNothing(t *testing.T) {
 		return r.Node.Run("sh", "-c", "nft list ruleset; iptables-legacy -w -t nat -S; cat /proc/net/ip*_tables_names /proc/sys/net/netfilter/nf_conntrack_tcp_*")
 	}
 	before := state()
-	runDoctor(r).Want(0, "kube-proxy left 2 iptables-nft chains (IPv4)", "kube-proxy left legacy iptables chains (IPv4)", "OK features")
+	runDoctor(r).Want(0, "kube-proxy left 2 iptables-nft chains (IPv4)", "kube-proxy left 1 iptables-legacy chain (IPv4)", "OK features")
 	withoutTools := r.Node.NS.Command("env", "PATH=", lab.NFTProxy.Path(t), "doctor")
-	lab.Exec(t, withoutTools).Want(badNews, "FAIL leftovers kube-proxy's legacy iptables chains (IPv4)", "fix: reboot the node")
+	lab.Exec(t, withoutTools).Want(0, "kube-proxy left 1 iptables-legacy chain (IPv4)")
 	if after := state(); after != before {
 		t.Errorf("the node was\n%s\nand is\n%s", before, after)
 	}

@@ -143,7 +143,7 @@ func (e examination) bridges(f *findings) {
 		}
 		filtered = append(filtered, b.Name)
 		for _, family := range model.Families {
-			level, setting := e.severity(family), "net.bridge.bridge-nf-call-"+iptables[family]
+			level, setting := e.severity(family), "net.bridge.bridge-nf-call-"+model.PerFamily[string]{"iptables", "ip6tables"}[family]
 			if level == OK || b.Filtered[family] || !e.Families[family] {
 				continue
 			}
@@ -230,8 +230,6 @@ func (e examination) leftovers(f *findings) {
 	}
 	for _, l := range e.Leftovers {
 		switch {
-		case l.Fix != "":
-			f.add(Fail, l.Fix, "kube-proxy's %s cannot be removed from here, and would go on sending connections to old endpoints", l)
 		case e.DaemonRuns:
 			f.add(Warn, "restart nftproxy, which removes them after its first sync", "kube-proxy left %s", l)
 		default:

@@ -10,10 +10,11 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/xtables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
 // Daemon is what a running nftproxy tells the doctor.
@@ -49,7 +50,7 @@ type Node struct {
 	Barriers    []Barrier
 	BarriersErr error
 
-	Leftovers    []host.Leftover
+	Leftovers    []string
 	TableServes  bool
 	LeftoversErr error
 }
@@ -93,7 +94,7 @@ func Observe(ctx context.Context, needs Needs, daemon *Daemon) *Node {
 	n.Holders, n.HoldersErr = holders(ctx, needs, daemon)
 	if n.AccessErr == nil {
 		n.Barriers, n.BarriersErr = barriers()
-		n.Leftovers, n.LeftoversErr = host.FindLeftovers(needs.OthersIPVS...)
+		n.Leftovers, n.LeftoversErr = migrate.Find(needs.OthersIPVS)
 		n.FeaturesErr = n.tryKernel()
 	}
 	return n
@@ -144,36 +145,45 @@ func holders(ctx context.Context, needs Needs, daemon *Daemon) (list []Holder, e
 	return list, errors.Join(err, probes.Wait())
 }
 
-var iptables = model.PerFamily[string]{"iptables", "ip6tables"}
-
-func iptablesBarrier(family model.Family, variant, chain string) Barrier {
-	tool := iptables[family] + variant
-	return Barrier{Families: []model.Family{family}, Forward: chain == "FORWARD", Name: tool + " chain " + chain, List: tool + " -S " + chain}
+// iptablesBarriers lists the chains that drop by default, by their policy or by a catch-all rule.
+func iptablesBarriers(conn *iptables.Conn, id iptables.ID) (list []Barrier, err error) {
+	table, err := conn.Read(id, iptables.Forward, iptables.Input)
+	for _, hook := range [][2]string{{iptables.Forward, firewall.ForwardChain}, {iptables.Input, firewall.HealthChain}} {
+		name, chain := hook[0], table.Chains[hook[0]]
+		refusesAll := func(r iptables.Rule) bool {
+			return r.Match == iptables.Match{} && (r.Target == iptables.Drop || r.Target == iptables.Reject)
+		}
+		if chain.DropPolicy || slices.ContainsFunc(chain.Rules, refusesAll) {
+			list = append(list, Barrier{
+				Families: []model.Family{id.Family}, Forward: name == iptables.Forward,
+				Name: id.Program() + " chain " + name, List: id.Program() + " -S " + name,
+				Bare: len(chain.Rules) == 0, Managed: true,
+				Accepting: slices.ContainsFunc(chain.Rules, iptables.OwnedChain{Name: hook[1]}.IsJump),
+			})
+		}
+	}
+	return list, err
 }
 
 func barriers() (list []Barrier, err error) {
-	hooks, hooksErr := xtables.ClosedHooks()
-	policies, policiesErr := nft.DropPolicies()
-	legacy, legacyErr := host.LegacyDropPolicies()
-	for _, h := range hooks {
-		b := iptablesBarrier(h.Family, "-nft", h.Chain)
-		b.Managed, b.Accepting = true, h.Accepting
-		// The list of all tables has this chain too.
-		table := model.PerFamily[string]{"ip filter", "ip6 filter"}[h.Family]
-		if i := slices.IndexFunc(policies, func(p nft.DropPolicy) bool { return p.Table == table && p.Chain == h.Chain }); i >= 0 {
-			b.Bare = policies[i].Bare
-			policies = slices.Delete(policies, i, i+1)
-		}
-		list = append(list, b)
+	conn, err := iptables.Open()
+	if err != nil {
+		return nil, err
 	}
+	defer conn.Close()
+	for _, backend := range iptables.Backends {
+		for _, family := range model.Families {
+			found, failure := iptablesBarriers(conn, iptables.ID{Backend: backend, Family: family, Name: iptables.Filter})
+			list, err = append(list, found...), errors.Join(err, failure)
+		}
+	}
+	policies, policiesErr := nft.DropPolicies()
 	for _, p := range policies {
+		if (p.Table == "ip filter" || p.Table == "ip6 filter") && slices.Contains(iptables.Builtins[:], p.Chain) {
+			continue
+		}
 		chain := p.Table + " " + p.Chain
 		list = append(list, Barrier{Families: p.Families, Forward: p.Forward, Bare: p.Bare, Name: "nftables chain " + chain, List: "nft list chain " + chain})
 	}
-	for _, p := range legacy {
-		b := iptablesBarrier(p.Family, "-legacy", p.Chain)
-		b.Bare = p.Bare
-		list = append(list, b)
-	}
-	return list, errors.Join(hooksErr, policiesErr, legacyErr)
+	return list, errors.Join(err, policiesErr)
 }

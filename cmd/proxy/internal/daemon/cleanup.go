@@ -8,8 +8,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/xtables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
 // Cleanup removes everything of ours and of kube-proxy's.
@@ -31,5 +31,5 @@ func Cleanup(ctx context.Context, o *options.Options) error {
 		return err
 	}
 	defer conn.Close()
-	return errors.Join(conn.Cleanup(), xtables.Cleanup(), removeLeftovers(ctx, o.IPVSExcludeCIDRs))
+	return errors.Join(conn.Cleanup(), migrate.Remove(ctx, o.IPVSExcludeCIDRs), firewall.Remove(ctx))
 }

@@ -125,11 +125,7 @@ func (d *daemon) serve(flags *options.Flags) error {
 	if err != nil {
 		return err
 	}
-	if rulesInPlace(d.reader) {
-		d.health.SetInherited(true)
-	} else {
-		go func() { d.health.SetInherited(leftoversInPlace()) }()
-	}
+	d.health.SetInherited(rulesInPlace(d.reader))
 	d.apply()
 	d.healthServer.listen(d.options.HealthzAddress, d.options.BindAddressHardFail)
 	d.metricsServer.listen(d.options.MetricsAddress, d.options.BindAddressHardFail)

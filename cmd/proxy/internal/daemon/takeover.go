@@ -3,51 +3,35 @@ package daemon
 import (
 	"context"
 	"net/netip"
-	"time"
 
 	"k8s.io/klog/v2"
 
+	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/xtables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
-// removeLeftoversAfter removes kube-proxy's leftovers once ours can do their job.
-func removeLeftoversAfter(ctx context.Context, synced <-chan struct{}, t *firewall.Worker, ipvsExclude []netip.Prefix) {
-	select {
-	case <-ctx.Done():
-		return
-	case <-synced:
-	}
-	// Some leftovers can never be removed from here, so the attempts end.
-	for pause := time.Second; ; pause *= 4 {
-		err := t.Sync()
-		if err == nil {
-			err = removeLeftovers(ctx, ipvsExclude)
-		}
-		if err == nil || ctx.Err() != nil {
-			return
-		}
-		last := pause > time.Minute
-		if klog.ErrorS(err, "Cannot remove all of kube-proxy's leftovers", "willRetry", !last); last {
-			return
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(pause):
-		}
+// Prepare sets the sysctls, so that a later run needs only CAP_NET_ADMIN. Most
+// Services work without them, so a failure is only logged.
+func Prepare(ctx context.Context, o *options.Options) {
+	host.TuneConntrack(o.Conntrack)
+	sysctls := firewall.Sysctls{RouteLocalnet: o.Proxy.NodePorts.RouteLocalnet, IPForward: o.Proxy.Behavior.IPForward}
+	if err := firewall.Prepare(ctx, sysctls); err != nil {
+		klog.Warningf("Cannot set a sysctl: %v", err)
 	}
 }
 
-func removeLeftovers(ctx context.Context, ipvsExclude []netip.Prefix) error {
-	removed, err := host.RemoveLeftovers(ctx, ipvsExclude...)
-	for _, leftover := range removed {
-		klog.InfoS("Removed what kube-proxy left", "what", leftover.What)
+// removeLeftoversAfter removes kube-proxy's leftovers once our rules do their job.
+func removeLeftoversAfter(ctx context.Context, synced <-chan struct{}, w *firewall.Worker, ipvsExclude []netip.Prefix) {
+	select {
+	case <-ctx.Done():
+	case <-synced:
+		migrate.TakeOver(ctx, ipvsExclude, w.Mark())
+		w.Recheck() // the leftovers may have been the last users of its chains
 	}
-	return err
 }
 
 // rulesInPlace reports whether an earlier run's or kube-proxy's rules serve.
@@ -57,12 +41,5 @@ func rulesInPlace(reader *nft.Reader) bool {
 			return true
 		}
 	}
-	serving, _ := xtables.Serving()
-	return serving
-}
-
-// leftoversInPlace covers legacy iptables too, and can be slow.
-func leftoversInPlace() bool {
-	found, _ := host.FindLeftovers()
-	return len(found) > 0
+	return migrate.Serving()
 }

@@ -7,9 +7,9 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/xtables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
 // maxLoad is how long our rules wait for kube-proxy's. It may never serve a family.
@@ -50,7 +50,7 @@ func (k *liveKubeProxy) makeWay(ctx context.Context) {
 	}
 }
 
-func (k *liveKubeProxy) clear(_ context.Context, family model.Family) error {
+func (k *liveKubeProxy) clear(ctx context.Context, family model.Family) error {
 	traces, _ := migrate.ReadTraces(k.d.iptables, family) // what cannot be read is waited for
 	nftablesMode := k.d.nftablesModeServes(family)
 	if !traces.Loaded && !nftablesMode && time.Since(k.since) < maxLoad {
@@ -59,7 +59,7 @@ func (k *liveKubeProxy) clear(_ context.Context, family model.Family) error {
 	err := k.d.conn.Withdraw(family)
 	if nftablesMode {
 		// The other modes have made the fixed iptables chains their own.
-		err = errors.Join(err, xtables.Cleanup())
+		err = errors.Join(err, firewall.Remove(ctx))
 	}
 	if err == nil {
 		k.cleared[family] = true

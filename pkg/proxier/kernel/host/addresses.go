@@ -91,11 +91,27 @@ func followAddresses(ctx context.Context, report func([]netip.Addr)) error {
 			if !open {
 				return nil
 			}
-			if set.update(u.LinkIndex, u.LinkAddress, u.NewAddr) && settled == nil {
+			changed := set.update(u.LinkIndex, u.LinkAddress, u.NewAddr)
+			if changed && settled == nil {
 				settled = time.After(settleTime)
 			}
 		}
 	}
+}
+
+// IPVSLinkName is the device to which kube-proxy's ipvs mode binds Service addresses.
+const IPVSLinkName = "kube-ipvs0"
+
+// IPVSLink returns nil if there is no such device.
+func IPVSLink() (netlink.Link, error) {
+	link, err := netlink.LinkByName(IPVSLinkName)
+	if errors.As(err, new(netlink.LinkNotFoundError)) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, fmt.Errorf("look up %s: %w", IPVSLinkName, err)
+	}
+	return link, nil
 }
 
 // assignment is an address on a link. One address can have several.
@@ -111,10 +127,11 @@ type addressSet struct {
 
 func listAddresses() (addressSet, error) {
 	set := addressSet{all: make(map[assignment]struct{})}
-	link, err := findIPVSLink()
+	link, err := IPVSLink()
 	if err != nil {
 		return set, err
-	} else if link != nil {
+	}
+	if link != nil {
 		set.ipvsLink = link.Attrs().Index
 	}
 	// An interrupted dump can skip addresses but invents none, so attempts add up.

@@ -1,5 +1,5 @@
 // Package host deals with the machine around the rules: whether it can run
-// nftproxy, its addresses, its kernel settings, and what kube-proxy left on it.
+// nftproxy, its addresses, and its kernel settings.
 package host
 
 import (
@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -37,7 +38,7 @@ func CheckRelease() error {
 
 // CheckAccess is the part of Check that is about reaching nftables.
 func CheckAccess() error {
-	return explainNFTables(askNetfilter(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETGEN))
+	return explainNFTables(askNetfilter(netfilter.NFTables(unix.NFT_MSG_GETGEN)))
 }
 
 // KernelRelease returns what "uname -r" prints.

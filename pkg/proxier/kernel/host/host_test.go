@@ -80,7 +80,7 @@ func TestCheck(t *testing.T) {
 
 func TestKernelWithoutSubsystem(t *testing.T) {
 	const absent = unix.NFNL_SUBSYS_NONE
-	wantError(t, explainNFTables(askNetfilter(absent, unix.NFT_MSG_GETGEN)), "modprobe nf_tables")
+	wantError(t, explainNFTables(askNetfilter(absent<<8|unix.NFT_MSG_GETGEN)), "modprobe nf_tables")
 }
 
 func TestKernelVersion(t *testing.T) {

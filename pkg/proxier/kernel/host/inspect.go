@@ -70,7 +70,7 @@ func Bridges() (bridges []Bridge, err error) {
 		}
 		slices.SortFunc(b.Addresses, netip.Addr.Compare)
 		for _, family := range model.Families {
-			b.Filtered[family] = machine.filtersBridge(b.Name, legacyFamilies[family].tool)
+			b.Filtered[family] = machine.filtersBridge(b.Name, model.PerFamily[string]{"iptables", "ip6tables"}[family])
 		}
 		bridges = append(bridges, b)
 	}

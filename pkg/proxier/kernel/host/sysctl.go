@@ -11,10 +11,10 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 )
 
 const (
@@ -50,6 +50,37 @@ func (r root) write(file string, value int) error {
 	return errors.Join(err, f.Close())
 }
 
+// Switch is a sysctl of the network namespace that is on or off.
+type Switch string
+
+// The switches that kube-proxy's modes turn on.
+const (
+	RouteLocalnet Switch = "proc/sys/net/ipv4/conf/all/route_localnet"
+	IPForward     Switch = "proc/sys/net/ipv4/ip_forward"
+)
+
+// On reports whether the switch is on.
+func (s Switch) On() bool {
+	value, err := machine.read(string(s))
+	return err == nil && value != 0
+}
+
+// Set writes the switch only if it differs, since /proc/sys may be read-only.
+func (s Switch) Set(on bool) error {
+	if s.On() == on {
+		return nil
+	}
+	value := 0
+	if on {
+		value = 1
+	}
+	if err := machine.write(string(s), value); err != nil {
+		return fmt.Errorf("%w; set it to %d on the host, or run nftproxy --init-only with privileges", err, value)
+	}
+	klog.InfoS("Changed a sysctl", "file", machine.path(string(s)), "to", value)
+	return nil
+}
+
 // Setting is a kernel setting that is not as the configuration asks.
 type Setting struct {
 	File       string // absolute, under /proc or /sys
@@ -72,10 +103,7 @@ func PendingConntrack(c options.Conntrack) []Setting { return machine.pendingCon
 
 // TCPBeLiberal reports whether conntrack passes TCP packets that are outside
 // the window, instead of calling them invalid.
-func TCPBeLiberal() bool {
-	value, err := machine.read(conntrackPrefix + "tcp_be_liberal")
-	return err == nil && value != 0
-}
+func TCPBeLiberal() bool { return Switch(conntrackPrefix + "tcp_be_liberal").On() }
 
 // SetOOMScoreAdj sets this process's oom_score_adj. Lowering it takes
 // CAP_SYS_RESOURCE, so a failure is no reason to stop.
@@ -92,7 +120,7 @@ func SetOOMScoreAdj(value int) error {
 func loadConntrack() {
 	const getStats = 5 // IPCTNL_MSG_CT_GET_STATS
 	if _, err := machine.read(conntrackPrefix + "max"); errors.Is(err, fs.ErrNotExist) {
-		_ = askNetfilter(unix.NFNL_SUBSYS_CTNETLINK, getStats) // each setting reports its own failure
+		_ = askNetfilter(netfilter.Conntrack(getStats)) // each setting reports its own failure
 	}
 }
 

@@ -131,16 +131,29 @@ func lockXtables(ctx context.Context) (*os.File, error) {
 	return file, nil
 }
 
+// LegacyLoaded reports whether any legacy table is in use. It is cheap.
+func LegacyLoaded() bool {
+	return slices.ContainsFunc(model.Families[:], func(family model.Family) bool {
+		names, _ := loadedTables(family) // Read reports a failure
+		return len(names) > 0
+	})
+}
+
+func loadedTables(family model.Family) ([]string, error) {
+	list := model.PerFamily[string]{"ip_tables_names", "ip6_tables_names"}[family]
+	names, err := os.ReadFile("/proc/thread-self/net/" + list)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	return strings.Fields(string(names)), err
+}
+
 // readLoaded returns nil for a table that is not loaded, since asking the kernel
 // for it would load it.
 func readLoaded(id ID) (*blob, error) {
-	list := model.PerFamily[string]{"ip_tables_names", "ip6_tables_names"}[id.Family]
-	names, err := os.ReadFile("/proc/thread-self/net/" + list)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	names, err := loadedTables(id.Family)
+	if !slices.Contains(names, id.Name) {
 		return nil, err
-	}
-	if !slices.Contains(strings.Fields(string(names)), id.Name) {
-		return nil, nil
 	}
 	return readBlob(id)
 }

@@ -26,11 +26,22 @@ func (o OwnedChain) Ensure(t Table) (changes []Change) {
 		if !t.Has(hook) {
 			changes = append(changes, AddChain(hook))
 		}
-		if !slices.ContainsFunc(t.Chains[hook].Rules, o.IsJump) {
-			changes = append(changes, InsertRule(hook, 0, Rule{Comment: o.JumpComment, Target: Jump, Chain: o.Name}))
-		}
+		changes = append(changes, o.ensureJump(hook, t.Chains[hook].Rules)...)
 	}
 	return changes
+}
+
+func (o OwnedChain) ensureJump(hook string, rules []Rule) []Change {
+	jump := Rule{Comment: o.JumpComment, Target: Jump, Chain: o.Name}
+	i := slices.IndexFunc(rules, o.IsJump)
+	switch {
+	case i < 0:
+		return []Change{InsertRule(hook, 0, jump)}
+	case rules[i].Comment == "" && !slices.Contains(rules, jump):
+		// Loading the output of "nft list" loses the comment, by which kube-proxy knows its jump.
+		return []Change{InsertRule(hook, i, jump), DeleteRule(hook, i)}
+	}
+	return nil
 }
 
 // IsJump reports whether r sends every packet through the chain.

@@ -1,0 +1,181 @@
+package migrate
+
+import (
+	"crypto/sha256"
+	"encoding/base32"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+const (
+	// kube-proxy keeps the clients of each endpoint in an xt_recent list or an
+	// nftables set. Their names start with these.
+	recentPrefix, setPrefix = "KUBE-SEP-", "affinity-"
+
+	recentDir = "/proc/thread-self/net/xt_recent"
+)
+
+// Affinity holds kube-proxy's session affinity records: for each of its lists and
+// sets, the clients and the time since each was last seen.
+//
+// Names are computed and not parsed, because in a large cluster nothing but a hash
+// ties an endpoint's iptables rules to its Service.
+type Affinity map[string]map[netip.Addr]time.Duration
+
+// ReadAffinity reads the records of kube-proxy's iptables mode, in either back
+// end, and of its nftables mode. After an error it returns those that it could read.
+func ReadAffinity() (Affinity, error) {
+	a := Affinity{}
+	if err := errors.Join(a.readRecentLists(), a.readSets()); err != nil {
+		return a, fmt.Errorf("read kube-proxy's affinity records: %w", err)
+	}
+	return a, nil
+}
+
+// Clients returns those that kube-proxy sent to an endpoint of a Service port, each
+// with the time since it last did.
+func (a Affinity) Clients(
+	service model.Name, portName string, protocol model.Protocol, endpoint netip.AddrPort,
+) map[netip.Addr]time.Duration {
+	if len(a) == 0 {
+		return nil
+	}
+	lowerProtocol := strings.ToLower(protocol.String())
+	if clients := a[recentName(service, portName, lowerProtocol, endpoint)]; clients != nil {
+		return clients
+	}
+	return a[setName(service, portName, lowerProtocol, endpoint)]
+}
+
+func digest(text string) string {
+	sum := sha256.Sum256([]byte(text))
+	return base32.StdEncoding.EncodeToString(sum[:])
+}
+
+func recentName(service model.Name, portName, protocol string, endpoint netip.AddrPort) string {
+	port := strings.TrimSuffix(service.String()+":"+portName, ":")
+	return recentPrefix + digest(port + protocol + endpoint.String())[:16]
+}
+
+func setName(service model.Name, portName, protocol string, endpoint netip.AddrPort) string {
+	const maxLength, ellipsis = 240, "..."
+	addr := strings.ReplaceAll(endpoint.Addr().String(), ":", ".")
+	name := fmt.Sprintf("%s/%s/%s__%s/%d", service, protocol, portName, addr, endpoint.Port())
+	name = digest(name)[:8] + "-" + name
+	if len(name) > maxLength {
+		name = name[:maxLength-len(ellipsis)] + ellipsis
+	}
+	return setPrefix + name
+}
+
+func (a Affinity) add(name string, client netip.Addr, age time.Duration) {
+	if a[name] == nil {
+		a[name] = map[netip.Addr]time.Duration{}
+	}
+	a[name][client] = max(age, 0)
+}
+
+func (a Affinity) readRecentLists() error {
+	lists, err := filepath.Glob(filepath.Join(recentDir, recentPrefix+"*"))
+	if err != nil || len(lists) == 0 {
+		return err
+	}
+	now, tick, err := jiffies()
+	if err != nil {
+		return err
+	}
+	for _, path := range lists {
+		text, err := os.ReadFile(path)
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		for line := range strings.Lines(string(text)) {
+			var source string
+			var ttl, lastSeen uint64
+			if _, err := fmt.Sscanf(line, "src=%s ttl: %d last_seen: %d", &source, &ttl, &lastSeen); err != nil {
+				return fmt.Errorf("%s: %w", path, err)
+			}
+			client, err := netip.ParseAddr(source)
+			if err != nil {
+				return fmt.Errorf("%s: %w", path, err)
+			}
+			a.add(filepath.Base(path), client, time.Duration(int(now-lastSeen))*tick)
+		}
+	}
+	return nil
+}
+
+// jiffies returns the clock by which xt_recent stamps its entries, and its period.
+// times(2) is that clock in hundredths of a second, and the coarse clocks tick with it.
+func jiffies() (now uint64, tick time.Duration, err error) {
+	var resolution unix.Timespec
+	if err := unix.ClockGetres(unix.CLOCK_MONOTONIC_COARSE, &resolution); err != nil {
+		return 0, 0, err
+	}
+	hundredths, err := unix.Times(new(unix.Tms))
+	tick = time.Duration(resolution.Nano())
+	return uint64(time.Duration(hundredths) * 10 * time.Millisecond / tick), tick, err
+}
+
+func (a Affinity) readSets() error {
+	socket, err := netfilter.Open()
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	for _, family := range model.Families {
+		// A commit to any table marks a dump as interrupted, but nobody writes this one now.
+		dump := func(operation int, fill func(*netfilter.Encoder), visit func(netfilter.Attributes)) error {
+			h := netfilter.Header{Type: netfilter.NFTables(operation), Flags: unix.NLM_F_DUMP, Proto: netfilter.Proto[family]}
+			err := socket.Do(h, fill, func(m netfilter.Message) { visit(m.Attributes()) })
+			if errors.Is(err, unix.ENOENT) || errors.Is(err, netfilter.ErrInterrupted) {
+				return nil
+			}
+			return err
+		}
+
+		timeouts := map[string]time.Duration{}
+		inTable := func(e *netfilter.Encoder) { e.String(unix.NFTA_SET_TABLE, rule.TableName) }
+		err := dump(unix.NFT_MSG_GETSET, inTable, func(set netfilter.Attributes) {
+			if name := set.Get(unix.NFTA_SET_NAME).String(); strings.HasPrefix(name, setPrefix) {
+				timeouts[name] = milliseconds(set.Get(unix.NFTA_SET_TIMEOUT))
+			}
+		})
+		if err != nil {
+			return err
+		}
+
+		for name, timeout := range timeouts {
+			inSet := func(e *netfilter.Encoder) {
+				e.String(unix.NFTA_SET_ELEM_LIST_TABLE, rule.TableName)
+				e.String(unix.NFTA_SET_ELEM_LIST_SET, name)
+			}
+			err := dump(unix.NFT_MSG_GETSETELEM, inSet, func(list netfilter.Attributes) {
+				for _, element := range list.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
+					client := element.Get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE).Addr()
+					a.add(name, client, timeout-milliseconds(element.Get(unix.NFTA_SET_ELEM_EXPIRATION)))
+				}
+			})
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func milliseconds(a netfilter.Attributes) time.Duration {
+	return time.Duration(a.Number()) * time.Millisecond
+}

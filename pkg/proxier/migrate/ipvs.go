@@ -1,0 +1,238 @@
+package migrate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// drainPeriod is how often the connections that remain in IPVS are counted.
+const drainPeriod = 2 * time.Second
+
+// ipvsLeftovers is what ipvs mode leaves besides its chains. The device and the
+// sets are the evidence of which services are kube-proxy's, so they go last.
+type ipvsLeftovers struct {
+	services []virtualService
+	link     netlink.Link // kube-ipvs0, or nil
+	bound    map[netip.Addr]netlink.Addr
+	sets     []string
+}
+
+// findIPVS returns nothing after an error.
+func findIPVS(exclude []netip.Prefix) (*ipvsLeftovers, error) {
+	none := new(ipvsLeftovers)
+	link, err := host.IPVSLink()
+	if err != nil {
+		return none, err
+	}
+	sets, listed, err := findIPSets()
+	if err != nil || link == nil && len(sets) == 0 {
+		return none, err
+	}
+	bound, err := boundAddresses(link)
+	if err != nil {
+		return none, err
+	}
+	local, err := host.Addresses()
+	if err != nil {
+		return none, err
+	}
+	services, err := listVirtualServices()
+	if err != nil {
+		return none, err
+	}
+
+	// IPVS services carry no owner, and keepalived or kube-vip may have their own.
+	others := func(s virtualService) bool {
+		if listed[s.Frontend] {
+			return false
+		}
+		if slices.Contains(local, s.Addr) {
+			return !listed[model.NodePort(s.Family(), s.Protocol, s.Port)]
+		}
+		_, isBound := bound[s.Addr]
+		return !isBound || slices.ContainsFunc(exclude, func(p netip.Prefix) bool { return p.Contains(s.Addr) })
+	}
+	return &ipvsLeftovers{slices.DeleteFunc(services, others), link, bound, sets}, nil
+}
+
+func boundAddresses(link netlink.Link) (map[netip.Addr]netlink.Addr, error) {
+	if link == nil {
+		return nil, nil
+	}
+	list, err := netlink.AddrList(link, netlink.FAMILY_ALL)
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) { // the sets make up for a gap
+		return nil, fmt.Errorf("list the addresses of %s: %w", host.IPVSLinkName, err)
+	}
+	bound := map[netip.Addr]netlink.Addr{}
+	for _, a := range list {
+		bound[toAddr(a.IP)] = a
+	}
+	return bound, nil
+}
+
+func (l *ipvsLeftovers) describe() (found []string) {
+	if len(l.services) > 0 {
+		found = append(found, count(len(l.services), "IPVS service"))
+	}
+	if l.link != nil {
+		found = append(found, "device "+host.IPVSLinkName)
+	}
+	if len(l.sets) > 0 {
+		found = append(found, count(len(l.sets), "ipset"))
+	}
+	return found
+}
+
+// drain deletes each service, and then its address, once its connections have ended.
+// New ones never reach IPVS, because DNAT comes before it.
+func (l *ipvsLeftovers) drain(ctx context.Context, conn *iptables.Conn, mark uint32) error {
+	total, announced := len(l.services), false
+	err := wait.PollUntilContextCancel(ctx, drainPeriod, true, func(ctx context.Context) (done bool, err error) {
+		connections, err := l.deleteIdleServices()
+		if err != nil || connections == 0 {
+			return true, err
+		}
+		if !announced {
+			klog.InfoS("Keeping kube-proxy's IPVS services until their connections end",
+				"services", len(l.services), "connections", connections)
+			announced = true
+		}
+		if err := l.unbindUnused(); err != nil {
+			return false, err
+		}
+		return false, l.masqueradeBound(ctx, conn, mark)
+	})
+	if err == nil {
+		logRemoved(count(total, "IPVS service"))
+	}
+	return err
+}
+
+// deleteIdleServices counts the connections of the others. A UDP flow never ends,
+// so it does not count: its next datagram is translated afresh.
+func (l *ipvsLeftovers) deleteIdleServices() (connections int, err error) {
+	var busy []virtualService
+	for _, s := range l.services {
+		n := 0
+		if s.Protocol != model.UDP {
+			n, err = s.quiesce()
+		}
+		if err == nil && n == 0 {
+			err = s.delete()
+		}
+		if err != nil {
+			return 0, err
+		}
+		if n > 0 {
+			connections += n
+			busy = append(busy, s)
+		}
+	}
+	l.services = busy
+	return connections, nil
+}
+
+// unbindUnused keeps only the addresses that packets must still be delivered to
+// for IPVS to see them.
+func (l *ipvsLeftovers) unbindUnused() error {
+	used := map[netip.Addr]bool{}
+	for _, s := range l.services {
+		used[s.Addr] = true
+	}
+	for addr, binding := range l.bound {
+		if used[addr] {
+			continue
+		}
+		err := netlink.AddrDel(l.link, &binding)
+		if err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
+			return fmt.Errorf("remove %s from %s: %w", addr, host.IPVSLinkName, err)
+		}
+		delete(l.bound, addr)
+	}
+	return nil
+}
+
+// masqueradeBound covers the node's own connections to an address that is still
+// bound. The kernel gives them that address as their source too, and a pod on
+// another node could not answer it. The rules go in one of kube-proxy's chains,
+// which it refills after a rollback.
+func (l *ipvsLeftovers) masqueradeBound(ctx context.Context, conn *iptables.Conn, mark uint32) error {
+	for _, family := range model.Families {
+		chain := iptables.OwnedChain{
+			Name: ipvsOutputChain, Hooks: []string{iptables.Output}, JumpComment: "kubernetes ipvs access filter",
+		}
+		for _, addr := range slices.SortedFunc(maps.Keys(l.bound), netip.Addr.Compare) {
+			if model.FamilyOf(addr) == family {
+				match := iptables.Match{Source: netip.PrefixFrom(addr, addr.BitLen()), States: iptables.New}
+				chain.Rules = append(chain.Rules, iptables.Rule{Match: match, Target: iptables.SetMark, Bits: mark})
+			}
+		}
+		id := iptables.ID{Backend: iptables.Legacy, Family: family, Name: iptables.Filter}
+		legacy, err := conn.Read(id, drainChains...)
+		if err != nil {
+			return err
+		}
+		if len(legacy.Chains) == 0 {
+			id.Backend = iptables.NFT
+		}
+		plan := chain.Ensure
+		if len(chain.Rules) == 0 {
+			plan = chain.Remove
+		}
+		if _, err := conn.Edit(ctx, id, chain.Chains(), plan); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// remove waits for no connection.
+func (l *ipvsLeftovers) remove(ctx context.Context) error {
+	for _, s := range l.services {
+		if err := s.delete(); err != nil {
+			return err
+		}
+	}
+	if len(l.services) > 0 {
+		logRemoved(count(len(l.services), "IPVS service"))
+	}
+	if err := l.removeLink(); err != nil {
+		return err
+	}
+	return l.removeSets(ctx)
+}
+
+func (l *ipvsLeftovers) removeLink() error {
+	if l.link == nil {
+		return nil
+	}
+	if err := netlink.LinkDel(l.link); err != nil {
+		return fmt.Errorf("delete %s: %w", host.IPVSLinkName, err)
+	}
+	logRemoved("device " + host.IPVSLinkName)
+	return nil
+}
+
+func (l *ipvsLeftovers) removeSets(ctx context.Context) (err error) {
+	for _, name := range l.sets {
+		err = errors.Join(err, destroyIPSet(ctx, name))
+	}
+	if err == nil && len(l.sets) > 0 {
+		logRemoved(count(len(l.sets), "ipset"))
+	}
+	return err
+}

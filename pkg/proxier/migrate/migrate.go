@@ -1,0 +1,103 @@
+// Package migrate holds all that knows kube-proxy: how to tell that it runs, what
+// it leaves on a node, and how that is taken over and removed.
+//
+// A takeover goes in this order, so that no connection fails:
+//
+//  1. [Serving] says whether its rules carry traffic while the proxy starts.
+//  2. [ReadAffinity] reads its affinity records, for the first load.
+//  3. The proxy's own rules go in, and come first for new connections.
+//  4. [TakeOver] removes its iptables chains. Connections that they translated
+//     carry on, because conntrack holds the translation.
+//  5. IPVS keeps that state itself, so its services go as their connections end.
+//
+// The fixed chains that others rely on are package firewall's, and no leftovers.
+package migrate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
+)
+
+// Find describes kube-proxy's leftovers, for example "12 iptables-nft chains". It
+// changes nothing, and loads no kernel module. After an error the list is partial.
+//
+// An IPVS service in one of exclude, which is ipvs.excludeCIDRs, counts only if
+// kube-proxy's own ipsets list its very address and port.
+func Find(exclude []netip.Prefix) ([]string, error) {
+	conn, err := iptables.Open()
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	chains, chainsErr := findChains(conn)
+	ipvs, ipvsErr := findIPVS(exclude)
+	return append(chains, ipvs.describe()...), errors.Join(chainsErr, ipvsErr)
+}
+
+// Remove deletes all leftovers at once, which cuts the connections that IPVS carries.
+func Remove(ctx context.Context, exclude []netip.Prefix) error {
+	conn, err := iptables.Open()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	ipvs, err := findIPVS(exclude)
+	// Chains go before ipsets, which cannot while a rule uses them.
+	return errors.Join(err, removeChains(ctx, conn, nil), ipvs.remove(ctx))
+}
+
+// TakeOver removes the leftovers without cutting a connection. Call it once the
+// proxy's own rules are in; mark is their masquerade mark. It returns when all is
+// gone or ctx ends, and the next call resumes.
+func TakeOver(ctx context.Context, exclude []netip.Prefix, mark uint32) {
+	backoff := wait.Backoff{Duration: time.Second, Factor: 4, Steps: 5, Cap: 5 * time.Minute}
+	_ = backoff.DelayFunc().Until(ctx, true, true, func(ctx context.Context) (bool, error) { // fails only with ctx
+		err := takeOver(ctx, exclude, mark)
+		if err != nil && ctx.Err() == nil {
+			klog.ErrorS(err, "Cannot remove all of kube-proxy's leftovers, and will keep trying")
+		}
+		return err == nil, nil
+	})
+}
+
+func takeOver(ctx context.Context, exclude []netip.Prefix, mark uint32) error {
+	conn, err := iptables.Open()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	ipvs, err := findIPVS(exclude)
+	if err != nil {
+		return errors.Join(err, removeChains(ctx, conn, drainChains))
+	}
+	if len(ipvs.services) > 0 {
+		if err := removeChains(ctx, conn, drainChains); err != nil {
+			return err
+		}
+		if err := ipvs.drain(ctx, conn, mark); err != nil {
+			return err
+		}
+	}
+	// Its addresses go before the chain that shields the host's ports on them.
+	if err := ipvs.removeLink(); err != nil {
+		return err
+	}
+	return errors.Join(removeChains(ctx, conn, nil), ipvs.removeSets(ctx))
+}
+
+func logRemoved(what string) { klog.InfoS("Removed what kube-proxy left", "what", what) }
+
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
