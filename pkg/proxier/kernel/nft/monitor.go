@@ -17,8 +17,8 @@ const monitorBuffer = 16 << 20
 
 // Notice tells of commits by others.
 type Notice struct {
-	// Ours is set if they touched our tables, and Filter if they touched the
-	// filter table of iptables.
+	// Ours is set if they touched our tables, and Filter if they touched a
+	// table of iptables that the firewall worker depends on.
 	Ours, Filter bool
 	// Lost is set if notices overflowed, so that anything may have happened.
 	Lost bool
@@ -89,6 +89,7 @@ func (n *Notice) note(m message, report func(Notice)) {
 		*n = Notice{}
 	} else if _, ok := m.family(); ok {
 		table := m.attributes().get(attrTable).string()
-		n.Ours, n.Filter = n.Ours || table == rule.TableName, n.Filter || table == "filter"
+		n.Ours = n.Ours || table == rule.TableName
+		n.Filter = n.Filter || table == "filter" || table == "nat" || table == "mangle"
 	}
 }
