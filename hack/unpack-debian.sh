@@ -4,7 +4,7 @@
 #   hack/unpack-debian.sh SUITE FOLDER PACKAGE...    (a suite is like bullseye)
 #
 # They come from the mirror that apt uses. On another distribution, set DEBIAN_MIRROR and install
-# debian-archive-keyring.
+# debian-archive-keyring. DEBIAN_ARCH chooses another architecture than the machine's.
 set -euo pipefail
 
 usage="usage: hack/unpack-debian.sh SUITE FOLDER PACKAGE..."
@@ -16,6 +16,7 @@ shift 2
 mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)}
 : "${mirror:?apt lists no Debian mirror: run apt-get update, or set DEBIAN_MIRROR}"
 
+arch=${DEBIAN_ARCH:-$(dpkg --print-architecture)}
 state=$(mktemp -d)
 trap 'rm -r "$state"' EXIT
 mkdir -p "$state"/{lists,archives}/partial "$folder"
@@ -32,6 +33,9 @@ Dir::Cache "$state";
 Dir::Etc::SourceList "$state/sources.list";
 Dir::Etc::SourceParts "-";
 APT::Sandbox::User "$(id -un)";
+#clear APT::Architectures;
+APT::Architecture "$arch";
+APT::Architectures "$arch";
 END
 apt-get -qq -c "$state/apt.conf" update --error-on=any
 apt-get -qq -c "$state/apt.conf" install --download-only --no-install-recommends "$@" >/dev/null
