@@ -49,6 +49,9 @@ type Metrics struct {
 	syncFailures, cleanupFailures, flowsDeleted, relayFailures *prometheus.CounterVec
 	healthz, livez, repairs, configReloads, manifestReloads    *prometheus.CounterVec
 
+	nodesAside *prometheus.GaugeVec
+	nodeChecks *prometheus.CounterVec
+
 	staleness   *source[model.Staleness]
 	connections *source[ServiceConnections]
 	rejected    *source[LocalhostRejections]
@@ -117,6 +120,8 @@ func (m *Metrics) defineOwn(b *builder) {
 	m.repairs = b.counter("nftproxy_repairs_total", "Rewrites of rules that were, or may have been, changed from outside.", "reason")
 	m.configReloads = b.counter("nftproxy_config_reloads_total", "Changes to the configuration file.", "result")
 	m.manifestReloads = b.counter("nftproxy_manifest_reloads_total", "Changes to the manifests of --from-files.", "result")
+	m.nodesAside = b.gauge("nftproxy_node_set_aside", "1 for each node that gets no new connections because it seems dead.", "peer")
+	m.nodeChecks = b.counter("nftproxy_node_checks_total", "Checks of nodes whose endpoints left a client waiting.", "result")
 
 	// increase() misses the first step of a series that does not start at zero.
 	m.repairs.WithLabelValues(string(ForeignWrite))

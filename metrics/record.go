@@ -148,5 +148,19 @@ func (m *Metrics) SetProblems(service model.Name, problems []model.Problem) {
 	}
 }
 
+// SetNodeAside records whether another node is set aside.
+func (m *Metrics) SetNodeAside(node string, aside bool) {
+	if aside {
+		m.nodesAside.WithLabelValues(text(node)).Set(1)
+	} else {
+		m.nodesAside.DeleteLabelValues(text(node))
+	}
+}
+
+// NodesChecked counts checks of suspected nodes. A count of zero starts the series.
+func (m *Metrics) NodesChecked(result string, count int) {
+	m.nodeChecks.WithLabelValues(result).Add(float64(count))
+}
+
 // text makes s fit for a label: the client library panics on invalid UTF-8.
 func text(s string) string { return strings.ToValidUTF8(s, "\uFFFD") }

@@ -30,6 +30,7 @@ type Flags struct {
 	fromFiles      []string
 	defaultBalance string
 	serviceMetrics bool
+	avoidDeadNodes bool
 
 	inCluster func() bool
 }
@@ -102,6 +103,7 @@ func (f *Flags) defineTraffic() {
 	fs.StringVar(&f.defaultBalance, "default-balance", "", "`way` to choose endpoints for Services with no annotation: random or source-hash (default: random)")
 	fs.StringVar(&c.IPVS.Scheduler, f.field("ipvs-scheduler", "ipvs.scheduler"), "", "in ipvs mode, the `name` sh selects source-hash")
 	fs.BoolVar(&f.serviceMetrics, "service-metrics", false, "count connections for every Service, not only annotated ones")
+	fs.BoolVar(&f.avoidDeadNodes, "avoid-dead-nodes", true, "send no new connections to a node that has stopped answering")
 
 	fs.DurationVar(&c.IPTables.SyncPeriod.Duration, f.field("iptables-sync-period", "iptables.syncPeriod"), c.IPTables.SyncPeriod.Duration, "longest delay before a failed sync is retried; a change twice this old is unhealthy")
 	fs.DurationVar(&c.IPTables.MinSyncPeriod.Duration, f.field("iptables-min-sync-period", "iptables.minSyncPeriod"), 0, "least time between syncs (default: adapt to the load)")

@@ -33,6 +33,7 @@ func (f *Flags) proxy(cfg *v1alpha1.KubeProxyConfiguration, r *report) Proxy {
 		ExternalIPs:    gateOn(cfg, gateExternalIPs),
 		DefaultBalance: model.BalanceRandom,
 		ServiceMetrics: f.serviceMetrics,
+		AvoidDeadNodes: f.avoidDeadNodes,
 	}
 	p.Behavior = behaviors[p.Mode]
 	if p.Mode != ModeNFTables {

@@ -60,6 +60,7 @@ type Proxy struct {
 
 	DefaultBalance model.Balance // never empty
 	ServiceMetrics bool          // count connections for every Service
+	AvoidDeadNodes bool
 }
 
 // NodePortAddresses is nodePortAddresses with the mode's default applied.
