@@ -80,6 +80,8 @@ func (s scraped) exercise() {
 func (s scraped) useText(v string) {
 	name := model.Name{Namespace: v, Name: v}
 	s.SetProblems(name, []model.Problem{{Reason: v}})
+	s.SetNodeAside(v, true)
+	s.NodesChecked("dead", 1)
 	s.SetWatchSource(func() []model.Staleness { return []model.Staleness{{Resource: v, Stale: time.Second}} })
 	s.SetConnectionSource(func() ([]ServiceConnections, error) { return []ServiceConnections{{name, v, Forwarded, 1}}, nil })
 
