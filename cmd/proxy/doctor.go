@@ -8,9 +8,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/doctor"
 	"github.com/nftproxy/nftproxy/pkg/config"
-	"github.com/nftproxy/nftproxy/pkg/config/files"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
-	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 )
 
@@ -44,12 +42,12 @@ The exit status is 2 if the node is unfit.`,
 }
 
 func runDoctor(ctx context.Context, flags *offline) (*doctor.Report, error) {
-	daemon, err := askDaemon.Daemon(ctx)
-	if err != nil && !errors.Is(err, instance.ErrNoDaemon) {
-		flags.warn(err.Error())
+	daemon, daemonErr := askDaemon.Daemon(ctx)
+	if errors.Is(daemonErr, instance.ErrNoDaemon) {
+		daemonErr = nil
 	}
 	examine := func(needs doctor.Needs) []doctor.Finding {
-		return doctor.Judge(doctor.Observe(ctx, needs, daemon), needs)
+		return doctor.Judge(doctor.Observe(ctx, needs, daemon, daemonErr), needs)
 	}
 	if daemon != nil && !flags.given() {
 		return doctor.NewReport("the running daemon's configuration and objects", examine(daemon.Needs)), nil
@@ -63,21 +61,22 @@ func runDoctor(ctx context.Context, flags *offline) (*doctor.Report, error) {
 	if flags.given() {
 		basis = "the given configuration"
 	}
-	if flags.given() && namesObjects(o) {
-		preview, err := flags.preview(ctx, o, anyHost)
+	if !flags.given() || !namesObjects(o) {
+		needs, err := doctor.NeedsOf(ctx, o, nil)
 		if err != nil {
 			return nil, err
 		}
-		return doctor.NewReport(basis+" and objects", append(examine(doctor.NeedsOf(o, preview.View)), doctor.Swap(o, preview.View)...)), nil
+		return doctor.NewReport(basis+"; with --kubeconfig or --from-files, Services and the swap are checked too", examine(needs)), nil
 	}
-	empty, err := proxier.NewPreview(o.Proxy, anyHost, func(h config.Handler) error {
-		new(files.Snapshot).Deliver(h, o.Proxy.NodeName)
-		return nil
-	})
+	preview, source, err := flags.preview(ctx, o, anyHost)
 	if err != nil {
 		return nil, err
 	}
-	return doctor.NewReport(basis+"; with --kubeconfig or --from-files, Services and the swap are checked too", examine(doctor.NeedsOf(o, empty.View))), nil
+	needs, err := doctor.NeedsOf(ctx, o, &doctor.Objects{View: preview.View, Node: source.Node})
+	if err != nil {
+		return nil, err
+	}
+	return doctor.NewReport(basis+" and objects", append(examine(needs), doctor.Swap(o, preview.View)...)), nil
 }
 
 // namesObjects reports whether o says where objects are, or this is a pod that has an account.

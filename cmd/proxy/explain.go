@@ -70,7 +70,7 @@ func runExplain(ctx context.Context, flags *offline, q explain.Query) (*explain.
 		}
 		return r, err
 	}
-	preview, err := flags.load(ctx)
+	preview, _, err := flags.load(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -92,7 +92,7 @@ func completeService(ctx context.Context, flags *offline, typed string) (matches
 	var names []model.Name
 	if flags == nil || !flags.given() {
 		names, _ = askDaemon.Services(ctx)
-	} else if preview, err := flags.load(ctx); err == nil {
+	} else if preview, _, err := flags.load(ctx); err == nil {
 		names = query.Names(preview.View)
 	}
 	// Shells evaluate some of what they are offered.

@@ -34,7 +34,8 @@ func addOfflineFlags(cmd *cobra.Command) *offline {
 	f.AddTo(&f.set)
 	cmd.Flags().SetNormalizeFunc(f.set.GetNormalizeFunc())
 	f.set.VisitAll(func(flag *pflag.Flag) {
-		if flag.Hidden = !slices.Contains(usual, flag.Name); !slices.Contains(actions, flag.Name) {
+		flag.Hidden = !slices.Contains(usual, flag.Name)
+		if !slices.Contains(actions, flag.Name) {
 			cmd.Flags().AddFlag(flag)
 		}
 	})
@@ -50,12 +51,12 @@ func (f *offline) given() (given bool) {
 }
 
 // preview reads the objects once, and plans them as the daemon would.
-func (f *offline) preview(ctx context.Context, o *options.Options, host proxier.Host) (*proxier.Preview, error) {
+func (f *offline) preview(ctx context.Context, o *options.Options, host proxier.Host) (*proxier.Preview, *daemon.Source, error) {
 	src, err := daemon.OpenSource(o)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return proxier.NewPreview(o.Proxy, host, func(next config.Handler) error {
+	preview, err := proxier.NewPreview(o.Proxy, host, func(next config.Handler) error {
 		h := &nodeSpotter{Handler: next}
 		warnings, err := src.List(ctx, h)
 		if err != nil {
@@ -67,13 +68,14 @@ func (f *offline) preview(ctx context.Context, o *options.Options, host proxier.
 		}
 		return nil
 	})
+	return preview, src, err
 }
 
 // load is preview for a command that needs nothing else of the options.
-func (f *offline) load(ctx context.Context) (*proxier.Preview, error) {
+func (f *offline) load(ctx context.Context) (*proxier.Preview, *daemon.Source, error) {
 	o, err := f.Load()
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	host := anyHost
 	host.TCPBeLiberal = o.Conntrack.TCPBeLiberal

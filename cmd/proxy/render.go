@@ -15,7 +15,7 @@ nft -f. It needs no privileges, and does not touch the kernel.`,
 	}
 	flags := addOfflineFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		preview, err := flags.load(cmd.Context())
+		preview, _, err := flags.load(cmd.Context())
 		if err != nil {
 			return err
 		}

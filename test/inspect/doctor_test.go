@@ -17,6 +17,66 @@ func runDoctor(r *lab.Rig, args ...string) lab.Result {
 
 func shell(r *lab.Rig, line string) { r.Node.Run("sh", "-c", line) }
 
+// firewalld has the shape of that program's forward chain, with some rules before its zones.
+func firewalld(rules string) string {
+	return `table inet firewalld {
+		chain filter_FORWARD_ZONES { }
+		chain filter_FORWARD {
+			type filter hook forward priority 10; policy accept
+			ct state { established, related } accept
+			iifname "lo" accept
+			ct state invalid drop
+			` + rules + `
+			jump filter_FORWARD_ZONES
+			reject with icmpx admin-prohibited
+		}
+	}`
+}
+
+func TestDoctorReadsAFirewallsExceptions(t *testing.T) {
+	r := lab.NewRig(t)
+	s := webService(r, 1, "web")
+	r.Apply(s)
+	r.Start()
+	to := s.ClusterIP.At(lab.IPv4, 80)
+	r.Node.NFT(firewalld("ct status dnat accept"))
+	r.Client.AwaitPod(lab.TCP, to, "a")
+	r.Command("doctor").Want(0, "FIT 0 failures, 0 warnings")
+
+	r.Node.NFT("delete table inet firewalld\n" + firewalld(`iifname "eth9" accept`))
+	r.Command("doctor").Want(0, "UNSURE", "UNKNOWN firewall cannot tell", "nftproxy trace").WantNo("OK firewall")
+	r.Node.NFT("delete table inet firewalld")
+
+	// The proxy's own accept rules leave the traffic of pods to the network plugin.
+	for _, tool := range []string{"iptables-nft", "iptables-legacy -w"} {
+		shell(r, tool+" -P FORWARD DROP")
+		r.Client.AwaitVerdict(lab.TCP, to, lab.Dropped)
+		r.AwaitCommand("FAIL firewall nftproxy accepts only masqueraded traffic", "doctor")
+		shell(r, tool+" -A FORWARD -s 10.244.0.0/16 -j ACCEPT")
+		r.Client.AwaitPod(lab.TCP, to, "a")
+		r.Command("doctor").Want(0, "FIT 0 failures, 0 warnings", "nftproxy keeps accept rules before")
+	}
+	shell(r, "iptables-nft -I FORWARD -m conntrack --ctstate NEW -j REJECT")
+	r.Command("doctor").Want(badNews, "come too late, after iptables-nft table filter, chain FORWARD, rule 1")
+}
+
+func TestDoctorSeesAServiceCIDROverARealNetwork(t *testing.T) {
+	r := lab.NewRig(t, lab.NFTablesMode)
+	r.Apply(webService(r, 1, "web"))
+	r.Start()
+	shell(r, "ip route add 10.96.0.0/12 via 192.168.0.1; ip route add 10.96.1.1 via 192.168.0.1")
+	r.Command("doctor").Want(0, "OK routes")
+	shell(r, "ip route add 10.99.200.0/24 via 192.168.0.1")
+	r.Command("doctor").Want(badNews, "FAIL routes ServiceCIDR 10.96.0.0/12 overlaps the route to 10.99.200.0/24 on eth0")
+}
+
+// kube-proxy 1.31 gives this chain another priority.
+func TestDoctorTriesRulesBesideKubeProxysChains(t *testing.T) {
+	r := lab.NewRig(t, lab.NFTablesMode)
+	r.Node.NFT("table ip kube-proxy { chain filter-input { type filter hook input priority -110; }; }")
+	runDoctor(r).Want(0, "OK features")
+}
+
 func TestDoctorNamesTheCause(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct {
@@ -26,12 +86,13 @@ func TestDoctorNamesTheCause(t *testing.T) {
 		"forwarding": {func(r *lab.Rig) { r.Node.Sysctl("net.ipv4.ip_forward", "0") },
 			[]string{"FAIL forwarding net.ipv4.ip_forward is 0", "fix: sysctl -w net.ipv4.ip_forward=1"}},
 		"iptables policy": {func(r *lab.Rig) { shell(r, "iptables-nft -P FORWARD DROP") },
-			[]string{"FAIL firewall iptables-nft chain FORWARD has policy drop", "or set mode: iptables"}},
+			[]string{"FAIL firewall nothing accepts", "iptables-nft table filter, chain FORWARD (policy drop)", "or set mode: iptables"}},
 		"legacy policy": {func(r *lab.Rig) { shell(r, "iptables-legacy -w -P FORWARD DROP; ip6tables-legacy -w -P INPUT DROP") },
-			[]string{"FAIL firewall iptables-legacy chain FORWARD has policy drop", "WARN firewall ip6tables-legacy chain INPUT"}},
-		"nftables policy": {func(r *lab.Rig) {
-			shell(r, "nft 'add table inet fw; add chain inet fw through { type filter hook forward priority 0; policy drop; }'")
-		}, []string{"FAIL firewall nftables chain inet fw through has policy drop", "nft list chain inet fw through"}},
+			[]string{"iptables-legacy table filter, chain FORWARD (policy drop)", "WARN firewall nothing accepts health checks on port 10256"}},
+		"nftables policy": {func(r *lab.Rig) { r.Node.NFT(foreignChain("filter", "forward", 0, "policy drop")) },
+			[]string{"FAIL firewall", "nftables table inet other, chain c (policy drop)", "nft -a list chain inet other c"}},
+		"a final reject": {func(r *lab.Rig) { r.Node.NFT(firewalld("")) },
+			[]string{"FAIL firewall", "nftables table inet firewalld, chain filter_FORWARD, handle", "(reject)"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := lab.NewRig(t, lab.NFTablesMode)
@@ -52,6 +113,10 @@ func TestDoctorOnABridge(t *testing.T) {
 	r := lab.NewRig(t, lab.NFTablesMode)
 	r.Node.AddBridgedPod("bridged")
 	runDoctor(r).Want(0, "OK br_netfilter on for cbr0")
+	shell(r, "ip link set port5 type bridge_slave hairpin off")
+	runDoctor(r).Want(badNews, "FAIL hairpin hairpin is off on 1 port of bridge cbr0, such as port5", "hairpinMode")
+	shell(r, "ip link set cbr0 promisc on")
+	runDoctor(r).Want(0, "OK hairpin")
 	r.Node.Sysctl("net.bridge.bridge-nf-call-iptables", "0")
 	runDoctor(r).Want(badNews, "FAIL br_netfilter net.bridge.bridge-nf-call-iptables is off", "cbr0", "fix: modprobe br_netfilter")
 }
@@ -62,9 +127,9 @@ func TestDoctorKnowsWhoseThePortsAre(t *testing.T) {
 	s.ExternalLocal, s.HealthCheckNodePort = true, 31000
 	r.Apply(s)
 	p := r.Start()
-	shell(r, "iptables-nft -P FORWARD DROP")
+	shell(r, "iptables-nft -P FORWARD DROP; iptables-nft -A FORWARD -s 10.244.0.0/16 -j ACCEPT")
 	r.Outside.AwaitPod(lab.TCP, s.ClusterIP.At(lab.IPv4, 80), "a")
-	runDoctor(r).Want(0, "OK ports 4 ports checked", "nftproxy keeps accept rules there")
+	runDoctor(r).Want(0, "OK ports 4 ports checked", "nftproxy keeps accept rules before")
 	p.Stop()
 
 	for _, addr := range []string{"127.0.0.1:10249", "192.168.0.11:31000", "192.168.0.11:30001"} {
@@ -109,7 +174,7 @@ func TestDoctorDoesNotDisturbTheDaemon(t *testing.T) {
 }
 
 func TestDoctorWithoutPrivileges(t *testing.T) {
-	offline(lab.NewRig(t, lab.NFTablesMode), "doctor").Want(badNews, "FAIL capabilities nftproxy needs CAP_NET_ADMIN", "add NET_ADMIN", "WARN firewall not checked", "OK forwarding")
+	offline(lab.NewRig(t, lab.NFTablesMode), "doctor").Want(badNews, "FAIL capabilities nftproxy needs CAP_NET_ADMIN", "add NET_ADMIN", "UNKNOWN firewall cannot tell", "OK forwarding")
 }
 
 func TestDoctorForeseesTheSwap(t *testing.T) {
@@ -124,10 +189,10 @@ func TestDoctorForeseesTheSwap(t *testing.T) {
 	r.Store.Apply(slices.Concat(ranged.Objects(), loopback.Objects(), rival.Objects())...)
 	runDoctor(r, "--nodeport-addresses=192.168.0.0/24").Want(0,
 		"default/ranged: spec.loadBalancerSourceRanges has no IPv6 range", "default/ranged: IPv6 NodePorts close",
-		"default/loopback: spec.externalIPs: 127.0.0.1 is a loopback address", "default/loopback: affinity records",
+		"default/loopback: spec.externalIPs: 127.0.0.1 is a loopback address",
 		"default/rival: ExternalIP 172.24.0.1:80/TCP goes to Service default/plain")
-	runDoctor(r, "--proxy-mode=iptables").Want(0, "default/loopback: UDP and SCTP NodePorts close on 127.0.0.1").WantNo("IPv6 NodePorts close")
-	runDoctor(r, "--proxy-mode=ipvs", "--ipvs-scheduler=lc").Want(0, "fix: drain the node", "--ipvs-scheduler")
+	runDoctor(r, "--proxy-mode=iptables").Want(0).WantNo("IPv6 NodePorts close", "affinity records")
+	runDoctor(r, "--proxy-mode=ipvs", "--ipvs-scheduler=lc").Want(0, "default/loopback: IPVS's affinity records", "--ipvs-scheduler")
 
 	for _, f := range lab.Decode[doctor.Report](runDoctor(r, "--proxy-mode=ipvs", "-o", "json")).Findings {
 		if (f.Level == doctor.OK) != (f.Fix == "") {

@@ -21,7 +21,7 @@ func TestBesideKubeProxy(t *testing.T) {
 	for _, mode := range []string{"--proxy-mode=nftables", "--proxy-mode=iptables"} {
 		p := r.StartProgram(lab.KubeProxy, mode)
 		p.Await(lab.Patience, func() error { return r.Node.WantStatus("http://192.168.0.11:31000/", http.StatusOK) })
-		runDoctor(r, mode).Want(0, "another Service proxy is running", "OK features", "OK ports", "default/web: affinity records")
+		runDoctor(r, mode).Want(0, "kube-proxy is running in this network namespace", "OK features", "OK ports", "OK node")
 		r.Client.AwaitPod(lab.TCP, s.ClusterIP.At(lab.IPv4, 80), "a")
 		p.Stop()
 	}

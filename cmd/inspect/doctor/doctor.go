@@ -21,6 +21,8 @@ const (
 	Note Level = "note"
 	Warn Level = "warn"
 	Fail Level = "fail"
+	// Unknown is for a check that could not tell.
+	Unknown Level = "unknown"
 )
 
 // Finding is one result of a check.
@@ -52,7 +54,9 @@ type findings struct {
 }
 
 func (f *findings) add(level Level, fix, format string, args ...any) {
-	f.list = append(f.list, Finding{f.check, level, fmt.Sprintf(format, args...), fix})
+	if finding := (Finding{f.check, level, fmt.Sprintf(format, args...), fix}); !slices.Contains(f.list, finding) {
+		f.list = append(f.list, finding)
+	}
 }
 
 // otherwise adds an OK finding if there is no other.
@@ -65,16 +69,18 @@ func (f *findings) otherwise(format string, args ...any) {
 // unknown records that the node could not be read, if so.
 func (f *findings) unknown(err error) {
 	if err != nil {
-		f.add(Warn, "run doctor as root with CAP_NET_ADMIN, in the host's network namespace", "not checked in full: %v", err)
+		f.add(Unknown, "run doctor as root with CAP_NET_ADMIN, in the host's network namespace", "cannot tell: %v", err)
 	}
 }
 
-var styles = map[Level]screen.Style{OK: screen.Good, Note: screen.Plain, Warn: screen.Doubt, Fail: screen.Bad}
+var styles = map[Level]screen.Style{
+	OK: screen.Good, Note: screen.Plain, Warn: screen.Doubt, Unknown: screen.Doubt, Fail: screen.Bad,
+}
 
 // Print writes the report for people. Unless all is set, it shows only the
 // first few findings that have the same fix.
 func (r *Report) Print(out *screen.Screen, all bool) {
-	const mostAlike = 10
+	const maxAlike = 10
 	blank, count := screen.Plain.Text(""), map[Level]int{}
 	var rows []screen.Row
 	for rest := r.Findings; len(rest) > 0; {
@@ -84,7 +90,7 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 			n = len(rest)
 		}
 		for i, f := range rest[:n] {
-			if i == mostAlike && !all {
+			if i == maxAlike && !all {
 				rows = append(rows, screen.Row{blank, blank, screen.Faint.Textf("and %d more (--all lists them)", n-i)})
 				break
 			}
@@ -98,11 +104,15 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 	}
 
 	verdict := screen.Good.Text("FIT")
+	totals := screen.Count(count[Fail], "failure") + ", " + screen.Count(count[Warn], "warning")
+	if count[Unknown] > 0 {
+		verdict, totals = screen.Doubt.Text("UNSURE"), fmt.Sprintf("%s, %d unknown", totals, count[Unknown])
+	}
 	if !r.Fit {
 		verdict = screen.Bad.Text("UNFIT")
 	}
 	out.Block(
-		screen.Row{verdict, screen.Heading.Textf("%s, %s", screen.Count(count[Fail], "failure"), screen.Count(count[Warn], "warning"))},
+		screen.Row{verdict, screen.Heading.Text(totals)},
 		screen.Row{blank, screen.Plain.Text("judged by " + r.Basis)})
 	out.Block(rows...)
 }

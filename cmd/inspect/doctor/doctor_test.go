@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"errors"
 	"net/netip"
 	"slices"
 	"strings"
@@ -9,7 +8,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
@@ -20,40 +18,81 @@ import (
 func TestJudge(t *testing.T) {
 	both := model.PerFamily[bool]{true, true}
 	docker := host.Bridge{Name: "docker0", Addresses: []netip.Addr{netip.MustParseAddr("172.17.0.1")}, Containers: 1}
-	forward := Barrier{Families: []model.Family{model.IPv4}, Forward: true, Managed: true}
+	forward := Barrier{Forward: true, Managed: true, Accepting: true, PodsPass: true}
+	barrier := func(edit func(*Barrier)) func(*Node, *Needs) {
+		return func(n *Node, _ *Needs) {
+			n.Barriers = []Barrier{forward}
+			edit(&n.Barriers[0])
+		}
+	}
+	route := func(prefix string, gateway netip.Addr) func(*Node, *Needs) {
+		return func(n *Node, _ *Needs) {
+			n.Networks = []host.Network{{Prefix: netip.MustParsePrefix(prefix), Gateway: gateway}}
+		}
+	}
+	router, elsewhere := netip.MustParseAddr("192.168.0.1"), []netip.Prefix{netip.MustParsePrefix("10.9.0.0/24")}
 	for name, c := range map[string]struct {
 		edit    func(*Node, *Needs)
 		level   Level
 		message string
 	}{
 		"healthy":          {func(*Node, *Needs) {}, OK, ""},
-		"old kernel":       {func(n *Node, _ *Needs) { n.ReleaseErr = errors.New("kernel 4.19 is too old: upgrade it") }, Fail, "kernel 4.19 is too old"},
+		"old kernel":       {func(n *Node, _ *Needs) { n.ReleaseErr = &host.Unfit{Cause: "kernel 4.19 is too old", Fix: "upgrade"} }, Fail, "kernel 4.19 is too old"},
 		"roomy table":      {func(n *Node, _ *Needs) { n.Flows = 749 }, OK, ""},
 		"crowded table":    {func(n *Node, _ *Needs) { n.Flows = 750 }, Warn, "750 of 1000"},
 		"full table":       {func(n *Node, _ *Needs) { n.Flows = 900 }, Fail, "nearly full"},
 		"unlimited table":  {func(n *Node, _ *Needs) { n.FlowLimit = 0 }, OK, ""},
-		"sysctl to be set": {func(n *Node, _ *Needs) { n.Untuned = []host.Setting{{Have: 1, Want: 2}} }, Note, "will set it to 2"},
-		"sysctl not set":   {func(n *Node, _ *Needs) { n.Untuned, n.DaemonRuns = []host.Setting{{Have: 1, Want: 2}}, true }, Warn, "asks for 2"},
+		"sysctl to be set": {func(n *Node, _ *Needs) { n.Untuned, n.Daemon = []host.Setting{{Have: 1, Want: 2}}, nil }, Note, "will set it to 2"},
+		"sysctl not set":   {func(n *Node, _ *Needs) { n.Untuned = []host.Setting{{Have: 1, Want: 2}} }, Warn, "asks for 2"},
 		"no NAT":           {func(n *Node, _ *Needs) { n.Refusals = []Refusal{{Feature: "NAT", Essential: true}} }, Fail, "refuses NAT"},
 		"no hashing":       {func(n *Node, _ *Needs) { n.Refusals = []Refusal{{Feature: "hashing"}} }, Warn, "refuses hashing"},
 		"unused family":    {func(n *Node, _ *Needs) { n.Forwards[model.IPv6] = false }, OK, ""},
 		"used family":      {func(n *Node, needs *Needs) { n.Forwards[model.IPv6], needs.Families = false, both }, Fail, "ipv6.conf.all.forwarding"},
-		"IPv6-only node": {func(n *Node, _ *Needs) {
+		"IPv6-only node": {func(n *Node, needs *Needs) {
 			n.Forwards, n.Addresses = model.PerFamily[bool]{model.IPv6: true}, []netip.Addr{netip.MustParseAddr("fd00::1")}
+			needs.Node.IPs = n.Addresses
 		}, OK, ""},
 		"maybe a pod bridge": {func(n *Node, _ *Needs) { n.Bridges = []host.Bridge{docker} }, Warn, "docker0"},
 		"not a pod bridge": {func(n *Node, needs *Needs) {
 			n.Bridges, needs.Settings.PodCIDR[model.IPv4] = []host.Bridge{docker}, netip.MustParsePrefix("10.244.0.0/16")
 		}, OK, ""},
-		"firewall to be opened": {func(n *Node, _ *Needs) { n.Barriers = []Barrier{forward} }, OK, ""},
-		"firewall not opened":   {func(n *Node, _ *Needs) { n.Barriers, n.DaemonRuns = []Barrier{forward}, true }, Warn, "accept rules are missing"},
-		"firewall with rules":   {func(n *Node, needs *Needs) { n.Barriers, needs.Mode = []Barrier{forward}, options.ModeNFTables }, Warn, "its own rules must accept"},
+		"firewall opened":        {barrier(func(*Barrier) {}), OK, ""},
+		"firewall not opened":    {barrier(func(b *Barrier) { b.Accepting = false }), Fail, "are missing"},
+		"firewall opened late":   {barrier(func(b *Barrier) { b.Accepting, b.Shadowed = false, true }), Fail, "too late"},
+		"firewall may stop pods": {barrier(func(b *Barrier) { b.PodsPass, b.Exceptions = false, true }), Unknown, "cannot tell"},
+		"unreadable firewall":    {func(n *Node, _ *Needs) { n.BarriersErr = unix.EPERM }, Unknown, "cannot tell"},
+		"old failed inserts":     {func(n *Node, _ *Needs) { n.InsertFailed = 900 }, OK, ""},
+		"a failed insert":        {func(n *Node, _ *Needs) { n.InsertsFailing = 1 }, Warn, "insert_failed rose by 1"},
+		"failing inserts":        {func(n *Node, _ *Needs) { n.InsertsFailing = 50 }, Fail, "insert_failed rose by 50"},
+		"few source ports left":  {func(n *Node, _ *Needs) { n.Busiest.Flows = 50000 }, Warn, "running out"},
+		"failing syncs":          {func(n *Node, _ *Needs) { n.Daemon.SyncError = "no memory" }, Fail, "no memory"},
+		"a mute daemon":          {func(n *Node, _ *Needs) { n.Daemon, n.DaemonErr = nil, unix.ETIMEDOUT }, Unknown, "timed out"},
+		"no API server":          {func(_ *Node, needs *Needs) { needs.Node, needs.NodeErr = nil, "timeout" }, Unknown, "cannot tell whether there is a Node"},
+		"another's Node":         {func(_ *Node, needs *Needs) { needs.Node.IPs = []netip.Addr{router} }, Warn, "another machine's"},
+		"manifests, no Node":     {func(_ *Node, needs *Needs) { needs.Node, needs.NeedsNode = nil, false }, OK, ""},
+		"ignored pod CIDR": {func(_ *Node, needs *Needs) {
+			needs.Settings.PodCIDR[model.IPv4], needs.Node.PodCIDRs = netip.MustParsePrefix("10.244.0.0/16"), elsewhere
+		}, OK, ""},
+		"route to all Services": {route("10.96.0.0/12", router), OK, ""},
+		"route to a ClusterIP":  {route("10.96.0.1/32", router), OK, ""},
+		"wider route":           {route("10.0.0.0/8", router), OK, ""},
+		"wider link":            {route("10.0.0.0/8", netip.Addr{}), Warn, "overlaps the route to 10.0.0.0/8"},
+		"Calico, before a swap": {func(n *Node, _ *Needs) { n.Calico, n.Daemon = true, nil }, Warn, "Calico 3.32"},
+		"Calico, afterwards":    {func(n *Node, _ *Needs) { n.Calico = true }, OK, ""},
 	} {
-		node := &Node{Families: both, Forwards: both, Addresses: []netip.Addr{netip.MustParseAddr("192.168.0.11")}, Flows: 1, FlowLimit: 1000}
-		needs := Needs{Mode: options.ModeIPTables, Settings: new(ruleset.Settings)}
+		node := &Node{
+			Daemon: &Daemon{Synced: true}, Families: both, Forwards: both,
+			Addresses: []netip.Addr{netip.MustParseAddr("192.168.0.11")}, Flows: 1, FlowLimit: 1000,
+		}
+		needs := Needs{
+			Settings:   &ruleset.Settings{ServiceCIDRs: []netip.Prefix{netip.MustParsePrefix("10.96.0.0/12")}},
+			HasObjects: true, NeedsNode: true, Node: &model.Node{IPs: node.Addresses},
+			LocalPods: []netip.Addr{netip.MustParseAddr("10.244.1.2")}, ClusterIPs: []netip.Addr{netip.MustParseAddr("10.96.0.1")},
+		}
+		needs.Settings.IPTablesChains = true
 		c.edit(node, &needs)
 		report := NewReport("", Judge(node, needs))
-		got := slices.DeleteFunc(report.Findings, func(f Finding) bool { return f.Level == OK })
+		got := slices.DeleteFunc(report.Findings, func(f Finding) bool { return f.Level == OK || f.Check == "proxy" && f.Level == Note })
 		switch {
 		case report.Fit != (c.level != Fail):
 			t.Errorf("%s: fit is %t", name, report.Fit)

@@ -43,13 +43,27 @@ func tryFeatures(try func(*rule.Delta) error, families model.PerFamily[bool]) (r
 		if err != nil {
 			return refusals, err
 		}
-		if err := try(preview.Ruleset()); err != nil {
-			if refusals = append(refusals, Refusal{f.name, i == 0, f.modules, err}); i == 0 {
+		if err := try(apart(preview.Ruleset())); err != nil {
+			refusals = append(refusals, Refusal{f.name, i == 0, f.modules, err})
+			if i == 0 {
 				break
 			}
 		}
 	}
 	return refusals, nil
+}
+
+// apart renames the base chains. kube-proxy's have the same names, and the
+// kernel refuses to declare one again with another priority.
+func apart(d *rule.Delta) *rule.Delta {
+	for i, c := range d.PutChains {
+		if c.Object.Hook != nil {
+			renamed := *c.Object
+			renamed.Name = "trial-" + renamed.Name
+			d.PutChains[i].Object = &renamed
+		}
+	}
+	return d
 }
 
 // deliverSample gives h a restricted load balancer on documentation addresses.

@@ -2,9 +2,13 @@ package doctor
 
 import (
 	"cmp"
+	"context"
 	"net/netip"
 	"slices"
+	"time"
 
+	"github.com/nftproxy/nftproxy/pkg/config"
+	"github.com/nftproxy/nftproxy/pkg/config/files"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -13,7 +17,6 @@ import (
 
 // Needs is what a proxy with some configuration and objects asks of its node.
 type Needs struct {
-	Mode      options.Mode
 	Conntrack options.Conntrack
 	Settings  *ruleset.Settings
 	// Families holds those that pods or Services are known to use.
@@ -21,6 +24,17 @@ type Needs struct {
 	Ports    []Port
 	// OthersIPVS holds the IPVS services that are not kube-proxy's.
 	OthersIPVS []netip.Prefix
+
+	NodeName string
+	// HasObjects is set if the rest is known.
+	HasObjects bool
+	// Node is nil if there is none of that name, or with NodeErr.
+	Node    *model.Node
+	NodeErr string
+	// NeedsNode is set in a cluster, and if any endpoint names a node.
+	NeedsNode bool
+	// LocalPods holds the addresses of the endpoints that name this node.
+	LocalPods, ClusterIPs []netip.Addr
 }
 
 // Port is a TCP port that nothing else should listen on.
@@ -44,34 +58,108 @@ const (
 	NodePort      Use = "spec.ports[].nodePort"
 )
 
-// NeedsOf works out the needs of a daemon or a preview.
-func NeedsOf(o *options.Options, view *proxier.View) Needs {
-	n := Needs{Mode: o.Proxy.Mode, Conntrack: o.Conntrack, Settings: view.Facts().Settings, OthersIPVS: o.IPVSExcludeCIDRs}
-	for _, family := range model.Families {
-		n.Families[family] = n.Settings.PodCIDR[family].IsValid()
-	}
+// Objects is the objects of a daemon or of a preview.
+type Objects struct {
+	View *proxier.View
+	// Node fetches a Node, or returns nil if there is none.
+	Node func(ctx context.Context, name string) (*model.Node, error)
+}
+
+// NeedsOf works out the needs of a configuration. objects may be nil.
+func NeedsOf(ctx context.Context, o *options.Options, objects *Objects) (Needs, error) {
+	n := Needs{Conntrack: o.Conntrack, OthersIPVS: o.IPVSExcludeCIDRs, NodeName: o.Proxy.NodeName}
 	for use, addr := range map[Use]netip.AddrPort{HealthServer: o.HealthzAddress, MetricsServer: o.MetricsAddress} {
 		if addr.IsValid() {
 			n.Ports = append(n.Ports, Port{Use: use, Number: addr.Port(), Addr: addr.Addr()})
 		}
 	}
+	if objects == nil {
+		empty, err := proxier.NewPreview(o.Proxy, proxier.Host{Families: model.PerFamily[bool]{true, true}}, func(h config.Handler) error {
+			new(files.Snapshot).Deliver(h, o.Proxy.NodeName)
+			return nil
+		})
+		if err != nil {
+			return n, err
+		}
+		n.Settings = empty.View.Facts().Settings
+	} else {
+		n.Settings, n.HasObjects, n.NeedsNode = objects.View.Facts().Settings, true, len(o.FromFiles) == 0
+		n.addServices(objects.View)
+		n.addNode(ctx, objects)
+	}
+	for _, family := range model.Families {
+		n.Families[family] = n.Families[family] || n.Settings.PodCIDR[family].IsValid()
+	}
+	slices.SortFunc(n.Ports, func(a, b Port) int {
+		return cmp.Or(cmp.Compare(a.Number, b.Number), cmp.Compare(a.Use, b.Use), a.Service.Compare(b.Service))
+	})
+	n.Ports = slices.Compact(n.Ports)
+	return n, nil
+}
+
+func (n *Needs) addNode(ctx context.Context, objects *Objects) {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	node, err := objects.Node(ctx, n.NodeName)
+	if err != nil {
+		n.NodeErr = err.Error()
+	}
+	n.Node = node
+}
+
+func (n *Needs) addServices(view *proxier.View) {
 	for _, p := range view.Programs() {
 		svc := p.Plan.Service
+		n.ClusterIPs = append(n.ClusterIPs, svc.ClusterIPs...)
 		for i := range p.Routes {
 			r := &p.Routes[i]
-			if n.Families[r.Family()] = true; r.IsNodePort() && r.Protocol == model.TCP {
+			n.Families[r.Family()] = true
+			if r.IsNodePort() && r.Protocol == model.TCP {
 				n.Ports = append(n.Ports, Port{Use: NodePort, Number: r.Frontend.Port, Service: svc.Name})
 			}
 		}
 		if svc.HealthCheckNodePort != 0 && len(p.Routes) > 0 {
 			n.Ports = append(n.Ports, Port{Use: ServiceHealth, Number: svc.HealthCheckNodePort, Service: svc.Name})
 		}
+		for _, slice := range view.Inspect(svc.Name).Slices {
+			for _, e := range slice.Endpoints {
+				n.NeedsNode = n.NeedsNode || e.Node != ""
+				if e.Node == n.NodeName {
+					n.LocalPods = append(n.LocalPods, e.Addr)
+				}
+			}
+		}
 	}
-	slices.SortFunc(n.Ports, func(a, b Port) int {
-		return cmp.Or(cmp.Compare(a.Number, b.Number), cmp.Compare(a.Use, b.Use), a.Service.Compare(b.Service))
-	})
-	n.Ports = slices.Compact(n.Ports)
-	return n
+	slices.SortFunc(n.LocalPods, netip.Addr.Compare)
+	n.LocalPods = slices.Compact(n.LocalPods)
+}
+
+// port returns the first port that has a use, or zero.
+func (n Needs) port(use Use) uint16 {
+	if i := slices.IndexFunc(n.Ports, func(p Port) bool { return p.Use == use }); i >= 0 {
+		return n.Ports[i].Number
+	}
+	return 0
+}
+
+// healthPort returns a port that load balancers must reach, or zero.
+func (n Needs) healthPort() uint16 { return cmp.Or(n.port(ServiceHealth), n.port(HealthServer)) }
+
+// podCIDR returns the Node's, if it has one in that family.
+func (n Needs) podCIDR(family model.Family) netip.Prefix {
+	if n.Node != nil {
+		for _, cidr := range n.Node.PodCIDRs {
+			if model.FamilyOf(cidr.Addr()) == family {
+				return cidr
+			}
+		}
+	}
+	return netip.Prefix{}
+}
+
+// somePod returns an address that a pod may have, or the zero Addr.
+func (n Needs) somePod(family model.Family) netip.Addr {
+	return cmp.Or(n.podCIDR(family), n.Settings.PodCIDR[family]).Addr().Next()
 }
 
 // clashes reports whether a socket that listens on addr, with p's number, is in p's way.

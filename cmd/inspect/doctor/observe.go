@@ -10,11 +10,9 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
 // Daemon is what a running nftproxy tells the doctor.
@@ -22,23 +20,36 @@ type Daemon struct {
 	Needs Needs
 	// Sockets holds the inodes of its sockets.
 	Sockets []uint64
+	// Synced is set once its rules are in, and Stale while it cannot watch the API server.
+	Synced, Stale bool
+	// Each of these is empty if all is well.
+	Waiting, SyncError, ConfigError, ManifestError string
 }
 
 // Node is what has been read of a node. An error leaves the fields before it partial.
 type Node struct {
 	Release               string
 	ReleaseErr, AccessErr error
-	// DaemonRuns is set if an nftproxy has answered a query.
-	DaemonRuns bool
+
+	// Daemon is nil unless an nftproxy has answered, and KubeProxy unless that runs instead.
+	Daemon    *Daemon
+	KubeProxy *migrate.KubeProxy
+	DaemonErr error
 
 	Families, Forwards model.PerFamily[bool]
 	Addresses          []netip.Addr
 	Bridges            []host.Bridge
 	LinksErr           error
 
+	Networks    []host.Network
+	NetworksErr error
+
 	Flows, FlowLimit int
 	Untuned          []host.Setting
-	ConntrackErr     error
+	// InsertFailed is conntrack's counter, and InsertsFailing how much it rose in a second.
+	InsertFailed, InsertsFailing uint64
+	Busiest                      Masquerade
+	ConntrackErr                 error
 
 	Holders    []Holder
 	HoldersErr error
@@ -48,6 +59,7 @@ type Node struct {
 	FeaturesErr error
 
 	Barriers    []Barrier
+	Calico      bool // its chains are in the firewall
 	BarriersErr error
 
 	Leftovers    []string
@@ -63,25 +75,16 @@ type Holder struct {
 	Proxy bool
 }
 
-// Barrier is an input or forward chain that drops by default.
-type Barrier struct {
-	Families []model.Family
-	Forward  bool
-	// Name is the chain's, and List the command that shows its rules.
-	Name, List string
-	// Bare is set if it has no rules at all.
-	Bare bool
-	// Managed is set for iptables-nft's chains, to which the proxy can add
-	// accept rules; Accepting, if such rules are there.
-	Managed, Accepting bool
-}
-
-// Observe reads this network namespace. daemon is nil if none runs here.
-func Observe(ctx context.Context, needs Needs, daemon *Daemon) *Node {
+// Observe reads this network namespace. daemon is nil if none runs here, or with daemonErr.
+func Observe(ctx context.Context, needs Needs, daemon *Daemon, daemonErr error) *Node {
 	n := &Node{
 		Release: host.KernelRelease(), ReleaseErr: host.CheckRelease(), AccessErr: host.CheckAccess(),
-		DaemonRuns: daemon != nil, Families: host.Families(),
+		Daemon: daemon, DaemonErr: daemonErr, Families: host.Families(),
 	}
+	if daemon == nil && daemonErr == nil {
+		n.KubeProxy, n.DaemonErr = migrate.FindKubeProxy(ctx, needs.port(HealthServer), needs.port(MetricsServer))
+	}
+	n.Networks, n.NetworksErr = host.Networks()
 	for _, family := range model.Families {
 		n.Forwards[family] = host.Forwards(family)
 	}
@@ -92,8 +95,13 @@ func Observe(ctx context.Context, needs Needs, daemon *Daemon) *Node {
 	n.Flows, n.FlowLimit, n.ConntrackErr = host.ConntrackUse()
 	n.Untuned = host.PendingConntrack(needs.Conntrack)
 	n.Holders, n.HoldersErr = holders(ctx, needs, daemon)
-	if n.AccessErr == nil {
-		n.Barriers, n.BarriersErr = barriers()
+	if n.AccessErr != nil {
+		n.ConntrackErr = errNoAccess
+	} else {
+		if n.FlowLimit > 0 { // asking would load the module
+			n.ConntrackErr = n.watchConntrack()
+		}
+		n.BarriersErr = n.surveyFirewalls(needs)
 		n.Leftovers, n.LeftoversErr = migrate.Find(needs.OthersIPVS)
 		n.FeaturesErr = n.tryKernel()
 	}
@@ -143,47 +151,4 @@ func holders(ctx context.Context, needs Needs, daemon *Daemon) (list []Holder, e
 		})
 	}
 	return list, errors.Join(err, probes.Wait())
-}
-
-// iptablesBarriers lists the chains that drop by default, by their policy or by a catch-all rule.
-func iptablesBarriers(conn *iptables.Conn, id iptables.ID) (list []Barrier, err error) {
-	table, err := conn.Read(id, iptables.Forward, iptables.Input)
-	for _, hook := range [][2]string{{iptables.Forward, firewall.ForwardChain}, {iptables.Input, firewall.HealthChain}} {
-		name, chain := hook[0], table.Chains[hook[0]]
-		refusesAll := func(r iptables.Rule) bool {
-			return r.Match == iptables.Match{} && (r.Target == iptables.Drop || r.Target == iptables.Reject)
-		}
-		if chain.DropPolicy || slices.ContainsFunc(chain.Rules, refusesAll) {
-			list = append(list, Barrier{
-				Families: []model.Family{id.Family}, Forward: name == iptables.Forward,
-				Name: id.Program() + " chain " + name, List: id.Program() + " -S " + name,
-				Bare: len(chain.Rules) == 0, Managed: true,
-				Accepting: slices.ContainsFunc(chain.Rules, iptables.OwnedChain{Name: hook[1]}.IsJump),
-			})
-		}
-	}
-	return list, err
-}
-
-func barriers() (list []Barrier, err error) {
-	conn, err := iptables.Open()
-	if err != nil {
-		return nil, err
-	}
-	defer conn.Close()
-	for _, backend := range iptables.Backends {
-		for _, family := range model.Families {
-			found, failure := iptablesBarriers(conn, iptables.ID{Backend: backend, Family: family, Name: iptables.Filter})
-			list, err = append(list, found...), errors.Join(err, failure)
-		}
-	}
-	policies, policiesErr := nft.DropPolicies()
-	for _, p := range policies {
-		if (p.Table == "ip filter" || p.Table == "ip6 filter") && slices.Contains(iptables.Builtins[:], p.Chain) {
-			continue
-		}
-		chain := p.Table + " " + p.Chain
-		list = append(list, Barrier{Families: p.Families, Forward: p.Forward, Bare: p.Bare, Name: "nftables chain " + chain, List: "nft list chain " + chain})
-	}
-	return list, errors.Join(err, policiesErr)
 }

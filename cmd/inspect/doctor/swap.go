@@ -12,8 +12,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
-// mostNames bounds the Services that one finding names.
-const mostNames = 5
+// maxNames bounds the Services that one finding names.
+const maxNames = 5
 
 // closures are the problems that mean less is served than kube-proxy serves, each with its fix.
 var closures = []struct{ reason, fix string }{
@@ -47,9 +47,11 @@ func Swap(o *options.Options, view *proxier.View) []Finding {
 		}
 	}
 	s.nodePorts()
-	s.about(Note, "none: each client chooses again once", "affinity records are not carried over", func(p *ruleset.Program) bool {
-		return p.Plan.Service.Affinity > 0
-	})
+	if o.Proxy.Mode == options.ModeIPVS {
+		s.add(Note, "none, unless something pings them", "ClusterIPs no longer answer ping")
+		s.about(Note, "none: each client chooses again once", "IPVS's affinity records are not carried over",
+			func(p *ruleset.Program) bool { return p.Plan.Service.Affinity > 0 })
+	}
 	for _, w := range o.Warnings {
 		s.add(Note, "none, unless you rely on that", "%s", w)
 	}
@@ -66,7 +68,7 @@ func (s *swap) about(level Level, fix, message string, affects func(*ruleset.Pro
 		}
 	}
 	if len(names) > 0 {
-		s.add(level, fix, "%s: %s", screen.List(names, mostNames), message)
+		s.add(level, fix, "%s: %s", screen.List(names, maxNames), message)
 	}
 }
 

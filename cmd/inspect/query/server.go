@@ -19,7 +19,6 @@ import (
 	"github.com/nftproxy/nftproxy/cmd/inspect/flows"
 	"github.com/nftproxy/nftproxy/pkg/healthcheck/bind"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -38,7 +37,7 @@ type Server struct {
 	View   *proxier.View
 	Live   *explain.Live
 	Status func() *Status
-	Needs  func() doctor.Needs
+	Doctor func(context.Context) (doctor.Daemon, error)
 }
 
 // Serve answers on l until ctx ends.
@@ -50,10 +49,7 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	})
 	handle(mux, turns, statusPath, func(*http.Request) (*Status, error) { return s.Status(), nil })
 	handle(mux, turns, servicesPath, func(*http.Request) ([]model.Name, error) { return Names(s.View), nil })
-	handle(mux, turns, doctorPath, func(*http.Request) (doctor.Daemon, error) {
-		sockets, err := instance.OwnSockets()
-		return doctor.Daemon{Needs: s.Needs(), Sockets: sockets}, err
-	})
+	handle(mux, turns, doctorPath, func(r *http.Request) (doctor.Daemon, error) { return s.Doctor(r.Context()) })
 	server := bind.NewClients().NewServer(mux)
 	defer context.AfterFunc(ctx, func() { server.Close() })()
 	if err := server.Serve(l); ctx.Err() == nil {

@@ -2,6 +2,8 @@ package daemon
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -13,6 +15,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // serveQueries has the socket open when it returns. Services work without it,
@@ -40,7 +43,7 @@ func (d *daemon) serveQueries() {
 			View:   d.proxier.View,
 			Live:   &explain.Live{Kernel: kernel, Connections: d.counters.Service, Interface: host.InterfaceTo},
 			Status: d.status,
-			Needs:  func() doctor.Needs { return doctor.NeedsOf(d.applied.Load(), d.proxier.View) },
+			Doctor: d.doctor,
 		}
 		complain(server.Serve(ctx, listener))
 	}))
@@ -59,4 +62,27 @@ func (d *daemon) status() *query.Status {
 	s.AddWatches(src.staleness())
 	s.AddServices(d.proxier.View)
 	return s
+}
+
+func (d *daemon) doctor(ctx context.Context) (doctor.Daemon, error) {
+	src, view := d.source.Load(), d.proxier.View
+	answer := doctor.Daemon{
+		Synced:    view.Generation() != 0,
+		Stale:     slices.ContainsFunc(src.staleness(), func(w model.Staleness) bool { return w.Stale > 0 }),
+		SyncError: d.proxier.History().LastError,
+	}
+	if waiting := d.waiting.Load(); waiting != nil {
+		answer.Waiting = waiting.String()
+	}
+	if err := src.ManifestError(); err != nil {
+		answer.ManifestError = err.Error()
+	}
+	var objects *doctor.Objects
+	if answer.Synced {
+		objects = &doctor.Objects{View: view, Node: src.Node}
+	}
+	var needsErr, socketsErr error
+	answer.Needs, needsErr = doctor.NeedsOf(ctx, d.applied.Load(), objects)
+	answer.Sockets, socketsErr = instance.OwnSockets()
+	return answer, errors.Join(needsErr, socketsErr)
 }

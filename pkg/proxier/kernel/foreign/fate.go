@@ -1,5 +1,7 @@
 package foreign
 
+import "slices"
+
 // Fate is what a base chain does to a packet.
 type Fate struct {
 	// Rule drops, rejects, translates or untracks the packet. It is nil if the
@@ -12,8 +14,9 @@ type Fate struct {
 }
 
 // Fate follows a packet through a base chain, and the chains that it jumps to.
-func (r *Reader) Fate(c BaseChain, p Packet) (Fate, error) {
-	w := walk{reader: r, packet: p, accepts: map[Chain]bool{}}
+// The chains named in skip are taken to be empty.
+func (r *Reader) Fate(c BaseChain, p Packet, skip ...string) (Fate, error) {
+	w := walk{reader: r, packet: p, skip: skip, accepts: map[Chain]bool{}}
 	decided := w.chain(c.Chain)
 	if !decided && c.DropPolicy {
 		policy := DropPolicy(c.Chain)
@@ -26,12 +29,16 @@ type walk struct {
 	Fate
 	reader  *Reader
 	packet  Packet
+	skip    []string
 	accepts map[Chain]bool // whether each chain may accept the packet
 	err     error
 }
 
 // candidates returns the rules of a chain that may match, with verdict maps spread out.
 func (w *walk) candidates(c Chain) (rules []Rule, certain []bool) {
+	if slices.Contains(w.skip, c.Name) {
+		return nil, nil
+	}
 	all, err := w.reader.Rules(c)
 	if err != nil {
 		w.err = err

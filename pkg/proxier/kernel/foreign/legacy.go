@@ -3,6 +3,7 @@ package foreign
 import (
 	"cmp"
 	"maps"
+	"net"
 	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
@@ -44,13 +45,17 @@ func (r *Reader) legacyChains(family model.Family) (chains []BaseChain, err erro
 	return chains, nil
 }
 
-// legacyRule knows matches on the connection's state, and no others.
+// legacyRule knows matches on the source and the connection's state, and no others.
 func legacyRule(r iptables.Rule) Rule {
 	d := decoder{comment: r.Comment}
 	if r.States != 0 {
 		d.add(xtStates(uint32(r.States), r.NotStates))
 	}
-	if r.Match != (iptables.Match{States: r.States, NotStates: r.NotStates}) {
+	if r.Source.IsValid() {
+		f, addr := model.PerFamily[field]{sourceAddr4, sourceAddr6}[model.FamilyOf(r.Source.Addr())], r.Source.Addr().AsSlice()
+		d.add(match{f, net.CIDRMask(r.Source.Bits(), 8*len(addr)), []span{{addr, addr}}, r.NotSource})
+	}
+	if r.Match != (iptables.Match{Source: r.Source, NotSource: r.NotSource, States: r.States, NotStates: r.NotStates}) {
 		d.add(match{field: "[matches]"})
 	}
 	actions := map[iptables.Target]Action{

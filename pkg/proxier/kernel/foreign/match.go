@@ -40,10 +40,11 @@ var (
 	}
 )
 
-// Packet is the first packet of a connection from anywhere. What is zero is unknown.
+// Packet is the first packet of a connection. What is zero is unknown.
 type Packet struct {
 	Family      model.Family
 	Protocol    model.Protocol
+	Source      netip.Addr
 	Destination netip.AddrPort
 	// Translated says whether DNAT has happened.
 	Translated bool
@@ -56,6 +57,8 @@ func (p Packet) value(f field) []byte {
 		return []byte{netfilter.Proto[p.Family]}
 	case f == protocol && p.Protocol != 0:
 		return []byte{byte(p.Protocol)}
+	case f == sourceAddr4 || f == sourceAddr6:
+		return p.Source.AsSlice()
 	case f == destAddr4 || f == destAddr6:
 		return p.Destination.Addr().AsSlice()
 	case f == destPort && p.Destination.Port() != 0:

@@ -19,8 +19,22 @@ const SkipKernelCheckEnv = "KUBE_PROXY_NFTABLES_SKIP_KERNEL_VERSION_CHECK"
 
 const minMajor, minMinor = 5, 13
 
-// Check returns an error if nftproxy cannot work here. The error is one line
-// that gives the cause and the remedy. Check changes nothing.
+// Unfit is a reason why nftproxy cannot work on a host.
+type Unfit struct {
+	Cause, Fix string
+	Err        error // may be nil
+}
+
+func (u *Unfit) Unwrap() error { return u.Err }
+
+func (u *Unfit) Error() string {
+	if u.Err == nil {
+		return u.Cause + ": " + u.Fix
+	}
+	return fmt.Sprintf("%s: %s (%v)", u.Cause, u.Fix, u.Err)
+}
+
+// Check returns an [Unfit] if nftproxy cannot work here. It changes nothing.
 func Check() error {
 	if err := CheckRelease(); err != nil {
 		return err
@@ -51,12 +65,16 @@ func KernelRelease() string {
 func checkRelease(release string) error {
 	var major, minor int
 	if _, err := fmt.Sscanf(release, "%d.%d", &major, &minor); err != nil {
-		return fmt.Errorf("cannot tell the kernel's version from %q: if it is %d.%d or later, set %s=1",
-			release, minMajor, minMinor, SkipKernelCheckEnv)
+		return &Unfit{
+			Cause: fmt.Sprintf("cannot tell the kernel's version from %q", release),
+			Fix:   fmt.Sprintf("if it is %d.%d or later, set %s=1", minMajor, minMinor, SkipKernelCheckEnv),
+		}
 	}
 	if major < minMajor || major == minMajor && minor < minMinor {
-		return fmt.Errorf("kernel %s is older than %d.%d: upgrade it, or set %s=1 if it has the nftables changes backported",
-			release, minMajor, minMinor, SkipKernelCheckEnv)
+		return &Unfit{
+			Cause: fmt.Sprintf("kernel %s is older than %d.%d", release, minMajor, minMinor),
+			Fix:   fmt.Sprintf("upgrade it, or set %s=1 if it has the nftables changes backported", SkipKernelCheckEnv),
+		}
 	}
 	return nil
 }
@@ -66,11 +84,11 @@ func explainNFTables(err error) error {
 	case err == nil:
 		return nil
 	case errors.Is(err, unix.EPERM):
-		return fmt.Errorf("nftproxy needs CAP_NET_ADMIN: run it as root, or add NET_ADMIN to the container's capabilities (%w)", err)
+		return &Unfit{"nftproxy needs CAP_NET_ADMIN", "run it as root, or add NET_ADMIN to the container's capabilities", err}
 	case errors.Is(err, unix.EPROTONOSUPPORT), errors.Is(err, unix.EOPNOTSUPP), errors.Is(err, unix.EINVAL):
-		return fmt.Errorf("the kernel has no nftables: run \"modprobe nf_tables\" on the host, or use a kernel with CONFIG_NF_TABLES (%w)", err)
+		return &Unfit{"the kernel has no nftables", `run "modprobe nf_tables" on the host, or use a kernel with CONFIG_NF_TABLES`, err}
 	}
-	return fmt.Errorf("cannot reach nftables: check that no security policy forbids netlink sockets (%w)", err)
+	return &Unfit{"cannot reach nftables", "check that no security policy forbids netlink sockets", err}
 }
 
 // Families reports which IP families the kernel has, and has enabled. A family

@@ -39,6 +39,8 @@ type Bridge struct {
 	Addresses []netip.Addr
 	// Containers counts the ports that are veth links.
 	Containers int
+	// NoHairpin names those of them that cannot get their own packets back.
+	NoHairpin []string
 	// Filtered says whether br_netfilter shows a family's bridged packets to the rules.
 	Filtered model.PerFamily[bool]
 }
@@ -59,8 +61,13 @@ func Bridges() (bridges []Bridge, err error) {
 		}
 		b, index := Bridge{Name: link.Attrs().Name}, link.Attrs().Index
 		for _, port := range links {
-			if port.Type() == "veth" && port.Attrs().MasterIndex == index {
-				b.Containers++
+			if port.Type() != "veth" || port.Attrs().MasterIndex != index {
+				continue
+			}
+			b.Containers++
+			// A promiscuous bridge passes such packets up to be routed. The error is of a port that has gone.
+			if info, err := netlink.LinkGetProtinfo(port); err == nil && !info.Hairpin && link.Attrs().Promisc == 0 {
+				b.NoHairpin = append(b.NoHairpin, port.Attrs().Name)
 			}
 		}
 		for a := range addresses.all {

@@ -1,0 +1,126 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/foreign"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
+)
+
+// Barrier is an input or forward chain that stops new connections by default.
+type Barrier struct {
+	Family  model.Family
+	Forward bool
+	// Rule stops them, and List is the command that shows it.
+	Rule, List string
+	// Exceptions is set if the chain lets some pass, by rules other than the proxy's.
+	Exceptions bool
+	// PodsPass is set if it is sure to let pods' connections pass.
+	PodsPass bool
+	// Managed is set for the chains of iptables to which the proxy can add accept rules. Accepting says
+	// that the jump to such rules comes before Rule, and Shadowed that it comes after.
+	Managed, Accepting, Shadowed bool
+}
+
+// surveyFirewalls follows a Service's connection through every other program's forward chain,
+// and a health check through every input chain.
+func (n *Node) surveyFirewalls(needs Needs) error {
+	reader, err := foreign.Open()
+	if err != nil {
+		return err
+	}
+	defer reader.Close()
+	for _, family := range model.Families {
+		chains, listErr := reader.BaseChains(family)
+		err = errors.Join(err, listErr)
+		for _, c := range chains {
+			if c.Table.Name != rule.TableName && (c.Hook == unix.NF_INET_FORWARD || c.Hook == unix.NF_INET_LOCAL_IN) {
+				err = errors.Join(err, n.surveyChain(reader, c, family, needs))
+			}
+		}
+	}
+	return err
+}
+
+func (n *Node) surveyChain(reader *foreign.Reader, c foreign.BaseChain, family model.Family, needs Needs) error {
+	b := Barrier{Family: family, Forward: c.Hook == unix.NF_INET_FORWARD}
+	packet, ours := foreign.Packet{Family: family, Translated: true}, firewall.ForwardChain
+	if !b.Forward {
+		if needs.healthPort() == 0 {
+			return nil
+		}
+		packet = foreign.Packet{Family: family, Protocol: model.TCP, Destination: netip.AddrPortFrom(netip.Addr{}, needs.healthPort())}
+		ours = firewall.HealthChain
+	}
+	fate, err := reader.Fate(c, packet, ours)
+	n.Calico = n.Calico || slices.ContainsFunc(fate.Visited, func(chain string) bool { return strings.HasPrefix(chain, "cali-") })
+	if err != nil || fate.Rule == nil {
+		return err
+	}
+	b.Rule, b.List, b.Exceptions = fate.Rule.String(), fate.Rule.Chain.ListCommand(), fate.Exceptions
+	b.Managed = c.Table.IPTables() != "" && c.Table.Name == iptables.Filter
+	b.Accepting = slices.Contains(fate.Visited, ours)
+	rules, err := reader.Rules(c.Chain)
+	b.Shadowed = !b.Accepting && slices.ContainsFunc(rules, func(r foreign.Rule) bool { return r.Target == ours })
+
+	packet.Source = needs.somePod(family)
+	fromPod, podErr := reader.Fate(c, packet, ours)
+	b.PodsPass = fromPod.Rule == nil
+	n.Barriers = append(n.Barriers, b)
+	return errors.Join(err, podErr)
+}
+
+func (e examination) firewall(f *findings) {
+	for _, b := range e.Barriers {
+		if e.severity(b.Family) != OK {
+			e.barrier(f, b)
+		}
+	}
+	f.unknown(e.BarriersErr)
+	f.otherwise("no input or forward chain drops by default")
+}
+
+func (e examination) barrier(f *findings, b Barrier) {
+	level, traffic := Fail, "forwarded Service traffic"
+	if !b.Forward {
+		level, traffic = Warn, fmt.Sprintf("health checks on port %d", e.needs.healthPort())
+	}
+	const confirm = "; nftproxy trace shows whether real connections pass"
+	fix := fmt.Sprintf("accept %s before that (%s)", traffic, b.List)
+	opened := b.Managed && e.needs.Settings.IPTablesChains
+	if b.Managed && !opened {
+		fix += ", or set mode: iptables, in which nftproxy adds the rules"
+	}
+	switch {
+	case !opened && b.Accepting:
+		f.add(level, fix, "nftables mode removes kube-proxy's rules that accept %s before %s", traffic, b.Rule)
+	case !opened && b.Exceptions:
+		f.add(Unknown, fix+confirm, "cannot tell whether the firewall's own rules accept %s; what they do not is stopped by %s", traffic, b.Rule)
+	case !opened:
+		f.add(level, fix, "nothing accepts %s, so it is stopped by %s", traffic, b.Rule)
+	case b.Shadowed:
+		f.add(level, "move that rule to the end of its chain ("+b.List+")", "the rules that accept %s come too late, after %s", traffic, b.Rule)
+	case !b.Accepting && e.serving():
+		f.add(level, "see nftproxy status and the daemon's log", "nftproxy's rules that accept %s are missing before %s", traffic, b.Rule)
+	case !b.Forward || b.PodsPass || e.needs.Settings.MasqueradeAll:
+		f.add(OK, "", "nftproxy keeps accept rules before %s", b.Rule)
+	case b.Exceptions:
+		f.add(Unknown, "the network plugin should accept its pods' traffic"+confirm,
+			"nftproxy accepts masqueraded traffic before %s; cannot tell whether other rules accept that of pods", b.Rule)
+	default:
+		if len(e.needs.LocalPods) == 0 {
+			level = Warn
+		}
+		f.add(level, "have the network plugin accept its pods' traffic ("+b.List+")",
+			"nftproxy accepts only masqueraded traffic, and nothing accepts that of pods, so it is stopped by %s", b.Rule)
+	}
+}
