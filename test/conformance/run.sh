@@ -52,9 +52,10 @@ KUBERNETES=$(awk '$1 == "k8s.io/kubernetes" { print substr($2, 2) }' "$here/go.m
 export KUBERNETES
 download_inputs=(go.mod ../../hack/unpack-debian.sh)
 program_inputs=(go.mod go.sum cmd e2e)
+image_inputs=(build/{downloads,programs}.sh "${download_inputs[@]}" "${program_inputs[@]}")
 downloads=$(cached downloads "${download_inputs[@]}")
 programs=$(cached programs "${program_inputs[@]}")
-images=$(DOWNLOADS=$downloads PROGRAMS=$programs cached images build "${download_inputs[@]}" "${program_inputs[@]}")
+images=$(DOWNLOADS=$downloads PROGRAMS=$programs cached images "${image_inputs[@]}")
 
 # The cluster's root is a stranger to this machine, who may be unable to read the checkout. It gets a copy.
 run=$(mktemp -d "$cache/run.XXXXXX")

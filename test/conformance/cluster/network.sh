@@ -15,6 +15,8 @@ route_pods() { # NODE NUMBER, then COMMAND PREFIX...
 }
 
 prepare env
+# The nodes' default route leads here, and must not make up for a pod route that they lack.
+sysctl -qw net.ipv4.ip_forward=0 net.ipv6.conf.all.forwarding=0
 sysctl -qew net.bridge.bridge-nf-call-ip{,6}tables=0
 ip link add lan up type bridge
 ip addr add 192.168.77.1/24 dev lan
