@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs each of the named scripts of cases/ in a new, sealed cluster. README.md lists the settings.
 #
-#   run.sh CASE...
+#   run.sh [CASE...]    (with no case, it only fills the cache)
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
 # shellcheck source=cases/lib.sh
@@ -13,7 +13,6 @@ proxy=${PROXY:-nftproxy}
 cache=$(realpath -m "${CONFORMANCE_CACHE:-/var/cache/nftproxy-conformance}")
 repository=${here%/test/conformance}
 
-(($#)) || die "usage: run.sh CASE..."
 for name; do
 	[[ -x $here/cases/$name.sh ]] || die "no case is named $name: see $here/cases"
 done
@@ -56,6 +55,7 @@ image_inputs=(build/{downloads,programs}.sh "${download_inputs[@]}" "${program_i
 downloads=$(cached downloads "${download_inputs[@]}")
 programs=$(cached programs "${program_inputs[@]}")
 images=$(DOWNLOADS=$downloads PROGRAMS=$programs cached images "${image_inputs[@]}")
+(($#)) || exit 0
 
 # The cluster's root is a stranger to this machine, who may be unable to read the checkout. It gets a copy.
 run=$(mktemp -d "$cache/run.XXXXXX")
