@@ -131,6 +131,12 @@ func (s *fakeServer) watch(resource, version string) *request {
 	return s.next(resource, "watch=true", "resourceVersion="+version)
 }
 
+// cutList cuts the first list short, after which the client asks for a streaming one.
+func (s *fakeServer) cutList() {
+	s.t.Helper()
+	s.list("services", "0").write(http.StatusOK, []byte(`{"items": [`)).end()
+}
+
 // wantHistoryCheck answers the one-item list that follows a resumed watch.
 func (s *fakeServer) wantHistoryCheck(latest string) {
 	s.t.Helper()

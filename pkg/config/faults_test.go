@@ -32,6 +32,9 @@ func TestRetryAfterIsObeyed(t *testing.T) {
 			s := newFakeServer(t, true)
 			s.streaming.Store(streaming)
 			run(t, s.client(options.Client{}), realTiming)
+			if streaming {
+				s.cutList()
+			}
 			r := s.next("services")
 			refused := time.Now()
 			r.writer.Header().Set("Retry-After", fmt.Sprint(seconds))
@@ -187,7 +190,7 @@ func TestStopsWhileBackingOff(t *testing.T) {
 	s.streaming.Store(true)
 	c := s.client(options.Client{})
 	c.timing.refused = &wait.Backoff{Duration: time.Hour}
-	w := &Watcher{sources: []*listWatch{{resource: resource{api: coreAPI, name: "services"}, client: c}}}
+	w := &Watcher{sources: []*listWatch{{resource: resource{api: coreAPI, name: "services"}, client: c, listCut: true}}}
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	stopped := make(chan struct{}, 1)

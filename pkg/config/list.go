@@ -23,6 +23,8 @@ type apiObject[T any] interface {
 	Unmarshal([]byte) error
 }
 
+var errListCut = errors.New("the answer is not a whole list")
+
 // listEach sends a list request, and decodes the items one at a time as they
 // arrive. client-go would decode them all at once, which takes ten times the
 // memory that the proxy needs otherwise. Pages are no remedy: older servers read
@@ -43,7 +45,7 @@ func listEach[T any, P apiObject[T]](ctx context.Context, request *rest.Request,
 	}
 	switch {
 	case err != nil:
-		return meta, fmt.Errorf("the answer is not a whole list: %w", err)
+		return meta, fmt.Errorf("%w: %w", errListCut, err)
 	case meta.ResourceVersion == "":
 		// Taking a stranger's "{}" for an empty list would delete every Service.
 		return meta, errors.New("the answer is not a list: it has no resourceVersion")

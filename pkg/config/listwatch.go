@@ -17,12 +17,12 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// listWatch makes the requests of one reflector, and adds three things to what
-// client-go does:
+// listWatch makes the requests of one reflector, and adds to what client-go does:
 //   - It knows since when the reflector has been out of touch with the server.
 //   - It tries a failed connection again within seconds. A server that answers
 //     with an error gets the reflector's back-off, which grows to a minute.
 //   - It notices that etcd has been restored from a backup.
+//   - It asks for a plain list before it tries a streaming one.
 type listWatch struct {
 	resource
 	client *Client
@@ -32,6 +32,8 @@ type listWatch struct {
 	interrupted bool
 	// restored is set from when etcd is found to be behind us, until the next list.
 	restored bool
+	// listCut is set once a plain list has been cut short.
+	listCut bool
 }
 
 func (lw *listWatch) request(o metav1.ListOptions) *rest.Request {
@@ -62,6 +64,7 @@ func (lw *listWatch) ListWithContext(ctx context.Context, o metav1.ListOptions) 
 	delay := lw.client.timing.unavailable.DelayFunc()
 	for first := true; ; first = false {
 		list, err := reconnecting(ctx, lw.client, func() (runtime.Object, error) { return lw.list(ctx, lw.request(o)) })
+		lw.listCut = lw.listCut || errors.Is(err, errListCut)
 		if !lw.unavailable(err) {
 			return list, withRemedy(err)
 		}
@@ -73,9 +76,17 @@ func (lw *listWatch) ListWithContext(ctx context.Context, o metav1.ListOptions) 
 	}
 }
 
+// errPlainList makes the reflector fall back to a plain list. That is compressed,
+// and takes less CPU at both ends than a streaming list. But the server cuts it
+// off after a minute, so a very slow link needs the stream.
+var errPlainList = errors.New("a plain list is tried first")
+
 // WatchWithContext opens a watch, which may start with a streaming list.
 func (lw *listWatch) WatchWithContext(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
 	lw.loseTouch()
+	if o.SendInitialEvents != nil && !lw.listCut {
+		return nil, errPlainList
+	}
 	w, err := reconnecting(ctx, lw.client, func() (watch.Interface, error) { return lw.openWatch(ctx, o) })
 	if err != nil && ctx.Err() != nil {
 		return watch.NewProxyWatcher(nil), nil // the reflector would log an error as it stops

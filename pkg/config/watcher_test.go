@@ -80,7 +80,7 @@ func TestFirstListsAreConcurrentAndFiltered(t *testing.T) {
 	h.Want(t, "node node-1", "no node")
 }
 
-func TestStreamingList(t *testing.T) {
+func TestStreamingListFollowsOneThatIsCut(t *testing.T) {
 	inBothFormats(t, func(t *testing.T, s *fakeServer, c *Client) {
 		s.streaming.Store(true)
 		w, h, _ := run(t, c, nil)
@@ -88,6 +88,7 @@ func TestStreamingList(t *testing.T) {
 			annotations := map[string]string{metav1.InitialEventsAnnotationKey: "true"}
 			return &v1.Service{ObjectMeta: metav1.ObjectMeta{ResourceVersion: version, Annotations: annotations}}
 		}
+		s.cutList()
 		s.watch("services", "").event(watch.Added, service("cut-short", "1")).end()
 		r := s.watch("services", "").event(watch.Added, service("a", "1")).event(watch.Added, service("b", "2"))
 		eventually(t, "half a list is stale", func() bool { return staleness(w, "services") > 0 })
