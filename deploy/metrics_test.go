@@ -9,8 +9,6 @@ import (
 	"testing"
 
 	"sigs.k8s.io/yaml"
-
-	"github.com/nftproxy/nftproxy/metrics"
 )
 
 const (
@@ -73,12 +71,25 @@ var (
 	words      = regexp.MustCompile(`\b[a-zA-Z_]\w*`)
 )
 
+// documentedMetrics returns the names in the manual, which a test of package metrics holds to what is exported.
+func documentedMetrics(t *testing.T) (names []string) {
+	manual, _, _ := strings.Cut(readText(t, "../docs/metrics.md"), "## Not exported")
+	mention := regexp.MustCompile("`((?:kubeproxy|nftproxy|rest_client|process|go)_\\w+)`( \\| histogram)?")
+	for _, match := range mention.FindAllStringSubmatch(manual, -1) {
+		names = append(names, match[1])
+		if match[2] != "" {
+			names = append(names, match[1]+"_bucket", match[1]+"_count", match[1]+"_sum")
+		}
+	}
+	return names
+}
+
 func TestQueriesNameExportedMetrics(t *testing.T) {
 	queries := dashboardQueries(t)
 	for _, rule := range rulesIn(t, readText(t, alertsFile)) {
 		queries = append(queries, rule.Expr)
 	}
-	exported, named := metrics.Names(), []string{}
+	exported, named := documentedMetrics(t), []string{}
 	for _, query := range queries {
 		names := words.FindAllString(notMetrics.ReplaceAllString(query, " "), -1)
 		if len(names) == 0 {

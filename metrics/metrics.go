@@ -13,6 +13,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
@@ -37,9 +38,11 @@ type Metrics struct {
 	EndpointChanges        prometheus.Counter
 	EndpointChangesPending prometheus.Gauge
 
-	Services        prometheus.Gauge
-	Endpoints       prometheus.Gauge
-	ElementsWritten prometheus.Counter
+	Services         prometheus.Gauge
+	Endpoints        prometheus.Gauge
+	ElementsWritten  prometheus.Counter
+	ConfigRefused    prometheus.Gauge
+	manifestsRefused prometheus.Gauge
 
 	syncDuration, fullSyncDuration, partialSyncDuration *prometheus.HistogramVec
 	programmingDuration, scanDuration                   *prometheus.HistogramVec
@@ -55,6 +58,7 @@ type Metrics struct {
 	staleness   *source[model.Staleness]
 	connections *source[ServiceConnections]
 	rejected    *source[LocalhostRejections]
+	conntrack   conntrackSources
 
 	families atomic.Pointer[[]model.Family]
 
@@ -62,18 +66,12 @@ type Metrics struct {
 	reasons map[model.Name][]string // of the series in problems
 }
 
-// New registers every metric, the process and Go collectors included, and
-// directs client-go's request metrics to them. It panics if the registry has
-// one of them already.
+// New registers every metric, those of the process, of Go and of client-go
+// included. It panics if the registry has one of them already.
 func New(registry prometheus.Registerer, version string) *Metrics {
-	b := &builder{registry: registry}
-	m := define(b, version)
-	observeRESTClients(defineREST(b))
-	return m
-}
-
-func define(b *builder, version string) *Metrics {
-	b.registry.MustRegister(collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), collectors.NewGoCollector())
+	registry.MustRegister(
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), collectors.NewGoCollector(), restMetrics())
+	b := &builder{registry}
 	b.gauge("nftproxy_build_info", "Always 1; the labels identify the build.", "version", "go_version").
 		WithLabelValues(text(version), runtime.Version()).Set(1)
 
@@ -83,6 +81,7 @@ func define(b *builder, version string) *Metrics {
 	m.defineWorkers(b)
 	m.defineOwn(b)
 	m.defineSources(b)
+	m.conntrack = defineConntrack(b)
 	return m
 }
 
@@ -120,6 +119,8 @@ func (m *Metrics) defineOwn(b *builder) {
 	m.repairs = b.counter("nftproxy_repairs_total", "Rewrites of rules that were, or may have been, changed from outside.", "reason")
 	m.configReloads = b.counter("nftproxy_config_reloads_total", "Changes to the configuration file.", "result")
 	m.manifestReloads = b.counter("nftproxy_manifest_reloads_total", "Changes to the manifests of --from-files.", "result")
+	m.ConfigRefused = b.gauge("nftproxy_config_refused", "1 while the configuration file is refused.").WithLabelValues()
+	m.manifestsRefused = b.gauge("nftproxy_manifests_refused", "1 while a manifest is refused.").WithLabelValues()
 	m.nodesAside = b.gauge("nftproxy_node_set_aside", "1 for each node that gets no new connections because it seems dead.", "peer")
 	m.nodeChecks = b.counter("nftproxy_node_checks_total", "Checks of nodes whose endpoints left a client waiting.", "result")
 
@@ -130,4 +131,19 @@ func (m *Metrics) defineOwn(b *builder) {
 		m.configReloads.WithLabelValues(result)
 		m.manifestReloads.WithLabelValues(result)
 	}
+}
+
+// builder is promauto with one line for each metric.
+type builder struct{ registry prometheus.Registerer }
+
+func (b *builder) counter(name, help string, labels ...string) *prometheus.CounterVec {
+	return promauto.With(b.registry).NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
+}
+
+func (b *builder) gauge(name, help string, labels ...string) *prometheus.GaugeVec {
+	return promauto.With(b.registry).NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, labels)
+}
+
+func (b *builder) histogram(name, help string, buckets []float64, labels ...string) *prometheus.HistogramVec {
+	return promauto.With(b.registry).NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, labels)
 }

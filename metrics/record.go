@@ -123,7 +123,14 @@ func result(err error) string {
 func (m *Metrics) ConfigReloaded(err error) { m.configReloads.WithLabelValues(result(err)).Inc() }
 
 // ManifestsReloaded records a change to the manifests, refused if err is not nil.
-func (m *Metrics) ManifestsReloaded(err error) { m.manifestReloads.WithLabelValues(result(err)).Inc() }
+func (m *Metrics) ManifestsReloaded(err error) {
+	if err != nil {
+		m.manifestsRefused.Set(1)
+	} else {
+		m.manifestsRefused.Set(0)
+	}
+	m.manifestReloads.WithLabelValues(result(err)).Inc()
+}
 
 // SetProblems replaces a Service's problems. With none, its series go.
 func (m *Metrics) SetProblems(service model.Name, problems []model.Problem) {

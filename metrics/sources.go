@@ -80,17 +80,14 @@ type source[Sample any] struct {
 	read      atomic.Pointer[func() ([]Sample, error)]
 }
 
-func newSource[Sample any](b *builder, k kind, name, help string, labels []string, convert func(Sample) (labelValues, float64)) *source[Sample] {
-	s := &source[Sample]{
-		desc:      prometheus.NewDesc(name, help, labels, nil),
-		valueType: prometheus.GaugeValue,
-		labels:    len(labels),
-		convert:   convert,
-	}
-	if k == counter {
-		s.valueType = prometheus.CounterValue
-	}
-	b.add(s, definition{name, k, labels})
+const counter, gauge = prometheus.CounterValue, prometheus.GaugeValue
+
+func newSource[Sample any](b *builder, valueType prometheus.ValueType, name, help string, labels []string,
+	convert func(Sample) (labelValues, float64),
+) *source[Sample] {
+	desc := prometheus.NewDesc(name, help, labels, nil)
+	s := &source[Sample]{desc: desc, valueType: valueType, labels: len(labels), convert: convert}
+	b.registry.MustRegister(s)
 	return s
 }
 

@@ -15,6 +15,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/cmd/proxy/internal/daemon"
+	"github.com/nftproxy/nftproxy/pkg/config/logging"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 )
@@ -82,7 +83,7 @@ func runRoot(cmd *cobra.Command, flags *options.Flags) error {
 		_, err = fmt.Fprintln(cmd.OutOrStdout(), "nftproxy", version)
 		return err
 	}
-	if err := o.Logging.Apply(); err != nil {
+	if err := logging.Start(o.Logging); err != nil {
 		return err
 	}
 	err = act(cmd.Context(), flags, o)

@@ -89,9 +89,9 @@ func killWithSlowServer(r *lab.Rig, c *cluster.Cluster) {
 
 func expiredWatch(r *lab.Rig, c *cluster.Cluster) {
 	deleted, emptied, changed := lab.NewService(11, r.A), lab.NewService(12, r.A), lab.NewService(13, r.A)
-	r.Apply(deleted, emptied, changed)
 	f := newFront(r, c)
 	r.Proxy = r.Node.StartProxy(lab.NFTProxy, "--master="+f.url, "--cluster-cidr="+lab.ClusterCIDR.String())
+	r.Apply(deleted, emptied, changed) // a new watch that ends with no event would be followed by a list
 	for _, s := range []lab.Service{deleted, emptied, changed} {
 		r.AwaitPod(r.Client, r.Frontends(s), "a")
 	}

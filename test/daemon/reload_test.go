@@ -1,9 +1,11 @@
 package daemon
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
+	"os"
 	"strings"
 	"testing"
 
@@ -47,11 +49,13 @@ func TestReload(t *testing.T) {
 			config.Reload("mode: nftables\nclusterCIDR: 10.244.0.0/99", "failure")
 			p.AwaitLog("clusterCIDR")
 			config.Reload("mode: [", "failure")
+			r.AwaitMetric(1, "nftproxy_config_refused")
 			l.Flow()
 			awaitMasquerade(r, web, true)
 			wantBody(r, lab.MetricsURL+"/configz", `"masqueradeAll":true`)
 
 			config.Reload("mode: nftables", "success")
+			r.AwaitMetric(0, "nftproxy_config_refused")
 			awaitMasquerade(r, web, false)
 			r.AwaitVerdict(r.Outside, r.Node.SecondIP.Both(web.NodePort()), lab.Refused)
 			if now := r.WantSticky(r.Client, stickyIP); now != chosen {
@@ -63,6 +67,59 @@ func TestReload(t *testing.T) {
 			l.WantNoLoss("reloads")
 		})
 	}
+}
+
+// The limits on inotify are those of the test's own user namespace.
+func TestReloadOutlastsAShortageOfWatches(t *testing.T) {
+	if os.Getenv(inUserNamespace) == "" {
+		t.Parallel()
+		rerunInUserNamespace(t)
+		return
+	}
+	r := lab.NewRig(t)
+	limitWatches := func(n string) { r.Must(os.WriteFile("/proc/sys/user/max_inotify_watches", []byte(n), 0)) }
+	web := lab.NewService(1, r.A)
+	config := r.NewConfig("mode: nftables", lab.AsConfigMap)
+	r.Apply(web)
+	p := r.Start(config.Flag())
+	config.Reload("mode: nftables\nlogging: {verbosity: 1}", "success")
+
+	limitWatches("0")
+	config.Reload("mode: nftables\nnftables: {masqueradeAll: true}", "success")
+	p.AwaitLog("fs.inotify.max_user_watches")
+	awaitMasquerade(r, web, true)
+	for _, pod := range []*lab.Pod{r.B, r.C} {
+		web.Endpoints = lab.Endpoints(pod)
+		r.Apply(web)
+		r.AwaitPod(r.Client, web.ClusterIP.Both(lab.ServicePort), pod.Name)
+	}
+	config.Reload("mode: nftables", "success")
+	awaitMasquerade(r, web, false)
+
+	limitWatches("1000")
+	p.AwaitLog("Watching files again")
+	config.Reload("mode: nftables\nnftables: {masqueradeAll: true}", "success")
+	awaitMasquerade(r, web, true)
+}
+
+// As after a failed "kubectl get ... > file".
+func TestEmptiedManifestKeepsItsServices(t *testing.T) {
+	r := lab.NewRig(t)
+	web := lab.NewService(1, r.A)
+	manifest, err := json.Marshal(web.Objects())
+	r.Must(err)
+	path := r.File("dump.json", string(manifest))
+	r.Start("--from-files=" + path)
+	r.WantPod(r.Client, r.Frontends(web), "a")
+
+	r.Must(lab.WriteInPlace(path, nil))
+	r.AwaitMetric(1, "nftproxy_manifests_refused")
+	r.Proxy.AwaitLog("the file is empty, so its last objects stay")
+	r.WantPod(r.Client, r.Frontends(web), "a")
+
+	r.Must(lab.WriteInPlace(path, []byte("{kind: List, items: []}")))
+	r.AwaitMetric(0, "nftproxy_manifests_refused")
+	r.AwaitVerdict(r.Outside, r.Node.IP.Both(web.NodePort()), lab.Refused)
 }
 
 // A closed firewall accepts by the mark, so its rules and ours must change together.

@@ -5,9 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"reflect"
 	"slices"
-	"time"
 
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -15,6 +13,7 @@ import (
 	kjson "sigs.k8s.io/json"
 
 	"github.com/nftproxy/nftproxy/pkg/config/convert"
+	"github.com/nftproxy/nftproxy/pkg/config/internal/yamljson"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -106,25 +105,10 @@ func badCIDRs(field string, texts ...string) (warnings []string) {
 	return warnings
 }
 
-// typeError words a value of the wrong type without Go's names for things.
+// typeError words a value of the wrong type.
 func typeError(err error) error {
-	if bad, ok := errors.AsType[*time.ParseError](err); ok {
-		return fmt.Errorf("the timestamp %.64q must be written like 2026-01-02T03:04:05Z", bad.Value)
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		return fmt.Errorf("%s: found %s, but it %s", cmp.Or(wrong.Field, "the value"), wrong.Value, yamljson.Expectation(err))
 	}
-	wrong, ok := errors.AsType[*json.UnmarshalTypeError](err)
-	if !ok {
-		return err
-	}
-	want := "a mapping"
-	switch wrong.Type.Kind() {
-	case reflect.String:
-		want = "a string (put it in quotes)"
-	case reflect.Int32, reflect.Int64:
-		want = "a whole number in range, without quotes"
-	case reflect.Bool:
-		want = "true or false, without quotes"
-	case reflect.Slice:
-		want = "a list"
-	}
-	return fmt.Errorf("%s: found %s, but it must be %s", cmp.Or(wrong.Field, "the value"), wrong.Value, want)
+	return errors.New(yamljson.Expectation(err))
 }

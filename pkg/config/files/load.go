@@ -21,7 +21,7 @@ const MaxFileSize = 128 << 20
 type file struct {
 	path     string
 	sum      [sha256.Size]byte
-	blank    bool // nothing but white space
+	empty    bool // no document, not even an empty List
 	objects  []object
 	warnings []string
 }

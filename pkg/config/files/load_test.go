@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -130,8 +131,9 @@ func TestErrorsNameThePlace(t *testing.T) {
 		good + "kind: Service":              "a.yaml:5: the Service has no metadata.name",
 		good + "  kind: Pod\nkind: Service": "a.yaml:5: not valid YAML: did not find expected <document start>",
 		"{kind: Pod}\n{kind: Service}":      "a.yaml:1: not valid YAML: did not find expected <document start>",
-		"a:\n\tb: c":                        "a.yaml:2: not valid YAML: found character that cannot start any token, such as a tab",
-		good + "a: *b":                      "a.yaml:5: not valid YAML: unknown anchor",
+		"a:\n\tb: c":                        "a.yaml:2: not valid YAML: found character that cannot start any token (line 2 has a tab",
+		good + "a: &a " + strings.Repeat("x", 100_000) + "\nb: [" + strings.Repeat("*a,", 5000) + "]": "a.yaml:6: aliases such as *a add over 16 MiB",
+		good + "a: *b": "a.yaml:5: not valid YAML: unknown anchor",
 		"{kind: Node, metadata: {name: a, creationTimestamp: today}}": `a.yaml:1: Node "a": the timestamp "today" must be written like`,
 		"kind: service":                                               `a.yaml:1: kind "service" must be spelled Service`,
 		"{kind: list, items: []}":                                     `a.yaml:1: kind "list" must be spelled List`,
@@ -144,7 +146,7 @@ func TestErrorsNameThePlace(t *testing.T) {
 		good + `{kind: List, items: [{kind: Pod}, {kind: Service, metadata: {name: b}, spec: {ports: [{port: "80"}]}}]}`: `a.yaml:5: items[1]: Service "default/b": spec.ports.port: found string, but it must be a whole number`,
 	} {
 		if _, err := loadText(t, content); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "\n") {
-			t.Errorf("%q\ngot  %v\nwant %s", content, err, want)
+			t.Errorf("%.200q\ngot  %v\nwant %s", content, err, want)
 		}
 	}
 }
@@ -156,7 +158,7 @@ func TestWarningsSayWhatIsNotUsed(t *testing.T) {
 		"{kind: Service, metadata: {name: a}, spec: {clusterIP: None}}": "",
 		service("a", 0):                                                      "spec.ports[0].port: 0 is not from 1 to 65535",
 		"Status: {}\n" + service("a", 80):                                    `unknown field "Status"`,
-		service("a", 80) + "spec: {}\n" + service("b", 80):                   `a.yaml:5: line 8: key "spec" already set in map; the last value is used`,
+		service("a", 80) + "spec: {}\n" + service("b", 80):                   `a.yaml:8: the key "spec" is repeated; the last value is used`,
 		"{kind: EndpointSlice, metadata: {name: a}}":                         "lacks kubernetes.io/service-name",
 		slice + "endpoints: [{addresses: [pod]}]":                            `endpoints[0].addresses: "pod" is not an IPv4 address`,
 		slice + "endpoints: [{addresses: ['fd00::1', 'fd00::2']}]":           "endpoints[0].addresses: only the first is used",
@@ -209,8 +211,41 @@ func TestUnreadableFiles(t *testing.T) {
 	}
 }
 
+// Bytes allocated stand for time, as they do not depend on the machine.
+func TestMergesCostInProportion(t *testing.T) {
+	cost := func(documents int) uint64 {
+		var text strings.Builder
+		for i := range documents {
+			text.WriteString(strings.Replace(service(fmt.Sprint("s", i), 80), "{port:", "{<<: {port: 1}, port:", 1))
+		}
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		s, err := loadText(t, text.String())
+		runtime.ReadMemStats(&after)
+		if err != nil || len(s.objects) != documents || len(s.Warnings) > 0 {
+			t.Fatalf("%d documents: %v", documents, err)
+		}
+		return after.TotalAlloc - before.TotalAlloc
+	}
+	if small, large := cost(700), cost(7000); large > 12*small {
+		t.Errorf("700 documents allocate %d bytes, and 7,000 allocate %d", small, large)
+	}
+}
+
+func TestNodesAndEndpointsAreDescribed(t *testing.T) {
+	const slice = "kind: EndpointSlice\nmetadata: {name: %s, namespace: %s, labels: {kubernetes.io/service-name: %s}}\n" +
+		"endpoints: [{addresses: [%s], nodeName: other, zone: z, targetRef: {kind: Pod, name: pod}}]\n---\n"
+	s := must(loadText(t, fmt.Sprintf(slice, "a", "shop", "web", "10.0.0.1")+fmt.Sprintf(slice, "b", "shop", "web", "'fd00::1'")+
+		fmt.Sprintf(slice, "c", "shop", "db", "10.0.0.2")+fmt.Sprintf(slice, "a", "else", "web", "10.0.0.3")+
+		"{kind: Node, metadata: {name: other}, status: {addresses: [{type: InternalIP, address: 192.0.2.1}]}}"))
+	got := fmt.Sprint(s.Describe(model.Name{Namespace: "shop", Name: "web"}), s.Node("other").IPs, s.Node("absent"))
+	if want := "map[10.0.0.1:{pod other z} fd00::1:{pod other z}] [192.0.2.1] <nil>"; got != want {
+		t.Errorf("got  %s\nwant %s", got, want)
+	}
+}
+
 func TestLargeYAMLDocumentIsRefused(t *testing.T) {
-	_, err := new(file).yamlToJSON(place{path: "a.yaml", line: 5}, make([]byte, maxYAMLDocument+1))
+	_, err := new(file).yamlValues(place{path: "a.yaml", line: 5}, make([]byte, maxYAMLDocument+1), nil)
 	if want := "a.yaml:5: 33554433 bytes is over the limit of 32 MiB for one YAML document: split it, or use JSON"; err == nil || err.Error() != want {
 		t.Errorf("got %v, want %s", err, want)
 	}

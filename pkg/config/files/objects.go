@@ -78,7 +78,7 @@ type typeMeta = metav1.TypeMeta
 // decodeValue reads an object or a list. Items of a typed list inherit its type.
 func (f *file) decodeValue(at place, raw json.RawMessage, inherited typeMeta) error {
 	switch raw[0] {
-	case 'n': // null: a document of comments only
+	case 'n': // null
 		return nil
 	case '[':
 		return f.decodeItems(at, "", raw, inherited)

@@ -23,6 +23,9 @@ type Snapshot struct {
 func (s *Snapshot) add(f *file) error {
 	s.files[f.path] = f
 	s.Warnings = append(s.Warnings, f.warnings...)
+	if f.empty {
+		s.Warnings = append(s.Warnings, f.path+": the file is empty")
+	}
 	for i := range f.objects {
 		o := &f.objects[i]
 		if first := s.objects[o.key]; first == nil {
@@ -116,6 +119,23 @@ func (s *Snapshot) deliverChanges(old *Snapshot, h config.Handler, nodeName stri
 			}
 		})
 	}
+}
+
+// keepEmptied carries over the objects of old whose files are now empty, as a
+// failed "kubectl get > file" leaves them. If there are any, it says so.
+func (s *Snapshot) keepEmptied(old *Snapshot) error {
+	var paths []string
+	for _, o := range s.missing(old) {
+		if f := s.files[o.at.path]; f != nil && f.empty {
+			s.objects[o.key] = o
+			paths = append(paths, f.path)
+		}
+	}
+	if paths == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: the file is empty, so its last objects stay; to remove them, write {kind: List, items: []} to it",
+		slices.Min(paths))
 }
 
 // missing returns the objects of old that s lacks.

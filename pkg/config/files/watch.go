@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"syscall"
 	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/config"
@@ -14,51 +15,37 @@ import (
 // A save can take several steps, between which no writer has the file open. What
 // looks like such a step must last for a while before it is believed.
 const (
-	// lossGrace is for a file that is gone, blank or broken.
+	// lossGrace is for a file that is gone, empty or broken.
 	lossGrace = time.Second
 	// removalGrace is for a file with fewer objects, as a script may append the rest.
 	removalGrace = 200 * time.Millisecond
 )
 
+// retryRead is the time after which a file that could not be read is tried again.
+// What was lacking, such as a free descriptor, comes back without an event.
+const retryRead = 2 * time.Second
+
 // Watch follows the manifests of from, which h must have been given, until ctx
-// ends. It tells h what has changed and then calls report with the new snapshot.
-// If the manifests are broken, h keeps the last good state and report gets the
-// error. Watch itself fails only if it cannot watch.
-func Watch(ctx context.Context, from *Snapshot, h config.Handler, nodeName string, report func(*Snapshot, error)) error {
-	notifier, err := notify.New(from.paths, isManifest)
-	if err != nil {
-		return err
-	}
+// ends. It tells h what has changed, and then calls report with the snapshot in
+// force. If there is an error too, some or all of that is the last good state.
+func Watch(ctx context.Context, from *Snapshot, h config.Handler, nodeName string, report func(*Snapshot, error)) {
+	notifier := notify.New(from.paths, isManifest)
 	defer notifier.Close()
 
 	w := &watcher{good: from, handler: h, nodeName: nodeName, report: report}
-	for latest := from; ; {
-		// The first round finds what changed between Load and now.
+	// The first round finds what changed between Load and now.
+	for latest := from; ctx.Err() == nil; {
 		next, err := latest.reload()
 		latest = cmp.Or(next, latest)
 		var again time.Duration
 		if !notifier.Torn() {
 			again = w.consider(next, err)
 		}
-		if err := wait(ctx, notifier, again); ctx.Err() != nil {
-			return nil
-		} else if err != nil {
-			return err
+		if _, unreadable := errors.AsType[syscall.Errno](err); unreadable {
+			again = cmp.Or(again, retryRead)
 		}
+		notifier.Wait(ctx, again)
 	}
-}
-
-// wait waits for a change or, unless it is zero, for limit.
-func wait(ctx context.Context, notifier *notify.Notifier, limit time.Duration) error {
-	if limit > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, limit)
-		defer cancel()
-	}
-	if err := notifier.Wait(ctx); !errors.Is(err, context.DeadlineExceeded) {
-		return err
-	}
-	return nil
 }
 
 type watcher struct {
@@ -87,14 +74,20 @@ func (w *watcher) consider(next *Snapshot, err error) (again time.Duration) {
 	}
 	w.hold = 0
 
-	switch {
-	case err != nil && err.Error() != w.failure:
-		w.failure = err.Error()
-		w.report(nil, err)
-	case err == nil && (w.failure != "" || !maps.EqualFunc(next.files, w.good.files, sameContent)):
+	changed := false
+	if err == nil {
+		err = next.keepEmptied(w.good)
+		changed = !maps.EqualFunc(next.files, w.good.files, sameContent)
 		next.deliverChanges(w.good, w.handler, w.nodeName)
-		w.good, w.failure = next, ""
-		w.report(next, nil)
+		w.good = next
+	}
+	failure := ""
+	if err != nil {
+		failure = err.Error()
+	}
+	if changed || failure != w.failure {
+		w.failure = failure
+		w.report(w.good, err)
 	}
 	return 0
 }
@@ -105,10 +98,12 @@ func (w *watcher) grace(next *Snapshot, err error) time.Duration {
 	}
 	var grace time.Duration
 	for _, o := range next.missing(w.good) {
-		if f := next.files[o.at.path]; f == nil || f.blank {
+		switch f := next.files[o.at.path]; {
+		case f == nil, f.empty && !w.good.files[f.path].empty:
 			return lossGrace
+		case !f.empty:
+			grace = removalGrace
 		}
-		grace = removalGrace
 	}
 	return grace
 }

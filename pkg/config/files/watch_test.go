@@ -3,8 +3,10 @@ package files
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -27,11 +29,12 @@ func watch(t *testing.T) *watched {
 	from := must(Load([]string{dir}))
 	write(t, w.path, service("a", 80)+service("b", 80))
 
-	done := make(chan error)
+	done := make(chan struct{})
 	go func() {
-		done <- Watch(t.Context(), from, w, "node-1", func(_ *Snapshot, err error) { w.reports <- err })
+		defer close(done)
+		Watch(t.Context(), from, w, "node-1", func(_ *Snapshot, err error) { w.reports <- err })
 	}()
-	t.Cleanup(func() { check(t, <-done) })
+	t.Cleanup(func() { <-done })
 	check(t, w.report())
 	w.Want(t, "service default/b (batch)") // changed before the watch began
 	return w
@@ -73,6 +76,40 @@ func TestBrokenFileLeavesTheLastGoodState(t *testing.T) {
 	w.Want(t)
 }
 
+// As after a failed "kubectl get ... > a.yaml".
+func TestEmptiedFileKeepsItsObjects(t *testing.T) {
+	t.Parallel()
+	for name, tc := range map[string]struct {
+		emptied string
+		remove  func(path string) error
+	}{
+		"until it is deleted": {"", os.Remove},
+		"until it is an empty List": {"\ufeff# made by a script\n---\n", func(path string) error {
+			return os.WriteFile(path, []byte("{kind: List, items: []}"), 0o644)
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			w := watch(t)
+			write(t, w.path, tc.emptied)
+			if err := w.report(); err == nil || !strings.Contains(err.Error(), "a.yaml: the file is empty, so its last objects stay") {
+				t.Fatalf("got %v", err)
+			}
+			w.Want(t)
+
+			// Other files go on, and may take its objects over.
+			write(t, filepath.Join(filepath.Dir(w.path), "other.yaml"), service("a", 81))
+			w.Want(t, "service default/a (batch)")
+			if w.report() == nil {
+				t.Error("the empty file is no longer reported")
+			}
+			check(t, tc.remove(w.path))
+			w.Want(t, "no service default/b (batch)")
+			check(t, w.report())
+		})
+	}
+}
+
 // As with "kubectl get ... > a.yaml" against a slow server.
 func TestSlowWriterDropsNothing(t *testing.T) {
 	t.Parallel()
@@ -110,7 +147,7 @@ func TestGrace(t *testing.T) {
 		"two saves are timed apart": {[]step{{0, blank}, {soon, both}, {lossGrace + soon, blank}}, "[] []"},
 		"broken, and reported once": {[]step{{0, nil}, {lossGrace, nil}, {2 * lossGrace, nil}, {3 * lossGrace, nil}}, "[] [broken]"},
 		"an object is removed":      {[]step{{0, onlyA}, {removalGrace, onlyA}}, "[no service default/b (batch)] [<nil>]"},
-		"a file stays empty":        {[]step{{0, blank}, {lossGrace, blank}}, "[no service default/a (batch) no service default/b (batch)] [<nil>]"},
+		"a file stays empty":        {[]step{{0, blank}, {lossGrace, blank}}, "[] [a.yaml: the file is empty"},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			h, start := recorder.New(), time.Now()
@@ -121,10 +158,12 @@ func TestGrace(t *testing.T) {
 				if s.seen == nil {
 					w.consider(nil, errors.New("broken"))
 				} else {
-					w.consider(s.seen, nil)
+					fresh := *s.seen
+					fresh.objects = maps.Clone(fresh.objects)
+					w.consider(&fresh, nil)
 				}
 			}
-			if got := fmt.Sprint(h.Take(), reports); got != tc.want {
+			if got := fmt.Sprint(h.Take(), reports); !strings.HasPrefix(got, tc.want) {
 				t.Errorf("%s: got %s, want %s", name, got, tc.want)
 			}
 		})

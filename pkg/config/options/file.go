@@ -1,21 +1,19 @@
 package options
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
 	"os"
-	"regexp"
 	"slices"
 	"strings"
 
-	goyaml "go.yaml.in/yaml/v2"
 	"k8s.io/kube-proxy/config/v1alpha1"
 	kjson "sigs.k8s.io/json"
-	"sigs.k8s.io/yaml"
+
+	"github.com/nftproxy/nftproxy/pkg/config/internal/yamljson"
 )
 
 // maxFileSize is also the most that a ConfigMap can hold.
@@ -45,48 +43,30 @@ func decode(text []byte, r *report) (*v1alpha1.KubeProxyConfiguration, error) {
 		return nil, errors.New("the file is larger than 1 MiB")
 	}
 	// The YAML parser also reads JSON, byte order marks and UTF-16.
-	document, err := yaml.YAMLToJSON(text)
-	if err != nil {
-		return nil, explainSyntax(err, text)
-	}
+	documents, err := (&yamljson.Converter{MaxExpansion: maxFileSize}).Convert(text, 1)
 	switch {
-	case string(document) == "null":
+	case err != nil:
+		return nil, err
+	case len(documents) == 0:
 		return nil, errors.New("the file is empty")
-	case document[0] != '{':
+	case documents[0].JSON[0] != '{':
 		return nil, errors.New("the file is not a YAML or JSON object")
-	}
-	if _, err := yaml.YAMLToJSONStrict(text); err != nil {
-		r.warn("repeated fields, of which the last counts: %s", strings.TrimPrefix(err.Error(), "yaml: unmarshal errors:"))
-	}
-	if hasSecondDocument(text) {
+	case len(documents) > 1:
 		r.warn("only the first document of the configuration file is read")
 	}
+	var repeated []string
+	for _, key := range documents[0].Repeated {
+		repeated = append(repeated, fmt.Sprintf("%.64q on line %d", key.Name, key.Line))
+	}
+	r.warnOf("repeated fields, of which the last counts", repeated)
 
 	cfg := &v1alpha1.KubeProxyConfiguration{}
-	r.warnOf("unknown fields, ignored", decodeField(cfg, nil, document, r))
+	r.warnOf("unknown fields, ignored", decodeField(cfg, nil, documents[0].JSON, r))
 	// Without this check, a file cut off before its kind would pass for defaults.
 	if want := v1alpha1.SchemeGroupVersion.String(); cfg.APIVersion != want || cfg.Kind != configKind {
 		return nil, fmt.Errorf("apiVersion is %q and kind is %q, but they must be %s and %s", cfg.APIVersion, cfg.Kind, want, configKind)
 	}
 	return cfg, nil
-}
-
-var falseSpace = regexp.MustCompile(`(?m)^ *\t|\x{a0}`)
-
-// explainSyntax points at white space that an editor does not show, and the parser does not name.
-func explainSyntax(err error, text []byte) error {
-	at := falseSpace.FindIndex(text)
-	if at == nil {
-		return err
-	}
-	line := 1 + bytes.Count(text[:at[0]], []byte("\n"))
-	return fmt.Errorf("%w (line %d has a tab or a no-break space, which YAML does not take for a space)", err, line)
-}
-
-func hasSecondDocument(text []byte) bool {
-	var first, second any
-	documents := goyaml.NewDecoder(bytes.NewReader(text))
-	return documents.Decode(&first) == nil && documents.Decode(&second) == nil && second != nil
 }
 
 // decodeField stores the value at path, and returns the unknown fields in it.
@@ -105,7 +85,7 @@ func decodeField(cfg *v1alpha1.KubeProxyConfiguration, path []string, value json
 	const deepest = 4
 	var members map[string]json.RawMessage
 	if len(path) == deepest || json.Unmarshal(value, &members) != nil || len(members) == 0 {
-		r.invalid(strings.Join(path, "."), "cannot use %.80s: %s", value, expectation(err))
+		r.invalid(strings.Join(path, "."), "cannot use %.80s: %s", value, expectation(path, err))
 		return nil
 	}
 	for _, key := range slices.Sorted(maps.Keys(members)) {
@@ -122,22 +102,19 @@ func nest(path []string, value json.RawMessage) json.RawMessage {
 	return value
 }
 
-// expectation words a decoding error without Go's type names where it can.
-func expectation(err error) string {
-	var mismatch *json.UnmarshalTypeError
-	if !errors.As(err, &mismatch) {
-		return err.Error()
+// expectation words the error for a value that the field at path cannot hold.
+func expectation(path []string, err error) string {
+	switch {
+	case isDuration(path):
+		return `must be a duration with a unit, as in "30s"`
+	case slices.Equal(path, []string{"clusterCIDR"}):
+		return `must be one string, as in "10.244.0.0/16,fd00:244::/56"`
 	}
-	switch kind := mismatch.Type.Kind().String(); kind {
-	case "bool":
-		return "must be true or false"
-	case "string":
-		return `must be text; a duration needs a unit, as in "30s"`
-	case "slice":
-		return "must be a list"
-	case "struct", "map":
-		return "must be a set of fields"
-	default:
-		return "must be a number (" + kind + ")"
-	}
+	return yamljson.Expectation(err)
+}
+
+// isDuration goes by the name, since the decoder's error speaks only of a string.
+func isDuration(path []string) bool {
+	name := strings.Join(path, ".")
+	return strings.HasSuffix(name, "Period") || strings.HasSuffix(name, "Timeout")
 }

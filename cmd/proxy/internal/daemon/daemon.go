@@ -47,6 +47,7 @@ type daemon struct {
 	source         atomic.Pointer[Source]
 	applied        atomic.Pointer[options.Options] // for queries
 	waiting        atomic.Pointer[query.Waiting]   // nil while serving
+	refusal        atomic.Pointer[error]           // of the configuration file
 	metricsHandler atomic.Pointer[http.Handler]
 
 	// tampered is set when another program has changed our table.
@@ -96,6 +97,7 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 	d.firewall, d.counters = firewall.New(), counters.New(reader)
 	d.metrics.SetConnectionSource(d.counters.All)
 	d.metrics.SetLocalhostRejectionSource(d.counters.Localhost)
+	d.metrics.SetConntrackSources(host.ConntrackUse, failedInserts)
 	flows := conntrack.New(d.proxier.View, d.metrics)
 	d.proxier.AddWorkers(
 		affinity.NewSweeper(conn, flows.Scan), d.counters, flows, d.firewall,

@@ -74,6 +74,9 @@ func (d *daemon) doctor(ctx context.Context) (doctor.Daemon, error) {
 	if waiting := d.waiting.Load(); waiting != nil {
 		answer.Waiting = waiting.String()
 	}
+	if err := d.configErr(); err != nil {
+		answer.ConfigError = err.Error()
+	}
 	if err := src.ManifestError(); err != nil {
 		answer.ManifestError = err.Error()
 	}

@@ -3,47 +3,68 @@ package daemon
 import (
 	"bytes"
 	"context"
+	"time"
 
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/config/files/notify"
+	"github.com/nftproxy/nftproxy/pkg/config/logging"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 )
+
+// retryRefused is the time after which a refused configuration is tried again. The
+// cause may lie outside the file, as with a kubeconfig that is yet to be written.
+const retryRefused = 2 * time.Second
 
 // followConfig applies each change to the configuration file in place.
 func (d *daemon) followConfig(ctx context.Context, flags *options.Flags) {
 	if d.options.ConfigFile == "" {
 		return
 	}
-	notifier, err := notify.New([]string{d.options.ConfigFile}, nil)
-	if err != nil {
-		klog.ErrorS(err, "Cannot watch the configuration file; changes to it need a restart")
-		return
-	}
+	notifier := notify.New([]string{d.options.ConfigFile}, nil)
 	defer notifier.Close()
 
 	// The first round finds a change that came before the notifier.
-	for complaint := ""; err == nil; err = notifier.Wait(ctx) {
+	for ctx.Err() == nil {
 		next, err := flags.Load()
-		if notifier.Torn() {
-			continue
+		if !notifier.Torn() {
+			d.reload(next, err)
 		}
-		if err == nil && complaint == "" && bytes.Equal(next.Configz, d.options.Configz) {
-			continue
+		var limit time.Duration
+		if d.configErr() != nil {
+			limit = retryRefused
 		}
-		if err == nil {
-			err = d.reconfigure(next)
-		}
-		switch {
-		case err == nil:
-			complaint = ""
-			d.metrics.ConfigReloaded(nil)
-			klog.InfoS("Reloaded the configuration", "file", next.ConfigFile)
-		case err.Error() != complaint:
-			complaint = err.Error()
-			d.metrics.ConfigReloaded(err)
-			klog.ErrorS(err, "The new configuration is refused; the old one stays in force")
-		}
+		notifier.Wait(ctx, limit)
+	}
+}
+
+// configErr says why the configuration file is refused. It is nil while it is not.
+func (d *daemon) configErr() error {
+	if err := d.refusal.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// reload acts on the outcome of reading the file.
+func (d *daemon) reload(next *options.Options, err error) {
+	before := d.configErr()
+	if err == nil && before == nil && bytes.Equal(next.Configz, d.options.Configz) {
+		return
+	}
+	if err == nil {
+		err = d.reconfigure(next)
+	}
+	d.refusal.Store(&err)
+	switch {
+	case err == nil:
+		d.metrics.ConfigRefused.Set(0)
+		d.metrics.ConfigReloaded(nil)
+		klog.InfoS("Reloaded the configuration", "file", next.ConfigFile)
+	case before == nil || before.Error() != err.Error():
+		klog.ErrorS(err, "The new configuration is refused; the old one stays in force")
+		d.metrics.ConfigRefused.Set(1)
+		d.metrics.ConfigReloaded(err)
 	}
 }
 
@@ -52,11 +73,12 @@ func (d *daemon) reconfigure(next *options.Options) (err error) {
 	old := d.options
 	var src *Source
 	if next.Client != old.Client || next.Proxy.NodeName != old.Proxy.NodeName {
-		if src, err = OpenSource(next); err != nil {
+		src, err = OpenSource(next)
+		if err != nil {
 			return err
 		}
 	}
-	if err := next.Logging.Apply(); err != nil {
+	if err := logging.Update(next.Logging); err != nil {
 		return err
 	}
 	Warn(next.Warnings, old.Warnings)

@@ -74,7 +74,7 @@ func (s *Source) ManifestError() error { return *s.manifestError.Load() }
 // start returns the functions that feed the tracker until their context ends.
 func (s *Source) start(tracker *proxier.Tracker, m *metrics.Metrics) []job {
 	if s.Client == nil {
-		return []job{func(ctx context.Context) error { return s.followFiles(ctx, tracker, m) }}
+		return []job{infallible(func(ctx context.Context) { s.followFiles(ctx, tracker, m) })}
 	}
 	klog.InfoS("Watching the API server", "server", s.Client.Server(), "node", s.NodeName)
 	eventsCtx, stopEvents := context.WithCancel(context.Background())
@@ -86,21 +86,21 @@ func (s *Source) start(tracker *proxier.Tracker, m *metrics.Metrics) []job {
 	})}
 }
 
-func (s *Source) followFiles(ctx context.Context, tracker *proxier.Tracker, m *metrics.Metrics) error {
+func (s *Source) followFiles(ctx context.Context, tracker *proxier.Tracker, m *metrics.Metrics) {
 	h := assumedNode{tracker, &model.Node{Name: s.NodeName}}
 	h.OnNodeUpdate(nil)
 	first := s.manifests.Load()
 	Warn(first.Warnings, nil)
 	first.Deliver(h, s.NodeName)
-	return files.Watch(ctx, first, h, s.NodeName, func(next *files.Snapshot, err error) {
-		s.manifestError.Store(&err)
-		m.ManifestsReloaded(err)
+	files.Watch(ctx, first, h, s.NodeName, func(next *files.Snapshot, err error) {
 		if err != nil {
 			klog.ErrorS(err, "The manifests are broken; the last good ones stay in force")
-			return
+		} else {
+			klog.V(1).InfoS("Reloaded the manifests")
 		}
-		klog.V(1).InfoS("Reloaded the manifests")
 		Warn(next.Warnings, s.manifests.Swap(next).Warnings)
+		s.manifestError.Store(&err)
+		m.ManifestsReloaded(err)
 	})
 }
 

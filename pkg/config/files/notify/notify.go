@@ -4,18 +4,22 @@
 // of a ConfigMap volume's symbolic link, and a folder that is replaced. It uses
 // inotify directly, because portable wrappers hide the event that matters most:
 // that a writer has closed the file. While nothing changes, nothing runs.
+//
+// Other programs can use up a node's inotify instances or watches. Until some are
+// free again, it reports a possible change every pollInterval.
 package notify
 
 import (
 	"bytes"
 	"context"
 	"encoding/binary"
-	"errors"
-	"fmt"
 	"os"
+	"path/filepath"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
+	"k8s.io/klog/v2"
 )
 
 const (
@@ -24,6 +28,7 @@ const (
 	longestBurst = 200 * time.Millisecond
 	// abandonedAfter is how long an idle writer that keeps a file open is waited for.
 	abandonedAfter = time.Minute
+	pollInterval   = time.Second
 )
 
 // Notifier watches files and folders. It is for use by one goroutine.
@@ -31,10 +36,11 @@ type Notifier struct {
 	paths  []string
 	member func(name string) bool
 
-	fd      int
-	file    *os.File // fd, for reading with a deadline
+	file    *os.File // the inotify instance; nil while polling
+	fd      int      // of file, for reading without a wait
 	buffer  []byte
 	watches map[int32]*interest
+	logged  bool // the log says that it polls
 
 	// The times of the first and last change not yet reported, or zero.
 	first, last time.Time
@@ -50,56 +56,83 @@ type entry struct {
 
 // New starts to watch paths, which need not exist. Where a path is a folder, the
 // entries that member accepts are watched too. A nil member accepts none.
-func New(paths []string, member func(name string) bool) (*Notifier, error) {
-	fd, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
-	if err != nil {
-		return nil, fmt.Errorf("watch files (is fs.inotify.max_user_instances used up?): %w", err)
-	}
-	n := &Notifier{
-		paths: paths, member: member,
-		fd: fd, file: os.NewFile(uintptr(fd), "inotify"), buffer: make([]byte, 4096),
-		writing: map[entry]bool{},
-	}
-	if err := n.rewatch(); err != nil {
-		n.Close()
-		return nil, err
-	}
-	return n, nil
+func New(paths []string, member func(name string) bool) *Notifier {
+	n := &Notifier{paths: paths, member: member, buffer: make([]byte, 4096), writing: map[entry]bool{}}
+	n.restart()
+	return n
 }
 
 // Close stops watching.
-func (n *Notifier) Close() { n.file.Close() }
+func (n *Notifier) Close() {
+	if n.file != nil {
+		n.file.Close()
+	}
+	n.file, n.watches = nil, nil
+}
 
-// Wait returns once something may have changed since New or the last Wait, and
-// no writer is halfway through a file. If ctx ends first, it returns ctx's error,
-// and the next Wait goes on where it left off.
-func (n *Notifier) Wait(ctx context.Context) error {
-	defer context.AfterFunc(ctx, func() { _ = n.file.SetReadDeadline(time.Now()) })()
-	for {
-		due := n.due()
-		if !due.IsZero() && !time.Now().Before(due) {
-			n.first, n.last, n.written = time.Time{}, time.Time{}, false
-			clear(n.writing)
-			return n.rewatch()
+// restart forgets the pending changes, and watches for the next.
+func (n *Notifier) restart() {
+	n.first, n.last, n.written = time.Time{}, time.Time{}, false
+	clear(n.writing)
+	err := n.rewatch()
+	if err != nil {
+		n.Close()
+	}
+	switch {
+	case err != nil && !n.logged:
+		klog.ErrorS(err, "Cannot watch files; reading them every second instead", "paths", n.paths)
+	case err == nil && n.logged:
+		klog.InfoS("Watching files again", "paths", n.paths)
+	}
+	n.logged = err != nil
+}
+
+// Wait returns once something may have changed since New or the last Wait, and no
+// writer is halfway through a file. It also returns when ctx ends or, unless that
+// is zero, after limit. It then reports false, and the next Wait goes on from there.
+func (n *Notifier) Wait(ctx context.Context, limit time.Duration) bool {
+	if limit > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, limit)
+		defer cancel()
+	}
+	if n.file != nil {
+		n.readUntilDue(ctx)
+	} else {
+		select {
+		case <-ctx.Done():
+		case <-time.After(pollInterval):
 		}
-		if err := n.file.SetReadDeadline(due); err != nil {
-			return err
+	}
+	if ctx.Err() != nil {
+		return false
+	}
+	n.restart()
+	return true
+}
+
+// readUntilDue takes in events until a change is to be reported, or ctx ends.
+func (n *Notifier) readUntilDue(ctx context.Context) {
+	// Only the deadline can make a read of an open instance fail.
+	file := n.file
+	defer context.AfterFunc(ctx, func() { _ = file.SetReadDeadline(time.Now()) })()
+	for due := n.due(); due.IsZero() || time.Now().Before(due); due = n.due() {
+		_ = file.SetReadDeadline(due)
+		if ctx.Err() != nil {
+			return
 		}
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		size, err := n.file.Read(n.buffer)
-		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-			return fmt.Errorf("watch files: %w", err)
-		}
+		size, _ := file.Read(n.buffer)
 		n.parse(n.buffer[:size])
 	}
 }
 
-// Torn reports whether a file was written in place since Wait last returned nil,
-// so that what was read in the meantime may be a part of it. If so, the next
-// Wait reports that change.
+// Torn reports whether a file was written in place since the last change was
+// reported, so that what was read in the meantime may be a part of it. If so, the
+// next Wait reports that change.
 func (n *Notifier) Torn() bool {
+	if n.file == nil {
+		return slices.ContainsFunc(n.paths, n.justWritten)
+	}
 	for {
 		size, err := unix.Read(n.fd, n.buffer)
 		if err != nil {
@@ -107,6 +140,18 @@ func (n *Notifier) Torn() bool {
 		}
 		n.parse(n.buffer[:size])
 	}
+}
+
+// justWritten stands in for the events while polling.
+func (n *Notifier) justWritten(path string) bool {
+	files := []string{path}
+	for _, e := range n.members(path) {
+		files = append(files, filepath.Join(path, e.Name()))
+	}
+	return slices.ContainsFunc(files, func(file string) bool {
+		info, err := os.Stat(file)
+		return err == nil && !info.IsDir() && time.Since(info.ModTime()).Abs() < pollInterval
+	})
 }
 
 // due returns when to report the pending changes, or zero if there are none.
@@ -144,7 +189,8 @@ func (n *Notifier) note(e entry, mask uint32) {
 		// Closed, replaced or gone. An inode reports the loss of a name as IN_ATTRIB.
 		delete(n.writing, e)
 	}
-	if n.last = time.Now(); n.first.IsZero() {
+	n.last = time.Now()
+	if n.first.IsZero() {
 		n.first = n.last
 	}
 }

@@ -1,13 +1,10 @@
 package notify
 
 import (
-	"context"
-	"errors"
 	"os"
 	"os/exec"
 	"strings"
 	"testing"
-	"time"
 )
 
 func sh(t *testing.T, script string) {
@@ -20,31 +17,22 @@ func sh(t *testing.T, script string) {
 func start(t *testing.T, setup, path string) *Notifier {
 	t.Chdir(t.TempDir())
 	sh(t, setup)
-	n, err := New([]string{path}, func(name string) bool { return strings.HasSuffix(name, ".yaml") })
-	if err != nil {
-		t.Fatal(err)
-	}
+	n := New([]string{path}, func(name string) bool { return strings.HasSuffix(name, ".yaml") })
 	t.Cleanup(n.Close)
 	return n
 }
 
-func wait(t *testing.T, n *Notifier, limit time.Duration) error {
-	ctx, cancel := context.WithTimeout(t.Context(), limit)
-	defer cancel()
-	return n.Wait(ctx)
-}
-
 func wantChange(t *testing.T, n *Notifier) {
 	t.Helper()
-	if err := wait(t, n, time.Minute); err != nil {
-		t.Fatalf("no change was reported: %v", err)
+	if !n.Wait(t.Context(), abandonedAfter/2) {
+		t.Fatal("no change was reported")
 	}
 }
 
 func wantNone(t *testing.T, n *Notifier) {
 	t.Helper()
-	if err := wait(t, n, 5*quiet); !errors.Is(err, context.DeadlineExceeded) {
-		t.Fatalf("got %v, want no change", err)
+	if n.Wait(t.Context(), 5*quiet) {
+		t.Fatal("a change was reported")
 	}
 }
 
@@ -117,7 +105,5 @@ func TestReplacedFileIsNotWaitedFor(t *testing.T) {
 	}
 	defer f.Close()
 	sh(t, "echo >b; mv b a")
-	if err := wait(t, n, abandonedAfter/2); err != nil {
-		t.Fatalf("no change was reported: %v", err)
-	}
+	wantChange(t, n)
 }

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -26,6 +27,13 @@ type interest struct {
 
 // rewatch moves the watches to where the paths lead now.
 func (n *Notifier) rewatch() error {
+	if n.file == nil {
+		fd, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
+		if err != nil {
+			return fmt.Errorf("start inotify (is fs.inotify.max_user_instances used up?): %w", err)
+		}
+		n.fd, n.file = fd, os.NewFile(uintptr(fd), "inotify")
+	}
 	old := n.watches
 	n.watches = map[int32]*interest{}
 	for _, path := range n.paths {
@@ -52,15 +60,19 @@ func (n *Notifier) watchPath(path string) error {
 		return err
 	}
 	self.members = true
-	entries, _ := os.ReadDir(target) // none if it is a file
-	for _, e := range entries {
-		if e.Type()&fs.ModeSymlink != 0 && n.member(e.Name()) {
+	for _, e := range n.members(target) {
+		if e.Type()&fs.ModeSymlink != 0 {
 			if _, err := n.follow(target, e.Name()); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
+}
+
+func (n *Notifier) members(folder string) []fs.DirEntry {
+	entries, _ := os.ReadDir(folder) // none if it is a file
+	return slices.DeleteFunc(entries, func(e fs.DirEntry) bool { return n.member == nil || !n.member(e.Name()) })
 }
 
 // follow resolves path from dir as the kernel does, and watches each name on the

@@ -1,8 +1,9 @@
-package options
+package logging
 
 import (
 	"encoding/json"
 	"errors"
+	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -11,13 +12,15 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/config/options"
 )
 
-// logged applies l, and returns the lines of a fixed series of calls.
-func logged(t *testing.T, l Logging) []string {
+// logged changes to l from the other format, and returns the lines of a fixed series of calls.
+func logged(t *testing.T, l options.Logging) []string {
 	t.Helper()
 	l.File, l.FileOnly = filepath.Join(t.TempDir(), "log"), true
-	if err := l.Apply(); err != nil {
+	if err := errors.Join(Start(options.Logging{File: l.File, FileOnly: true, JSON: !l.JSON}), Update(l)); err != nil {
 		t.Fatal(err)
 	}
 	klog.InfoS("Synced", "took", time.Second, "service", klog.KRef("shop", "web"))
@@ -26,7 +29,11 @@ func logged(t *testing.T, l Logging) []string {
 	klog.Errorf("gave up")
 	klog.V(2).InfoS("Detail")
 	klog.V(3).InfoS("Too much detail")
-	return strings.Split(strings.TrimSpace(readText(t, l.File)), "\n")
+	text, err := os.ReadFile(l.File)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return strings.Split(strings.TrimSpace(string(text)), "\n")
 }
 
 func TestTextLog(t *testing.T) {
@@ -38,7 +45,7 @@ func TestTextLog(t *testing.T) {
 		`I "Detail"`,
 	}
 	stamp := regexp.MustCompile(`\d{4} [\d:.]+ +\d+ logging_test.go:\d+\]`)
-	for _, l := range []Logging{{Verbosity: 2}, {VModule: "logging_test=2"}} {
+	for _, l := range []options.Logging{{Verbosity: 2}, {VModule: "logging_test=2"}} {
 		got := logged(t, l)
 		for i := range got {
 			got[i] = stamp.ReplaceAllString(got[i], "")
@@ -59,7 +66,7 @@ func TestJSONLog(t *testing.T) {
 	}
 	start := time.Now().UnixMilli()
 	var got []map[string]any
-	for _, line := range logged(t, Logging{JSON: true, Verbosity: 2}) {
+	for _, line := range logged(t, options.Logging{JSON: true, Verbosity: 2}) {
 		var record map[string]any
 		if err := json.Unmarshal([]byte(line), &record); err != nil {
 			t.Fatalf("%s: %v", line, err)
@@ -78,7 +85,7 @@ func TestJSONLog(t *testing.T) {
 }
 
 func TestLogFileThatCannotBeOpened(t *testing.T) {
-	err := Logging{File: filepath.Join(t.TempDir(), "missing", "log")}.Apply()
+	err := Start(options.Logging{File: filepath.Join(t.TempDir(), "missing", "log")})
 	if err == nil || !strings.HasPrefix(err.Error(), "--log-file: ") {
 		t.Errorf("got %v", err)
 	}
