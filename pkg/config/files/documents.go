@@ -10,7 +10,6 @@ import (
 	"io"
 	"regexp"
 	"slices"
-	"strings"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -46,16 +45,21 @@ func (p place) after(text []byte) place {
 	return p
 }
 
-var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
-
 // decode reads the documents of a file.
 func (f *file) decode(content []byte) error {
-	text, _, err := transform.String(unicode.BOMOverride(unicode.UTF8.NewDecoder()), string(content))
+	text, _, err := transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), content)
 	if err != nil {
 		return pathError(f.path, err)
 	}
+	// A large dump is one JSON value. Most of it is indentation, which each later pass would read again.
+	var compact bytes.Buffer
+	if jsonStart.Match(text) && json.Compact(&compact, text) == nil {
+		return f.decodeValue(place{path: f.path, line: 1}, compact.Bytes(), typeMeta{})
+	}
+
+	text = bytes.ReplaceAll(bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n")), []byte("\r"), []byte("\n"))
 	converter := &yamljson.Converter{MaxExpansion: maxExpansion}
-	documents := utilyaml.NewYAMLReader(bufio.NewReader(strings.NewReader(lineEnds.Replace(text))))
+	documents := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(text)))
 	f.empty = true
 	for at := (place{path: f.path, line: 1}); ; at.line++ { // the separator's line
 		document, err := documents.Read()
