@@ -32,7 +32,7 @@ type listWatch struct {
 	interrupted bool
 	// restored is set from when etcd is found to be behind us, until the next list.
 	restored bool
-	// listCut is set once a plain list has been cut short.
+	// listCut is set from when a plain list is cut short, until the next attempt.
 	listCut bool
 }
 
@@ -64,7 +64,7 @@ func (lw *listWatch) ListWithContext(ctx context.Context, o metav1.ListOptions) 
 	delay := lw.client.timing.unavailable.DelayFunc()
 	for first := true; ; first = false {
 		list, err := reconnecting(ctx, lw.client, func() (runtime.Object, error) { return lw.list(ctx, lw.request(o)) })
-		lw.listCut = lw.listCut || errors.Is(err, errListCut)
+		lw.listCut = errors.Is(err, errListCut)
 		if !lw.unavailable(err) {
 			return list, withRemedy(err)
 		}
@@ -78,7 +78,7 @@ func (lw *listWatch) ListWithContext(ctx context.Context, o metav1.ListOptions) 
 
 // errPlainList makes the reflector fall back to a plain list. That is compressed,
 // and takes less CPU at both ends than a streaming list. But the server cuts it
-// off after a minute, so a very slow link needs the stream.
+// off after a minute, so after one that is cut, the stream gets a turn.
 var errPlainList = errors.New("a plain list is tried first")
 
 // WatchWithContext opens a watch, which may start with a streaming list.
@@ -87,6 +87,7 @@ func (lw *listWatch) WatchWithContext(ctx context.Context, o metav1.ListOptions)
 	if o.SendInitialEvents != nil && !lw.listCut {
 		return nil, errPlainList
 	}
+	lw.listCut = false
 	w, err := reconnecting(ctx, lw.client, func() (watch.Interface, error) { return lw.openWatch(ctx, o) })
 	if err != nil && ctx.Err() != nil {
 		return watch.NewProxyWatcher(nil), nil // the reflector would log an error as it stops

@@ -90,6 +90,7 @@ func TestStreamingListFollowsOneThatIsCut(t *testing.T) {
 		}
 		s.cutList()
 		s.watch("services", "").event(watch.Added, service("cut-short", "1")).end()
+		s.cutList()
 		r := s.watch("services", "").event(watch.Added, service("a", "1")).event(watch.Added, service("b", "2"))
 		eventually(t, "half a list is stale", func() bool { return staleness(w, "services") > 0 })
 		h.Want(t)
@@ -100,7 +101,7 @@ func TestStreamingListFollowsOneThatIsCut(t *testing.T) {
 		}
 
 		r.event(watch.Error, &expired.ErrStatus).end()
-		s.next("services", "sendInitialEvents=true").event(watch.Added, service("a", "1")).event(watch.Bookmark, end("20"))
+		s.list("services", "11").reply(serviceList("20", service("a", "1")))
 		h.Want(t, "service ns/a (batch)", "no service ns/b (batch)", "no service ns/c (batch)")
 	})
 }

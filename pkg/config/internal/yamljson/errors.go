@@ -23,21 +23,28 @@ type Error struct {
 
 func (e *Error) Error() string { return fmt.Sprintf("line %d: %s", e.Line, e.Message) }
 
-var (
-	// The parser has no error type that holds the line.
-	linePrefix = regexp.MustCompile(`^yaml: (?:line (\d+): )?`)
-	falseSpace = regexp.MustCompile(`(?m)^ *\t|\x{a0}`)
-)
+// The parser has no error type that holds the line.
+var linePrefix = regexp.MustCompile(`^yaml: (?:line (\d+): )?`)
+
+// commonMistakes are causes that the parser's messages do not name.
+var commonMistakes = []struct {
+	pattern *regexp.Regexp
+	what    string
+}{
+	{regexp.MustCompile("(?m)^```"), "a Markdown fence"},
+	{regexp.MustCompile(`(?m)^[ \t]*/[/*]`), "a comment that does not start with #"},
+	{regexp.MustCompile(`(?m)^ *\t|\x{a0}`), "a tab or a no-break space, which YAML does not take for a space"},
+}
 
 // syntaxError finds the line of err with version 2 of the parser, as kubectl
 // does. Version 3 gives the start of the enclosing block, which may be far away.
 func syntaxError(text []byte, firstLine int, err error) error {
-	var closer error
-	for decoder := yamlv2.NewDecoder(bytes.NewReader(text)); closer == nil; {
-		closer = decoder.Decode(new(unread))
+	var precise error
+	for decoder := yamlv2.NewDecoder(bytes.NewReader(text)); precise == nil; {
+		precise = decoder.Decode(new(unread))
 	}
-	if !errors.Is(closer, io.EOF) {
-		err = closer
+	if !errors.Is(precise, io.EOF) {
+		err = precise
 	}
 
 	e := &Error{Line: firstLine, Message: err.Error()}
@@ -47,10 +54,11 @@ func syntaxError(text []byte, firstLine int, err error) error {
 		e.Message = e.Message[len(match[0]):]
 	}
 	e.Message = "not valid YAML: " + e.Message
-	// An editor does not show these, and the parser does not name them.
-	if at := falseSpace.FindIndex(text); at != nil {
-		e.Message += fmt.Sprintf(" (line %d has a tab or a no-break space, which YAML does not take for a space)",
-			firstLine+bytes.Count(text[:at[0]], []byte("\n")))
+	for _, mistake := range commonMistakes {
+		if at := mistake.pattern.FindIndex(text); at != nil {
+			e.Message += fmt.Sprintf(" (line %d has %s)", firstLine+bytes.Count(text[:at[0]], []byte("\n")), mistake.what)
+			break
+		}
 	}
 	return e
 }

@@ -68,6 +68,8 @@ func TestErrors(t *testing.T) {
 		"a: 1\nb: {{ .Values.b }}":                        "line 12: a key is a list or a mapping, as in a {{ template }}",
 		"a: .inf":                                         `line 11: ".inf" is not a value that JSON has`,
 		"a:\n  b: 1\n  c: 2\n  d: e: f\n":                 "line 14: not valid YAML: mapping values are not allowed",
+		"```yaml\na: 1\n```":                              "(line 11 has a Markdown fence)",
+		"// note\n{\"a\": 1}":                             "(line 11 has a comment that does not start with #)",
 		"a:\n\tb: 1":                                      "(line 12 has a tab",
 	} {
 		if _, err := convert(text); err == nil || !strings.Contains(err.Error(), want) {
