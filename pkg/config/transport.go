@@ -14,6 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // unreachableAfter ends a connection, or an attempt at one, that the peer does
@@ -35,7 +37,7 @@ var dialer = net.Dialer{
 // setPriority marks a socket as the daemon's, which the rules never cut off. The
 // offline commands may lack the right to, and have no need.
 func setPriority(_, _ string, conn syscall.RawConn) error {
-	err := setOption(conn, unix.SOL_SOCKET, unix.SO_PRIORITY, 0x6e667470)
+	err := setOption(conn, unix.SOL_SOCKET, unix.SO_PRIORITY, model.DaemonPriority)
 	if errors.Is(err, unix.EPERM) {
 		return nil
 	}

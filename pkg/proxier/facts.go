@@ -15,6 +15,8 @@ import (
 type Host struct {
 	Families     model.PerFamily[bool]
 	TCPBeLiberal bool
+
+	noHash, noLog bool // the kernel lacks the module
 }
 
 // Facts is everything besides the Services that shapes the rules.
@@ -42,6 +44,7 @@ func gatherFacts(o options.Proxy, host Host, node *model.Node, serviceCIDRs []ne
 		Families: host.Families, MasqueradeAll: o.MasqueradeAll, MasqueradeBit: o.MasqueradeBit,
 		NodePorts: slices.Clone(o.NodePorts.CIDRs), ServiceCIDRs: serviceCIDRs,
 		Behavior: o.Behavior, RouteLocalnet: o.NodePorts.RouteLocalnet,
+		ReportRetries: o.AvoidDeadNodes && !host.noLog, NoHash: host.noHash,
 	}
 	s.DropInvalid = s.DropInvalid && !host.TCPBeLiberal
 	for _, family := range model.Families {
@@ -58,6 +61,9 @@ func gatherFacts(o options.Proxy, host Host, node *model.Node, serviceCIDRs []ne
 		podCIDRs = node.PodCIDRs
 	default:
 		s.PodInterface, s.PodInterfaceIsPrefix = o.PodInterface, o.DetectLocal == options.DetectInterfaceNamePrefix
+	}
+	for _, cidr := range node.PodCIDRs {
+		s.NodeCIDR[model.FamilyOf(cidr.Addr())] = cidr
 	}
 	for _, cidr := range podCIDRs {
 		s.PodCIDR[model.FamilyOf(cidr.Addr())] = cidr

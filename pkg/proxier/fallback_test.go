@@ -1,11 +1,11 @@
 package proxier
 
 import (
-	"fmt"
-	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/config/convert"
+	"github.com/nftproxy/nftproxy/pkg/proxier/admit"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
@@ -21,11 +21,9 @@ func TestLastGoodRulesKeepNothingThatTheServiceGaveUp(t *testing.T) {
 	// Its address and its NodePort are free, and go to a Service that would lose a contest.
 	heir := balancer(2, n.b)
 	heir.LoadBalancerIP, heir.Ports = old.LoadBalancerIP, old.Ports
-	old.LoadBalancerIP, old.Ports = lab.IPs{}, nil
+	old.LoadBalancerIP, old.Ports, old.Endpoints = lab.IPs{}, nil, []lab.Endpoint{n.b}
 	n.put(old, heir)
-	huge := convert.EndpointSlice(old.Slice(lab.IPv4))
-	huge.Endpoints = make([]model.Endpoint, plan.MaxEndpoints+1)
-	n.Tracker.OnEndpointSliceUpdate(huge)
+	n.refuse(old, "backends")
 	n.mustSync(t)
 
 	n.want(old.ClusterIP, "a")
@@ -33,51 +31,102 @@ func TestLastGoodRulesKeepNothingThatTheServiceGaveUp(t *testing.T) {
 	if owner := n.View.Route(model.NodePort(model.IPv4, model.TCP, 30080)).Service(); owner.Name != heir.Name {
 		t.Errorf("the NodePort belongs to %s", owner)
 	}
-	n.wantProblem(old, ReasonOverLimit, "last good rules")
+	n.wantProblem(old, admit.ReasonRefused, "last good rules")
 }
 
-func TestTooManySourceRangesCloseOnlyTheLoadBalancer(t *testing.T) {
-	n := newNode(t)
-	s := balancer(1, n.a)
-	n.apply(s)
-
-	s.Endpoints, s.SourceRanges = []lab.Endpoint{n.b}, []string{"10.0.0.0/8"}
-	for i := range share.ranges {
-		s.SourceRanges = append(s.SourceRanges, netip.AddrFrom4([4]byte{172, 16, byte(i >> 8), byte(i)}).String()+"/32")
-	}
-	n.apply(s)
-	n.want(s.ClusterIP, "b")
-	n.want(s.LoadBalancerIP, "")
-	n.wantProblem(s, ReasonOverLimit, "admit nobody")
-}
-
-func TestOneServiceCannotTakeTheRoomOfAll(t *testing.T) {
+func TestEndpointsThatAreNotReadyCountTowardsNoLimit(t *testing.T) {
 	n := newNode(t)
 	s := balancer(1, n.a)
 	n.put(s)
-	svc, slice := convert.Service(s.Object()), convert.EndpointSlice(s.Slice(lab.IPv4))
-	for i := range plan.MaxAddresses - 1 {
-		svc.ExternalIPs = append(svc.ExternalIPs, netip.AddrFrom4([4]byte{198, 18, byte(i >> 8), byte(i)}))
-		slice.Endpoints = append(slice.Endpoints, model.Endpoint{Addr: netip.AddrFrom4([4]byte{10, 200, byte(i >> 8), byte(i)}), Ready: true})
-	}
-	n.Tracker.OnServiceUpdate(svc)
+	slice := convert.EndpointSlice(s.Slice(lab.IPv4))
+	slice.Endpoints = append(slice.Endpoints, make([]model.Endpoint, plan.MaxPool)...)
 	n.Tracker.OnEndpointSliceUpdate(slice)
 	n.mustSync(t)
-	n.wantProblem(s, ReasonOverLimit, fmt.Sprintf("it would have too many pairs of frontend and endpoint, and the limit is %d", share.backends))
+	n.want(s.ClusterIP, "a")
+	if problems := n.View.Summary().Problems; len(problems) > 0 {
+		t.Errorf("problems %v", problems)
+	}
 }
 
-func TestTooManyAffinityMapsLeaveTheServiceWorking(t *testing.T) {
+func TestRefusedServicesHoldUpNoOther(t *testing.T) {
 	n := newNode(t)
-	s := balancer(1, n.a)
-	s.AffinitySeconds = 60
-	for i := range mostAffinityMaps + 1 {
-		s.Ports = append(s.Ports, lab.Port{Name: fmt.Sprint("p", i), Port: uint16(80 + i)})
+	const refused = 200
+	good := balancer(refused, n.a)
+	n.kernel.refuse = func(e rule.Change[rule.Element]) bool { return e.Service.Name != good.Name }
+	n.apply(good)
+	for i := range refused {
+		n.put(balancer(i, n.a))
 	}
-	n.apply(s)
-	n.want(s.ClusterIP, "a")
-	n.wantProblem(s, ReasonOverLimit, "without affinity")
-	if records := n.View.Inspect(model.Name{Namespace: "default", Name: s.Name}).Program.Records; len(records) > 0 {
-		t.Errorf("%d affinity maps", len(records))
+	n.mustSync(t)
+
+	// A round of retries is due at the same time as a change.
+	n.loop.retryAt = time.Now()
+	good.Endpoints = []lab.Endpoint{n.b}
+	before := n.kernel.updates
+	n.apply(good)
+	n.want(good.ClusterIP, "b")
+	if tries := n.kernel.updates - before; tries < 2 || tries > 2+retryBatch {
+		t.Errorf("the sync took %d transactions", tries)
+	}
+
+	n.kernel.refuse = nil
+	for range refused / retryBatch {
+		n.mustSync(t)
+	}
+	if degraded := len(n.loop.planner.Degraded()); degraded != retryBatch {
+		t.Errorf("%d Services are degraded after the round, want the first %d", degraded, retryBatch)
+	}
+}
+
+func TestAFailedUpdateNeedsNoRoomForALoad(t *testing.T) {
+	for name, fault := range map[string]fault{"at once": failsOutright, "midway": failsLater} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t)
+			s := balancer(1, n.a)
+			n.apply(s)
+
+			n.kernel.fault, s.Endpoints = fault, []lab.Endpoint{n.b}
+			large := balancer(2, lab.AbsentEndpoints(3000)...)
+			n.put(s, large)
+			if n.sync(t.Context()) == nil {
+				t.Fatal("the sync did not fail")
+			}
+			n.want(s.ClusterIP, "a")
+
+			n.kernel.fault = noFault
+			n.mustSync(t)
+			n.want(s.ClusterIP, "b")
+			if n.kernel.loads != 1 {
+				t.Errorf("%d loads", n.kernel.loads)
+			}
+		})
+	}
+}
+
+func TestNewOptionsCountOnlyOnceTheyApply(t *testing.T) {
+	n := newNode(t)
+	n.apply(balancer(1, n.a))
+	before := n.health.Snapshot().LastSync
+
+	o := defaultOptions()
+	o.MasqueradeAll = true
+	n.Tracker.Reset()
+	applied := n.Configure(o, dualStack)
+	n.mustSync(t)
+	select {
+	case <-applied:
+		t.Fatal("the options count as applied before the new source has listed")
+	default:
+	}
+	if now := n.health.Snapshot().LastSync; !now.Equal(before) {
+		t.Errorf("the last sync moved from %v to %v", before, now)
+	}
+
+	n.listed()
+	n.mustSync(t)
+	<-applied
+	if !n.View.Facts().Settings.MasqueradeAll {
+		t.Error("the options did not apply")
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 	"pgregory.net/rapid"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
@@ -58,7 +59,9 @@ func TestModel(t *testing.T) {
 			}
 		}
 		r.kernel.refuse = nil
-		r.post(func(in *inbox) { in.retry = true })
+		for _, name := range r.loop.planner.Degraded() {
+			r.loop.planner.Retry(name)
+		}
 		r.mustSync(t)
 
 		freshNS := t.namespace()
@@ -67,7 +70,7 @@ func TestModel(t *testing.T) {
 		if diff := cmp.Diff(t.contents(freshNS), t.contents(ns)); diff != "" {
 			rt.Fatalf("the kernel differs from a fresh start (-fresh +history):\n%s", diff)
 		}
-		if diff := cmp.Diff(fresh.View.Summary(), r.View.Summary(), cmp.AllowUnexported(Totals{})); diff != "" {
+		if diff := cmp.Diff(fresh.View.Summary(), r.View.Summary(), cmp.AllowUnexported(Totals{}), cmpopts.EquateComparable(netip.Addr{})); diff != "" {
 			rt.Fatalf("the view differs from a fresh start (-fresh +history):\n%s", diff)
 		}
 		if got, want := len(r.View.routes), r.View.totals.Frontends; got != want {
@@ -79,7 +82,7 @@ func TestModel(t *testing.T) {
 var (
 	actions = slices.Concat(
 		slices.Repeat([]string{"service", "slice"}, 8),
-		[]string{"delete service", "delete slice", "node", "configure", "restart", "fault", "refuse", "edit"})
+		[]string{"delete service", "delete slice", "node", "configure", "restart", "fault", "refuse", "edit", "dead node"})
 	edits = []string{"flush ruleset", "flush table ip6 kube-proxy", "flush map ip kube-proxy backends.1", "add chain ip kube-proxy stray"}
 
 	// The universe is small, so that Services often clash.
@@ -131,6 +134,7 @@ func drawSlice(t *rapid.T) *model.EndpointSlice {
 	s := &model.EndpointSlice{
 		Name: sliceName.Draw(t, "name"), Service: serviceName.Draw(t, "owner").Name, Family: rapid.SampledFrom(model.Families[:]).Draw(t, "family"),
 	}
+	s.Weight = rapid.SampledFrom([]uint8{0, 0, 0, 50}).Draw(t, "weight")
 	target := rapid.Uint16Range(8080, 8081).Draw(t, "target")
 	for _, name := range []string{"a", "b", "c"} {
 		s.Ports = append(s.Ports, model.SlicePort{Name: name, Protocol: portNames[name], Port: target})
@@ -151,6 +155,7 @@ func drawSlice(t *rapid.T) *model.EndpointSlice {
 type world struct {
 	options  options.Proxy
 	node     *model.Node
+	dead     []string
 	cidrs    []netip.Prefix
 	services map[model.Name]*model.Service
 	slices   map[model.Name]*model.EndpointSlice
@@ -166,6 +171,7 @@ func (w *world) start(t modelT, ns *sandbox.NetNS) *rig {
 	}
 	r.Tracker.OnNodeUpdate(w.node)
 	r.Tracker.OnServiceCIDRsUpdate(w.cidrs)
+	r.SetDeadNodes(w.dead)
 	r.listed()
 	return r
 }
@@ -192,6 +198,9 @@ func (w *world) change(t *rapid.T, r *rig, action string) {
 		w.node, w.cidrs = &model.Node{IPs: drawAddresses(t, "ips"), PodCIDRs: someRanges.Draw(t, "podCIDRs")}, someRanges.Draw(t, "serviceCIDRs")
 		r.Tracker.OnNodeUpdate(w.node)
 		r.Tracker.OnServiceCIDRsUpdate(w.cidrs)
+	case "dead node":
+		w.dead = rapid.SliceOfN(nodeNames, 0, 1).Draw(t, "dead")
+		r.SetDeadNodes(w.dead)
 	case "configure":
 		o := &w.options
 		o.MasqueradeAll, o.ServiceMetrics, o.NodePorts.Primary = sometimes(t, "all"), sometimes(t, "metrics"), sometimes(t, "primary")
@@ -246,7 +255,7 @@ func sortedElements(text string) (elements []string) {
 	for element := range strings.SplitSeq(text, ",") {
 		element = strings.TrimSpace(element)
 		m := slotted.FindStringSubmatch(element)
-		if m == nil || strings.HasPrefix(m[3], "jump") || strings.Contains(text, m[1]+" . 1023 :") {
+		if m == nil || strings.Contains(text, m[1]+" . 1023 :") {
 			elements = append(elements, element)
 		} else {
 			elements = append(elements, m[1]+" has slot "+m[2], m[1]+" has target "+m[3])

@@ -3,6 +3,7 @@ package proxier
 import (
 	"errors"
 	"io"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -29,23 +30,23 @@ func NewPreview(o options.Proxy, host Host, deliver func(config.Handler) error) 
 	if err := deliver(tracker); err != nil {
 		return nil, err
 	}
-	p := &Preview{newView(tracker), newPlanner(func() bool { return true })}
-	if _, ok := p.planner.absorb(tracker, o, host); !ok {
+	p := &Preview{newView(tracker), newPlanner()}
+	if _, ok := p.planner.absorb(tracker, o, host, time.Now()); !ok {
 		return nil, errors.New("the objects were not delivered in full")
 	}
-	step := p.planner.state.Prepare()
+	step := p.planner.Prepare()
 	step.Finish()
-	p.publish(step.Changes, p.planner, firstGeneration)
+	p.publish(step.Changes, p.planner, nil, firstGeneration)
 	return p, nil
 }
 
 // Render writes the ruleset as input for nft -f.
-func (p *Preview) Render(w io.Writer) error { return rule.Write(w, p.Ruleset(), firstGeneration) }
+func (p *Preview) Render(w io.Writer) error { return rule.Print(w, p.Ruleset(), firstGeneration) }
 
 // Ruleset returns the change that builds the whole ruleset from nothing.
 func (p *Preview) Ruleset() *rule.Delta {
 	var all rule.Delta
-	for part := range p.planner.state.Prepare().Everything() {
+	for part := range p.planner.Prepare().Everything() {
 		all.AddSets = append(all.AddSets, part.AddSets...)
 		all.PutChains = append(all.PutChains, part.PutChains...)
 		all.Add = append(all.Add, part.Add...)

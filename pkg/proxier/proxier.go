@@ -2,7 +2,7 @@
 //
 // Handlers fill a [Tracker]. One loop, in sync.go, owns everything else: it
 // plans the Services that changed, commits the difference, and only then tells
-// the health servers, the metrics and the workers. Nothing on that path walks
+// the workers, the metrics and the health port. Nothing on that path walks
 // all Services.
 package proxier
 
@@ -33,11 +33,14 @@ const lostEventsPause = 10 * time.Second
 // Kernel is what the proxier needs of nftables. [nft.Conn] documents it.
 type Kernel interface {
 	Update(*rule.Delta) error
-	Load(iter.Seq[*rule.Delta]) error
+	Load(parts iter.Seq[*rule.Delta], beforeSwitch func()) error
+	LoadStandby(parts iter.Seq[*rule.Delta], leases []rule.Record) error
 	Generation() int
-	Former(frontends *rule.Set) ([]model.Frontend, error)
+	Replaced(frontends *rule.Set) ([]model.Frontend, error)
 	Collect() error
 	Try(*rule.Delta) error
+	AddrRecords(prefix string, visit func(set string, key, value netip.Addr, left time.Duration)) error
+	AddRecords([]rule.Record) error
 }
 
 // Config is what a [Proxier] is made of.
@@ -50,6 +53,9 @@ type Config struct {
 	Health  *healthcheck.Node
 	// Warn reports a problem to the Service's owner. It must not block.
 	Warn func(service model.Name, uid string, problem model.Problem)
+	// InheritedAffinity, if not nil, reads kube-proxy's affinity records. It is
+	// called just before and just after the first rules start to serve.
+	InheritedAffinity func() ruleset.StickyClients
 }
 
 // Proxier runs the sync loop and its workers.
@@ -58,14 +64,17 @@ type Proxier struct {
 	Tracker *Tracker
 	View    *View
 
-	kernel  Kernel
-	metrics *metrics.Metrics
-	health  *healthcheck.Node
-	runner  *runner.Runner
-	workers []workers.Worker
-	warn    func(model.Name, string, model.Problem)
-	synced  chan struct{}
-	loop    loopState
+	kernel            Kernel
+	metrics           *metrics.Metrics
+	health            *healthcheck.Node
+	warn              func(model.Name, string, model.Problem)
+	inheritedAffinity func() ruleset.StickyClients
+
+	runner     *runner.Runner
+	workers    []workers.Worker
+	loop       loop
+	synced     chan struct{}
+	markSynced func()
 
 	mu      sync.Mutex
 	inbox   inbox
@@ -81,7 +90,8 @@ type inbox struct {
 	addresses []netip.Addr
 	repair    metrics.RepairReason // empty if none is needed
 	culprit   string
-	retry     bool // give refused Services another try
+	deadNodes map[string]bool
+	awaiting  []chan struct{} // to be closed by the next complete sync
 }
 
 // History tells how syncs have gone.
@@ -94,21 +104,17 @@ type History struct {
 
 // New returns a proxier that writes nothing until it runs and its tracker has synced.
 func New(c Config) *Proxier {
-	p := &Proxier{kernel: c.Kernel, metrics: c.Metrics, health: c.Health, inbox: inbox{options: c.Options, host: c.Host}}
+	p := &Proxier{
+		kernel: c.Kernel, metrics: c.Metrics, health: c.Health, warn: c.Warn, inheritedAffinity: c.InheritedAffinity,
+		inbox: inbox{options: c.Options, host: c.Host}, synced: make(chan struct{}),
+	}
+	p.markSynced = sync.OnceFunc(func() { close(p.synced) })
 	p.runner = runner.New(p.sync, c.Options.MinSyncPeriod, c.Options.SyncPeriod)
 	p.Tracker = newTracker(c.Metrics, p.request, c.Health.SetNode)
 	p.View = newView(p.Tracker)
-	p.warn, p.synced = c.Warn, make(chan struct{})
+	p.loop = loop{planner: newPlanner(), in: p.inbox}
 
 	families := model.FamiliesIn(c.Host.Families)
-	p.loop.options = c.Options
-	p.loop.planner = newPlanner(sync.OnceValue(func() bool {
-		err := c.Kernel.Try(ruleset.HashProbe(families[0]))
-		if err != nil {
-			klog.ErrorS(err, "Source hashing may not work on this kernel")
-		}
-		return !nft.Unsupported(err)
-	}))
 	c.Metrics.SetFamilies(families...)
 	c.Health.SetFamilies(families...)
 	return p
@@ -156,14 +162,33 @@ func (p *Proxier) post(write func(*inbox)) {
 }
 
 // Configure changes the settings in place. The host's families must stay the same.
-func (p *Proxier) Configure(o options.Proxy, host Host) {
+// The channel is closed once the kernel's rules follow them.
+func (p *Proxier) Configure(o options.Proxy, host Host) <-chan struct{} {
 	p.health.SetSyncPeriod(o.SyncPeriod)
-	p.post(func(in *inbox) { in.options, in.host = o, host })
+	applied := make(chan struct{})
+	p.post(func(in *inbox) { in.options, in.host, in.awaiting = o, host, append(in.awaiting, applied) })
+	return applied
 }
 
 // SetAddresses takes the host's addresses, sorted.
 func (p *Proxier) SetAddresses(addresses []netip.Addr) {
 	p.post(func(in *inbox) { in.addresses = addresses })
+}
+
+// SetDeadNodes names the nodes whose endpoints are to be set aside. Their
+// Services are planned again.
+func (p *Proxier) SetDeadNodes(nodes []string) {
+	dead := map[string]bool{}
+	for _, node := range nodes {
+		dead[node] = true
+	}
+	p.post(func(in *inbox) { in.deadNodes = dead })
+}
+
+// Replan sends Services back for planning, although their objects have not changed.
+func (p *Proxier) Replan(services ...model.Name) {
+	p.Tracker.replan(services)
+	p.request()
 }
 
 // Notice takes word of another program's commit.

@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/config/convert"
+	"github.com/nftproxy/nftproxy/pkg/proxier/admit"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
@@ -103,7 +103,7 @@ func TestRefusedServiceKeepsItsRulesWhileOthersUpdate(t *testing.T) {
 	n.apply(bad, good)
 	n.want(bad.ClusterIP, "a")
 	n.want(good.ClusterIP, "b")
-	n.wantProblem(bad, ReasonRefused, "last good rules")
+	n.wantProblem(bad, admit.ReasonRefused, "last good rules")
 	if n.kernel.loads != 1 || !n.health.Snapshot().Ready {
 		t.Errorf("%d loads, and health %+v", n.kernel.loads, n.health.Snapshot())
 	}
@@ -111,7 +111,8 @@ func TestRefusedServiceKeepsItsRulesWhileOthersUpdate(t *testing.T) {
 	// With no further change, the retry's timer asks for the sync that cures it.
 	n.kernel.refuse = nil
 	lab.Eventually(t, "a retry", func() error {
-		if n.mustSync(t); n.problemSeries() > 0 {
+		n.mustSync(t)
+		if n.problemSeries() > 0 {
 			return errInjected
 		}
 		return nil
@@ -125,7 +126,7 @@ func TestRefusedServiceDoesNotStopTheFirstLoad(t *testing.T) {
 	n.refuse(bad, "")
 	n.apply(bad, good)
 	n.want(good.ClusterIP, "b")
-	n.wantProblem(bad, ReasonRefused, "no rules")
+	n.wantProblem(bad, admit.ReasonRefused, "no rules")
 }
 
 func TestRefusedRestrictionClosesTheAddress(t *testing.T) {
@@ -137,13 +138,14 @@ func TestRefusedRestrictionClosesTheAddress(t *testing.T) {
 			n.want(s.LoadBalancerIP, "a")
 
 			n.refuse(s, set)
-			if s.SourceRanges = []string{"172.16.0.0/12"}; set == "backends" {
+			s.SourceRanges = []string{"172.16.0.0/12"}
+			if set == "backends" {
 				s.Endpoints = []lab.Endpoint{n.b}
 			}
 			n.apply(s)
 			n.want(s.LoadBalancerIP, "")
 			n.want(s.ClusterIP, clusterIP)
-			n.wantProblem(s, ReasonRefused, "injected")
+			n.wantProblem(s, admit.ReasonRefused, "injected")
 		})
 	}
 }
@@ -152,58 +154,31 @@ func TestRefusedAffinityLeavesTheServiceWorking(t *testing.T) {
 	n := newNode(t)
 	s := balancer(1, n.a)
 	s.AffinitySeconds = 60
-	n.refuse(s, "recallers")
+	n.refuse(s, "tokens")
 	n.apply(s)
 	n.want(s.ClusterIP, "a")
-	n.wantProblem(s, ReasonRefused, "without affinity")
+	n.wantProblem(s, admit.ReasonRefused, "without affinity")
 }
 
 func TestAKernelWithoutHashingChoosesAtRandom(t *testing.T) {
 	n := newNode(t)
-	n.kernel.noHash = true
+	n.kernel.lacks = "jhash"
 	s := balancer(1, n.a)
 	s.Annotations = map[string]string{model.BalanceAnnotation: "source-hash"}
 	n.apply(s)
 	n.want(s.ClusterIP, "a")
-	n.wantProblem(s, ReasonNoHash, "nft_hash")
+	n.wantProblem(s, admit.ReasonNoHash, "nft_hash")
 }
 
-func TestPastTheTotalLimitsTheNewcomerWaitsForRoom(t *testing.T) {
-	for what, limit := range map[string]size{
-		"address and port": {3, 99, 99}, "frontend and endpoint": {99, 3, 99}, "frontend and source range": {99, 99, 1},
-	} {
-		t.Run(what, func(t *testing.T) {
-			n := newNode(t)
-			n.loop.planner.capacity = limit
-			old, late := balancer(2, n.a), balancer(1, n.b)
-			old.SourceRanges, late.SourceRanges = []string{"10.0.0.0/8"}, []string{"10.0.0.0/8"}
-			n.apply(old)
-			n.apply(late)
-			n.want(old.ClusterIP, "a")
-			n.wantProblem(late, ReasonOverLimit, what)
-
-			n.Tracker.OnServiceDelete(model.Name{Namespace: "default", Name: old.Name})
-			lab.Eventually(t, "room", func() error {
-				if n.mustSync(t); n.problemSeries() > 0 {
-					return errInjected
-				}
-				return nil
-			})
-			n.want(late.ClusterIP, "b")
-		})
-	}
-}
-
-func TestAnOversizedServiceKeepsItsLastGoodRules(t *testing.T) {
+func TestAKernelThatLacksAModuleOfOneFamilyServesTheOther(t *testing.T) {
 	n := newNode(t)
+	n.kernel.lacks = "dnat ip6"
 	s := balancer(1, n.a)
 	n.apply(s)
-	huge := convert.EndpointSlice(s.Slice(lab.IPv4))
-	huge.Endpoints = make([]model.Endpoint, plan.MaxEndpoints+1)
-	n.Tracker.OnEndpointSliceUpdate(huge)
-	n.mustSync(t)
 	n.want(s.ClusterIP, "a")
-	n.wantProblem(s, ReasonOverLimit, "the limit is 20000")
+	if families := n.View.Facts().Settings.Families; families != (model.PerFamily[bool]{true, false}) || !n.health.Snapshot().Ready {
+		t.Errorf("families %v, and health %+v", families, n.health.Snapshot())
+	}
 }
 
 // The health port listens in the test's own namespace, where the rig runs.
@@ -217,7 +192,8 @@ func TestHealthPortWaitsForTheRules(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if response.Body.Close(); response.StatusCode != want {
+		response.Body.Close()
+		if response.StatusCode != want {
 			t.Errorf("status %d, want %d", response.StatusCode, want)
 		}
 	}
@@ -225,7 +201,8 @@ func TestHealthPortWaitsForTheRules(t *testing.T) {
 	wantStatus(http.StatusServiceUnavailable)
 
 	n.kernel.fault, s.Endpoints = failsOutright, []lab.Endpoint{n.a}
-	if n.put(s); n.sync(context.Background()) == nil || n.History().LastError == "" {
+	n.put(s)
+	if n.sync(context.Background()) == nil || n.History().LastError == "" {
 		t.Fatal("the sync did not fail")
 	}
 	wantStatus(http.StatusServiceUnavailable)

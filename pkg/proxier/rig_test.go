@@ -4,13 +4,16 @@ import (
 	"context"
 	"errors"
 	"flag"
+	"fmt"
 	"iter"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/go-logr/logr"
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/metrics"
@@ -35,6 +38,7 @@ func TestMain(m *testing.M) {
 
 var (
 	errInjected = errors.New("injected fault")
+	errNoAnswer = fmt.Errorf("%w: %w", nft.ErrOutOfSync, errInjected)
 	dualStack   = Host{Families: model.PerFamily[bool]{true, true}}
 )
 
@@ -55,6 +59,7 @@ const (
 	failsHalfway        // a load stops after its first part
 	losesAnswer         // everything is written, and reported as failed
 	failsCleanup
+	failsLater // the second call of Update
 )
 
 // faultyKernel is the real kernel, with faults on request.
@@ -62,14 +67,21 @@ type faultyKernel struct {
 	*nft.Conn
 	fault  fault
 	refuse func(rule.Change[rule.Element]) bool // may be nil
-	noHash bool
+	// lacks is the text of a statement for which the kernel has no module.
+	lacks string
 
-	loads int
+	loads, updates int
 	// unexpected holds real failures of updates, which a load would cover up.
 	unexpected error
 }
 
 func (k *faultyKernel) refusal(d *rule.Delta) error {
+	if k.lacks != "" {
+		var text strings.Builder
+		if err := rule.Print(&text, &rule.Delta{PutChains: d.PutChains}, 1); err != nil || strings.Contains(text.String(), k.lacks) {
+			return unix.ENOENT
+		}
+	}
 	for _, e := range d.Add {
 		if k.refuse != nil && e.Service != nil && k.refuse(e) {
 			return &rule.Refusal{Service: *e.Service, Set: e.Object.Set, Err: errInjected}
@@ -79,21 +91,24 @@ func (k *faultyKernel) refusal(d *rule.Delta) error {
 }
 
 func (k *faultyKernel) Update(d *rule.Delta) error {
-	if k.fault == failsOutright || k.fault == failsHalfway {
+	k.updates++
+	if k.fault == failsOutright || k.fault == failsHalfway || k.fault == failsLater && k.updates == 2 {
 		return errInjected
 	}
 	if err := k.refusal(d); err != nil {
 		return err
 	}
 	err := k.Conn.Update(d)
-	if k.unexpected = errors.Join(k.unexpected, err); k.fault == losesAnswer {
-		return errInjected
+	k.unexpected = errors.Join(k.unexpected, err)
+	if k.fault == losesAnswer {
+		return errNoAnswer
 	}
 	return err
 }
 
-func (k *faultyKernel) Load(parts iter.Seq[*rule.Delta]) error {
-	if k.loads++; k.fault == failsOutright {
+func (k *faultyKernel) Load(parts iter.Seq[*rule.Delta], beforeSwitch func()) error {
+	k.loads++
+	if k.fault == failsOutright {
 		return errInjected
 	}
 	var refused error
@@ -110,12 +125,12 @@ func (k *faultyKernel) Load(parts iter.Seq[*rule.Delta]) error {
 				return
 			}
 		}
-	})
+	}, beforeSwitch)
 	switch {
 	case refused != nil:
 		return refused
 	case k.fault == losesAnswer:
-		return errInjected
+		return errNoAnswer
 	}
 	return err
 }
@@ -136,8 +151,8 @@ func (k *faultyKernel) Collect() error {
 }
 
 func (k *faultyKernel) Try(d *rule.Delta) error {
-	if k.noHash {
-		d.AddSets = nil // the kernel then says ENOENT, as for a missing module
+	if err := k.refusal(d); err != nil {
+		return err
 	}
 	return k.Conn.Try(d)
 }

@@ -3,78 +3,106 @@ package proxier
 import (
 	"context"
 	"errors"
-	"fmt"
-	"net/netip"
+	"maps"
 	"runtime/debug"
 	"slices"
 	"time"
 
 	"k8s.io/klog/v2"
 
-	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
+// The loop is in one of three states:
+//
+//	waiting   The tracker has not synced. Nothing is written, and whatever rules
+//	          are in the kernel keep serving. It goes to outOfSync.
+//	outOfSync The kernel may hold anything. Each sync loads all rules anew,
+//	          beside the old ones. A load that succeeds goes to inSync.
+//	inSync    The kernel holds what the planner has as installed. Each sync writes
+//	          the difference. It goes to outOfSync if another program writes to our
+//	          tables, or if the outcome of a write is unknown.
+//
+// A write that is known to have changed nothing leaves the state as it is. If one
+// Service is at fault it is degraded, and the sync goes on without it. Otherwise
+// the sync fails, its changes stay pending, and the runner tries again.
+//
+// One goroutine runs the loop, and only it touches [loop] and the kernel. Others
+// write to the tracker and the inbox, and read the view.
+type state uint8
+
 const (
-	// mostRefusals bounds one sync's search for bad Services. The next goes on.
-	mostRefusals = 32
-	firstRetry   = time.Second
+	waiting state = iota
+	outOfSync
+	inSync
 )
 
-// loopState belongs to the loop's goroutine.
-type loopState struct {
-	planner   *planner
-	options   options.Proxy
-	addresses []netip.Addr
-	// begun is set once the tracker has synced, and loaded once a load has succeeded.
-	begun, loaded bool
-	// trusted says that the kernel holds what the planner believes is installed.
-	trusted  bool
+const (
+	firstRetry = time.Second
+	// retryBatch bounds the degraded Services that one sync tries again, and so
+	// the time for which they can hold up the next change.
+	retryBatch = 4
+)
+
+type loop struct {
+	state   state
+	planner *planner
+	in      inbox // as last read
+	// missing holds the kernel modules that a load has found to be missing.
+	missing  []missingModule
 	triggers []trigger // of changes that are not in the kernel yet
 
-	retry      *time.Timer // nil unless refused Services await it
+	toRetry    []model.Name // what is left of a round of retries
+	retryAt    time.Time    // when the next round starts; zero if none is planned
 	retryPause time.Duration
+	alarm      *time.Timer
 }
 
 // sync brings the kernel in line. After an error the runner calls it again.
-func (p *Proxier) sync(context.Context) error {
+func (p *Proxier) sync(ctx context.Context) error {
 	began, l := time.Now(), &p.loop
-	if _, listed := p.Tracker.progress(); !listed && !l.begun {
+	if _, listed := p.Tracker.progress(); !listed && l.state == waiting {
 		return nil
 	}
 	p.health.SyncBegan()
-	in := p.readInbox()
-	triggers, ok := l.planner.absorb(p.Tracker, in.options, in.host)
-	if l.begun = l.begun || ok; !l.begun {
+	p.readInbox()
+	// While a new source is being listed, only repairs are made.
+	triggers, complete := l.planner.absorb(p.Tracker, l.in.options, l.host(), began)
+	if l.state == waiting && !complete {
 		return nil
 	}
+	l.state = max(l.state, outOfSync)
 	l.triggers = append(l.triggers, triggers[:min(len(triggers), maxTriggers-len(l.triggers))]...)
 
-	p.View.behind.Lock()
-	step, full, err := p.commit()
-	if p.noteResult(err); err == nil {
-		p.publish(step, full, began)
+	full, err := p.commitAndPublish()
+	if nft.Unsupported(err) && full && p.findMissingModules() {
+		return p.sync(ctx)
 	}
-	p.View.behind.Unlock()
-	if err != nil {
+	p.noteResult(err)
+	if err != nil || complete {
 		p.metrics.ObserveSync(full, time.Since(began), err)
-		klog.ErrorS(err, "Sync failed, and will be retried; the last good rules keep serving")
-		return err
 	}
-	p.scheduleRetry()
-	return p.tidy(full)
+	if err != nil {
+		klog.ErrorS(err, "Sync failed, and will be retried; the last good rules keep serving")
+		return errors.Join(err, p.kernel.Collect()) // a failed load must not keep its memory
+	}
+	if complete {
+		p.succeeded(full, time.Since(began))
+	}
+	err = errors.Join(p.tidy(full), p.retryDegraded())
+	p.setAlarm()
+	return err
 }
 
-func (p *Proxier) readInbox() inbox {
+func (p *Proxier) readInbox() {
 	l := &p.loop
 	p.mu.Lock()
 	in := p.inbox
-	p.inbox.repair, p.inbox.retry = "", false
-	repair := in.repair != "" && l.loaded
+	p.inbox.repair, p.inbox.awaiting = "", nil
+	repair := in.repair != "" && p.kernel.Generation() != 0
 	if repair {
 		p.history.Repairs++
 		p.history.LastRepair = time.Now()
@@ -82,159 +110,51 @@ func (p *Proxier) readInbox() inbox {
 	p.mu.Unlock()
 
 	if repair {
-		l.trusted = false
+		l.state = outOfSync
 		p.metrics.Repaired(in.repair)
 		klog.InfoS("Repairing the rules, which were or may have been changed from outside", "reason", in.repair, "process", in.culprit)
 	}
-	if in.retry {
-		l.retry = nil
-		for _, own := range l.planner.retriable() {
-			l.planner.propose(own)
-		}
-	}
-	if in.options.MinSyncPeriod != l.options.MinSyncPeriod || in.options.SyncPeriod != l.options.SyncPeriod {
+	if in.options.MinSyncPeriod != l.in.options.MinSyncPeriod || in.options.SyncPeriod != l.in.options.SyncPeriod {
 		p.runner.SetPeriods(in.options.MinSyncPeriod, in.options.SyncPeriod)
 	}
-	l.options, l.addresses = in.options, in.addresses
-	return in
-}
-
-// commit writes what is wanted, less whatever the kernel refuses.
-func (p *Proxier) commit() (step *ruleset.Step, full bool, err error) {
-	for range mostRefusals {
-		step = p.loop.planner.state.Prepare()
-		if full, err = p.write(step); err == nil {
-			step.Finish()
-			return step, full, nil
-		}
-		if refusal, ok := errors.AsType[*rule.Refusal](err); ok && p.loop.planner.refuse(refusal) {
-			continue
-		}
-		if full {
-			break
-		}
-		// The kernel will not even take a Service's rules away. A load deletes nothing.
-		p.loop.trusted = false
+	if !maps.Equal(in.deadNodes, l.planner.deadNodes) {
+		before := l.planner.deadNodes
+		l.planner.deadNodes = in.deadNodes
+		p.Tracker.replanNodes(func(node string) bool { return before[node] != in.deadNodes[node] })
 	}
-	return nil, full, err
-}
-
-// write commits a step as a difference if it can, and otherwise loads everything.
-func (p *Proxier) write(step *ruleset.Step) (full bool, err error) {
-	l := &p.loop
-	if l.trusted {
-		err = p.update(step)
-		if _, refused := errors.AsType[*rule.Refusal](err); err == nil || refused {
-			return false, err
-		}
-		if !errors.Is(err, nft.ErrTooLarge) {
-			klog.ErrorS(err, "An update failed, so all rules are written anew")
-		}
-	}
-
-	elements := 0
-	err = p.kernel.Load(func(yield func(*rule.Delta) bool) {
-		for part := range step.Everything() {
-			if elements += part.Elements(); !yield(part) {
-				return
-			}
-		}
-	})
-	if l.trusted = err == nil; l.trusted {
-		l.loaded = true
-		p.metrics.ElementsWritten.Add(float64(elements))
-	}
-	return true, err
-}
-
-func (p *Proxier) update(step *ruleset.Step) error {
-	delta, fits := step.Delta()
-	if !fits {
-		return nft.ErrTooLarge
-	}
-	if delta.Empty() {
-		return nil
-	}
-	err := p.kernel.Update(delta)
-	if err == nil {
-		p.metrics.ElementsWritten.Add(float64(delta.Elements()))
-	}
-	return err
+	in.awaiting = append(l.in.awaiting, in.awaiting...)
+	l.in = in
 }
 
 func (p *Proxier) noteResult(err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.history.LastError = ""; err != nil {
+	p.history.LastError = ""
+	if err != nil {
 		p.history.LastError = err.Error()
 	}
 }
 
-// publish tells everyone else of a step that is in the kernel. Health comes
-// last, so whoever sees it finds the rest in place.
-func (p *Proxier) publish(step *ruleset.Step, full bool, began time.Time) {
+// succeeded comes after the workers have heard of a commit, so whoever sees the
+// health port say so finds the rest in place.
+func (p *Proxier) succeeded(full bool, took time.Duration) {
 	l := &p.loop
-	first, before := p.View.Generation() == 0, p.View.Facts().Settings
-	p.View.setAddresses(l.addresses)
-	problems := p.View.publish(step.Changes, l.planner, p.kernel.Generation())
-	p.tellWorkers(workers.Commit{Changes: step.Changes, Full: full})
-	p.report(problems)
-	if none := withoutNodePorts(l.planner.facts.Settings); len(none) > 0 && !slices.Equal(none, withoutNodePorts(before)) {
-		klog.InfoS("These IP families have no NodePorts, because nodePortAddresses gives them no address", "families", fmt.Sprint(none))
-	}
-
 	for _, t := range l.triggers {
 		p.metrics.ObserveProgramming(t.family, time.Since(t.at))
 	}
 	l.triggers = nil
-	took := time.Since(began)
-	p.metrics.ObserveSync(full, took, nil)
 	p.health.SyncSucceeded()
-	if first {
-		close(p.synced)
+	p.markSynced()
+	for _, applied := range l.in.awaiting {
+		close(applied)
 	}
+	l.in.awaiting = nil
 
 	if full {
 		totals := p.View.sums()
 		klog.InfoS("Loaded all rules", "services", totals.Services, "endpoints", totals.Endpoints, "took", took.Round(time.Millisecond))
 	} else {
-		klog.V(4).InfoS("Synced", "changedServices", len(step.Changes), "took", took)
-	}
-}
-
-func (p *Proxier) tellWorkers(c workers.Commit) {
-	c.Settings, c.Addresses, c.Generation = p.loop.planner.facts.Settings, p.loop.addresses, p.kernel.Generation()
-	for _, w := range p.workers {
-		w.Apply(&c)
-	}
-}
-
-func (p *Proxier) report(changes []problemChange) {
-	for _, c := range changes {
-		p.metrics.SetProblems(c.Name, c.after)
-		for _, problem := range c.after {
-			if !slices.Contains(c.before, problem) {
-				p.Warn(c.Name, problem)
-			}
-		}
-	}
-	totals := p.View.sums()
-	p.metrics.Services.Set(float64(totals.Services))
-	p.metrics.Endpoints.Set(float64(totals.Endpoints))
-	for _, family := range model.FamiliesIn(p.View.Facts().Settings.Families) {
-		p.metrics.SetNoLocalEndpoints(family, totals.noLocalInternal[family], totals.noLocalExternal[family])
-	}
-}
-
-// scheduleRetry comes back to refused Services, less often each time.
-func (p *Proxier) scheduleRetry() {
-	switch l := &p.loop; {
-	case l.retry != nil:
-	case len(l.planner.retriable()) == 0:
-		l.retryPause = 0
-	default:
-		l.retryPause = min(max(2*l.retryPause, firstRetry), l.options.SyncPeriod)
-		l.retry = time.AfterFunc(l.retryPause, func() { p.post(func(in *inbox) { in.retry = true }) })
+		klog.V(4).InfoS("Synced", "took", took)
 	}
 }
 
@@ -243,11 +163,12 @@ func (p *Proxier) tidy(full bool) error {
 	if full {
 		// Only the old rules know of Services deleted while nobody was running,
 		// and of frontends that another program put there.
-		former, err := p.kernel.Former(ruleset.Frontends)
+		replaced, err := p.kernel.Replaced(ruleset.Frontends)
 		if err != nil {
-			klog.ErrorS(err, "Cannot read the earlier rules, so flows of Services that have gone may linger")
+			klog.ErrorS(err, "Cannot read all of the earlier rules, so flows of Services that have gone may linger")
 		}
-		p.tellWorkers(workers.Commit{Replaced: slices.DeleteFunc(former, func(f model.Frontend) bool { return p.View.Route(f) != nil })})
+		replaced = slices.DeleteFunc(replaced, func(f model.Frontend) bool { return p.View.Route(f) != nil })
+		p.tellWorkers(workers.Commit{Replaced: replaced})
 	}
 	err := p.kernel.Collect()
 	if err != nil {
@@ -258,4 +179,43 @@ func (p *Proxier) tidy(full bool) error {
 		go debug.FreeOSMemory() // a load's garbage is several times what stays
 	}
 	return err
+}
+
+// retryDegraded gives a few refused Services another try, in a commit of their
+// own. Rounds of such tries come less often each time.
+func (p *Proxier) retryDegraded() error {
+	l, now := &p.loop, time.Now()
+	switch {
+	case len(l.toRetry) > 0:
+	case l.retryAt.IsZero() && len(l.planner.Degraded()) == 0:
+		l.retryPause = 0
+	case l.retryAt.IsZero():
+		l.retryPause = min(max(2*l.retryPause, firstRetry), l.in.options.SyncPeriod)
+		l.retryAt = now.Add(l.retryPause)
+	case !l.retryAt.After(now):
+		l.toRetry, l.retryAt = l.planner.Degraded(), time.Time{}
+	}
+	if len(l.toRetry) == 0 {
+		return nil
+	}
+	n := min(len(l.toRetry), retryBatch)
+	for _, name := range l.toRetry[:n] {
+		l.planner.Retry(name)
+	}
+	l.toRetry = l.toRetry[n:]
+	p.runner.Wake()
+	_, err := p.commitAndPublish()
+	return err
+}
+
+// setAlarm asks for a sync when a retry or a step of a slow start is due.
+func (p *Proxier) setAlarm() {
+	l := &p.loop
+	due := slices.DeleteFunc([]time.Time{l.retryAt, l.planner.ramps.Next()}, time.Time.IsZero)
+	if l.alarm != nil {
+		l.alarm.Stop()
+	}
+	if len(due) > 0 {
+		l.alarm = time.AfterFunc(time.Until(slices.MinFunc(due, time.Time.Compare)), p.runner.Wake)
+	}
 }

@@ -26,14 +26,14 @@ type trigger struct {
 	at     time.Time
 }
 
-// source is a watch that the first sync waits for.
-type source uint8
+// watches is a set of the watches that the first sync waits for.
+type watches uint8
 
 const (
-	serviceSource source = 1 << iota
-	sliceSource
-	nodeSource
-	allSources = serviceSource | sliceSource | nodeSource
+	serviceWatch watches = 1 << iota
+	sliceWatch
+	nodeWatch
+	allWatches = serviceWatch | sliceWatch | nodeWatch
 )
 
 // Tracker holds the cluster's objects, and notes which Services have changed
@@ -50,9 +50,9 @@ type Tracker struct {
 	node         *model.Node                         // the last one known, so that deleting it changes no rule
 	serviceCIDRs []netip.Prefix
 
-	synced   source
+	synced   watches
 	batches  int
-	stirred  bool // changed has yet to be called
+	mustWake bool // changed has yet to be called
 	dirty    map[model.Name]struct{}
 	triggers []trigger
 }
@@ -67,16 +67,17 @@ func newTracker(m *metrics.Metrics, changed func(), onNode func(*model.Node)) *T
 // edit runs a change, which reports whether it had any effect.
 func (t *Tracker) edit(change func() bool) {
 	t.mu.Lock()
-	t.stirred = change() || t.stirred
-	wake := t.stirred && t.settled()
-	t.stirred = t.stirred && !wake
+	changed := change()
+	t.mustWake = t.mustWake || changed
+	wake := t.mustWake && t.settled()
+	t.mustWake = t.mustWake && !wake
 	t.mu.Unlock()
 	if wake {
 		t.changed()
 	}
 }
 
-func (t *Tracker) settled() bool { return t.synced == allSources && t.batches == 0 }
+func (t *Tracker) settled() bool { return t.synced == allWatches && t.batches == 0 }
 
 func (t *Tracker) store(name model.Name, o Objects) {
 	t.dirty[name] = struct{}{}
@@ -178,15 +179,15 @@ func (t *Tracker) OnServiceCIDRsUpdate(cidrs []netip.Prefix) {
 }
 
 // OnServicesSynced implements config.Handler.
-func (t *Tracker) OnServicesSynced() { t.markSynced(serviceSource) }
+func (t *Tracker) OnServicesSynced() { t.markSynced(serviceWatch) }
 
 // OnEndpointSlicesSynced implements config.Handler.
-func (t *Tracker) OnEndpointSlicesSynced() { t.markSynced(sliceSource) }
+func (t *Tracker) OnEndpointSlicesSynced() { t.markSynced(sliceWatch) }
 
 // OnNodeSynced implements config.Handler.
-func (t *Tracker) OnNodeSynced() { t.markSynced(nodeSource) }
+func (t *Tracker) OnNodeSynced() { t.markSynced(nodeWatch) }
 
-func (t *Tracker) markSynced(s source) {
+func (t *Tracker) markSynced(s watches) {
 	t.edit(func() bool {
 		before := t.synced
 		t.synced |= s
@@ -215,6 +216,26 @@ func (t *Tracker) Reset() {
 	})
 }
 
+// replan marks Services as changed.
+func (t *Tracker) replan(names []model.Name) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, name := range names {
+		t.dirty[name] = struct{}{}
+	}
+}
+
+// replanNodes marks as changed the Services that have an endpoint on certain nodes.
+func (t *Tracker) replanNodes(affected func(node string) bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, s := range t.slices {
+		if slices.ContainsFunc(s.Endpoints, func(e model.Endpoint) bool { return affected(e.Node) }) {
+			t.dirty[model.Name{Namespace: s.Name.Namespace, Name: s.Service}] = struct{}{}
+		}
+	}
+}
+
 // named is the objects under one name.
 type named struct {
 	name model.Name
@@ -227,7 +248,7 @@ func (t *Tracker) take(replanAll func(*model.Node, []netip.Prefix) bool) (change
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if !t.settled() {
-		t.stirred = true
+		t.mustWake = true
 		return nil, nil, false
 	}
 	if replanAll(t.node, t.serviceCIDRs) {
@@ -257,5 +278,5 @@ func (t *Tracker) get(name model.Name) (o Objects, pending bool) {
 func (t *Tracker) progress() (pending int, synced bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return len(t.dirty), t.synced == allSources
+	return len(t.dirty), t.synced == allWatches
 }

@@ -8,21 +8,20 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
-	"github.com/nftproxy/nftproxy/pkg/proxier/workers/conntrack"
 )
 
 // View shows other goroutines what is in the kernel. It hands out values that
 // never change, so no reader holds up a sync for longer than a lookup or a copy.
 type View struct {
 	tracker *Tracker
-	// behind is held from before a commit until the view and the followers show it.
-	behind sync.RWMutex
+	// committing is held from before a commit until the view and the workers show it.
+	committing sync.RWMutex
 
 	mu         sync.RWMutex
 	facts      Facts
 	generation int
 	programs   map[model.Name]*ruleset.Program
-	routes     map[model.Frontend]*ruleset.Route
+	routes     ruleset.Routes
 	problems   map[model.Name][]model.Problem
 	totals     Totals
 	addresses  []netip.Addr // the host's, sorted
@@ -62,55 +61,78 @@ func (t *Totals) add(p *ruleset.Program, sign int) {
 func newView(t *Tracker) *View {
 	return &View{
 		tracker: t, facts: Facts{Settings: new(ruleset.Settings)},
-		programs: map[model.Name]*ruleset.Program{}, routes: map[model.Frontend]*ruleset.Route{}, problems: map[model.Name][]model.Problem{},
+		programs: map[model.Name]*ruleset.Program{}, routes: ruleset.Routes{}, problems: map[model.Name][]model.Problem{},
 	}
 }
 
 // problemChange is a Service whose problems are not what they were.
 type problemChange struct {
-	ruleset.Change
+	name          model.Name
 	before, after []model.Problem
 }
 
 // publish takes in a step that has been committed.
-func (v *View) publish(changes []ruleset.Change, p *planner, generation int) (news []problemChange) {
+func (v *View) publish(changes []ruleset.Change, p *planner, addresses []netip.Addr, generation int) (news []problemChange) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	v.facts, v.generation = p.facts, generation
+	v.facts, v.addresses, v.generation = p.facts, addresses, generation
 	for _, c := range changes {
 		v.totals.add(c.Old, -1)
 		v.totals.add(c.New, +1)
-		c.Routes(func(f model.Frontend, before, after *ruleset.Route) {
-			if after != nil {
-				v.routes[f] = after
-			} else if v.routes[f] == before { // or it has a new owner already
-				delete(v.routes, f)
-			}
-		})
-		if v.programs[c.Name] = c.New; c.New == nil {
+		c.Routes(v.routes.Update)
+		if c.New == nil {
 			delete(v.programs, c.Name)
+		} else {
+			v.programs[c.Name] = c.New
 		}
-		if before, after := v.problems[c.Name], p.problems(c); !slices.Equal(before, after) {
-			news = append(news, problemChange{c, before, after})
-			if v.problems[c.Name] = after; len(after) == 0 {
-				delete(v.problems, c.Name)
-			}
+		before, after := v.problems[c.Name], p.Problems(c)
+		if !slices.Equal(before, after) {
+			news = append(news, problemChange{c.Name, before, after})
+		}
+		if len(after) == 0 {
+			delete(v.problems, c.Name)
+		} else {
+			v.problems[c.Name] = after
 		}
 	}
 	return news
 }
 
-func (v *View) setAddresses(addresses []netip.Addr) {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	v.addresses = addresses
-}
-
-// Addresses returns the host's addresses, sorted. It is empty in a preview.
-func (v *View) Addresses() []netip.Addr {
+// Host returns the installed settings and the host's addresses. A preview has
+// those of its Node.
+func (v *View) Host() ruleset.Host {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	return v.addresses
+	return v.host()
+}
+
+func (v *View) host() ruleset.Host {
+	h := ruleset.Host{Settings: v.facts.Settings, Addresses: v.addresses}
+	if len(h.Addresses) == 0 {
+		h.Addresses = slices.DeleteFunc(slices.Clone(v.facts.Node.IPs[:]), func(a netip.Addr) bool { return !a.IsValid() })
+	}
+	return h
+}
+
+// Trace says what the installed rules do with a packet.
+func (v *View) Trace(p ruleset.Packet) ruleset.Fate {
+	v.mu.RLock()
+	defer v.mu.RUnlock()
+	return v.host().Trace(v.routes, p)
+}
+
+// Match returns the route that a destination is translated by, or nil.
+func (v *View) Match(to model.Frontend) *ruleset.Route {
+	v.mu.RLock()
+	defer v.mu.RUnlock()
+	return v.host().Match(v.routes, to)
+}
+
+// Node returns the proxy's own Node, or nil if there has been none.
+func (v *View) Node() *model.Node {
+	v.tracker.mu.Lock()
+	defer v.tracker.mu.Unlock()
+	return v.tracker.node
 }
 
 // Facts returns the facts that the installed rules were made from.
@@ -172,33 +194,10 @@ func (v *View) Summary() Summary {
 	return Summary{v.totals, listed, pending, maps.Clone(v.problems)}
 }
 
-// Lookup implements [conntrack.Services].
-func (v *View) Lookup(f model.Frontend, target netip.AddrPort) conntrack.Status {
-	route := v.Route(f)
-	if route == nil {
-		return conntrack.Unknown
-	}
-	if len(route.Port.Serving) == 0 {
-		return conntrack.Empty
-	}
-	if _, found := slices.BinarySearchFunc(route.Port.Serving, target, netip.AddrPort.Compare); found {
-		return conntrack.Serving
-	}
-	return conntrack.NotServing
-}
-
-// CatchUp implements [conntrack.Services].
+// CatchUp waits until the view shows every commit that has begun.
 func (v *View) CatchUp() {
-	v.behind.RLock()
-	defer v.behind.RUnlock()
-}
-
-// IsNodePortAddress implements [conntrack.Services].
-func (v *View) IsNodePortAddress(addr netip.Addr) bool {
-	v.mu.RLock()
-	defer v.mu.RUnlock()
-	_, ours := slices.BinarySearchFunc(v.addresses, addr, netip.Addr.Compare)
-	return ours && v.facts.Settings.AnswersNodePorts(addr)
+	v.committing.RLock()
+	defer v.committing.RUnlock()
 }
 
 func (v *View) sums() Totals {

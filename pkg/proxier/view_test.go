@@ -2,11 +2,9 @@ package proxier
 
 import (
 	"testing"
-	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
-	"github.com/nftproxy/nftproxy/pkg/proxier/workers/conntrack"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -24,17 +22,18 @@ func (k slowKernel) Update(d *rule.Delta) error {
 func TestAWorkerThatCatchesUpSeesWhatPacketsSee(t *testing.T) {
 	n := newNode(t)
 	n.apply(balancer(1, n.a))
-	s, status := balancer(1, n.b), make(chan conntrack.Status, 1)
+	s := balancer(1, n.b)
 	n.Proxier.kernel = slowKernel{n.kernel, func() {
 		n.want(s.ClusterIP, "b")
-		go func() {
-			n.View.CatchUp()
-			status <- n.View.Lookup(model.Frontend{Addr: s.ClusterIP[lab.IPv4], Protocol: model.TCP, Port: 80}, n.b.IP.At(lab.IPv4, lab.PodPort))
-		}()
-		time.Sleep(50 * time.Millisecond) // for a worker that does not wait to go wrong
+		if n.View.committing.TryRLock() {
+			t.Error("CatchUp would return while packets see rules that the view does not")
+			n.View.committing.RUnlock()
+		}
 	}}
 	n.apply(s)
-	if got := <-status; got != conntrack.Serving {
-		t.Errorf("the new endpoint has status %d, want serving", got)
+	n.View.CatchUp()
+	route := n.View.Match(model.Frontend{Addr: s.ClusterIP[lab.IPv4], Protocol: model.TCP, Port: 80})
+	if _, serving := route.Port.Serving.Index(n.b.IP.At(lab.IPv4, lab.PodPort)); !serving {
+		t.Errorf("the view has %v", route.Port.Serving)
 	}
 }

@@ -92,14 +92,9 @@ func TestRenderLoadsAsTheDaemonsRuleset(t *testing.T) {
 			if diff := cmp.Diff(daemon, rendered); diff != "" {
 				t.Errorf("-daemon +rendered:\n%.4000s", diff)
 			}
-			for _, family := range []string{"ip ", "ip6 "} {
-				if !slices.ContainsFunc(daemon[family+"pickers.1"], func(e string) bool { return strings.Contains(e, "hash") }) {
-					t.Errorf("%sdoes not hash", family)
-				}
-			}
 			for object, lines := range daemon {
 				isSet := strings.Contains(lines[1], "type") && !strings.Contains(lines[1], "hook")
-				if isSet && !strings.Contains(object, "clients.") && strings.TrimSpace(lines[len(lines)-1]) == "" {
+				if isSet && !strings.Contains(strings.Join(lines, ""), "flags dynamic") && strings.TrimSpace(lines[len(lines)-1]) == "" {
 					t.Errorf("no Service uses %s, so its elements are not compared", object)
 				}
 			}

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"regexp"
+	"slices"
 	"strings"
 	"time"
 )
@@ -100,23 +102,38 @@ func (r *Rig) WantChoices(when string, want Choices, services ...Service) {
 	}
 }
 
-// AwaitAffinityTimeout waits until a Service has affinity records, and all of them have its timeout.
+var (
+	poolIDElement = regexp.MustCompile(`(\S+) \. \w+ \. \d+ : (\w+:\w+)`)
+	clientRecord  = regexp.MustCompile(`\. (\w+:\w+) timeout 1d(?: expires (\w+))? : `)
+)
+
+// AffinityRecords returns the time that each of a Service's affinity records has left.
+func (r *Rig) AffinityRecords(s Service) (left []time.Duration) {
+	r.Helper()
+	listing, ids := r.Node.NFT("list ruleset"), map[string]bool{}
+	for _, m := range poolIDElement.FindAllStringSubmatch(listing, -1) {
+		ids[m[2]] = ids[m[2]] || slices.Contains(s.ClusterIP.Strings(), m[1])
+	}
+	for _, m := range clientRecord.FindAllStringSubmatch(listing, -1) {
+		if d, err := time.ParseDuration(m[2]); ids[m[1]] && err == nil {
+			left = append(left, d)
+		}
+	}
+	return left
+}
+
+// AwaitAffinityTimeout waits until a Service has affinity records, and all of
+// them have most of its timeout left.
 func (r *Rig) AwaitAffinityTimeout(s Service) {
 	r.Helper()
+	timeout := time.Duration(s.AffinitySeconds) * time.Second
 	Eventually(r, "the new timeout", func() error {
-		records := r.AffinityRecords(s)
-		right := records.Matching(fmt.Sprintf(`"timeout": %d,`, s.AffinitySeconds))
-		if len(records) == 0 || len(right) != len(records) {
-			return fmt.Errorf("%d of %d records have it", len(right), len(records))
+		left := r.AffinityRecords(s)
+		if len(left) == 0 || slices.Max(left) > timeout || slices.Min(left) < timeout*2/3 {
+			return fmt.Errorf("the records have %v left, of %v", left, timeout)
 		}
 		return nil
 	})
-}
-
-// AffinityRecords lists the kernel's affinity records of a Service.
-func (r *Rig) AffinityRecords(s Service) Ruleset {
-	r.Helper()
-	return r.Node.Ruleset().Matching(s.Name + ".").Matching(`"expires"`)
 }
 
 // AwaitMetric waits until the sum of a metric's series is want.

@@ -10,14 +10,15 @@ import (
 
 // Ruleset is what nft lists, one sorted line for each table, chain, rule, set
 // and element. It leaves out what differs between two loads of the same rules:
-// handles, generations, counts and expiry times.
+// handles, generations, counts, expiry times, and what passing traffic has noted.
 type Ruleset []string
 
 // These start with literal text, which keeps them quick on a long listing.
 var (
-	generation = regexp.MustCompile(`"frontends(\.\d+)"`)
-	counts     = regexp.MustCompile(`"packets": \d+, "bytes": \d+`)
-	expiry     = regexp.MustCompile(`"expires": \d+`)
+	generation   = regexp.MustCompile(`"frontends(\.\d+)"`)
+	counts       = regexp.MustCompile(`"packets": \d+, "bytes": \d+`)
+	trafficNotes = regexp.MustCompile(`^"(attempted|retried|reported|answered)"$`)
+	expiry       = regexp.MustCompile(`"expires": \d+`)
 )
 
 // Ruleset lists the host's nftables.
@@ -41,7 +42,7 @@ func (h *Host) Ruleset() (lines Ruleset) {
 				rules[place]++
 				place += fmt.Sprint(" #", rules[place])
 			}
-			if list, ok := fields["elem"]; ok {
+			if list, ok := fields["elem"]; ok && !trafficNotes.Match(fields["name"]) {
 				var elements []json.RawMessage
 				h.check(json.Unmarshal(list, &elements))
 				for _, e := range elements {

@@ -68,7 +68,7 @@ var tables = []Table{
 			nodePorts(Row{From: anywhere, To: NodePort | SecondNodePort, Want: masqueraded("a1")}),
 			[]Case{{Name: "no endpoints", Rows: []Row{
 				{From: Pod | Outside, To: everywhere, Want: rejected},
-				{From: Node, To: ExternalIP | LoadBalancerIP, Want: rejected, KubeProxy: untouched},
+				{From: Node, To: ExternalIP | LoadBalancerIP, Want: untouched},
 			}}},
 		),
 	},
@@ -84,7 +84,8 @@ func detector(pods, others Source, only []lab.Family) []Case {
 	const notHere = RemotePod // its ClusterIP traffic is node2's to judge
 	return []Case{
 		{Name: "endpoints here", Service: splitPools, Rows: []Row{
-			{From: pods, To: NodePort, Only: only, Want: direct("a1")},
+			{From: pods &^ RemotePod, To: NodePort, Only: only, Want: direct("a1")},
+			{From: pods & RemotePod, To: NodePort, Only: only, Want: direct("a1", "a2"), KubeProxy: direct("a1")},
 			{From: others, To: NodePort, Only: only, Want: direct("a1", "a2")},
 			{From: Node, To: everywhere, Only: only, Want: masqueraded("a1")},
 			{From: pods &^ notHere, To: ClusterIP, Only: only, Want: direct("a1")},

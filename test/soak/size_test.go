@@ -135,15 +135,15 @@ func syncSeconds(p *lab.Proxy, kind string) float64 {
 }
 
 func TestTheLargestServiceUsesAllItsEndpoints(t *testing.T) {
-	large := absentServices(0, 1, plan.MaxEndpoints)[0]
+	large := absentServices(0, 1, plan.MaxPool)[0]
 	s := newSite(t, large)
 	s.answerForCrowd()
 	startProxy(s.node, s.flags...)
 
 	// With even shares, n connections reach 1 - 1/e of n endpoints, in each part of the list.
 	const parts, want, slack = 10, 0.632, 0.05
-	reached := make([]bool, plan.MaxEndpoints)
-	for range plan.MaxEndpoints {
+	reached := make([]bool, plan.MaxPool)
+	for range plan.MaxPool {
 		reached[s.reach(large)] = true
 	}
 	for part := range slices.Chunk(reached, len(reached)/parts) {

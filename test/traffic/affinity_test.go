@@ -1,8 +1,8 @@
 package traffic
 
 import (
+	"fmt"
 	"maps"
-	"strings"
 	"testing"
 	"time"
 
@@ -21,11 +21,14 @@ func TestANewAffinityTimeoutAppliesToOldClients(t *testing.T) {
 	lengthened.AffinitySeconds, shortened.AffinitySeconds = 600, int32(short.Seconds())
 	r.Apply(lengthened, shortened)
 	r.AwaitAffinityTimeout(lengthened)
-	if listing := r.Node.NFT("list ruleset"); strings.Count(listing, "timeout 10m expires 9m") != len(kept) {
-		t.Errorf("not all %d records have been given the longer time:\n%s", len(kept), listing)
+	if records := r.AffinityRecords(lengthened); len(records) != len(kept) {
+		t.Errorf("%d of %d records are left", len(records), len(kept))
 	}
 	lab.Eventually(t, "the records to expire", func() error {
-		return r.AffinityRecords(shortened).Want(nil)
+		if left := r.AffinityRecords(shortened); len(left) > 0 {
+			return fmt.Errorf("they have %v left", left)
+		}
+		return nil
 	})
 	r.WantChoices("with a longer timeout", kept, lengthened)
 	if maps.Equal(lost, r.Choices(shortened)) {

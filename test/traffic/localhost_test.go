@@ -41,9 +41,17 @@ func TestWhenLocalhostIsServed(t *testing.T) {
 		for _, f := range lab.Families {
 			r.Node.AwaitVerdict(lab.TCP, lab.Loopback.At(f, svc.NodePort()), c.want[f])
 		}
-		if value := r.Node.ReadSysctl("net.ipv4.conf.all.route_localnet"); value != "0" {
-			t.Fatalf("route_localnet is %s", value)
-		}
+	}
+}
+
+func TestTheRelayNeedsNoRouteLocalnet(t *testing.T) {
+	r := lab.NewRig(t)
+	svc := lab.NewService(1, r.A)
+	r.Apply(svc)
+	startRelay(r, "nftables")
+	wantLocalhostPool(r, svc, "a")
+	if value := r.Node.ReadSysctl("net.ipv4.conf.all.route_localnet"); value != "0" {
+		t.Errorf("route_localnet is %s", value)
 	}
 }
 

@@ -96,28 +96,13 @@ func TestAnExternalIPCannotCaptureTheNodesOwnTraffic(t *testing.T) {
 	}
 }
 
-// oversize returns the objects of s, past one limit. Its endpoints are pod b.
-var oversize = map[int]func(s lab.Service) []lab.Object{
-	plan.MaxEndpoints: func(s lab.Service) []lab.Object {
-		s.Endpoints = append(s.Endpoints, ipv4Only(lab.AbsentEndpoints(plan.MaxEndpoints))...)
-		return s.Objects()
-	},
-	plan.MaxTargets: func(s lab.Service) []lab.Object {
-		s.Ports, s.Endpoints = append(s.Ports, lab.ManyPorts(1000)[1:]...), append(s.Endpoints, ipv4Only(lab.AbsentEndpoints(plan.MaxTargets/1000))...)
-		return s.Objects()
-	},
-	plan.MaxAddresses: func(s lab.Service) []lab.Object { return withExternalIPs(s, plan.MaxAddresses) },
-	plan.MaxFrontends: func(s lab.Service) []lab.Object {
+// oversize returns the objects of s, past one limit, by what is then left of it.
+var oversize = map[string]func(s lab.Service) []lab.Object{
+	"only the first 1001 are served": func(s lab.Service) []lab.Object { return withExternalIPs(s, plan.MaxAddresses) },
+	"only the first 490 are served": func(s lab.Service) []lab.Object {
 		s.Ports = append(s.Ports, lab.ManyPorts(100)[1:]...)
 		return withExternalIPs(s, plan.MaxFrontends/100)
 	},
-}
-
-func ipv4Only(endpoints []lab.Endpoint) []lab.Endpoint {
-	for i := range endpoints {
-		endpoints[i].IP = endpoints[i].IP.Only(lab.IPv4)
-	}
-	return endpoints
 }
 
 func withExternalIPs(s lab.Service, n int) []lab.Object {
@@ -128,10 +113,10 @@ func withExternalIPs(s lab.Service, n int) []lab.Object {
 	return append(s.Slices(), object)
 }
 
-func TestAServicePastALimitFailsAlone(t *testing.T) {
+func TestAServicePastALimitFollowsItsEndpoints(t *testing.T) {
 	t.Parallel()
 	for limit, pastLimit := range oversize {
-		t.Run(fmt.Sprint(limit), func(t *testing.T) {
+		t.Run(limit, func(t *testing.T) {
 			r := lab.NewRig(t)
 			large, other := lab.NewService(1, r.A), lab.NewService(2, r.A)
 			r.Apply(large, other)
@@ -140,8 +125,8 @@ func TestAServicePastALimitFailsAlone(t *testing.T) {
 			large.Endpoints, other.Endpoints = lab.Endpoints(r.B), lab.Endpoints(r.B)
 			r.Store.Apply(append(pastLimit(large), other.Objects()...)...)
 			r.AwaitProblem(large, "OverLimit")
-			r.WantLoggedOnce(fmt.Sprintf("the limit is %d; its last good rules keep serving", limit))
-			r.WantPod(r.Outside, r.Frontends(large), "a")
+			r.WantLoggedOnce(limit)
+			r.WantPod(r.Outside, r.Frontends(large), "b")
 			r.WantPod(r.Outside, r.Frontends(other), "b")
 			r.Must(r.Health(http.StatusOK, http.StatusOK, http.StatusOK))
 

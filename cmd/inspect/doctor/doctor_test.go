@@ -103,17 +103,17 @@ func TestJudge(t *testing.T) {
 	}
 }
 
-func TestARefusalNamesItsFeature(t *testing.T) {
-	for word, want := range map[string]string{"dnat": "the basic rules", "update @": "session affinity", "jhash": "source hashing", "@count-forwarded": "connection counters"} {
-		refusals, err := tryFeatures(func(d *rule.Delta) error {
+func TestARefusalNamesItsModule(t *testing.T) {
+	for word, want := range map[string]string{"masquerade": "nft_masq", "jhash": "nft_hash", "log group": "nft_log and nfnetlink_log", "counter": "nft_counter"} {
+		refusals := tryFeatures(func(d *rule.Delta) error {
 			var text strings.Builder
-			if err := rule.Write(&text, d, 1); err != nil || !strings.Contains(text.String(), word) {
+			if err := rule.Print(&text, d, 1); err != nil || !strings.Contains(text.String(), word) {
 				return err
 			}
 			return unix.ENOENT
 		}, model.PerFamily[bool]{true, true})
-		if err != nil || len(refusals) != 1 || refusals[0].Feature != want {
-			t.Errorf("a kernel without %q: got %+v, %v; want %s", word, refusals, err, want)
+		if len(refusals) != 1 || refusals[0].Modules != want {
+			t.Errorf("a kernel without %q: got %+v, want %s", word, refusals, want)
 		}
 	}
 }

@@ -118,8 +118,8 @@ func (n *Node) tryKernel() error {
 		serves, err := conn.Serving(family)
 		n.TableServes, n.LeftoversErr = n.TableServes || serves, errors.Join(n.LeftoversErr, err)
 	}
-	n.Refusals, err = tryFeatures(conn.Try, n.Families)
-	return err
+	n.Refusals = tryFeatures(conn.Try, n.Families)
+	return nil
 }
 
 func holders(ctx context.Context, needs Needs, daemon *Daemon) (list []Holder, err error) {

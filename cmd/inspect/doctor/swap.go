@@ -20,7 +20,7 @@ var closures = []struct{ reason, fix string }{
 	{plan.ReasonFamilyClosed, "kube-proxy leaves that family open to all; add a range of it to spec.loadBalancerSourceRanges"},
 	{plan.ReasonUnusableAddress, "kube-proxy serves that address; give the Service another"},
 	{ruleset.ReasonContested, "kube-proxy picks either Service; give one of them another address or port"},
-	{proxier.ReasonOverLimit, "split the Service, or keep kube-proxy"},
+	{plan.ReasonOverLimit, "split the Service, or keep kube-proxy"},
 	{model.ReasonInvalidValue, "correct that field"},
 }
 

@@ -17,22 +17,19 @@ import (
 // ErrNotSynced means that the daemon has no rules of its own to explain.
 var ErrNotSynced = errors.New("the daemon has not finished its first sync; nftproxy status says why")
 
-// inquiry is the work on one query.
-type inquiry struct {
+// explainer is the work on one query.
+type explainer struct {
 	target
 	view  *proxier.View
 	live  *Live
 	facts proxier.Facts
-	// host holds the node's addresses, sorted; offline, those of its Node.
-	host []netip.Addr
+	host  ruleset.Host
 	// nodePorts is set if the target is a NodePort.
 	nodePorts bool
 
 	from netip.Addr
 	// fromInterface is where the client's packets come in, if that is known.
 	fromInterface string
-
-	pauses int // how often a check of the kernel wanted to wait for a sync
 }
 
 // Explain answers q from a daemon's view or, if live is nil, from a preview's.
@@ -44,10 +41,7 @@ func Explain(view *proxier.View, live *Live, q Query) (*Report, error) {
 	if view.Generation() == 0 {
 		return nil, ErrNotSynced
 	}
-	in := &inquiry{target: t, view: view, live: live, facts: view.Facts(), host: view.Addresses(), from: q.From}
-	if len(in.host) == 0 {
-		in.host = slices.DeleteFunc(slices.Clone(in.facts.Node.IPs[:]), func(a netip.Addr) bool { return !a.IsValid() })
-	}
+	in := &explainer{target: t, view: view, live: live, facts: view.Facts(), host: view.Host(), from: q.From}
 	if live != nil && q.From.IsValid() {
 		in.fromInterface = live.Interface(q.From)
 	}
@@ -66,20 +60,16 @@ func Explain(view *proxier.View, live *Live, q Query) (*Report, error) {
 	if len(r.Services) == 0 {
 		r.Unserved = in.unserved(programs)
 	} else if s := &r.Services[0]; in.isAddressAndPort() && len(s.Addresses) == 0 {
-		if s.Outcome, _ = in.stray(programs); s.Outcome != Untouched {
+		s.Outcome, _ = in.stray(programs)
+		if s.Outcome != Untouched {
 			s.note("connections to %s are %s, unless another program translates them first", netip.AddrPortFrom(in.addr, in.port), s.Outcome)
 		}
 	}
 	return r, nil
 }
 
-func (in *inquiry) isHost(addr netip.Addr) bool {
-	_, found := slices.BinarySearchFunc(in.host, addr, netip.Addr.Compare)
-	return found || addr.IsLoopback()
-}
-
 // find names the Services that the target may mean.
-func (in *inquiry) find(programs []*ruleset.Program) []model.Name {
+func (in *explainer) find(programs []*ruleset.Program) []model.Name {
 	switch {
 	case in.name.Namespace != "":
 		return []model.Name{in.name}
@@ -93,7 +83,7 @@ func (in *inquiry) find(programs []*ruleset.Program) []model.Name {
 	wants := func(svc *model.Service) bool { return in.isWantedBy(svc, in.nodePorts) }
 	found := names(programs, wants)
 	// As in the rules, an address of a Service comes before a NodePort.
-	if len(found) == 0 && in.port != 0 && (!in.addr.IsValid() || in.addr.IsUnspecified() || in.isHost(in.addr)) {
+	if len(found) == 0 && in.port != 0 && (!in.addr.IsValid() || in.addr.IsUnspecified() || in.host.Has(in.addr)) {
 		in.nodePorts = true
 		found = names(programs, wants)
 	}
@@ -119,15 +109,16 @@ func names(programs []*ruleset.Program, keep func(*model.Service) bool) (list []
 }
 
 // asks reports whether the query is about f.
-func (in *inquiry) asks(f model.Frontend) bool {
+func (in *explainer) asks(f model.Frontend) bool {
 	return in.covers(f, in.nodePorts) && (!in.from.IsValid() || model.FamilyOf(in.from) == f.Family())
 }
 
 // unserved describes a target that no Service has.
-func (in *inquiry) unserved(programs []*ruleset.Program) *Unserved {
+func (in *explainer) unserved(programs []*ruleset.Program) *Unserved {
 	if !in.isName() {
 		u := &Unserved{Nearest: nearestAddresses(in.target, programs)}
-		if u.Outcome, u.Reason = in.stray(programs); !in.isAddressAndPort() {
+		u.Outcome, u.Reason = in.stray(programs)
+		if !in.isAddressAndPort() {
 			u.Outcome = ""
 		}
 		return u
@@ -143,27 +134,27 @@ func (in *inquiry) unserved(programs []*ruleset.Program) *Unserved {
 }
 
 // stray says what becomes of a connection that matches no frontend.
-func (in *inquiry) stray(programs []*ruleset.Program) (Outcome, string) {
+func (in *explainer) stray(programs []*ruleset.Program) (Outcome, string) {
 	if in.nodePorts {
 		return Untouched, "no Service has that number in spec.ports[].nodePort"
 	}
-	outcome, reason := Untouched, "no Service has that address, and it is not this node's"
-	if in.isHost(in.addr) {
-		return outcome, "it is this node's address; add a port to ask about a NodePort"
+	if in.host.Has(in.addr) {
+		return Untouched, "it is this node's address; add a port to ask about a NodePort"
 	}
-	if i := slices.IndexFunc(in.facts.Settings.ServiceCIDRs, func(p netip.Prefix) bool { return p.Contains(in.addr) }); i >= 0 {
-		outcome, reason = Dropped, fmt.Sprintf("no Service has that address, which is in the ServiceCIDR %s", in.facts.Settings.ServiceCIDRs[i])
+	fate := in.view.Trace(ruleset.Packet{To: model.Frontend{Addr: in.addr}})
+	outcome, reason := outcomeOf(fate), "no Service has that address, and it is not this node's"
+	switch fate.Cause {
+	case ruleset.UnusedPort:
+		return outcome, fmt.Sprintf("it is the ClusterIP of %s, whose spec.ports has no such port", fate.Route.Service())
+	case ruleset.UnusedAddress:
+		i := slices.IndexFunc(in.host.ServiceCIDRs, func(p netip.Prefix) bool { return p.Contains(in.addr) })
+		reason = fmt.Sprintf("no Service has that address, which is in the ServiceCIDR %s", in.host.ServiceCIDRs[max(i, 0)])
 	}
-	isTarget := func(e netip.AddrPort) bool { return e.Addr() == in.addr }
+	isTarget := func(b plan.Backend) bool { return b.Addr == in.addr }
 	endpoint := ""
 	for _, p := range programs {
-		for i := range p.Routes {
-			switch r := &p.Routes[i]; {
-			case r.Addr == in.addr && r.Kind == plan.ClusterIP:
-				return Rejected, fmt.Sprintf("it is the ClusterIP of %s, whose spec.ports has no such port", r.Service())
-			case r.Addr == in.addr:
-				reason = fmt.Sprintf("it is an address of %s, whose spec.ports has no such port", r.Service())
-			}
+		if slices.ContainsFunc(p.Routes, func(r ruleset.Route) bool { return r.Addr == in.addr }) {
+			reason = fmt.Sprintf("it is an address of %s, whose spec.ports has no such port", p.Plan.Service.Name)
 		}
 		if slices.ContainsFunc(p.Plan.Ports, func(port plan.Port) bool { return slices.ContainsFunc(port.Serving, isTarget) }) {
 			endpoint = max(endpoint, fmt.Sprintf("it is an endpoint of %s, and only a Service's own addresses are proxied", p.Plan.Service.Name))

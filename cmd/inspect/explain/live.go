@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -14,11 +15,9 @@ import (
 )
 
 const (
-	// mostLookups keeps the check of the largest Service to a fraction of a second.
-	mostLookups = 50_000
-	// A sync commits before it shows in the view. settleTime covers that gap.
-	settleTime = 50 * time.Millisecond
-	mostChecks = 3
+	// maxLookups keeps the check of the largest Service to a fraction of a second.
+	maxLookups = 50_000
+	maxChecks  = 3
 )
 
 // Live is what only a running daemon has.
@@ -34,7 +33,7 @@ type Kernel interface {
 	Serving(model.Family) (bool, error)
 	Has(rule.Table, rule.Element) (bool, error)
 	HasKey(rule.Table, rule.Element) (bool, error)
-	Records(model.Family, *rule.Set) ([]rule.Record, error)
+	Record(model.Family, rule.Element) (rule.Record, bool, error)
 }
 
 // Agreement is the result of looking a Service's elements up in the kernel.
@@ -49,7 +48,7 @@ type Agreement struct {
 }
 
 // inspect returns a Service's state, and how the kernel compares with it.
-func (in *inquiry) inspect(name model.Name) (proxier.Inspection, *Agreement, error) {
+func (in *explainer) inspect(name model.Name) (proxier.Inspection, *Agreement, error) {
 	state := in.view.Inspect(name)
 	for check := 1; ; check++ {
 		if in.live == nil || state.Program == nil || len(state.Program.Routes) == 0 {
@@ -59,26 +58,24 @@ func (in *inquiry) inspect(name model.Name) (proxier.Inspection, *Agreement, err
 		if err != nil || a.Agrees {
 			return state, a, err
 		}
-		// One address may be that of thousands of Services.
-		if in.pauses++; in.pauses <= mostChecks {
-			time.Sleep(settleTime)
-		}
+		in.view.CatchUp() // a commit may not have shown in the view yet
 		next := in.view.Inspect(name)
 		if next.Program == state.Program && next.Generation == state.Generation {
 			return next, a, nil
 		}
-		if check == mostChecks {
+		if check == maxChecks {
 			return next, &Agreement{Changing: true}, nil
 		}
 		state = next
 	}
 }
 
-func (in *inquiry) compare(state proxier.Inspection) (*Agreement, error) {
+func (in *explainer) compare(state proxier.Inspection) (*Agreement, error) {
 	a := new(Agreement)
 	var seen model.PerFamily[bool]
 	for e := range state.Program.Expectations(func(r *ruleset.Route) bool { return in.asks(r.Frontend.Frontend) }) {
-		if a.Partial = a.Lookups == mostLookups; a.Partial {
+		a.Partial = a.Lookups == maxLookups
+		if a.Partial {
 			break
 		}
 		a.Lookups++
@@ -101,7 +98,7 @@ func (in *inquiry) compare(state proxier.Inspection) (*Agreement, error) {
 }
 
 // lookUp says how the kernel fails an expectation, or returns "".
-func (in *inquiry) lookUp(t rule.Table, e ruleset.Expectation) (string, error) {
+func (in *explainer) lookUp(t rule.Table, e ruleset.Expectation) (string, error) {
 	if e.Absent {
 		if has, err := in.live.Kernel.HasKey(t, e.Element); !has {
 			return "", err
@@ -111,33 +108,34 @@ func (in *inquiry) lookUp(t rule.Table, e ruleset.Expectation) (string, error) {
 	if has, err := in.live.Kernel.Has(t, e.Element); has || err != nil {
 		return "", err
 	}
-	return fmt.Sprintf("%s lacks %s", t.SetName(e.Set), t.Element(e.Element)), nil
+	return fmt.Sprintf("%s lacks %s", t.SetName(e.Set), e.Element), nil
 }
 
 // addLive adds the counters, and the client's affinity records.
-func (in *inquiry) addLive(s *Service, program *ruleset.Program) error {
-	counts, err := in.live.Connections(s.Name)
+func (d *description) addLive() error {
+	counts, err := d.live.Connections(d.Name)
 	if err != nil {
 		return fmt.Errorf("read the counters: %w", err)
 	}
 	for _, c := range counts {
-		s.Connections = append(s.Connections, Connections{c.Port, Outcome(c.Outcome), c.Count})
+		d.Connections = append(d.Connections, Connections{c.Port, Outcome(c.Outcome), c.Count})
+	}
+	read := func(key rule.Element) (rule.Record, bool) {
+		record, found, readErr := d.live.Kernel.Record(model.FamilyOf(d.from), key)
+		err = errors.Join(err, readErr)
+		return record, found
 	}
 	var stuckTo []netip.Addr
-	for _, m := range program.Records {
-		if !in.from.IsValid() || m.Family != model.FamilyOf(in.from) {
+	for i := range d.state.Program.Routes {
+		r := &d.state.Program.Routes[i]
+		if !d.from.IsValid() || !d.asks(r.Frontend.Frontend) {
 			continue
 		}
-		records, err := in.live.Kernel.Records(m.Family, m.Set)
-		if err != nil {
-			return err
-		}
-		for _, r := range records {
-			if r.Client == in.from && !slices.Contains(stuckTo, r.Endpoint) {
-				stuckTo = append(stuckTo, r.Endpoint)
-				s.note("spec.sessionAffinity keeps %s with %s, until it has been idle for another %v", r.Client, r.Endpoint, r.Left.Round(time.Second))
-			}
+		fate := d.host.Follow(r, ruleset.Packet{To: r.Frontend.Frontend, Origin: d.origins()[0], Source: d.from})
+		if endpoint, left, ok := r.Recall(fate.Pool, d.from, read); ok && !slices.Contains(stuckTo, endpoint.Addr()) {
+			stuckTo = append(stuckTo, endpoint.Addr())
+			d.note("spec.sessionAffinity keeps %s with %s, until it has been idle for another %v", d.from, endpoint.Addr(), left.Round(time.Second))
 		}
 	}
-	return nil
+	return err
 }

@@ -33,12 +33,8 @@ type owners struct {
 }
 
 func (o owners) Owner(destination model.Frontend) (model.Name, bool) {
-	f, route := destination, o.view.Route(destination)
-	if route == nil && (f.Addr.IsLoopback() || o.view.IsNodePortAddress(f.Addr)) {
-		f = model.NodePort(f.Family(), f.Protocol, f.Port)
-		route = o.view.Route(f)
-	}
-	if route == nil || o.only != nil && o.only[f] == nil && o.only[destination] == nil {
+	route := o.view.Match(destination)
+	if route == nil || o.only != nil && o.only[route.Frontend.Frontend] == nil && o.only[destination] == nil {
 		return model.Name{}, false
 	}
 	return route.Service(), true

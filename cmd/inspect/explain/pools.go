@@ -35,15 +35,17 @@ func (d *description) pool(port *plan.Port, which plan.Pool) string {
 		return name
 	}
 	svc := d.state.Program.Plan.Service
-	pool := Pool{Name: cmp.Or(port.Name, strconv.Itoa(int(port.Port))), Endpoints: port.Targets(which)}
+	pool := Pool{Name: cmp.Or(port.Name, strconv.Itoa(int(port.Port))), Endpoints: port.Backends(which).Targets()}
 	if len(svc.ClusterIPs) > 1 {
 		pool.Name += "/" + port.Family.String()
 	}
 	if which == plan.LocalPool {
 		pool.Name += "/" + which.String()
 	}
-	if pool.Endpoints == nil {
-		pool.Endpoints = []netip.AddrPort{} // not null in JSON
+	if slices.ContainsFunc(port.Backends(which), func(b plan.Backend) bool { return b.Weight != plan.FullWeight }) {
+		for _, b := range port.Backends(which) {
+			pool.Weights = append(pool.Weights, float64(b.Weight)/plan.RampSteps)
+		}
 	}
 	for _, e := range d.excluded[key] {
 		if e.Reason == plan.NotOnThisNode {
@@ -84,7 +86,7 @@ func (d *description) planAlone(port *plan.Port) string {
 		return fmt.Sprintf("no EndpointSlice has addressType %s", port.Family)
 	}
 	alone := &model.Service{Name: d.Name, Ports: []model.ServicePort{port.ServicePort}, ClusterIPs: []netip.Addr{port.Frontends[0].Addr}}
-	p, why := plan.Explain(alone, relevant, d.facts.Node)
+	p, why := plan.Explain(plan.Input{Service: alone, Slices: relevant, Node: d.facts.Node})
 	switch {
 	case len(p.Ports) == 0 || p.Ports[0].HasEndpoints:
 		return "its endpoints have not reached the kernel"
@@ -99,7 +101,7 @@ func (d *description) planAlone(port *plan.Port) string {
 	case len(why.Unmatched) > 0:
 		return why.Unmatched[0].Reason
 	case len(why.Notes) > 0:
-		return why.Notes[0]
+		return why.Notes[0].Text
 	}
 	return "it has no endpoints"
 }

@@ -1,14 +1,12 @@
 // Package explain says what one node does with connections to a Service, and why.
 //
-// It decides nothing itself. Outcomes, pools and masquerading are read from the
-// installed routes and settings, and reasons from package plan, so a report
-// cannot disagree with the rules. All I/O goes through [Live].
+// It only finds the words. Outcomes, pools and masquerading come from the trace
+// in package ruleset, and reasons from package plan. All I/O goes through [Live].
 package explain
 
 import (
 	"net/netip"
 
-	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -92,10 +90,10 @@ type Outcome string
 
 // The outcomes.
 const (
-	Forwarded         = Outcome(metrics.Forwarded)
-	Rejected          = Outcome(metrics.Rejected)
-	Dropped           = Outcome(metrics.Dropped)
-	Denied            = Outcome(metrics.Denied)
+	Forwarded Outcome = "forwarded"
+	Rejected  Outcome = "rejected"
+	Dropped   Outcome = "dropped"
+	Denied    Outcome = "denied"
 	Lost      Outcome = "lost"      // the address is another Service's
 	Untouched Outcome = "untouched" // no rule acts on it
 )
@@ -124,7 +122,9 @@ type Path struct {
 type Pool struct {
 	Name      string           `json:"name"`
 	Endpoints []netip.AddrPort `json:"endpoints"`
-	Unused    []Unused         `json:"unused,omitempty"`
+	// Weights has an entry for each endpoint, unless all have the default of 100.
+	Weights []float64 `json:"weights,omitempty"`
+	Unused  []Unused  `json:"unused,omitempty"`
 }
 
 // Unused is an endpoint that gets no connections.

@@ -4,9 +4,9 @@ import (
 	"cmp"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"reflect"
 	"slices"
-	"strings"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
@@ -17,17 +17,18 @@ import (
 
 // description is the work on one Service that has been synced.
 type description struct {
-	*inquiry
+	*explainer
 	*Service
 	state proxier.Inspection
 
+	reasons      *plan.Reasons
 	excluded     map[poolKey][]plan.Exclusion
 	poolNames    map[poolKey]string
 	emptyBecause map[*plan.Port]string
 }
 
 // service returns nil if there is no such Service.
-func (in *inquiry) service(name model.Name) (*Service, error) {
+func (in *explainer) service(name model.Name) (*Service, error) {
 	state, agreement, err := in.inspect(name)
 	if err != nil {
 		return nil, err
@@ -40,10 +41,10 @@ func (in *inquiry) service(name model.Name) (*Service, error) {
 		s.Verdict, s.Summary, s.Pending = Failing, "it has no rules yet, because no sync has succeeded since it appeared", true
 		return s, nil
 	}
-	d := &description{inquiry: in, Service: s, state: state, poolNames: map[poolKey]string{}, emptyBecause: map[*plan.Port]string{}}
+	d := &description{explainer: in, Service: s, state: state, poolNames: map[poolKey]string{}, emptyBecause: map[*plan.Port]string{}}
 	d.describe()
 	if in.live != nil {
-		err = in.addLive(s, state.Program)
+		err = d.addLive()
 	}
 	return s, err
 }
@@ -51,7 +52,9 @@ func (in *inquiry) service(name model.Name) (*Service, error) {
 func (d *description) describe() {
 	installed := d.state.Program.Plan
 	// Addresses and pools are those installed. Only the latest objects can give reasons.
-	latest, why := plan.Explain(cmp.Or(d.state.Service, installed.Service), d.state.Slices, d.facts.Node)
+	latest, why := plan.Explain(plan.Input{
+		Service: cmp.Or(d.state.Service, installed.Service), Slices: d.state.Slices, Node: d.facts.Node, Observed: installed.Observed,
+	})
 	d.Pending = d.Pending || d.state.Service == nil || !reflect.DeepEqual(latest.Ports, installed.Ports)
 	if installed.Service.Ignored != "" {
 		d.Verdict, d.Summary = Ignored, installed.Service.Ignored
@@ -61,13 +64,23 @@ func (d *description) describe() {
 	if installed.Hashed {
 		d.Balance = model.BalanceSourceHash
 	}
-	d.excluded, d.Notes = groupExclusions(why), why.Notes
+	d.reasons, d.excluded = why, groupExclusions(why)
+	for _, note := range why.Notes {
+		d.Notes = append(d.Notes, note.Text)
+	}
 	for _, e := range why.Unmatched {
 		d.Unmatched = append(d.Unmatched, Unused{IP: e.Addr, Slice: e.Slice, Reason: e.Reason})
 	}
 	d.addAddresses()
 	d.addNotes()
+	if d.onlyRelayed() {
+		d.Balance = model.BalanceRandom // all of the relay's clients have one address
+	}
 	d.Verdict, d.Summary = d.judge()
+}
+
+func (d *description) onlyRelayed() bool {
+	return len(d.Addresses) > 0 && !slices.ContainsFunc(d.Addresses, func(a Address) bool { return !a.Paths[0].Relayed })
 }
 
 // addAddresses keeps the order of the Service's spec.
@@ -103,7 +116,7 @@ func (d *description) addNotes() {
 		switch family := model.FamilyOf(a.IP); {
 		case !s.DetectsPods(family) && p.Service.ExternalLocal:
 			d.note("%s pods count as outside clients, because detectLocalMode has no range for them", family)
-		case s.PodInterface != "" && d.from.IsValid() && len(d.origins(family)) > 1:
+		case s.PodInterface != "" && d.from.IsValid() && len(d.origins()) > 1:
 			d.note("%s counts as a pod if its packets come in on an interface that matches %q", d.from, s.PodInterface)
 		}
 	}
@@ -181,18 +194,21 @@ func (d *description) judgeNoAddress() (Verdict, string) {
 		}
 		return OK, d.healthCheck()
 	}
-	// Problems and notes name the address that they are about.
-	about := func(text string) bool {
-		return len(program.Routes) == 0 || d.addr.IsValid() && (strings.Contains(text, d.addr.String()+" ") ||
-			strings.HasPrefix(text, "spec.externalIPs ") && slices.Contains(program.Plan.Service.ExternalIPs, d.addr))
+	about := func(addrs ...netip.Addr) bool {
+		return len(program.Routes) == 0 || d.addr.IsValid() && slices.Contains(addrs, d.addr)
 	}
 	for _, p := range slices.Backward(d.Problems) {
-		if about(p.Message) {
+		if about(p.Addr) {
 			return Failing, p.Message
 		}
 	}
-	if i := slices.IndexFunc(d.Notes, about); i >= 0 {
-		return Ignored, d.Notes[i]
+	for _, note := range d.reasons.Notes {
+		if about(note.Addrs...) {
+			return Ignored, note.Text
+		}
+	}
+	if i := slices.IndexFunc(d.Problems, func(p model.Problem) bool { return p.Reason == plan.ReasonOverLimit }); i >= 0 {
+		return Failing, d.Problems[i].Message
 	}
 	return Failing, fmt.Sprintf("spec.ipFamilies has no %s that this node serves", model.FamilyOf(cmp.Or(d.from, d.addr)))
 }

@@ -139,10 +139,15 @@ func (p printer) endpointRows(s *Service) (rows []screen.Row) {
 	for _, pool := range pools {
 		first := len(rows)
 		used, more := cut(pool.Endpoints, p.used, "in use", blank)
-		for _, e := range used {
-			rows = append(rows, screen.Row{blank, screen.Plain.Text(e.String()), screen.Good.Text("yes")})
+		for i, e := range used {
+			use := screen.Good.Text("yes")
+			if pool.Weights != nil {
+				use = screen.Good.Textf("yes, with weight %g", pool.Weights[i])
+			}
+			rows = append(rows, screen.Row{blank, screen.Plain.Text(e.String()), use})
 		}
-		if rows = slices.Concat(rows, more, p.unusedRows(pool.Unused)); len(rows) > first {
+		rows = slices.Concat(rows, more, p.unusedRows(pool.Unused))
+		if len(rows) > first {
 			rows[first][0] = screen.Plain.Text(pool.Name)
 		}
 	}

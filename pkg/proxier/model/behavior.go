@@ -30,6 +30,14 @@ const (
 	Rejected                 // there is no endpoint anywhere
 	Dropped                  // a Local policy has no endpoint on this node
 	Denied                   // the source ranges exclude the client
+	Untouched // no rule acts on it
 )
 
-func (o Outcome) String() string { return [...]string{"forwarded", "rejected", "dropped", "denied"}[o] }
+func (o Outcome) String() string {
+	return [...]string{"forwarded", "rejected", "dropped", "denied", "untouched"}[o]
+}
+
+// DaemonPriority is the SO_PRIORITY of the daemon's connections to the API
+// server, by which the rules know to let them through. Its low four bits are
+// zero, so queueing disciplines treat it as the default.
+const DaemonPriority = 0x6e667470

@@ -153,4 +153,6 @@ type Problem struct {
 	Reason string `json:"reason"`
 	// Message names the API field and says what the proxy does about it.
 	Message string `json:"message"`
+	// Addr is the address of the Service that it is about, if it is about one.
+	Addr netip.Addr `json:"-"`
 }

@@ -32,6 +32,32 @@ type Frontend struct {
 	Local bool
 }
 
+// Origin is where a connection comes from, as the rules can tell.
+type Origin uint8
+
+// The origins. Those of pods need a local-traffic detector.
+const (
+	FromPod Origin = iota
+	FromNode
+	FromOutside
+)
+
+func (o Origin) String() string { return [...]string{"pod", "node", "outside"}[o] }
+
+// Pool returns the pool that serves connections to f from origin. A Local
+// external policy exists to keep the client's address, so it binds only
+// outside clients.
+func (f Frontend) Pool(origin Origin) Pool {
+	if f.Local && (f.Kind == ClusterIP || origin == FromOutside) {
+		return LocalPool
+	}
+	return ClusterPool
+}
+
+func (port *Port) isExternal() bool {
+	return slices.ContainsFunc(port.Frontends, func(f Frontend) bool { return f.Kind != ClusterIP })
+}
+
 // Sources lists the clients that may connect. An empty list admits nobody.
 type Sources struct {
 	// Allowed is sorted, and no two entries overlap.
@@ -50,7 +76,7 @@ type address struct {
 
 // addresses lists the Service's addresses in clusterIP's family, each once
 // under its lowest kind.
-func (p *Plan) addresses(clusterIP netip.Addr, node Node) []address {
+func (b *builder) addresses(clusterIP netip.Addr) []address {
 	var list []address
 	add := func(kind Kind, field string, addrs ...netip.Addr) {
 		for _, a := range addrs {
@@ -58,16 +84,20 @@ func (p *Plan) addresses(clusterIP netip.Addr, node Node) []address {
 				continue
 			}
 			if what := unusable(a, kind); what != "" {
-				p.problem(ReasonUnusableAddress, fmt.Sprintf("%s: %s is %s, and gets no rules", field, a, what))
+				b.add(model.Problem{Reason: ReasonUnusableAddress, Addr: a, Message: fmt.Sprintf("%s: %s is %s, and gets no rules", field, a, what)})
 				continue
+			}
+			if len(list) == b.maxAddresses() {
+				b.problem(ReasonOverLimit, "it has too many addresses for its ports, so only the first %d are served", len(list))
+				return
 			}
 			list = append(list, address{a, kind})
 		}
 	}
 	add(ClusterIP, "spec.clusterIPs", clusterIP)
-	add(LoadBalancer, "status.loadBalancer.ingress", p.Service.LoadBalancerIPs...)
-	if node.ExternalIPs {
-		add(ExternalIP, "spec.externalIPs", p.Service.ExternalIPs...)
+	add(LoadBalancer, "status.loadBalancer.ingress", b.Service.LoadBalancerIPs...)
+	if b.Node.ExternalIPs {
+		add(ExternalIP, "spec.externalIPs", b.Service.ExternalIPs...)
 	}
 	return list
 }
@@ -108,8 +138,8 @@ func (port *Port) addFrontends(addresses []address, svc *model.Service) {
 }
 
 // sources turns loadBalancerSourceRanges into one family's list.
-func (p *Plan) sources(family model.Family, addresses []address, node Node) *Sources {
-	svc := p.Service
+func (b *builder) sources(family model.Family, addresses []address) *Sources {
+	svc := b.Service
 	var own []netip.Prefix
 	for _, a := range addresses {
 		if a.kind == LoadBalancer {
@@ -131,9 +161,9 @@ func (p *Plan) sources(family model.Family, addresses []address, node Node) *Sou
 	case len(s.Allowed) == 0 && anyOpen:
 		return nil
 	case len(s.Allowed) == 0:
-		p.problem(ReasonFamilyClosed, fmt.Sprintf(
-			"spec.loadBalancerSourceRanges has no %s range, so load balancer address %s admits nobody", family, own[0].Addr()))
-	case s.Admits(node.IPs[family]):
+		b.problem(ReasonFamilyClosed,
+			"spec.loadBalancerSourceRanges has no %s range, so load balancer address %s admits nobody", family, own[0].Addr())
+	case s.Admits(b.Node.IPs[family]):
 		// Where the load balancer's address is on the node, the node's own
 		// connections to it have that address as their source.
 		s.Allowed = append(s.Allowed, own...)
@@ -142,11 +172,14 @@ func (p *Plan) sources(family model.Family, addresses []address, node Node) *Sou
 	if len(s.Allowed) > 0 && s.Allowed[0].Bits() == 0 {
 		return nil
 	}
+	if limit := b.maxRanges(len(own)); len(s.Allowed) > limit {
+		b.problem(ReasonOverLimit, "it has too many source ranges for its addresses and ports, so only the first %d are admitted", limit)
+		s.Allowed = s.Allowed[:limit]
+	}
 	return s
 }
 
-// disjoint sorts prefixes and drops those inside another: the kernel refuses
-// overlapping intervals.
+// disjoint sorts prefixes, and drops those inside another.
 func disjoint(prefixes []netip.Prefix) []netip.Prefix {
 	slices.SortFunc(prefixes, netip.Prefix.Compare)
 	var kept []netip.Prefix

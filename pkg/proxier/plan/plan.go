@@ -12,26 +12,17 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-)
-
-// Limits on one Service. Past them it is not planned at all.
-const (
-	// MaxEndpoints bounds the endpoints of one family.
-	MaxEndpoints = 20_000
-	// MaxTargets bounds endpoints times ports.
-	MaxTargets = 1_000_000
-	// MaxAddresses bounds externalIPs and load balancer addresses together.
-	MaxAddresses = 1_000
-	// MaxFrontends bounds addresses times ports.
-	MaxFrontends = 50_000
 )
 
 // Reasons of the problems that planning finds.
 const (
 	ReasonUnusableAddress = "UnusableAddress"
 	ReasonFamilyClosed    = "SourceRangesCloseFamily"
+	ReasonOverLimit       = "OverLimit"
+	ReasonWeightIgnored   = "WeightIgnored"
 )
 
 // Node holds the facts about a node, and the settings, that plans depend on.
@@ -45,19 +36,36 @@ type Node struct {
 	CountAll       bool
 }
 
+// Observed is what the daemon has seen of a Service's endpoints for itself.
+type Observed struct {
+	// DeadNodes names the nodes that do not answer.
+	DeadNodes map[string]bool
+	// Warming holds the endpoints that are in their slow start, each with its
+	// share of its weight, out of [RampSteps].
+	Warming map[netip.Addr]uint8
+}
+
+// Input is all that a plan is made from.
+type Input struct {
+	Service *model.Service
+	// Slices may be in any order.
+	Slices   []*model.EndpointSlice
+	Node     Node
+	Observed Observed
+}
+
 // Plan is what one node does with one Service.
 type Plan struct {
 	Service *model.Service
 	// Ports has an entry for each Service port and family that the node serves.
 	Ports    []Port
 	Problems []model.Problem
-	// Oversized names the limit that the Service is past, if any. It then has
-	// no ports.
-	Oversized string
+	Observed Observed
 	// LocalReady counts the distinct addresses of ready endpoints on this node.
 	LocalReady model.PerFamily[int32]
-	// Endpoints counts the endpoints of all slices, whatever the node.
-	Endpoints model.PerFamily[int32]
+	// Endpoints counts the endpoints of all slices, and Usable those that are
+	// ready or draining. Every node counts them alike.
+	Endpoints, Usable model.PerFamily[int32]
 
 	Hashed, Counted bool
 }
@@ -65,99 +73,112 @@ type Plan struct {
 // Port is one Service port in one family.
 type Port struct {
 	model.ServicePort
-	Family    model.Family
+	Family model.Family
+	// HasEndpoints reports a ready or draining endpoint on any node.
+	HasEndpoints bool
+	// MaxSlots is the most elements that one frontend may spend on one pool.
+	MaxSlots  uint16
 	Frontends []Frontend
 
 	// Cluster and Local are the two pools. One that no policy uses is nil.
-	Cluster, Local []netip.AddrPort
+	Cluster, Local Backends
 	// Serving holds the endpoints that existing flows may stay with.
-	Serving []netip.AddrPort
-	// Hairpin holds the pools' addresses that may send through this node.
-	Hairpin []netip.Addr
-	// HasEndpoints reports a ready or draining endpoint on any node.
-	HasEndpoints bool
+	Serving Backends
 	// Sources, if not nil, limits who may use the load balancer addresses.
 	Sources *Sources
 }
 
-// Build plans a Service. The order of its slices does not matter.
-func Build(svc *model.Service, endpointSlices []*model.EndpointSlice, node Node) *Plan {
-	return build(svc, endpointSlices, node, nil)
-}
+// Build plans a Service.
+func Build(in Input) *Plan { return build(in, nil) }
 
 // Explain is [Build], and also says what was left out and why.
-func Explain(svc *model.Service, endpointSlices []*model.EndpointSlice, node Node) (*Plan, *Reasons) {
+func Explain(in Input) (*Plan, *Reasons) {
 	why := new(Reasons)
-	return build(svc, endpointSlices, node, why), why
+	return build(in, why), why
 }
 
-func build(svc *model.Service, endpointSlices []*model.EndpointSlice, node Node, why *Reasons) *Plan {
+// builder is the work on one plan.
+type builder struct {
+	Input
+	plan *Plan
+	why  *Reasons
+}
+
+func build(in Input, why *Reasons) *Plan {
+	svc := in.Service
 	p := &Plan{Service: svc}
 	if svc.Ignored != "" {
 		return p
 	}
 	p.Problems = slices.Clip(svc.Problems)
-	p.Counted = svc.Counted || node.CountAll
-	p.Hashed = svc.Balance == model.BalanceSourceHash || svc.Balance == "" && node.DefaultBalance == model.BalanceSourceHash
-	if p.measure(endpointSlices); p.Oversized != "" {
-		return p
-	}
-	why.leftOut(svc, endpointSlices, node)
+	p.Observed = in.Observed
+	p.Counted = svc.Counted || in.Node.CountAll
+	p.Hashed = svc.Balance == model.BalanceSourceHash || svc.Balance == "" && in.Node.DefaultBalance == model.BalanceSourceHash
 
+	b := builder{in, p, why}
+	b.surveySlices()
+	why.leftOut(in)
 	p.Ports = make([]Port, 0, len(svc.Ports)*len(svc.ClusterIPs))
 	for _, clusterIP := range svc.ClusterIPs {
-		if node.Families[model.FamilyOf(clusterIP)] {
-			p.addFamily(clusterIP, endpointSlices, node, why)
+		if in.Node.Families[model.FamilyOf(clusterIP)] {
+			b.addFamily(clusterIP)
 		}
 	}
 	return p
 }
 
-func (p *Plan) addFamily(clusterIP netip.Addr, endpointSlices []*model.EndpointSlice, node Node, why *Reasons) {
-	svc, family := p.Service, model.FamilyOf(clusterIP)
-	addresses := p.addresses(clusterIP, node)
-	sources := p.sources(family, addresses, node)
-	offers := indexOffers(family, endpointSlices)
-
-	var localReady []netip.Addr
-	for _, servicePort := range svc.Ports {
-		port := Port{ServicePort: servicePort, Family: family, Sources: sources}
-		port.addFrontends(addresses, svc)
-		candidates := gather(offers[portKey{servicePort.Name, servicePort.Protocol}])
-		port.choose(candidates, svc, node, why)
-		p.Ports = append(p.Ports, port)
-
-		for _, c := range candidates {
-			if svc.HealthCheckNodePort != 0 && c.Ready && c.Node == node.Name {
-				localReady = append(localReady, c.Addr)
+func (b *builder) surveySlices() {
+	weighted := b.Service.SlowStart > 0
+	var problems []model.Problem
+	for _, s := range b.Slices {
+		b.plan.Endpoints[s.Family] += int32(len(s.Endpoints))
+		for i := range s.Endpoints {
+			if (candidate{Endpoint: &s.Endpoints[i]}).usable() {
+				b.plan.Usable[s.Family]++
 			}
 		}
+		weighted = weighted || s.Weight != 0
+		problems = append(problems, s.Problems...)
+	}
+	slices.SortFunc(problems, func(a, b model.Problem) int { return strings.Compare(a.Message, b.Message) })
+	b.plan.Problems = append(b.plan.Problems, problems...)
+	if weighted && b.plan.Hashed {
+		b.problem(ReasonWeightIgnored, "%s and %s are ignored, because all nodes must agree on a source-hash Service's choices",
+			model.WeightAnnotation, model.SlowStartAnnotation)
+	}
+}
+
+func (b *builder) addFamily(clusterIP netip.Addr) {
+	family := model.FamilyOf(clusterIP)
+	addresses := b.addresses(clusterIP)
+	sources := b.sources(family, addresses)
+	maxSlots := b.maxSlots(len(addresses))
+	offers := indexOffers(family, b.Slices)
+
+	var chosen *choice
+	var localReady []netip.Addr
+	for _, servicePort := range b.Service.Ports {
+		port := Port{ServicePort: servicePort, Family: family, Sources: sources, MaxSlots: maxSlots}
+		port.addFrontends(addresses, b.Service)
+		own := offers[portKey{servicePort.Name, servicePort.Protocol}]
+		// Most often all ports have the same endpoints, which are then sorted once.
+		if !chosen.fits(&port, own) {
+			chosen = b.choose(&port, own)
+			localReady = append(localReady, chosen.localReady...)
+		}
+		chosen.fill(&port, own, b.why)
+		b.plan.Ports = append(b.plan.Ports, port)
 	}
 	slices.SortFunc(localReady, netip.Addr.Compare)
-	p.LocalReady[family] = int32(len(slices.Compact(localReady)))
+	b.plan.LocalReady[family] = int32(len(slices.Compact(localReady)))
 }
 
-// measure checks the limits before any work that grows with them.
-func (p *Plan) measure(endpointSlices []*model.EndpointSlice) {
-	targets := 0
-	for _, s := range endpointSlices {
-		p.Endpoints[s.Family] += int32(len(s.Endpoints))
-		targets += len(s.Endpoints) * len(s.Ports)
-	}
-	svc := p.Service
-	addresses := len(svc.ExternalIPs) + len(svc.LoadBalancerIPs)
-	switch most, frontends := slices.Max(p.Endpoints[:]), (addresses+len(svc.ClusterIPs))*len(svc.Ports); {
-	case addresses > MaxAddresses:
-		p.Oversized = fmt.Sprintf("it has %d externalIPs and load balancer addresses, and the limit is %d", addresses, MaxAddresses)
-	case frontends > MaxFrontends:
-		p.Oversized = fmt.Sprintf("it has %d pairs of address and port, and the limit is %d", frontends, MaxFrontends)
-	case most > MaxEndpoints:
-		p.Oversized = fmt.Sprintf("its EndpointSlices hold %d endpoints of one family, and the limit is %d", most, MaxEndpoints)
-	case targets > MaxTargets:
-		p.Oversized = fmt.Sprintf("its EndpointSlices hold %d pairs of endpoint and port, and the limit is %d", targets, MaxTargets)
-	}
+func (b *builder) problem(reason, format string, args ...any) {
+	b.add(model.Problem{Reason: reason, Message: fmt.Sprintf(format, args...)})
 }
 
-func (p *Plan) problem(reason, message string) {
-	p.Problems = append(p.Problems, model.Problem{Reason: reason, Message: message})
+func (b *builder) add(p model.Problem) {
+	if !slices.Contains(b.plan.Problems, p) {
+		b.plan.Problems = append(b.plan.Problems, p)
+	}
 }

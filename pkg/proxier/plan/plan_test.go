@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
@@ -43,6 +44,8 @@ func slice(name string, endpoints ...string) *model.EndpointSlice {
 			switch key, value, _ := strings.Cut(word, "="); key {
 			case "local":
 				e.Node = here.Name
+			case "dead":
+				e.Node = key
 			case "unready":
 				e.Ready, e.Serving = false, false
 			case "draining":
@@ -58,10 +61,10 @@ func slice(name string, endpoints ...string) *model.EndpointSlice {
 	return s
 }
 
-func numbers(pool []netip.AddrPort) string {
+func numbers(pool Backends) string {
 	var list []string
 	for _, target := range pool {
-		list = append(list, fmt.Sprint(target.Addr().As4()[3]))
+		list = append(list, fmt.Sprint(target.Addr.As4()[3]))
 	}
 	return strings.Join(list, " ")
 }
@@ -86,7 +89,7 @@ func TestPools(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			all := []*model.EndpointSlice{slice("a", c.endpoints[:1]...), slice("b", c.endpoints[1:]...)}
-			p, why := Explain(service(), all, here)
+			p, why := Explain(Input{Service: service(), Slices: all, Node: here})
 			port := p.Ports[0]
 			got := fmt.Sprint(numbers(port.Cluster), "|", numbers(port.Local), "|", numbers(port.Serving), "|", p.LocalReady[model.IPv4])
 			if want := fmt.Sprint(c.cluster, "|", c.local, "|", c.serving, "|", c.localReady); got != want {
@@ -97,7 +100,7 @@ func TestPools(t *testing.T) {
 				t.Errorf("two pools and their reasons account for %d of %d endpoints", accounted, 2*distinct)
 			}
 			slices.Reverse(all)
-			if other := Build(service(), all, here); !reflect.DeepEqual(other, p) {
+			if other := Build(Input{Service: service(), Slices: all, Node: here}); !reflect.DeepEqual(other, p) {
 				t.Errorf("the order of slices, or explaining, changes the plan:\n%+v\n%+v", p, other)
 			}
 		})
@@ -118,7 +121,7 @@ func TestSourceRanges(t *testing.T) {
 		for field := range strings.FieldsSeq(c.ranges) {
 			svc.SourceRanges = append(svc.SourceRanges, netip.MustParsePrefix(field))
 		}
-		p, closed := Build(svc, nil, here), 0
+		p, closed := Build(Input{Service: svc, Slices: nil, Node: here}), 0
 		for i, want := range []string{c.want4, c.want6} {
 			got := "open"
 			if s := p.Ports[i].Sources; s != nil {
@@ -140,7 +143,7 @@ func TestSourceRanges(t *testing.T) {
 func TestExternalIPsThatWouldCaptureTheNodesOwnTraffic(t *testing.T) {
 	svc := service()
 	svc.ExternalIPs = addrs("127.0.0.1 169.254.1.1 224.0.0.1 0.0.0.0 203.0.113.1 198.51.100.1 2001:db8::1")
-	p := Build(svc, nil, here)
+	p := Build(Input{Service: svc, Slices: nil, Node: here})
 	var got []string
 	for _, f := range p.Ports[0].Frontends {
 		got = append(got, f.Kind.String()+" "+f.Addr.String())
@@ -150,23 +153,114 @@ func TestExternalIPsThatWouldCaptureTheNodesOwnTraffic(t *testing.T) {
 	}
 }
 
-func TestLimits(t *testing.T) {
+func addr(a, b byte, n int) netip.Addr {
+	return netip.AddrFrom4([4]byte{a, b + byte(n>>16), byte(n >> 8), byte(n)})
+}
+
+func TestPastALimitAServiceIsServedInPart(t *testing.T) {
+	type size struct{ ready, unready, addresses, ports, ranges int }
 	for _, c := range []struct {
-		endpoints, slicePorts, addresses, ports int
-		want                                    string
+		given, want size
+		problem     string
 	}{
-		{MaxEndpoints, 1, 0, 1, ""},
-		{MaxEndpoints + 1, 1, 0, 1, "20001 endpoints"},
-		{10_001, 100, 0, 1, "1000100 pairs of endpoint and port"},
-		{1, 1, MaxAddresses + 1, 1, "1001 externalIPs"},
-		{1, 1, 500, 100, "50100 pairs of address and port"},
+		{size{MaxPool, 30_000, 1, 1, 1}, size{MaxPool, 0, 1, 1, 1}, ""},
+		{size{1, 100_000, 1, 1, 1}, size{1, 0, 1, 1, 1}, ""},
+		{size{MaxPool + 1, 0, 1, 1, 1}, size{MaxPool, 0, 1, 1, 1}, "only the first 65535"},
+		{size{10_000, 0, 1, 100, 1}, size{5_000, 0, 1, 100, 1}, "only the first 5000"},
+		{size{1, 0, MaxAddresses + 1, 1, 1}, size{1, 0, MaxAddresses, 1, 1}, "only the first 1001 are served"},
+		{size{1, 0, 500, 100, 1}, size{1, 0, 499, 100, 1}, "only the first 500 are served"},
+		{size{1, 0, 10, 100, 501}, size{1, 0, 10, 100, 500}, "only the first 500 are admitted"},
 	} {
-		svc, s := service(), slice("a", "1")
-		svc.LoadBalancerIPs, svc.Ports = slices.Repeat(svc.LoadBalancerIPs, c.addresses), slices.Repeat(svc.Ports, c.ports)
-		s.Endpoints, s.Ports = slices.Repeat(s.Endpoints, c.endpoints), slices.Repeat(s.Ports, c.slicePorts)
-		p := Build(svc, []*model.EndpointSlice{s}, here)
-		if over := c.want != ""; !strings.Contains(p.Oversized, c.want) || over != (p.Oversized != "") || over != (len(p.Ports) == 0) {
-			t.Errorf("%+v: %d ports, and Oversized is %q", c, len(p.Ports), p.Oversized)
+		svc, s := service(), slice("a")
+		svc.LoadBalancerIPs, svc.Ports, svc.Restricted, s.Ports = nil, nil, true, nil
+		for i := range c.given.ready + c.given.unready {
+			s.Endpoints = append(s.Endpoints, model.Endpoint{Addr: addr(10, 0, i), Ready: i >= c.given.unready})
+		}
+		for i := range c.given.addresses {
+			svc.LoadBalancerIPs = append(svc.LoadBalancerIPs, addr(203, 0, i))
+		}
+		for i := range c.given.ports {
+			svc.Ports = append(svc.Ports, model.ServicePort{Name: fmt.Sprint(i), Protocol: model.TCP, Port: uint16(1 + i)})
+			s.Ports = append(s.Ports, model.SlicePort{Name: fmt.Sprint(i), Protocol: model.TCP, Port: uint16(1 + i)})
+		}
+		for i := range c.given.ranges {
+			svc.SourceRanges = append(svc.SourceRanges, netip.PrefixFrom(addr(172, 16, i), 32))
+		}
+		in := Input{Service: svc, Slices: []*model.EndpointSlice{s}, Node: here}
+		p := Build(in)
+		last := p.Ports[len(p.Ports)-1]
+		if got := (size{len(last.Cluster), 0, len(last.Frontends) - 1, int(last.Cluster[0].Port), len(last.Sources.Allowed)}); got != c.want {
+			t.Errorf("%+v is served as %+v, want %+v", c.given, got, c.want)
+		}
+		if got := fmt.Sprint(p.Problems); !strings.Contains(got, c.problem) || (c.problem == "") != (len(p.Problems) == 0) {
+			t.Errorf("%+v has problems %s, want %q", c.given, got, c.problem)
+		}
+		slices.Reverse(s.Endpoints)
+		if !slices.Equal(Build(in).Ports[0].Cluster, p.Ports[0].Cluster) {
+			t.Errorf("%+v: the order of the endpoints changes the pool", c.given)
+		}
+	}
+}
+
+func TestDeadNodes(t *testing.T) {
+	for _, c := range []struct {
+		name          string
+		endpoints     []string
+		pool, stopped string
+	}{
+		{"are left out", []string{"1 dead", "2"}, "2", "1"},
+		{"never empty a pool", []string{"1 dead", "2 dead", "3 unready"}, "1 2", ""},
+		{"yield to a draining endpoint", []string{"1 dead", "2 draining"}, "2", "1"},
+		{"leave the rest of a zone", []string{"1 dead zone=east", "2 zone=east", "3 zone=west"}, "2", "1"},
+		{"let a zone spill over", []string{"1 dead zone=east", "2 zone=west"}, "2", "1"},
+	} {
+		observed := Observed{DeadNodes: map[string]bool{"dead": true}}
+		p, why := Explain(Input{Service: service(), Slices: []*model.EndpointSlice{slice("a", c.endpoints...)}, Node: here, Observed: observed})
+		port := p.Ports[0]
+		setAside := slices.DeleteFunc(slices.Clone(port.Serving), func(b Backend) bool { return !b.SetAside })
+		explained := slices.ContainsFunc(why.Excluded, func(e Exclusion) bool { return e.Reason == NodeSetAside })
+		if numbers(port.Cluster) != c.pool || numbers(setAside) != c.stopped || explained != (c.stopped != "") {
+			t.Errorf("dead nodes %s: the pool is %q, with %q set aside and reasons %v", c.name, numbers(port.Cluster), numbers(setAside), why.Excluded)
+		}
+	}
+}
+
+func TestAHashedServiceSaysThatItIgnoresWeights(t *testing.T) {
+	svc, canary := service(), slice("b", "2")
+	canary.Weight = 5
+	in := Input{Service: svc, Slices: []*model.EndpointSlice{slice("a", "1"), canary}, Node: here}
+	if p := Build(in); p.Ports[0].Cluster[1].Weight != FullWeight/20 || len(p.Problems) != 0 {
+		t.Errorf("at random: %v, with problems %v", p.Ports[0].Cluster, p.Problems)
+	}
+	svc.Balance = model.BalanceSourceHash
+	if p := Build(in); p.Ports[0].Cluster[1].Weight != FullWeight || len(p.Problems) != 1 || p.Problems[0].Reason != ReasonWeightIgnored {
+		t.Errorf("hashed: %v, with problems %v", p.Ports[0].Cluster, p.Problems)
+	}
+}
+
+func TestRamps(t *testing.T) {
+	var ramps Ramps
+	svc, start := service(), time.Now()
+	svc.SlowStart = 90 * time.Second
+	for _, c := range []struct {
+		seconds   time.Duration
+		endpoints []string
+		want      string
+	}{
+		{0, []string{"1", "2 unready"}, "map[]"}, // as after a restart
+		{10, []string{"1", "2"}, "map[10.0.0.2:1]"},
+		{55, []string{"1", "2", "3"}, "map[10.0.0.2:5 10.0.0.3:1]"},
+		{100, []string{"1 unready", "2", "3"}, "map[10.0.0.3:5]"},
+		{150, []string{"1", "2", "3"}, "map[10.0.0.1:1]"},
+		{240, []string{"1", "2", "3"}, "map[]"},
+	} {
+		now := start.Add(c.seconds * time.Second)
+		warming := ramps.Observe(svc.Name, svc, []*model.EndpointSlice{slice("a", c.endpoints...)}, now)
+		if got := fmt.Sprint(warming); got != c.want {
+			t.Errorf("after %d s: %s, want %s", c.seconds, got, c.want)
+		}
+		if due := ramps.Due(now.Add(10 * time.Second)); len(due) != min(len(warming), 1) || ramps.Next().IsZero() != (len(warming) == 0) {
+			t.Errorf("after %d s: %v are due, next at %v", c.seconds, due, ramps.Next())
 		}
 	}
 }
@@ -192,7 +286,7 @@ func TestWithinKeepsOnlyWhatTheServiceStillHas(t *testing.T) {
 	} {
 		now := version()
 		c.change(now)
-		kept := Build(version(), nil, here).Within(now)
+		kept := Build(Input{Service: version(), Slices: nil, Node: here}).Within(now)
 		var got []string
 		for _, port := range kept.Ports {
 			for _, f := range port.Frontends {

@@ -4,207 +4,217 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
-
-	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// candidate is an endpoint of one Service port.
-type candidate struct {
-	*model.Endpoint
-	port  uint16
-	slice *model.EndpointSlice
+// Pool names one of a port's two pools.
+type Pool uint8
+
+// The pools.
+const (
+	ClusterPool Pool = iota
+	LocalPool
+)
+
+func (p Pool) String() string { return [...]string{"cluster", "local"}[p] }
+
+// Backends returns the members of one pool.
+func (port *Port) Backends(pool Pool) Backends {
+	if pool == LocalPool {
+		return port.Local
+	}
+	return port.Cluster
 }
 
-func (c candidate) target() netip.AddrPort { return netip.AddrPortFrom(c.Addr, c.port) }
-func (c candidate) draining() bool         { return c.Serving && c.Terminating }
+// Backend is an endpoint as a member of a pool.
+type Backend struct {
+	Addr netip.Addr
+	Port uint16
+	// Weight is its share of new connections, out of [FullWeight].
+	Weight uint16
+	// SetAside marks a serving endpoint that is in no pool because its node is dead.
+	SetAside bool
+}
 
-// rank orders duplicates of one target, best first.
-func (c candidate) rank() int {
-	rank := 0
-	for _, worse := range [...]bool{c.Terminating, !c.Ready, !c.Serving} {
-		if rank *= 2; worse {
-			rank++
+const (
+	// RampSteps is the number of steps in which a slow start reaches the full weight.
+	RampSteps = 10
+	// FullWeight is the weight of an endpoint that nothing holds back.
+	FullWeight = defaultWeight * RampSteps
+
+	defaultWeight = 100
+)
+
+// Target returns where connections to b go.
+func (b Backend) Target() netip.AddrPort { return netip.AddrPortFrom(b.Addr, b.Port) }
+
+// Backends is sorted by target.
+type Backends []Backend
+
+// Index finds a target.
+func (list Backends) Index(target netip.AddrPort) (int, bool) {
+	return slices.BinarySearchFunc(list, target, func(b Backend, t netip.AddrPort) int { return b.Target().Compare(t) })
+}
+
+// Match returns the index in other of each backend of the list, or -1.
+func (list Backends) Match(other Backends) []int {
+	indexes, j := make([]int, len(list)), 0
+	for i, b := range list {
+		for j < len(other) && other[j].Target().Compare(b.Target()) < 0 {
+			j++
+		}
+		indexes[i] = -1
+		if j < len(other) && other[j].Target() == b.Target() {
+			indexes[i] = j
 		}
 	}
-	return rank
+	return indexes
 }
 
-// portKey is what joins a Service port with the ports of its slices.
-type portKey struct {
-	name     string
-	protocol model.Protocol
+// Targets lists where connections go.
+func (list Backends) Targets() []netip.AddrPort {
+	targets := make([]netip.AddrPort, len(list))
+	for i, b := range list {
+		targets[i] = b.Target()
+	}
+	return targets
 }
 
-// offer is one port of a slice.
-type offer struct {
-	slice *model.EndpointSlice
-	port  uint16
-}
+// choice is the pools of one port, which others with the same endpoints reuse.
+type choice struct {
+	offers   []offer
+	external bool
 
-// indexOffers saves each of a Service's ports, which can be thousands, a search
-// through all ports of all slices.
-func indexOffers(family model.Family, endpointSlices []*model.EndpointSlice) map[portKey][]offer {
-	offers := map[portKey][]offer{}
-	for _, s := range endpointSlices {
-		if s.Family != family || len(s.Endpoints) == 0 {
-			continue
-		}
-		for _, sp := range s.Ports {
-			key := portKey{sp.Name, sp.Protocol}
-			offers[key] = append(offers[key], offer{s, sp.Port})
-		}
-	}
-	return offers
-}
-
-// gather lists the endpoints of one Service port, sorted and without duplicates.
-func gather(offers []offer) []candidate {
-	var all []candidate
-	for _, o := range offers {
-		all = slices.Grow(all, len(o.slice.Endpoints))
-		for i := range o.slice.Endpoints {
-			all = append(all, candidate{&o.slice.Endpoints[i], o.port, o.slice})
-		}
-	}
-	slices.SortFunc(all, func(a, b candidate) int {
-		if order := a.target().Compare(b.target()); order != 0 {
-			return order
-		}
-		return cmp.Or(a.rank()-b.rank(), a.slice.Name.Compare(b.slice.Name), cmp.Compare(a.Node, b.Node))
-	})
-	return slices.CompactFunc(all, func(a, b candidate) bool { return a.target() == b.target() })
-}
-
-// A selector returns why a pool leaves an endpoint out, or "" if it is in.
-type selector func(candidate) string
-
-func ready(c candidate) string {
-	switch {
-	case c.Ready:
-		return ""
-	case c.draining():
-		return "conditions.terminating is true, and other endpoints are ready"
-	}
-	return "conditions.ready is false"
-}
-
-func draining(c candidate) string {
-	switch {
-	case c.draining():
-		return ""
-	case c.Terminating:
-		return "conditions.terminating is true and conditions.serving is false"
-	}
-	return ready(c)
-}
-
-// readyElseDraining prefers ready endpoints among those that in admits.
-func readyElseDraining(all []candidate, in selector) selector {
-	condition := draining
-	if slices.ContainsFunc(all, func(c candidate) bool { return c.Ready && in(c) == "" }) {
-		condition = ready
-	}
-	return func(c candidate) string { return cmp.Or(in(c), condition(c)) }
-}
-
-func clusterPool(all []candidate, node Node) selector {
-	if hinted := byHint(all, node.Name, "hints.forNodes does not name this node", func(h *model.Hints) []string { return h.Nodes }); hinted != nil {
-		return hinted
-	}
-	if hinted := byHint(all, node.Zone, "hints.forZones does not name this node's zone", func(h *model.Hints) []string { return h.Zones }); hinted != nil {
-		return hinted
-	}
-	return readyElseDraining(all, func(candidate) string { return "" })
-}
-
-// byHint returns nil unless every ready endpoint has the hint and one names us.
-func byHint(all []candidate, us, reason string, names func(*model.Hints) []string) selector {
-	named := false
-	for _, c := range all {
-		if !c.Ready {
-			continue
-		}
-		if c.Hints == nil || len(names(c.Hints)) == 0 {
-			return nil
-		}
-		named = named || slices.Contains(names(c.Hints), us)
-	}
-	if !named || us == "" {
-		return nil
-	}
-	return func(c candidate) string {
-		if c.Ready && !slices.Contains(names(c.Hints), us) {
-			return reason
-		}
-		return ready(c)
-	}
-}
-
-func localPool(all []candidate, node Node) selector {
-	return readyElseDraining(all, func(c candidate) string {
-		if c.Node != node.Name {
-			return NotOnThisNode
-		}
-		return ""
-	})
+	hasEndpoints            bool
+	cluster, local, serving Backends
+	localReady              []netip.Addr
+	excluded                []Exclusion
 }
 
 // choose fills the pools that the port's frontends use.
-func (port *Port) choose(all []candidate, svc *model.Service, node Node, why *Reasons) {
-	external := slices.ContainsFunc(port.Frontends, func(f Frontend) bool { return f.Kind != ClusterIP })
-	if !svc.InternalLocal || external {
-		in := clusterPool(all, node)
-		port.Cluster = targets(all, in)
-		why.excluded(port, ClusterPool, all, in)
+func (b *builder) choose(port *Port, offers []offer) *choice {
+	all := gather(offers)
+	c := &choice{offers: offers, external: port.isExternal(), hasEndpoints: slices.ContainsFunc(all, candidate.usable)}
+	alive := b.aliveNodes(all)
+	if !b.Service.InternalLocal || c.external {
+		c.cluster = b.pool(c, ClusterPool, all, clusterPool(all, b.Node, alive), int(port.MaxSlots))
 	}
-	if svc.InternalLocal || external && svc.ExternalLocal {
-		in := localPool(all, node)
-		port.Local = targets(all, in)
-		why.excluded(port, LocalPool, all, in)
+	if b.Service.InternalLocal || c.external && b.Service.ExternalLocal {
+		c.local = b.pool(c, LocalPool, all, localPool(all, b.Node), int(port.MaxSlots))
 	}
-
-	// All of the cluster pool serves, and most often nothing else does.
-	if port.Serving = port.Cluster; len(port.Cluster) < len(all) {
-		if wider := targets(all, serving); len(wider) > len(port.Cluster) {
-			port.Serving = wider
+	c.serving = c.stillServing(all, alive, int(port.MaxSlots))
+	for _, e := range all {
+		if b.Service.HealthCheckNodePort != 0 && e.Ready && e.Node == b.Node.Name {
+			c.localReady = append(c.localReady, e.Addr)
 		}
 	}
-
-	for _, c := range all {
-		usable := c.Ready || c.draining()
-		port.HasEndpoints = port.HasEndpoints || usable
-		// Hand-written slices often name no node, and may well be local.
-		if usable && (c.Node == node.Name || c.Node == "") {
-			port.Hairpin = append(port.Hairpin, c.Addr)
-		}
-	}
-	port.Hairpin = slices.Compact(port.Hairpin)
+	return c
 }
 
-// serving admits the ready too: publishNotReadyAddresses makes an endpoint ready without serving.
-func serving(c candidate) string {
-	if c.Serving {
+// aliveNodes leaves out the endpoints of dead nodes, unless there are no others.
+func (b *builder) aliveNodes(all []candidate) selector {
+	dead := func(c candidate) bool { return b.Observed.DeadNodes[c.Node] && c.Node != b.Node.Name }
+	if len(b.Observed.DeadNodes) == 0 || !slices.ContainsFunc(all, func(c candidate) bool { return c.usable() && !dead(c) }) {
+		return everyone
+	}
+	return func(c candidate) string {
+		if dead(c) {
+			return NodeSetAside
+		}
 		return ""
 	}
-	return ready(c)
 }
 
-// targets counts first, because pools live long and spare capacity adds up.
-func targets(all []candidate, in selector) []netip.AddrPort {
+// pool counts first, because pools live long and spare capacity adds up.
+func (b *builder) pool(c *choice, which Pool, all []candidate, in selector, limit int) (pool Backends) {
 	n := 0
-	for _, c := range all {
-		if in(c) == "" {
+	for _, e := range all {
+		if in(e) == "" {
 			n++
 		}
 	}
-	if n == 0 {
-		return nil
+	if n > limit {
+		b.problem(ReasonOverLimit, "it has too many endpoints for its addresses and ports, so each pool has only the first %d", limit)
 	}
-	pool := make([]netip.AddrPort, 0, n)
-	for _, c := range all {
-		if in(c) == "" {
-			pool = append(pool, c.target())
+	if n > 0 {
+		pool = make(Backends, 0, min(n, limit))
+	}
+	for _, e := range all {
+		reason := in(e)
+		if reason == "" && len(pool) == limit {
+			reason = "the pool is at its limit"
+		}
+		if reason == "" {
+			pool = append(pool, Backend{Addr: e.Addr, Port: e.port, Weight: b.weight(e)})
+		} else if b.why != nil {
+			c.excluded = append(c.excluded, Exclusion{Pool: which, Target: e.target(), Node: e.Node, Reason: reason})
 		}
 	}
 	return pool
+}
+
+func (b *builder) weight(e candidate) uint16 {
+	if b.plan.Hashed {
+		return FullWeight
+	}
+	return uint16(cmp.Or(e.slice.Weight, defaultWeight)) * uint16(cmp.Or(b.Observed.Warming[e.Addr], RampSteps))
+}
+
+// stillServing lists the pools' members, and up to limit endpoints that get no
+// new connections but may keep those they have.
+func (c *choice) stillServing(all []candidate, alive selector, limit int) (list Backends) {
+	if len(c.cluster) == len(all) {
+		return c.cluster
+	}
+	for _, e := range all {
+		_, inCluster := c.cluster.Index(e.target())
+		_, inLocal := c.local.Index(e.target())
+		if !inCluster && !inLocal {
+			if !e.Serving && !e.Ready || limit == 0 {
+				continue
+			}
+			limit--
+		}
+		list = append(list, Backend{Addr: e.Addr, Port: e.port, SetAside: alive(e) != ""})
+	}
+	if len(list) == len(c.cluster) {
+		return c.cluster
+	}
+	return slices.Clone(list)
+}
+
+// fits reports whether a port has the same endpoints, apart from the port number.
+func (c *choice) fits(port *Port, offers []offer) bool {
+	if c == nil || c.external != port.isExternal() {
+		return false
+	}
+	return slices.EqualFunc(c.offers, offers, func(a, b offer) bool {
+		return a.slice == b.slice && a.port == c.offers[0].port && b.port == offers[0].port
+	})
+}
+
+// fill gives the pools to a port that they fit.
+func (c *choice) fill(port *Port, offers []offer, why *Reasons) {
+	renumber := len(offers) > 0 && offers[0].port != c.offers[0].port
+	adapt := func(list Backends) Backends {
+		if renumber {
+			list = slices.Clone(list)
+			for i := range list {
+				list[i].Port = offers[0].port
+			}
+		}
+		return list
+	}
+	port.HasEndpoints = c.hasEndpoints
+	port.Cluster, port.Local = adapt(c.cluster), adapt(c.local)
+	port.Serving = port.Cluster
+	if len(c.serving) > len(c.cluster) {
+		port.Serving = adapt(c.serving)
+	}
+	for _, e := range c.excluded {
+		e.Port = port.ServicePort
+		if renumber {
+			e.Target = netip.AddrPortFrom(e.Target.Addr(), offers[0].port)
+		}
+		why.Excluded = append(why.Excluded, e)
+	}
 }

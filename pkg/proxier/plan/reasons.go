@@ -9,9 +9,13 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// NotOnThisNode is the reason for leaving a remote endpoint out of the Local
-// pool. Which traffic policy is responsible depends on the frontend.
-const NotOnThisNode = "nodeName is not this node"
+// Two of the reasons for leaving an endpoint out of a pool.
+const (
+	// NotOnThisNode is that of the Local pool. Which traffic policy is
+	// responsible depends on the frontend.
+	NotOnThisNode = "nodeName is not this node"
+	NodeSetAside  = "its node does not answer, and is set aside"
+)
 
 // Reasons records what a plan leaves out. A nil Reasons records nothing.
 type Reasons struct {
@@ -20,7 +24,14 @@ type Reasons struct {
 	// Unmatched lists endpoints that belong to no port at all.
 	Unmatched []Unmatched
 	// Notes cover addresses and slices that are not used.
-	Notes []string
+	Notes []Note
+}
+
+// Note says why something is not used.
+type Note struct {
+	Text string
+	// Addrs are the addresses of the Service that it is about.
+	Addrs []netip.Addr
 }
 
 // Exclusion is an endpoint that one pool of one port leaves out.
@@ -39,44 +50,35 @@ type Unmatched struct {
 	Reason string
 }
 
-func (r *Reasons) excluded(port *Port, pool Pool, all []candidate, in selector) {
-	if r == nil {
-		return
-	}
-	for _, c := range all {
-		if reason := in(c); reason != "" {
-			r.Excluded = append(r.Excluded, Exclusion{port.ServicePort, pool, c.target(), c.Node, reason})
-		}
-	}
-}
-
 // leftOut records the input that planning passes over without a choice.
-func (r *Reasons) leftOut(svc *model.Service, endpointSlices []*model.EndpointSlice, node Node) {
+func (r *Reasons) leftOut(in Input) {
 	if r == nil {
 		return
 	}
+	svc, node := in.Service, in.Node
 	var has model.PerFamily[bool]
 	for _, a := range svc.ClusterIPs {
 		family := model.FamilyOf(a)
-		if has[family] = true; !node.Families[family] {
-			r.note(fmt.Sprintf("spec.clusterIPs: %s is not served, because this node has no %s", a, family))
+		has[family] = true
+		if !node.Families[family] {
+			r.note(fmt.Sprintf("spec.clusterIPs: %s is not served, because this node has no %s", a, family), a)
 		}
 	}
 	for _, a := range slices.Concat(svc.LoadBalancerIPs, svc.ExternalIPs) {
 		if family := model.FamilyOf(a); !has[family] {
-			r.note(fmt.Sprintf("%s gets no rules, because spec.ipFamilies has no %s", a, family))
+			r.note(fmt.Sprintf("%s gets no rules, because spec.ipFamilies has no %s", a, family), a)
 		}
 	}
 	for _, a := range svc.ProxyModeIPs {
-		r.note(fmt.Sprintf("status.loadBalancer.ingress: %s gets no rules, because its ipMode is Proxy", a))
+		r.note(fmt.Sprintf("status.loadBalancer.ingress: %s gets no rules, because its ipMode is Proxy", a), a)
 	}
 	if len(svc.ExternalIPs) > 0 && !node.ExternalIPs {
-		r.note("spec.externalIPs get no rules, because the feature gate AllowServiceExternalIPs is off")
+		r.note("spec.externalIPs get no rules, because the feature gate AllowServiceExternalIPs is off", svc.ExternalIPs...)
 	}
-	if len(endpointSlices) == 0 {
+	if len(in.Slices) == 0 {
 		r.note("no EndpointSlice has the label kubernetes.io/service-name=" + svc.Name.Name + "; check spec.selector")
 	}
-	for _, s := range endpointSlices {
+	for _, s := range in.Slices {
 		r.slice(svc, s, has[s.Family])
 	}
 }
@@ -113,4 +115,6 @@ func (r *Reasons) unmatched(s *model.EndpointSlice, reason string) {
 	}
 }
 
-func (r *Reasons) note(text string) { r.Notes = append(r.Notes, text) }
+func (r *Reasons) note(text string, addrs ...netip.Addr) {
+	r.Notes = append(r.Notes, Note{text, addrs})
+}

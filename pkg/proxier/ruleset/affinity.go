@@ -1,8 +1,9 @@
 package ruleset
 
 import (
+	"cmp"
 	"hash/fnv"
-	"maps"
+	"math"
 	"net/netip"
 	"slices"
 	"time"
@@ -12,59 +13,184 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Records is a map from clients to the endpoints that they stick to. There is
-// one for each pool of a Service port, so that a record is honoured only where
-// its endpoint may be used, and for each target port, because nft cannot list a
-// map that packets fill with both an IPv6 address and a port.
-type Records struct {
-	Set      *rule.Set
-	Family   model.Family
-	Protocol model.Protocol
-	// Members, which is sorted, holds the endpoints that a record may name.
-	Members []netip.Addr
-	Timeout time.Duration
+// Affinity takes three lookups, with the packet's priority as the variable
+// between them:
+//
+//	frontend           -> id of its pool  (pool-ids)
+//	client and id      -> token           (clients, which packets write)
+//	frontend and token -> endpoint        (tokens)
+//
+// A token is a hash of the endpoint. When an endpoint leaves a pool its token
+// goes, so its clients move with that commit, and no record needs rewriting.
+//
+// Records outlive the daemon. The clients maps, and the way in which ids and
+// tokens are made, are a stored format.
 
-	id uint32 // in the members set
+const (
+	// maxClients bounds the records that are kept by the client's address.
+	maxClients = 1 << 20
+	// When those run out, clients are hashed into this many records for each
+	// pool. A flood then fills only its own Service's, and nobody loses affinity:
+	// clients that share a record just share an endpoint.
+	overflowBuckets = 1 << 16
+	maxOverflow     = 1 << 24
+
+	// Every record is made with the longest timeout, and then renewed with its
+	// Service's. nft cannot load a saved record that has more time left than it
+	// was made with.
+	maxTimeout = 24 * time.Hour
+)
+
+var (
+	idValue, tokenValue = []rule.Column{rule.IDColumn}, []rule.Column{rule.TokenColumn}
+	hashedClientKey     = []rule.Column{rule.NumberColumn, rule.IDColumn}
+
+	poolIDs      = &rule.Set{Name: "pool-ids", Comment: "frontend with affinity to the id of its pool", Key: frontendKey, Value: idValue}
+	otherPoolIDs = &rule.Set{Name: "other-pool-ids", Comment: "likewise, for its port's other pool", Key: frontendKey, Value: idValue}
+	timeouts     = &rule.Set{Name: "timeouts", Comment: "pool id and affinity timeout", Key: []rule.Column{rule.IDColumn, rule.NumberColumn}}
+
+	// nft 1.0.6 cannot list a rule that writes a key longer than IPv4's, so IPv6
+	// clients are known by a 32-bit hash.
+	clients = model.PerFamily[*rule.Set]{
+		clientsMap("clients", []rule.Column{rule.AddrColumn, rule.IDColumn}, maxClients),
+		clientsMap("clients", hashedClientKey, maxClients),
+	}
+	overflowClients = clientsMap("overflow-clients", hashedClientKey, maxOverflow)
+
+	priority      = rule.Field{Source: rule.Priority}
+	resetPriority = rule.SetPriority{}
+	tokenOfPacket = rule.Key{{Source: rule.DestHash, N: math.MaxUint32}}
+)
+
+func clientsMap(name string, key []rule.Column, size uint32) *rule.Set {
+	return &rule.Set{Name: name, Comment: "client and pool id to token", Key: key, Value: tokenValue, Size: size, Dynamic: true}
 }
 
-// addAffinity gives a port its maps, a chain for each pool that repeats a
-// recorded choice, and a chain that records one.
-func (p *Program) addAffinity(port *plan.Port) {
-	svc := p.Plan.Service
-	protocol := rule.IsProtocol{Protocol: port.Protocol}
-	record := &rule.Chain{Name: recordChain(svc.Name, port)}
-	for _, pool := range [...]plan.Pool{plan.ClusterPool, plan.LocalPool} {
-		recall := &rule.Chain{Name: recallChain(svc.Name, port, pool)}
-		byPort := map[uint16][]netip.Addr{}
-		for _, target := range port.Targets(pool) {
-			byPort[target.Port()] = append(byPort[target.Port()], target.Addr())
-		}
-		for _, number := range slices.Sorted(maps.Keys(byPort)) {
-			r := newRecords(recordsName(svc.Name, port, pool, number), port, byPort[number], svc.Affinity)
-			p.Records = append(p.Records, r)
-			recall.Rules = append(recall.Rules, rule.Rule{
-				protocol, rule.DNAT{Key: rule.Key{{Source: rule.SourceAddr}}, Map: r.Set, Port: number},
-			})
-			record.Rules = append(record.Rules, rule.Rule{
-				rule.IsPort{Port: number},
-				rule.In{Key: rule.Key{{Source: rule.Constant, N: r.id}, {Source: rule.DestAddr}}, Set: members},
-				rule.Remember{Map: r.Set, Timeout: svc.Affinity},
-			})
-		}
-		if recall.Rules != nil {
-			p.chains = append(p.chains, chainChange{Object: recall, Family: port.Family, Service: &svc.Name})
-		}
-	}
-	p.chains = append(p.chains, chainChange{Object: record, Family: port.Family, Service: &svc.Name})
+// ClientMaps returns the maps that hold a family's affinity records.
+func ClientMaps(family model.Family) []*rule.Set {
+	return []*rule.Set{clients[family], overflowClients}
 }
 
-func newRecords(name string, port *plan.Port, addrs []netip.Addr, timeout time.Duration) *Records {
-	// Maps with one id would share members. That does no harm, as a map is
-	// offered only endpoints that its own Service port chose.
-	id := fnv.New32a()
-	id.Write([]byte(name))
-	return &Records{
-		Set:    &rule.Set{Name: name, Key: []rule.Column{rule.AddrColumn}, Value: []rule.Column{rule.TargetAddrColumn}, Records: true},
-		Family: port.Family, Protocol: port.Protocol, Members: addrs, Timeout: timeout, id: id.Sum32() >> 1,
+// clientsTier is a map of records, and how a packet's key in it is made.
+type clientsTier struct {
+	set *rule.Set
+	key rule.Key
+}
+
+func clientsTiers(family model.Family) [2]clientsTier {
+	client := model.PerFamily[rule.Field]{saddr, {Source: rule.SourceHash, N: math.MaxUint32}}[family]
+	return [...]clientsTier{
+		{clients[family], rule.Key{client, priority}},
+		{overflowClients, rule.Key{{Source: rule.SourceHash, N: overflowBuckets}, priority}},
 	}
+}
+
+// loadPoolID matches a frontend with affinity. Where there is an outside, the
+// other pool is the Local one.
+func loadPoolID(d side, s scope) rule.LoadPriority {
+	return rule.LoadPriority{Key: s.key(), Map: [...]*rule.Set{poolIDs, otherPoolIDs}[d]}
+}
+
+// recall repeats a client's recorded choice, or forgets it if that endpoint is
+// not in the pool.
+func (l *layout) recall(name string, d side, s scope) {
+	var rules []rule.Rule
+	for _, tier := range clientsTiers(l.family) {
+		rules = append(rules,
+			when(!l.NoHash, loadPoolID(d, s), rule.LoadPriority{Key: tier.key, Map: tier.set}, rule.DNAT{Key: s.key(priority), Map: pools[d].tokens}),
+			when(!l.NoHash, loadPoolID(d, s), rule.Write{Op: rule.Delete, Set: tier.set, Key: tier.key, Value: rule.Key{priority}}))
+	}
+	l.chain(name, append(rules, rule.Rule{resetPriority})...)
+}
+
+// record notes the endpoint of a new connection, for both of its port's pools.
+// It runs after DNAT, where conntrack knows the frontend.
+func (l *layout) record() {
+	original := func(addr rule.Field) rule.Key {
+		return rule.Key{addr, {Source: rule.Protocol}, {Source: rule.OriginalDestPort}}
+	}
+	address, nodePort := original(rule.Field{Source: rule.OriginalDestAddr}), original(l.byNodePort().addr)
+	remember := rule.Jump{Chain: "remember"}
+	var rules []rule.Rule
+	for _, protocol := range model.Protocols {
+		// nft can type the original port only after a protocol match.
+		is := rule.IsProtocol{Protocol: protocol}
+		for _, ids := range [...]*rule.Set{poolIDs, otherPoolIDs} {
+			rules = append(rules,
+				rule.Rule{is, rule.LoadPriority{Key: address, Map: ids}, remember},
+				rule.Rule{is, translated, rule.In{Key: address, Set: Frontends, Not: true}, rule.LoadPriority{Key: nodePort, Map: ids}, remember})
+		}
+	}
+	l.chain("record", rules...)
+
+	var add []rule.Rule
+	for _, tier := range clientsTiers(l.family) {
+		write := func(op rule.WriteOp, timeout time.Duration) rule.Write {
+			return rule.Write{Op: op, Set: tier.set, Key: tier.key, Value: tokenOfPacket, Timeout: timeout}
+		}
+		var renew []rule.Rule
+		for _, seconds := range l.inUse(affinityTimeout) {
+			hasTimeout := rule.In{Key: rule.Key{priority, constant(uint32(seconds))}, Set: timeouts}
+			renew = append(renew, rule.Rule{hasTimeout, write(rule.Update, time.Duration(seconds)*time.Second), resetPriority, rule.Return{}})
+		}
+		chain := l.chain("renew-"+tier.set.Name, append(renew, rule.Rule{resetPriority})...)
+		add = append(add, when(!l.NoHash, write(rule.Add, maxTimeout), rule.Goto{Chain: chain.Name}))
+	}
+	l.chain("remember", append(add, rule.Rule{resetPriority})...)
+}
+
+// poolID names a pool among the records. Two pools may get the same id, by a
+// chance of one in 2^32; only a client that uses both would notice.
+func poolID(service model.Name, port *plan.Port, pool plan.Pool) uint32 {
+	return idOf(poolName(service, port, pool))
+}
+
+func idOf(poolName string) uint32 {
+	h := fnv.New32a()
+	h.Write([]byte(poolName))
+	return h.Sum32()
+}
+
+func tokenOf(endpoint netip.AddrPort) uint32 { return rule.HashOfDest(endpoint, math.MaxUint32) }
+
+// token is a member of a pool with affinity.
+type token struct {
+	value   uint32
+	backend uint16 // its index
+}
+
+// tokensOf is sorted by value. Of two endpoints with one token, the first gets
+// the clients of both.
+func tokensOf(pool plan.Backends) []token {
+	tokens := make([]token, len(pool))
+	for i, b := range pool {
+		tokens[i] = token{tokenOf(b.Target()), uint16(i)}
+	}
+	slices.SortFunc(tokens, func(a, b token) int { return cmp.Or(cmp.Compare(a.value, b.value), cmp.Compare(a.backend, b.backend)) })
+	return slices.CompactFunc(tokens, func(a, b token) bool { return a.value == b.value })
+}
+
+// recordKeys returns where a client's record for a pool may be, in the order of the rules.
+func recordKeys(id uint32, client netip.Addr) [2]rule.Element {
+	return [...]rule.Element{
+		{Set: clients[model.FamilyOf(client)], ID: id, Frontend: model.Frontend{Addr: client}, Number: rule.HashOfSource(client, math.MaxUint32)},
+		{Set: overflowClients, ID: id, Number: rule.HashOfSource(client, overflowBuckets)},
+	}
+}
+
+// Recall does what the rules do for a client of one pool, given a way to read
+// the kernel's records. It reports false if the client would be balanced anew.
+func (r *Route) Recall(pool plan.Pool, client netip.Addr, read func(rule.Element) (rule.Record, bool)) (endpoint netip.AddrPort, left time.Duration, ok bool) {
+	if r.Affinity() == 0 {
+		return endpoint, 0, false
+	}
+	for _, key := range recordKeys(poolID(r.Service(), r.Port, pool), client) {
+		record, found := read(key)
+		for _, b := range r.Port.Backends(pool) {
+			if found && tokenOf(b.Target()) == record.Token {
+				return b.Target(), record.Left, true
+			}
+		}
+	}
+	return endpoint, 0, false
 }

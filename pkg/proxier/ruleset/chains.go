@@ -8,105 +8,92 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// A scope says how a packet's frontend is looked up: by its destination, or as
-// a NodePort, which has the unspecified address in every set.
-type scope uint8
+// The priorities at which iptables, and kube-proxy in any mode, translate.
+const dnatPriority, snatPriority = -100, 100
 
-const (
-	byAddress scope = iota
-	byNodePort
-)
-
-func (s scope) suffix() string { return [...]string{"", "-nodeport"}[s] }
-
-// key is: ip daddr . meta l4proto . th dport
-func (s scope) key(more ...rule.Field) rule.Key {
-	addr := [...]rule.FieldSource{rule.DestAddr, rule.AnyAddr}[s]
-	return append(rule.Key{{Source: addr}, {Source: rule.Protocol}, {Source: rule.DestPort}}, more...)
-}
-
-func (s scope) in(set *rule.Set) rule.In    { return rule.In{Key: s.key(), Set: set} }
-func (s scope) notIn(set *rule.Set) rule.In { return rule.In{Key: s.key(), Set: set, Not: true} }
-
-var (
-	loopback  = model.PerFamily[netip.Prefix]{netip.MustParsePrefix("127.0.0.0/8"), netip.MustParsePrefix("::1/128")}
-	localhost = model.PerFamily[netip.Prefix]{netip.MustParsePrefix("127.0.0.1/32"), netip.MustParsePrefix("::1/128")}
-
-	isNew        = rule.Conn{Flag: rule.New}
-	firstPacket  = rule.Conn{Flag: rule.Confirmed, Not: true}
-	untranslated = rule.Conn{Flag: rule.Translated, Not: true}
-)
-
-// A feature has rules only while some Service uses it.
-type feature struct {
-	family model.Family
-	kind   featureKind
-}
-
-type featureKind uint8
-
-const (
-	counting featureKind = iota
-	sticking
-)
-
-// layout writes the fixed chains of one family. `nftproxy render` prints them.
-type layout struct {
-	*Settings
-	family             model.Family
-	counting, sticking bool
-
-	chains []*rule.Chain
-}
-
+// build writes every chain. testdata/golden.nft shows the result.
 func (l *layout) build() []*rule.Chain {
 	l.hooks()
 	l.sourceRanges()
 	l.services()
-	for _, s := range [...]scope{byAddress, byNodePort} {
+	l.remotePods()
+	for _, s := range [...]scope{byAddress, l.byNodePort()} {
 		l.external(s)
-		l.balance(mainLane, s)
-		l.balance(outsideLane, s)
+		l.balance(inside, s)
+		l.balance(outside, s)
 		l.noEndpoints(s)
 	}
-	l.unservedInput()
 	l.unserved()
 	l.record()
+	l.observe()
 	l.masquerade()
 	return l.chains
 }
 
-// hooks writes the base chains. They have kube-proxy's names, hooks and
-// priorities, so that it empties them when it takes over again.
+// hooks writes the base chains. They have kube-proxy's names, so that it
+// replaces them when it takes over again in nftables mode.
 func (l *layout) hooks() {
-	base := func(name string, nat bool, point rule.HookPoint, priority int32, rules ...rule.Rule) {
-		l.chain(name, rules...).Hook = &rule.Hook{NAT: nat, Point: point, Priority: priority}
+	// Of two chains with one priority the newer runs first, so a lead is needed
+	// to come before iptables whenever it starts.
+	var lead int32
+	if l.NATFirst {
+		lead = 5
 	}
-	ranges := rule.Rule{isNew, byAddress.in(restricted), rule.Jump{Chain: "source-ranges"}}
-	base("filter-prerouting-pre-dnat", false, rule.Prerouting, -110, ranges)
-	base("filter-output-pre-dnat", false, rule.Output, -110, ranges)
 
-	base("nat-prerouting", true, rule.Prerouting, -100, rule.Rule{rule.Jump{Chain: "services"}})
-	base("nat-output", true, rule.Output, -100, rule.Rule{rule.Jump{Chain: "services"}})
+	ranges := when(l.uses(restricting), isNew, byAddress.in(restricted), rule.Jump{Chain: "source-ranges"})
+	l.filterHook("filter-prerouting-pre-dnat", rule.Prerouting, -110, ranges)
+	l.filterHook("filter-output-pre-dnat", rule.Output, -110, ranges)
 
-	// These follow DNAT, so they see only what found no endpoint.
-	unserved := func(chain string) rule.Rule { return rule.Rule{isNew, untranslated, rule.Jump{Chain: chain}} }
-	record := when(l.sticking, firstPacket, rule.Jump{Chain: "record"})
-	base("filter-input", false, rule.Input, 0, unserved("unserved-input"), record)
-	base("filter-forward", false, rule.Forward, 0,
-		when(l.DropInvalid, rule.Conn{Flag: rule.Invalid}, rule.Drop{}), unserved("unserved"), record)
-	base("filter-output", false, rule.Output, 0, unserved("unserved"), record)
+	services := rule.Rule{rule.Jump{Chain: "services"}}
+	l.natHook("nat-prerouting", rule.Prerouting, dnatPriority-lead,
+		// Localhost NodePorts are not for neighbours.
+		when(l.routesLoopback(), to(model.Loopback[l.family], rule.Return{})...),
+		l.jumpForRemotePods(),
+		services)
+	l.natHook("nat-output", rule.Output, dnatPriority-lead,
+		// Only a ClusterIP needs our help to reach the API server. Any other
+		// frontend could lead the daemon away from it.
+		fromDaemon(byAddress.notIn(Frontends), rule.Return{}),
+		fromDaemon(byAddress.in(external), rule.Return{}),
+		services)
 
-	base("nat-postrouting", true, rule.Postrouting, 100, rule.Rule{rule.Jump{Chain: "masquerading"}})
+	// These follow DNAT, so what is still untranslated found no endpoint.
+	afterDNAT := func(name string, point rule.HookPoint, unserved string) {
+		l.filterHook(name, point, -lead,
+			rule.Rule{rule.Conn{Flag: rule.Assured}, rule.Return{}},
+			when(l.uses(affinityTimeout), firstPacket, rule.Jump{Chain: "record"}),
+			rule.Rule{translated, rule.Goto{Chain: "observe"}},
+			rule.Rule{isNew, rule.Goto{Chain: unserved}})
+	}
+	afterDNAT("filter-input", rule.Input, "unserved-input")
+	afterDNAT("filter-forward", rule.Forward, "unserved")
+	afterDNAT("filter-output", rule.Output, "unserved-output")
+
+	l.natHook("nat-postrouting", rule.Postrouting, snatPriority-lead, rule.Rule{rule.Jump{Chain: "masquerading"}})
 }
 
+// fromDaemon limits a rule to the daemon's own connections to the API server.
+func fromDaemon(statements ...rule.Statement) rule.Rule {
+	return append(rule.Rule{rule.HasPriority{Value: model.DaemonPriority}, fromHost}, statements...)
+}
+
+// sourceRanges tries each length of range that some Service has.
 func (l *layout) sourceRanges() {
-	var rules []rule.Rule
-	key := rule.Key{{Source: rule.DestAddr}, {Source: rule.DestPort}, {Source: rule.SourceAddr}}
-	for _, protocol := range model.Protocols {
-		rules = append(rules, rule.Rule{rule.IsProtocol{Protocol: protocol}, rule.In{Key: key, Set: allowed[protocol]}, rule.Return{}})
+	rules := []rule.Rule{
+		fromDaemon(rule.Return{}),
+		when(!l.StrictFilter, byAddress.in(rejected), rule.Return{}),
 	}
-	l.chain("source-ranges", append(rules, when(l.counting, byAddress.in(Counters[model.Denied])), rule.Rule{rule.Drop{}})...)
+	zero := l.family.Unspecified()
+	ones := rule.LastAddr(netip.PrefixFrom(zero, 0))
+	for _, bits := range l.inUse(rangeLength) {
+		first, last := saddr, saddr
+		if bits < zero.BitLen() {
+			first.And, last.Or = netip.PrefixFrom(ones, bits).Masked().Addr(), rule.LastAddr(netip.PrefixFrom(zero, bits))
+		}
+		rules = append(rules, rule.Rule{rule.In{Key: byAddress.key(first, last), Set: Allowed}, rule.Return{}})
+	}
+	rules = append(rules, when(l.uses(counting), byAddress.in(Counters[model.Denied])), rule.Rule{rule.Drop{}})
+	l.chain("source-ranges", rules...)
 }
 
 // services finds the frontend, and handles ClusterIPs.
@@ -121,113 +108,138 @@ func (l *layout) services() {
 	stranger, possible := l.notFromPod()
 	l.chain("frontend",
 		rule.Rule{byAddress.in(external), rule.Goto{Chain: "external"}},
-		when(l.counting, byAddress.in(dropped), rule.Return{}),
+		when(l.uses(counting), byAddress.in(dropped), rule.Return{}),
 		when(l.MasqueradeAll, l.mark()),
 		when(!l.MasqueradeAll && possible, stranger, l.mark()),
-		rule.Rule{rule.Goto{Chain: balanceChain(mainLane, byAddress)}})
+		rule.Rule{gotoBalance(inside, byAddress)})
 }
 
-// onNodePorts sends packets for NodePorts to a chain. The kernel
-// says which addresses are the host's, so a new one needs no new rule.
+func (l *layout) routesLoopback() bool { return l.RouteLocalnet && l.family == model.IPv4 }
+
+// onNodePorts sends packets for NodePorts to a chain. The kernel says which
+// addresses are the host's, so a new one needs no new rule.
 func (l *layout) onNodePorts(chain string) []rule.Rule {
-	var rules []rule.Rule
-	if !l.RouteLocalnet || l.family != model.IPv4 {
-		rules = append(rules, to(loopback[l.family], rule.Return{}))
-	}
+	rules := []rule.Rule{when(!l.routesLoopback(), to(model.Loopback[l.family], rule.Return{})...)}
 	for _, p := range l.ofFamily(l.NodePorts) {
-		rules = append(rules, to(p, byNodePort.in(Frontends), rule.IsLocal{Field: rule.DestAddr}, rule.Goto{Chain: chain}))
+		rules = append(rules, to(p, l.byNodePort().in(Frontends), toHost, rule.Goto{Chain: chain}))
 	}
 	return rules
 }
 
 // external applies externalTrafficPolicy.
 func (l *layout) external(s scope) {
-	main := rule.Goto{Chain: balanceChain(mainLane, s)}
-	l.chain("external"+s.suffix(),
-		rule.Rule{s.notIn(externalLocal), l.mark(), main},
-		when(l.DetectsPods(l.family), append(l.fromPod(), main)...),
-		rule.Rule{rule.IsLocal{Field: rule.SourceAddr}, l.mark(), main},
-		when(l.counting, s.in(dropped), rule.Return{}),
-		rule.Rule{rule.Goto{Chain: balanceChain(outsideLane, s)}})
+	cluster := gotoBalance(inside, s)
+	l.chain("external"+s.suffix,
+		// It may go on to a real load balancer, and must not be marked for that.
+		when(!l.StrictFilter && s == byAddress, s.in(rejected), rule.Return{}),
+		rule.Rule{s.notIn(externalLocal), l.mark(), cluster},
+		when(l.DetectsPods(l.family), append(l.fromPod(), cluster)...),
+		rule.Rule{fromHost, l.mark(), cluster},
+		when(l.uses(counting), s.in(dropped), rule.Return{}),
+		rule.Rule{gotoBalance(outside, s)})
 }
 
-func balanceChain(l lane, s scope) string { return l.prefix() + "balance" + s.suffix() }
+// jumpForRemotePods finds another node's pod that dials one of our Local
+// NodePorts. Unlike our own pods, it comes in on the interface that has the address.
+func (l *layout) jumpForRemotePods() rule.Rule {
+	return when(l.PodCIDR[l.family].IsValid(), append(l.fromPod(),
+		l.byNodePort().in(externalLocal), rule.IsLocal{Field: rule.DestAddr, OnInput: true}, byAddress.notIn(Frontends),
+		rule.Jump{Chain: "remote-pod"})...)
+}
 
-// balance chooses an endpoint. Each step that finds none leaves it to the next,
-// so a packet whose lookups straddle a commit is still served.
-func (l *layout) balance(in lane, s scope) {
-	small := picker{family: l.family, lane: in, scope: s, slots: smallPool}
-	l.chain(balanceChain(in, s),
-		when(l.counting, s.notIn(rejected), s.in(Counters[model.Forwarded])),
-		when(l.sticking, rule.Dispatch{Key: s.key(), Map: byLane[in].recallers}),
-		rule.Rule{rule.Dispatch{Key: s.key(), Map: byLane[in].pickers}},
-		rule.Rule{rule.Goto{Chain: small.name()}})
-	l.chains = append(l.chains, small.chain())
+// remotePods keeps the replies to such a pod passing through this node, which
+// they would not from an endpoint elsewhere: https://issues.k8s.io/74383.
+func (l *layout) remotePods() {
+	s := l.byNodePort()
+	l.chain("remote-pod", l.onNodePorts("remote-pod-nodeport")...)
+	l.chain("remote-pod-nodeport",
+		rule.Rule{s.in(dropped), l.mark(), gotoBalance(inside, s)},
+		rule.Rule{gotoBalance(outside, s)})
 }
 
 func (l *layout) noEndpoints(s scope) {
-	l.chain("no-endpoints"+s.suffix(),
-		when(l.counting, s.in(rejected), s.in(Counters[model.Rejected])),
+	l.chain("no-endpoints"+s.suffix,
+		when(l.uses(counting), s.in(rejected), s.in(Counters[model.Rejected])),
 		rule.Rule{s.in(rejected), rule.Reject{}},
-		when(l.counting, s.in(dropped), s.in(Counters[model.Dropped])),
+		when(l.uses(counting), s.in(dropped), s.in(Counters[model.Dropped])),
 		rule.Rule{s.in(dropped), rule.Drop{}})
 }
 
-// unservedInput judges untranslated connections to the host's own addresses.
-func (l *layout) unservedInput() {
-	rules := []rule.Rule{{byAddress.in(Frontends), rule.Goto{Chain: "no-endpoints"}}}
-	if l.Relay[l.family] {
-		rules = append(rules, to(localhost[l.family], byNodePort.in(Frontends), rule.Goto{Chain: "localhost"}))
-		l.chain("localhost",
-			rule.Rule{rule.IsProtocol{Protocol: model.TCP}, byNodePort.notIn(rejected), rule.Return{}},
-			rule.Rule{rule.In{Key: rule.Key{{Source: rule.Protocol}}, Set: LocalhostCounters}, rule.Reject{}})
-	}
-	l.chain("unserved-input", append(rules, l.onNodePorts("no-endpoints-nodeport")...)...)
-}
-
-// unserved judges untranslated connections that would leave the host.
+// unserved judges new connections that were not translated. One to a frontend
+// with endpoints passes: a DNAT to the same address does not count as one.
 func (l *layout) unserved() {
-	rules := []rule.Rule{
-		{byAddress.in(Frontends), rule.Jump{Chain: "no-endpoints"}},
+	noEndpoints := rule.Goto{Chain: "no-endpoints"}
+	input := []rule.Rule{
+		fromDaemon(rule.Return{}),
+		when(l.StrictFilter, byAddress.in(Frontends), noEndpoints),
+		when(!l.StrictFilter, byAddress.in(external), noEndpoints),
+	}
+	if localhost := model.Localhost[l.family]; l.Relay[l.family] {
+		input = append(input, to(netip.PrefixFrom(localhost, localhost.BitLen()), l.byNodePort().in(Frontends), rule.Goto{Chain: "localhost"}))
+	}
+	l.chain("unserved-input", append(input, l.onNodePorts("no-endpoints-nodeport")...)...)
+	l.chain("localhost",
+		rule.Rule{rule.IsProtocol{Protocol: model.TCP}, l.byNodePort().notIn(rejected), rule.Return{}},
+		rule.Rule{rule.In{Key: rule.Key{{Source: rule.Protocol}}, Set: LocalhostCounters}, rule.Reject{}})
+
+	l.chain("unserved-output",
+		fromDaemon(rule.Return{}),
+		// The address may be that of a real load balancer.
+		when(!l.StrictFilter, byAddress.in(external), rule.Return{}),
+		rule.Rule{rule.Goto{Chain: "unserved"}})
+
+	leaving := []rule.Rule{{byAddress.in(Frontends), noEndpoints}}
+	if l.StrictFilter {
 		// A SYN repeated from before the Service existed is not refused: its
 		// flow is about to be deleted, and the next one will connect.
-		{firstPacket, rule.In{Key: rule.Key{{Source: rule.DestAddr}}, Set: clusterIPs}, rule.Reject{}},
+		leaving = append(leaving, rule.Rule{firstPacket, rule.In{Key: rule.Key{daddr}, Set: clusterIPs}, rule.Reject{}})
+		for _, p := range l.ofFamily(l.ServiceCIDRs) {
+			leaving = append(leaving, to(p, rule.Drop{}))
+		}
 	}
-	for _, p := range l.ofFamily(l.ServiceCIDRs) {
-		rules = append(rules, to(p, rule.Drop{}))
-	}
-	l.chain("unserved", rules...)
-}
-
-// record notes the endpoint of a connection with affinity. It runs after DNAT,
-// where the destination is that endpoint and conntrack knows the frontend.
-func (l *layout) record() {
-	if !l.sticking {
-		return
-	}
-	original := func(addr rule.FieldSource) rule.Key {
-		return rule.Key{{Source: addr}, {Source: rule.Protocol}, {Source: rule.OriginalDestPort}}
-	}
-	var rules []rule.Rule
-	for _, protocol := range model.Protocols {
-		// nft can type the original port only after a protocol match.
-		is, address := rule.IsProtocol{Protocol: protocol}, original(rule.OriginalDestAddr)
-		rules = append(rules,
-			rule.Rule{is, rule.Dispatch{Key: address, Map: recorders}},
-			rule.Rule{is, rule.In{Key: address, Set: Frontends, Not: true}, rule.Dispatch{Key: original(rule.AnyAddr), Map: recorders}})
-	}
-	l.chain("record", rules...)
+	l.chain("unserved", leaving...)
 }
 
 func (l *layout) masquerade() {
 	l.chain("masquerading",
 		// The mark is cleared so that a tunnel's outer packet does not inherit it.
 		rule.Rule{rule.HasMark{Bit: l.Mark()}, rule.FlipMark{Bit: l.Mark()}, rule.Masquerade{}},
-		rule.Rule{
-			rule.Conn{Flag: rule.Translated},
-			rule.In{Key: rule.Key{{Source: rule.SourceAddr}, {Source: rule.DestAddr}}, Set: hairpin},
-			rule.Masquerade{},
-		})
+		rule.Rule{translated, rule.Goto{Chain: "hairpin"}})
+
+	// nftables cannot compare two fields, so an endpoint that is sent to itself is
+	// found digit by digit. That needs no knowledge of which endpoints are local.
+	var rules []rule.Rule
+	for position := range l.family.Unspecified().BitLen() / 4 {
+		mask := digit(l.family, position, 0xf)
+		key := rule.Key{{Source: rule.SourceAddr, And: mask}, {Source: rule.DestAddr, And: mask}}
+		rules = append(rules, rule.Rule{rule.In{Key: key, Set: equalDigits, Not: true}, rule.Return{}})
+	}
+	l.chain("hairpin", append(rules, rule.Rule{rule.IsLocal{Field: rule.SourceAddr, Not: true}, rule.Masquerade{}})...)
+}
+
+// digit returns the address that has one hexadecimal digit, counted from the right.
+func digit(family model.Family, position int, value byte) netip.Addr {
+	b := family.Unspecified().AsSlice()
+	b[len(b)-1-position/2] = value << (position % 2 * 4)
+	addr, _ := netip.AddrFromSlice(b)
+	return addr
+}
+
+// fixedElements lists the elements that belong to no Service.
+func fixedElements(family model.Family) (list []rule.Element) {
+	for _, protocol := range model.Protocols {
+		list = append(list, rule.Element{Set: LocalhostCounters, Frontend: model.Frontend{Protocol: protocol}})
+	}
+	pair := func(a netip.Addr) {
+		list = append(list, rule.Element{Set: equalDigits, Frontend: model.Frontend{Addr: a}, Target: netip.AddrPortFrom(a, 0)})
+	}
+	pair(family.Unspecified())
+	for position := range family.Unspecified().BitLen() / 4 {
+		for value := byte(1); value <= 0xf; value++ {
+			pair(digit(family, position, value))
+		}
+	}
+	return list
 }
 
 func (l *layout) mark() rule.Statement { return rule.SetMark{Bit: l.Mark()} }
@@ -246,31 +258,4 @@ func (l *layout) notFromPod() (rule.Statement, bool) {
 	}
 	cidr := l.PodCIDR[l.family]
 	return rule.InPrefix{Field: rule.SourceAddr, Prefix: cidr, Not: true}, cidr.Bits() > 0
-}
-
-func (l *layout) ofFamily(prefixes []netip.Prefix) []netip.Prefix {
-	return slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) != l.family })
-}
-
-// chain adds a chain of those rules that are not nil.
-func (l *layout) chain(name string, rules ...rule.Rule) *rule.Chain {
-	c := &rule.Chain{Name: name, Rules: slices.DeleteFunc(rules, func(r rule.Rule) bool { return r == nil })}
-	l.chains = append(l.chains, c)
-	return c
-}
-
-func when(condition bool, statements ...rule.Statement) rule.Rule {
-	if !condition {
-		return nil
-	}
-	return statements
-}
-
-// to limits a rule to a range of destinations.
-func to(p netip.Prefix, statements ...rule.Statement) rule.Rule {
-	return append(within(rule.DestAddr, p), statements...)
-}
-
-func within(field rule.FieldSource, p netip.Prefix) rule.Rule {
-	return when(p.Bits() > 0, rule.InPrefix{Field: field, Prefix: p.Masked()})
 }

@@ -102,6 +102,7 @@ func (c *claims) loss(service *model.Service, port *plan.Port, f plan.Frontend) 
 		winner := owner.service.Name
 		return Loss{f, port, winner, model.Problem{
 			Reason:  plan.ReasonUnusableAddress,
+			Addr:    f.Addr,
 			Message: fmt.Sprintf("spec.externalIPs: %s is the ClusterIP of Service %s, and gets no rules", f.Addr, winner),
 		}}, true
 	}

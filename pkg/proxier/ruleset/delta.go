@@ -6,80 +6,155 @@ import (
 	"net/netip"
 	"reflect"
 	"slices"
-	"strings"
+	"sync"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
 type (
-	chainChange = rule.Change[*rule.Chain]
-	setChange   = rule.Change[*rule.Set]
+	chainChange   = rule.Change[*rule.Chain]
+	setChange     = rule.Change[*rule.Set]
+	elementChange = rule.Change[rule.Element]
 )
 
-const (
-	// largestDelta bounds the elements of one transaction, and so the time for
-	// which it holds the kernel's lock.
-	largestDelta = 40_000
-	// partSize bounds the memory that a load takes.
-	partSize = 2048
-)
+// partSize is about the number of elements in one transaction. It keeps each
+// hold of the kernel's lock to a few milliseconds. A part ends between two
+// frontends, unless one alone makes it twice as large.
+const partSize = 2048
 
-// Delta returns what the step changes. It reports false if that is too much
-// for one transaction, and [Step.Everything] must be loaded instead.
-func (step *Step) Delta() (*rule.Delta, bool) {
-	var w writer
-	s := step.state
-	if len(step.uses.features) > 0 || s.fixedFor != s.settings {
-		w.chains(s.fixed, step.fixed)
-	}
-	born, gone := s.uses.pickers.transitions(step.uses.pickers)
-	w.chains(pickerChains(gone), pickerChains(born))
-	for _, c := range step.Changes {
-		w.affinity(c)
-		if w.routes(c); w.Elements() > largestDelta {
-			return nil, false
+// NeedsLoad reports whether the step moves hooks or changes families, which no
+// difference can do.
+func (step *Step) NeedsLoad() bool {
+	before := step.state.installedSettings
+	return before.NATFirst != step.settings.NATFirst || before.Families != step.settings.Families
+}
+
+// Deltas yields what the step changes, one transaction at a time. After each,
+// every frontend is served. A part is valid until the next.
+func (step *Step) Deltas() iter.Seq[*rule.Delta] {
+	return func(yield func(*rule.Delta) bool) {
+		s := step.state
+		// Until the last part, the rules serve the features of both sides.
+		chains := s.chains
+		put := func(next []chainChange) (changed []chainChange) {
+			changed, chains = changedChains(chains, next), next
+			return changed
+		}
+		interim := sync.OnceValue(step.interimChains)
+		w := writer{yield: func(d *rule.Delta) bool {
+			d.PutChains = put(interim())
+			return yield(d)
+		}}
+
+		step.sharedElements(&w, timeouts)
+		step.routes(&w)
+		step.sharedElements(&w, clusterIPs)
+		w.PutChains = put(step.chains)
+		if !w.stopped && !w.Empty() {
+			yield(&w.Delta)
 		}
 	}
-	added, removed := s.uses.elements.transitions(step.uses.elements)
-	for _, e := range removed {
-		w.Delete = append(w.Delete, e.change())
+}
+
+func (step *Step) interimChains() []chainChange {
+	features := step.state.uses.features
+	if !step.changesFeatures() {
+		return step.chains
 	}
-	for _, e := range added {
-		w.Add = append(w.Add, e.change())
+	return buildChains(step.settings, append(features.after(nil), features.after(step.uses.features)...))
+}
+
+// changedChains takes two layouts with the same chains. A nil one is unknown.
+func changedChains(before, after []chainChange) (changed []chainChange) {
+	for i, c := range after {
+		if len(before) != len(after) || c.Object != before[i].Object && !reflect.DeepEqual(c.Object, before[i].Object) {
+			changed = append(changed, c)
+		}
 	}
-	return &w.Delta, true
+	return changed
+}
+
+// routes writes the frontends that change. One that passes to another Service
+// does so in one go.
+func (step *Step) routes(w *writer) {
+	released := map[model.Frontend]*Route{}
+	var order []model.Frontend
+	for _, c := range step.Changes {
+		c.Routes(func(f model.Frontend, before, after *Route) {
+			if after == nil {
+				released[f], order = before, append(order, f)
+			}
+		})
+	}
+	for _, c := range step.Changes {
+		c.Routes(func(f model.Frontend, before, after *Route) {
+			if after == nil {
+				return
+			}
+			w.endPartAt(partSize)
+			if previous := released[f]; previous != nil {
+				w.route(f, previous, nil)
+				delete(released, f)
+			}
+			w.route(f, before, after)
+		})
+	}
+	for _, f := range order {
+		w.endPartAt(partSize)
+		w.route(f, released[f], nil)
+	}
+}
+
+func (step *Step) sharedElements(w *writer, set *rule.Set) {
+	added, removed := step.state.uses.elements.transitions(step.uses.elements)
+	write := func(list []sharedElement, to *[]elementChange) {
+		// A failed step is undone by going through the same parts again.
+		slices.SortFunc(list, sharedElement.compare)
+		for _, e := range list {
+			if c := e.change(); c.Object.Set == set {
+				w.endPartAt(partSize)
+				*to = append(*to, c)
+			}
+		}
+	}
+	write(added, &w.Add)
+	write(removed, &w.Delete)
 }
 
 // Everything builds the whole ruleset from nothing. The first part has all sets
 // and chains, and the others have elements. A part is valid until the next.
-func (step *Step) Everything() iter.Seq[*rule.Delta] {
+func (step *Step) Everything() iter.Seq[*rule.Delta] { return step.everything(nil) }
+
+func (step *Step) everything(moreSets []setChange) iter.Seq[*rule.Delta] {
 	return func(yield func(*rule.Delta) bool) {
 		programs := step.programs()
-		if !yield(step.skeleton(programs)) {
+		skeleton := rule.Delta{AddSets: slices.Clone(moreSets), PutChains: step.chains}
+		w := writer{yield: yield}
+		for _, family := range model.FamiliesIn(step.settings.Families) {
+			for _, set := range allSets(family) {
+				skeleton.AddSets = append(skeleton.AddSets, setChange{Object: set, Family: family})
+			}
+			for _, e := range fixedElements(family) {
+				w.Add = append(w.Add, elementChange{Object: e, Family: family})
+			}
+		}
+		if !yield(&skeleton) {
 			return
 		}
-		var w writer
-		room := func() bool {
-			if len(w.Add) < partSize {
-				return true
-			}
-			defer func() { w.Add = w.Add[:0] }()
-			return yield(&w.Delta)
-		}
 		for _, p := range programs {
-			if w.routes(Change{New: p}); !room() {
-				return
+			for i := 0; i < len(p.Routes) && !w.stopped; i++ {
+				w.endPartAt(partSize)
+				w.route(p.Routes[i].Frontend.Frontend, nil, &p.Routes[i])
 			}
 		}
 		shared := step.state.uses.elements.after(step.uses.elements)
-		slices.SortFunc(shared, func(a, b sharedElement) int { return cmp.Or(cmp.Compare(a.number, b.number), a.addr.Compare(b.addr)) })
+		slices.SortFunc(shared, sharedElement.compare)
 		for _, e := range shared {
-			if w.Add = append(w.Add, e.change()); !room() {
-				return
-			}
+			w.endPartAt(partSize)
+			w.Add = append(w.Add, e.change())
 		}
-		yield(&w.Delta)
+		w.endPartAt(0)
 	}
 }
 
@@ -93,133 +168,119 @@ func (step *Step) programs() []*Program {
 		}
 	}
 	for name, p := range s.installed {
-		if _, changed := s.dirty[name]; !changed {
+		_, changed := slices.BinarySearchFunc(step.Changes, name, func(c Change, n model.Name) int { return c.Name.Compare(n) })
+		if !changed {
 			programs = append(programs, p)
 		}
 	}
 	return programs
 }
 
-func (step *Step) skeleton(programs []*Program) *rule.Delta {
-	var w writer
-	for _, family := range model.Families {
-		if !step.state.settings.Families[family] {
-			continue
-		}
-		for _, set := range sharedSets() {
-			w.AddSets = append(w.AddSets, setChange{Object: set, Family: family})
-		}
-		for _, protocol := range model.Protocols {
-			e := rule.Element{Set: LocalhostCounters, Frontend: model.Frontend{Protocol: protocol}}
-			w.Add = append(w.Add, rule.Change[rule.Element]{Object: e, Family: family})
-		}
-	}
-	w.PutChains = slices.Concat(step.fixed, pickerChains(step.state.uses.pickers.after(step.uses.pickers)))
-	for _, p := range programs {
-		w.affinity(Change{New: p})
-	}
-	return &w.Delta
-}
-
-func pickerChains(pickers []picker) (chains []chainChange) {
-	for _, p := range pickers {
-		chains = append(chains, chainChange{Object: p.chain(), Family: p.family})
-	}
-	slices.SortFunc(chains, func(a, b chainChange) int { return strings.Compare(a.Object.Name, b.Object.Name) })
-	return chains
-}
-
-// writer collects differences.
+// writer collects the differences between routes, and hands them on in parts.
 type writer struct {
 	rule.Delta
+	yield   func(*rule.Delta) bool
+	stopped bool
+
 	oldFlags, newFlags []rule.Element // scratch
 }
 
-// objectKey identifies a chain or a set.
-type objectKey struct {
-	family model.Family
-	name   string
+func (w *writer) endPartAt(elements int) {
+	if w.Elements() >= elements {
+		w.stopped = w.stopped || !w.yield(&w.Delta)
+		w.Delta = rule.Delta{Delete: w.Delete[:0], Add: w.Add[:0]}
+	}
 }
 
-// diffObjects returns what must be put and removed to get from before to after.
-func diffObjects[T interface{ *rule.Set | *rule.Chain }](before, after []rule.Change[T], name func(T) string) (put, removed []rule.Change[T]) {
-	if len(before) == 0 {
-		return after, nil
-	}
-	left := make(map[objectKey]T, len(before))
-	for _, c := range before {
-		left[objectKey{c.Family, name(c.Object)}] = c.Object
-	}
-	for _, c := range after {
-		key := objectKey{c.Family, name(c.Object)}
-		if !reflect.DeepEqual(left[key], c.Object) {
-			put = append(put, c)
-		}
-		delete(left, key)
-	}
-	for _, c := range before {
-		if left[objectKey{c.Family, name(c.Object)}] != nil {
-			removed = append(removed, c)
+// route writes what a frontend's flags will refer to, then the flags, and then
+// deletes what they referred to. A part may therefore end anywhere in between.
+func (w *writer) route(f model.Frontend, before, after *Route) {
+	d := routeDiff{w, f, before, after}
+	d.contents(true)
+
+	w.oldFlags, w.newFlags = before.flags(w.oldFlags[:0]), after.flags(w.newFlags[:0])
+	for _, e := range w.oldFlags {
+		if !slices.Contains(w.newFlags, e) {
+			d.delete(e)
 		}
 	}
-	return put, removed
+	for _, e := range w.newFlags {
+		if !slices.Contains(w.oldFlags, e) {
+			d.add(e)
+		}
+	}
+
+	if before != nil {
+		d.contents(false)
+	}
 }
 
-func (w *writer) chains(before, after []chainChange) {
-	put, removed := diffObjects(before, after, func(c *rule.Chain) string { return c.Name })
-	w.PutChains, w.DeleteChains = append(w.PutChains, put...), append(w.DeleteChains, removed...)
+// routeDiff is one frontend before and after a step. Either route may be nil.
+type routeDiff struct {
+	*writer
+	frontend      model.Frontend
+	before, after *Route
 }
 
-func (w *writer) affinity(c Change) {
-	objects := func(p *Program) (sets []setChange, chains []chainChange) {
-		if p == nil {
-			return nil, nil
-		}
-		for _, r := range p.Records {
-			sets = append(sets, setChange{Object: r.Set, Family: r.Family, Service: &p.Plan.Service.Name})
-		}
-		return sets, p.chains
-	}
-	oldSets, oldChains := objects(c.Old)
-	newSets, newChains := objects(c.New)
-	added, removed := diffObjects(oldSets, newSets, func(s *rule.Set) string { return s.Name })
-	w.AddSets, w.DeleteSets = append(w.AddSets, added...), append(w.DeleteSets, removed...)
-	w.chains(oldChains, newChains)
+func (d routeDiff) add(e rule.Element)    { d.Add = append(d.Add, d.change(e, d.after)) }
+func (d routeDiff) delete(e rule.Element) { d.Delete = append(d.Delete, d.change(e, d.before)) }
+
+func (d routeDiff) change(e rule.Element, owner *Route) elementChange {
+	e.Frontend = d.frontend
+	return elementChange{Object: e, Family: d.frontend.Family(), Service: &owner.plan.Service.Name}
 }
 
-func (w *writer) routes(c Change) {
-	c.Routes(func(f model.Frontend, before, after *Route) {
-		w.oldFlags, w.newFlags = before.flags(w.oldFlags[:0]), after.flags(w.newFlags[:0])
-		w.Delete = appendMissing(w.Delete, f, before, after, w.oldFlags, w.newFlags)
-		w.Add = appendMissing(w.Add, f, after, before, w.newFlags, w.oldFlags)
-	})
-}
-
-// appendMissing appends the elements that route has and other lacks.
-func appendMissing(to []rule.Change[rule.Element], f model.Frontend, route, other *Route, flags, otherFlags []rule.Element) []rule.Change[rule.Element] {
-	if route == nil {
-		return to
+// contents writes the elements that are new or get another value or, without
+// adding, those that go.
+func (d routeDiff) contents(adding bool) {
+	route, other := d.before, d.after
+	if adding {
+		route, other = d.after, d.before
 	}
-	add := func(e rule.Element) {
-		to = append(to, rule.Change[rule.Element]{Object: e, Family: f.Family(), Service: &route.plan.Service.Name})
-	}
-	for _, e := range flags {
-		if !slices.Contains(otherFlags, e) {
-			add(e)
+	// write takes an element of route, and what other maps its key to, if anything.
+	write := func(e rule.Element, otherTarget netip.AddrPort, otherHas bool) {
+		if otherHas && (!adding || otherTarget == e.Target) {
+			return
+		}
+		d.endPartAt(2 * partSize)
+		if !adding {
+			d.delete(e)
+			return
+		}
+		d.add(e)
+		if otherHas {
+			e.Target = otherTarget
+			d.delete(e)
 		}
 	}
+
 	for _, r := range route.ranges() {
-		if _, found := slices.BinarySearchFunc(other.ranges(), r, netip.Prefix.Compare); !found {
-			add(rule.Element{Set: allowed[f.Protocol], Frontend: f, Range: r})
-		}
+		_, found := slices.BinarySearchFunc(other.ranges(), r, netip.Prefix.Compare)
+		write(rule.Element{Set: Allowed, Range: r}, netip.AddrPort{}, found)
 	}
-	for _, l := range lanes {
-		otherSlots := other.laneSlots(l)
-		for slot, target := range route.slots[l] {
-			if slot >= len(otherSlots) || otherSlots[slot] != target {
-				add(rule.Element{Set: byLane[l].backends, Frontend: f, Number: uint32(slot), Target: target})
+	table := func(set *rule.Set, own, others slots) {
+		for slot := range own.len() {
+			var otherTarget netip.AddrPort
+			if slot < others.len() {
+				otherTarget = others.target(slot)
+			}
+			if target := own.target(slot); target != otherTarget {
+				write(rule.Element{Set: set, Number: uint32(slot), Target: target}, otherTarget, otherTarget.IsValid())
 			}
 		}
 	}
-	return to
+	for _, s := range sides {
+		table(pools[s].backends, route.slots(s), other.slots(s))
+		table(pools[s].buckets, route.buckets(s), other.buckets(s))
+
+		otherTokens := other.tokens(s)
+		for _, t := range route.tokens(s) {
+			var otherTarget netip.AddrPort
+			i, found := slices.BinarySearchFunc(otherTokens, t.value, func(o token, value uint32) int { return cmp.Compare(o.value, value) })
+			if found {
+				otherTarget = other.backends(s)[otherTokens[i].backend].Target()
+			}
+			write(rule.Element{Set: pools[s].tokens, Token: t.value, Target: route.backends(s)[t.backend].Target()}, otherTarget, found)
+		}
+	}
 }

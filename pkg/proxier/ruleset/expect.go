@@ -42,17 +42,22 @@ func (p *Program) Expectations(keep func(*Route) bool) iter.Seq[Expectation] {
 
 func (r *Route) expectations() (list []Expectation) {
 	f, flags := r.Frontend.Frontend, r.flags(nil)
-	for _, set := range sharedSets() {
+	for _, set := range allSets(f.Family()) {
 		if slices.Equal(set.Key, frontendKey) && !slices.ContainsFunc(flags, func(e rule.Element) bool { return e.Set == set }) {
 			list = append(list, Expectation{rule.Element{Set: set, Frontend: f}, f.Family(), true})
 		}
 	}
-	for _, l := range lanes {
-		pastTheEnd := rule.Element{Set: byLane[l].backends, Frontend: f, Number: uint32(len(r.slots[l]))}
+	for _, d := range sides {
+		pastTheEnd := rule.Element{Set: pools[d].backends, Frontend: f, Number: uint32(r.slots(d).len())}
 		list = append(list, Expectation{pastTheEnd, f.Family(), true})
 	}
-	for _, c := range appendMissing(nil, f, r, nil, flags, nil) {
-		list = append(list, Expectation{Element: c.Object, Family: c.Family})
-	}
+	w := writer{yield: func(d *rule.Delta) bool {
+		for _, c := range d.Add {
+			list = append(list, Expectation{Element: c.Object, Family: c.Family})
+		}
+		return true
+	}}
+	w.route(f, nil, r)
+	w.endPartAt(0)
 	return list
 }

@@ -1,114 +1,139 @@
 package ruleset
 
 import (
+	"cmp"
+	"maps"
+	"math/bits"
 	"net/netip"
+	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/buckets"
 )
 
-// HashBudget bounds the buckets of all source-hash tables in one family, unless
-// the endpoints alone are more.
+// HashBudget bounds the buckets of all full-sized source-hash tables in one family.
 const HashBudget = 1 << 20
 
-// coarsest is enough halvings to bring any table down to its pool's size.
-const coarsest = 10
+// coarseness is how often the tables that do not fit are halved.
+const coarseness = 3
 
-// A squeeze is a step in fitting all tables into the budget. The first halves
-// only the tables of Services that take over an eighth of it, so that one such
-// Service does not move everybody's clients. Each later one halves all.
-type squeeze int
+// hashBudget decides which Services of one family get coarse tables. It goes by
+// what all nodes see alike, so that they all decide alike.
+//
+// While all tables fit, none is coarse. Otherwise the oldest Services get full
+// tables until the budget is spent. Each is then charged for two endpoints or
+// more, so that one which scales up and down moves nobody else's clients.
+type hashBudget struct {
+	limit, needed int
+	charges       map[model.Name]charge
+	coarse        map[model.Name]bool
+	// current is set while coarse follows from charges.
+	current bool
+}
 
-// hashNeed holds the buckets that one Service needs in a family, by coarseness.
-// It is worked out from what all nodes see alike, and not from this node's
-// pools, so that every node settles on the same tables.
-type hashNeed [coarsest + 1]int
+type charge struct {
+	created int64
+	buckets int
+}
 
-func needOf(p *plan.Plan, family model.Family) (need hashNeed) {
+// need returns the buckets of a Service's tables, for at least some endpoints.
+func need(p *plan.Plan, family model.Family, atLeast int) int {
+	if p == nil || !p.Hashed {
+		return 0
+	}
 	tables := 0
 	for i := range p.Ports {
 		for _, f := range p.Ports[i].Frontends {
-			for _, l := range lanes {
-				if _, in := lanePool(f, l); in && f.Family() == family {
+			for _, d := range sides {
+				if _, has := poolOf(f, d); has && f.Family() == family {
 					tables++
 				}
 			}
 		}
 	}
-	for c := range need {
-		need[c] = tables * tableSize(int(p.Endpoints[family]), c)
+	endpoints := max(int(p.Usable[family]), atLeast)
+	return tables * min(endpoints, 1) * buckets.Size(endpoints, 0)
+}
+
+func (b *hashBudget) put(name model.Name, family model.Family, old, next *plan.Plan) {
+	b.needed += need(next, family, 0) - need(old, family, 0)
+	var c charge
+	if n := need(next, family, 2); n > 0 {
+		c = charge{next.Service.Created, n}
 	}
-	return need
-}
-
-func (need hashNeed) coarseness(s squeeze, budget int) int {
-	c := max(int(s)-1, 0)
-	for s > 0 && c < coarsest && need[c] > budget/8 {
-		c++
+	b.current = b.current && c == b.charges[name]
+	if c.buckets == 0 {
+		delete(b.charges, name)
+	} else {
+		b.charges[name] = c
 	}
-	return c
 }
 
-// hashDemand holds the buckets that all hashed Services need, under each squeeze.
-type hashDemand struct {
-	budget int
-	totals model.PerFamily[[coarsest + 2]int]
-}
-
-func (d *hashDemand) add(p *plan.Plan, sign int) {
-	if p == nil || !p.Hashed {
+// settle calls changed for each Service whose tables change size.
+func (b *hashBudget) settle(changed func(model.Name)) {
+	over := b.needed > b.limit
+	if over && b.current || !over && b.coarse == nil {
 		return
 	}
-	for _, family := range model.Families {
-		need := needOf(p, family)
-		for s := range d.totals[family] {
-			d.totals[family][s] += sign * need[need.coarseness(squeeze(s), d.budget)]
+	before := b.coarse
+	b.coarse, b.current = nil, over
+	if over {
+		b.coarse = b.pastBudget()
+	}
+	for name := range b.charges {
+		if b.coarse[name] != before[name] {
+			changed(name)
 		}
 	}
 }
 
-// squeeze returns the gentlest that fits each family into the budget.
-func (d *hashDemand) squeeze() (s model.PerFamily[squeeze]) {
-	for _, family := range model.Families {
-		for s[family] <= coarsest && d.totals[family][s[family]] > d.budget {
-			s[family]++
+func (b *hashBudget) pastBudget() map[model.Name]bool {
+	oldestFirst := slices.SortedFunc(maps.Keys(b.charges), func(x, y model.Name) int {
+		return cmp.Or(cmp.Compare(b.charges[x].created, b.charges[y].created), x.Compare(y))
+	})
+	past, spent := map[model.Name]bool{}, 0
+	for _, name := range oldestFirst {
+		// One Service that wants much of the budget must not take it from many.
+		greedy := b.charges[name].buckets > b.limit/8
+		if !greedy {
+			spent += b.charges[name].buckets
+		}
+		if greedy || spent > b.limit {
+			past[name] = true
 		}
 	}
-	return s
+	return past
 }
 
-// coarseness returns how often a Service's tables are halved.
-func (d *hashDemand) coarseness(p *plan.Plan, s model.PerFamily[squeeze]) (c model.PerFamily[int]) {
-	for _, family := range model.Families {
-		if p.Hashed {
-			c[family] = needOf(p, family).coarseness(s[family], d.budget)
-		}
-	}
-	return c
+// hashTables builds the tables of one Service. Only addresses decide, so a client
+// reaches the same pod on every port, and the ports can share a table.
+type hashTables struct {
+	coarse model.PerFamily[bool]
+	built  []slots
 }
 
-func tableSize(endpoints, coarseness int) int {
-	if endpoints <= 1 {
-		return endpoints
-	}
-	return buckets.Size(endpoints, coarseness)
-}
-
-// hashSlots gives each bucket its endpoint. Only addresses decide, so a client
-// reaches the same pod on every port.
-func hashSlots(pool []netip.AddrPort, coarseness int) []netip.AddrPort {
+func (h *hashTables) order(pool plan.Backends, maxSlots int) []uint16 {
 	if len(pool) <= 1 {
-		return pool
+		return nil
+	}
+	for _, t := range h.built {
+		if slices.EqualFunc(t.pool, pool, func(a, b plan.Backend) bool { return a.Addr == b.Addr }) {
+			return t.order
+		}
+	}
+	size := buckets.Size(len(pool), 0)
+	if h.coarse[model.FamilyOf(pool[0].Addr)] {
+		size = buckets.Size(len(pool), max(coarseness, bits.Len(uint((size-1)/maxSlots))))
 	}
 	addrs := make([]netip.Addr, len(pool))
-	for i, target := range pool {
-		addrs[i] = target.Addr()
+	for i, b := range pool {
+		addrs[i] = b.Addr
 	}
-	table := buckets.Table(addrs, buckets.Size(len(pool), coarseness))
-	slots := make([]netip.AddrPort, len(table))
-	for slot, i := range table {
-		slots[slot] = pool[i]
+	order := make([]uint16, size)
+	for bucket, i := range buckets.Table(addrs, size) {
+		order[bucket] = uint16(i)
 	}
-	return slots
+	h.built = append(h.built, slots{pool, order})
+	return order
 }

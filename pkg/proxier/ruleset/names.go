@@ -7,29 +7,12 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// kube-proxy deletes objects whose names hold a slash or start with
-// "affinity-", "service-" or "endpoint-", and fails if it cannot. No name here
-// may be such.
-
-// recordsName names an affinity map. Later versions take the records over by
-// this name, so it must not change.
-func recordsName(service model.Name, port *plan.Port, pool plan.Pool, target uint16) string {
-	return fmt.Sprintf("%s%s.%s.%d", rule.RecordsPrefix, portName(service, port), pool, target)
-}
-
-func recallChain(service model.Name, port *plan.Port, pool plan.Pool) string {
-	return "recall." + portName(service, port) + "." + pool.String()
-}
-
-func recordChain(service model.Name, port *plan.Port) string {
-	return "record." + portName(service, port)
-}
-
-func portName(service model.Name, port *plan.Port) string {
-	return fmt.Sprintf("%s.%s.%d.%s", label(service.Namespace), label(service.Name), port.Port, strings.ToLower(port.Protocol.String()))
+// poolName is part of the stored format: affinity records are found by its hash.
+func poolName(service model.Name, port *plan.Port, pool plan.Pool) string {
+	protocol := strings.ToLower(port.Protocol.String())
+	return fmt.Sprintf("%s.%s.%d.%s.%s", label(service.Namespace), label(service.Name), port.Port, protocol, pool)
 }
 
 // comment says whose a frontend is, within the length that nft can load.

@@ -1,13 +1,12 @@
 package ruleset
 
 import (
+	"cmp"
 	"fmt"
-	"net/netip"
 	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
 // Program is what one Service has in the kernel. It is never modified, and may
@@ -15,21 +14,28 @@ import (
 type Program struct {
 	Plan *plan.Plan
 	// Routes is sorted by frontend.
-	Routes  []Route
-	Losses  []Loss
-	Records []*Records
+	Routes []Route
+	Losses []Loss
 	// Coarse is set if a source-hash table was made smaller to fit the budget.
 	Coarse bool
-
-	chains []chainChange
 }
 
 // compile turns a plan into a program that differs as little as it can from
 // the one before, which may be nil.
-func compile(p *plan.Plan, before *Program, owners *claims, coarseness model.PerFamily[int]) *Program {
-	program := &Program{Plan: p}
+func compile(p *plan.Plan, before *Program, owners *claims, coarse model.PerFamily[bool]) *Program {
+	program := &Program{Plan: p, Coarse: slices.Contains(coarse[:], true)}
+	tables := &hashTables{coarse: coarse}
 	for i := range p.Ports {
-		program.addPort(&p.Ports[i], before, owners, coarseness[p.Ports[i].Family])
+		port := &p.Ports[i]
+		for _, f := range port.Frontends {
+			if loss, lost := owners.loss(p.Service, port, f); lost {
+				program.Losses = append(program.Losses, loss)
+				continue
+			}
+			r := Route{Frontend: f, Port: port, plan: p}
+			r.fillSlots(before.Route(f.Frontend), tables)
+			program.Routes = append(program.Routes, r)
+		}
 	}
 	// Two ports of a hand-written Service may have one NodePort; the first gets it.
 	slices.SortStableFunc(program.Routes, func(a, b Route) int { return a.Compare(b.Frontend.Frontend) })
@@ -37,32 +43,18 @@ func compile(p *plan.Plan, before *Program, owners *claims, coarseness model.Per
 	return program
 }
 
-func (p *Program) addPort(port *plan.Port, before *Program, owners *claims, coarseness int) {
-	var tables [2][]netip.AddrPort // by pool
-	for _, f := range port.Frontends {
-		if loss, lost := owners.loss(p.Plan.Service, port, f); lost {
-			p.Losses = append(p.Losses, loss)
-			continue
+func (r *Route) fillSlots(before *Route, tables *hashTables) {
+	for _, d := range sides {
+		var order []uint16
+		if r.plan.Hashed {
+			order = tables.order(r.backends(d), int(r.Port.MaxSlots))
+		} else {
+			order = arrange(r.backends(d), int(r.Port.MaxSlots), before.slots(d))
 		}
-		r := Route{Frontend: f, Port: port, plan: p.Plan}
-		for _, l := range lanes {
-			pool, in := lanePool(f, l)
-			switch targets := port.Targets(pool); {
-			case !in:
-			case !p.Plan.Hashed:
-				r.slots[l] = arrange(targets, before.Route(f.Frontend).laneSlots(l))
-			default:
-				if tables[pool] == nil {
-					tables[pool] = hashSlots(targets, coarseness)
-				}
-				r.slots[l] = tables[pool]
-				p.Coarse = p.Coarse || len(r.slots[l]) < tableSize(len(targets), 0)
-			}
+		if order != nil {
+			r.order = cmp.Or(r.order, new([len(sides)][]uint16))
+			r.order[d] = order
 		}
-		p.Routes = append(p.Routes, r)
-	}
-	if p.Plan.Service.Affinity > 0 {
-		p.addAffinity(port)
 	}
 }
 
@@ -108,8 +100,8 @@ func (p *Program) Problems() []model.Problem {
 		return nil
 	}
 	problems := slices.Clip(p.Plan.Problems)
-	const mostLosses = 16 // each problem is an event
-	for _, loss := range p.Losses[:min(len(p.Losses), mostLosses)] {
+	const maxLosses = 16 // each problem is an event
+	for _, loss := range p.Losses[:min(len(p.Losses), maxLosses)] {
 		if !slices.Contains(problems, loss.Problem) {
 			problems = append(problems, loss.Problem)
 		}
@@ -119,106 +111,4 @@ func (p *Program) Problems() []model.Problem {
 			"source-hash Services need more than %d buckets in all, so this one has a smaller table and less even shares", HashBudget)})
 	}
 	return problems
-}
-
-// sharedElement is an element that several Services may need at once.
-type sharedElement struct {
-	set    *rule.Set
-	number uint32
-	addr   netip.Addr
-}
-
-func (e sharedElement) change() rule.Change[rule.Element] {
-	return rule.Change[rule.Element]{Family: model.FamilyOf(e.addr), Object: rule.Element{
-		Set: e.set, Number: e.number, Frontend: model.Frontend{Addr: e.addr}, Target: netip.AddrPortFrom(e.addr, 0),
-	}}
-}
-
-// uses counts the users of each thing that Services share.
-type uses struct {
-	elements counts[sharedElement]
-	pickers  counts[picker]
-	features counts[feature]
-}
-
-func newUses() uses { return uses{counts[sharedElement]{}, counts[picker]{}, counts[feature]{}} }
-
-// add counts what p uses, n times.
-func (u uses) add(p *Program, n int32) {
-	if p == nil {
-		return
-	}
-	for i := range p.Routes {
-		r := &p.Routes[i]
-		if r.Kind == plan.ClusterIP {
-			u.elements.add(sharedElement{set: clusterIPs, addr: r.Addr}, n)
-		}
-		for _, l := range lanes {
-			if picker, ok := r.picker(l); ok {
-				u.pickers.add(picker, n)
-			}
-		}
-	}
-	for i := range p.Plan.Ports {
-		port := &p.Plan.Ports[i]
-		for _, addr := range port.Hairpin {
-			u.elements.add(sharedElement{set: hairpin, addr: addr}, n)
-		}
-		if p.Plan.Counted {
-			u.features.add(feature{port.Family, counting}, n)
-		}
-		if p.Plan.Service.Affinity > 0 {
-			u.features.add(feature{port.Family, sticking}, n)
-		}
-	}
-	for _, r := range p.Records {
-		for _, addr := range r.Members {
-			u.elements.add(sharedElement{members, r.id, addr}, n)
-		}
-	}
-}
-
-// counts holds no zeros, so it is as small as what is in use.
-type counts[K comparable] map[K]int32
-
-func (c counts[K]) add(key K, n int32) {
-	if n += c[key]; n == 0 {
-		delete(c, key)
-	} else {
-		c[key] = n
-	}
-}
-
-// plus returns c with changes applied. It may reuse either map.
-func (c counts[K]) plus(changes counts[K]) counts[K] {
-	if len(c) == 0 {
-		return changes
-	}
-	for key, n := range changes {
-		c.add(key, n)
-	}
-	return c
-}
-
-// transitions returns the keys that changes bring into and out of use.
-func (c counts[K]) transitions(changes counts[K]) (born, gone []K) {
-	for key, n := range changes {
-		if c[key] == 0 {
-			born = append(born, key)
-		} else if c[key]+n == 0 {
-			gone = append(gone, key)
-		}
-	}
-	return born, gone
-}
-
-// after returns the keys that are in use once changes apply.
-func (c counts[K]) after(changes counts[K]) []K {
-	keys, _ := c.transitions(changes)
-	for key, n := range c {
-		if n+changes[key] > 0 {
-			keys = append(keys, key)
-		}
-	}
-	return keys
 }

@@ -3,7 +3,6 @@ package ruleset
 import (
 	"math/bits"
 	"net/netip"
-	"slices"
 	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -16,8 +15,9 @@ type Route struct {
 	plan.Frontend
 	Port *plan.Port
 
-	plan  *plan.Plan
-	slots [len(lanes)][]netip.AddrPort
+	plan *plan.Plan
+	// order is nil while each pool fills its slots in its own order, as most do.
+	order *[len(sides)][]uint16
 }
 
 // Service returns the name of the route's owner.
@@ -34,12 +34,12 @@ func (r *Route) Sources() *plan.Sources {
 	return r.Port.Sources
 }
 
-// Outcome says what becomes of a connection from a client that the route admits.
-func (r *Route) Outcome(origin plan.Origin) model.Outcome {
+// outcome says what becomes of an admitted connection that is sent to a pool.
+func (r *Route) outcome(pool plan.Pool) model.Outcome {
 	switch {
 	case !r.Port.HasEndpoints:
 		return model.Rejected
-	case len(r.Port.Targets(r.Pool(origin))) == 0:
+	case len(r.Port.Backends(pool)) == 0:
 		return model.Dropped
 	}
 	return model.Forwarded
@@ -51,60 +51,58 @@ func (r *Route) Counts(o model.Outcome) bool {
 	return r.plan.Counted && (o != model.Dropped || r.Local) && (o != model.Denied || r.Sources() != nil)
 }
 
-// lanePool returns the pool that a lane serves f from, if f is in that lane.
-func lanePool(f plan.Frontend, l lane) (pool plan.Pool, in bool) {
-	if l == outsideLane {
+// poolOf returns the pool that serves one side of f, if f has that side.
+func poolOf(f plan.Frontend, d side) (pool plan.Pool, has bool) {
+	if d == outside {
 		return plan.LocalPool, f.Local && f.Kind != plan.ClusterIP
 	}
 	return f.Pool(plan.FromPod), true
 }
 
-// picker returns the chain that a lane needs besides the fixed one, if any.
-func (r *Route) picker(l lane) (picker, bool) {
-	n := len(r.slots[l])
-	if n <= 1 || n <= smallPool && !r.plan.Hashed {
-		return picker{}, false
+// The methods below take a nil route for one with no elements.
+
+func (r *Route) backends(d side) plan.Backends {
+	if r == nil {
+		return nil
 	}
-	p := picker{family: r.Family(), lane: l, hashed: r.plan.Hashed, slots: 1 << bits.Len(uint(n-1))}
-	if r.IsNodePort() {
-		p.scope = byNodePort
+	pool, has := poolOf(r.Frontend, d)
+	if !has {
+		return nil
 	}
-	return p, true
+	return r.Port.Backends(pool)
 }
 
-// flags appends the elements whose key is the frontend alone. A nil route has none.
-func (r *Route) flags(to []rule.Element) []rule.Element {
-	if r == nil {
-		return to
-	}
-	add := func(condition bool, set *rule.Set, chain string) {
-		if condition {
-			to = append(to, rule.Element{Set: set, Frontend: r.Frontend.Frontend, Chain: chain})
-		}
-	}
-	to = append(to, rule.Element{Set: Frontends, Frontend: r.Frontend.Frontend, Comment: comment(r.Service(), r.Port.Name)})
-	add(r.Kind == plan.LoadBalancer || r.Kind == plan.ExternalIP, external, "")
-	add(r.Kind != plan.ClusterIP && r.Local, externalLocal, "")
-	add(r.Sources() != nil, restricted, "")
-	add(r.Outcome(plan.FromOutside) == model.Rejected, rejected, "")
-	add(r.Outcome(plan.FromOutside) == model.Dropped, dropped, "")
-	for o, set := range Counters {
-		add(r.Counts(model.Outcome(o)), set, "")
-	}
+func (r *Route) hashed(d side) bool { return len(r.backends(d)) > 1 && r.plan.Hashed }
 
-	sticky := r.Affinity() > 0
-	for _, l := range lanes {
-		if p, ok := r.picker(l); ok {
-			add(true, byLane[l].pickers, p.name())
-		}
-		if pool, _ := lanePool(r.Frontend, l); sticky && len(r.slots[l]) > 0 {
-			add(true, byLane[l].recallers, recallChain(r.Service(), r.Port, pool))
-		}
+// table returns the slots of a pool or, if it is hashed, its buckets.
+func (r *Route) table(d side) slots {
+	if r == nil || r.order == nil {
+		return slots{pool: r.backends(d)}
 	}
-	if sticky {
-		add(true, recorders, recordChain(r.Service(), r.Port))
+	return slots{r.backends(d), r.order[d]}
+}
+
+// slots returns what the backends map holds. A hashed pool keeps one endpoint
+// there, for a packet whose lookups straddle a commit.
+func (r *Route) slots(d side) slots {
+	if r.hashed(d) {
+		return slots{pool: r.backends(d)[:1]}
 	}
-	return to
+	return r.table(d)
+}
+
+func (r *Route) buckets(d side) slots {
+	if r.hashed(d) {
+		return r.table(d)
+	}
+	return slots{}
+}
+
+func (r *Route) tokens(d side) []token {
+	if r == nil || r.Affinity() == 0 {
+		return nil
+	}
+	return tokensOf(r.backends(d))
 }
 
 func (r *Route) ranges() []netip.Prefix {
@@ -114,33 +112,53 @@ func (r *Route) ranges() []netip.Prefix {
 	return r.Sources().Allowed
 }
 
-func (r *Route) laneSlots(l lane) []netip.AddrPort {
+// flags appends the elements of which a frontend has at most one in each set.
+func (r *Route) flags(to []rule.Element) []rule.Element {
 	if r == nil {
-		return nil
+		return to
 	}
-	return r.slots[l]
+	f := r.Frontend.Frontend
+	add := func(condition bool, set *rule.Set) {
+		if condition {
+			to = append(to, rule.Element{Set: set, Frontend: f})
+		}
+	}
+	to = append(to, rule.Element{Set: Frontends, Frontend: f, Comment: comment(r.Service(), r.Port.Name)})
+	add(r.Kind == plan.LoadBalancer || r.Kind == plan.ExternalIP, external)
+	add(r.Kind != plan.ClusterIP && r.Local, externalLocal)
+	add(r.Sources() != nil, restricted)
+	add(r.outcome(r.Pool(plan.FromOutside)) == model.Rejected, rejected)
+	add(r.outcome(r.Pool(plan.FromOutside)) == model.Dropped, dropped)
+	add(r.plan.Hashed, hashed)
+	for o, set := range Counters {
+		add(r.Counts(model.Outcome(o)), set)
+	}
+	for _, d := range sides {
+		if n := r.table(d).len(); n > smallPool || r.hashed(d) {
+			add(true, pools[d].large)
+			to = append(to, rule.Element{Set: pools[d].sizes, Frontend: f, Number: 1 << bits.Len(uint(n-1))})
+		}
+	}
+	for i, id := range r.PoolIDs() {
+		to = append(to, rule.Element{Set: [...]*rule.Set{poolIDs, otherPoolIDs}[i], Frontend: f, ID: id})
+	}
+	return to
 }
 
-// arrange puts a sorted pool into slots 0 to N-1, and leaves as many endpoints
-// as it can in the slots that they had.
-func arrange(pool, before []netip.AddrPort) []netip.AddrPort {
-	if len(before) == 0 || slices.Equal(pool, before) {
-		return pool
+// PoolIDs returns, with affinity, the id of the inside's pool, and that of the
+// port's other pool if it has two.
+func (r *Route) PoolIDs() []uint32 {
+	if r.Affinity() == 0 {
+		return nil
 	}
-	slots, placed := make([]netip.AddrPort, len(pool)), make([]bool, len(pool))
-	for slot, target := range before[:min(len(before), len(pool))] {
-		if i, found := slices.BinarySearchFunc(pool, target, netip.AddrPort.Compare); found && !placed[i] {
-			slots[slot], placed[i] = target, true
-		}
+	own, other := plan.ClusterPool, plan.LocalPool
+	if r.Pool(plan.FromPod) == plan.LocalPool {
+		own, other = other, own
 	}
-	hole := 0
-	for i, target := range pool {
-		if !placed[i] {
-			for slots[hole].IsValid() {
-				hole++
-			}
-			slots[hole] = target
-		}
+	ids := []uint32{poolID(r.Service(), r.Port, own)}
+	svc := r.plan.Service
+	if len(r.Port.Frontends) > 1 && (svc.InternalLocal || svc.ExternalLocal) {
+		ids = append(ids, poolID(r.Service(), r.Port, other))
 	}
-	return slots
+	return ids
 }

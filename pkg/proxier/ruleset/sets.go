@@ -1,8 +1,6 @@
 package ruleset
 
 import (
-	"strings"
-
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
@@ -10,6 +8,7 @@ import (
 var (
 	frontendKey = []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn}
 	slotKey     = []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.NumberColumn}
+	addrKey     = []rule.Column{rule.AddrColumn}
 	targetValue = []rule.Column{rule.TargetAddrColumn, rule.TargetPortColumn}
 )
 
@@ -24,28 +23,24 @@ var (
 	externalLocal = frontendSet("external-local", "frontends with externalTrafficPolicy: Local")
 	rejected      = frontendSet("rejected", "frontends with no endpoint on any node")
 	dropped       = frontendSet("dropped", "frontends with a Local policy and no endpoint on this node")
+	hashed        = frontendSet("hashed", "frontends with source hashing")
 	restricted    = frontendSet("restricted", "frontends with loadBalancerSourceRanges")
 
-	// One set for each protocol, because nft cannot load its own listing of an
-	// interval set whose key holds the protocol.
-	allowed = map[model.Protocol]*rule.Set{
-		model.TCP: rangeSet(model.TCP), model.UDP: rangeSet(model.UDP), model.SCTP: rangeSet(model.SCTP),
-	}
-
-	clusterIPs = &rule.Set{Name: "cluster-ips", Comment: "every ClusterIP", Key: []rule.Column{rule.AddrColumn}}
-	hairpin    = &rule.Set{
-		Name: "hairpin", Comment: "endpoints that may be sent to themselves",
+	clusterIPs  = &rule.Set{Name: "cluster-ips", Comment: "every ClusterIP", Key: addrKey}
+	equalDigits = &rule.Set{
+		Name: "equal-digits", Comment: "each hexadecimal digit of an address, paired with itself",
 		Key: []rule.Column{rule.AddrColumn, rule.TargetAddrColumn},
-	}
-
-	recorders = jumpMap("recorders", "frontends with affinity, and the chain that records a choice")
-	members   = &rule.Set{
-		Name: "members", Comment: "the endpoints that each affinity map may record",
-		Key: []rule.Column{rule.NumberColumn, rule.AddrColumn},
 	}
 )
 
-// Counters holds, for each [model.Outcome], the set whose elements count it.
+// Allowed holds the source ranges. It is no interval set, because the kernel takes
+// seconds to change a large one.
+var Allowed = &rule.Set{
+		Name: "allowed", Comment: "frontend, and the first and last address of a range that it admits",
+		Key: []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.FirstColumn, rule.LastColumn},
+	}
+
+// Counters holds, for each [model.Outcome] at a frontend, the set whose elements count it.
 var Counters = [...]*rule.Set{
 	counterSet(model.Forwarded), counterSet(model.Rejected), counterSet(model.Dropped), counterSet(model.Denied),
 }
@@ -56,42 +51,46 @@ var LocalhostCounters = &rule.Set{
 	Key: []rule.Column{rule.ProtocolColumn}, Counters: true,
 }
 
-// A lane maps frontends to endpoints. A frontend is in the outside lane only if
-// externalTrafficPolicy gives outside clients a pool of their own.
-type lane uint8
+// A side is the clients that share a frontend's pool. A frontend has an outside
+// only if externalTrafficPolicy gives outside clients a pool of their own.
+type side uint8
 
 const (
-	mainLane lane = iota
-	outsideLane
+	inside side = iota
+	outside
 )
 
-var lanes = [...]lane{mainLane, outsideLane}
+var sides = [...]side{inside, outside}
 
-func (l lane) prefix() string { return [...]string{"", "outside-"}[l] }
+func (s side) prefix() string { return [...]string{"", "outside-"}[s] }
 
-// laneSets are the maps of one lane.
-type laneSets struct{ backends, pickers, recallers *rule.Set }
+// poolSets are the sets that hold the pools of one side.
+type poolSets struct{ backends, buckets, large, sizes, tokens *rule.Set }
 
-var byLane = [len(lanes)]laneSets{newLaneSets(mainLane), newLaneSets(outsideLane)}
+var pools = [len(sides)]poolSets{newPoolSets(inside), newPoolSets(outside)}
 
-func newLaneSets(l lane) laneSets {
-	return laneSets{
-		backends:  &rule.Set{Name: l.prefix() + "backends", Comment: "frontend and slot to endpoint", Key: slotKey, Value: targetValue},
-		pickers:   jumpMap(l.prefix()+"pickers", "frontends with a large or hashed pool, and the chain that picks a slot"),
-		recallers: jumpMap(l.prefix()+"recallers", "frontends with affinity, and the chain that repeats a choice"),
+func newPoolSets(s side) poolSets {
+	return poolSets{
+		backends: &rule.Set{Name: s.prefix() + "backends", Comment: "frontend and slot to endpoint", Key: slotKey, Value: targetValue},
+		buckets:  &rule.Set{Name: s.prefix() + "buckets", Comment: "frontend and hash bucket to endpoint", Key: slotKey, Value: targetValue},
+		large:    frontendSet(s.prefix()+"large", "frontends with more than 8 slots, or with buckets"),
+		sizes:    &rule.Set{Name: s.prefix() + "sizes", Comment: "their number of slots or buckets, as a power of two", Key: slotKey},
+		tokens: &rule.Set{
+			Name: s.prefix() + "tokens", Comment: "frontend with affinity and token to endpoint",
+			Key: []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.TokenColumn}, Value: targetValue,
+		},
 	}
 }
 
-func sharedSets() []*rule.Set {
+// allSets lists the sets of one family.
+func allSets(family model.Family) []*rule.Set {
 	sets := []*rule.Set{Frontends}
-	for _, l := range byLane {
-		sets = append(sets, l.backends, l.pickers, l.recallers)
+	for _, p := range pools {
+		sets = append(sets, p.backends, p.buckets, p.large, p.sizes, p.tokens)
 	}
-	sets = append(sets, external, externalLocal, rejected, dropped, clusterIPs, hairpin, restricted)
-	for _, protocol := range model.Protocols {
-		sets = append(sets, allowed[protocol])
-	}
-	sets = append(sets, recorders, members, LocalhostCounters)
+	sets = append(sets, external, externalLocal, rejected, dropped, hashed, restricted, Allowed, clusterIPs, equalDigits)
+	sets = append(sets, poolIDs, otherPoolIDs, timeouts, clients[family], overflowClients)
+	sets = append(sets, Attempted, Retried, reported, Answered, LocalhostCounters)
 	return append(sets, Counters[:]...)
 }
 
@@ -99,17 +98,6 @@ func frontendSet(name, comment string) *rule.Set {
 	return &rule.Set{Name: name, Comment: comment, Key: frontendKey}
 }
 
-func jumpMap(name, comment string) *rule.Set {
-	return &rule.Set{Name: name, Comment: comment, Key: frontendKey, Jumps: true}
-}
-
 func counterSet(o model.Outcome) *rule.Set {
 	return &rule.Set{Name: "count-" + o.String(), Comment: "new connections that were " + o.String(), Key: frontendKey, Counters: true}
-}
-
-func rangeSet(protocol model.Protocol) *rule.Set {
-	return &rule.Set{
-		Name: "allowed-" + strings.ToLower(protocol.String()), Comment: "the clients that each restricted frontend admits",
-		Key: []rule.Column{rule.AddrColumn, rule.PortColumn, rule.RangeColumn},
-	}
 }

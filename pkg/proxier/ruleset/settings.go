@@ -8,7 +8,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 )
 
-// Settings is what the fixed chains depend on.
+// Settings is what the chains depend on.
 type Settings struct {
 	model.Behavior
 	Families model.PerFamily[bool]
@@ -30,6 +30,13 @@ type Settings struct {
 	Relay model.PerFamily[bool]
 
 	ServiceCIDRs []netip.Prefix
+	// NodeCIDR is the Node's pod CIDR. No rule depends on it.
+	NodeCIDR model.PerFamily[netip.Prefix]
+
+	// ReportRetries has the rules tell the daemon of endpoints that do not answer.
+	ReportRetries bool
+	// NoHash is set if the kernel cannot hash.
+	NoHash bool
 }
 
 // Mark returns the packet mark that asks for masquerading.
@@ -38,18 +45,6 @@ func (s *Settings) Mark() uint32 { return 1 << s.MasqueradeBit }
 // DetectsPods reports whether the rules can tell a family's pod traffic.
 func (s *Settings) DetectsPods(family model.Family) bool {
 	return s.PodInterface != "" || s.PodCIDR[family].IsValid()
-}
-
-// Masquerades reports whether the rules hide the source of a connection to f.
-// An endpoint that is sent to itself is masqueraded whatever this says.
-func (s *Settings) Masquerades(f plan.Frontend, origin plan.Origin) bool {
-	switch {
-	case f.Kind == plan.ClusterIP:
-		return s.MasqueradeAll || origin != plan.FromPod && s.DetectsPods(f.Family())
-	case f.Local:
-		return origin == plan.FromNode
-	}
-	return true
 }
 
 // AnswersNodePorts reports whether NodePorts answer on an address of the host.

@@ -1,9 +1,10 @@
 // Package ruleset turns plans into chains and set elements.
 //
-// The chains are few and nearly fixed, and chains.go has them all. A Service is
-// a handful of elements in sets that all Services share; only affinity needs
-// objects of its own. [State] holds what is wanted and what is installed, and
-// works out the difference for the Services that changed. It does no I/O.
+// The chains and sets are fixed: chains.go leads through them. A Service is a
+// handful of elements in sets that all Services share. [State] holds what is
+// wanted and what is installed, and works out the difference for the Services
+// that changed. [Host.Trace] says what the rules do with a packet. Nothing here
+// does I/O.
 package ruleset
 
 import (
@@ -13,47 +14,54 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
 // State is the ruleset as wanted and as installed. It is for one goroutine.
 type State struct {
 	settings *Settings
 	claims   claims
-	demand   hashDemand
+	budgets  model.PerFamily[hashBudget]
 	// dirty holds the plan, or nil, of each Service that the next step compiles.
 	// The others want what they have installed.
 	dirty map[model.Name]*plan.Plan
 
-	installed map[model.Name]*Program
-	uses      uses
-	squeeze   model.PerFamily[squeeze]
-	fixed     []chainChange
-	fixedFor  *Settings
+	installed         map[model.Name]*Program
+	uses              uses
+	installedSettings *Settings
+	chains            []chainChange // nil if they are in doubt
 }
 
 // NewState returns a state with no Services, of which nothing is installed.
 func NewState() *State {
-	return &State{
-		settings:  new(Settings),
-		claims:    claims{registry[model.Frontend]{}, registry[netip.Addr]{}, registry[netip.Addr]{}},
-		demand:    hashDemand{budget: HashBudget},
-		dirty:     map[model.Name]*plan.Plan{},
-		installed: map[model.Name]*Program{},
-		uses:      newUses(),
+	s := &State{
+		settings:          new(Settings),
+		claims:            claims{registry[model.Frontend]{}, registry[netip.Addr]{}, registry[netip.Addr]{}},
+		dirty:             map[model.Name]*plan.Plan{},
+		installed:         map[model.Name]*Program{},
+		uses:              newUses(),
+		installedSettings: new(Settings),
 	}
+	for _, family := range model.Families {
+		s.budgets[family] = hashBudget{limit: HashBudget, charges: map[model.Name]charge{}}
+	}
+	return s
 }
 
 // Configure replaces the settings, which must not be modified afterwards.
-// Their families must always be the same.
 func (s *State) Configure(settings *Settings) { s.settings = settings }
+
+// Settings returns what was last given to Configure.
+func (s *State) Settings() *Settings { return s.settings }
 
 // Put replaces the plan that is wanted for a Service; nil removes it.
 func (s *State) Put(name model.Name, p *plan.Plan) {
 	old := s.Wanted(name)
 	s.claims.put(old, false, s.touch)
 	s.claims.put(p, true, s.touch)
-	s.demand.add(old, -1)
-	s.demand.add(p, +1)
+	for _, family := range model.Families {
+		s.budgets[family].put(name, family, old, p)
+	}
 	s.dirty[name] = p
 }
 
@@ -91,69 +99,58 @@ func (c Change) Routes(visit func(f model.Frontend, before, after *Route)) {
 	}
 }
 
-// UpdateRoutes applies one visit of [Change.Routes] to an index of routes. A
-// frontend can pass between two Services of one step, in either order.
-func UpdateRoutes(index map[model.Frontend]*Route, f model.Frontend, before, after *Route) {
-	if after != nil {
-		index[f] = after
-	} else if index[f] == before {
-		delete(index, f)
-	}
-}
-
 // Step leads from what is installed to what is wanted. It is valid until the
 // state is next changed, and one that the kernel refuses is simply dropped.
 type Step struct {
 	// Changes is sorted by name.
 	Changes []Change
 
-	state   *State
-	uses    uses // differences
-	squeeze model.PerFamily[squeeze]
-	fixed   []chainChange
+	state    *State
+	settings *Settings
+	uses     uses // differences
+	chains   []chainChange
 }
 
 // Prepare compiles the Services that have changed.
 func (s *State) Prepare() *Step {
-	step := &Step{state: s, uses: newUses(), squeeze: s.demand.squeeze(), fixed: s.fixed}
-	if step.squeeze != s.squeeze {
-		for name, p := range s.installed {
-			if p.Plan.Hashed {
-				s.touch(name)
-			}
-		}
+	for _, family := range model.Families {
+		s.budgets[family].settle(s.touch)
 	}
-	step.Changes = make([]Change, 0, len(s.dirty))
+	step := &Step{state: s, settings: s.settings, uses: newUses(), chains: s.chains, Changes: make([]Change, 0, len(s.dirty))}
 	for _, name := range slices.SortedFunc(maps.Keys(s.dirty), model.Name.Compare) {
 		c := Change{Name: name, Old: s.installed[name]}
 		if p := s.dirty[name]; p != nil {
-			c.New = compile(p, c.Old, &s.claims, s.demand.coarseness(p, step.squeeze))
+			coarse := model.PerFamily[bool]{s.budgets[model.IPv4].coarse[name], s.budgets[model.IPv6].coarse[name]}
+			c.New = compile(p, c.Old, &s.claims, coarse)
 		}
 		step.uses.add(c.Old, -1)
 		step.uses.add(c.New, +1)
 		step.Changes = append(step.Changes, c)
 	}
-	if s.fixedFor != s.settings || len(step.uses.features) > 0 {
-		step.fixed = fixedChains(s.settings, s.uses.features.after(step.uses.features))
+	if step.changesFeatures() || s.installedSettings != s.settings || s.chains == nil {
+		step.chains = buildChains(s.settings, s.uses.features.after(step.uses.features))
 	}
 	return step
 }
 
-func fixedChains(settings *Settings, features []feature) (chains []chainChange) {
-	for _, family := range model.Families {
-		if !settings.Families[family] {
-			continue
-		}
-		l := layout{
-			Settings: settings, family: family,
-			counting: slices.Contains(features, feature{family, counting}),
-			sticking: slices.Contains(features, feature{family, sticking}),
-		}
-		for _, c := range l.build() {
-			chains = append(chains, chainChange{Object: c, Family: family})
-		}
+func (step *Step) changesFeatures() bool {
+	added, removed := step.state.uses.features.transitions(step.uses.features)
+	return len(added)+len(removed) > 0
+}
+
+func buildChains(settings *Settings, features []feature) (chains []chainChange) {
+	for _, family := range model.FamiliesIn(settings.Families) {
+		l := layout{Settings: settings, family: family, features: features}
+		chains = appendChains(chains, family, l.build())
 	}
 	return chains
+}
+
+func appendChains(to []chainChange, family model.Family, chains []*rule.Chain) []chainChange {
+	for _, c := range chains {
+		to = append(to, chainChange{Object: c, Family: family})
+	}
+	return to
 }
 
 // Finish records that the step is in the kernel.
@@ -166,9 +163,23 @@ func (step *Step) Finish() {
 			s.installed[c.Name] = c.New
 		}
 	}
-	s.uses = uses{
-		s.uses.elements.plus(step.uses.elements), s.uses.pickers.plus(step.uses.pickers), s.uses.features.plus(step.uses.features),
-	}
-	s.squeeze, s.fixed, s.fixedFor = step.squeeze, step.fixed, s.settings
+	s.uses = uses{s.uses.elements.plus(step.uses.elements), s.uses.features.plus(step.uses.features)}
+	s.chains, s.installedSettings = step.chains, step.settings
 	s.dirty = map[model.Name]*plan.Plan{} // a cleared map would stay as slow to walk as it was large
+}
+
+// Undo returns the transactions that take the first parts of [Step.Deltas] back.
+// They leave the chains as they are, for the next step to write again.
+func (step *Step) Undo(parts int) (inverses []*rule.Delta) {
+	for d := range step.Deltas() {
+		if len(inverses) == parts {
+			break
+		}
+		inverses = append(inverses, &rule.Delta{Delete: slices.Clone(d.Add), Add: slices.Clone(d.Delete)})
+	}
+	if parts > 0 {
+		step.state.chains = nil
+	}
+	slices.Reverse(inverses)
+	return inverses
 }

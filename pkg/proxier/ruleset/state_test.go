@@ -2,6 +2,7 @@ package ruleset
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -31,7 +32,7 @@ func planOf(svc *model.Service, node string, pods ...int) *plan.Plan {
 	for _, n := range pods {
 		s.Endpoints = append(s.Endpoints, model.Endpoint{Addr: ip(10, 244, n), Node: "far", Ready: true, Serving: true})
 	}
-	return plan.Build(svc, []*model.EndpointSlice{s}, plan.Node{Name: node, Families: ipv4Only, ExternalIPs: true})
+	return plan.Build(plan.Input{Service: svc, Slices: []*model.EndpointSlice{s}, Node: plan.Node{Name: node, Families: ipv4Only, ExternalIPs: true}})
 }
 
 func span(from, to int) (list []int) {
@@ -54,9 +55,13 @@ func install(s *State, plans ...*plan.Plan) *rule.Delta {
 		s.Put(p.Service.Name, p)
 	}
 	step := s.Prepare()
-	d, _ := step.Delta()
+	all := new(rule.Delta)
+	for d := range step.Deltas() {
+		all.AddSets, all.PutChains = append(all.AddSets, d.AddSets...), append(all.PutChains, d.PutChains...)
+		all.Add, all.Delete = append(all.Add, d.Add...), append(all.Delete, d.Delete...)
+	}
 	step.Finish()
-	return d
+	return all
 }
 
 func TestAChangeWritesOnlyWhatDiffers(t *testing.T) {
@@ -70,6 +75,8 @@ func TestAChangeWritesOnlyWhatDiffers(t *testing.T) {
 		{"nothing", span(10, 60), 0},
 		{"replace the first", span(11, 61), 2},
 		{"add one that sorts first", append(span(11, 61), 1), 1},
+		{"pass a power of two", append(span(11, 76), 1), 17},
+		{"come back", append(span(11, 61), 1), 17},
 		{"remove one from the middle", append(span(11, 30), append(span(31, 61), 1)...), 3},
 	} {
 		if d := install(s, planOf(service(1), "n", c.pods...)); d.Elements() != c.elements || len(d.PutChains) > 0 {
@@ -78,22 +85,73 @@ func TestAChangeWritesOnlyWhatDiffers(t *testing.T) {
 	}
 }
 
-func TestArrangeKeepsSlots(t *testing.T) {
-	pool := rapid.Map(rapid.SliceOfDistinct(rapid.IntRange(1, 20), rapid.ID), func(pods []int) []netip.AddrPort {
-		return planOf(service(1), "n", pods...).Ports[0].Cluster
+func TestArrangeFollowsWeightsAndKeepsSlots(t *testing.T) {
+	pool := rapid.Custom(func(t *rapid.T) plan.Backends {
+		backends := planOf(service(1), "n", rapid.SliceOfDistinct(rapid.IntRange(1, 20), rapid.ID).Draw(t, "pods")...).Ports[0].Cluster
+		for i := range backends {
+			backends[i].Weight = rapid.SampledFrom([]uint16{1000, 1000, 500, 30}).Draw(t, "weight")
+		}
+		return backends
 	})
 	rapid.Check(t, func(t *rapid.T) {
-		before, after := rapid.Permutation(pool.Draw(t, "before")).Draw(t, "order"), pool.Draw(t, "after")
-		slots := arrange(after, before)
-		if !slices.Equal(slices.SortedFunc(slices.Values(slots), netip.AddrPort.Compare), after) {
-			t.Fatalf("slots %v do not hold the pool", slots)
-		}
-		for slot, target := range before[:min(len(before), len(after))] {
-			if slices.Contains(after, target) && slots[slot] != target {
-				t.Fatalf("%v left slot %d", target, slot)
+		before, after := slots{pool: pool.Draw(t, "before")}, slots{pool: pool.Draw(t, "after")}
+		before.order = arrange(before.pool, plan.MaxPool, slots{})
+		after.order = arrange(after.pool, plan.MaxPool, before)
+
+		owned, kept, keepable := map[netip.AddrPort]int{}, map[netip.AddrPort]int{}, map[netip.AddrPort]int{}
+		for slot := range after.len() {
+			owned[after.target(slot)]++
+			if slot < before.len() {
+				keepable[before.target(slot)]++
+				if before.target(slot) == after.target(slot) {
+					kept[after.target(slot)]++
+				}
 			}
 		}
+		for _, b := range after.pool {
+			target, first := b.Target(), after.pool[0]
+			if owned[target] == 0 || owned[target]*int(first.Weight) != owned[first.Target()]*int(b.Weight) {
+				t.Fatalf("%v with weight %d has %d of %d slots", target, b.Weight, owned[target], after.len())
+			}
+			if kept[target] != min(keepable[target], owned[target]) {
+				t.Fatalf("%v kept %d slots, and could have kept %d", target, kept[target], keepable[target])
+			}
+		}
+		if tight := arrange(after.pool, 25, before); len(tight) > 25 {
+			t.Fatalf("%d slots, past the limit", len(tight))
+		}
 	})
+}
+
+func TestALargeChangeComesInSmallPartsThatCanBeUndone(t *testing.T) {
+	s := newState()
+	install(s, planOf(service(1), "n", span(0, 20_000)...))
+	s.Put(service(1).Name, planOf(service(1), "n", span(15_000, 30_000)...))
+	step, written, parts := s.Prepare(), map[rule.Element]int{}, 0
+	count := func(d *rule.Delta) {
+		for _, e := range d.Add {
+			written[e.Object]++
+		}
+		for _, e := range d.Delete {
+			written[e.Object]--
+		}
+	}
+	for d := range step.Deltas() {
+		if d.Elements() > 2*partSize+2 {
+			t.Errorf("a part has %d elements", d.Elements())
+		}
+		parts++
+		if parts <= 3 {
+			count(d)
+		}
+	}
+	for _, d := range step.Undo(3) {
+		count(d)
+	}
+	maps.DeleteFunc(written, func(_ rule.Element, n int) bool { return n == 0 })
+	if parts < 5 || len(written) > 0 {
+		t.Errorf("%d parts, and %d elements are not as before", parts, len(written))
+	}
 }
 
 func TestChainsAndSetsDoNotGrowWithServices(t *testing.T) {
@@ -101,6 +159,7 @@ func TestChainsAndSetsDoNotGrowWithServices(t *testing.T) {
 		s := newState()
 		for n := range services {
 			svc := service(n)
+			svc.Affinity = time.Duration(n%3*n) * time.Second
 			if n%10 == 0 {
 				svc.Balance = model.BalanceSourceHash
 			}
@@ -160,51 +219,56 @@ func TestAnExternalIPYieldsToAClusterIPOnEveryPort(t *testing.T) {
 	}
 }
 
-func TestPastTheHashBudgetAllNodesCoarsenAlike(t *testing.T) {
-	hashed := func(n int, node string) *plan.Plan {
+func TestPastTheHashBudgetTheNewestAreCoarseOnAllNodes(t *testing.T) {
+	hashed := func(n, pods int, node string) *plan.Plan {
 		svc := service(n)
 		// The first Service's pool is empty on one of the nodes.
-		svc.Balance, svc.InternalLocal = model.BalanceSourceHash, n == 0
-		return planOf(svc, node, span(0, 10)...)
+		svc.Balance, svc.InternalLocal, svc.Created = model.BalanceSourceHash, n == 0, int64(n)
+		return planOf(svc, node, span(0, pods)...)
 	}
-	var tables [][]netip.AddrPort
 	for _, node := range []string{"near", "far"} {
 		s := newState()
-		s.demand.budget = 8 * 1024
-		table := func() []netip.AddrPort { return s.Installed(service(1).Name).Routes[0].slots[mainLane] }
-		problems := func() int { return len(s.Installed(service(1).Name).Problems()) }
+		s.budgets[model.IPv4].limit = 8 * 1024
+		want := func(when, sizes string) {
+			var got []int
+			for n := 7; n <= 9; n++ {
+				p := s.Installed(service(n).Name)
+				got = append(got, p.Routes[0].table(inside).len(), len(p.Problems()))
+			}
+			if fmt.Sprint(got) != sizes {
+				t.Errorf("%s, the newest Services have buckets and problems %v, want %s", when, got, sizes)
+			}
+		}
+		for n := 2; n <= 9; n++ {
+			install(s, hashed(n, 10, node))
+		}
+		want("within the budget", "[1024 0 1024 0 1024 0]")
+		install(s, hashed(0, 10, node), hashed(1, 2, node))
+		want("past the budget", "[1024 0 128 1 128 1]")
 
-		for n := 1; n <= 8; n++ {
-			install(s, hashed(n, node))
+		for _, pods := range []int{1, 2, 0, 64} {
+			d := install(s, hashed(1, pods, node))
+			if slices.ContainsFunc(append(d.Add, d.Delete...), func(e elementChange) bool { return *e.Service != service(1).Name }) {
+				t.Errorf("scaling to %d changes another Service", pods)
+			}
 		}
-		fine := table()
-		if len(fine) != 1024 || problems() != 0 {
-			t.Errorf("within the budget: %d buckets and %d problems", len(fine), problems())
-		}
-		if install(s, hashed(0, node)); len(table()) != 512 || problems() != 1 {
-			t.Errorf("past the budget: %d buckets and %d problems", len(table()), problems())
-		}
-		tables = append(tables, table())
 		s.Put(service(0).Name, nil)
-		if install(s); !slices.Equal(table(), fine) || problems() != 0 {
-			t.Errorf("within the budget again: %d buckets and %d problems", len(table()), problems())
-		}
-	}
-	if !slices.Equal(tables[0], tables[1]) {
-		t.Error("the nodes' tables differ")
+		s.Put(service(1).Name, nil)
+		install(s)
+		want("within the budget again", "[1024 0 1024 0 1024 0]")
 	}
 }
 
 func TestAServiceThatBreaksTheHashBudgetAloneCoarsensAlone(t *testing.T) {
 	s, modest, greedy := newState(), service(1), service(2)
-	modest.Balance, greedy.Balance, s.demand.budget = model.BalanceSourceHash, model.BalanceSourceHash, 8*1024
+	modest.Balance, greedy.Balance, s.budgets[model.IPv4].limit = model.BalanceSourceHash, model.BalanceSourceHash, 8*1024
 	for n := range 15 {
 		greedy.ExternalIPs = append(greedy.ExternalIPs, ip(203, 0, n))
 	}
 	install(s, planOf(modest, "n", 1, 2), planOf(greedy, "n", 1, 2))
-	buckets := func(svc *model.Service) int { return len(s.Installed(svc.Name).Routes[0].slots[mainLane]) }
-	if buckets(modest) != 1024 || buckets(greedy) != 64 {
-		t.Errorf("tables of %d and %d buckets, want 1024 and 64", buckets(modest), buckets(greedy))
+	buckets := func(svc *model.Service) int { return s.Installed(svc.Name).Routes[0].table(inside).len() }
+	if buckets(modest) != 1024 || buckets(greedy) != 128 {
+		t.Errorf("tables of %d and %d buckets, want 1024 and 128", buckets(modest), buckets(greedy))
 	}
 }
 
@@ -216,17 +280,24 @@ func TestStoredFormat(t *testing.T) {
 	s.Put(svc.Name, planOf(svc, "n", 1))
 	var text strings.Builder
 	for part := range s.Prepare().Everything() {
-		if err := rule.Write(&text, part, 1); err != nil {
+		if err := rule.Print(&text, part, 1); err != nil {
 			t.Fatal(err)
 		}
 	}
 	for _, want := range []string{
-		"map clients.ns.s1.80.tcp.cluster.8080 {\n\t\ttype ipv4_addr : ipv4_addr\n\t\tflags dynamic,timeout\n",
+		"map clients {\n\t\ttype ipv4_addr . classid : classid\n",
+		"map overflow-clients {\n\t\ttypeof numgen random mod 1 . meta priority : meta priority\n",
 		"set frontends.1 {\n\t\ttype ipv4_addr . inet_proto . inet_service\n",
 	} {
 		if !strings.Contains(text.String(), want) {
 			t.Errorf("the ruleset lacks %q", want)
 		}
+	}
+
+	client, endpoint := netip.MustParseAddr("fd00::1"), netip.MustParseAddr("fd00::2")
+	r, _ := RecordOfFormat1("clients.ns.s1.80.tcp.cluster.8080", client, endpoint, time.Minute)
+	if got, want := r.String(), "2337007152 . 64af:93af : ac80:3a6e"; got != want || r.ID != s.Prepare().Changes[0].New.Routes[0].PoolIDs()[0] {
+		t.Errorf("a record is %s, want %s with the id of its pool", got, want)
 	}
 }
 

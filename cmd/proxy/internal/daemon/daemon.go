@@ -92,15 +92,16 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		Options: o.Proxy, Host: proxier.Host{Families: d.families},
 		Kernel:  conn,
 		Metrics: d.metrics, Health: d.health,
-		Warn: func(service model.Name, uid string, p model.Problem) { d.source.Load().WarnService(service, uid, p) },
+		InheritedAffinity: inheritedAffinity,
+		Warn:              func(service model.Name, uid string, p model.Problem) { d.source.Load().WarnService(service, uid, p) },
 	})
 	d.firewall, d.counters = firewall.New(), counters.New(reader)
 	d.metrics.SetConnectionSource(d.counters.All)
 	d.metrics.SetLocalhostRejectionSource(d.counters.Localhost)
 	d.metrics.SetConntrackSources(host.ConntrackUse, failedInserts)
-	flows := conntrack.New(d.proxier.View, d.metrics)
+	flows := conntrack.New(d.proxier.View, conn, d.metrics)
 	d.proxier.AddWorkers(
-		affinity.NewSweeper(conn, flows.Scan), d.counters, flows, d.firewall,
+		affinity.New(conn), d.counters, flows, d.firewall,
 		relay.NewWorker(d.metrics, d.proxier.Warn), health.New(d.health, d.proxier.Warn))
 	return d, nil
 }

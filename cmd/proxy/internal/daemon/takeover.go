@@ -11,6 +11,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
@@ -42,4 +43,13 @@ func rulesInPlace(reader *nft.Reader) bool {
 		}
 	}
 	return migrate.Serving()
+}
+
+// inheritedAffinity reads kube-proxy's affinity records.
+func inheritedAffinity() ruleset.StickyClients {
+	records, err := migrate.ReadAffinity()
+	if err != nil {
+		klog.ErrorS(err, "Some of kube-proxy's sticky clients may get another endpoint")
+	}
+	return records.Clients
 }

@@ -6,32 +6,37 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// perMessage elements stay well under the 64 KiB that an attribute can hold.
-const perMessage = 128
+const (
+	// Every nftables message that names a table does so in its first attribute.
+	attrTable = 1
+	// perMessage elements stay well under the 64 KiB that an attribute can hold.
+	perMessage = 128
+)
 
-// batch is a list of changes on their way to the kernel. After an error it
+// batch is a list of changes to one table, in either family. After an error it
 // takes no more, and commit returns that error.
 type batch struct {
-	encoder
-	conn *Conn
+	netfilter.Batch
+	socket *netfilter.Socket
+	table  string
 	// stageAt, if positive, is the size at which the batch commits what it has.
 	// With zero it is one transaction.
 	stageAt int
-	// apart keeps each Service's elements in messages of their own.
-	apart bool
+	// byService keeps each Service's elements in messages of their own.
+	byService bool
 
-	subjects []subject
-	commits  uint32 // how many of its transactions have applied
+	subjects []subject // one for each message
+	commits  uint32    // how many of its transactions have applied
 	err      error
 }
 
 // subject says what a message is about, in case the kernel refuses it.
 type subject struct {
-	offset  int
 	kind    int
 	family  model.Family
 	name    string
@@ -60,97 +65,66 @@ func (f *failure) Error() string {
 
 func (f *failure) Unwrap() error { return f.err }
 
-// add appends a message about our table; fill, if not nil, adds the rest of it.
+// add appends a message; fill, if not nil, adds what follows the table's name.
 func (b *batch) add(s subject, flags uint16, fill func()) {
-	if b.stageAt > 0 && len(b.buf) >= b.stageAt {
+	if b.stageAt > 0 && len(b.Buf) >= b.stageAt {
 		b.err = b.commit()
 	}
 	if b.err != nil {
 		return
 	}
-	if len(b.buf) == 0 {
-		b.end(b.begin(unix.NFNL_MSG_BATCH_BEGIN, 0, 0, unix.AF_UNSPEC, unix.NFNL_SUBSYS_NFTABLES))
-	}
-	s.offset = b.begin(messageType(s.kind), flags, 0, protoFamily[s.family], 0)
-	b.string(attrTable, rule.TableName)
-	if fill != nil {
-		fill()
-	}
-	b.end(s.offset)
+	b.Add(netfilter.Header{Type: netfilter.NFTables(s.kind), Flags: flags, Proto: netfilter.Proto[s.family]}, func() {
+		b.String(attrTable, b.table)
+		if fill != nil {
+			fill()
+		}
+	})
 	b.subjects = append(b.subjects, s)
 }
 
 // commit sends what the batch holds as one transaction, and empties it.
 func (b *batch) commit() error {
-	if b.err != nil || len(b.subjects) == 0 {
+	if b.err != nil || b.Len() == 0 {
 		return b.err
 	}
-	b.end(b.begin(unix.NFNL_MSG_BATCH_END, 0, 0, unix.AF_UNSPEC, unix.NFNL_SUBSYS_NFTABLES))
-	err := b.send()
+	err := b.describe(b.socket.Commit(&b.Batch))
 	if err == nil {
 		b.commits++
+	}
+	b.subjects = b.subjects[:0]
+	return err
+}
+
+// describe says which change an error is about.
+func (b *batch) describe(err error) error {
+	if refused, ok := errors.AsType[*netfilter.BatchError](err); ok {
+		err = &failure{b.subjects[refused.Index], refused.Err}
+	}
+	if errors.Is(err, unix.EPERM) {
+		return fmt.Errorf("%w (the proxy needs CAP_NET_ADMIN)", err)
 	}
 	return err
 }
 
-// send asks for an acknowledgement of the last message only, because thousands
-// would overflow the socket. Errors are reported all the same.
-func (b *batch) send() error {
-	defer func() { b.buf, b.subjects = b.buf[:0], b.subjects[:0] }()
-	if len(b.buf) > b.conn.largest {
-		return ErrTooLarge
-	}
-	b.conn.mu.Lock()
-	defer b.conn.mu.Unlock()
-
-	const flagsAt, seqAt = 6, 8
-	firstSeq := b.conn.writer.reserve(len(b.subjects))
-	for i, s := range b.subjects {
-		native.PutUint32(b.buf[s.offset+seqAt:], firstSeq+uint32(i))
-	}
-	last := b.buf[b.subjects[len(b.subjects)-1].offset+flagsAt:]
-	native.PutUint16(last, native.Uint16(last)|unix.NLM_F_ACK)
-
-	var refused error
-	acknowledged := false
-	err := b.conn.writer.exchange(b.buf, func(m message) {
-		switch errno, i := m.errno(), m.seq-firstSeq; {
-		case m.kind != unix.NLMSG_ERROR || refused != nil:
-		case errno == nil:
-			acknowledged = true
-		case uint64(i) < uint64(len(b.subjects)):
-			refused = &failure{b.subjects[i], errno}
-		default:
-			refused = fmt.Errorf("commit: %w", errno)
-		}
-	})
-	switch {
-	case errors.Is(refused, unix.EPERM):
-		return fmt.Errorf("%w (the proxy needs CAP_NET_ADMIN)", refused)
-	case refused != nil:
-		return refused
-	case err != nil:
-		return fmt.Errorf("commit, with unknown outcome: %w", err)
-	case !acknowledged:
-		return errors.New("commit, with unknown outcome: the kernel did not answer")
-	}
-	return nil
+// addTable changes nothing if the table exists.
+func (b *batch) addTable(family model.Family) {
+	b.add(subject{kind: unix.NFT_MSG_NEWTABLE, family: family, name: b.table}, unix.NLM_F_CREATE, nil)
 }
 
 // putTable also wakes a dormant table.
 func (b *batch) putTable(family model.Family) {
-	b.add(subject{kind: unix.NFT_MSG_NEWTABLE, family: family, name: rule.TableName}, unix.NLM_F_CREATE, func() {
-		b.uint32(unix.NFTA_TABLE_FLAGS, 0)
+	b.add(subject{kind: unix.NFT_MSG_NEWTABLE, family: family, name: b.table}, unix.NLM_F_CREATE, func() {
+		b.Uint32(unix.NFTA_TABLE_FLAGS, 0)
 	})
 }
 
 func (b *batch) deleteTable(family model.Family) {
-	b.add(subject{kind: unix.NFT_MSG_DELTABLE, family: family, name: rule.TableName}, 0, nil)
+	b.add(subject{kind: unix.NFT_MSG_DELTABLE, family: family, name: b.table}, 0, nil)
 }
 
 // named adds a message that only names a chain or a set.
 func (b *batch) named(kind int, attribute uint16, family model.Family, name string) {
-	b.add(subject{kind: kind, family: family, name: name}, 0, func() { b.string(attribute, name) })
+	b.add(subject{kind: kind, family: family, name: name}, 0, func() { b.String(attribute, name) })
 }
 
 func (b *batch) flushChain(family model.Family, name string) {
@@ -169,15 +143,15 @@ func (b *batch) deleteSet(family model.Family, name string) {
 	b.named(unix.NFT_MSG_DELSET, unix.NFTA_SET_NAME, family, name)
 }
 
-// addSets takes over affinity maps that exist. Other sets must be new.
+// addSets takes over dynamic sets that exist. Other sets must be new.
 func (b *batch) addSets(generation int, sets []rule.Change[*rule.Set]) {
 	for i, c := range sets {
 		t, flags := rule.Table{Family: c.Family, Generation: generation}, uint16(unix.NLM_F_CREATE)
-		if !c.Object.Records {
+		if !c.Object.Dynamic {
 			flags |= unix.NLM_F_EXCL
 		}
 		s := subject{kind: unix.NFT_MSG_NEWSET, family: c.Family, name: t.SetName(c.Object), service: c.Service}
-		b.add(s, flags, func() { b.set(t, c.Object, uint32(i+1)) })
+		b.add(s, flags, func() { encodeSet(&b.Encoder, t, c.Object, uint32(i+1)) })
 	}
 }
 
@@ -187,14 +161,14 @@ func (b *batch) putChains(generation int, chains []rule.Change[*rule.Chain]) {
 	for _, c := range chains {
 		name := rule.Table{Generation: generation}.ChainName(c.Object)
 		b.add(subject{kind: unix.NFT_MSG_NEWCHAIN, family: c.Family, name: name, service: c.Service}, unix.NLM_F_CREATE, func() {
-			b.string(unix.NFTA_CHAIN_NAME, name)
+			b.String(unix.NFTA_CHAIN_NAME, name)
 			if h := c.Object.Hook; h != nil {
-				hook := b.nest(unix.NFTA_CHAIN_HOOK)
-				b.uint32(unix.NFTA_HOOK_HOOKNUM, uint32(h.Point))
-				b.uint32(unix.NFTA_HOOK_PRIORITY, uint32(h.Priority))
-				b.close(hook)
-				b.string(unix.NFTA_CHAIN_TYPE, h.Type())
-				b.uint32(unix.NFTA_CHAIN_POLICY, accept)
+				hook := b.Nest(unix.NFTA_CHAIN_HOOK)
+				b.Uint32(unix.NFTA_HOOK_HOOKNUM, uint32(h.Point))
+				b.Uint32(unix.NFTA_HOOK_PRIORITY, uint32(h.Priority))
+				b.Close(hook)
+				b.String(unix.NFTA_CHAIN_TYPE, h.Type())
+				b.Uint32(unix.NFTA_CHAIN_POLICY, accept)
 			}
 		})
 	}
@@ -210,12 +184,12 @@ func (b *batch) putChains(generation int, chains []rule.Change[*rule.Chain]) {
 
 func (b *batch) addRule(t rule.Table, s subject, r rule.Rule) {
 	b.add(s, unix.NLM_F_CREATE|unix.NLM_F_APPEND, func() {
-		b.string(unix.NFTA_RULE_CHAIN, s.name)
-		list, c := b.nest(unix.NFTA_RULE_EXPRESSIONS), compiler{encoder: &b.encoder, table: t}
+		b.String(unix.NFTA_RULE_CHAIN, s.name)
+		list, c := b.Nest(unix.NFTA_RULE_EXPRESSIONS), compiler{Encoder: &b.Encoder, table: t}
 		for _, statement := range r {
 			c.statement(statement)
 		}
-		b.close(list)
+		b.Close(list)
 		b.err = c.err
 	})
 }
@@ -233,7 +207,7 @@ func (b *batch) elements(kind, generation int, changes []rule.Change[rule.Elemen
 		c := &changes[i]
 		key := groupKey{c.Family, c.Object.Set}
 		g, ok := filling[key]
-		if !ok || len(groups[g]) == perMessage || b.apart && groups[g][0].Service != c.Service {
+		if !ok || len(groups[g]) == perMessage || b.byService && groups[g][0].Service != c.Service {
 			g, filling[key] = len(groups), len(groups)
 			groups = append(groups, nil)
 		}
@@ -256,28 +230,18 @@ func (b *batch) elementMessage(kind int, t rule.Table, group []*rule.Change[rule
 		flags = unix.NLM_F_CREATE | unix.NLM_F_EXCL
 	}
 	b.add(s, flags, func() {
-		b.string(unix.NFTA_SET_ELEM_LIST_SET, s.name)
-		list := b.nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
+		b.String(unix.NFTA_SET_ELEM_LIST_SET, s.name)
+		list := b.Nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
 		for _, c := range group {
-			b.element(t, &c.Object, adding)
+			b.Close(openElement(&b.Encoder, &c.Object, adding))
 		}
-		b.close(list)
+		b.Close(list)
 	})
 }
 
 func (b *batch) delta(generation int, d *rule.Delta) {
-	t := rule.Table{Generation: generation}
 	b.addSets(generation, d.AddSets)
 	b.putChains(generation, d.PutChains)
 	b.elements(unix.NFT_MSG_DELSETELEM, generation, d.Delete)
 	b.elements(unix.NFT_MSG_NEWSETELEM, generation, d.Add)
-	for _, c := range d.DeleteChains {
-		b.flushChain(c.Family, t.ChainName(c.Object))
-	}
-	for _, c := range d.DeleteChains {
-		b.deleteChain(c.Family, t.ChainName(c.Object))
-	}
-	for _, c := range d.DeleteSets {
-		b.deleteSet(c.Family, t.SetName(c.Object))
-	}
 }

@@ -1,26 +1,33 @@
 // Package nft writes the ruleset to the kernel over netlink, reads it back, and
 // notices when something else changes it.
 //
-// google/nftables encodes the expressions and knows the data types. The
-// messages around them are made here, because the library acknowledges every
-// one, cuts long element lists short, and cannot write what nft needs in order
-// to load its own listing.
+// google/nftables encodes the expressions and knows the data types. The messages
+// around them are made here, because v0.3.0 acknowledges every one, cuts long
+// element lists short, and cannot write what nft needs in order to load its own
+// listing. Its main branch has mended the first two, and the direction of ct
+// expressions (https://github.com/google/nftables, pull requests 336, 303 and 317).
 package nft
 
 import (
 	"errors"
+	"fmt"
+	"iter"
 	"slices"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// ErrTooLarge means that an update does not fit in one transaction. A load
-// has no such limit.
-var ErrTooLarge = errors.New("the change is too large for one transaction")
+// Errors that only a Load can cure. After any other, a write has changed nothing.
+var (
+	// ErrOutOfSync means that the tables may not hold what was last written.
+	ErrOutOfSync = errors.New("the kernel's rules are in doubt")
+	// ErrTooLarge means that an update does not fit in a transaction, or in a set.
+	ErrTooLarge = netfilter.ErrTooLarge
+)
 
 const (
 	sendBuffer = 4 << 20
@@ -29,22 +36,18 @@ const (
 	stageSize = 128 << 10
 )
 
-// Conn writes the tables of the network namespace that it was opened in.
-// Update, Load, Collect and Former are for one goroutine; the rest are for any.
+// Conn writes the tables of the network namespace that it was opened in. It is
+// for one goroutine at a time.
 type Conn struct {
 	*Reader
-	slow    *Reader // for affinity maps, which can take seconds that a load must not wait for
-	largest int     // the most bytes that one transaction can have
-
-	mu     sync.Mutex // held for each transaction
-	writer *socket
-
+	writer  *netfilter.Socket
+	stageAt int
 	monitor *Monitor // nil if there is none
 
-	generation int                              // the one that serves
-	records    model.PerFamily[map[string]bool] // the affinity maps that it uses
-	litter     bool                             // the tables may hold something else
-	suspicious bool                             // the last load was refused
+	generation int             // the one that serves
+	dynamic    map[string]bool // its sets that have no generation
+	garbage    bool            // the tables may hold something else
+	byService  bool            // the last load was refused, so look for the Service at fault
 }
 
 // Open changes nothing in the kernel.
@@ -53,121 +56,138 @@ func Open() (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	slow, err := OpenReader()
+	writer, err := netfilter.Open()
 	if err != nil {
 		return nil, errors.Join(err, reader.Close())
 	}
-	writer, err := openSocket(0)
-	if err != nil {
-		return nil, errors.Join(err, reader.Close(), slow.Close())
-	}
-	const overhead = 32 // what netlink_sendmsg keeps back
-	return &Conn{Reader: reader, slow: slow, writer: writer, largest: grow(writer.fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer) - overhead}, nil
+	return &Conn{Reader: reader, writer: writer, stageAt: min(stageSize, writer.GrowSendBuffer(sendBuffer)/2)}, nil
 }
 
 // Close leaves the rules in place.
-func (c *Conn) Close() error { return errors.Join(c.writer.close(), c.Reader.Close(), c.slow.Close()) }
+func (c *Conn) Close() error {
+	err := errors.Join(c.writer.Close(), c.Reader.Close())
+	if c.monitor != nil {
+		err = errors.Join(err, c.monitor.socket.Close())
+	}
+	return err
+}
 
 // Generation returns the generation that the last successful Load made.
 func (c *Conn) Generation() int { return c.generation }
 
-func (c *Conn) transaction() *batch { return &batch{conn: c} }
-func (c *Conn) stages() *batch      { return &batch{conn: c, stageAt: min(stageSize, c.largest/2)} }
+func (c *Conn) transaction() *batch { return &batch{socket: c.writer, table: rule.TableName} }
 
-// Update applies d as one transaction. After a [*rule.Refusal] nothing has
-// changed. After any other error the tables are in doubt, and need a Load.
+func (c *Conn) stages(table string) *batch {
+	return &batch{socket: c.writer, table: table, stageAt: c.stageAt}
+}
+
+// Update applies d as one transaction. The error is a [*rule.Refusal] if one
+// Service is at fault.
 func (c *Conn) Update(d *rule.Delta) error {
-	apply := func(apart bool) error {
+	apply := func(byService bool) error {
 		b := c.transaction()
-		b.apart = apart
+		b.byService = byService
 		b.delta(c.generation, d)
 		return b.commit()
 	}
-	// Here, an element that exists is a sign of drift and not of a bad Service.
 	err := apply(false)
-	if f := blamable(err, unix.EEXIST); f != nil && f.mixed {
+	switch f := blamable(err); {
+	case errors.Is(err, unix.EEXIST), errors.Is(err, unix.ENOENT), errors.Is(err, unix.EBUSY):
+		return fmt.Errorf("%w: %w", ErrOutOfSync, err)
+	case errors.Is(err, unix.ENFILE):
+		return fmt.Errorf("%w: %w", ErrTooLarge, err)
+	case f != nil && f.mixed:
 		err = apply(true)
 	}
-	if err != nil {
-		return blame(err, unix.EEXIST)
-	}
-	c.noteRecords(d.AddSets, true)
-	c.noteRecords(d.DeleteSets, false)
-	return nil
-}
-
-func (c *Conn) noteRecords(sets []rule.Change[*rule.Set], used bool) {
-	for _, s := range sets {
-		if !used {
-			delete(c.records[s.Family], s.Object.Name)
-		} else if s.Object.Records {
-			c.records[s.Family][s.Object.Name] = true
-		}
-	}
+	return classify(err)
 }
 
 // blamable returns the failure in err, unless it says more about the node or
 // the state of the tables than about what was sent.
-func blamable(err error, innocent ...error) *failure {
-	var f *failure
-	innocent = append(innocent, unix.ENOENT, unix.ENOMEM, unix.ENOBUFS, unix.EPERM, unix.EBUSY, unix.EAGAIN, unix.EINTR)
-	if !errors.As(err, &f) || slices.Contains(innocent, f.err) {
-		return nil
+func blamable(err error) *failure {
+	general := []error{unix.ENOENT, unix.ENOMEM, unix.ENOBUFS, unix.EPERM, unix.EBUSY, unix.EAGAIN, unix.EINTR}
+	if f, ok := errors.AsType[*failure](err); ok && !slices.Contains(general, f.err) {
+		return f
 	}
-	return f
+	return nil
 }
 
-// blame turns err into a refusal if one Service is at fault.
-func blame(err error, innocent ...error) error {
-	if f := blamable(err, innocent...); f != nil && f.service != nil && !f.mixed {
+func classify(err error) error {
+	if f := blamable(err); f != nil && f.service != nil && !f.mixed {
 		return &rule.Refusal{Service: *f.service, Set: f.set, Err: err}
+	}
+	if errors.Is(err, netfilter.ErrUnknownOutcome) {
+		return fmt.Errorf("%w: %w", ErrOutOfSync, err)
 	}
 	return err
 }
 
 // Try reports whether the kernel would take d, which must build its objects
-// from nothing. The transaction is never committed.
+// from nothing. It tries them in a table of their own, and commits nothing.
 func (c *Conn) Try(d *rule.Delta) error {
-	const unused = 1 << 30
-	b := c.transaction()
-	for _, family := range familiesOf(d).list() {
-		b.add(subject{kind: unix.NFT_MSG_NEWTABLE, family: family, name: rule.TableName}, unix.NLM_F_CREATE, nil)
+	b := &batch{socket: c.writer, table: "nftproxy-probe"}
+	for _, family := range model.FamiliesIn(familiesOf(d)) {
+		b.addTable(family)
 	}
-	if b.delta(unused, d); b.err != nil || len(b.subjects) == 0 {
+	b.delta(1, d)
+	if b.err != nil {
 		return b.err
 	}
-	return b.send()
+	return b.describe(c.writer.Check(&b.Batch))
 }
 
-// Unsupported reports whether an error of Try means that the kernel lacks a feature.
+// Unsupported reports whether an error may mean that the kernel lacks a module.
 func Unsupported(err error) bool {
-	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EOPNOTSUPP)
+	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT)
 }
 
-// Cleanup deletes the tables, if they exist.
+// LoadStandby replaces the standby tables. They start to serve with their
+// leases, which are written last. The next Load deletes them.
+func (c *Conn) LoadStandby(parts iter.Seq[*rule.Delta], leases []rule.Record) error {
+	b := c.stages(rule.StandbyTableName)
+	for _, lease := range leases {
+		b.addTable(lease.Family)
+		b.deleteTable(lease.Family)
+		b.addTable(lease.Family)
+	}
+	for part := range parts {
+		b.delta(1, part)
+	}
+	b.records(unix.NFT_MSG_NEWSETELEM, leases, true)
+	return b.commit()
+}
+
+// DeleteStandby deletes a family's standby table, if it exists.
+func (c *Conn) DeleteStandby(family model.Family) error {
+	b := c.transaction()
+	return errors.Join(c.deleteIfPresent(b, rule.StandbyTableName, family), b.commit())
+}
+
+// Cleanup deletes all our tables.
 func (c *Conn) Cleanup() error {
 	b := c.transaction()
 	for _, family := range model.Families {
-		t, err := c.table(family)
-		if err != nil {
+		if err := errors.Join(c.deleteIfPresent(b, rule.TableName, family), c.deleteIfPresent(b, rule.StandbyTableName, family)); err != nil {
 			return err
-		}
-		if t.exists {
-			b.deleteTable(family)
 		}
 	}
 	return b.commit()
 }
 
-type familySet model.PerFamily[bool]
+// deleteIfPresent adds the deletion of any table to b.
+func (c *Conn) deleteIfPresent(b *batch, table string, family model.Family) error {
+	found, err := c.table(table, family)
+	if found.exists {
+		defer func(own string) { b.table = own }(b.table)
+		b.table = table
+		b.deleteTable(family)
+	}
+	return err
+}
 
-func familiesOf(d *rule.Delta) (families familySet) {
+func familiesOf(d *rule.Delta) (families model.PerFamily[bool]) {
 	for _, c := range d.PutChains {
 		families[c.Family] = true
 	}
 	return families
-}
-
-func (s familySet) list() []model.Family {
-	return slices.DeleteFunc(slices.Clone(model.Families[:]), func(f model.Family) bool { return !s[f] })
 }

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
@@ -73,7 +74,7 @@ func (r *rig) put(n, endpoints int, affinity time.Duration, edit ...func(*plan.P
 	for i := range endpoints {
 		s.Endpoints = append(s.Endpoints, model.Endpoint{Addr: ip(10, 244, i), Ready: true})
 	}
-	p := plan.Build(svc, []*model.EndpointSlice{s}, plan.Node{Families: bothFamilies})
+	p := plan.Build(plan.Input{Service: svc, Slices: []*model.EndpointSlice{s}, Node: plan.Node{Families: bothFamilies}})
 	for _, f := range edit {
 		f(p)
 	}
@@ -82,7 +83,7 @@ func (r *rig) put(n, endpoints int, affinity time.Duration, edit ...func(*plan.P
 
 func (r *rig) loadAll() error {
 	step := r.state.Prepare()
-	err := r.Load(step.Everything())
+	err := r.Load(step.Everything(), func() {})
 	if err == nil {
 		step.Finish()
 	}
@@ -91,12 +92,13 @@ func (r *rig) loadAll() error {
 
 func (r *rig) update() error {
 	step := r.state.Prepare()
-	d, _ := step.Delta()
-	err := r.Update(d)
-	if err == nil {
-		step.Finish()
+	for d := range step.Deltas() {
+		if err := r.Update(d); err != nil {
+			return err
+		}
 	}
-	return err
+	step.Finish()
+	return nil
 }
 
 // missing counts the elements of a Service that the kernel lacks.
@@ -116,23 +118,25 @@ func (r *rig) generations() []int {
 	return slices.Sorted(slices.Values(found.generations()))
 }
 
-// spoil gives a plan overlapping ranges, which the kernel really refuses.
+// spoil gives a plan a range of the wrong family, which the kernel really refuses.
 func spoil(p *plan.Plan) {
-	p.Ports[0].Sources = &plan.Sources{Allowed: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParsePrefix("10.0.0.0/16")}}
+	p.Ports[0].Sources = &plan.Sources{Allowed: []netip.Prefix{netip.MustParsePrefix("fd00::/8")}}
 }
 
 func TestALargeLoadFitsTheDefaultBuffer(t *testing.T) {
 	r := newRig(t)
-	r.must(unix.SetsockoptInt(r.writer.fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 106496))
-	r.largest = 212992 - 32
+	r.stageAt = r.writer.GrowSendBuffer(106496) / 2
 	r.put(1, 5000, 0)
 	r.must(r.loadAll())
 	if n := r.missing(1); n != 0 {
 		t.Errorf("%d elements are missing", n)
 	}
-	r.put(2, 5000, 0)
+	r.put(2, 1500, 0)
+	r.must(r.update())
+	r.writer.GrowSendBuffer(4096)
+	r.put(3, 1500, 0)
 	if err := r.update(); !errors.Is(err, ErrTooLarge) {
-		t.Errorf("an update of 10,000 elements: %v", err)
+		t.Errorf("an update past the buffer: %v", err)
 	}
 }
 
@@ -142,9 +146,9 @@ func TestHasComparesValues(t *testing.T) {
 	r.must(r.loadAll())
 	r.nft(`delete element ip kube-proxy backends.1 { 10.96.0.1 . tcp . 80 . 0, 10.96.0.1 . tcp . 80 . 1 }
 		add element ip kube-proxy backends.1 { 10.96.0.1 . tcp . 80 . 0 : 10.1.1.1 . 80 }
-		delete element ip kube-proxy pickers.1 { 10.96.0.1 . tcp . 80 }
-		add element ip kube-proxy pickers.1 { 10.96.0.1 . tcp . 80 : jump pick-8.1 }
-		flush set ip kube-proxy allowed-tcp.1`)
+		delete element ip kube-proxy pool-ids.1 { 10.96.0.1 . tcp . 80 }
+		add element ip kube-proxy pool-ids.1 { 10.96.0.1 . tcp . 80 : 1:1 }
+		flush set ip kube-proxy allowed.1`)
 	if n := r.missing(1); n != 4 {
 		t.Errorf("%d elements differ, want 4", n)
 	}
@@ -159,7 +163,7 @@ func TestTheServiceThatTheKernelRefusesIsNamed(t *testing.T) {
 	before := r.nft("list ruleset")
 	wantRefusal := func(err error) {
 		t.Helper()
-		if refusal, ok := errors.AsType[*rule.Refusal](err); !ok || refusal.Service != name(7) || !refusal.Set.Intervals() {
+		if refusal, ok := errors.AsType[*rule.Refusal](err); !ok || refusal.Service != name(7) || refusal.Set != ruleset.Allowed {
 			t.Errorf("got %v, want a refusal of the ranges of %s", err, name(7))
 		}
 	}
@@ -167,17 +171,11 @@ func TestTheServiceThatTheKernelRefusesIsNamed(t *testing.T) {
 	r.put(6, 2, 0)
 	r.put(7, 2, 0, spoil)
 	r.put(8, 2, 0)
-	// The kernel calls an overlap EEXIST, which in an update means drift.
-	if err := r.update(); err == nil || r.nft("list ruleset") != before {
-		t.Errorf("a refused update gave %v, or changed the rules", err)
+	wantRefusal(r.update())
+	if r.nft("list ruleset") != before {
+		t.Error("a refused update changed the rules")
 	}
 	wantRefusal(r.loadAll())
-
-	// An address of the wrong family is invalid wherever it turns up.
-	r.put(7, 2, 0, func(p *plan.Plan) {
-		p.Ports[0].Sources = &plan.Sources{Allowed: []netip.Prefix{netip.MustParsePrefix("fd00::/8")}}
-	})
-	wantRefusal(r.update())
 	if r.missing(1) != 0 || r.Generation() != 1 {
 		t.Error("the old rules are not whole")
 	}
@@ -212,7 +210,7 @@ func TestALoadReplacesAnythingInOurTables(t *testing.T) {
 		"another hook":  "chain filter-input { type filter hook input priority -110; }; chain filter-output { type route hook output priority 0; };",
 		"a drop policy": "chain filter-forward { type filter hook forward priority 0; policy drop; drop; };",
 		"no hook":       "chain nat-output { }; chain a { jump nat-output; };",
-		"another type":  "set clients.ns.s1.80.tcp.cluster.8080 { type inet_service; }; chain a { tcp dport @clients.ns.s1.80.tcp.cluster.8080; };",
+		"another type":  "set clients { type inet_service; }; chain a { tcp dport @clients; };",
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
@@ -230,7 +228,7 @@ func TestALoadReplacesAnythingInOurTables(t *testing.T) {
 	}
 }
 
-func TestFormerFrontends(t *testing.T) {
+func TestReplacedFrontends(t *testing.T) {
 	r := newRig(t)
 	r.put(1, 1, 0)
 	r.must(r.loadAll())
@@ -240,42 +238,75 @@ func TestFormerFrontends(t *testing.T) {
 	r.state.Put(name(1), nil)
 	r.put(2, 1, 0)
 	r.must(r.loadAll())
-	former, err := r.Former(ruleset.Frontends)
+	former, err := r.Replaced(ruleset.Frontends)
 	slices.SortFunc(former, model.Frontend.Compare)
 	if got, want := fmt.Sprint(former), "[10.96.0.1:80/TCP 203.0.0.1:80/TCP [::]:30000/SCTP [fd00::1]:53/UDP]"; got != want || err != nil {
 		t.Errorf("got %s, %v; want %s", got, err, want)
 	}
 }
 
-func TestRecordsOutliveALoadAndCanBeRewritten(t *testing.T) {
+func TestRecordsOutliveALoadAndCanBeRetimed(t *testing.T) {
 	r := newRig(t)
-	r.put(1, 3, time.Hour)
 	r.must(r.loadAll())
-	set := r.state.Installed(name(1)).Records[0].Set
-	r.nft("add element ip kube-proxy " + set.Name + " { 1.0.0.1 timeout 1h : 10.244.0.0, 1.0.0.2 timeout 1h : 10.244.0.1 }")
-	r.must(errors.Join(r.loadAll(), r.Collect()))
+	for _, family := range model.Families {
+		record := func(client, endpoint int, left time.Duration) rule.Record {
+			base := netip.MustParseAddr([]string{"1.0.0.0", "fd00::"}[family]).AsSlice()
+			addr := func(n int) netip.Addr {
+				base[len(base)-1] = byte(n)
+				return netfilter.Attributes(base).Addr()
+			}
+			record, _ := ruleset.RecordOfFormat1("clients.pool.8080", addr(client), addr(endpoint), left)
+			return record
+		}
+		kept, ended := record(1, 100, time.Hour), record(2, 100, time.Minute)
+		r.must(r.AddRecords([]rule.Record{kept, ended}))
+		r.must(r.AddRecords([]rule.Record{record(1, 101, time.Hour)})) // the kernel's own comes first
+		r.must(errors.Join(r.loadAll(), r.Collect()))
 
-	r.must(r.RewriteRecords(model.IPv4, set, []rule.Record{
-		{Client: ip(1, 0, 1), Endpoint: ip(10, 244, 0)},
-		{Client: ip(1, 0, 9), Endpoint: ip(10, 244, 0)}, // it has expired meanwhile
-		{Client: ip(1, 0, 2), Endpoint: ip(10, 244, 1), Timeout: 2 * time.Hour, Left: 90 * time.Minute},
-	}))
-	records, err := r.Records(model.IPv4, set)
-	if r.must(err); len(records) != 1 || records[0].Client != ip(1, 0, 2) || records[0].Timeout != 2*time.Hour || records[0].Left.Round(10*time.Minute) != 90*time.Minute {
-		t.Errorf("records %+v", records)
+		r.must(r.ns.Do(func() error {
+			return r.Retime(family, kept.Set, func(old rule.Record) time.Duration { return 2 * max(old.Left-time.Minute, 0) })
+		}))
+		got, _, err := r.Record(family, kept.Element)
+		_, stays, endedErr := r.Record(family, ended.Element)
+		r.must(errors.Join(err, endedErr))
+		if got.Token != kept.Token || got.Left.Round(10*time.Minute) != 2*time.Hour || stays {
+			t.Errorf("%s: the record is %v with %v left, and the other stays: %t", family, got, got.Left, stays)
+		}
 	}
 }
 
 func TestTryCommitsNothing(t *testing.T) {
 	r := newRig(t)
-	r.must(r.Try(ruleset.HashProbe(model.IPv6)))
-	broken := ruleset.HashProbe(model.IPv6)
-	broken.AddSets = nil
-	if err := r.Try(broken); !Unsupported(err) {
-		t.Errorf("a rule without its map: %v", err)
+	for _, module := range ruleset.Modules(model.IPv6) {
+		r.must(r.Try(module.Probe))
+		if module.Need == ruleset.ForHashing {
+			module.Probe.AddSets = nil
+			if err := r.Try(module.Probe); !Unsupported(err) {
+				t.Errorf("a rule without its map: %v", err)
+			}
+		}
 	}
 	if rules := r.nft("list ruleset"); rules != "" {
 		t.Errorf("the kernel has:\n%s", rules)
+	}
+}
+
+func TestAnInterruptedDumpDoesNotPassForAWholeOne(t *testing.T) {
+	r := newRig(t)
+	var chains strings.Builder
+	for i := range 1500 { // several datagrams
+		fmt.Fprintf(&chains, "chain c%d { };", i)
+	}
+	r.nft("table ip kube-proxy { " + chains.String() + " }")
+	commits := 0
+	err := r.ask(query{kind: unix.NFT_MSG_GETCHAIN, dump: true}, func(a netfilter.Attributes) {
+		if a.Get(unix.NFTA_CHAIN_NAME).String() == "c0" {
+			commits++
+			r.nft(fmt.Sprint("add table ip other", commits))
+		}
+	})
+	if !errors.Is(err, netfilter.ErrInterrupted) || commits != dumpAttempts {
+		t.Errorf("after %d interrupted dumps: %v", commits, err)
 	}
 }
 
@@ -283,9 +314,7 @@ func TestTryCommitsNothing(t *testing.T) {
 func (r *rig) notices(buffer int, meanwhile func()) iter.Seq[Notice] {
 	var m *Monitor
 	r.must(r.ns.Do(func() (err error) { m, err = r.Monitor(); return err }))
-	raw, err := m.file.SyscallConn()
-	r.must(err)
-	r.must(raw.Control(func(fd uintptr) { r.must(unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUF, buffer)) }))
+	m.socket.GrowReceiveBuffer(buffer)
 	meanwhile()
 	all := make(chan Notice, 100)
 	go func() { _ = m.Run(r.Context(), func(n Notice) { all <- n }) }()

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
@@ -22,20 +23,21 @@ type inventory struct {
 	sets            map[string]shape
 }
 
-func (r *Reader) table(family model.Family) (inventory, error) {
+func (r *Reader) table(name string, family model.Family) (inventory, error) {
 	var t inventory
 	// A dump, because asking for a family that the kernel lacks may be an error.
-	err := r.ask(query{kind: unix.NFT_MSG_GETTABLE, family: family, dump: true}, func(a attributes) {
-		t.exists, t.dormant = true, a.get(unix.NFTA_TABLE_FLAGS).number()&unix.NFT_TABLE_F_DORMANT != 0
+	err := r.ask(query{kind: unix.NFT_MSG_GETTABLE, table: name, family: family, dump: true}, func(a netfilter.Attributes) {
+		t.exists, t.dormant = true, a.Get(unix.NFTA_TABLE_FLAGS).Number()&unix.NFT_TABLE_F_DORMANT != 0
 	})
-	if err != nil {
+	if err != nil && !t.exists {
 		return t, fmt.Errorf("list the %s tables: %w", family, err)
 	}
 	return t, nil
 }
 
+// inventory is not whole if the error is [netfilter.ErrInterrupted].
 func (r *Reader) inventory(family model.Family) (inventory, error) {
-	t, err := r.table(family)
+	t, err := r.table(rule.TableName, family)
 	if !t.exists {
 		return t, err
 	}
@@ -49,29 +51,29 @@ func (r *Reader) inventory(family model.Family) (inventory, error) {
 	return t, nil
 }
 
-func (t inventory) noteChain(a attributes) {
-	if a.get(attrChainFlags).number()&chainBinding != 0 {
+func (t inventory) noteChain(a netfilter.Attributes) {
+	if a.Get(attrChainFlags).Number()&chainBinding != 0 {
 		return
 	}
 	var hook *rule.Hook
-	if h := a.get(unix.NFTA_CHAIN_HOOK); h != nil {
-		kind := a.get(unix.NFTA_CHAIN_TYPE).string()
+	if h := a.Get(unix.NFTA_CHAIN_HOOK); h != nil {
+		kind := a.Get(unix.NFTA_CHAIN_TYPE).String()
 		hook = &rule.Hook{
 			NAT:      kind == "nat",
-			Point:    rule.HookPoint(h.get(unix.NFTA_HOOK_HOOKNUM).number()),
-			Priority: int32(h.get(unix.NFTA_HOOK_PRIORITY).number()),
+			Point:    rule.HookPoint(h.Get(unix.NFTA_HOOK_HOOKNUM).Number()),
+			Priority: int32(h.Get(unix.NFTA_HOOK_PRIORITY).Number()),
 		}
 		if kind != hook.Type() {
 			hook.Point = ^rule.HookPoint(0) // a route chain must equal none of ours
 		}
 	}
-	t.chains[a.get(unix.NFTA_CHAIN_NAME).string()] = hook
+	t.chains[a.Get(unix.NFTA_CHAIN_NAME).String()] = hook
 }
 
-func (t inventory) noteSet(a attributes) {
-	number := func(kind uint16) uint32 { return uint32(a.get(kind).number()) }
+func (t inventory) noteSet(a netfilter.Attributes) {
+	number := func(kind uint16) uint32 { return uint32(a.Get(kind).Number()) }
 	if flags := number(unix.NFTA_SET_FLAGS); flags&unix.NFT_SET_ANONYMOUS == 0 {
-		t.sets[a.get(unix.NFTA_SET_NAME).string()] = shape{
+		t.sets[a.Get(unix.NFTA_SET_NAME).String()] = shape{
 			flags, number(unix.NFTA_SET_KEY_TYPE), number(unix.NFTA_SET_KEY_LEN), number(unix.NFTA_SET_DATA_TYPE), number(unix.NFTA_SET_DATA_LEN),
 		}
 	}
@@ -102,7 +104,7 @@ func (t inventory) generations() (list []int) {
 func (t inventory) obstructs(family model.Family, skeleton *rule.Delta) bool {
 	return slices.ContainsFunc(skeleton.AddSets, func(c rule.Change[*rule.Set]) bool {
 		found, ok := t.sets[c.Object.Name]
-		return ok && c.Object.Records && c.Family == family && found != shapeOf(c.Object, family)
+		return ok && c.Object.Dynamic && c.Family == family && !found.holds(shapeOf(c.Object, family))
 	}) || slices.ContainsFunc(skeleton.PutChains, func(c rule.Change[*rule.Chain]) bool {
 		hook, ok := t.chains[c.Object.Name]
 		return ok && c.Object.Hook != nil && hook == nil
@@ -112,20 +114,15 @@ func (t inventory) obstructs(family model.Family, skeleton *rule.Delta) bool {
 // jumpedTo lists the chains that the rules of the named chains go on to.
 func (r *Reader) jumpedTo(family model.Family, chains ...string) (targets []string, err error) {
 	for _, chain := range chains {
-		q := query{kind: unix.NFT_MSG_GETRULE, family: family, dump: true, fill: func(e *encoder) { e.string(unix.NFTA_RULE_CHAIN, chain) }}
-		if err := r.ask(q, func(a attributes) { targets = append(targets, jumps(a)...) }); err != nil {
+		q := query{kind: unix.NFT_MSG_GETRULE, family: family, dump: true, fill: func(e *netfilter.Encoder) { e.String(unix.NFTA_RULE_CHAIN, chain) }}
+		err := r.ask(q, func(a netfilter.Attributes) {
+			if _, target, _ := netfilter.Verdict(a); target != "" {
+				targets = append(targets, target)
+			}
+		})
+		if err != nil {
 			return nil, fmt.Errorf("list chain %s (%s): %w", chain, family, err)
 		}
 	}
 	return targets, nil
-}
-
-func jumps(r attributes) (targets []string) {
-	for _, e := range r.get(unix.NFTA_RULE_EXPRESSIONS).all() {
-		chain := e.get(unix.NFTA_EXPR_DATA, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN)
-		if chain != nil && e.get(unix.NFTA_EXPR_NAME).string() == "immediate" {
-			targets = append(targets, chain.string())
-		}
-	}
-	return targets
 }

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
@@ -16,21 +17,23 @@ import (
 // grace lets packets leave the old chains before those are emptied.
 const grace = 20 * time.Millisecond
 
-// Load replaces whatever the tables hold, affinity records aside. It trusts
-// nothing that it remembers. A new generation is filled in small transactions
-// while the old rules serve, and a last one points the base chains at it, so
-// after an error traffic flows as before. The first part has all sets and chains.
-func (c *Conn) Load(parts iter.Seq[*rule.Delta]) error {
-	err := c.load(parts, c.monitor != nil)
+// Load replaces whatever the tables hold, dynamic sets aside. It trusts nothing
+// that it remembers. A new generation is filled in small transactions while the
+// old rules serve, and a last one points the base chains at it. So after any
+// error but [ErrOutOfSync], the old rules are as they were.
+//
+// The first part has all sets and chains. beforeSwitch is called when they are filled.
+func (c *Conn) Load(parts iter.Seq[*rule.Delta], beforeSwitch func()) error {
+	err := c.load(parts, c.monitor != nil, beforeSwitch)
 	if errors.Is(err, errDisturbed) {
-		err = c.load(parts, false)
+		err = c.load(parts, false, beforeSwitch)
 	}
 	if f := blamable(err); f != nil && f.mixed {
-		c.suspicious = true
-		err = c.load(parts, false)
+		c.byService = true
+		err = c.load(parts, false, beforeSwitch)
 	}
-	c.suspicious = c.suspicious && err != nil
-	return blame(err)
+	c.byService = c.byService && err != nil
+	return classify(err)
 }
 
 // loader is one attempt at a load.
@@ -38,39 +41,52 @@ type loader struct {
 	*Conn
 	found      model.PerFamily[inventory]
 	generation int
-	families   familySet
-	sets       []rule.Change[*rule.Set]
-	base       []rule.Change[*rule.Chain]
+	skeleton   *rule.Delta
 }
 
-func (c *Conn) load(parts iter.Seq[*rule.Delta], hushed bool) error {
+func (c *Conn) load(parts iter.Seq[*rule.Delta], muted bool, beforeSwitch func()) error {
 	l := &loader{Conn: c}
-	if err := l.fill(parts, hushed); err != nil {
+	c.garbage = true
+	if err := l.fill(parts, muted); err != nil {
 		return err
 	}
+	beforeSwitch()
 	if err := l.switchOver(); err != nil {
 		return err
 	}
-	c.generation, c.records = l.generation, model.PerFamily[map[string]bool]{{}, {}}
-	c.noteRecords(l.sets, true)
-	c.litter = slices.ContainsFunc(l.found[:], func(t inventory) bool { return t.exists })
+	c.generation, c.dynamic = l.generation, map[string]bool{}
+	for _, s := range l.skeleton.AddSets {
+		c.dynamic[s.Object.Name] = s.Object.Dynamic
+	}
+	c.garbage = slices.ContainsFunc(l.found[:], func(t inventory) bool { return t.exists })
 	return nil
 }
 
 // fill writes all but the base chains.
-func (l *loader) fill(parts iter.Seq[*rule.Delta], hushed bool) (err error) {
-	b := l.stages()
-	b.apart = l.suspicious
-	var h *hush
-	defer func() { err = cmp.Or(h.end(), err) }()
+func (l *loader) fill(parts iter.Seq[*rule.Delta], muted bool) (err error) {
+	b := l.stages(rule.TableName)
+	b.byService = l.byService
+	var m *mute
+	defer func() { err = cmp.Or(m.end(), err) }()
 	for part := range parts {
-		if l.generation != 0 {
+		if l.skeleton != nil {
 			b.delta(l.generation, part)
-			err = cmp.Or(b.err, h.check())
-		} else if err = l.prepare(part); err == nil {
-			if b.delta(l.generation, l.withoutBaseChains(part)); hushed {
-				h, err = b.hush(l.families.list()[0])
+			if err := cmp.Or(b.err, m.check()); err != nil {
+				return err
 			}
+			continue
+		}
+		l.skeleton = part
+		if err := l.prepare(); err != nil {
+			return err
+		}
+		b.addSets(l.generation, slices.DeleteFunc(slices.Clone(part.AddSets), func(c rule.Change[*rule.Set]) bool {
+			_, exists := l.found[c.Family].sets[c.Object.Name]
+			return exists && c.Object.Dynamic
+		}))
+		b.putChains(l.generation, chainsOf(part, false))
+		if muted {
+			m, err = l.mute(b, part.PutChains[0].Family)
 		}
 		if err != nil {
 			return err
@@ -79,34 +95,29 @@ func (l *loader) fill(parts iter.Seq[*rule.Delta], hushed bool) (err error) {
 	return b.commit()
 }
 
-func (l *loader) withoutBaseChains(skeleton *rule.Delta) *rule.Delta {
-	rest := *skeleton
-	rest.PutChains = nil
-	for _, c := range skeleton.PutChains {
-		if c.Object.Hook != nil {
-			l.base = append(l.base, c)
-		} else {
-			rest.PutChains = append(rest.PutChains, c)
-		}
-	}
-	return &rest
+// chainsOf returns the base chains, or the others.
+func chainsOf(skeleton *rule.Delta, base bool) []rule.Change[*rule.Chain] {
+	return slices.DeleteFunc(slices.Clone(skeleton.PutChains), func(c rule.Change[*rule.Chain]) bool { return (c.Object.Hook != nil) != base })
 }
 
 // prepare makes sure of the tables, and chooses a generation that is free.
-func (l *loader) prepare(skeleton *rule.Delta) (err error) {
-	l.families, l.sets = familiesOf(skeleton), skeleton.AddSets
+func (l *loader) prepare() error {
 	b := l.transaction()
 	for _, family := range model.Families {
-		if l.found[family], err = l.survey(family); err != nil {
+		// Other writers can interrupt every dump. What that hides makes a
+		// transaction fail, or is found by Collect.
+		found, err := l.survey(family)
+		if err != nil && !errors.Is(err, netfilter.ErrInterrupted) {
 			return err
 		}
-		if l.found[family].obstructs(family, skeleton) {
+		if found.obstructs(family, l.skeleton) {
 			b.deleteTable(family)
-			l.found[family] = inventory{}
+			found = inventory{}
 		}
-		if t := l.found[family]; l.families[family] && (!t.exists || t.dormant) {
+		if familiesOf(l.skeleton)[family] && (!found.exists || found.dormant) {
 			b.putTable(family)
 		}
+		l.found[family] = found
 	}
 	taken := slices.Concat(l.found[model.IPv4].generations(), l.found[model.IPv6].generations())
 	for l.generation = 1; slices.Contains(taken, l.generation); {
@@ -141,15 +152,18 @@ func (l *loader) survey(family model.Family) (inventory, error) {
 }
 
 func (l *loader) switchOver() error {
-	b := l.transaction()
+	b, base := l.transaction(), chainsOf(l.skeleton, true)
 	for _, family := range model.Families {
-		if !l.families[family] && l.found[family].exists {
+		if err := l.deleteIfPresent(b, rule.StandbyTableName, family); err != nil {
+			return err
+		}
+		if !familiesOf(l.skeleton)[family] && l.found[family].exists {
 			b.deleteTable(family)
 			continue
 		}
 		for name, hook := range l.found[family].chains {
 			// A base chain that stays is flushed in place, which keeps NAT hooked.
-			if hook != nil && !slices.ContainsFunc(l.base, func(c rule.Change[*rule.Chain]) bool {
+			if hook != nil && !slices.ContainsFunc(base, func(c rule.Change[*rule.Chain]) bool {
 				return c.Object.Name == name && *c.Object.Hook == *hook
 			}) {
 				b.flushChain(family, name)
@@ -157,38 +171,33 @@ func (l *loader) switchOver() error {
 			}
 		}
 	}
-	b.putChains(l.generation, l.base)
+	b.putChains(l.generation, base)
 	return b.commit()
 }
 
-// Collect deletes what the last Load put out of use: earlier generations,
-// kube-proxy's objects, and affinity maps that no Service has any more. After
-// an error it should be called again; with nothing to do it costs nothing.
+// Collect deletes what loads have put out of use: other generations, and objects
+// that are not ours. After an error it should be called again; with nothing to
+// do it costs nothing.
 func (c *Conn) Collect() error {
-	if !c.litter {
+	if !c.garbage || c.generation == 0 {
 		return nil
 	}
 	time.Sleep(grace)
+	var failures error
 	for _, family := range model.Families {
-		found, err := c.inventory(family)
-		if err != nil {
-			return err
-		}
-		err = c.remove(family, found.only(func(name string) bool {
+		found, listErr := c.inventory(family)
+		failures = errors.Join(failures, listErr, c.remove(family, found.only(func(name string) bool {
 			_, generation := rule.GenerationOf(name)
-			return generation != c.generation && !c.records[family][name]
-		}))
-		if err != nil {
-			return err
-		}
+			return generation != c.generation && !c.dynamic[name]
+		})))
 	}
-	c.litter = false
-	return nil
+	c.garbage = failures != nil
+	return failures
 }
 
 // remove takes references away before what they refer to.
 func (c *Conn) remove(family model.Family, stale inventory) error {
-	b := c.stages()
+	b := c.stages(rule.TableName)
 	for name := range stale.chains {
 		b.flushChain(family, name)
 	}

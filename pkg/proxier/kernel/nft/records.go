@@ -1,79 +1,156 @@
 package nft
 
 import (
+	"errors"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Records lists an affinity map. One that does not exist is empty.
-func (r *Reader) Records(family model.Family, set *rule.Set) (records []rule.Record, err error) {
-	err = r.eachElement(family, set.Name, func(key []byte, element attributes) {
-		if record, ok := recordOf(key, element); ok {
-			records = append(records, record)
+// Record looks up the element of a dynamic set that has the key of e.
+func (r *Reader) Record(family model.Family, e rule.Element) (record rule.Record, found bool, err error) {
+	err = r.lookUp(rule.Table{Family: family}, e, func(element netfilter.Attributes) {
+		record, found = rule.Record{Element: e, Family: family, Left: timeLeft(element)}, true
+		if value := valueOf(element); len(value) == 4 {
+			record.Token = native.Uint32(value)
 		}
 	})
-	return records, err
+	// Older kernels show an element until they collect it.
+	return record, found && record.Left > 0, err
 }
 
-// Records is [Reader.Records], and holds up none of c's other calls.
-func (c *Conn) Records(family model.Family, set *rule.Set) ([]rule.Record, error) {
-	return c.slow.Records(family, set)
+func timeLeft(element netfilter.Attributes) time.Duration {
+	return time.Duration(element.Get(unix.NFTA_SET_ELEM_EXPIRATION).Number()) * time.Millisecond
 }
 
-func recordOf(key []byte, element attributes) (rule.Record, bool) {
-	client, clientOK := netip.AddrFromSlice(key)
-	endpoint, endpointOK := netip.AddrFromSlice(element.get(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE))
-	return rule.Record{
-		Client: client, Endpoint: endpoint,
-		Timeout: time.Duration(element.get(unix.NFTA_SET_ELEM_TIMEOUT).number()) * time.Millisecond,
-		Left:    time.Duration(element.get(unix.NFTA_SET_ELEM_EXPIRATION).number()) * time.Millisecond,
-	}, clientOK && endpointOK
-}
-
-// RewriteRecords replaces records of an affinity map, and deletes those with
-// no time left. It fails if packets have given a client another endpoint since.
-func (c *Conn) RewriteRecords(family model.Family, set *rule.Set, records []rule.Record) error {
-	b := c.transaction()
-	write := func(kind int, records []rule.Record, timed bool) {
-		b.add(subject{kind: kind, family: family, name: set.Name}, 0, func() {
-			b.string(unix.NFTA_SET_ELEM_LIST_SET, set.Name)
-			list := b.nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
-			for _, r := range records {
-				b.record(set, r, kind == unix.NFT_MSG_NEWSETELEM, timed)
+// AddrRecords visits the elements of the sets whose names start with prefix, as
+// far as their keys and values are addresses.
+func (r *Reader) AddrRecords(prefix string, visit func(set string, key, value netip.Addr, left time.Duration)) (failures error) {
+	for _, family := range model.Families {
+		found, err := r.inventory(family)
+		failures = errors.Join(failures, err)
+		for set := range found.sets {
+			if strings.HasPrefix(set, prefix) {
+				failures = errors.Join(failures, r.eachElement(family, set, func(key, element netfilter.Attributes) {
+					visit(set, key.Addr(), valueOf(element).Addr(), timeLeft(element))
+				}))
 			}
-			b.close(list)
-		})
-	}
-	for chunk := range slices.Chunk(records, perMessage) {
-		// Deleting a record that has just expired would fail them all.
-		write(unix.NFT_MSG_NEWSETELEM, chunk, false)
-		write(unix.NFT_MSG_DELSETELEM, chunk, false)
-		if kept := slices.DeleteFunc(slices.Clone(chunk), func(r rule.Record) bool { return r.Left < time.Millisecond }); len(kept) > 0 {
-			write(unix.NFT_MSG_NEWSETELEM, kept, true)
 		}
+	}
+	return failures
+}
+
+// AddRecords adds those records whose keys the kernel does not have yet.
+func (c *Conn) AddRecords(records []rule.Record) error {
+	// A packet may write a key between our look and our write.
+	var err error
+	for range dumpAttempts {
+		b := c.stages(rule.TableName)
+		b.records(unix.NFT_MSG_NEWSETELEM, c.absent(records), true)
+		err = b.commit()
+		if !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.EEXIST) {
+			break
+		}
+	}
+	return err
+}
+
+// absent leaves out the records whose keys the kernel, or an earlier record, has.
+func (c *Conn) absent(records []rule.Record) (list []rule.Record) {
+	type setKey struct {
+		family model.Family
+		name   string
+	}
+	taken := map[setKey]map[string]bool{}
+	for _, r := range records {
+		keys := taken[setKey{r.Family, r.Set.Name}]
+		if keys == nil {
+			keys = map[string]bool{}
+			taken[setKey{r.Family, r.Set.Name}] = keys
+			// A key that this misses makes the write fail.
+			_ = c.eachElement(r.Family, r.Set.Name, func(key, _ netfilter.Attributes) { keys[string(key)] = true })
+		}
+		if key := string(bytesOf(&r.Element, r.Set.Key)); !keys[key] && r.Left >= time.Millisecond {
+			keys[key] = true
+			list = append(list, r)
+		}
+	}
+	return list
+}
+
+// Retime gives each record of a map of clients the time that left returns for
+// it. It may be called from any goroutine, and fails if a packet gives one of
+// those clients another token meanwhile.
+func (c *Conn) Retime(family model.Family, set *rule.Set, left func(rule.Record) time.Duration) error {
+	// The dump can take seconds, which a load must not wait for.
+	reader, err := OpenReader()
+	if err != nil {
+		return err
+	}
+	defer reader.Close()
+	var changed []rule.Record
+	dumpErr := reader.eachElement(family, set.Name, func(key, element netfilter.Attributes) {
+		if r, ok := clientRecord(family, set, key, element); ok && left(r) != r.Left {
+			r.Left = left(r)
+			changed = append(changed, r)
+		}
+	})
+
+	b := c.transaction()
+	for chunk := range slices.Chunk(changed, perMessage) {
+		// Deleting a record that has just expired would fail them all, so each is added first.
+		b.records(unix.NFT_MSG_NEWSETELEM, chunk, false)
+		b.records(unix.NFT_MSG_DELSETELEM, chunk, false)
+		b.records(unix.NFT_MSG_NEWSETELEM, slices.DeleteFunc(chunk, func(r rule.Record) bool { return r.Left == 0 }), true)
 		if err := b.commit(); err != nil {
 			return err
 		}
 	}
-	return nil
+	return dumpErr
 }
 
-func (e *encoder) record(set *rule.Set, r rule.Record, withValue, timed bool) {
-	element := rule.Element{Frontend: model.Frontend{Addr: r.Client}, Target: netip.AddrPortFrom(r.Endpoint, 0)}
-	start := e.nest(unix.NFTA_LIST_ELEM)
-	e.columns(unix.NFTA_SET_ELEM_KEY, &element, set.Key)
-	if withValue {
-		e.columns(unix.NFTA_SET_ELEM_DATA, &element, set.Value)
+// clientRecord reads a key of an IPv4 address or a hash, and an id.
+func clientRecord(family model.Family, set *rule.Set, key, element netfilter.Attributes) (rule.Record, bool) {
+	value := valueOf(element)
+	if len(key) != 8 || len(value) != 4 {
+		return rule.Record{}, false
 	}
-	if timed {
-		e.uint64(unix.NFTA_SET_ELEM_TIMEOUT, uint64(r.Timeout.Milliseconds()))
-		e.uint64(unix.NFTA_SET_ELEM_EXPIRATION, uint64(r.Left.Milliseconds()))
+	e := rule.Element{
+		Set: set, Frontend: model.Frontend{Addr: key[:4].Addr()}, Number: native.Uint32(key),
+		ID: native.Uint32(key[4:]), Token: native.Uint32(value),
 	}
-	e.close(start)
+	timeout := time.Duration(element.Get(unix.NFTA_SET_ELEM_TIMEOUT).Number()) * time.Millisecond
+	return rule.Record{Element: e, Family: family, Timeout: timeout, Left: timeLeft(element)}, true
+}
+
+// records adds or deletes records, as kind says.
+func (b *batch) records(kind int, records []rule.Record, timed bool) {
+	for len(records) > 0 {
+		first := records[0]
+		group := records[:min(len(records), perMessage)]
+		if i := slices.IndexFunc(group, func(r rule.Record) bool { return r.Set != first.Set || r.Family != first.Family }); i >= 0 {
+			group = group[:i]
+		}
+		records = records[len(group):]
+		b.add(subject{kind: kind, family: first.Family, name: first.Set.Name}, 0, func() {
+			b.String(unix.NFTA_SET_ELEM_LIST_SET, first.Set.Name)
+			list := b.Nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
+			for _, r := range group {
+				element := openElement(&b.Encoder, &r.Element, kind == unix.NFT_MSG_NEWSETELEM)
+				if timed {
+					b.Uint64(unix.NFTA_SET_ELEM_TIMEOUT, uint64(r.Timeout.Milliseconds()))
+					b.Uint64(unix.NFTA_SET_ELEM_EXPIRATION, uint64(r.Left.Milliseconds()))
+				}
+				b.Close(element)
+			}
+			b.Close(list)
+		})
+	}
 }

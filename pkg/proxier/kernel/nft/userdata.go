@@ -19,7 +19,7 @@ const (
 	setKeyOrder, setDataOrder   = 0, 1
 	setKeyTypeof, setDataTypeof = 3, 4
 	setComment                  = 7
-	orderBigEndian              = 2
+	orderHost, orderBigEndian   = 1, 2
 
 	exprPayload, exprMeta, exprConcat, exprNumgen = 7, 9, 13, 23
 
@@ -38,10 +38,11 @@ func setUserData(s *rule.Set, family model.Family) (u userData) {
 		u = u.put(setKeyOrder, word(orderBigEndian))
 	}
 	if len(s.Value) == 1 {
-		u = u.put(setDataOrder, word(orderBigEndian))
+		u = u.put(setDataOrder, word(orderHost))
 	}
 	if s.Typeof() {
-		if u = u.put(setKeyTypeof, typeof(s.Key, family)); s.Value != nil {
+		u = u.put(setKeyTypeof, typeof(s.Key, family))
+		if s.Value != nil {
 			u = u.put(setDataTypeof, typeof(s.Value, family))
 		}
 	}
@@ -58,6 +59,8 @@ func typeof(columns []rule.Column, family model.Family) userData {
 		switch field := c.Field(); {
 		case field.Source == rule.Protocol:
 			part = expression(exprMeta, words(unix.NFT_META_L4PROTO))
+		case field.Source == rule.Priority:
+			part = expression(exprMeta, words(unix.NFT_META_PRIORITY))
 		case field.Source == rule.DestPort:
 			part = expression(exprPayload, words(headerTransport, fieldDestPort))
 		case field.Source == rule.Random:
@@ -66,6 +69,9 @@ func typeof(columns []rule.Column, family model.Family) userData {
 			part = expression(exprPayload, words(headerIP, fieldIPDest))
 		default:
 			part = expression(exprPayload, words(headerIP6, fieldIP6Dest))
+		}
+		if len(columns) == 1 {
+			return part
 		}
 		parts = parts.put(i, part)
 	}

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
@@ -29,7 +31,8 @@ func (c *Conn) Withdraw(family model.Family) error {
 	if shared {
 		return c.remove(family, found.only(func(name string) bool {
 			_, generation := rule.GenerationOf(name)
-			return generation != 0 || strings.HasPrefix(name, rule.RecordsPrefix)
+			// Each of kube-proxy's dynamic sets has a slash in its name.
+			return generation != 0 || found.sets[name].flags&unix.NFT_SET_TIMEOUT != 0 && !strings.Contains(name, "/")
 		}))
 	}
 	b := c.transaction()

@@ -1,7 +1,7 @@
 // Package rule is the part of the nftables language that the proxy speaks.
 //
 // The ruleset is described once, in these types. Package nft turns them into
-// netlink messages and [Write] into nft text, so the two cannot drift apart.
+// netlink messages and [Print] into nft text, so the two cannot drift apart.
 package rule
 
 import (
@@ -60,8 +60,10 @@ type Key []Field
 // Field is a value taken from a packet or its connection.
 type Field struct {
 	Source FieldSource
-	// N is the modulus of Random and SourceHash, and the value of Constant.
+	// N is the modulus of Random and of the hashes, and the value of Constant.
 	N uint32
+	// An address is ANDed with And, and ORed with Or, if they are valid.
+	And, Or netip.Addr
 }
 
 // FieldSource says where a [Field] comes from.
@@ -71,17 +73,21 @@ type FieldSource uint8
 const (
 	SourceAddr       FieldSource = iota // ip saddr
 	DestAddr                            // ip daddr
-	AnyAddr                             // ip daddr & 0.0.0.0: nft has no literals in a key
+	OriginalDestAddr                    // ct original ip daddr
 	Protocol                            // meta l4proto
 	DestPort                            // th dport
-	OriginalDestAddr                    // ct original ip daddr
 	OriginalDestPort                    // ct original proto-dst
 	Random                              // numgen random mod N
+	Constant                            // numgen random mod 1 offset N: nft has no literals in a key
 	SourceHash                          // jhash ip saddr mod N
-	Constant                            // numgen inc mod 1 offset N
+	DestHash                            // jhash ip daddr . th dport mod N
+	Priority                            // meta priority
 )
 
-// HashSeed seeds [SourceHash]. Every node and every version must use the same,
+// IsAddr reports whether the field is an IP address.
+func (f Field) IsAddr() bool { return f.Source <= OriginalDestAddr }
+
+// HashSeed seeds the hashes. Every node and every version must use the same,
 // and zero would make the kernel choose one at random.
 const HashSeed = 0x6e667470
 
@@ -91,9 +97,10 @@ type ConnFlag uint8
 // The connection flags that rules test.
 const (
 	New        ConnFlag = iota // ct state new
-	Invalid                    // ct state invalid
 	Translated                 // ct status dnat
 	Confirmed                  // ct status confirmed: not the first packet
+	Answered                   // ct status seen-reply
+	Assured                    // ct status assured: past its handshake
 )
 
 // Matches.
@@ -110,8 +117,12 @@ type (
 		Prefix netip.Prefix
 		Not    bool
 	}
-	// IsLocal matches when an address field is one of the host's own.
-	IsLocal struct{ Field FieldSource }
+	// IsLocal matches when an address field is one of the host's own or, with
+	// OnInput, one of the input interface's.
+	IsLocal struct {
+		Field        FieldSource
+		OnInput, Not bool
+	}
 	// FromInterface matches the input interface's name, or its start.
 	FromInterface struct {
 		Name          string
@@ -119,15 +130,20 @@ type (
 	}
 	// IsProtocol matches the transport protocol.
 	IsProtocol struct{ Protocol model.Protocol }
-	// IsPort matches the destination port.
-	IsPort struct{ Port uint16 }
+	// IsOriginalPort matches the port that the client asked for. nft can list
+	// it only after IsProtocol.
+	IsOriginalPort struct{ Port uint16 }
 	// Conn matches a flag of the packet's connection.
 	Conn struct {
 		Flag ConnFlag
 		Not  bool
 	}
+	// IsReply matches a packet from the server to the client.
+	IsReply struct{}
 	// HasMark matches when a bit of the packet mark is set.
 	HasMark struct{ Bit uint32 }
+	// HasPriority matches the packet's priority.
+	HasPriority struct{ Value uint32 }
 )
 
 // Actions.
@@ -136,25 +152,34 @@ type (
 	SetMark struct{ Bit uint32 }
 	// FlipMark inverts a bit of the packet mark.
 	FlipMark struct{ Bit uint32 }
+	// SetPriority sets the packet's priority.
+	SetPriority struct{ Value uint32 }
+	// LoadPriority sets the packet's priority to what Map holds for Key, and
+	// does not match if it holds nothing.
+	LoadPriority struct {
+		Key Key
+		Map *Set
+	}
 	// Masquerade rewrites the source, with a fully random port.
 	Masquerade struct{}
 	// DNAT rewrites the destination to what Map holds for Key, and does not
-	// match if it holds nothing. Port serves a Map that holds only addresses.
+	// match if it holds nothing.
 	DNAT struct {
-		Key  Key
-		Map  *Set
-		Port uint16
-	}
-	// Remember maps the source address to the destination address, or renews
-	// the record that is there. It does not match if Map is full.
-	Remember struct {
-		Map     *Set
-		Timeout time.Duration
-	}
-	// Dispatch jumps to the chain that Map holds for Key, if any.
-	Dispatch struct {
 		Key Key
 		Map *Set
+	}
+	// Write changes a set from the packet path. It does not match if an element
+	// is to be added and the set is full.
+	Write struct {
+		Op         WriteOp
+		Set        *Set
+		Key, Value Key
+		Timeout    time.Duration
+	}
+	// Log sends the start of the packet to an NFLOG group.
+	Log struct {
+		Group   uint16
+		SnapLen uint32
 	}
 	// Jump runs a chain and comes back.
 	Jump struct{ Chain string }
@@ -166,4 +191,14 @@ type (
 	Drop struct{}
 	// Reject answers with ICMP port-unreachable.
 	Reject struct{}
+)
+
+// WriteOp is what a [Write] does, with the kernel's numbering.
+type WriteOp uint32
+
+// The operations. Neither Add nor Update changes the value of an element.
+const (
+	Add    WriteOp = iota // adds the element, unless it is there
+	Update                // likewise, but also restarts its timeout
+	Delete
 )

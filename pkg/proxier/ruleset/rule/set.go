@@ -15,12 +15,8 @@ import (
 // the proxy's mode find it.
 const TableName = "kube-proxy"
 
-// RecordsPrefix starts the name of every map of [Set.Records].
-const RecordsPrefix = "clients."
-
-// MaxRecords is the size of such a map. The kernel preallocates by the low 16
-// bits of a size, so with this one an empty map costs next to nothing.
-const MaxRecords = 1 << 18
+// StandbyTableName is the table that serves while kube-proxy starts up again.
+const StandbyTableName = "nftproxy-standby"
 
 // Table is one generation of one family's table. A load fills a new generation
 // beside the one that serves, and then points the base chains at it.
@@ -31,7 +27,7 @@ type Table struct {
 
 // SetName returns the kernel's name for s.
 func (t Table) SetName(s *Set) string {
-	if s.Records {
+	if s.Dynamic {
 		return s.Name
 	}
 	return t.Qualify(s.Name)
@@ -52,33 +48,30 @@ func (t Table) Qualify(name string) string { return name + "." + strconv.Itoa(t.
 func GenerationOf(qualified string) (name string, generation int) {
 	dot := strings.LastIndexByte(qualified, '.')
 	generation, err := strconv.Atoi(qualified[dot+1:])
-	if dot < 0 || err != nil || generation <= 0 || strings.HasPrefix(qualified, RecordsPrefix) {
+	// The affinity maps of stored format 1 end with a port number.
+	if dot < 0 || err != nil || generation <= 0 || strings.Count(qualified, ".") > 1 {
 		return qualified, 0
 	}
 	return qualified[:dot], generation
 }
 
-// Set is a set or, with Value or Jumps, a map.
+// Set is a set or, with Value, a map.
 type Set struct {
 	Name, Comment string
 	Key, Value    []Column
-	// Jumps makes each element name a chain.
-	Jumps bool
+	// Size, if not zero, is the most elements that the set can hold.
+	Size uint32
 	// Counters gives each element a packet counter.
 	Counters bool
-	// Records marks a map that packets fill, whose elements expire. It
-	// outlives generations.
-	Records bool
+	// Dynamic marks a set that packets fill, whose elements expire. It outlives
+	// generations, and so restarts.
+	Dynamic bool
 }
-
-// Intervals reports whether the set's keys are ranges.
-func (s *Set) Intervals() bool { return slices.Contains(s.Key, RangeColumn) }
 
 // Typeof reports whether the set is declared by example. nft has no name for
 // the type of a generated number, and could not load its own listing otherwise.
-func (s *Set) Typeof() bool {
-	return slices.Contains(s.Key, NumberColumn)
-}
+// It takes at most four columns that way.
+func (s *Set) Typeof() bool { return slices.Contains(s.Key, NumberColumn) }
 
 // Column is a field of an [Element], as part of a set's key or value.
 type Column uint8
@@ -89,9 +82,12 @@ const (
 	ProtocolColumn                 // Frontend.Protocol
 	PortColumn                     // Frontend.Port
 	NumberColumn                   // Number
-	RangeColumn                    // Range
+	FirstColumn                    // the first address of Range
+	LastColumn                     // the last address of Range
 	TargetAddrColumn               // Target.Addr
 	TargetPortColumn               // Target.Port
+	IDColumn                       // ID
+	TokenColumn                    // Token
 )
 
 // Field returns a packet field of c's type.
@@ -103,6 +99,8 @@ func (c Column) Field() Field {
 		return Field{Source: DestPort}
 	case NumberColumn:
 		return Field{Source: Random, N: 1}
+	case IDColumn, TokenColumn:
+		return Field{Source: Priority}
 	default:
 		return Field{Source: DestAddr}
 	}
@@ -110,20 +108,43 @@ func (c Column) Field() Field {
 
 // Element is a member of a set. The set's columns say which fields count.
 type Element struct {
-	Set      *Set
-	Frontend model.Frontend
-	Number   uint32
-	Range    netip.Prefix
-	Target   netip.AddrPort
-	Chain    string
-	Comment  string
+	Set               *Set
+	Frontend          model.Frontend
+	Number, ID, Token uint32
+	Range             netip.Prefix
+	Target            netip.AddrPort
+	Comment           string
 }
 
-// Record is an element of a map of [Set.Records].
+// Addr returns the value of a column that holds an address.
+func (e *Element) Addr(c Column) netip.Addr {
+	switch c {
+	case FirstColumn:
+		return e.Range.Addr()
+	case LastColumn:
+		return LastAddr(e.Range)
+	case TargetAddrColumn:
+		return e.Target.Addr()
+	default:
+		return e.Frontend.Addr
+	}
+}
+
+// LastAddr returns the last address of a prefix.
+func LastAddr(p netip.Prefix) netip.Addr {
+	b := p.Addr().AsSlice()
+	for bit := p.Bits(); bit < 8*len(b); bit++ {
+		b[bit/8] |= 0x80 >> (bit % 8)
+	}
+	last, _ := netip.AddrFromSlice(b)
+	return last
+}
+
+// Record is an element of a [Set.Dynamic] set.
 type Record struct {
-	Client, Endpoint netip.Addr
-	// Timeout is the one that the record was made with. Left is what remains
-	// of the one that it was last renewed with.
+	Element
+	Family model.Family
+	// Left is the time until it expires, which must not exceed Timeout.
 	Timeout, Left time.Duration
 }
 
@@ -131,10 +152,8 @@ type Record struct {
 type Delta struct {
 	AddSets []Change[*Set]
 	// PutChains are created if they are missing, and their rules replaced.
-	PutChains    []Change[*Chain]
-	Delete, Add  []Change[Element]
-	DeleteChains []Change[*Chain]
-	DeleteSets   []Change[*Set]
+	PutChains   []Change[*Chain]
+	Delete, Add []Change[Element]
 }
 
 // Change is one object of a [Delta].
@@ -150,7 +169,7 @@ func (d *Delta) Elements() int { return len(d.Delete) + len(d.Add) }
 
 // Empty reports whether d changes nothing.
 func (d *Delta) Empty() bool {
-	return d.Elements()+len(d.AddSets)+len(d.PutChains)+len(d.DeleteChains)+len(d.DeleteSets) == 0
+	return d.Elements()+len(d.AddSets)+len(d.PutChains) == 0
 }
 
 // Refusal is the kernel's rejection of one Service's part of a [Delta].

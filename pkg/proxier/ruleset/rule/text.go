@@ -12,8 +12,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Write prints, as input for nft -f, the tables that d builds from nothing.
-func Write(w io.Writer, d *Delta, generation int) error {
+// Print writes, as input for nft -f, the tables that d builds from nothing.
+func Print(w io.Writer, d *Delta, generation int) error {
 	out := bufio.NewWriter(w)
 	for _, family := range model.Families {
 		if slices.ContainsFunc(d.PutChains, func(c Change[*Chain]) bool { return c.Family == family }) {
@@ -27,7 +27,7 @@ func (t Table) write(out *bufio.Writer, d *Delta) {
 	elements := map[*Set][]string{}
 	for _, e := range d.Add {
 		if e.Family == t.Family {
-			elements[e.Object.Set] = append(elements[e.Object.Set], t.Element(e.Object))
+			elements[e.Object.Set] = append(elements[e.Object.Set], e.Object.String())
 		}
 	}
 	fmt.Fprintf(out, "table %s %s {\n", t.ip(), TableName)
@@ -50,19 +50,18 @@ func (t Table) writeSet(out *bufio.Writer, s *Set, elements []string) {
 		keyword, column = "typeof", func(c Column) string { return c.Field().text(t) }
 	}
 	kind, declaration := "set", join(s.Key, " . ", column)
-	if s.Jumps {
-		kind, declaration = "map", declaration+" : verdict"
-	} else if s.Value != nil {
+	if s.Value != nil {
 		kind, declaration = "map", declaration+" : "+join(s.Value, " . ", column)
 	}
 
 	fmt.Fprintf(out, "\t%s %s {\n\t\t%s %s\n", kind, t.SetName(s), keyword, declaration)
-	switch {
-	case s.Intervals():
-		fmt.Fprint(out, "\t\tflags interval\n")
-	case s.Records:
-		fmt.Fprintf(out, "\t\tflags dynamic,timeout\n\t\tsize %d\n", MaxRecords)
-	case s.Counters:
+	if s.Size != 0 {
+		fmt.Fprintf(out, "\t\tsize %d\n", s.Size)
+	}
+	if s.Dynamic {
+		fmt.Fprint(out, "\t\tflags dynamic,timeout\n")
+	}
+	if s.Counters {
 		fmt.Fprint(out, "\t\tcounter\n")
 	}
 	if s.Comment != "" {
@@ -86,14 +85,11 @@ func (t Table) writeChain(out *bufio.Writer, c *Chain) {
 	fmt.Fprint(out, "\t}\n\n")
 }
 
-// Element returns e as nft writes it.
-func (t Table) Element(e Element) string {
+// String returns e as nft writes it.
+func (e Element) String() string {
 	text := e.Key()
 	if e.Comment != "" {
 		text += " comment " + strconv.Quote(e.Comment)
-	}
-	if e.Set.Jumps {
-		return text + " : jump " + t.Qualify(e.Chain)
 	}
 	if e.Set.Value != nil {
 		return text + " : " + join(e.Set.Value, " . ", e.column)
@@ -106,22 +102,24 @@ func (e Element) Key() string { return join(e.Set.Key, " . ", e.column) }
 
 func (e Element) column(c Column) string {
 	switch c {
-	case AddrColumn:
-		return e.Frontend.Addr.String()
 	case ProtocolColumn:
 		return strings.ToLower(e.Frontend.Protocol.String())
 	case PortColumn:
-		return fmt.Sprint(e.Frontend.Port)
+		return strconv.Itoa(int(e.Frontend.Port))
+	case TargetPortColumn:
+		return strconv.Itoa(int(e.Target.Port()))
 	case NumberColumn:
-		return fmt.Sprint(e.Number)
-	case RangeColumn:
-		return prefixText(e.Range)
-	case TargetAddrColumn:
-		return e.Target.Addr().String()
+		return strconv.FormatUint(uint64(e.Number), 10)
+	case IDColumn:
+		return priorityText(e.ID)
+	case TokenColumn:
+		return priorityText(e.Token)
 	default:
-		return fmt.Sprint(e.Target.Port())
+		return e.Addr(c).String()
 	}
 }
+
+func priorityText(value uint32) string { return fmt.Sprintf("%x:%x", value>>16, value&0xffff) }
 
 func (t Table) columnType(c Column) string {
 	switch c.Field().Source {
@@ -129,6 +127,8 @@ func (t Table) columnType(c Column) string {
 		return "inet_proto"
 	case DestPort:
 		return "inet_service"
+	case Priority:
+		return "classid"
 	default:
 		return strings.ToLower(t.Family.String()) + "_addr"
 	}
@@ -137,27 +137,40 @@ func (t Table) columnType(c Column) string {
 func (t Table) ip() string { return model.PerFamily[string]{"ip", "ip6"}[t.Family] }
 
 func (f Field) text(t Table) string {
+	text := f.unmasked(t)
+	if f.And.IsValid() {
+		text += " & " + f.And.String()
+	}
+	if f.Or.IsValid() {
+		text += " | " + f.Or.String()
+	}
+	return text
+}
+
+func (f Field) unmasked(t Table) string {
 	switch f.Source {
 	case SourceAddr:
 		return t.ip() + " saddr"
 	case DestAddr:
 		return t.ip() + " daddr"
-	case AnyAddr:
-		return t.ip() + " daddr & " + t.Family.Unspecified().String()
+	case OriginalDestAddr:
+		return "ct original " + t.ip() + " daddr"
 	case Protocol:
 		return "meta l4proto"
 	case DestPort:
 		return "th dport"
-	case OriginalDestAddr:
-		return "ct original " + t.ip() + " daddr"
 	case OriginalDestPort:
 		return "ct original proto-dst"
 	case Random:
 		return fmt.Sprintf("numgen random mod %d", f.N)
+	case Constant:
+		return fmt.Sprintf("numgen random mod 1 offset %d", f.N)
 	case SourceHash:
 		return fmt.Sprintf("jhash %s saddr mod %d seed %#x", t.ip(), f.N, HashSeed)
+	case DestHash:
+		return fmt.Sprintf("jhash %s daddr . th dport mod %d seed %#x", t.ip(), f.N, HashSeed)
 	default:
-		return fmt.Sprintf("numgen inc mod 1 offset %d", f.N)
+		return "meta priority"
 	}
 }
 
@@ -170,10 +183,14 @@ func (s InPrefix) text(t Table) string {
 }
 
 func (s IsLocal) text(Table) string {
+	key := "daddr"
 	if s.Field == SourceAddr {
-		return "fib saddr type local"
+		key = "saddr"
 	}
-	return "fib daddr type local"
+	if s.OnInput {
+		key += " . iif"
+	}
+	return "fib " + key + " type" + operator(s.Not) + "local"
 }
 
 func (s FromInterface) text(Table) string {
@@ -184,8 +201,11 @@ func (s FromInterface) text(Table) string {
 }
 
 func (s Conn) text(Table) string {
-	key := [...]string{"state", "state", "status", "status"}[s.Flag]
-	flag := [...]string{"new", "invalid", "dnat", "confirmed"}[s.Flag]
+	key := "status"
+	if s.Flag == New {
+		key = "state"
+	}
+	flag := [...]string{"new", "dnat", "confirmed", "seen-reply", "assured"}[s.Flag]
 	if s.Not {
 		flag = "! " + flag
 	}
@@ -193,28 +213,40 @@ func (s Conn) text(Table) string {
 }
 
 func (s DNAT) text(t Table) string {
-	if s.Port != 0 {
-		return fmt.Sprintf("dnat to %s map @%s : %d", s.Key.text(t), t.SetName(s.Map), s.Port)
-	}
 	return fmt.Sprintf("dnat %s to %s map @%s", t.ip(), s.Key.text(t), t.SetName(s.Map))
 }
 
-func (s Remember) text(t Table) string {
-	return fmt.Sprintf("update @%s { %s saddr timeout %.0fs : %[2]s daddr }", t.SetName(s.Map), t.ip(), s.Timeout.Seconds())
+func (s LoadPriority) text(t Table) string {
+	return fmt.Sprintf("meta priority set %s map @%s", s.Key.text(t), t.SetName(s.Map))
 }
 
-func (s IsProtocol) text(Table) string { return "meta l4proto " + strings.ToLower(s.Protocol.String()) }
-func (s IsPort) text(Table) string     { return fmt.Sprintf("th dport %d", s.Port) }
-func (s HasMark) text(Table) string    { return fmt.Sprintf("meta mark & %#x != 0", s.Bit) }
-func (s SetMark) text(Table) string    { return fmt.Sprintf("meta mark set meta mark | %#x", s.Bit) }
-func (s FlipMark) text(Table) string   { return fmt.Sprintf("meta mark set meta mark ^ %#x", s.Bit) }
-func (Masquerade) text(Table) string   { return "masquerade fully-random" }
-func (s Dispatch) text(t Table) string { return s.Key.text(t) + " vmap @" + t.SetName(s.Map) }
-func (s Jump) text(t Table) string     { return "jump " + t.Qualify(s.Chain) }
-func (s Goto) text(t Table) string     { return "goto " + t.Qualify(s.Chain) }
-func (Return) text(Table) string       { return "return" }
-func (Drop) text(Table) string         { return "drop" }
-func (Reject) text(Table) string       { return "reject" }
+func (s Write) text(t Table) string {
+	element := s.Key.text(t)
+	if s.Timeout > 0 {
+		element += fmt.Sprintf(" timeout %.0fs", s.Timeout.Seconds())
+	}
+	if s.Value != nil {
+		element += " : " + s.Value.text(t)
+	}
+	return fmt.Sprintf("%s @%s { %s }", [...]string{"add", "update", "delete"}[s.Op], t.SetName(s.Set), element)
+}
+
+func (s IsOriginalPort) text(Table) string { return fmt.Sprintf("ct original proto-dst %d", s.Port) }
+
+func (s HasPriority) text(Table) string { return "meta priority " + priorityText(s.Value) }
+func (s SetPriority) text(Table) string { return "meta priority set " + priorityText(s.Value) }
+func (s Log) text(Table) string         { return fmt.Sprintf("log group %d snaplen %d", s.Group, s.SnapLen) }
+func (IsReply) text(Table) string       { return "ct direction reply" }
+func (s IsProtocol) text(Table) string  { return "meta l4proto " + strings.ToLower(s.Protocol.String()) }
+func (s HasMark) text(Table) string     { return fmt.Sprintf("meta mark & %#x != 0", s.Bit) }
+func (s SetMark) text(Table) string     { return fmt.Sprintf("meta mark set meta mark | %#x", s.Bit) }
+func (s FlipMark) text(Table) string    { return fmt.Sprintf("meta mark set meta mark ^ %#x", s.Bit) }
+func (Masquerade) text(Table) string    { return "masquerade fully-random" }
+func (s Jump) text(t Table) string      { return "jump " + t.Qualify(s.Chain) }
+func (s Goto) text(t Table) string      { return "goto " + t.Qualify(s.Chain) }
+func (Return) text(Table) string        { return "return" }
+func (Drop) text(Table) string          { return "drop" }
+func (Reject) text(Table) string        { return "reject" }
 
 func operator(not bool) string {
 	if not {

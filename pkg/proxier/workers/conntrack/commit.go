@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
@@ -28,22 +29,27 @@ func (w *Worker) Apply(c *workers.Commit) {
 
 func (w *Worker) routeChanged(f model.Frontend, before, after *ruleset.Route) {
 	if f.IsNodePort() {
-		ruleset.UpdateRoutes(w.nodePorts, f, before, after)
+		w.nodePorts.Update(f, before, after)
 	}
-	if after == nil {
-		w.Retire(f)
-	} else if before == nil || makesStale(before.Port.Serving, after.Port.Serving) {
-		w.Scan(f.Family(), f.Protocol)
+	s := w.scanners[scope{f.Family(), f.Protocol}]
+	switch {
+	case after == nil:
+		s.requestFor(departed(before.Port.Serving, nil), f)
+	case before == nil || len(before.Port.Serving) == 0 && len(after.Port.Serving) > 0:
+		s.request() // for flows that came too early to be translated
+	default:
+		s.requestFor(departed(before.Port.Serving, after.Port.Serving))
 	}
 }
 
-// makesStale reports whether a change of serving endpoints can leave flows with
-// the wrong one, or with none.
-func makesStale(before, after []netip.AddrPort) bool {
-	return len(before) == 0 && len(after) > 0 || slices.ContainsFunc(before, func(target netip.AddrPort) bool {
-		_, stays := slices.BinarySearchFunc(after, target, netip.AddrPort.Compare)
-		return !stays
-	})
+// departed lists the endpoints whose flows a change makes stale.
+func departed(before, after plan.Backends) (addrs []netip.Addr) {
+	for i, j := range before.Match(after) {
+		if j < 0 || after[j].SetAside && !before[i].SetAside {
+			addrs = append(addrs, before[i].Addr)
+		}
+	}
+	return addrs
 }
 
 // retireNodePortAddresses handles the addresses on which NodePorts no longer answer.

@@ -28,7 +28,7 @@ type Worker struct {
 
 	// For Apply only.
 	last      workers.Commit
-	nodePorts map[model.Frontend]*ruleset.Route
+	nodePorts ruleset.Routes
 }
 
 // scope is the part of the conntrack table that one scan reads.
@@ -38,12 +38,12 @@ type scope struct {
 }
 
 // New returns a worker for the network namespace of the process.
-func New(services Services, m *metrics.Metrics) *Worker {
-	return newWorker(services, m, func(s scope) table { return &kernelTable{scope: s} })
+func New(services Services, sets Sets, m *metrics.Metrics) *Worker {
+	return newWorker(services, m, func(s scope) table { return &kernelTable{scope: s, sets: sets} })
 }
 
 func newWorker(services Services, m *metrics.Metrics, open func(scope) table) *Worker {
-	w := &Worker{scanners: map[scope]*scanner{}, nodePorts: map[model.Frontend]*ruleset.Route{}}
+	w := &Worker{scanners: map[scope]*scanner{}, nodePorts: ruleset.Routes{}}
 	for _, family := range model.Families {
 		for _, protocol := range model.Protocols {
 			s := scope{family, protocol}

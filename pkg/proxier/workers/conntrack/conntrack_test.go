@@ -17,7 +17,7 @@ import (
 func (k kernel) startWorker(t *testing.T, services Services) *Worker {
 	k.nft("add rule inet t arrivals accept")
 	m, _ := newMetrics()
-	w := New(services, m)
+	w := New(services, nil, m)
 	start(t, w)
 	return w
 }

@@ -19,6 +19,8 @@ import (
 
 	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
 
@@ -73,41 +75,34 @@ func eachScope(t *testing.T, protocols []model.Protocol, test func(*testing.T, s
 
 // state stands in for the sync loop.
 type state struct {
-	mu      sync.Mutex
-	serving map[model.Frontend][]netip.AddrPort
+	mu     sync.Mutex
+	routes ruleset.Routes
 	// committed, if not nil, shows a commit that the kernel has already.
 	committed func()
 }
 
-func newState() *state { return &state{serving: map[model.Frontend][]netip.AddrPort{}} }
+func newState() *state { return &state{routes: ruleset.Routes{}} }
 
 func (s *state) set(f model.Frontend, pods ...place) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.serving[f] = nil
+	port := new(plan.Port)
 	for _, pod := range pods {
-		s.serving[f] = append(s.serving[f], pod.in(f.Family()))
+		port.Serving = append(port.Serving, plan.Backend{Addr: pod.in(f.Family()).Addr(), Port: pod.port})
 	}
+	s.routes[f] = &ruleset.Route{Frontend: plan.Frontend{Frontend: f}, Port: port}
 }
 
 func (s *state) forget(f model.Frontend) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	delete(s.serving, f)
+	delete(s.routes, f)
 }
 
-func (s *state) Lookup(f model.Frontend, target netip.AddrPort) Status {
+func (s *state) Match(to model.Frontend) *ruleset.Route {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	switch serving, known := s.serving[f]; {
-	case !known:
-		return Unknown
-	case len(serving) == 0:
-		return Empty
-	case slices.Contains(serving, target):
-		return Serving
-	}
-	return NotServing
+	return s.Host().Match(s.routes, to)
 }
 
 func (s *state) CatchUp() {
@@ -116,9 +111,12 @@ func (s *state) CatchUp() {
 	}
 }
 
-func (*state) IsNodePortAddress(a netip.Addr) bool {
-	return a.IsLoopback() || a == nodeIP.in(model.FamilyOf(a)).Addr()
+var host = ruleset.Host{
+	Settings:  &ruleset.Settings{NodePorts: []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0")}},
+	Addresses: []netip.Addr{nodeIP.in(model.IPv4).Addr(), nodeIP.in(model.IPv6).Addr()},
 }
+
+func (*state) Host() ruleset.Host { return host }
 
 func newMetrics() (m *metrics.Metrics, deleted func() int) {
 	registry := prometheus.NewRegistry()

@@ -1,27 +1,45 @@
 package conntrack
 
 import (
+	"net/netip"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
 type flow = conntrack.Flow
 
 var errGone = conntrack.ErrGone
 
+// Sets reads the sets that packets fill.
+type Sets interface {
+	HasKey(rule.Table, rule.Element) (bool, error)
+}
+
 // kernelTable is one scope of the kernel's table.
 type kernelTable struct {
 	scope
 	flows conntrack.Table
+	sets  Sets
 }
 
 func (t *kernelTable) dump(visit func(flow) error) error {
 	filter := conntrack.Filter{Family: t.family, Protocol: t.protocol, Unanswered: t.protocol == model.TCP}
 	return t.flows.Dump(filter, visit)
+}
+
+// mayHave knows about TCP only. In doubt it says yes.
+func (t *kernelTable) mayHave(endpoint netip.Addr) bool {
+	return t.protocol != model.TCP || slices.ContainsFunc([]*rule.Set{ruleset.Attempted, ruleset.Retried}, func(set *rule.Set) bool {
+		found, err := t.sets.HasKey(rule.Table{Family: t.family}, rule.Element{Set: set, Frontend: model.Frontend{Addr: endpoint}})
+		return found || err != nil
+	})
 }
 
 func (t *kernelTable) get(f flow) (flow, error) { return t.flows.Get(f) }

@@ -3,7 +3,10 @@ package conntrack
 import (
 	"context"
 	"errors"
+	"maps"
+	"net/netip"
 	"runtime"
+	"slices"
 	"sync"
 	"time"
 
@@ -25,6 +28,8 @@ const (
 	// maxAttempts bounds the flows held for a second look. Any more TCP attempts
 	// wait for another scan.
 	maxAttempts = 16384
+	// maxLookups of endpoints cost about as much as a scan.
+	maxLookups = 2048
 
 	longestPause = 10 * time.Second
 	lastRetry    = 30 * time.Second
@@ -35,6 +40,9 @@ type table interface {
 	// dump calls visit for every flow, until it returns an error. visit may
 	// call the other methods.
 	dump(visit func(flow) error) error
+	// mayHave reports, at little cost, whether a dump could find a flow to an
+	// endpoint that would be stale if the endpoint had gone.
+	mayHave(endpoint netip.Addr) bool
 	// get reads a flow again. It and delete give errGone if it has ended.
 	get(flow) (flow, error)
 	delete(flow) error
@@ -52,14 +60,18 @@ type scanner struct {
 	metrics  *metrics.Metrics
 	runner   *runner.Runner
 	reading  time.Duration // what the last scan spent reading the table
+	skipped  bool          // the last run had no need to scan
 
-	mu        sync.Mutex
+	mu sync.Mutex
+	// The times of the last request for a scan, of each for a scan if an endpoint
+	// has flows, and of each frontend's retirement.
 	requested time.Time
-	retired   map[model.Frontend]time.Time // when each was retired
+	departed  map[netip.Addr]time.Time
+	retired   map[model.Frontend]time.Time
 }
 
 func newScanner(sc scope, t table, services Services, m *metrics.Metrics) *scanner {
-	s := &scanner{scope: sc, table: t, services: services, metrics: m, retired: map[model.Frontend]time.Time{}}
+	s := &scanner{scope: sc, table: t, services: services, metrics: m, retired: map[model.Frontend]time.Time{}, departed: map[netip.Addr]time.Time{}}
 	s.runner = runner.NewPaced(s.scan, s.pause, lastRetry)
 	return s
 }
@@ -69,9 +81,11 @@ func (s *scanner) run(ctx context.Context) {
 	s.runner.Run(ctx)
 }
 
-// pause limits the share of a core that scans take. The kernel walks its whole
-// hash table for each, however few flows match.
+// pause limits the share of a core that scans take.
 func (s *scanner) pause(_, took time.Duration) time.Duration {
+	if s.skipped {
+		return 2 * settle
+	}
 	if s.protocol == model.TCP {
 		// A SYN is repeated only after a second, so haste gains little.
 		return min(max(time.Second-took, 50*s.reading), longestPause)
@@ -87,6 +101,32 @@ func (s *scanner) request(retired ...model.Frontend) {
 	}
 	s.mu.Unlock()
 	s.runner.Wake()
+}
+
+// requestFor is request for a change that can affect only the flows to some endpoints.
+func (s *scanner) requestFor(endpoints []netip.Addr, retired ...model.Frontend) {
+	if len(endpoints) == 0 {
+		return
+	}
+	s.mu.Lock()
+	now := time.Now()
+	for _, addr := range endpoints {
+		s.departed[addr] = now
+	}
+	for _, f := range retired {
+		s.retired[f] = now
+	}
+	s.mu.Unlock()
+	s.runner.Wake()
+}
+
+// needed reports whether any flow can be stale. A scan walks the kernel's whole
+// hash table, however few flows match.
+func (s *scanner) needed() bool {
+	s.mu.Lock()
+	requested, departed := !s.requested.IsZero(), slices.Collect(maps.Keys(s.departed))
+	s.mu.Unlock()
+	return requested || len(departed) > maxLookups || slices.ContainsFunc(departed, s.table.mayHave)
 }
 
 func (s *scanner) isRetired(f model.Frontend) bool {
@@ -108,6 +148,13 @@ func (s *scanner) stale(f flow) bool {
 
 func (s *scanner) scan(ctx context.Context) error {
 	began := time.Now()
+	s.skipped = !s.needed()
+	if s.skipped {
+		if !s.finish(began.Add(-settle)) {
+			s.runner.Wake()
+		}
+		return nil
+	}
 	attempts, err := s.sweep(ctx)
 	s.metrics.ObserveFlowScan(s.family, time.Since(began))
 	if err == nil && s.protocol == model.TCP {
@@ -207,12 +254,20 @@ func (s *scanner) delete(f flow) error {
 func (s *scanner) finish(upTo time.Time) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	rest := map[model.Frontend]time.Time{} // a new one, since a map never shrinks
-	for f, at := range s.retired {
-		if at.After(upTo) {
-			rest[f] = at
+	s.retired, s.departed = after(upTo, s.retired), after(upTo, s.departed)
+	if !s.requested.After(upTo) {
+		s.requested = time.Time{}
+	}
+	return s.requested.IsZero() && len(s.departed) == 0
+}
+
+// after returns a new map, since a map never shrinks.
+func after[K comparable](t time.Time, times map[K]time.Time) map[K]time.Time {
+	rest := map[K]time.Time{}
+	for key, at := range times {
+		if at.After(t) {
+			rest[key] = at
 		}
 	}
-	s.retired = rest
-	return !s.requested.After(upTo)
+	return rest
 }

@@ -3,6 +3,7 @@ package conntrack
 import (
 	"errors"
 	"maps"
+	"net/netip"
 	"slices"
 	"sync"
 	"testing"
@@ -15,6 +16,7 @@ import (
 
 // fakeTable takes as long as a test says, and fails when it says.
 type fakeTable struct {
+	idle     bool // no endpoint has had an attempt
 	mu       sync.Mutex
 	flows    map[uint32]flow
 	reading  time.Duration
@@ -61,6 +63,8 @@ func (f *fakeTable) spent() time.Duration {
 	defer f.mu.Unlock()
 	return time.Duration(f.dumps) * f.reading
 }
+
+func (f *fakeTable) mayHave(netip.Addr) bool { return !f.idle }
 
 func (*fakeTable) close() {}
 
@@ -192,4 +196,16 @@ func TestTCPAttemptsGetHalfASecondHoweverManyThereAre(t *testing.T) {
 			t.Errorf("%d attempts are left", flows)
 		}
 	})
+}
+
+func TestAnEndpointWithoutAttemptsCostsNoScan(t *testing.T) {
+	for idle, wantScan := range map[bool]bool{true: false, false: true} {
+		f := &fakeTable{idle: idle}
+		withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
+			w.scanners[scope{model.IPv4, model.TCP}].requestFor([]netip.Addr{podA.in(model.IPv4).Addr()})
+			if _, dumps := f.after(time.Minute); (dumps > 0) != wantScan {
+				t.Errorf("idle is %t, and there were %d scans", idle, dumps)
+			}
+		})
+	}
 }

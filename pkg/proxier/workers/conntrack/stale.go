@@ -1,31 +1,19 @@
 package conntrack
 
 import (
-	"net/netip"
+	"slices"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-)
-
-// Status is how a flow's target stands with a frontend.
-type Status uint8
-
-// The answers of [Services.Lookup].
-const (
-	Unknown    Status = iota // there is no such frontend
-	Serving                  // the target is a serving endpoint of the frontend
-	NotServing               // the target is not, but others are
-	Empty                    // nothing serves the frontend
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
 // Services describes the rules that are in the kernel now. It is asked about
 // each flow, from several goroutines and while the sync loop runs.
 type Services interface {
-	// Lookup is given the address that a flow's packets go to. That is the
-	// frontend's own if the flow was never translated.
-	Lookup(f model.Frontend, target netip.AddrPort) Status
-	// IsNodePortAddress reports whether NodePorts answer on an address. It must
-	// be false for other hosts' addresses, whatever nodePortAddresses says.
-	IsNodePortAddress(netip.Addr) bool
+	// Match returns the route that a destination is translated by, or nil.
+	Match(model.Frontend) *ruleset.Route
+	Host() ruleset.Host
 	// CatchUp waits until the answers cover every commit that has begun.
 	CatchUp()
 }
@@ -33,25 +21,18 @@ type Services interface {
 // stale reports whether the rules would no longer send a flow where it goes.
 // retired reports whether a frontend that is unknown now used to be ours.
 func stale(f flow, services Services, retired func(model.Frontend) bool) bool {
-	frontend := model.Frontend{Addr: f.Destination.Addr(), Port: f.Destination.Port(), Protocol: f.Protocol}
-	if status := services.Lookup(frontend, f.Target); status != Unknown {
-		return status != Serving
-	}
+	to := model.Frontend{Addr: f.Destination.Addr(), Port: f.Destination.Port(), Protocol: f.Protocol}
 	translated := f.Target != f.Destination
-	if !frontend.Addr.IsLoopback() && services.IsNodePortAddress(frontend.Addr) {
-		nodePort := model.NodePort(frontend.Family(), f.Protocol, frontend.Port)
-		switch services.Lookup(nodePort, f.Target) {
-		case Serving:
-			return false
-		case NotServing:
-			return true
-		case Empty:
-			return translated // an untranslated flow may belong to a socket on the host
-		case Unknown:
-			if translated && retired(nodePort) {
-				return true
-			}
-		}
+	route := services.Match(to)
+	if route == nil {
+		frontends := services.Host().Frontends(to)
+		return translated && slices.ContainsFunc(frontends[:], retired)
 	}
-	return translated && retired(frontend)
+	if i, serving := route.Port.Serving.Index(f.Target); serving {
+		// An association outlasts a short outage, but a busy UDP client would
+		// stay with a dead node for good.
+		return route.Port.Serving[i].SetAside && (f.Protocol == model.UDP || f.State == conntrack.Unanswered)
+	}
+	// An untranslated flow to a NodePort may belong to a socket on the host.
+	return translated || !route.IsNodePort() || len(route.Port.Serving) > 0
 }

@@ -13,7 +13,7 @@ import (
 type Worker struct {
 	relay     *Relay
 	settings  *ruleset.Settings
-	nodePorts map[model.Frontend]*ruleset.Route
+	nodePorts ruleset.Routes
 }
 
 // NewWorker returns a worker that listens nowhere yet.
@@ -21,7 +21,7 @@ func NewWorker(m *metrics.Metrics, warn workers.Warn) *Worker {
 	failed := func(service model.Name, err error) {
 		warn(service, model.Problem{Reason: "FailedToRelayLocalhostNodePort", Message: err.Error() + "; retrying"})
 	}
-	return &Worker{relay: New(m, failed), nodePorts: map[model.Frontend]*ruleset.Route{}}
+	return &Worker{relay: New(m, failed), nodePorts: ruleset.Routes{}}
 }
 
 // Apply implements [workers.Worker].
@@ -30,7 +30,7 @@ func (w *Worker) Apply(c *workers.Commit) {
 	for _, change := range c.Changes {
 		change.Routes(func(f model.Frontend, before, after *ruleset.Route) {
 			if f.IsNodePort() {
-				ruleset.UpdateRoutes(w.nodePorts, f, before, after)
+				w.nodePorts.Update(f, before, after)
 				changed = append(changed, f)
 			}
 		})
@@ -52,7 +52,7 @@ func (w *Worker) update(nodePort model.Frontend) {
 		w.relay.Delete(nodePort)
 		return
 	}
-	pool := route.Port.Targets(route.Pool(w.settings.RelayOrigin()))
+	pool := route.Port.Backends(route.Pool(w.settings.RelayOrigin())).Targets()
 	w.relay.Set(nodePort, Target{Service: route.Service(), Endpoints: pool, Affinity: route.Affinity()})
 }
 

@@ -7,7 +7,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// The methods here give lesser plans, for a Service that cannot have its own.
+// The methods here give degraded plans, for a Service that cannot have its own.
 
 // Closed returns p with load balancer addresses that admit nobody.
 func (p *Plan) Closed() *Plan {
@@ -30,19 +30,12 @@ func (p *Plan) Plain() *Plan {
 	return &plain
 }
 
-// Unhashed returns p with a random choice of endpoints, and the reason for it.
-func (p *Plan) Unhashed(why model.Problem) *Plan {
-	random := *p
-	random.Hashed, random.Problems = false, append(slices.Clip(p.Problems), why)
-	return &random
-}
-
-// Unstuck returns p without affinity, and the reason for it.
-func (p *Plan) Unstuck(why model.Problem) *Plan {
-	free, svc := *p, *p.Service
-	svc.Affinity = 0
-	free.Service, free.Problems = &svc, append(slices.Clip(p.Problems), why)
-	return &free
+// WithoutHashing returns p for a kernel that cannot hash, which source hashing
+// and affinity both need.
+func (p *Plan) WithoutHashing(why model.Problem) *Plan {
+	plain := p.Plain()
+	plain.Counted, plain.Problems = p.Counted, append(slices.Clip(p.Problems), why)
+	return plain
 }
 
 // Within returns p less the addresses and ports that now, a later version of its
@@ -68,7 +61,8 @@ func (p *Plan) Within(now *model.Service) *Plan {
 	}
 
 	kept, svc := *p, *p.Service
-	if svc.ClusterIPs = now.ClusterIPs; svc.HealthCheckNodePort != now.HealthCheckNodePort {
+	svc.ClusterIPs = now.ClusterIPs
+	if svc.HealthCheckNodePort != now.HealthCheckNodePort {
 		svc.HealthCheckNodePort = 0
 	}
 	kept.Service, kept.Ports = &svc, nil
@@ -82,5 +76,5 @@ func (p *Plan) Within(now *model.Service) *Plan {
 	return &kept
 }
 
-// Bare returns p with no rules at all.
-func (p *Plan) Bare() *Plan { return &Plan{Service: p.Service, Problems: p.Problems} }
+// WithoutRules returns p with no rules at all.
+func (p *Plan) WithoutRules() *Plan { return &Plan{Service: p.Service, Problems: p.Problems} }

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
@@ -17,29 +18,24 @@ func FuzzDecode(f *testing.F) {
 	state := ruleset.NewState()
 	state.Configure(&ruleset.Settings{Families: bothFamilies})
 	for part := range state.Prepare().Everything() {
-		b := new(batch)
+		b := &batch{table: rule.TableName}
 		b.delta(1, part)
-		for _, s := range b.subjects[:min(len(b.subjects), 120)] {
-			f.Add(b.buf[s.offset:][:native.Uint32(b.buf[s.offset:])])
-		}
+		f.Add(b.Buf[:min(len(b.Buf), 16<<10)])
 	}
 	f.Fuzz(func(t *testing.T, datagram []byte) {
 		seen := 0
-		_ = eachMessage(datagram, func(m message) {
-			seen += unix.NLMSG_HDRLEN + len(m.payload)
-			_ = m.errno()
+		_ = netfilter.Split(datagram, func(m netfilter.Message) {
+			seen += unix.NLMSG_HDRLEN + len(m.Attributes())
 			new(Notice).note(m, func(Notice) {})
-			a, found := m.attributes(), inventory{chains: map[string]*rule.Hook{}, sets: map[string]shape{}}
+			a, found := m.Attributes(), inventory{chains: map[string]*rule.Hook{}, sets: map[string]shape{}}
 			found.noteChain(a)
 			found.noteSet(a)
 			found.generations()
-			jumps(a)
-			for _, element := range a.get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).all() {
-				key := element.get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
+			netfilter.Verdict(a)
+			for _, element := range a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
+				key := element.Get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
 				packets(element)
-				if r, ok := recordOf(key, element); ok && !r.Endpoint.IsValid() {
-					t.Errorf("record %+v", r)
-				}
+				clientRecord(model.IPv4, nil, key, element)
 				if frontend, ok := frontendOf(key, model.IPv6); ok && !frontend.Addr.Is6() {
 					t.Errorf("frontend %v", frontend)
 				}
@@ -60,9 +56,7 @@ func FuzzFrontendRoundTrip(f *testing.F) {
 			return
 		}
 		want := model.Frontend{Addr: addr, Port: port, Protocol: model.Protocol(protocol)}
-		var e encoder
-		e.element(rule.Table{}, &rule.Element{Set: ruleset.Frontends, Frontend: want}, true)
-		key := attributes(e.buf).get(unix.NFTA_LIST_ELEM, unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
+		key := bytesOf(&rule.Element{Frontend: want}, ruleset.Frontends.Key)
 		if got, ok := frontendOf(key, want.Family()); !ok || got != want {
 			t.Errorf("got %v, want %v", got, want)
 		}

@@ -13,19 +13,20 @@ func (r *rig) loadWith(midway func()) (attempts int) {
 		attempts++
 		parts := 0
 		for part := range step.Everything() {
-			if parts++; attempts == 1 && parts == 4 {
+			parts++
+			if attempts == 1 && parts == 4 {
 				midway()
 			}
 			if !yield(part) {
 				return
 			}
 		}
-	}))
+	}, func() {}))
 	step.Finish()
 	return attempts
 }
 
-func TestAWriteThatAHushHidesIsMadeGood(t *testing.T) {
+func TestAWriteThatMutingHidesIsMadeGood(t *testing.T) {
 	for command, wantAttempts := range map[string]int{
 		"list tables":                        1,
 		"flush map ip kube-proxy backends.1": 2,

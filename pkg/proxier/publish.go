@@ -1,0 +1,59 @@
+package proxier
+
+import (
+	"fmt"
+	"slices"
+
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
+)
+
+// publish tells the view, the workers and the metrics of changes that are in the kernel.
+func (p *Proxier) publish(changes []ruleset.Change, full bool) {
+	l := &p.loop
+	before := p.View.Facts().Settings
+	problems := p.View.publish(changes, l.planner, l.in.addresses, p.kernel.Generation())
+	p.tellWorkers(workers.Commit{Changes: changes, Full: full})
+
+	for _, c := range problems {
+		p.metrics.SetProblems(c.name, c.after)
+		for _, problem := range c.after {
+			if !slices.Contains(c.before, problem) {
+				p.Warn(c.name, problem)
+			}
+		}
+	}
+	settings, totals := l.planner.Settings(), p.View.sums()
+	p.metrics.Services.Set(float64(totals.Services))
+	p.metrics.Endpoints.Set(float64(totals.Endpoints))
+	for _, family := range model.FamiliesIn(settings.Families) {
+		p.metrics.SetNoLocalEndpoints(family, totals.noLocalInternal[family], totals.noLocalExternal[family])
+	}
+
+	if none := withoutNodePorts(settings); len(none) > 0 && !slices.Equal(none, withoutNodePorts(before)) {
+		// klog would print the list as the bytes that it is made of.
+		klog.InfoS("These IP families have no NodePorts, because nodePortAddresses gives them no address", "families", fmt.Sprint(none))
+	}
+	if log := klog.V(2); log.Enabled() {
+		for _, c := range changes {
+			if c.New != nil && hasEndpoints(c.Old) && !hasEndpoints(c.New) {
+				log.InfoS("Service has lost its last endpoint", "service", c.Name)
+			}
+		}
+	}
+}
+
+func (p *Proxier) tellWorkers(c workers.Commit) {
+	c.Settings, c.Addresses, c.Generation = p.loop.planner.Settings(), p.loop.in.addresses, p.kernel.Generation()
+	for _, w := range p.workers {
+		w.Apply(&c)
+	}
+}
+
+func hasEndpoints(p *ruleset.Program) bool {
+	return p != nil && slices.ContainsFunc(p.Plan.Ports, func(port plan.Port) bool { return port.HasEndpoints })
+}

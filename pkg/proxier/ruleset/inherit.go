@@ -1,0 +1,68 @@
+package ruleset
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// Format1MapPrefix starts the name of each affinity map of stored format 1, which
+// goes on with the pool's name and the target port. They map client to endpoint.
+const Format1MapPrefix = "clients."
+
+// RecordOfFormat1 converts a record of such a map.
+func RecordOfFormat1(mapName string, client, endpoint netip.Addr, left time.Duration) (rule.Record, bool) {
+	name := strings.TrimPrefix(mapName, Format1MapPrefix)
+	dot := strings.LastIndexByte(name, '.')
+	port, err := strconv.ParseUint(name[dot+1:], 10, 16)
+	if dot < 0 || err != nil || !client.IsValid() || !endpoint.IsValid() {
+		return rule.Record{}, false
+	}
+	return newRecord(idOf(name[:dot]), client, netip.AddrPortFrom(endpoint, uint16(port)), left), true
+}
+
+func newRecord(id uint32, client netip.Addr, endpoint netip.AddrPort, left time.Duration) rule.Record {
+	r := rule.Record{Element: recordKeys(id, client)[0], Family: model.FamilyOf(client), Timeout: maxTimeout, Left: min(left, maxTimeout)}
+	r.Token = tokenOf(endpoint)
+	return r
+}
+
+// StickyClients returns the clients that another proxy sent to an endpoint of a
+// Service port, each with the time since it last connected.
+type StickyClients func(service model.Name, portName string, protocol model.Protocol, endpoint netip.AddrPort) map[netip.Addr]time.Duration
+
+// Inherit converts another proxy's affinity records, for the Services of a step.
+func (step *Step) Inherit(stickyClients StickyClients) (records []rule.Record) {
+	for _, c := range step.Changes {
+		if c.New == nil || c.New.Plan.Service.Affinity == 0 {
+			continue
+		}
+		for i := range c.New.Plan.Ports {
+			for _, pool := range [...]plan.Pool{plan.ClusterPool, plan.LocalPool} {
+				records = append(records, inheritPool(c.New.Plan.Service, &c.New.Plan.Ports[i], pool, stickyClients)...)
+			}
+		}
+	}
+	return records
+}
+
+// inheritPool keeps each client with the endpoint that it used last.
+func inheritPool(svc *model.Service, port *plan.Port, pool plan.Pool, stickyClients StickyClients) []rule.Record {
+	id := poolID(svc.Name, port, pool)
+	latest := map[netip.Addr]rule.Record{}
+	for _, b := range port.Backends(pool) {
+		for client, idle := range stickyClients(svc.Name, port.Name, port.Protocol, b.Target()) {
+			if left := svc.Affinity - idle; left > latest[client].Left {
+				latest[client] = newRecord(id, client, b.Target(), left)
+			}
+		}
+	}
+	return slices.Collect(maps.Values(latest))
+}

@@ -1,0 +1,117 @@
+package ruleset
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// A feature has rules only while some Service uses it.
+type feature struct {
+	family model.Family
+	kind   featureKind
+	n      int
+}
+
+type featureKind uint8
+
+const (
+	counting        featureKind = iota
+	restricting                 // source ranges, even none
+	rangeLength                 // source ranges of n bits
+	affinityTimeout             // affinity of n seconds
+)
+
+// layout writes the chains of one family. They are always the same chains, and
+// only a few of their rules depend on the settings and on the features in use.
+type layout struct {
+	*Settings
+	family   model.Family
+	features []feature
+
+	chains []*rule.Chain
+}
+
+// inUse returns the sorted values of a kind of feature.
+func (l *layout) inUse(kind featureKind) (values []int) {
+	for _, f := range l.features {
+		if f.family == l.family && f.kind == kind {
+			values = append(values, f.n)
+		}
+	}
+	slices.Sort(values)
+	return slices.Compact(values)
+}
+
+func (l *layout) uses(kind featureKind) bool { return len(l.inUse(kind)) > 0 }
+
+// chain adds a chain of those rules that are not nil.
+func (l *layout) chain(name string, rules ...rule.Rule) *rule.Chain {
+	c := &rule.Chain{Name: name, Rules: slices.DeleteFunc(rules, func(r rule.Rule) bool { return r == nil })}
+	l.chains = append(l.chains, c)
+	return c
+}
+
+func (l *layout) filterHook(name string, point rule.HookPoint, priority int32, rules ...rule.Rule) {
+	l.chain(name, rules...).Hook = &rule.Hook{Point: point, Priority: priority}
+}
+
+func (l *layout) natHook(name string, point rule.HookPoint, priority int32, rules ...rule.Rule) {
+	l.chain(name, rules...).Hook = &rule.Hook{NAT: true, Point: point, Priority: priority}
+}
+
+func (l *layout) ofFamily(prefixes []netip.Prefix) []netip.Prefix {
+	return slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) != l.family })
+}
+
+// A scope says how a packet's frontend is looked up: by its destination, or as
+// a NodePort, which has the unspecified address in every set.
+type scope struct {
+	suffix string
+	addr   rule.Field
+}
+
+var byAddress = scope{addr: daddr}
+
+func (l *layout) byNodePort() scope {
+	return scope{"-nodeport", rule.Field{Source: rule.DestAddr, And: l.family.Unspecified()}}
+}
+
+// key is: ip daddr . meta l4proto . th dport
+func (s scope) key(more ...rule.Field) rule.Key {
+	return append(rule.Key{s.addr, {Source: rule.Protocol}, {Source: rule.DestPort}}, more...)
+}
+
+func (s scope) in(set *rule.Set) rule.In    { return rule.In{Key: s.key(), Set: set} }
+func (s scope) notIn(set *rule.Set) rule.In { return rule.In{Key: s.key(), Set: set, Not: true} }
+
+var (
+	saddr = rule.Field{Source: rule.SourceAddr}
+	daddr = rule.Field{Source: rule.DestAddr}
+
+	isNew       = rule.Conn{Flag: rule.New}
+	firstPacket = rule.Conn{Flag: rule.Confirmed, Not: true}
+	translated  = rule.Conn{Flag: rule.Translated}
+	fromHost    = rule.IsLocal{Field: rule.SourceAddr}
+	toHost      = rule.IsLocal{Field: rule.DestAddr}
+)
+
+func constant(n uint32) rule.Field { return rule.Field{Source: rule.Constant, N: n} }
+
+func when(condition bool, statements ...rule.Statement) rule.Rule {
+	if !condition {
+		return nil
+	}
+	return statements
+}
+
+// to limits a rule to a range of destinations.
+func to(p netip.Prefix, statements ...rule.Statement) rule.Rule {
+	return append(within(rule.DestAddr, p), statements...)
+}
+
+func within(field rule.FieldSource, p netip.Prefix) rule.Rule {
+	return when(p.Bits() > 0, rule.InPrefix{Field: field, Prefix: p.Masked()})
+}

@@ -1,0 +1,61 @@
+package ruleset
+
+import (
+	"slices"
+	"time"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// Packets note in these sets, by endpoint address, how connections are going.
+// The daemon reads them only when it has a reason to.
+var (
+	// Attempted and Retried together hold every endpoint that a TCP client may
+	// still be waiting for.
+	Attempted = endpointSet("attempted", "endpoints that were just sent a first SYN", 1<<20)
+	Retried   = endpointSet("retried", "endpoints that were sent a SYN or a DNS query again", 1<<20)
+	// Answered is renewed to [AnsweredTimeout] by each answer.
+	Answered = endpointSet("answered", "retried endpoints that have answered somebody", 1<<20)
+
+	reported = endpointSet("reported", "retried endpoints that the daemon has just been told of", 4096)
+)
+
+const (
+	// RetryLogGroup is the NFLOG group that gets a retried packet, at most once a
+	// second for each endpoint.
+	RetryLogGroup = 28273
+	// RetrySnapLen covers the IP header and the ports.
+	RetrySnapLen = 64
+	// AnsweredTimeout less the time that an element has left is the age of the answer.
+	AnsweredTimeout = time.Minute
+
+	// A first SYN is repeated within 3 s, and conntrack forgets an unanswered one after 2 min.
+	attemptedTimeout, retriedTimeout = 4 * time.Second, 2 * time.Minute
+
+	dnsPort = 53
+)
+
+func endpointSet(name, comment string, size uint32) *rule.Set {
+	return &rule.Set{Name: name, Comment: comment, Key: addrKey, Size: size, Dynamic: true}
+}
+
+// observe sees translated connections until their handshake is over.
+func (l *layout) observe() {
+	note := func(set *rule.Set, addr rule.Field, timeout time.Duration) rule.Write {
+		return rule.Write{Op: rule.Update, Set: set, Key: rule.Key{addr}, Timeout: timeout}
+	}
+	tcp, udp := rule.IsProtocol{Protocol: model.TCP}, rule.IsProtocol{Protocol: model.UDP}
+	again := rule.Rule{rule.Conn{Flag: rule.Confirmed}, rule.Conn{Flag: rule.Answered, Not: true}}
+	retried := rule.Goto{Chain: "retried"}
+	l.chain("observe",
+		rule.Rule{firstPacket, tcp, note(Attempted, daddr, attemptedTimeout), rule.Return{}},
+		when(l.ReportRetries, rule.IsReply{}, rule.In{Key: rule.Key{saddr}, Set: Retried}, note(Answered, saddr, AnsweredTimeout)),
+		slices.Concat(again, rule.Rule{tcp, retried}),
+		when(l.ReportRetries, slices.Concat(again, rule.Rule{udp, rule.IsOriginalPort{Port: dnsPort}, retried})...))
+	l.chain("retried",
+		rule.Rule{note(Retried, daddr, retriedTimeout)},
+		when(l.ReportRetries,
+			rule.In{Key: rule.Key{daddr}, Set: reported, Not: true}, note(reported, daddr, time.Second),
+			rule.Log{Group: RetryLogGroup, SnapLen: RetrySnapLen}))
+}

@@ -1,0 +1,217 @@
+package ruleset
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+)
+
+// This file says in Go what chains.go says in rules. Whatever needs to know what
+// becomes of a packet asks here, and the scenario tests hold both to real packets.
+
+// Host is a node's settings and addresses.
+type Host struct {
+	*Settings
+	// Addresses is sorted.
+	Addresses []netip.Addr
+}
+
+// Routes holds the installed route of each frontend.
+type Routes map[model.Frontend]*Route
+
+// Update applies one visit of [Change.Routes]. A frontend can pass between two
+// Services of one step, in either order.
+func (routes Routes) Update(f model.Frontend, before, after *Route) {
+	if after != nil {
+		routes[f] = after
+	} else if routes[f] == before {
+		delete(routes, f)
+	}
+}
+
+// Packet is the first packet of a connection.
+type Packet struct {
+	// To may have the unspecified address, for a NodePort wherever it answers.
+	To     model.Frontend
+	Origin plan.Origin
+	// Source, if it is not valid, stands for a client that source ranges admit.
+	Source netip.Addr
+}
+
+// Fate is what the rules do with a [Packet].
+type Fate struct {
+	Outcome model.Outcome
+	// Cause is set unless the packet is forwarded.
+	Cause Cause
+	// Route is the frontend that the outcome is about, if there is one.
+	Route *Route
+	// Pool is the one that an admitted packet is sent to.
+	Pool plan.Pool
+	// SNAT says that the source is hidden if the endpoint is not the host itself.
+	// An endpoint that is sent to itself is masqueraded whatever this says.
+	SNAT bool
+	// Relayed says that the daemon makes a connection of its own to the endpoint.
+	Relayed bool
+}
+
+// Cause is why a packet is not forwarded.
+type Cause uint8
+
+// The causes.
+const (
+	NoFrontend         Cause = iota + 1
+	UnusedPort               // of a ClusterIP
+	UnusedAddress            // of a ServiceCIDR
+	NotNodePortAddress       // nodePortAddresses leaves the destination out
+	NotRelayed               // the relay carries only TCP
+	SourceRanges
+	NoEndpoints
+	NoLocalEndpoints
+)
+
+// Has reports whether an address is the host's own.
+func (h Host) Has(addr netip.Addr) bool {
+	_, found := slices.BinarySearchFunc(h.Addresses, addr, netip.Addr.Compare)
+	return found || addr.IsLoopback()
+}
+
+// Origins returns what the rules may take a client for. That is one origin,
+// unless it depends on the interface on which its packets come in, and that is "".
+func (h Host) Origins(source netip.Addr, inputInterface string) []plan.Origin {
+	switch {
+	case h.PodCIDR[model.FamilyOf(source)].Contains(source):
+		return []plan.Origin{plan.FromPod}
+	case h.Has(source):
+		return []plan.Origin{plan.FromNode}
+	case h.PodInterface == "":
+	case inputInterface == "":
+		return []plan.Origin{plan.FromPod, plan.FromOutside}
+	case inputInterface == h.PodInterface, h.PodInterfaceIsPrefix && strings.HasPrefix(inputInterface, h.PodInterface):
+		return []plan.Origin{plan.FromPod}
+	}
+	return []plan.Origin{plan.FromOutside}
+}
+
+// Frontends lists the frontends that the kernel translates a destination as, in
+// the order in which it looks for them. The second is a NodePort, or invalid.
+func (h Host) Frontends(to model.Frontend) [2]model.Frontend {
+	if h.Has(to.Addr) && h.AnswersNodePorts(to.Addr) {
+		return [...]model.Frontend{to, model.NodePort(to.Family(), to.Protocol, to.Port)}
+	}
+	return [2]model.Frontend{to}
+}
+
+// Match returns the route that the kernel translates a destination by, or nil.
+func (h Host) Match(routes Routes, to model.Frontend) *Route {
+	frontends := h.Frontends(to)
+	return cmp.Or(routes[frontends[0]], routes[frontends[1]])
+}
+
+// Trace follows a packet through the rules.
+func (h Host) Trace(routes Routes, p Packet) Fate {
+	if r := h.Match(routes, p.To); r != nil {
+		return h.Follow(r, p)
+	}
+	if h.Has(p.To.Addr) {
+		if r := routes[model.NodePort(p.To.Family(), p.To.Protocol, p.To.Port)]; r != nil {
+			return h.Follow(r, p)
+		}
+		return Fate{Outcome: model.Untouched, Cause: NoFrontend}
+	}
+	fate := Fate{Outcome: model.Untouched, Cause: NoFrontend}
+	if slices.ContainsFunc(h.ServiceCIDRs, func(cidr netip.Prefix) bool { return cidr.Contains(p.To.Addr) }) {
+		fate = Fate{Outcome: model.Dropped, Cause: UnusedAddress}
+	}
+	for f, r := range routes {
+		if f.Addr == p.To.Addr && r.Kind == plan.ClusterIP {
+			fate = Fate{Outcome: model.Rejected, Cause: UnusedPort, Route: r}
+		}
+	}
+	if !h.StrictFilter {
+		fate.Outcome = model.Untouched
+	}
+	return fate
+}
+
+// Follow is Trace for a packet that is known to be meant for a route.
+func (h Host) Follow(r *Route, p Packet) Fate {
+	if r.IsNodePort() && !p.To.IsNodePort() && !h.AnswersNodePorts(p.To.Addr) {
+		return h.followRelay(r, p)
+	}
+	if p.Origin == plan.FromPod && !h.DetectsPods(r.Family()) {
+		p.Origin = plan.FromOutside
+	}
+	denied := p.Source.IsValid() && !r.Sources().Admits(p.Source) || r.Sources() != nil && len(r.Sources().Allowed) == 0
+	if denied && h.ChecksSources(r) {
+		return Fate{Outcome: model.Denied, Cause: SourceRanges, Route: r}
+	}
+
+	remotePod := r.IsNodePort() && r.Local && h.isRemotePod(p)
+	if remotePod && len(r.Port.Local) > 0 {
+		p.Origin = plan.FromOutside
+	}
+	fate := balance(r, r.Pool(p.Origin))
+	switch {
+	case fate.Outcome == model.Forwarded:
+		fate.SNAT = h.masquerades(r.Frontend, p.Origin) || remotePod && fate.Pool == plan.ClusterPool
+	case !h.StrictFilter && !h.stops(r, p):
+		fate.Outcome = model.Untouched
+	}
+	return fate
+}
+
+// ChecksSources reports whether a route's source ranges are in force.
+func (s *Settings) ChecksSources(r *Route) bool {
+	return r.Sources() != nil && (s.StrictFilter || r.Port.HasEndpoints)
+}
+
+// stops reports whether iptables mode has a verdict for a packet that found no endpoint.
+func (h Host) stops(r *Route, p Packet) bool {
+	if r.Kind == plan.ClusterIP {
+		return p.Origin == plan.FromNode || !h.Has(r.Addr)
+	}
+	return r.IsNodePort() || p.Origin != plan.FromNode || h.Has(r.Addr)
+}
+
+// isRemotePod goes by the Node's pod CIDR, where the rules go by the input interface.
+func (h Host) isRemotePod(p Packet) bool {
+	family := p.To.Family()
+	return h.PodCIDR[family].Contains(p.Source) && h.NodeCIDR[family].IsValid() && !h.NodeCIDR[family].Contains(p.Source)
+}
+
+func (s *Settings) masquerades(f plan.Frontend, origin plan.Origin) bool {
+	switch {
+	case f.Kind == plan.ClusterIP:
+		return s.MasqueradeAll || origin != plan.FromPod && s.DetectsPods(f.Family())
+	case f.Local:
+		return origin == plan.FromNode
+	}
+	return true
+}
+
+func balance(r *Route, pool plan.Pool) Fate {
+	outcome := r.outcome(pool)
+	cause := [...]Cause{model.Rejected: NoEndpoints, model.Dropped: NoLocalEndpoints}[outcome]
+	return Fate{Outcome: outcome, Cause: cause, Route: r, Pool: pool}
+}
+
+// followRelay handles a NodePort on an address where the kernel does not serve it.
+func (h Host) followRelay(r *Route, p Packet) Fate {
+	switch {
+	case !h.Relay[r.Family()] || p.To.Addr != model.Localhost[r.Family()]:
+		return Fate{Outcome: model.Untouched, Cause: NotNodePortAddress, Route: r}
+	case r.Protocol != model.TCP:
+		return Fate{Outcome: model.Rejected, Cause: NotRelayed, Route: r}
+	}
+	fate := balance(r, r.Pool(h.RelayOrigin()))
+	if fate.Outcome == model.Dropped {
+		fate.Outcome = model.Rejected // the relay does not listen
+	}
+	fate.Relayed = fate.Outcome == model.Forwarded
+	fate.SNAT = fate.Relayed
+	return fate
+}

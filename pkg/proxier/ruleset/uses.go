@@ -1,0 +1,110 @@
+package ruleset
+
+import (
+	"cmp"
+	"net/netip"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// sharedElement is an element that several frontends may need at once: a
+// ClusterIP or, with seconds, a pool's affinity timeout in the family of addr.
+type sharedElement struct {
+	addr        netip.Addr
+	id, seconds uint32
+}
+
+func (e sharedElement) change() elementChange {
+	element := rule.Element{Set: clusterIPs, Frontend: model.Frontend{Addr: e.addr}}
+	if e.seconds != 0 {
+		element = rule.Element{Set: timeouts, ID: e.id, Number: e.seconds}
+	}
+	return elementChange{Object: element, Family: model.FamilyOf(e.addr)}
+}
+
+func (e sharedElement) compare(o sharedElement) int {
+	return cmp.Or(e.addr.Compare(o.addr), cmp.Compare(e.id, o.id), cmp.Compare(e.seconds, o.seconds))
+}
+
+// uses counts the users of each thing that Services share.
+type uses struct {
+	elements counts[sharedElement]
+	features counts[feature]
+}
+
+func newUses() uses { return uses{counts[sharedElement]{}, counts[feature]{}} }
+
+// add counts what p uses, n times.
+func (u uses) add(p *Program, n int32) {
+	var counted *plan.Sources // which all ports of a family share
+	for i := range p.routes() {
+		r := &p.Routes[i]
+		family := r.Family()
+		if r.Kind == plan.ClusterIP {
+			u.elements.add(sharedElement{addr: r.Addr}, n)
+		}
+		if p.Plan.Counted {
+			u.features.add(feature{family, counting, 0}, n)
+		}
+		for _, id := range r.PoolIDs() {
+			seconds := int(r.Affinity().Seconds())
+			u.elements.add(sharedElement{family.Unspecified(), id, uint32(seconds)}, n)
+			u.features.add(feature{family, affinityTimeout, seconds}, n)
+		}
+		if sources := r.Sources(); sources != nil && sources != counted {
+			counted = sources
+			u.features.add(feature{family, restricting, 0}, n)
+			for _, prefix := range sources.Allowed {
+				u.features.add(feature{family, rangeLength, prefix.Bits()}, n)
+			}
+		}
+	}
+}
+
+// counts holds no zeros, so it is as small as what is in use.
+type counts[K comparable] map[K]int32
+
+func (c counts[K]) add(key K, n int32) {
+	n += c[key]
+	if n == 0 {
+		delete(c, key)
+	} else {
+		c[key] = n
+	}
+}
+
+// plus returns c with changes applied. It may reuse either map.
+func (c counts[K]) plus(changes counts[K]) counts[K] {
+	if len(c) == 0 {
+		return changes
+	}
+	for key, n := range changes {
+		c.add(key, n)
+	}
+	return c
+}
+
+// transitions returns the keys that changes bring into and out of use.
+func (c counts[K]) transitions(changes counts[K]) (added, removed []K) {
+	for key, n := range changes {
+		if c[key] == 0 {
+			added = append(added, key)
+		} else if c[key]+n == 0 {
+			removed = append(removed, key)
+		}
+	}
+	return added, removed
+}
+
+// after returns the keys that are in use once changes apply.
+func (c counts[K]) after(changes counts[K]) []K {
+	keys, _ := c.transitions(changes)
+	for key, n := range c {
+		if n+changes[key] > 0 {
+			keys = append(keys, key)
+		}
+	}
+	return keys
+}
