@@ -67,7 +67,7 @@ func dashboardQueries(t *testing.T) (queries []string) {
 
 // Without matchers, ranges, label lists, functions and operators, the words of a query are its metrics.
 var (
-	notMetrics = regexp.MustCompile(`\{[^}]*\}|\[[^]]*\]|\b(\w+ )?(by|without|on) \([^)]*\)|\w+\(|\b(and|or|unless)\b`)
+	notMetrics = regexp.MustCompile(`\{[^}]*\}|\[[^]]*\]|\b(\w+ )?(by|without|on|ignoring) \([^)]*\)|\w+\(|\b(and|or|unless)\b`)
 	words      = regexp.MustCompile(`\b[a-zA-Z_]\w*`)
 )
 
@@ -84,14 +84,19 @@ func documentedMetrics(t *testing.T) (names []string) {
 	return names
 }
 
+func metricsIn(query string) []string {
+	return words.FindAllString(notMetrics.ReplaceAllString(query, " "), -1)
+}
+
 func TestQueriesNameExportedMetrics(t *testing.T) {
 	queries := dashboardQueries(t)
 	for _, rule := range rulesIn(t, readText(t, alertsFile)) {
 		queries = append(queries, rule.Expr)
 	}
-	exported, named := documentedMetrics(t), []string{}
+	exported := append(documentedMetrics(t), "up") // which Prometheus adds
+	var named []string
 	for _, query := range queries {
-		names := words.FindAllString(notMetrics.ReplaceAllString(query, " "), -1)
+		names := metricsIn(query)
 		if len(names) == 0 {
 			t.Errorf("found no metric in %s", query)
 		}

@@ -25,26 +25,42 @@ func TestAlerts(t *testing.T) {
 	run(t, "promtool", "test", "rules", "testdata/alerts_test.yaml")
 }
 
-func TestDashboardQueriesParse(t *testing.T) {
-	rules := "groups:\n- name: dashboard\n  rules:\n"
-	for i, query := range dashboardQueries(t) {
-		rules += fmt.Sprintf("  - {record: query%d, expr: %q}\n", i, strings.ReplaceAll(query, "$__rate_interval", "5m"))
+// During a canary, kube-proxy's nodes have the same job and many of the same metrics.
+func TestDashboardLeavesOutKubeProxy(t *testing.T) {
+	variables := strings.NewReplacer("$__rate_interval", "5m", "$job", "kube-proxy", "$instance", ".+")
+	var tests strings.Builder
+	for _, query := range dashboardQueries(t) {
+		for proxy, results := range map[string]string{"nftproxy": "[{labels: '{}', value: 1}]", "kube-proxy": "[]"} {
+			tests.WriteString("- interval: 1m\n  input_series:\n")
+			for _, name := range metricsIn(query) {
+				if proxy == "kube-proxy" && strings.HasPrefix(name, "nftproxy_") {
+					continue
+				}
+				for _, labels := range []string{`le="1", outcome="forwarded"`, `le="+Inf", outcome="rejected"`} {
+					fmt.Fprintf(&tests, "  - {series: '%s{job=\"kube-proxy\", instance=\"a\", %s}', values: 1+1x5}\n", name, labels)
+				}
+			}
+			fmt.Fprintf(&tests, "  promql_expr_test: [{expr: %q, eval_time: 5m, exp_samples: %s}]\n",
+				"group("+variables.Replace(query)+")", results)
+		}
 	}
-	path := filepath.Join(t.TempDir(), "rules.yaml")
-	if err := os.WriteFile(path, []byte(rules), 0o600); err != nil {
+	path := filepath.Join(t.TempDir(), "tests.yaml")
+	if err := os.WriteFile(path, []byte("tests:\n"+tests.String()), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	run(t, "promtool", "check", "rules", path)
+	run(t, "promtool", "test", "rules", path)
 }
 
 func TestChartLints(t *testing.T) {
 	run(t, "helm", "lint", "--strict", "--values=manifest-values.yaml", "chart")
 }
 
-func TestWorkflow(t *testing.T) {
-	const workflow = "../.github/workflows/ci.yaml"
-	run(t, "actionlint", workflow)
-	if !strings.Contains(readText(t, workflow), " .ci/run\n") {
-		t.Error("the workflow does not run .ci/run")
+func TestWorkflows(t *testing.T) {
+	for name, command := range map[string]string{"ci.yaml": ".ci/run", "release.yaml": "make release"} {
+		workflow := "../.github/workflows/" + name
+		run(t, "actionlint", workflow)
+		if !strings.Contains(readText(t, workflow), " "+command) {
+			t.Errorf("%s does not run %s", name, command)
+		}
 	}
 }

@@ -78,12 +78,108 @@ tests:
   - name: rejected configuration
     interval: 1m
     input_series:
-      - {series: 'nftproxy_config_reloads_total{instance="bad", result="failure"}', values: 0x5 1x5}
-      - {series: 'nftproxy_config_reloads_total{instance="reloaded", result="success"}', values: 0x5 1x5}
+      - {series: 'nftproxy_config_refused{instance="bad"}', values: 0x4 1x120 0x5}
+      - {series: 'nftproxy_config_refused{instance="good"}', values: 0x130}
     alert_rule_test:
-      - {alertname: NFTProxyConfigRejected, eval_time: 5m}
-      - alertname: NFTProxyConfigRejected
-        eval_time: 7m
+      - {alertname: NFTProxyConfigRejected, eval_time: 4m}
+      - &refused
+        alertname: NFTProxyConfigRejected
+        eval_time: 5m
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning}
-            exp_annotations: {summary: "bad refused a new configuration, and could not restart with it."}
+            exp_annotations: {summary: "bad refuses its configuration file, and could not restart with it."}
+      - {<<: *refused, eval_time: 125m}
+      - {alertname: NFTProxyConfigRejected, eval_time: 126m}
+
+  - name: down
+    interval: 1m
+    input_series:
+      - {series: 'up{instance="bad-swapped", pod="a"}', values: 1x4 0x120}
+      - {series: 'nftproxy_build_info{instance="bad-swapped", pod="a", version="v1", go_version="go1"}', values: 1x4 stale}
+      - {series: 'up{instance="bad-never-up", container="nftproxy"}', values: _x5 0x120}
+      - {series: 'up{instance="restarted", container="nftproxy"}', values: 1x4 0x2 1x120}
+      - {series: 'up{instance="kube-proxy", container="kube-proxy"}', values: 0x125}
+      - {series: 'nftproxy_build_info{instance="rolled-back", pod="b", version="v1", go_version="go1"}', values: 1x4 stale}
+      - {series: 'up{instance="rolled-back", pod="c"}', values: _x5 0x120}
+    alert_rule_test:
+      - {alertname: NFTProxyDown, eval_time: 7m}
+      - &down
+        alertname: NFTProxyDown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {instance: bad-swapped, pod: a, severity: critical}
+            exp_annotations: {summary: The proxy on bad-swapped does not answer; its rules no longer follow changes.}
+          - exp_labels: {instance: bad-never-up, container: nftproxy, severity: critical}
+            exp_annotations: {summary: The proxy on bad-never-up does not answer; its rules no longer follow changes.}
+      - {<<: *down, eval_time: 120m}
+
+  - name: Service problem
+    interval: 1m
+    input_series:
+      - {series: 'nftproxy_service_problems{instance="a", namespace="ns", service="bad", reason="OverLimit"}', values: 1x9 stale}
+      - {series: 'nftproxy_service_problems{instance="b", namespace="ns", service="bad", reason="OverLimit"}', values: 1x9 stale}
+      - {series: 'nftproxy_service_problems{instance="a", namespace="ns", service="brief", reason="OverLimit"}', values: _x5 1x2 stale}
+    alert_rule_test:
+      - alertname: NFTProxyServiceProblem
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {namespace: ns, service: bad, reason: OverLimit, severity: warning}
+            exp_annotations: {summary: Service ns/bad has the problem OverLimit.}
+      - {alertname: NFTProxyServiceProblem, eval_time: 10m}
+
+  - name: connections turned away
+    interval: 1m
+    input_series:
+      - {series: 'nftproxy_service_connections_total{instance="a", namespace="ns", service="bad", outcome="forwarded"}', values: 0+10x15}
+      - {series: 'nftproxy_service_connections_total{instance="a", namespace="ns", service="bad", outcome="denied"}', values: 0+90x15}
+      - {series: 'nftproxy_service_connections_total{instance="b", namespace="ns", service="bad", outcome="rejected"}', values: 0+6x15}
+      - {series: 'nftproxy_service_connections_total{instance="c", namespace="ns", service="bad", outcome="dropped"}', values: 0+6x15}
+      - {series: 'nftproxy_service_connections_total{namespace="ns", service="some", outcome="forwarded"}', values: 0+10x15}
+      - {series: 'nftproxy_service_connections_total{namespace="ns", service="some", outcome="rejected"}', values: 0+9x15}
+      - {series: 'nftproxy_service_connections_total{namespace="ns", service="scanned", outcome="denied"}', values: 0+90x15}
+      - {series: 'nftproxy_service_connections_total{namespace="ns", service="idle", outcome="rejected"}', values: 7x15}
+      - {series: 'nftproxy_service_connections_total{namespace="ns", service="once", outcome="rejected"}', values: 0x8 1x6}
+    alert_rule_test:
+      - alertname: NFTProxyServiceTurningAway
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {namespace: ns, service: bad, severity: warning}
+            exp_annotations: {summary: Most connections to ns/bad find no endpoint.}
+
+  - name: conntrack
+    interval: 1m
+    input_series:
+      - {series: 'nftproxy_conntrack_entries{instance="bad"}', values: 95x20}
+      - {series: 'nftproxy_conntrack_entries_limit{instance="bad"}', values: 100x20}
+      - {series: 'nftproxy_conntrack_entries{instance="busy"}', values: 85x20}
+      - {series: 'nftproxy_conntrack_entries_limit{instance="busy"}', values: 100x20}
+      - {series: 'nftproxy_conntrack_entries{instance="unlimited"}', values: 95x20}
+      - {series: 'nftproxy_conntrack_entries_limit{instance="unlimited"}', values: 0x20}
+      - {series: 'nftproxy_conntrack_insert_failed_total{instance="bad"}', values: 0+60x20}
+      - {series: 'nftproxy_conntrack_insert_failed_total{instance="races"}', values: 0+1x20}
+      - {series: 'nftproxy_conntrack_insert_failed_total{instance="one-burst"}', values: 0x10 900x9}
+    alert_rule_test:
+      - alertname: NFTProxyConntrackNearlyFull
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: The conntrack table of bad is nearly full; a full one drops new connections.}
+      - alertname: NFTProxyConntrackInsertsFailing
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: "bad keeps losing new connections, as when masquerading runs out of ports."}
+
+  - name: node set aside
+    interval: 1m
+    input_series:
+      - {series: 'nftproxy_node_set_aside{instance="a", peer="bad"}', values: _x3 1 stale}
+      - {series: 'nftproxy_node_set_aside{instance="b", peer="bad"}', values: _x3 1 stale}
+    alert_rule_test:
+      - {alertname: NFTProxyNodeSetAside, eval_time: 2m}
+      - alertname: NFTProxyNodeSetAside
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {peer: bad, severity: warning}
+            exp_annotations: {summary: "bad was found dead by 2 of the nodes, which stopped sending it connections."}
+      - {alertname: NFTProxyNodeSetAside, eval_time: 9m}

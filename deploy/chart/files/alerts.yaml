@@ -3,6 +3,16 @@
 groups:
   - name: nftproxy
     rules:
+      - alert: NFTProxyDown
+        # A pod of the chart is known by its container, and any other by what it last exported.
+        expr: |
+          up{container="nftproxy"} == 0
+          or (up == 0 and ignoring (version, go_version) last_over_time(nftproxy_build_info[1d]))
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The proxy on {{ $labels.instance }} does not answer; its rules no longer follow changes.
       - alert: NFTProxySyncStale
         # An idle proxy does not sync, so age alone is no fault.
         expr: |
@@ -39,8 +49,49 @@ groups:
         annotations:
           summary: Something on {{ $labels.instance }} keeps changing or flushing the proxy's rules.
       - alert: NFTProxyConfigRejected
-        expr: sum without (result) (increase(nftproxy_config_reloads_total{result="failure"}[1h])) > 0
+        expr: nftproxy_config_refused == 1
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} refused a new configuration, and could not restart with it."
+          summary: "{{ $labels.instance }} refuses its configuration file, and could not restart with it."
+      - alert: NFTProxyServiceProblem
+        # One alert for a Service, however many nodes see its problem.
+        expr: count by (cluster, namespace, service, reason) (nftproxy_service_problems)
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Service {{ $labels.namespace }}/{{ $labels.service }} has the problem {{ $labels.reason }}.
+      - alert: NFTProxyServiceTurningAway
+        # To deny a client outside the source ranges is no fault.
+        expr: |
+          sum by (cluster, namespace, service) (rate(nftproxy_service_connections_total{outcome=~"rejected|dropped"}[5m]))
+          / sum by (cluster, namespace, service) (rate(nftproxy_service_connections_total{outcome!="denied"}[5m]))
+          > 0.5
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Most connections to {{ $labels.namespace }}/{{ $labels.service }} find no endpoint.
+      - alert: NFTProxyConntrackNearlyFull
+        expr: nftproxy_conntrack_entries / (nftproxy_conntrack_entries_limit > 0) > 0.9
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The conntrack table of {{ $labels.instance }} is nearly full; a full one drops new connections.
+      - alert: NFTProxyConntrackInsertsFailing
+        # Two packets that race for one entry fail an insert now and then.
+        expr: rate(nftproxy_conntrack_insert_failed_total[5m]) > 0.1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} keeps losing new connections, as when masquerading runs out of ports."
+      - alert: NFTProxyNodeSetAside
+        # A node is aside only until its endpoints go, which may be between two evaluations.
+        expr: count by (cluster, peer) (max_over_time(nftproxy_node_set_aside[5m]))
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.peer }} was found dead by {{ $value }} of the nodes, which stopped sending it connections."
