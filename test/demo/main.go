@@ -34,6 +34,7 @@ type demo struct {
 	out       io.Writer
 	manifests string
 
+	lab          *lab.Lab
 	pod, outside *lab.Host
 	proxy        *lab.Proxy
 }
@@ -61,18 +62,21 @@ func run(t lab.TB, out io.Writer) {
 	d.showHealth()
 	d.showMetrics()
 
+	d.heading("A node dies, and no connection fails")
+	d.killNode()
+
 	d.proxy.Stop()
 	d.heading("Done. The namespaces go, and the machine is as it was.")
 }
 
 func (d *demo) start() {
 	d.heading("nftproxy starts on examples/, in throwaway network namespaces")
-	l := lab.New(d.t)
-	node := l.AddNode("node1")
+	d.lab = lab.New(d.t)
+	node := d.lab.AddNode("node1")
 	for _, name := range []string{"web-a", "web-b", "web-c"} {
 		d.line("pod %s is at %s", name, node.AddPod(name).IP[lab.IPv4])
 	}
-	d.pod, d.outside = node.AddPod("client-pod").Host, l.AddClient("outside", node)
+	d.pod, d.outside = node.AddPod("client-pod").Host, d.lab.AddClient("outside", node)
 
 	d.check(os.CopyFS(d.manifests, examples.Manifests))
 	lab.NFTProxy.Path(d.t) // a build is no part of the start-up time

@@ -14,6 +14,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/deadnodes"
 )
 
 // Status is how a daemon is doing at one time.
@@ -39,6 +40,8 @@ type Status struct {
 	Problems []Problem `json:"problems,omitempty"`
 	// WithoutEndpoints lists the Services that reject connections to some port.
 	WithoutEndpoints []model.Name `json:"withoutEndpoints,omitempty"`
+	// SetAside lists the nodes that get no new connections, because they seem dead.
+	SetAside []deadnodes.Verdict `json:"setAside,omitempty"`
 }
 
 // Waiting says why a daemon does not serve.
@@ -96,7 +99,7 @@ func (s *Status) AddServices(view *proxier.View) {
 func (s *Status) Print(out *screen.Screen, all bool) {
 	maxProblems, maxNames := 8, 5
 	if all {
-		maxProblems, maxNames = len(s.Problems), len(s.WithoutEndpoints)
+		maxProblems, maxNames = len(s.Problems), max(len(s.WithoutEndpoints), len(s.SetAside))
 	}
 	verdict := screen.Good.Text("READY")
 	if !s.Ready {
@@ -118,6 +121,13 @@ func (s *Status) Print(out *screen.Screen, all bool) {
 	}
 	if len(s.WithoutEndpoints) > 0 {
 		rows = append(rows, row("no endpoints", screen.Doubt.Text(screen.List(s.WithoutEndpoints, maxNames))))
+	}
+	for i, v := range s.SetAside {
+		if i == maxNames {
+			rows = append(rows, row("", screen.Faint.Textf("and %d more (--all lists them)", len(s.SetAside)-i)))
+			break
+		}
+		rows = append(rows, row("set aside", screen.Doubt.Textf("%s, for %v: %s", v.Node, s.since(v.Since), v.Evidence)))
 	}
 	out.Block(rows...)
 
@@ -152,6 +162,8 @@ func (s *Status) summary() string {
 		return "a change has waited for more than twice syncPeriod"
 	case len(s.stale()) > 0:
 		return "out of touch with the API server, and serving the last known state"
+	case len(s.SetAside) > 0:
+		return "the rules are in place, with " + screen.Count(len(s.SetAside), "node") + " set aside"
 	case len(s.Problems) > 0:
 		return "the rules are in place, with " + screen.Count(len(s.Problems), "problem")
 	}

@@ -22,6 +22,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/affinity"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/counters"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/deadnodes"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/health"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/relay"
@@ -34,15 +35,16 @@ type daemon struct {
 	options  *options.Options // after start-up, for the reloading goroutine only
 	families model.PerFamily[bool]
 
-	conn     *nft.Conn
-	reader   *nft.Reader
-	iptables *iptables.Conn
-	registry *prometheus.Registry
-	metrics  *metrics.Metrics
-	health   *healthcheck.Node
-	proxier  *proxier.Proxier
-	firewall *firewall.Worker
-	counters *counters.Collector
+	conn      *nft.Conn
+	reader    *nft.Reader
+	iptables  *iptables.Conn
+	registry  *prometheus.Registry
+	metrics   *metrics.Metrics
+	health    *healthcheck.Node
+	proxier   *proxier.Proxier
+	firewall  *firewall.Worker
+	counters  *counters.Collector
+	deadNodes *deadnodes.Worker
 
 	source         atomic.Pointer[Source]
 	applied        atomic.Pointer[options.Options] // for queries
@@ -103,7 +105,23 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 	d.proxier.AddWorkers(
 		affinity.New(conn), d.counters, flows, d.firewall,
 		relay.NewWorker(d.metrics, d.proxier.Warn), health.New(d.health, d.proxier.Warn))
+	d.deadNodes = d.newDeadNodes()
+	if o.Proxy.AvoidDeadNodes {
+		d.proxier.AddWorkers(d.deadNodes)
+	}
 	return d, nil
+}
+
+func (d *daemon) newDeadNodes() *deadnodes.Worker {
+	return deadnodes.New(deadnodes.Config{
+		Self:      func() string { return d.applied.Load().Proxy.NodeName },
+		Endpoints: d.proxier.Tracker.Endpoints,
+		Node:      func(ctx context.Context, name string) (*model.Node, error) { return d.source.Load().Node(ctx, name) },
+		Kernel:    d.conn,
+		SetAside:  d.proxier.SetDeadNodes,
+		Event:     func(node, kind, reason, message string) { d.source.Load().NodeEvent(node, kind, reason, message) },
+		Metrics:   d.metrics,
+	})
 }
 
 func (d *daemon) close() {

@@ -54,7 +54,7 @@ func (d *daemon) status() *query.Status {
 	s := &query.Status{
 		Version: d.version, Node: o.Proxy.NodeName, Mode: o.Proxy.Mode, Source: strings.Join(o.FromFiles, ", "),
 		Snapshot: d.health.Snapshot(), History: d.proxier.History(), Time: time.Now(),
-		Waiting: d.waiting.Load(),
+		Waiting: d.waiting.Load(), SetAside: d.deadNodes.Verdicts(),
 	}
 	if src.Client != nil {
 		s.Source = src.Client.Server()

@@ -71,13 +71,11 @@ func (p *process) term(ctx context.Context, patience time.Duration) error {
 		err = d.serve(p.flags)
 	}
 	d.stop()
-	if _, err := d.proxier.StandBy(); err != nil {
-		klog.ErrorS(err, "Cannot leave standby rules; if kube-proxy starts now, Services are down until its first sync")
-	}
 	p.options = d.options // it may have been reloaded
 	if errors.Is(err, context.Canceled) {
-		return context.Cause(d.ctx)
+		err = context.Cause(d.ctx)
 	}
+	d.standBy(errors.Is(err, errGiveWay))
 	return err
 }
 

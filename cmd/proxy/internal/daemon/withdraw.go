@@ -9,11 +9,24 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
-// maxLoad is how long our rules wait for kube-proxy's. It may never serve a family.
-const maxLoad = 5 * time.Minute
+// standBy leaves a copy of the rules that serves while a kube-proxy loads, and
+// then ends by itself. If one is known to be loading, only the copy stays, so
+// that nothing hides kube-proxy's rules should this process be killed.
+func (d *daemon) standBy(givingWay bool) {
+	written, err := d.proxier.StandBy()
+	if err != nil {
+		klog.ErrorS(err, "Cannot leave standby rules; if kube-proxy starts now, Services are down until its first sync")
+	}
+	if written && givingWay {
+		for _, family := range model.FamiliesIn(d.families) {
+			_ = d.conn.Withdraw(family) // makeWay tries again, and reports a failure
+		}
+	}
+}
 
 // liveKubeProxy is the rival of a real node.
 type liveKubeProxy struct {
@@ -53,10 +66,11 @@ func (k *liveKubeProxy) makeWay(ctx context.Context) {
 func (k *liveKubeProxy) clear(ctx context.Context, family model.Family) error {
 	traces, _ := migrate.ReadTraces(k.d.iptables, family) // what cannot be read is waited for
 	nftablesMode := k.d.nftablesModeServes(family)
-	if !traces.Loaded && !nftablesMode && time.Since(k.since) < maxLoad {
+	overdue := time.Since(k.since) > ruleset.StandbyLease // it may never serve this family
+	if !traces.Loaded && !nftablesMode && !overdue {
 		return nil
 	}
-	err := k.d.conn.Withdraw(family)
+	err := errors.Join(k.d.conn.Withdraw(family), k.d.conn.DeleteStandby(family))
 	if nftablesMode {
 		// The other modes have made the fixed iptables chains their own.
 		err = errors.Join(err, firewall.Remove(ctx))

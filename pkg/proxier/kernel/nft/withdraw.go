@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"errors"
 	"slices"
 	"strings"
 
@@ -19,9 +20,25 @@ func (r *Reader) KubeProxyServes(family model.Family) (bool, error) {
 
 // Withdraw removes our rules from a family's table. If kube-proxy's serve from
 // the same table they stay, and otherwise the table goes.
-func (c *Conn) Withdraw(family model.Family) error {
+func (c *Conn) Withdraw(family model.Family) (err error) {
+	for range dumpAttempts {
+		err = c.withdraw(family)
+		if !errors.Is(err, unix.ERESTART) {
+			break
+		}
+	}
+	return err
+}
+
+func (c *Conn) withdraw(family model.Family) error {
 	found, err := c.inventory(family)
 	if err != nil || !found.exists {
+		return err
+	}
+	// kube-proxy's first rules may come in between this look and the deletion.
+	b := c.transaction()
+	b.Generation, err = c.writer.Generation()
+	if err != nil {
 		return err
 	}
 	shared, err := c.KubeProxyServes(family)
@@ -35,7 +52,6 @@ func (c *Conn) Withdraw(family model.Family) error {
 			return generation != 0 || found.sets[name].flags&unix.NFT_SET_TIMEOUT != 0 && !strings.Contains(name, "/")
 		}))
 	}
-	b := c.transaction()
 	b.deleteTable(family)
 	return b.commit()
 }

@@ -1,0 +1,79 @@
+package deadnodes
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// watchTime is long, so that a watch seldom ends during a check.
+const watchTime = 2 * time.Minute
+
+// retry is a SYN or a DNS query that was sent to an endpoint again.
+type retry struct {
+	endpoint netip.Addr
+	isTCP    bool
+}
+
+// listen passes on what the rules report, until ctx ends.
+func listen(ctx context.Context, report func(retry)) error {
+	socket, err := netfilter.Open()
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	if err := socket.BindLog(ruleset.RetryLogGroup, ruleset.RetrySnapLen); err != nil {
+		return fmt.Errorf("listen to NFLOG group %d, which needs the module nfnetlink_log and no other listener: %w",
+			ruleset.RetryLogGroup, err)
+	}
+	lost := func() {} // a client that still waits is reported again
+	return socket.Listen(ctx, func(m netfilter.Message) {
+		if r, ok := parseRetry(m.LoggedPacket()); ok {
+			report(r)
+		}
+	}, lost)
+}
+
+// parseRetry reads a packet's IP header.
+func parseRetry(packet []byte) (retry, bool) {
+	const protocol4, destination4, protocol6, destination6 = 9, 16, 6, 24
+	switch {
+	case len(packet) >= destination4+4 && packet[0]>>4 == 4:
+		return retry{netip.AddrFrom4([4]byte(packet[destination4:])), packet[protocol4] == unix.IPPROTO_TCP}, true
+	case len(packet) >= destination6+16 && packet[0]>>4 == 6:
+		return retry{netip.AddrFrom16([16]byte(packet[destination6:])), packet[protocol6] == unix.IPPROTO_TCP}, true
+	}
+	return retry{}, false
+}
+
+// answeredWithin reports whether a watched endpoint has lately replied to a new
+// connection. The rules watch every endpoint that they have reported.
+func answeredWithin(reader *nft.Reader, endpoint netip.Addr, d time.Duration) (bool, error) {
+	record, found, err := reader.Record(model.FamilyOf(endpoint), elementOf(ruleset.Answered, endpoint))
+	return found && ruleset.AnsweredTimeout-record.Left <= d, err
+}
+
+// watch has the rules note the replies of further endpoints.
+func watch(conn *nft.Conn, endpoints []netip.Addr) error {
+	var records []rule.Record
+	for _, endpoint := range endpoints {
+		records = append(records, rule.Record{
+			Element: elementOf(ruleset.Retried, endpoint), Family: model.FamilyOf(endpoint),
+			Timeout: watchTime, Left: watchTime,
+		})
+	}
+	return conn.AddRecords(records)
+}
+
+func elementOf(set *rule.Set, endpoint netip.Addr) rule.Element {
+	return rule.Element{Set: set, Frontend: model.Frontend{Addr: endpoint}}
+}

@@ -1,0 +1,81 @@
+package deadnodes
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/klog/v2"
+)
+
+// The reasons of the events on a Node.
+const (
+	ReasonSetAside  = "NodeSetAside"
+	ReasonBackInUse = "NodeBackInUse"
+)
+
+// Verdict says why a node is set aside.
+type Verdict struct {
+	Node     string    `json:"node"`
+	Since    time.Time `json:"since"`
+	Evidence string    `json:"evidence"`
+}
+
+// Verdicts lists the nodes that are set aside, by name.
+func (w *Worker) Verdicts() (list []Verdict) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, node := range w.aside {
+		list = append(list, w.verdicts[node])
+	}
+	return list
+}
+
+// conclude records a finding, and acts on what that changes. The reason is for
+// a finding that sets the node aside, or ends that.
+func (w *Worker) conclude(node string, f finding, roundTrip time.Duration, reason string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	now := time.Now()
+	w.ledger.record(node, f, roundTrip)
+	delete(w.verdicts, node)
+	if f == dead {
+		w.verdicts[node] = Verdict{Node: node, Since: now, Evidence: reason}
+	}
+
+	before := w.aside
+	w.aside = w.ledger.aside(now)
+	if slices.Equal(before, w.aside) {
+		return
+	}
+	w.SetAside(w.aside)
+	for _, name := range w.aside {
+		if !slices.Contains(before, name) {
+			w.announceAside(w.verdicts[name])
+		}
+	}
+	for _, name := range before {
+		switch {
+		case slices.Contains(w.aside, name):
+		case name == node:
+			w.announceBack(name, reason)
+		default:
+			w.announceBack(name, "most nodes look dead, so the fault is likely here")
+		}
+	}
+}
+
+func (w *Worker) announceAside(v Verdict) {
+	w.Metrics.SetNodeAside(v.Node, true)
+	klog.InfoS("Setting aside a node that seems dead", "node", v.Node, "evidence", v.Evidence)
+	w.Event(v.Node, v1.EventTypeWarning, ReasonSetAside,
+		fmt.Sprintf("Node %s sends no new connections to this node's endpoints: %s", w.Self(), v.Evidence))
+}
+
+func (w *Worker) announceBack(node, reason string) {
+	w.Metrics.SetNodeAside(node, false)
+	klog.InfoS("A node is back in use", "node", node, "reason", reason)
+	w.Event(node, v1.EventTypeNormal, ReasonBackInUse,
+		fmt.Sprintf("Node %s uses this node's endpoints again: %s", w.Self(), reason))
+}

@@ -1,0 +1,177 @@
+package daemon
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+// These tests give the proxy reasons to suspect a healthy node, which it must never set aside.
+
+// deniedTimeout lets a client repeat its SYN twice.
+const deniedTimeout = 3100 * time.Millisecond
+
+const foundAlive = `result="alive"`
+
+// deny is a NetworkPolicy that keeps the rig's client pod, and the probes of its node, from a pod.
+func (n *threeNodes) deny(pod *lab.Pod) {
+	pod.Node.NFT(fmt.Sprintf(`table inet netpol { chain forward { type filter hook forward priority 0;
+		ip saddr { %s, %s } ip daddr %s drop; }; }`, n.Client.IP[lab.IPv4], n.Node.IP[lab.IPv4], pod.IP[lab.IPv4]))
+}
+
+// firewall applies a rule to what is sent to the victim's node itself.
+func (n *threeNodes) firewall(rule string) {
+	n.victim.Node.NFT("table inet firewall { chain input { type filter hook input priority 0; " + rule + "; }; }")
+}
+
+// provoke keeps the client connecting until the victim has been checked a few
+// times with the given result, and expects that it stayed in use.
+func (n *threeNodes) provoke(result string) {
+	n.Helper()
+	traffic := n.Client.StartTraffic(lab.Probe{To: clusterIP4(n.web), Timeout: deniedTimeout}, 30, 3000)
+	n.AwaitMetricAbove(1, checksMetric, result)
+	n.wantNoneAside()
+	n.Logf("%d connections", traffic.Made())
+}
+
+func (n *threeNodes) wantNoneAside() {
+	n.Helper()
+	if strings.Contains(n.Proxy.Log(), asideLog) || n.Proxy.Metric(checksMetric, `result="dead"`) > 0 {
+		n.Error("a healthy node was found dead")
+	}
+}
+
+func TestAHealthyNodeIsNotSetAside(t *testing.T) {
+	for name, c := range map[string]struct {
+		trouble func(*threeNodes)
+		result  string
+	}{
+		"a policy denies the client": {func(n *threeNodes) { n.deny(n.victim) }, foundAlive},
+		"the pod is overloaded":      {(*threeNodes).overload, foundAlive},
+		"the health port is firewalled too": {func(n *threeNodes) {
+			n.deny(n.victim)
+			n.firewall("tcp dport 10256 drop")
+		}, foundAlive},
+		"the node rejects everything too": {func(n *threeNodes) {
+			n.deny(n.victim)
+			n.firewall("meta nfproto ipv6 drop; meta l4proto tcp reject with icmp type host-prohibited")
+		}, foundAlive},
+		"the node drops everything, but another of its pods serves": {(*threeNodes).hideBehindFirewall, `result="vetoed"`},
+		"every node drops everything": {func(n *threeNodes) {
+			n.deny(n.victim)
+			n.Node.NFT("table inet firewall { chain out { type filter hook output priority 0; oifname eth0 drop; }; }")
+		}, `result="isolated"`},
+		"the link is lossy too": {func(n *threeNodes) {
+			n.deny(n.victim)
+			n.victim.Node.LosePackets(25)
+		}, foundAlive},
+		"the node is far away too": {func(n *threeNodes) {
+			n.deny(n.victim)
+			n.victim.Node.Delay(300 * time.Millisecond)
+		}, foundAlive},
+		"this node is cut off": {func(n *threeNodes) { n.Lab.Unplug(n.Node.Host) }, `result="isolated"`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newThreeNodes(lab.NewRig(t))
+			c.trouble(n)
+			n.Start()
+			n.provoke(c.result)
+		})
+	}
+}
+
+// overload moves the Service to a port of the victim whose accept queue fills at once.
+func (n *threeNodes) overload() {
+	const port = 9000
+	n.Must(n.victim.NS.Do(func() error {
+		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return err
+		}
+		n.Cleanup(func() { unix.Close(fd) })
+		if err := unix.Bind(fd, &unix.SockaddrInet4{Port: port}); err != nil {
+			return err
+		}
+		return unix.Listen(fd, 0)
+	}))
+	n.web.Ports[0].TargetPort = port
+	n.Apply(n.web)
+}
+
+func (n *threeNodes) hideBehindFirewall() {
+	n.deny(n.victim)
+	n.firewall("meta l4proto tcp drop")
+	other := n.newService(n.victim.Node.AddPod("other"))
+	n.Apply(other)
+	n.Client.StartTraffic(lab.Probe{To: clusterIP4(other)}, 50, 5000)
+}
+
+// With a round trip of over a second, every SYN is repeated and no probe is answered in time.
+func TestAVeryDistantNodeIsNotSetAside(t *testing.T) {
+	n := newThreeNodes(lab.NewRig(t))
+	n.victim.Node.Delay(1200 * time.Millisecond)
+	n.Start()
+	traffic := patientTraffic(n.Client, clusterIP4(n.web), 30)
+	traffic.AwaitMore(t, 90)
+	if report := traffic.Stop(); report.Lost > 0 || report.ByPod["victim"] == 0 {
+		t.Error(report)
+	}
+	n.AwaitMetricAbove(0, checksMetric)
+	n.wantNoneAside()
+}
+
+func TestAFloodOfSYNsCausesFewProbes(t *testing.T) {
+	n := newThreeNodes(lab.NewRig(t))
+	// Many endpoints of the node, none of which answers.
+	flooded := n.newService()
+	for i := range 100 {
+		flooded.Endpoints = append(flooded.Endpoints, lab.Endpoint{IP: n.victim.IP.Add(10 + i), Node: n.victim.Node.Name})
+	}
+	n.Apply(flooded)
+	n.victim.Node.NFT("table inet absent { chain forward { type filter hook forward priority 0; policy drop; }; }")
+	probes := n.countProbes()
+	n.Start()
+
+	began := time.Now()
+	for range 4 {
+		n.Client.StartTraffic(lab.Probe{To: clusterIP4(flooded), Timeout: 1100 * time.Millisecond}, 200, 2000)
+	}
+	n.AwaitMetricAbove(2, checksMetric, foundAlive)
+	checks := n.Proxy.Metric(checksMetric)
+	if limit := time.Since(began).Seconds() + 1; checks > limit {
+		t.Errorf("%v checks, want at most %.0f", checks, limit)
+	}
+	t.Logf("%v checks sent %d SYNs", checks, probes())
+	n.wantNoneAside()
+}
+
+func TestNothingIsProbedWhileAllIsWell(t *testing.T) {
+	n := newThreeNodes(lab.NewRig(t))
+	dns, addr := n.dnsService(n.victim)
+	n.Apply(dns)
+	n.victim.Node.Delay(5 * time.Millisecond)
+	n.Start("--v=2")
+	traffic := patientTraffic(n.Client, clusterIP4(n.web), 50)
+	slow := 0.0 // on a busy machine, not all is well
+	for traffic.Made() < 150 {
+		began := time.Now()
+		// Like a resolver, ask for both kinds of address before the first answer is in.
+		resolver := n.Client.DialUDP(addr)
+		resolver.AskWithin(time.Nanosecond)
+		n.Must(resolver.AskWithin(lab.Patience).WantPod("victim"))
+		traffic.AwaitMore(t, 1)
+		if time.Since(began) > 200*time.Millisecond {
+			slow++
+		}
+	}
+	report := traffic.Stop()
+	if checks := n.Proxy.Metric(checksMetric); report.Lost > 0 || checks > slow {
+		t.Errorf("%v checks for %v slow answers, during %v", checks, slow, report)
+	}
+	t.Logf("%v slow answers", slow)
+}
