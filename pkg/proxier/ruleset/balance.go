@@ -39,7 +39,7 @@ func (l *layout) balance(d side, s scope) {
 	l.recall(name("recall"), d, s)
 
 	draw := func(slots uint32) rule.DNAT {
-		return rule.DNAT{Key: s.key(rule.Field{Source: rule.Random, N: slots}), Map: pools[d].backends}
+		return rule.DNAT{Key: s.key(rule.Field{Source: rule.Random, N: slots}), Map: pools[d].backendsOf(s != byAddress)}
 	}
 	hasSize := func(size uint32) rule.In { return rule.In{Key: s.key(constant(size)), Set: pools[d].sizes} }
 

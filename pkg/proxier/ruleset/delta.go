@@ -270,7 +270,7 @@ func (d routeDiff) contents(adding bool) {
 		}
 	}
 	for _, s := range sides {
-		table(pools[s].backends, route.slots(s), other.slots(s))
+		table(pools[s].backendsOf(d.frontend.IsNodePort()), route.slots(s), other.slots(s))
 		table(pools[s].buckets, route.buckets(s), other.buckets(s))
 
 		otherTokens := other.tokens(s)

@@ -48,7 +48,7 @@ func (r *Route) expectations() (list []Expectation) {
 		}
 	}
 	for _, d := range sides {
-		pastTheEnd := rule.Element{Set: pools[d].backends, Frontend: f, Number: uint32(r.slots(d).len())}
+		pastTheEnd := rule.Element{Set: pools[d].backendsOf(f.IsNodePort()), Frontend: f, Number: uint32(r.slots(d).len())}
 		list = append(list, Expectation{pastTheEnd, f.Family(), true})
 	}
 	w := writer{yield: func(d *rule.Delta) bool {

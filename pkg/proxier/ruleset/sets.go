@@ -36,9 +36,9 @@ var (
 // Allowed holds the source ranges. It is no interval set, because the kernel takes
 // seconds to change a large one.
 var Allowed = &rule.Set{
-		Name: "allowed", Comment: "frontend, and the first and last address of a range that it admits",
-		Key: []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.FirstColumn, rule.LastColumn},
-	}
+	Name: "allowed", Comment: "frontend, and the first and last address of a range that it admits",
+	Key: []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.FirstColumn, rule.LastColumn},
+}
 
 // Counters holds, for each [model.Outcome] at a frontend, the set whose elements count it.
 var Counters = [...]*rule.Set{
@@ -65,16 +65,26 @@ var sides = [...]side{inside, outside}
 func (s side) prefix() string { return [...]string{"", "outside-"}[s] }
 
 // poolSets are the sets that hold the pools of one side.
-type poolSets struct{ backends, buckets, large, sizes, tokens *rule.Set }
+type poolSets struct{ backends, nodePortBackends, buckets, large, sizes, tokens *rule.Set }
+
+// backendsOf returns the map of slots. NodePorts have their own, which halves
+// the rules that the kernel checks each new element against.
+func (p poolSets) backendsOf(nodePort bool) *rule.Set {
+	if nodePort {
+		return p.nodePortBackends
+	}
+	return p.backends
+}
 
 var pools = [len(sides)]poolSets{newPoolSets(inside), newPoolSets(outside)}
 
 func newPoolSets(s side) poolSets {
 	return poolSets{
-		backends: &rule.Set{Name: s.prefix() + "backends", Comment: "frontend and slot to endpoint", Key: slotKey, Value: targetValue},
-		buckets:  &rule.Set{Name: s.prefix() + "buckets", Comment: "frontend and hash bucket to endpoint", Key: slotKey, Value: targetValue},
-		large:    frontendSet(s.prefix()+"large", "frontends with more than 8 slots, or with buckets"),
-		sizes:    &rule.Set{Name: s.prefix() + "sizes", Comment: "their number of slots or buckets, as a power of two", Key: slotKey},
+		backends:         &rule.Set{Name: s.prefix() + "backends", Comment: "frontend and slot to endpoint", Key: slotKey, Value: targetValue},
+		nodePortBackends: &rule.Set{Name: s.prefix() + "backends-nodeport", Comment: "likewise, for NodePorts", Key: slotKey, Value: targetValue},
+		buckets:          &rule.Set{Name: s.prefix() + "buckets", Comment: "frontend and hash bucket to endpoint", Key: slotKey, Value: targetValue},
+		large:            frontendSet(s.prefix()+"large", "frontends with more than 8 slots, or with buckets"),
+		sizes:            &rule.Set{Name: s.prefix() + "sizes", Comment: "their number of slots or buckets, as a power of two", Key: slotKey},
 		tokens: &rule.Set{
 			Name: s.prefix() + "tokens", Comment: "frontend with affinity and token to endpoint",
 			Key: []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.TokenColumn}, Value: targetValue,
@@ -86,7 +96,7 @@ func newPoolSets(s side) poolSets {
 func allSets(family model.Family) []*rule.Set {
 	sets := []*rule.Set{Frontends}
 	for _, p := range pools {
-		sets = append(sets, p.backends, p.buckets, p.large, p.sizes, p.tokens)
+		sets = append(sets, p.backends, p.nodePortBackends, p.buckets, p.large, p.sizes, p.tokens)
 	}
 	sets = append(sets, external, externalLocal, rejected, dropped, hashed, restricted, Allowed, clusterIPs, equalDigits)
 	sets = append(sets, poolIDs, otherPoolIDs, timeouts, clients[family], overflowClients)

@@ -1,0 +1,89 @@
+package traffic
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+// wantShare returns an error unless a pod's share of new connections is within
+// five standard deviations of the range from least to most.
+func wantShare(r *lab.Rig, to netip.AddrPort, pod string, least, most float64) error {
+	const n = 600
+	got := 0.0
+	for range n {
+		o := r.Client.Connect(lab.TCP, to)
+		r.Must(o.Want(lab.Answered))
+		if o.Pod == pod {
+			got += 1.0 / n
+		}
+	}
+	slack := func(share float64) float64 { return 5 * math.Sqrt(share*(1-share)/n) }
+	if got < least-slack(least) || got > most+slack(most) {
+		return fmt.Errorf("%s got %.3f of the connections to %v, want %.3f to %.3f", pod, got, to, least, most)
+	}
+	return nil
+}
+
+// canarySlices returns slices of their own for a pod of s, with a weight.
+func canarySlices(s lab.Service, pod *lab.Pod, weight string) []lab.Object {
+	s.Endpoints = lab.Endpoints(pod)
+	objects := s.Slices()
+	for _, o := range objects {
+		o.SetName(o.GetName() + "-canary")
+		o.SetAnnotations(map[string]string{model.WeightAnnotation: weight})
+	}
+	return objects
+}
+
+func TestWeights(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
+	r.Store.Apply(slices.Concat(s.Objects(), canarySlices(s, r.B, "25"))...)
+	r.Start()
+	for _, to := range []netip.AddrPort{s.ClusterIP.At(lab.IPv4, lab.ServicePort), r.Node.IP.At(lab.IPv6, s.NodePort())} {
+		r.Must(wantShare(r, to, "b", 0.2, 0.2))
+	}
+	r.Command("explain", "default/"+s.Name).Want(0, "with weight 25")
+
+	to := s.ClusterIP.At(lab.IPv6, lab.ServicePort)
+	syncAfter(r, func() { r.Store.Apply(canarySlices(s, r.B, "11")...) }) // 111 slots
+	r.Must(wantShare(r, to, "b", 11.0/111, 11.0/111))
+
+	r.Store.Apply(canarySlices(s, r.B, "heavy")...)
+	r.AwaitProblem(s, model.ReasonInvalidAnnotation)
+	r.Must(wantShare(r, to, "b", 0.5, 0.5))
+}
+
+func TestSlowStart(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
+	s.Annotations = map[string]string{model.SlowStartAnnotation: "1h"}
+	to := s.ClusterIP.At(lab.IPv4, lab.ServicePort)
+	r.Apply(s)
+	r.Start()
+
+	s.Endpoints = lab.Endpoints(r.A, r.B)
+	applyAndSync(r, s)
+	r.Must(wantShare(r, to, "b", 1.0/11, 1.0/11))
+
+	r.Proxy.Restart()
+	r.Must(wantShare(r, to, "b", 0.5, 0.5))
+
+	// With no further change, time alone brings a new pod to its full share.
+	s.Annotations[model.SlowStartAnnotation] = "2s"
+	s.Endpoints = lab.Endpoints(r.A, r.C)
+	applyAndSync(r, s)
+	lab.Eventually(t, "the end of the ramp", func() error {
+		if slots := r.Node.Ruleset().Matching(`"backends"`).Matching(r.A.IP[lab.IPv4].String()); len(slots) != 9 {
+			return fmt.Errorf("pod a has %d slots, want one for each of 3 addresses and 3 ports", len(slots))
+		}
+		return nil
+	})
+	r.Must(wantShare(r, to, "c", 0.5, 0.5))
+}
