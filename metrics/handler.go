@@ -38,7 +38,8 @@ func NewHandler(o HandlerOptions) http.Handler {
 	mux.Handle("/metrics", scrapeHandler(o.Gatherer))
 	handleHealthz(mux)
 	mux.HandleFunc("/proxyMode", func(w http.ResponseWriter, _ *http.Request) { writeText(w, o.Mode) })
-	mux.HandleFunc("/configz", func(w http.ResponseWriter, _ *http.Request) { write(w, "application/json", string(o.Configz)) })
+	mux.HandleFunc("/configz",
+		func(w http.ResponseWriter, _ *http.Request) { write(w, "application/json", string(o.Configz)) })
 	mux.HandleFunc("/flagz", func(w http.ResponseWriter, _ *http.Request) { writeText(w, o.Flagz) })
 	mux.HandleFunc("/statusz", o.statusz)
 	if o.Profiling {
@@ -67,7 +68,8 @@ func handleHealthz(mux *http.ServeMux) {
 	b := &builder{registry: registry}
 	state := b.gauge("kubernetes_healthcheck", "Result of the last health check.", "name", "type")
 	total := b.counter("kubernetes_healthchecks_total", "Health checks by result.", "name", "type", "status")
-	b.gauge("process_start_time_seconds", "Unix time at which the process started.").WithLabelValues().Set(float64(started.Unix()))
+	b.gauge("process_start_time_seconds",
+		"Unix time at which the process started.").WithLabelValues().Set(float64(started.Unix()))
 	mux.Handle("/metrics/slis", scrapeHandler(registry))
 	mux.HandleFunc("/healthz", func(w http.ResponseWriter, _ *http.Request) {
 		state.WithLabelValues("ping", "healthz").Set(1)

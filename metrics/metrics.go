@@ -87,41 +87,55 @@ func New(registry prometheus.Registerer, version string) *Metrics {
 
 func (m *Metrics) defineSync(b *builder) {
 	const rules = "kubeproxy_sync_proxy_rules_"
-	m.syncDuration = b.histogram(rules+"duration_seconds", "Time taken by each sync, failed ones too.", syncBuckets, familyLabel)
-	m.fullSyncDuration = b.histogram("kubeproxy_sync_full_proxy_rules_duration_seconds", "Time taken by syncs that write every rule.", syncBuckets, familyLabel)
-	m.partialSyncDuration = b.histogram("kubeproxy_sync_partial_proxy_rules_duration_seconds", "Time taken by syncs that write only changes.", syncBuckets, familyLabel)
-	m.programmingDuration = b.histogram("kubeproxy_network_programming_duration_seconds", "Time from the cause of an EndpointSlice change to its rules.", programmingBuckets, familyLabel)
+	m.syncDuration = b.histogram(rules+"duration_seconds", "Time taken by each sync, failed ones too.",
+		syncBuckets, familyLabel)
+	m.fullSyncDuration = b.histogram("kubeproxy_sync_full_proxy_rules_duration_seconds",
+		"Time taken by syncs that write every rule.", syncBuckets, familyLabel)
+	m.partialSyncDuration = b.histogram("kubeproxy_sync_partial_proxy_rules_duration_seconds",
+		"Time taken by syncs that write only changes.", syncBuckets, familyLabel)
+	m.programmingDuration = b.histogram("kubeproxy_network_programming_duration_seconds",
+		"Time from the cause of an EndpointSlice change to its rules.", programmingBuckets, familyLabel)
 	m.lastSync = b.gauge(rules+"last_timestamp_seconds", "Unix time of the last successful sync.", familyLabel)
 	m.lastQueued = b.gauge(rules+"last_queued_timestamp_seconds", "Unix time of the last request for a sync.", familyLabel)
 	m.ServiceChanges = b.counter(rules+"service_changes_total", "Service events received.").WithLabelValues()
 	m.ServiceChangesPending = b.gauge(rules+"service_changes_pending", "Service changes that await a sync.").WithLabelValues()
 	m.EndpointChanges = b.counter(rules+"endpoint_changes_total", "EndpointSlice events received.").WithLabelValues()
-	m.EndpointChangesPending = b.gauge(rules+"endpoint_changes_pending", "EndpointSlice changes that await a sync.").WithLabelValues()
-	m.noLocalEndpoints = b.gauge(rules+"no_local_endpoints_total", "Service ports with a Local policy whose endpoints are all on other nodes.", "traffic_policy", familyLabel)
+	m.EndpointChangesPending = b.gauge(rules+"endpoint_changes_pending",
+		"EndpointSlice changes that await a sync.").WithLabelValues()
+	m.noLocalEndpoints = b.gauge(rules+"no_local_endpoints_total",
+		"Service ports with a Local policy whose endpoints are all on other nodes.", "traffic_policy", familyLabel)
 	m.syncFailures = b.counter(rules+"nftables_sync_failures_total", "Syncs that failed.", familyLabel)
-	m.cleanupFailures = b.counter(rules+"nftables_cleanup_failures_total", "Failed removals of chains and sets no longer in use.", familyLabel)
+	m.cleanupFailures = b.counter(rules+"nftables_cleanup_failures_total",
+		"Failed removals of chains and sets no longer in use.", familyLabel)
 }
 
 func (m *Metrics) defineWorkers(b *builder) {
 	m.healthz = b.counter("kubeproxy_proxy_healthz_total", "Answers to /healthz on the health port.", "code")
 	m.livez = b.counter("kubeproxy_proxy_livez_total", "Answers to /livez on the health port.", "code")
-	m.scanDuration = b.histogram("kubeproxy_conntrack_reconciler_sync_duration_seconds", "Time taken by each scan for stale flows.", syncBuckets, familyLabel)
+	m.scanDuration = b.histogram("kubeproxy_conntrack_reconciler_sync_duration_seconds",
+		"Time taken by each scan for stale flows.", syncBuckets, familyLabel)
 	m.flowsDeleted = b.counter("kubeproxy_conntrack_reconciler_deleted_entries_total", "Stale flows deleted.", familyLabel)
-	m.relayListeners = b.gauge("kubeproxy_nftables_localhost_nodeport_listeners", "Localhost NodePorts being relayed.", familyLabel)
-	m.relayFailures = b.counter("kubeproxy_nftables_localhost_nodeport_listener_creation_failures_total", "Failed binds of localhost NodePorts.", familyLabel)
+	m.relayListeners = b.gauge("kubeproxy_nftables_localhost_nodeport_listeners", "Localhost NodePorts being relayed.",
+		familyLabel)
+	m.relayFailures = b.counter("kubeproxy_nftables_localhost_nodeport_listener_creation_failures_total",
+		"Failed binds of localhost NodePorts.", familyLabel)
 }
 
 func (m *Metrics) defineOwn(b *builder) {
 	m.Services = b.gauge("nftproxy_services", "Services that have rules.").WithLabelValues()
 	m.Endpoints = b.gauge("nftproxy_endpoints", "Endpoints of the Services that have rules.").WithLabelValues()
-	m.ElementsWritten = b.counter("nftproxy_elements_written_total", "Set and map elements added or deleted.").WithLabelValues()
-	m.problems = b.gauge("nftproxy_service_problems", "1 for each kind of problem that a Service has now.", "namespace", "service", "reason")
-	m.repairs = b.counter("nftproxy_repairs_total", "Rewrites of rules that were, or may have been, changed from outside.", "reason")
+	m.ElementsWritten = b.counter("nftproxy_elements_written_total",
+		"Set and map elements added or deleted.").WithLabelValues()
+	m.problems = b.gauge("nftproxy_service_problems", "1 for each kind of problem that a Service has now.",
+		"namespace", "service", "reason")
+	m.repairs = b.counter("nftproxy_repairs_total",
+		"Rewrites of rules that were, or may have been, changed from outside.", "reason")
 	m.configReloads = b.counter("nftproxy_config_reloads_total", "Changes to the configuration file.", "result")
 	m.manifestReloads = b.counter("nftproxy_manifest_reloads_total", "Changes to the manifests of --from-files.", "result")
 	m.ConfigRefused = b.gauge("nftproxy_config_refused", "1 while the configuration file is refused.").WithLabelValues()
 	m.manifestsRefused = b.gauge("nftproxy_manifests_refused", "1 while a manifest is refused.").WithLabelValues()
-	m.nodesAside = b.gauge("nftproxy_node_set_aside", "1 for each node that gets no new connections because it seems dead.", "peer")
+	m.nodesAside = b.gauge("nftproxy_node_set_aside",
+		"1 for each node that gets no new connections because it seems dead.", "peer")
 	m.nodeChecks = b.counter("nftproxy_node_checks_total", "Checks of nodes whose endpoints left a client waiting.", "result")
 
 	// increase() misses the first step of a series that does not start at zero.
@@ -145,5 +159,6 @@ func (b *builder) gauge(name, help string, labels ...string) *prometheus.GaugeVe
 }
 
 func (b *builder) histogram(name, help string, buckets []float64, labels ...string) *prometheus.HistogramVec {
-	return promauto.With(b.registry).NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, labels)
+	opts := prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}
+	return promauto.With(b.registry).NewHistogramVec(opts, labels)
 }

@@ -84,7 +84,7 @@ func (s scraped) useText(v string) {
 	s.SetNodeAside(v, true)
 	s.NodesChecked("dead", 1)
 	s.SetWatchSource(func() []model.Staleness { return []model.Staleness{{Resource: v, Stale: time.Second}} })
-	s.SetConnectionSource(func() ([]ServiceConnections, error) { return []ServiceConnections{{name, v, Forwarded, 1}}, nil })
+	s.SetConnectionSource(func() ([]ServiceConnections, error) { return []ServiceConnections{{name, v, model.Forwarded, 1}}, nil })
 
 	ctx := context.Background()
 	clientmetrics.RequestResult.Increment(ctx, "200", http.MethodGet, v)
@@ -193,7 +193,7 @@ func TestProblemsLeaveNothingBehind(t *testing.T) {
 
 func TestConnectionsAreReadAtEachScrape(t *testing.T) {
 	s := newScraped(t)
-	samples := []ServiceConnections{{web, "http", Forwarded, 2}, {web, "http", Denied, 1}, {web, "http", Forwarded, 3}}
+	samples := []ServiceConnections{{web, "http", model.Forwarded, 2}, {web, "http", model.Denied, 1}, {web, "http", model.Forwarded, 3}}
 	var err error
 	s.SetConnectionSource(func() ([]ServiceConnections, error) { return samples, err })
 	s.want(

@@ -8,22 +8,11 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Outcome is what became of a new connection to a Service.
-type Outcome string
-
-// The outcomes of a connection.
-const (
-	Forwarded Outcome = "forwarded" // sent to an endpoint
-	Rejected  Outcome = "rejected"  // there are no endpoints
-	Dropped   Outcome = "dropped"   // a Local policy has no endpoint on this node
-	Denied    Outcome = "denied"    // the source ranges exclude the client
-)
-
 // ServiceConnections counts the connections to a Service port that had one outcome.
 type ServiceConnections struct {
 	Service model.Name
 	Port    string // the value of the port label
-	Outcome Outcome
+	Outcome model.Outcome
 	Count   uint64
 }
 
@@ -59,7 +48,7 @@ func (m *Metrics) defineSources(b *builder) {
 	m.connections = newSource(b, counter, "nftproxy_service_connections_total",
 		"New connections to a Service port.", []string{"namespace", "service", "port", "outcome"},
 		func(s ServiceConnections) (labelValues, float64) {
-			return labelValues{s.Service.Namespace, s.Service.Name, s.Port, string(s.Outcome)}, float64(s.Count)
+			return labelValues{s.Service.Namespace, s.Service.Name, s.Port, s.Outcome.String()}, float64(s.Count)
 		})
 	m.rejected = newSource(b, counter, "kubeproxy_nftables_localhost_nodeport_rejected_packets_total",
 		"Packets to localhost NodePorts that were rejected.", []string{familyLabel, "protocol"},

@@ -112,17 +112,20 @@ func TestRefusedConnectionResumesTheWatch(t *testing.T) {
 	s.CloseClientConnections()
 	eventually(t, "the outage lasts", func() bool { return staleness(w, "services") > 200*time.Millisecond })
 	eventually(t, "it is logged", func() bool { return strings.Contains(log.String(), "Cannot reach the API server") })
+	if strings.Count(log.String(), "Cannot reach") != 1 {
+		t.Errorf("want one complaint in the log:\n%s", log)
+	}
 	listener, err := net.Listen("tcp", s.Listener.Addr().String())
 	check(t, err)
 	t.Cleanup(func() { listener.Close() })
-	back := &http.Server{Handler: s.Config.Handler, TLSConfig: s.TLS}
+	back := &http.Server{Handler: s.Config.Handler, TLSConfig: s.TLS.Clone()}
 	go func() { _ = back.ServeTLS(listener, "", "") }() // until the listener closes
 
 	s.watch("services", "11").event(watch.Deleted, service("c", "12"))
 	s.wantHistoryCheck("12")
 	h.Want(t, "no service ns/c")
-	if stale, lines := staleness(w, "services"), strings.Count(log.String(), "Cannot reach"); stale != 0 || lines != 1 {
-		t.Errorf("stale for %v, with %d complaints; want 0 and 1:\n%s", stale, lines, log)
+	if stale := staleness(w, "services"); stale != 0 {
+		t.Errorf("stale for %v after the outage", stale)
 	}
 }
 

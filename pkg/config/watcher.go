@@ -34,7 +34,8 @@ type timing struct {
 }
 
 var defaultTiming = timing{
-	reconnect:        wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 2 * time.Second, Steps: math.MaxInt},
+	reconnect: wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 2 * time.Second,
+		Steps: math.MaxInt},
 	unavailable:      wait.Backoff{Duration: time.Second, Factor: 2, Jitter: 1, Cap: 150 * time.Second, Steps: math.MaxInt},
 	staleAfter:       time.Second,
 	maxHeaderWait:    time.Minute, // the server's own limit for a request

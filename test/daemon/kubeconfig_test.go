@@ -35,7 +35,7 @@ func changeKubeconfig(r *lab.Rig, c *cluster.Cluster) {
 	r.Must(err)
 	nowhere, absent := netip.AddrPortFrom(c.Addr.Addr(), 1).String(), filepath.Join(r.TempDir(), "kubeconfig")
 	r.Must(os.WriteFile(absent, []byte(strings.ReplaceAll(string(text), c.Addr.String(), nowhere)), 0o600))
-	config.Reload(using(absent), "success")
+	config.Set(using(absent) + "\niptables: {masqueradeAll: true}")
 	p.AwaitLog(nowhere)
 	moving.Endpoints = lab.Endpoints(r.C)
 	c.Apply(moving.Slices()...)
@@ -44,8 +44,20 @@ func changeKubeconfig(r *lab.Rig, c *cluster.Cluster) {
 	r.AwaitPod(r.Client, moving.ClusterIP.Both(lab.ServicePort), "b")
 	r.AwaitPod(r.Client, doomed.ClusterIP.Both(lab.ServicePort), "a")
 	r.Must(r.Node.WantStatus(lab.HealthURL+"/healthz", http.StatusOK))
+	// Nothing of that file is in force, so nothing may say that it is.
+	awaitMasquerade(r, web, false)
+	wantBody(r, lab.MetricsURL+"/configz", c.Kubeconfig)
+	if n := p.Metric("nftproxy_config_reloads_total", `result="success"`); n != 0 {
+		r.Errorf("%v reloads are counted as a success", n)
+	}
 
-	config.Reload(using(c.AdminKubeconfig), "success")
+	// The refusal of a missing kubeconfig ends when it appears.
+	config.Reload(using(missing)+"\niptables: {masqueradeAll: true}", "failure")
+	r.Must(lab.RenameOver(missing, text))
+	r.AwaitMetric(1, "nftproxy_config_reloads_total", `result="success"`)
+	r.AwaitMetric(0, "nftproxy_config_refused")
+	wantBody(r, lab.MetricsURL+"/configz", missing)
+	awaitMasquerade(r, web, true)
 	r.AwaitPod(r.Client, moving.ClusterIP.Both(lab.ServicePort), "c")
 	for _, f := range lab.Families {
 		r.Outside.AwaitVerdict(lab.TCP, r.Node.IP.At(f, doomed.NodePort()), lab.Refused)

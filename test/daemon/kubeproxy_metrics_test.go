@@ -57,6 +57,7 @@ func scrapeInUse(t *testing.T, c *cluster.Cluster, program lab.Program) map[stri
 	f := newFront(r, c)
 	server := f.next
 	var busyOnce atomic.Bool
+	f.mu.Lock()
 	f.next = http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
 		if busyOnce.CompareAndSwap(false, true) {
 			w.Header().Set("Retry-After", "1")
@@ -65,6 +66,7 @@ func scrapeInUse(t *testing.T, c *cluster.Cluster, program lab.Program) map[stri
 		}
 		server.ServeHTTP(w, request)
 	})
+	f.mu.Unlock()
 	proxy := r.Node.StartProxy(program, "--master="+f.url, lab.NFTablesMode)
 	defer proxy.Kill()
 

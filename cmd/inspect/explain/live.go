@@ -118,7 +118,7 @@ func (d *description) addLive() error {
 		return fmt.Errorf("read the counters: %w", err)
 	}
 	for _, c := range counts {
-		d.Connections = append(d.Connections, Connections{c.Port, Outcome(c.Outcome), c.Count})
+		d.Connections = append(d.Connections, Connections{c.Port, Outcome(c.Outcome.String()), c.Count})
 	}
 	read := func(key rule.Element) (rule.Record, bool) {
 		record, found, readErr := d.live.Kernel.Record(model.FamilyOf(d.from), key)

@@ -175,7 +175,8 @@ func (s service) setAffinity(spec *v1.ServiceSpec) {
 		if given := *c.ClientIP.TimeoutSeconds; 0 < given && given <= maxAffinitySeconds {
 			seconds = given
 		} else {
-			s.invalid("spec.sessionAffinityConfig.clientIP.timeoutSeconds: %d is not from 1 to %d, so %d applies", given, maxAffinitySeconds, seconds)
+			s.invalid("spec.sessionAffinityConfig.clientIP.timeoutSeconds: %d is not from 1 to %d, so %d applies",
+				given, maxAffinitySeconds, seconds)
 		}
 	}
 	s.Affinity = time.Duration(seconds) * time.Second

@@ -55,9 +55,11 @@ func setPorts(s *model.EndpointSlice, ports []discoveryv1.EndpointPort) (leftOut
 		case in.Name == nil:
 			leftOut = append(leftOut, fmt.Sprintf("ports[%d].name is null, so the port is not used", i))
 		case !known:
-			leftOut = append(leftOut, fmt.Sprintf("ports[%d].protocol: %.64q is not TCP, UDP or SCTP, so the port is not used", i, *in.Protocol))
+			leftOut = append(leftOut,
+				fmt.Sprintf("ports[%d].protocol: %.64q is not TCP, UDP or SCTP, so the port is not used", i, *in.Protocol))
 		case !isPort(ptr.Deref(in.Port, 0)):
-			leftOut = append(leftOut, fmt.Sprintf("ports[%d].port is not a number from 1 to 65535, so the port is not used", i))
+			leftOut = append(leftOut,
+				fmt.Sprintf("ports[%d].port is not a number from 1 to 65535, so the port is not used", i))
 		default:
 			s.Ports = append(s.Ports, model.SlicePort{Name: intern(*in.Name), Protocol: protocol, Port: uint16(*in.Port)})
 		}
@@ -75,7 +77,8 @@ func setEndpoints(s *model.EndpointSlice, endpoints []discoveryv1.Endpoint) (lef
 		}
 		a, ok := model.ParseAddr(in.Addresses[0])
 		if !ok || model.FamilyOf(a) != s.Family {
-			leftOut = append(leftOut, fmt.Sprintf("endpoints[%d].addresses: %.64q is not an %s address, so the endpoint is not used", i, in.Addresses[0], s.Family))
+			leftOut = append(leftOut,
+				fmt.Sprintf("endpoints[%d].addresses: %.64q is not an %s address, so the endpoint is not used", i, in.Addresses[0], s.Family))
 			continue
 		}
 		s.Endpoints = append(s.Endpoints, model.Endpoint{

@@ -62,7 +62,8 @@ func convertSlice(raw []byte, name model.Name) (content, []string, error) {
 	}
 	for i, e := range in.Endpoints {
 		if len(e.Addresses) > 1 {
-			warnings = append(warnings, fmt.Sprintf("endpoints[%d].addresses: only the first is used; give each pod an endpoint of its own", i))
+			warnings = append(warnings,
+				fmt.Sprintf("endpoints[%d].addresses: only the first is used; give each pod an endpoint of its own", i))
 		}
 	}
 	return content{slice: s, infos: convert.DescribeEndpoints(in)}, warnings, err
@@ -83,7 +84,8 @@ func convertNode(raw []byte, _ model.Name) (content, []string, error) {
 	in, warnings, err := unmarshal[v1.Node](raw)
 	for i, address := range in.Status.Addresses {
 		if _, ok := model.ParseAddr(address.Address); !ok && (address.Type == v1.NodeInternalIP || address.Type == v1.NodeExternalIP) {
-			warnings = append(warnings, fmt.Sprintf("status.addresses[%d]: %.64q is not an IP address, and is not used", i, address.Address))
+			warnings = append(warnings, fmt.Sprintf("status.addresses[%d]: %.64q is not an IP address, and is not used",
+				i, address.Address))
 		}
 	}
 	warnings = append(warnings, badCIDRs("spec.podCIDRs", in.Spec.PodCIDRs...)...)
@@ -93,7 +95,8 @@ func convertNode(raw []byte, _ model.Name) (content, []string, error) {
 
 func convertServiceCIDR(raw []byte, _ model.Name) (content, []string, error) {
 	in, warnings, err := unmarshal[networkingv1.ServiceCIDR](raw)
-	return content{ranges: model.ParsePrefixes(in.Spec.CIDRs)}, append(warnings, badCIDRs("spec.cidrs", in.Spec.CIDRs...)...), err
+	return content{ranges: model.ParsePrefixes(in.Spec.CIDRs)}, append(warnings, badCIDRs("spec.cidrs",
+		in.Spec.CIDRs...)...), err
 }
 
 func badCIDRs(field string, texts ...string) (warnings []string) {

@@ -63,7 +63,8 @@ func (s *Snapshot) reload() (*Snapshot, error) {
 
 // isManifest leaves out what editors and ConfigMap volumes keep beside the files.
 func isManifest(name string) bool {
-	return !strings.HasPrefix(name, ".") && slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(filepath.Ext(name)))
+	return !strings.HasPrefix(name, ".") && slices.Contains([]string{".yaml", ".yml",
+		".json"}, strings.ToLower(filepath.Ext(name)))
 }
 
 // expand returns the files that path stands for.
@@ -110,7 +111,8 @@ func readBytes(path string) ([]byte, error) {
 	case !info.Mode().IsRegular():
 		return nil, errors.New("not a regular file: save the manifests to one")
 	case info.Size() > MaxFileSize:
-		return nil, fmt.Errorf("%d bytes is over the limit of %d MiB for one file: split it into several", info.Size(), MaxFileSize>>20)
+		return nil, fmt.Errorf("%d bytes is over the limit of %d MiB for one file: split it into several",
+			info.Size(), MaxFileSize>>20)
 	}
 	r, err := os.Open(path)
 	if err != nil {

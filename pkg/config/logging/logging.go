@@ -130,7 +130,8 @@ func kubernetesAttr(_ []string, a slog.Attr) slog.Attr {
 		if value.File == "" {
 			return slog.Attr{}
 		}
-		return slog.String("caller", fmt.Sprintf("%s/%s:%d", path.Base(path.Dir(value.File)), path.Base(value.File), value.Line))
+		return slog.String("caller",
+			fmt.Sprintf("%s/%s:%d", path.Base(path.Dir(value.File)), path.Base(value.File), value.Line))
 	case slog.Level:
 		if value >= slog.LevelError {
 			return slog.Attr{}

@@ -64,7 +64,8 @@ func decode(text []byte, r *report) (*v1alpha1.KubeProxyConfiguration, error) {
 	r.warnOf("unknown fields, ignored", decodeField(cfg, nil, documents[0].JSON, r))
 	// Without this check, a file cut off before its kind would pass for defaults.
 	if want := v1alpha1.SchemeGroupVersion.String(); cfg.APIVersion != want || cfg.Kind != configKind {
-		return nil, fmt.Errorf("apiVersion is %q and kind is %q, but they must be %s and %s", cfg.APIVersion, cfg.Kind, want, configKind)
+		return nil, fmt.Errorf("apiVersion is %q and kind is %q, but they must be %s and %s",
+			cfg.APIVersion, cfg.Kind, want, configKind)
 	}
 	return cfg, nil
 }

@@ -68,19 +68,26 @@ func (f *Flags) given(flag string) bool { return f.set.Changed(flag) }
 
 func (f *Flags) defineGeneral() {
 	fs, c := f.set, &f.config.ClientConnection
-	fs.StringVar(&f.configFile, "config", "", "KubeProxyConfiguration `file`, reloaded when it changes; it replaces the flags that have a field in it")
-	fs.StringArrayVar(&f.fromFiles, "from-files", nil, "read Services and EndpointSlices from this file or folder instead of an API server (repeatable `path`)")
-	fs.StringVar(&f.config.HostnameOverride, f.field("hostname-override", "hostnameOverride"), "", "`name` of this Node (default: the host name)")
-	fs.Var(cliflag.NewMapStringBool(&f.config.FeatureGates), f.field("feature-gates", "featureGates"), "feature gates, as `Name=true,...`")
+	fs.StringVar(&f.configFile, "config", "",
+		"KubeProxyConfiguration `file`, reloaded when it changes; it replaces the flags that have a field in it")
+	fs.StringArrayVar(&f.fromFiles, "from-files", nil,
+		"read Services and EndpointSlices from this file or folder instead of an API server (repeatable `path`)")
+	fs.StringVar(&f.config.HostnameOverride, f.field("hostname-override", "hostnameOverride"), "",
+		"`name` of this Node (default: the host name)")
+	fs.Var(cliflag.NewMapStringBool(&f.config.FeatureGates), f.field("feature-gates", "featureGates"),
+		"feature gates, as `Name=true,...`")
 
-	fs.StringVar(&c.Kubeconfig, f.field("kubeconfig", "clientConnection.kubeconfig"), "", "kubeconfig `file` (default: the pod's service account)")
+	fs.StringVar(&c.Kubeconfig, f.field("kubeconfig", "clientConnection.kubeconfig"), "",
+		"kubeconfig `file` (default: the pod's service account)")
 	fs.StringVar(&f.master, "master", "", "`URL` of the API server, overriding the kubeconfig's")
 	fs.Float32Var(&c.QPS, f.field("kube-api-qps", "clientConnection.qps"), c.QPS, "requests a second to the API server")
 	fs.Int32Var(&c.Burst, f.field("kube-api-burst", "clientConnection.burst"), c.Burst, "burst of requests to the API server")
-	fs.StringVar(&c.ContentType, f.field("kube-api-content-type", "clientConnection.contentType"), c.ContentType, "media `type` spoken with the API server")
+	fs.StringVar(&c.ContentType, f.field("kube-api-content-type", "clientConnection.contentType"), c.ContentType,
+		"media `type` spoken with the API server")
 
 	fs.BoolVar(&f.cleanup, "cleanup", false, "remove the proxy's rules and exit")
-	fs.BoolVar(&f.initOnly, "init-only", false, "do the steps that need full privileges and exit; a later run needs only CAP_NET_ADMIN")
+	fs.BoolVar(&f.initOnly, "init-only", false,
+		"do the steps that need full privileges and exit; a later run needs only CAP_NET_ADMIN")
 	fs.StringVar(&f.writeConfigTo, "write-config-to", "", "write the configuration to this `file` and exit")
 	fs.StringVar(&f.version, "version", "", "print the version and exit; the `format` raw adds build details")
 	fs.Lookup("version").NoOptDefVal = string(VersionShort)
@@ -88,58 +95,89 @@ func (f *Flags) defineGeneral() {
 
 func (f *Flags) defineTraffic() {
 	fs, c := f.set, f.config
-	fs.StringVar((*string)(&c.Mode), f.field("proxy-mode", "mode"), string(c.Mode), "kube-proxy `mode` whose settings and defaults apply: iptables, ipvs or nftables; the rules are always nftables")
-	fs.StringVar(&c.BindAddress, f.field("bind-address", "bindAddress"), c.BindAddress, "`IP` to use as the node's primary address; nothing is bound to it")
-	fs.StringSliceVar(&c.NodePortAddresses, f.field("nodeport-addresses", "nodePortAddresses"), nil, "where NodePorts answer: `CIDRs`, primary, localhost or all (default: primary in nftables mode, else all)")
-	fs.BoolVar(c.IPTables.LocalhostNodePorts, f.field("iptables-localhost-nodeports", "iptables.localhostNodePorts"), true, "in iptables mode, serve NodePorts from 127.0.0.1")
+	fs.StringVar((*string)(&c.Mode), f.field("proxy-mode", "mode"), string(c.Mode),
+		"kube-proxy `mode` whose settings and defaults apply: iptables, ipvs or nftables; the rules are always nftables")
+	fs.StringVar(&c.BindAddress, f.field("bind-address", "bindAddress"), c.BindAddress,
+		"`IP` to use as the node's primary address; nothing is bound to it")
+	fs.StringSliceVar(&c.NodePortAddresses, f.field("nodeport-addresses", "nodePortAddresses"), nil,
+		"where NodePorts answer: `CIDRs`, primary, localhost or all (default: primary in nftables mode, else all)")
+	fs.BoolVar(c.IPTables.LocalhostNodePorts, f.field("iptables-localhost-nodeports", "iptables.localhostNodePorts"), true,
+		"in iptables mode, serve NodePorts from 127.0.0.1")
 
-	fs.StringVar((*string)(&c.DetectLocalMode), f.field("detect-local-mode", "detectLocalMode"), string(c.DetectLocalMode), "`way` to recognise traffic from pods: ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix")
-	fs.StringVar(&c.ClusterCIDR, f.field("cluster-cidr", "clusterCIDR"), "", "pod `CIDRs`, at most one of each family, for ClusterCIDR")
-	fs.StringVar(&c.DetectLocal.BridgeInterface, f.field("pod-bridge-interface", "detectLocal.bridgeInterface"), "", "`name` of the pods' bridge, for BridgeInterface")
-	fs.StringVar(&c.DetectLocal.InterfaceNamePrefix, f.field("pod-interface-name-prefix", "detectLocal.interfaceNamePrefix"), "", "`prefix` of the pods' interface names, for InterfaceNamePrefix")
-	fs.BoolVar(&c.IPTables.MasqueradeAll, f.field("masquerade-all", "iptables.masqueradeAll"), false, "masquerade every connection to a ClusterIP")
-	fs.Int32Var(c.IPTables.MasqueradeBit, f.field("iptables-masquerade-bit", "iptables.masqueradeBit"), *c.IPTables.MasqueradeBit, "packet mark `bit` that asks for masquerading, in iptables and ipvs modes")
+	fs.StringVar((*string)(&c.DetectLocalMode), f.field("detect-local-mode", "detectLocalMode"), string(c.DetectLocalMode),
+		"`way` to recognise traffic from pods: ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix")
+	fs.StringVar(&c.ClusterCIDR, f.field("cluster-cidr", "clusterCIDR"), "",
+		"pod `CIDRs`, at most one of each family, for ClusterCIDR")
+	fs.StringVar(&c.DetectLocal.BridgeInterface, f.field("pod-bridge-interface", "detectLocal.bridgeInterface"), "",
+		"`name` of the pods' bridge, for BridgeInterface")
+	fs.StringVar(&c.DetectLocal.InterfaceNamePrefix, f.field("pod-interface-name-prefix", "detectLocal.interfaceNamePrefix"), "",
+		"`prefix` of the pods' interface names, for InterfaceNamePrefix")
+	fs.BoolVar(&c.IPTables.MasqueradeAll, f.field("masquerade-all", "iptables.masqueradeAll"), false,
+		"masquerade every connection to a ClusterIP")
+	fs.Int32Var(c.IPTables.MasqueradeBit, f.field("iptables-masquerade-bit", "iptables.masqueradeBit"), *c.IPTables.MasqueradeBit,
+		"packet mark `bit` that asks for masquerading, in iptables and ipvs modes")
 
-	fs.StringVar(&f.defaultBalance, "default-balance", "", "`way` to choose endpoints for Services with no annotation: random or source-hash (default: random)")
-	fs.StringVar(&c.IPVS.Scheduler, f.field("ipvs-scheduler", "ipvs.scheduler"), "", "in ipvs mode, the `name` sh selects source-hash")
+	fs.StringVar(&f.defaultBalance, "default-balance", "",
+		"`way` to choose endpoints for Services with no annotation: random or source-hash (default: random)")
+	fs.StringVar(&c.IPVS.Scheduler, f.field("ipvs-scheduler", "ipvs.scheduler"), "",
+		"in ipvs mode, the `name` sh selects source-hash")
 	fs.BoolVar(&f.serviceMetrics, "service-metrics", false, "count connections for every Service, not only annotated ones")
 	fs.BoolVar(&f.avoidDeadNodes, "avoid-dead-nodes", true, "send no new connections to a node that has stopped answering")
 
-	fs.DurationVar(&c.IPTables.SyncPeriod.Duration, f.field("iptables-sync-period", "iptables.syncPeriod"), c.IPTables.SyncPeriod.Duration, "longest delay before a failed sync is retried; a change twice this old is unhealthy")
-	fs.DurationVar(&c.IPTables.MinSyncPeriod.Duration, f.field("iptables-min-sync-period", "iptables.minSyncPeriod"), 0, "least time between syncs (default: adapt to the load)")
-	fs.DurationVar(&c.IPVS.SyncPeriod.Duration, f.field("ipvs-sync-period", "ipvs.syncPeriod"), c.IPVS.SyncPeriod.Duration, "--iptables-sync-period for ipvs mode")
-	fs.DurationVar(&c.IPVS.MinSyncPeriod.Duration, f.field("ipvs-min-sync-period", "ipvs.minSyncPeriod"), 0, "--iptables-min-sync-period for ipvs mode")
+	fs.DurationVar(&c.IPTables.SyncPeriod.Duration, f.field("iptables-sync-period", "iptables.syncPeriod"), c.IPTables.SyncPeriod.Duration,
+		"longest delay before a failed sync is retried; a change twice this old is unhealthy")
+	fs.DurationVar(&c.IPTables.MinSyncPeriod.Duration, f.field("iptables-min-sync-period", "iptables.minSyncPeriod"), 0,
+		"least time between syncs (default: adapt to the load)")
+	fs.DurationVar(&c.IPVS.SyncPeriod.Duration, f.field("ipvs-sync-period", "ipvs.syncPeriod"), c.IPVS.SyncPeriod.Duration,
+		"--iptables-sync-period for ipvs mode")
+	fs.DurationVar(&c.IPVS.MinSyncPeriod.Duration, f.field("ipvs-min-sync-period", "ipvs.minSyncPeriod"), 0,
+		"--iptables-min-sync-period for ipvs mode")
 }
 
 func (f *Flags) defineHost() {
 	fs, c := f.set, &f.config.Conntrack
-	fs.Int32Var(c.MaxPerCore, f.field("conntrack-max-per-core", "conntrack.maxPerCore"), *c.MaxPerCore, "conntrack entries for each CPU; 0 leaves the limit alone")
-	fs.Int32Var(c.Min, f.field("conntrack-min", "conntrack.min"), *c.Min, "least conntrack limit, whatever the number of CPUs")
-	fs.DurationVar(&c.TCPEstablishedTimeout.Duration, f.field("conntrack-tcp-timeout-established", "conntrack.tcpEstablishedTimeout"), c.TCPEstablishedTimeout.Duration, "idle timeout of established TCP connections; 0 leaves it alone")
-	fs.DurationVar(&c.TCPCloseWaitTimeout.Duration, f.field("conntrack-tcp-timeout-close-wait", "conntrack.tcpCloseWaitTimeout"), c.TCPCloseWaitTimeout.Duration, "timeout of TCP connections in CLOSE_WAIT; 0 leaves it alone")
-	fs.BoolVar(&c.TCPBeLiberal, f.field("conntrack-tcp-be-liberal", "conntrack.tcpBeLiberal"), false, "track TCP packets that fall outside the window")
-	fs.DurationVar(&c.UDPTimeout.Duration, f.field("conntrack-udp-timeout", "conntrack.udpTimeout"), 0, "idle timeout of unanswered UDP flows; 0 leaves it alone")
-	fs.DurationVar(&c.UDPStreamTimeout.Duration, f.field("conntrack-udp-timeout-stream", "conntrack.udpStreamTimeout"), 0, "idle timeout of answered UDP flows; 0 leaves it alone")
-	fs.Int32Var(f.config.OOMScoreAdj, f.field("oom-score-adj", "oomScoreAdj"), *f.config.OOMScoreAdj, "oom_score_adj of the process, from -1000 to 1000")
-	fs.StringSliceVar(&f.config.IPVS.ExcludeCIDRs, f.field("ipvs-exclude-cidrs", "ipvs.excludeCIDRs"), nil, "`CIDRs` of IPVS services that clean-up must leave")
+	fs.Int32Var(c.MaxPerCore, f.field("conntrack-max-per-core", "conntrack.maxPerCore"), *c.MaxPerCore,
+		"conntrack entries for each CPU; 0 leaves the limit alone")
+	fs.Int32Var(c.Min, f.field("conntrack-min", "conntrack.min"), *c.Min,
+		"least conntrack limit, whatever the number of CPUs")
+	fs.DurationVar(&c.TCPEstablishedTimeout.Duration, f.field("conntrack-tcp-timeout-established", "conntrack.tcpEstablishedTimeout"), c.TCPEstablishedTimeout.Duration,
+		"idle timeout of established TCP connections; 0 leaves it alone")
+	fs.DurationVar(&c.TCPCloseWaitTimeout.Duration, f.field("conntrack-tcp-timeout-close-wait", "conntrack.tcpCloseWaitTimeout"), c.TCPCloseWaitTimeout.Duration,
+		"timeout of TCP connections in CLOSE_WAIT; 0 leaves it alone")
+	fs.BoolVar(&c.TCPBeLiberal, f.field("conntrack-tcp-be-liberal", "conntrack.tcpBeLiberal"), false,
+		"track TCP packets that fall outside the window")
+	fs.DurationVar(&c.UDPTimeout.Duration, f.field("conntrack-udp-timeout", "conntrack.udpTimeout"), 0,
+		"idle timeout of unanswered UDP flows; 0 leaves it alone")
+	fs.DurationVar(&c.UDPStreamTimeout.Duration, f.field("conntrack-udp-timeout-stream", "conntrack.udpStreamTimeout"), 0,
+		"idle timeout of answered UDP flows; 0 leaves it alone")
+	fs.Int32Var(f.config.OOMScoreAdj, f.field("oom-score-adj", "oomScoreAdj"), *f.config.OOMScoreAdj,
+		"oom_score_adj of the process, from -1000 to 1000")
+	fs.StringSliceVar(&f.config.IPVS.ExcludeCIDRs, f.field("ipvs-exclude-cidrs", "ipvs.excludeCIDRs"), nil,
+		"`CIDRs` of IPVS services that clean-up must leave")
 }
 
 func (f *Flags) defineServers() {
 	fs, c := f.set, f.config
-	fs.StringVar(&c.HealthzBindAddress, f.field("healthz-bind-address", "healthzBindAddress"), "0.0.0.0:10256", "`IP:port` of /healthz, /livez and /readyz")
-	fs.StringVar(&c.MetricsBindAddress, f.field("metrics-bind-address", "metricsBindAddress"), "127.0.0.1:10249", "`IP:port` of /metrics")
-	fs.BoolVar(&c.BindAddressHardFail, f.field("bind-address-hard-fail", "bindAddressHardFail"), false, "exit when the health or metrics port is taken, instead of retrying")
+	fs.StringVar(&c.HealthzBindAddress, f.field("healthz-bind-address", "healthzBindAddress"), "0.0.0.0:10256",
+		"`IP:port` of /healthz, /livez and /readyz")
+	fs.StringVar(&c.MetricsBindAddress, f.field("metrics-bind-address", "metricsBindAddress"), "127.0.0.1:10249",
+		"`IP:port` of /metrics")
+	fs.BoolVar(&c.BindAddressHardFail, f.field("bind-address-hard-fail", "bindAddressHardFail"), false,
+		"exit when the health or metrics port is taken, instead of retrying")
 	fs.BoolVar(&c.EnableProfiling, f.field("profiling", "enableProfiling"), false, "serve /debug/pprof on the metrics port")
 	f.hidden(func(fs *pflag.FlagSet) {
-		fs.Int32Var(&f.healthzPort, f.field("healthz-port", "healthzBindAddress"), defaultHealthzPort, "port for a --healthz-bind-address without one; 0 disables the server")
-		fs.Int32Var(&f.metricsPort, f.field("metrics-port", "metricsBindAddress"), defaultMetricsPort, "port for a --metrics-bind-address without one")
+		fs.Int32Var(&f.healthzPort, f.field("healthz-port", "healthzBindAddress"), defaultHealthzPort,
+			"port for a --healthz-bind-address without one; 0 disables the server")
+		fs.Int32Var(&f.metricsPort, f.field("metrics-port", "metricsBindAddress"), defaultMetricsPort,
+			"port for a --metrics-bind-address without one")
 	})
 }
 
 func (f *Flags) defineLogging() {
 	fs, c := f.set, &f.config.Logging
 	fs.VarP(logsapi.VerbosityLevelPflag(&c.Verbosity), f.field("v", "logging.verbosity"), "v", "log verbosity `level`")
-	fs.Var(logsapi.VModuleConfigurationPflag(&c.VModule), f.field("vmodule", "logging.vmodule"), "log verbosity by source file")
+	fs.Var(logsapi.VModuleConfigurationPflag(&c.VModule), f.field("vmodule", "logging.vmodule"),
+		"log verbosity by source file")
 	fs.StringVar(&c.Format, f.field("logging-format", "logging.format"), c.Format, "log `format`: text or json")
 	fs.StringVar(&f.logFile, "log-file", "", "also append the log to this `file`")
 	f.hidden(func(fs *pflag.FlagSet) {

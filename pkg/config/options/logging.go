@@ -22,11 +22,13 @@ func (f *Flags) logging(c logsapi.LoggingConfiguration, r *report) Logging {
 	}
 	for _, item := range c.VModule {
 		if item.FilePattern == "" || strings.ContainsAny(item.FilePattern, "=,") || item.Verbosity > math.MaxInt32 {
-			r.invalid("logging.vmodule", "%q at level %d is not a file pattern with a verbosity", item.FilePattern, item.Verbosity)
+			r.invalid("logging.vmodule", "%q at level %d is not a file pattern with a verbosity",
+				item.FilePattern, item.Verbosity)
 		}
 	}
 	return Logging{
-		JSON:      oneOf("logging.format", c.Format, r, logsapi.DefaultLogFormat, logsapi.JSONLogFormat) == logsapi.JSONLogFormat,
+		JSON: oneOf("logging.format",
+			c.Format, r, logsapi.DefaultLogFormat, logsapi.JSONLogFormat) == logsapi.JSONLogFormat,
 		Verbosity: int(c.Verbosity),
 		VModule:   logsapi.VModuleConfigurationPflag(&c.VModule).String(),
 		File:      f.logFile,

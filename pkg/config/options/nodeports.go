@@ -48,7 +48,7 @@ func (n *NodePortAddresses) parse(entries []string, r *report) (loopback []netip
 	seen := map[string]bool{}
 	for _, entry := range entries {
 		entry = strings.TrimSpace(entry)
-		cidr, isCIDR := parsePrefix(entry)
+		cidr, isCIDR := model.ParsePrefix(entry)
 		switch {
 		case isCIDR && cidr.Addr().IsLoopback():
 			loopback = append(loopback, cidr)
@@ -78,7 +78,8 @@ func (n *NodePortAddresses) addRelays(loopback []netip.Prefix, r *report) {
 		if cidr.Contains(model.Localhost[family]) {
 			n.Relay[family] = true
 		} else {
-			r.warn("nodePortAddresses entry %s has no effect: of the loopback addresses, only %s is relayed", cidr, model.Localhost[family])
+			r.warn("nodePortAddresses entry %s has no effect: of the loopback addresses, only %s is relayed",
+				cidr, model.Localhost[family])
 		}
 	}
 }

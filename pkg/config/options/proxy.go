@@ -46,7 +46,8 @@ func (f *Flags) proxy(cfg *v1alpha1.KubeProxyConfiguration, r *report) Proxy {
 	}
 	switch {
 	case f.defaultBalance != "":
-		p.DefaultBalance = oneOf("--default-balance", model.Balance(f.defaultBalance), r, model.BalanceRandom, model.BalanceSourceHash)
+		p.DefaultBalance = oneOf("--default-balance",
+			model.Balance(f.defaultBalance), r, model.BalanceRandom, model.BalanceSourceHash)
 	case f.schedulerApplies(cfg):
 		p.DefaultBalance = model.BalanceSourceHash
 	}
@@ -117,7 +118,7 @@ func clusterCIDRs(list string, r *report) []netip.Prefix {
 	}
 	var cidrs []netip.Prefix
 	for text := range strings.SplitSeq(list, ",") {
-		if cidr, ok := parsePrefix(text); ok {
+		if cidr, ok := model.ParsePrefix(text); ok {
 			cidrs = append(cidrs, cidr)
 		} else {
 			r.invalid("clusterCIDR", "%q is not a CIDR", text)

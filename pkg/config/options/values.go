@@ -13,7 +13,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/kube-proxy/config/v1alpha1"
-	netutils "k8s.io/utils/net"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 func conntrack(c v1alpha1.KubeProxyConntrackConfiguration, r *report) Conntrack {
@@ -32,7 +33,8 @@ func (f *Flags) client(cfg *v1alpha1.KubeProxyConfiguration, r *report) Client {
 	c := cfg.ClientConnection
 	// Only these can carry a watch. A parse error leaves mediaType empty.
 	mediaType, _, _ := mime.ParseMediaType(c.ContentType)
-	if watchable := []string{runtime.ContentTypeProtobuf, runtime.ContentTypeJSON, runtime.ContentTypeCBOR}; !slices.Contains(watchable, mediaType) {
+	watchable := []string{runtime.ContentTypeProtobuf, runtime.ContentTypeJSON, runtime.ContentTypeCBOR}
+	if !slices.Contains(watchable, mediaType) {
 		r.invalid("clientConnection.contentType", "%q is not one of %q", c.ContentType, watchable)
 	}
 	if qps := float64(c.QPS); math.IsNaN(qps) || math.IsInf(qps, 0) {
@@ -77,7 +79,7 @@ func listenAddress(path string, text *string, port int32, r *report) netip.AddrP
 func excludedCIDRs(cfg *v1alpha1.KubeProxyConfiguration, r *report) []netip.Prefix {
 	var cidrs []netip.Prefix
 	for _, text := range cfg.IPVS.ExcludeCIDRs {
-		switch cidr, ok := parsePrefix(text); {
+		switch cidr, ok := model.ParsePrefix(text); {
 		case ok:
 			cidrs = append(cidrs, cidr)
 		case Mode(cfg.Mode) == ModeIPVS:
@@ -91,19 +93,7 @@ func excludedCIDRs(cfg *v1alpha1.KubeProxyConfiguration, r *report) []netip.Pref
 }
 
 // parseAddr also takes the legacy spellings that Kubernetes does.
-func parseAddr(text string) (netip.Addr, bool) {
-	addr, ok := netip.AddrFromSlice(netutils.ParseIPSloppy(strings.TrimSpace(text)))
-	return addr.Unmap(), ok
-}
-
-func parsePrefix(text string) (netip.Prefix, bool) {
-	_, network, err := netutils.ParseCIDRSloppy(strings.TrimSpace(text))
-	if err != nil {
-		return netip.Prefix{}, false
-	}
-	prefix, err := netip.ParsePrefix(network.String())
-	return prefix, err == nil
-}
+func parseAddr(text string) (netip.Addr, bool) { return model.ParseAddr(strings.TrimSpace(text)) }
 
 func oneOf[T ~string](path string, value T, r *report, allowed ...T) T {
 	if !slices.Contains(allowed, value) {

@@ -57,6 +57,7 @@ type daemon struct {
 
 	healthServer, metricsServer *server
 	stopSource                  func()
+	stopPending                 func() // gives up waiting for the last reload; nil before the first
 }
 
 // newDaemon starts nothing, and changes nothing in the kernel.
@@ -147,7 +148,8 @@ func (d *daemon) serve(flags *options.Flags) error {
 		return err
 	}
 	d.health.SetInherited(rulesInPlace(d.reader))
-	d.apply()
+	d.apply(d.options)
+	d.publish(d.options)
 	d.healthServer.listen(d.options.HealthzAddress, d.options.BindAddressHardFail)
 	d.metricsServer.listen(d.options.MetricsAddress, d.options.BindAddressHardFail)
 	d.source.Load().NodeEvent(d.options.Proxy.NodeName, v1.EventTypeNormal, "Starting", "Starting nftproxy")
@@ -167,14 +169,18 @@ func (d *daemon) serve(flags *options.Flags) error {
 }
 
 // apply puts into effect the options that need nothing started or stopped.
-func (d *daemon) apply() {
-	o := d.options
-	d.applied.Store(o)
+// The channel is closed once the rules follow them.
+func (d *daemon) apply(o *options.Options) <-chan struct{} {
 	host.TuneConntrack(o.Conntrack)
 	if err := host.SetOOMScoreAdj(o.OOMScoreAdj); err != nil {
 		klog.V(1).InfoS("Cannot set oom_score_adj", "err", err)
 	}
-	d.proxier.Configure(o.Proxy, proxier.Host{Families: d.families, TCPBeLiberal: host.TCPBeLiberal()})
+	return d.proxier.Configure(o.Proxy, proxier.Host{Families: d.families, TCPBeLiberal: host.TCPBeLiberal()})
+}
+
+// publish shows o as the options in force, to queries and on the metrics port.
+func (d *daemon) publish(o *options.Options) {
+	d.applied.Store(o)
 	handler := metrics.NewHandler(metrics.HandlerOptions{
 		Gatherer: d.registry, Version: d.version, Mode: string(options.ModeNFTables),
 		Configz: o.Configz, Flagz: o.Flagz, Profiling: o.Profiling,

@@ -59,8 +59,6 @@ func (d *daemon) reload(next *options.Options, err error) {
 	switch {
 	case err == nil:
 		d.metrics.ConfigRefused.Set(0)
-		d.metrics.ConfigReloaded(nil)
-		klog.InfoS("Reloaded the configuration", "file", next.ConfigFile)
 	case before == nil || before.Error() != err.Error():
 		klog.ErrorS(err, "The new configuration is refused; the old one stays in force")
 		d.metrics.ConfigRefused.Set(1)
@@ -89,17 +87,40 @@ func (d *daemon) reconfigure(next *options.Options) (err error) {
 		}
 	}
 
+	if d.stopPending != nil {
+		d.stopPending()
+	}
 	d.options = next
 	if src != nil {
 		d.stopSource()
 		d.proxier.Tracker.Reset()
 	}
-	d.apply()
+	applied := d.apply(next)
 	if src != nil {
 		d.useSource(src)
 	}
 	// A port that is taken must not end a proxy that was working.
 	d.healthServer.listen(next.HealthzAddress, false)
 	d.metricsServer.listen(next.MetricsAddress, false)
+	d.stopPending = d.start(infallible(func(ctx context.Context) { d.confirm(ctx, next, applied) }))
 	return nil
+}
+
+// confirm reports a reload once the rules follow it. With a new source, that waits
+// until it has listed everything, which it may never do.
+func (d *daemon) confirm(ctx context.Context, o *options.Options, applied <-chan struct{}) {
+	overdue := time.After(o.Proxy.SyncPeriod)
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-overdue:
+			klog.ErrorS(nil, "The new configuration is not in force yet, as no sync has succeeded since", "file", o.ConfigFile)
+		case <-applied:
+			d.publish(o)
+			d.metrics.ConfigReloaded(nil)
+			klog.InfoS("Reloaded the configuration", "file", o.ConfigFile)
+			return
+		}
+	}
 }

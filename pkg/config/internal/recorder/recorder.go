@@ -71,7 +71,8 @@ func (r *Recorder) Want(t testing.TB, want ...string) {
 			break
 		}
 	}
-	if slices.Sort(want); !slices.Equal(got, want) {
+	slices.Sort(want)
+	if !slices.Equal(got, want) {
 		t.Fatalf("the handler was told\n%q, want\n%q", got, want)
 	}
 }

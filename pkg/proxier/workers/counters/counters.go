@@ -204,7 +204,7 @@ func (c *Collector) Service(name model.Name) ([]metrics.ServiceConnections, erro
 
 func (s *service) appendSamples(to []metrics.ServiceConnections) []metrics.ServiceConnections {
 	for key, total := range s.totals {
-		to = append(to, metrics.ServiceConnections{Service: s.name, Port: key.port, Outcome: metrics.Outcome(key.outcome.String()), Count: *total})
+		to = append(to, metrics.ServiceConnections{Service: s.name, Port: key.port, Outcome: key.outcome, Count: *total})
 	}
 	return to
 }
