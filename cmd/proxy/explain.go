@@ -25,9 +25,13 @@ TARGET is namespace/name, IP:port or a NodePort; the last two may end in /udp,
 checked against the kernel. Given any of the daemon's flags, it comes from the
 objects instead, and needs no privileges.
 
+Endpoints whose connections go unanswered lower the verdict. A refused connection
+leaves no record, so only --probe finds an endpoint that refuses.
+
 The exit status is 2 if no Service has the target.`,
 		Example: `  nftproxy explain kube-system/kube-dns
   nftproxy explain 10.96.0.10:53/udp --from 10.244.1.7
+  nftproxy explain default/web --probe
   nftproxy explain 30080 -o json
   kubectl get -A -o yaml services,endpointslices,nodes > dump.yaml
   nftproxy explain default/web --from-files dump.yaml --hostname-override node-1`,
@@ -35,6 +39,7 @@ The exit status is 2 if no Service has the target.`,
 	}
 	from := cmd.Flags().String("from", "", "the client's `IP` (default: a pod, the node and an outsider)")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("from", cobra.NoFileCompletions))
+	probe := cmd.Flags().Bool("probe", false, "connect to each endpoint from this node")
 	out, flags := addOutputFlags(cmd), addOfflineFlags(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -42,7 +47,7 @@ The exit status is 2 if no Service has the target.`,
 		if !ok && *from != "" {
 			return fmt.Errorf("--from: %q is not an IP address", *from)
 		}
-		r, err := runExplain(cmd.Context(), flags, explain.Query{Target: args[0], From: client})
+		r, err := runExplain(cmd.Context(), flags, explain.Query{Target: args[0], From: client, Traffic: true}, *probe)
 		if err != nil {
 			return err
 		}
@@ -59,22 +64,43 @@ func oneTarget(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
-func runExplain(ctx context.Context, flags *offline, q explain.Query) (*explain.Report, error) {
+func runExplain(ctx context.Context, flags *offline, q explain.Query, probe bool) (*explain.Report, error) {
 	if err := q.Check(); err != nil {
 		return nil, err
 	}
-	if !flags.given() {
-		r, err := askDaemon.Explain(ctx, q)
-		if errors.Is(err, instance.ErrNoDaemon) {
-			err = fmt.Errorf("%w; --from-files or --kubeconfig explains without one", err)
-		}
-		return r, err
+	switch {
+	case flags.given() && probe:
+		return nil, errors.New("--probe connects from a node, so it needs the daemon, and none of its flags")
+	case flags.given():
+		return explainOffline(ctx, flags, q)
 	}
-	preview, _, err := flags.load(ctx)
+	r, err := askDaemon.Explain(ctx, q)
+	if errors.Is(err, instance.ErrNoDaemon) {
+		err = fmt.Errorf("%w; --from-files or --kubeconfig explains without one", err)
+	}
 	if err != nil {
 		return nil, err
 	}
-	return explain.Explain(preview.View, nil, q)
+	// These run here, so that the daemon neither connects to pods nor holds others' rules.
+	r.FindInterceptions()
+	if probe {
+		r.Probe(ctx)
+	}
+	r.Weigh()
+	return r, ctx.Err()
+}
+
+func explainOffline(ctx context.Context, flags *offline, q explain.Query) (*explain.Report, error) {
+	preview, source, err := flags.load(ctx)
+	if err != nil {
+		return nil, err
+	}
+	r, err := explain.Explain(preview.View, nil, q)
+	if err != nil {
+		return nil, err
+	}
+	r.AddTraffic(ctx, nil, source.Describe)
+	return r, nil
 }
 
 // completeTarget offers the names of Services. flags is nil for a command that needs the daemon.

@@ -44,7 +44,7 @@ The exit status is 2 unless there were connections, and all were answered.`,
 			}
 			q.From = append(q.From, client)
 		}
-		r, err := runTrace(cmd.Context(), explain.Query{Target: args[0]}, q)
+		r, err := runTrace(cmd.Context(), explain.Query{Target: args[0], Traffic: true}, q)
 		if err != nil {
 			return err
 		}

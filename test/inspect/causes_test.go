@@ -46,7 +46,7 @@ func TestExplainNamesTheCause(t *testing.T) {
 		{"no-slice", func(b *broken) { b.noSlice = true }, []string{"FAILING", "rejected: no EndpointSlice has the label", "spec.selector"}},
 		{"no-pods", func(b *broken) { b.Endpoints = nil }, []string{"FAILING", "has no endpoints; check spec.selector"}},
 		{"not-ready", func(b *broken) { b.Endpoints[0].State = lab.NotReady },
-			[]string{"FAILING", "rejected: no endpoint is usable (conditions.ready is false)", "10.244.1.2:8080 on node1 no: conditions.ready is false"}},
+			[]string{"FAILING", "rejected: no endpoint is usable (conditions.ready is false)", "10.244.1.2:8080 a node1 zone1 no: conditions.ready is false"}},
 		{"terminated", func(b *broken) { b.Endpoints[0].State = lab.Terminated }, []string{"FAILING", "conditions.serving is false"}},
 		{"port-name", func(b *broken) {
 			b.edit = func(_ *v1.Service, s *discoveryv1.EndpointSlice) { s.Ports[0].Name = new("web") }
@@ -58,7 +58,7 @@ func TestExplainNamesTheCause(t *testing.T) {
 			b.edit = func(_ *v1.Service, s *discoveryv1.EndpointSlice) { *s = *b.Slice(lab.IPv6) }
 		}, []string{"FAILING", "no EndpointSlice has addressType IPv4", "fd00:244:1::2 in"}},
 		{"internal-local", func(b *broken) { b.InternalLocal, b.Endpoints = true, []lab.Endpoint{remote} },
-			[]string{"FAILING", "dropped: spec.internalTrafficPolicy is Local", "10.244.2.2:8080 on node2 no: nodeName is not this node, and spec.internalTrafficPolicy"}},
+			[]string{"FAILING", "dropped: spec.internalTrafficPolicy is Local", "10.244.2.2:8080 - node2 - no: nodeName is not this node, and spec.internalTrafficPolicy"}},
 		{"external-local", func(b *broken) {
 			b.ExternalLocal, b.HealthCheckNodePort, b.Endpoints = true, 31000, []lab.Endpoint{remote}
 			b.from, b.to = r.Outside, b.LoadBalancerIP.At(lab.IPv4, 80)
@@ -66,7 +66,7 @@ func TestExplainNamesTheCause(t *testing.T) {
 		{"hint", func(b *broken) {
 			b.Endpoints = lab.Endpoints(r.A, r.B)
 			b.Endpoints[0].ForZone, b.Endpoints[1].ForZone = "zone2", "zone1"
-		}, []string{"OK", "10.244.1.2:8080 on node1 no: hints.forZones does not name this node's zone"}},
+		}, []string{"OK", "10.244.1.2:8080 a node1 zone1 no: hints.forZones does not name this node's zone"}},
 		{"source-ranges", func(b *broken) {
 			b.SourceRanges, b.from, b.to = []string{"198.51.100.0/24"}, r.Outside, b.LoadBalancerIP.At(lab.IPv4, 80)
 		}, []string{"FAILING", "denied: spec.loadBalancerSourceRanges does not cover 192.168.0.201"}},

@@ -200,3 +200,13 @@ func TestDoctorForeseesTheSwap(t *testing.T) {
 		}
 	}
 }
+
+func TestDoctorTellsOfARejectedConfigurationWhileItIsBad(t *testing.T) {
+	r := lab.NewRig(t)
+	c := r.NewConfig("mode: nftables", lab.AsConfigMap)
+	r.Start(c.Flag())
+	c.Reload("mode: nftabels", "failure")
+	r.Command("doctor").Want(badNews, "FAIL config the daemon rejected its configuration file", "nftabels", "a restart would fail")
+	c.Set("mode: nftables")
+	r.AwaitCommand("OK config", "doctor")
+}

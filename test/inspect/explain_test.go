@@ -62,6 +62,12 @@ func TestLocalhostIsAsExplained(t *testing.T) {
 	r.Start()
 	to := lab.Loopback.At(lab.IPv4, 30001)
 	r.Node.AwaitPod(lab.TCP, to, "a")
+	r.Node.AwaitPod(lab.UDP, to, "a")
+	r.Command("explain", to.String()).Want(0, "OK", "UDP NodePort node forwarded").WantNo("relayed")
+
+	r.Proxy.Stop()
+	r.Start(lab.NFTablesMode, "--nodeport-addresses=primary,localhost")
+	r.Node.AwaitPod(lab.TCP, to, "a")
 	r.Node.AwaitVerdict(lab.UDP, to, lab.Rejected)
 	r.Command("explain", to.String()).Want(0, "TCP NodePort node forwarded to http (1 endpoint), relayed", "UDP NodePort node rejected: only TCP is relayed")
 }
@@ -141,7 +147,7 @@ func TestLargeServices(t *testing.T) {
 	r.Start()
 
 	// The one draining endpoint is not lost among the others.
-	text := r.Command("explain", "big").Want(0, "(1500 endpoints)", "and 1495 more in use", "and 1490 more", "10.244.1.2:8080 on node1 no: conditions.terminating", "kernel agrees")
+	text := r.Command("explain", "big").Want(0, "(1500 endpoints)", "and 1495 more in use", "and 1490 more", "10.244.1.2:8080 a node1 zone1 no: conditions.terminating", "kernel agrees")
 	if lines := strings.Count(text.Stdout, "\n"); lines > 40 {
 		t.Errorf("%d lines do not fit a screen", lines)
 	}
@@ -152,7 +158,7 @@ func TestLargeServices(t *testing.T) {
 	if len(pool.Endpoints) != 1500 || len(pool.Unused) != 1501 {
 		t.Errorf("JSON has %d used and %d unused endpoints", len(pool.Endpoints), len(pool.Unused))
 	}
-	r.Command("explain", "refused").Want(0, "FAILING", "the limit is 1000; it has no rules")
+	r.Command("explain", "refused").Want(0, "problem it has too many addresses")
 }
 
 // onTerminal runs a shell command line with a pseudo-terminal as its output.

@@ -25,6 +25,6 @@ func TestBesideKubeProxy(t *testing.T) {
 		r.Client.AwaitPod(lab.TCP, s.ClusterIP.At(lab.IPv4, 80), "a")
 		p.Stop()
 	}
-	offline(r, "explain", "default/web").Want(0, "OK default/web", "10.244.1.2:8080 yes")
+	offline(r, "explain", "default/web").Want(0, "OK default/web", "10.244.1.2:8080 a node1 zone1 yes")
 	offline(r, "render").Want(0, "10.96.1.1 . tcp . 80 . 0 : 10.244.1.2 . 8080")
 }

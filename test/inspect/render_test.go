@@ -93,7 +93,7 @@ func TestRenderLoadsAsTheDaemonsRuleset(t *testing.T) {
 				t.Errorf("-daemon +rendered:\n%.4000s", diff)
 			}
 			for object, lines := range daemon {
-				isSet := strings.Contains(lines[1], "type") && !strings.Contains(lines[1], "hook")
+				isSet := strings.HasPrefix(strings.TrimSpace(lines[1]), "type") && !strings.Contains(lines[1], "hook")
 				if isSet && !strings.Contains(strings.Join(lines, ""), "flags dynamic") && strings.TrimSpace(lines[len(lines)-1]) == "" {
 					t.Errorf("no Service uses %s, so its elements are not compared", object)
 				}

@@ -94,7 +94,9 @@ func TestTraceNamesWhatStopsAConnection(t *testing.T) {
 		"a blackhole, for the node": {fault: shell("ip route replace blackhole 10.244.1.2/32"), from: fromNode,
 			want: []string{"NO-ROUTE", "no route to 10.244.1.2"}},
 		"no forwarding": {fault: shell("echo 0 > /proc/sys/net/ipv4/ip_forward"), want: []string{"does not forward IPv4"}},
-		"the pod's firewall": {fault: func(r *lab.Rig) { r.A.NFT(foreignChain("filter", "input", 0, "tcp dport 8080 reject with icmpx admin-prohibited")) },
+		"the pod's firewall": {fault: func(r *lab.Rig) {
+			r.A.NFT(foreignChain("filter", "input", 0, "tcp dport 8080 reject with icmpx admin-prohibited"))
+		},
 			family: lab.IPv6, want: []string{"fd00:244:1::2 reports that fd00:244:1::2 is unreachable or forbidden"}},
 		"our own rule": {fault: func(r *lab.Rig) {
 			s := lab.NewService(1)

@@ -62,7 +62,7 @@ func (e examination) clusterCIDR(f *findings) {
 	case checked:
 		f.otherwise("covers this node's pods")
 	case cidrs[model.IPv4].IsValid() || cidrs[model.IPv6].IsValid():
-		f.add(Note, "none", "not checked: no pod CIDR or endpoint of this node is known")
+		f.add(Note, "run doctor again when a Service has a pod on this node", "not checked: no pod CIDR or endpoint of this node is known")
 	default:
 		f.otherwise("not used")
 	}
@@ -86,7 +86,7 @@ func (e examination) routes(f *findings) {
 	}
 	f.unknown(e.NetworksErr)
 	if len(e.needs.Settings.ServiceCIDRs) == 0 && len(f.list) == 0 {
-		f.add(Note, "none", "not checked: no ServiceCIDR is known")
+		f.add(Note, "compare the cluster's Service range with ip route", "not checked: no ServiceCIDR is known")
 	}
 	f.otherwise("no ServiceCIDR overlaps a real network")
 }

@@ -43,7 +43,8 @@ func (n *Node) surveyFirewalls(needs Needs) error {
 		chains, listErr := reader.BaseChains(family)
 		err = errors.Join(err, listErr)
 		for _, c := range chains {
-			if c.Table.Name != rule.TableName && (c.Hook == unix.NF_INET_FORWARD || c.Hook == unix.NF_INET_LOCAL_IN) {
+			isOurs := c.Table.Name == rule.TableName || c.Table.Name == rule.StandbyTableName
+			if !isOurs && (c.Hook == unix.NF_INET_FORWARD || c.Hook == unix.NF_INET_LOCAL_IN) {
 				err = errors.Join(err, n.surveyChain(reader, c, family, needs))
 			}
 		}

@@ -169,8 +169,9 @@ func (n Needs) clashes(p Port, addr netip.Addr) bool {
 		return true
 	case p.Addr.IsValid():
 		return addr == p.Addr || addr.IsUnspecified() && p.Addr.Is4()
-	case addr.IsLoopback() && p.Use == NodePort:
-		return n.Settings.Relay[model.FamilyOf(addr)]
+	case p.Use == NodePort:
+		family := model.FamilyOf(addr)
+		return addr.IsUnspecified() || n.Settings.AnswersNodePorts(addr) || n.Settings.Relay[family] && addr == model.Localhost[family]
 	}
-	return addr.IsUnspecified() || slices.ContainsFunc(n.Settings.NodePorts, func(r netip.Prefix) bool { return r.Contains(addr) })
+	return addr.IsUnspecified() || len(n.Settings.NodePortListenAddresses([]netip.Addr{addr})[model.FamilyOf(addr)]) > 0
 }

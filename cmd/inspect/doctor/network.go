@@ -39,7 +39,7 @@ func (e examination) forwarding(f *findings) {
 		case e.Forwards[family]:
 			on = append(on, family.String())
 		case family == model.IPv4 && e.needs.Settings.IPForward && !e.serving():
-			f.add(Note, "none", "net.ipv4.ip_forward is 0, and nftproxy will turn it on")
+			f.add(Note, "none: nftproxy turns it on", "net.ipv4.ip_forward is 0")
 		default:
 			setting := model.PerFamily[string]{"net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"}[family]
 			f.add(level, persistently(setting+"=1"), "%s is 0, so %s connections from pods and from outside go nowhere", setting, family)

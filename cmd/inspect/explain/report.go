@@ -1,7 +1,9 @@
 // Package explain says what one node does with connections to a Service, and why.
 //
 // It only finds the words. Outcomes, pools and masquerading come from the trace
-// in package ruleset, and reasons from package plan. All I/O goes through [Live].
+// in package ruleset, and reasons from package plan. [Explain] does no I/O but
+// through [Live]. Evidence of real traffic is added to its report afterwards,
+// and [Report.Weigh] then lets that lower the verdicts.
 package explain
 
 import (
@@ -40,7 +42,7 @@ type Verdict string
 
 // The verdicts.
 const (
-	OK      Verdict = "ok"      // every connection is forwarded
+	OK      Verdict = "ok"      // every connection is forwarded, and no endpoint is known to fail
 	Limited Verdict = "limited" // some are not, or the Service has a problem
 	Failing Verdict = "failing" // none is, or the kernel differs from the plan
 	Ignored Verdict = "ignored" // the proxy is not meant to serve it
@@ -67,7 +69,11 @@ type Service struct {
 	Problems []model.Problem `json:"problems,omitempty"`
 	Notes    []string        `json:"notes,omitempty"`
 
+	// Traffic has an entry for each endpoint. Without a daemon, it only names them.
+	Traffic []Traffic `json:"traffic,omitempty"`
+
 	// The rest needs a daemon.
+	Intercepted []string      `json:"intercepted,omitempty"`
 	Kernel      *Agreement    `json:"kernel,omitempty"`
 	Connections []Connections `json:"connections,omitempty"`
 }

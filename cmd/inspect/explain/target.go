@@ -18,6 +18,8 @@ type Query struct {
 	Target string
 	// From is the client, or the zero Addr for every kind of client.
 	From netip.Addr
+	// Traffic asks a daemon for [Report.AddTraffic] too.
+	Traffic bool
 }
 
 // Check returns an error unless q can be asked.

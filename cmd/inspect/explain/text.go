@@ -87,7 +87,7 @@ func (p printer) table(rows []screen.Row, header ...string) {
 func (p printer) service(s *Service) {
 	p.headline(verdictStyles[s.Verdict].Text(strings.ToUpper(string(s.Verdict))), s.Name.String(), s.Summary)
 	p.table(p.addressRows(s), "ADDRESS", "TYPE", "FROM", "RESULT")
-	p.table(p.endpointRows(s), "POOL", "ENDPOINT", "USED")
+	p.endpoints(s)
 	p.table(connectionRows(s.Connections), "PORT", "CONNECTIONS")
 	p.Block(p.remarks(s)...)
 }
@@ -134,63 +134,6 @@ func result(path Path, endpoints int, summary string) screen.Cell {
 	return screen.Good.Textf("forwarded to %s (%s), %s", path.Pool, screen.Count(endpoints, "endpoint"), source)
 }
 
-func (p printer) endpointRows(s *Service) (rows []screen.Row) {
-	pools, morePools := cut(s.Pools, p.pools, "pools")
-	for _, pool := range pools {
-		first := len(rows)
-		used, more := cut(pool.Endpoints, p.used, "in use", blank)
-		for i, e := range used {
-			use := screen.Good.Text("yes")
-			if pool.Weights != nil {
-				use = screen.Good.Textf("yes, with weight %g", pool.Weights[i])
-			}
-			rows = append(rows, screen.Row{blank, screen.Plain.Text(e.String()), use})
-		}
-		rows = slices.Concat(rows, more, p.unusedRows(pool.Unused))
-		if len(rows) > first {
-			rows[first][0] = screen.Plain.Text(pool.Name)
-		}
-	}
-	rows = append(rows, morePools...)
-	if unmatched := p.unusedRows(s.Unmatched); len(unmatched) > 0 {
-		unmatched[0][0] = screen.Plain.Text("(none)")
-		rows = append(rows, unmatched...)
-	}
-	return rows
-}
-
-// unusedRows cuts the list for each reason, so that a common one hides no other.
-func (p printer) unusedRows(unused []Unused) (rows []screen.Row) {
-	var reasons []string
-	byReason := map[string][]Unused{}
-	for _, e := range unused {
-		if byReason[e.Reason] == nil {
-			reasons = append(reasons, e.Reason)
-		}
-		byReason[e.Reason] = append(byReason[e.Reason], e)
-	}
-	reasons, moreReasons := cut(reasons, p.lines, "reasons", blank)
-	for _, reason := range reasons {
-		shown, more := cut(byReason[reason], p.unused, "for that reason", blank)
-		for _, e := range shown {
-			rows = append(rows, screen.Row{blank, screen.Plain.Text(e.place()), screen.Doubt.Text("no: " + reason)})
-		}
-		rows = append(rows, more...)
-	}
-	return append(rows, moreReasons...)
-}
-
-func (e Unused) place() string {
-	switch target := netip.AddrPortFrom(e.IP, e.Port).String(); {
-	case e.Slice != "":
-		return e.IP.String() + " in " + e.Slice
-	case e.Node != "":
-		return target + " on " + e.Node
-	default:
-		return target
-	}
-}
-
 // connectionRows takes counts that are sorted by port.
 func connectionRows(counts []Connections) (rows []screen.Row) {
 	var outcomes []string
@@ -218,6 +161,7 @@ func (p printer) remarks(s *Service) (rows []screen.Row) {
 	for _, problem := range s.Problems {
 		problems = append(problems, problem.Message)
 	}
+	add("first", screen.Doubt, s.Intercepted...)
 	add("problem", screen.Doubt, problems...)
 	if s.Pending {
 		add("pending", screen.Doubt, "the rules above are not yet those of the latest objects; see nftproxy status")

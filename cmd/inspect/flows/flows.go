@@ -57,6 +57,11 @@ type Endpoint struct {
 	Untranslated bool `json:"untranslated,omitempty"`
 }
 
+// Compare orders endpoints by address and protocol.
+func (e Endpoint) Compare(o Endpoint) int {
+	return cmp.Or(e.Address.Compare(o.Address), cmp.Compare(e.Protocol, o.Protocol))
+}
+
 // tally is the evidence on one endpoint.
 type tally struct {
 	Endpoint
@@ -157,9 +162,7 @@ func (c counter) result() []Service {
 			s.Unanswered += t.Unanswered
 			s.Endpoints = append(s.Endpoints, t.Endpoint)
 		}
-		slices.SortFunc(s.Endpoints, func(a, b Endpoint) int {
-			return cmp.Or(a.Address.Compare(b.Address), cmp.Compare(a.Protocol, b.Protocol))
-		})
+		slices.SortFunc(s.Endpoints, Endpoint.Compare)
 		services = append(services, s)
 	}
 	return services

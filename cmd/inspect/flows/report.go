@@ -69,6 +69,7 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 				screen.Plain.Textf("%d", e.Open), screen.Plain.Textf("%d", e.Unanswered), screen.Plain.Textf("%d", e.Closed),
 			}
 			if e.Remark() != "" {
+				row[len(row)-1] = screen.Plain.Textf("%-*d", len("CLOSED"), e.Closed)
 				row = append(row, screen.Doubt.Text(e.Remark()))
 			}
 			rows, name = append(rows, row), blank

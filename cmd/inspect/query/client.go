@@ -27,6 +27,9 @@ func (c Client) Explain(ctx context.Context, q explain.Query) (*explain.Report, 
 	if q.From.IsValid() {
 		values.Set("from", q.From.String())
 	}
+	if q.Traffic {
+		values.Set("traffic", "")
+	}
 	return get[*explain.Report](ctx, c, explainPath+"?"+values.Encode())
 }
 

@@ -34,10 +34,11 @@ const (
 
 // Server answers queries. Its functions may be called from any goroutine.
 type Server struct {
-	View   *proxier.View
-	Live   *explain.Live
-	Status func() *Status
-	Doctor func(context.Context) (doctor.Daemon, error)
+	View     *proxier.View
+	Live     *explain.Live
+	Describe explain.Describer
+	Status   func() *Status
+	Doctor   func(context.Context) (doctor.Daemon, error)
 }
 
 // Serve answers on l until ctx ends.
@@ -83,7 +84,11 @@ func (s *Server) explain(r *http.Request) (*explain.Report, error) {
 	if err := from.UnmarshalText([]byte(r.FormValue("from"))); err != nil {
 		return nil, err
 	}
-	return explain.Explain(s.View, s.Live, explain.Query{Target: r.FormValue("target"), From: from})
+	report, err := explain.Explain(s.View, s.Live, explain.Query{Target: r.FormValue("target"), From: from})
+	if err == nil && r.Form.Has("traffic") {
+		report.AddTraffic(r.Context(), s.View, s.Describe)
+	}
+	return report, err
 }
 
 // Names lists a view's Services, in order.

@@ -19,6 +19,7 @@ type Account struct {
 
 // Daemon answers for the proxy's own rules.
 type Daemon struct {
+	// Node is empty if no daemon runs.
 	Node string
 	// Accounts has an entry for each frontend of the target.
 	Accounts map[model.Frontend]Account
@@ -31,12 +32,9 @@ func Accounts(r *explain.Report) map[model.Frontend]Account {
 	accounts := map[model.Frontend]Account{}
 	for _, s := range slices.Backward(r.Services) { // the owner of a contested address comes first
 		endpoints := map[netip.AddrPort]model.EndpointInfo{}
-		for _, pool := range s.Pools {
-			for _, e := range pool.Endpoints {
-				endpoints[e] = model.EndpointInfo{}
-			}
-			for _, e := range pool.Unused {
-				endpoints[netip.AddrPortFrom(e.IP, e.Port)] = model.EndpointInfo{Node: e.Node}
+		for _, t := range s.Traffic {
+			if t.Listed {
+				endpoints[t.Address] = model.EndpointInfo{Pod: t.Pod, Node: t.Node, Zone: t.Zone}
 			}
 		}
 		for _, a := range s.Addresses {

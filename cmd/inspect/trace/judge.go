@@ -64,7 +64,7 @@ func (j judge) diversion(request *packet, account Account, isEndpoint bool) Resu
 	by, translated := request.translator, request.last.destination != request.first.destination
 	family := model.FamilyOf(request.first.source.Addr())
 	switch {
-	case translated && isOurs(by) && by.handle != 0:
+	case account.Service == model.Name{}, translated && isOurs(by) && by.handle != 0:
 		return Result{}
 	case translated && by.handle != 0 && by.verdict == verdictAccept:
 		return blame(Diverted, "translated to "+request.last.destination.String()+" by %s", j.rule(by))
@@ -115,7 +115,9 @@ func (j judge) stop(p *packet, account Account) Result {
 	const verdictMask = 0xff // the rest is a queue's number, or an errno
 	s := p.steps[len(p.steps)-1]
 	switch verdict := s.verdict & verdictMask; {
-	case verdict == verdictDrop && isOurs(s):
+	case verdict == verdictDrop && isOurs(s) && p.reached == postrouting:
+		return Result{Outcome: Lost, Summary: "masquerading failed", Fix: "check that the outgoing interface has an address of that IP family"}
+	case verdict == verdictDrop && isOurs(s) && j.daemon.Node != "": // or the table is kube-proxy's
 		return Result{Outcome: Dropped, Summary: "stopped by nftproxy", ours: s}
 	case verdict == verdictDrop && j.rule(s).Action == foreign.Reject:
 		return blame(Dropped, "rejected by %s", j.rule(s))
@@ -190,6 +192,12 @@ func (j judge) silence(request *packet, info model.EndpointInfo) Result {
 		return Result{Outcome: Unanswered, Summary: "delivered to this node's own sockets, and none replied", Fix: "check the process on that port"}
 	case route.Unresolved:
 		return j.deadHop(route, to, info)
+	case route.Default && info.Pod != "":
+		return Result{
+			Outcome: Unanswered,
+			Summary: fmt.Sprintf("left by %s, and nothing came back; only the default route covers %s", route, to),
+			Fix:     "unless that gateway routes to pods, a route is missing: check the network plugin's pod on this node",
+		}
 	case route.Gateway.IsValid() || info.Node != "" && info.Node != j.daemon.Node:
 		return Result{
 			Outcome: Unanswered,

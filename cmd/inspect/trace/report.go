@@ -144,6 +144,9 @@ func (p Path) rows() []screen.Row {
 	}}
 	if p.Endpoint.IsValid() && p.Outcome != Diverted {
 		decision := "nftproxy chose " + screen.Endpoint(p.Endpoint, p.Pod, p.Node)
+		if p.Service == (model.Name{}) {
+			decision = "translated to " + p.Endpoint.String()
+		}
 		if p.Masqueraded {
 			decision += "; masqueraded"
 		}

@@ -3,6 +3,7 @@ package daemon
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -44,6 +45,9 @@ func (d *daemon) serveQueries() {
 			Live:   &explain.Live{Kernel: kernel, Connections: d.counters.Service, Interface: host.InterfaceTo},
 			Status: d.status,
 			Doctor: d.doctor,
+			Describe: func(ctx context.Context, service model.Name) (map[netip.Addr]model.EndpointInfo, error) {
+				return d.source.Load().Describe(ctx, service)
+			},
 		}
 		complain(server.Serve(ctx, listener))
 	}))

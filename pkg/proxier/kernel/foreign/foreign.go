@@ -78,6 +78,7 @@ type BaseChain struct {
 	// Hook is one of the NF_INET_ hooks.
 	Hook       uint32
 	Priority   int32
+	NAT        bool
 	DropPolicy bool
 }
 
@@ -130,6 +131,7 @@ func (r *Reader) BaseChains(family model.Family) ([]BaseChain, error) {
 				Chain:      Chain{Table{Proto: proto, Name: table}, c.Get(unix.NFTA_CHAIN_NAME).String()},
 				Hook:       uint32(hook.Get(unix.NFTA_HOOK_HOOKNUM).Number()),
 				Priority:   int32(hook.Get(unix.NFTA_HOOK_PRIORITY).Number()),
+				NAT:        c.Get(unix.NFTA_CHAIN_TYPE).String() == "nat",
 				DropPolicy: c.Get(unix.NFTA_CHAIN_POLICY).Number() == verdictDrop,
 			})
 		}

@@ -18,6 +18,8 @@ type Route struct {
 	Gateway   netip.Addr
 	// Local is set for the host's own addresses.
 	Local bool
+	// Default is set if no narrower route covers the address.
+	Default bool
 	// Unresolved is set if the next hop does not answer ARP or neighbour discovery.
 	Unresolved bool
 }
@@ -43,6 +45,9 @@ func RouteTo(addr netip.Addr) Route {
 	r := Route{Gateway: toAddr(routes[0].Gw), Local: routes[0].Type == unix.RTN_LOCAL}
 	if link, err := netlink.LinkByIndex(routes[0].LinkIndex); err == nil {
 		r.Interface = link.Attrs().Name
+	}
+	if matched, err := netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{FIBMatch: true}); err == nil && len(matched) > 0 {
+		r.Default = prefixOf(matched[0]).Bits() <= 0
 	}
 	neighbours, _ := netlink.NeighList(routes[0].LinkIndex, netlink.FAMILY_ALL) // without them, none is blamed
 	r.Unresolved = slices.ContainsFunc(neighbours, func(n netlink.Neigh) bool {
@@ -71,12 +76,18 @@ func Networks() (networks []Network, err error) {
 		names[link.Attrs().Index] = link.Attrs().Name
 	}
 	for _, r := range routes {
-		if r.Dst == nil || r.Type != unix.RTN_UNICAST {
-			continue
-		}
-		if bits, _ := r.Dst.Mask.Size(); bits > 0 {
-			networks = append(networks, Network{netip.PrefixFrom(toAddr(r.Dst.IP), bits), names[r.LinkIndex], toAddr(r.Gw)})
+		if r.Type == unix.RTN_UNICAST && prefixOf(r).Bits() > 0 {
+			networks = append(networks, Network{prefixOf(r), names[r.LinkIndex], toAddr(r.Gw)})
 		}
 	}
 	return networks, nil
+}
+
+// prefixOf may give the zero Prefix for a default route.
+func prefixOf(r netlink.Route) netip.Prefix {
+	if r.Dst == nil {
+		return netip.Prefix{}
+	}
+	bits, _ := r.Dst.Mask.Size()
+	return netip.PrefixFrom(toAddr(r.Dst.IP), bits)
 }

@@ -1,0 +1,131 @@
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+)
+
+// endpointTable lays out the endpoints of one Service.
+type endpointTable struct {
+	limits
+	traffic map[endpointKey]*Traffic
+	// The columns that some endpoint has a value for.
+	pods, connections bool
+}
+
+func (p printer) endpoints(s *Service) {
+	t := endpointTable{limits: p.limits, traffic: s.trafficIndex()}
+	for _, e := range s.Traffic {
+		t.pods = t.pods || e.Pod+e.Node+e.Zone != ""
+		t.connections = t.connections || e.Open+e.Unanswered > 0
+	}
+	var rows []screen.Row
+	addGroup := func(name string, group []screen.Row) {
+		if len(group) > 0 {
+			group[0][0] = screen.Plain.Text(name)
+		}
+		rows = append(rows, group...)
+	}
+	traffic, protocols := s.poolTraffic(), s.protocols()
+	pools, morePools := cut(s.Pools, p.pools, "pools")
+	for _, pool := range pools {
+		addGroup(pool.Name, slices.Concat(t.usedRows(pool, traffic[pool.Name]), t.unusedRows(pool.Unused, protocols[pool.Name])))
+	}
+	rows = append(rows, morePools...)
+	addGroup("(none)", slices.Concat(t.unusedRows(s.Unmatched, ""), t.strangerRows(s)))
+
+	header := []string{"POOL", "ENDPOINT"}
+	if t.pods {
+		header = append(header, "POD", "NODE", "ZONE")
+	}
+	if t.connections {
+		header = append(header, "OPEN", "UNANSWERED")
+	}
+	p.table(rows, append(header, "USED")...)
+}
+
+func (t endpointTable) row(place string, e *Traffic, use screen.Cell) screen.Row {
+	row := screen.Row{blank, screen.Plain.Text(place)}
+	if t.pods {
+		for _, name := range []string{e.Pod, e.Node, e.Zone} {
+			row = append(row, screen.Plain.Text(cmp.Or(name, "-")))
+		}
+	}
+	if t.connections {
+		row = append(row, screen.Plain.Textf("%d", e.Open), screen.Plain.Textf("%d", e.Unanswered))
+	}
+	return append(row, use)
+}
+
+// usedRows puts the faulty endpoints first, so that a cut does not hide them.
+func (t endpointTable) usedRows(pool Pool, traffic []*Traffic) []screen.Row {
+	var faulty, sound []screen.Row
+	for i, e := range traffic {
+		words := []string{"yes"}
+		if pool.Weights != nil {
+			words[0] = fmt.Sprintf("yes, with weight %g", pool.Weights[i])
+		}
+		if e.Silent {
+			words = append(words, e.Remark())
+		}
+		if e.Probe != "" {
+			words = append(words, "probe: "+string(e.Probe))
+		}
+		if e.fault() == "" {
+			sound = append(sound, t.row(e.Address.String(), e, screen.Good.Text(strings.Join(words, "; "))))
+		} else {
+			faulty = append(faulty, t.row(e.Address.String(), e, screen.Bad.Text(strings.Join(words, "; "))))
+		}
+	}
+	faulty, moreFaulty := cut(faulty, t.unused, "that fail", blank)
+	sound, moreSound := cut(sound, t.used, "in use", blank)
+	return slices.Concat(faulty, moreFaulty, sound, moreSound)
+}
+
+// unusedRows cuts the list for each reason, so that a common one hides no other.
+func (t endpointTable) unusedRows(unused []Unused, protocol string) (rows []screen.Row) {
+	var reasons []string
+	byReason := map[string][]Unused{}
+	for _, e := range unused {
+		if byReason[e.Reason] == nil {
+			reasons = append(reasons, e.Reason)
+		}
+		byReason[e.Reason] = append(byReason[e.Reason], e)
+	}
+	reasons, moreReasons := cut(reasons, t.lines, "reasons", blank)
+	for _, reason := range reasons {
+		shown, more := cut(byReason[reason], t.unused, "for that reason", blank)
+		for _, e := range shown {
+			address := netip.AddrPortFrom(e.IP, e.Port)
+			place := address.String()
+			if e.Slice != "" {
+				place = e.IP.String() + " in " + e.Slice
+			} else if e.Node != "" && !t.pods {
+				place += " on " + e.Node
+			}
+			rows = append(rows, t.row(place, cmp.Or(t.traffic[endpointKey{address, protocol}], &Traffic{}), screen.Doubt.Text("no: "+reason)))
+		}
+		rows = append(rows, more...)
+	}
+	return append(rows, moreReasons...)
+}
+
+// strangerRows shows the connections that go to no endpoint of any pool.
+func (t endpointTable) strangerRows(s *Service) (rows []screen.Row) {
+	for _, e := range s.Traffic {
+		remark := cmp.Or(e.Remark(), "older rules chose it")
+		if len(s.Intercepted) > 0 {
+			remark = "another program, or older rules, chose it"
+		}
+		if !e.Listed {
+			rows = append(rows, t.row(e.Address.String(), &e, screen.Doubt.Text("no: "+remark)))
+		}
+	}
+	rows, more := cut(rows, t.unused, "that hold connections", blank)
+	return append(rows, more...)
+}

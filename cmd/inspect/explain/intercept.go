@@ -1,0 +1,107 @@
+package explain
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/foreign"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// maxIntercepts bounds the addresses that are followed through other programs' rules.
+const maxIntercepts = 256
+
+// FindInterceptions looks for other programs' rules that take a Service's connections before the proxy's do.
+func (r *Report) FindInterceptions() {
+	if len(r.Services) == 0 {
+		return
+	}
+	if err := r.findInterceptions(); err != nil {
+		r.Services[0].note("other programs' rules are not checked: %v", err)
+	}
+}
+
+func (r *Report) findInterceptions() error {
+	reader, err := foreign.Open()
+	if err != nil {
+		return err
+	}
+	defer reader.Close()
+	var chains model.PerFamily[[]foreign.BaseChain]
+	for _, family := range model.Families {
+		chains[family], err = reader.BaseChains(family)
+		if err != nil {
+			return err
+		}
+	}
+	followed := 0
+	for i := range r.Services {
+		s := &r.Services[i]
+		for _, a := range s.Addresses {
+			followed++
+			if followed > maxIntercepts {
+				r.Services[0].note("only the first %d addresses were followed through other programs' rules", maxIntercepts)
+				return nil
+			}
+			if err := s.intercept(reader, chains[model.FamilyOf(a.IP)], a, r.From); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (s *Service) intercept(reader *foreign.Reader, chains []foreign.BaseChain, a Address, from netip.Addr) error {
+	f := a.Frontend()
+	if len(a.On) > 0 {
+		f.Addr = a.On[0]
+	}
+	packet := foreign.Packet{Family: f.Family(), Protocol: f.Protocol, Source: from, Destination: netip.AddrPortFrom(f.Addr, f.Port)}
+	for _, hook := range []uint32{unix.NF_INET_PRE_ROUTING, unix.NF_INET_LOCAL_OUT} {
+		ours := slices.IndexFunc(chains, func(c foreign.BaseChain) bool { return c.Hook == hook && c.NAT && c.Table.Name == rule.TableName })
+		for _, c := range chains {
+			if ours < 0 || c.Hook != hook || c.Priority > chains[ours].Priority || c.Table.Name == rule.TableName {
+				continue
+			}
+			fate, err := reader.Fate(c, packet)
+			if err != nil {
+				return err
+			}
+			what := interception(c, fate, a)
+			switch {
+			case what == "":
+			case c.Priority == chains[ours].Priority:
+				s.note("connections to %s may be %s, which has nftproxy's priority; nftproxy trace shows which runs first", f, what)
+			default:
+				s.Intercepted = append(s.Intercepted, fmt.Sprintf("connections to %s are %s", f, what))
+				return nil
+			}
+		}
+	}
+	return nil
+}
+
+func interception(c foreign.BaseChain, fate foreign.Fate, a Address) string {
+	const untracked = "taken by a process on this node, such as NodeLocal DNSCache, which hides them from nftproxy with %s"
+	isLocal := func() bool { return a.Kind == "ClusterIP" && host.RouteTo(a.IP).Local }
+	switch {
+	case fate.Rule == nil && c.Table.Legacy && c.Table.Name == "raw" && isLocal():
+		// The targets of legacy rules cannot be read, but this is NodeLocal DNSCache's shape.
+		return "most likely " + fmt.Sprintf(untracked, c.Chain)
+	case fate.Rule == nil:
+	case fate.Rule.Action == foreign.NoTrack && isLocal():
+		return fmt.Sprintf(untracked, fate.Rule)
+	case fate.Rule.Action == foreign.NoTrack:
+		return fmt.Sprintf("hidden from conntrack, and so from nftproxy, by %s", fate.Rule)
+	case fate.Rule.Action == foreign.DNAT:
+		return fmt.Sprintf("translated first by %s", fate.Rule)
+	case !fate.Exceptions:
+		return fmt.Sprintf("stopped first by %s", fate.Rule)
+	}
+	return ""
+}

@@ -1,0 +1,64 @@
+package inspect
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/netip"
+	"testing"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/flows"
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+// The flows are UDP, as those are quick to make. All go to the Service that is asked about, which costs the most.
+func BenchmarkAt100000Flows(b *testing.B) {
+	const clients, perClient = 2, 50_000
+	node := lab.New(b).AddNode("node1")
+	s := lab.NewService(1)
+	for _, name := range []string{"a", "b", "c", "d"} {
+		pod := node.AddPod(name)
+		pod.Mute()
+		s.Endpoints = append(s.Endpoints, pod.Endpoint())
+	}
+	node.StartProxy(lab.NFTProxy, lab.NewFiles(b, append(s.Objects(), node.Object())...).Flag())
+	node.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "600")
+	for range clients {
+		lab.Must(b, sendFromPorts(node.AddPod("client").Host, s.ClusterIP.At(lab.IPv4, lab.ServicePort), 1024, perClient))
+	}
+	run := func(args ...string) []byte {
+		out, err := node.NS.Command(lab.NFTProxy.Path(b), args...).Output()
+		lab.Must(b, err)
+		return out
+	}
+	lab.Eventually(b, "all flows to be counted", func() error {
+		var r flows.Report
+		lab.Must(b, json.Unmarshal(run("flows", "-o", "json"), &r))
+		if len(r.Services) != 1 || r.Services[0].Unanswered != clients*perClient {
+			return fmt.Errorf("got %+v", r)
+		}
+		return nil
+	})
+	for _, command := range []string{"explain", "flows"} {
+		b.Run(command, func(b *testing.B) {
+			for b.Loop() {
+				run(command, s.Name)
+			}
+		})
+	}
+}
+
+// sendFromPorts sends an empty UDP datagram over IPv4 from each of some ports.
+func sendFromPorts(from *lab.Host, to netip.AddrPort, first, count int) error {
+	return from.NS.Do(func() error {
+		conn, err := net.DialIP("ip4:udp", nil, &net.IPAddr{IP: to.Addr().AsSlice()})
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		for port := first; port < first+count && err == nil; port++ {
+			_, err = conn.Write([]byte{byte(port >> 8), byte(port), byte(to.Port() >> 8), byte(to.Port()), 0, 8, 0, 0})
+		}
+		return err
+	})
+}
