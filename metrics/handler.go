@@ -38,8 +38,9 @@ func NewHandler(o HandlerOptions) http.Handler {
 	mux.Handle("/metrics", scrapeHandler(o.Gatherer))
 	handleHealthz(mux)
 	mux.HandleFunc("/proxyMode", func(w http.ResponseWriter, _ *http.Request) { writeText(w, o.Mode) })
-	mux.HandleFunc("/configz",
-		func(w http.ResponseWriter, _ *http.Request) { write(w, "application/json", string(o.Configz)) })
+	mux.HandleFunc("/configz", func(w http.ResponseWriter, _ *http.Request) {
+		write(w, "application/json", string(o.Configz))
+	})
 	mux.HandleFunc("/flagz", func(w http.ResponseWriter, _ *http.Request) { writeText(w, o.Flagz) })
 	mux.HandleFunc("/statusz", o.statusz)
 	if o.Profiling {

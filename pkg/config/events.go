@@ -52,8 +52,8 @@ func (e *Events) WarnService(service model.Name, uid string, p model.Problem) {
 // NodeEvent reports on any Node. The type is v1.EventTypeNormal or v1.EventTypeWarning.
 func (e *Events) NodeEvent(node, eventType, reason, message string) {
 	// The kubelet gives a Node's name as its UID, and kubectl describe looks for that.
-	e.record(&v1.ObjectReference{APIVersion: "v1", Kind: "Node",
-		Name: node, UID: types.UID(node)}, eventType, reason, message)
+	about := &v1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: node, UID: types.UID(node)}
+	e.record(about, eventType, reason, message)
 }
 
 func (e *Events) record(about *v1.ObjectReference, eventType, reason, message string) {

@@ -34,13 +34,17 @@ type timing struct {
 }
 
 var defaultTiming = timing{
-	reconnect: wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 2 * time.Second,
-		Steps: math.MaxInt},
-	unavailable:      wait.Backoff{Duration: time.Second, Factor: 2, Jitter: 1, Cap: 150 * time.Second, Steps: math.MaxInt},
+	reconnect:        doubling(100*time.Millisecond, 2*time.Second),
+	unavailable:      doubling(time.Second, 150*time.Second),
 	staleAfter:       time.Second,
 	maxHeaderWait:    time.Minute, // the server's own limit for a request
 	maxSilence:       40 * time.Second,
 	maxPingedSilence: 90 * time.Second, // bookmarks come once a minute
+}
+
+// doubling returns delays from first up to last, each made up to twice as long by jitter.
+func doubling(first, last time.Duration) wait.Backoff {
+	return wait.Backoff{Duration: first, Factor: 2, Jitter: 1, Cap: last, Steps: math.MaxInt}
 }
 
 // List tells h the cluster's present state, once.

@@ -95,8 +95,8 @@ func convertNode(raw []byte, _ model.Name) (content, []string, error) {
 
 func convertServiceCIDR(raw []byte, _ model.Name) (content, []string, error) {
 	in, warnings, err := unmarshal[networkingv1.ServiceCIDR](raw)
-	return content{ranges: model.ParsePrefixes(in.Spec.CIDRs)}, append(warnings, badCIDRs("spec.cidrs",
-		in.Spec.CIDRs...)...), err
+	warnings = append(warnings, badCIDRs("spec.cidrs", in.Spec.CIDRs...)...)
+	return content{ranges: model.ParsePrefixes(in.Spec.CIDRs)}, warnings, err
 }
 
 func badCIDRs(field string, texts ...string) (warnings []string) {

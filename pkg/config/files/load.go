@@ -63,8 +63,8 @@ func (s *Snapshot) reload() (*Snapshot, error) {
 
 // isManifest leaves out what editors and ConfigMap volumes keep beside the files.
 func isManifest(name string) bool {
-	return !strings.HasPrefix(name, ".") && slices.Contains([]string{".yaml", ".yml",
-		".json"}, strings.ToLower(filepath.Ext(name)))
+	extension := strings.ToLower(filepath.Ext(name))
+	return !strings.HasPrefix(name, ".") && slices.Contains([]string{".yaml", ".yml", ".json"}, extension)
 }
 
 // expand returns the files that path stands for.

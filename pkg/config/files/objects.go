@@ -175,8 +175,8 @@ var otherCoreKinds = []string{
 
 // isMisspelled reports whether a kind that is not read is none of its group's others either.
 func isMisspelled(t typeMeta) bool {
-	return t.APIVersion == "v1" && !slices.Contains(otherCoreKinds,
-		t.Kind) || t.APIVersion == discoveryv1.SchemeGroupVersion.String()
+	return t.APIVersion == "v1" && !slices.Contains(otherCoreKinds, t.Kind) ||
+		t.APIVersion == discoveryv1.SchemeGroupVersion.String()
 }
 
 func (f *file) decodeObject(at place, k *kind, metadata, raw json.RawMessage) error {

@@ -26,9 +26,9 @@ func (f *Flags) logging(c logsapi.LoggingConfiguration, r *report) Logging {
 				item.FilePattern, item.Verbosity)
 		}
 	}
+	format := oneOf("logging.format", c.Format, r, logsapi.DefaultLogFormat, logsapi.JSONLogFormat)
 	return Logging{
-		JSON: oneOf("logging.format",
-			c.Format, r, logsapi.DefaultLogFormat, logsapi.JSONLogFormat) == logsapi.JSONLogFormat,
+		JSON:      format == logsapi.JSONLogFormat,
 		Verbosity: int(c.Verbosity),
 		VModule:   logsapi.VModuleConfigurationPflag(&c.VModule).String(),
 		File:      f.logFile,

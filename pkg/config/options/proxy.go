@@ -46,8 +46,8 @@ func (f *Flags) proxy(cfg *v1alpha1.KubeProxyConfiguration, r *report) Proxy {
 	}
 	switch {
 	case f.defaultBalance != "":
-		p.DefaultBalance = oneOf("--default-balance",
-			model.Balance(f.defaultBalance), r, model.BalanceRandom, model.BalanceSourceHash)
+		p.DefaultBalance = oneOf("--default-balance", model.Balance(f.defaultBalance), r,
+			model.BalanceRandom, model.BalanceSourceHash)
 	case f.schedulerApplies(cfg):
 		p.DefaultBalance = model.BalanceSourceHash
 	}
