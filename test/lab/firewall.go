@@ -2,6 +2,8 @@ package lab
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -62,6 +64,20 @@ func (h *Host) Restore(b Backend, rules string, families ...Family) {
 	}
 	for _, f := range families {
 		h.Feed(rules, Tool(h.t, b.Tool(f)+"-restore"), "--noflush", "--wait")
+	}
+}
+
+// UseIPTables makes b the node's back end. It leaves the hint that kubelet leaves, and gives kube-proxy that
+// back end's programs, as its image would choose them.
+func (n *Node) UseIPTables(b Backend) {
+	n.t.Helper()
+	n.Restore(b, "*mangle\n:KUBE-IPTABLES-HINT -\n:KUBE-KUBELET-CANARY -\nCOMMIT\n")
+	n.iptablesDir = n.t.TempDir()
+	for _, f := range Families {
+		for _, suffix := range []string{"", "-save", "-restore"} {
+			name := strings.TrimSuffix(b.Tool(f), "-"+string(b)) + suffix
+			n.check(os.Symlink(Tool(n.t, b.Tool(f)+suffix), filepath.Join(n.iptablesDir, name)))
+		}
 	}
 }
 

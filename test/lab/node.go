@@ -31,6 +31,7 @@ type Node struct {
 
 	index, pods int
 	bridge      netlink.Link
+	iptablesDir string       // kube-proxy's iptables programs, if not the machine's
 	control     netlink.Link // the far end of the link to the control plane
 }
 

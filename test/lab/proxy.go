@@ -3,6 +3,7 @@ package lab
 import (
 	"fmt"
 	"net/http"
+	"os"
 	"os/exec"
 	"slices"
 )
@@ -37,7 +38,16 @@ func (n *Node) StartProxy(program Program, args ...string) *Proxy {
 // node's name, and the flag that leaves the machine's conntrack limit alone.
 func (n *Node) LaunchProxy(program Program, args ...string) *Proxy {
 	n.t.Helper()
-	p := &Proxy{Program: program, Node: n, args: n.proxyArgs(args)}
+	var wrapper []string
+	if program == KubeProxy && n.iptablesDir != "" {
+		wrapper = []string{"env", "PATH=" + n.iptablesDir + ":" + os.Getenv("PATH")}
+	}
+	return n.launchProxy(wrapper, program, args)
+}
+
+func (n *Node) launchProxy(wrapper []string, program Program, args []string) *Proxy {
+	n.t.Helper()
+	p := &Proxy{Program: program, Node: n, wrapper: wrapper, args: n.proxyArgs(args)}
 	p.Relaunch()
 	return p
 }

@@ -167,8 +167,7 @@ func (r *Rig) StartProgram(program Program, flags ...string) *Proxy {
 // StartUnder is Start through a command that changes the proxy's surroundings, such as env or setpriv.
 func (r *Rig) StartUnder(wrapper []string, flags ...string) *Proxy {
 	r.Helper()
-	r.Proxy = &Proxy{Program: NFTProxy, Node: r.Node, wrapper: wrapper, args: r.Args(flags...)}
-	r.Proxy.Relaunch()
+	r.Proxy = r.Node.launchProxy(wrapper, NFTProxy, r.ownArgs(flags))
 	r.Proxy.AwaitReady()
 	return r.Proxy
 }
