@@ -46,6 +46,8 @@ func (r result) String() string {
 
 func (r result) forwarded() bool { return r.verdict == lab.Answered && r.pod != decoy }
 
+func (r result) blocked() bool { return r.verdict == lab.Dropped || r.verdict == lab.Rejected }
+
 type results map[result]bool
 
 func (rs results) String() string {
@@ -78,14 +80,6 @@ func (w *world) compare(p path) (result, error) {
 
 // compareWithin gives up at the first drop, and then returns that as its result.
 func (w *world) compareWithin(p path, timeout time.Duration) (result, error) {
-	if want, ok := onPurpose(w.settings, p); ok {
-		got := w.ours.connect(p, timeout)
-		if got != want {
-			return got, fmt.Errorf("nftproxy gave %v, but should differ from kube-proxy with %v", got, want)
-		}
-		return got, nil
-	}
-
 	reference := p
 	sticky := p.service.plain != nil
 	if sticky {
@@ -93,7 +87,11 @@ func (w *world) compareWithin(p path, timeout time.Duration) (result, error) {
 	}
 	ours, theirs := results{}, results{}
 	for n := 1; ; n++ {
-		our, their := w.ours.connect(p, timeout), w.theirs.connect(reference, timeout)
+		our := w.ours.connect(p, timeout)
+		their := w.expected(reference, timeout)
+		if w.excused(p, our, their) {
+			return our, nil
+		}
 		ours[our], theirs[their] = true, true
 		agree := maps.Equal(ours, theirs)
 		if sticky && our.forwarded() {
@@ -107,7 +105,7 @@ func (w *world) compareWithin(p path, timeout time.Duration) (result, error) {
 			if their.verdict == lab.Dropped {
 				our = their
 			}
-			return our, fmt.Errorf("nftproxy gave %v, and kube-proxy %v", ours, theirs)
+			return our, fmt.Errorf("nftproxy gave %v, want %v", ours, theirs)
 		}
 	}
 }

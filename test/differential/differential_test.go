@@ -19,7 +19,7 @@ import (
 
 var (
 	firstSeed = flag.Uint64("seed", 1, "seed of the first cluster")
-	clusters  = flag.Uint64("clusters", uint64(len(detectors)), "number of clusters, each with the next seed")
+	clusters  = flag.Uint64("clusters", uint64(len(modes)*len(detectors)), "number of clusters, each with the next seed")
 	size      = flag.Int("services", 8, "number of Services in a cluster, up to 200")
 )
 
@@ -40,31 +40,36 @@ type world struct {
 	cluster      *cluster.Cluster
 	ours, theirs *network
 	settings     settings
+	neighbours   neighbours
 	barrier      lab.Service
 }
 
 // play compares a fresh start, and then a change of every Service under the running proxies.
 func play(t *testing.T, c *cluster.Cluster, seed uint64) {
-	w := &world{T: t, cluster: c, ours: newNetwork(t), theirs: newNetwork(t)}
+	w := &world{T: t, cluster: c, ours: newNetwork(t, lab.NFTProxy), theirs: newNetwork(t, lab.KubeProxy)}
 	g := generator{rand.New(rand.NewPCG(seed, 0)), w.ours}
-	w.settings, w.ours.node.Zone = g.settings(seed), pick(g, thisZone, thisZone, thisZone, "")
-	t.Logf("zone %q, flags %s", w.ours.node.Zone, w.settings.flags())
+	w.settings = g.settings(seed)
+	w.ours.node.Zone = pick(g, thisZone, thisZone, thisZone, "")
+	if w.settings.mode == lab.IPTablesMode {
+		w.neighbours = g.neighbours()
+	}
+	t.Logf("zone %q, flags %s, neighbours %v", w.ours.node.Zone, w.settings.flags(), w.neighbours)
 	w.barrier = lab.Service{Name: "barrier", ClusterIP: lab.ClusterIP(*size), Ports: []lab.Port{{Port: 1000}}, Endpoints: w.ours.endpoints[:1]}
 
 	services := g.services(*size)
-	c.Apply(append(objectsOf(services), w.ours.node.Object())...)
-	t.Cleanup(func() { c.Delete(append(objectsOf(services), w.barrier.Objects()...)...) })
+	c.Apply(append(allObjects(services), w.ours.node.Object())...)
+	t.Cleanup(func() { c.Delete(append(allObjects(services), w.barrier.Objects()...)...) })
 	w.start()
 	w.settle()
 	w.check("at the start", services)
 
 	services = g.services(*size)
-	c.Apply(objectsOf(services)...)
+	c.Apply(allObjects(services)...)
 	w.settle()
 	w.check("after changes", services)
 }
 
-func objectsOf(services []service) (objects []lab.Object) {
+func allObjects(services []service) (objects []lab.Object) {
 	for _, s := range services {
 		objects = append(objects, s.objects()...)
 	}
@@ -75,21 +80,30 @@ func (w *world) networks() []*network { return []*network{w.ours, w.theirs} }
 
 func (w *world) start() {
 	args := append(w.settings.flags(), w.cluster.Flag())
-	w.ours.proxy, w.theirs.proxy = w.ours.node.LaunchProxy(lab.NFTProxy, args...), w.theirs.node.LaunchProxy(lab.KubeProxy, args...)
+	for _, n := range w.networks() {
+		w.neighbours.startBefore(n)
+		n.proxy = n.node.LaunchProxy(n.program, args...)
+	}
 	for _, n := range w.networks() {
 		n.proxy.AwaitReady()
-		// A first sync need not have the ServiceCIDR.
-		for _, f := range lab.Families {
-			unused := lab.ClusterIP(*size+1).At(f, firstPort)
-			n.addDecoy(unused, false)
-			lab.Eventually(w, "the ServiceCIDR", func() error {
-				err := n.node.Send(lab.Probe{To: unused, Timeout: quickTimeout}).Want(lab.Dropped)
-				if err != nil && n == w.theirs {
-					n.proxy.Restart() // it would notice only at its next full sync
-				}
-				return err
-			})
+		if w.settings.mode == lab.NFTablesMode {
+			w.awaitServiceCIDR(n)
 		}
+		w.neighbours.startAfter(n)
+	}
+}
+
+// awaitServiceCIDR is needed because a first sync need not have it.
+func (w *world) awaitServiceCIDR(n *network) {
+	for _, unused := range lab.ClusterIP(*size + 1).Both(firstPort) {
+		n.addDecoy(unused, false)
+		lab.Eventually(w, "the ServiceCIDR", func() error {
+			err := n.node.Send(lab.Probe{To: unused, Timeout: quickTimeout}).Want(lab.Dropped)
+			if err != nil && n == w.theirs {
+				n.proxy.Restart() // it would notice only at its next full sync
+			}
+			return err
+		})
 	}
 }
 
@@ -110,6 +124,9 @@ func (w *world) settle() {
 // batches groups the paths into those that must be tried one after another:
 // connections on one path can change a client's affinity on the next.
 func (w *world) batches(services []service) (batches [][]path) {
+	for _, p := range w.ours.paths(&service{Service: services[0].Service, id: *size + 1}, fromRemotePod) {
+		w.theirs.addDecoy(w.theirs.address(p), true) // NodePorts that no Service has
+	}
 	for i := range services {
 		for source := range w.ours.sources {
 			var ordered []path
@@ -142,7 +159,8 @@ func (w *world) check(when string, services []service) {
 			for _, p := range batch {
 				r, err := w.compare(p)
 				mu.Lock()
-				if tally[kind(r)]++; err != nil {
+				tally[kind(r)]++
+				if err != nil {
 					failures[p.service] = append(failures[p.service], fmt.Sprintf("%s: %v", w.ours.describe(p), err))
 				}
 				mu.Unlock()

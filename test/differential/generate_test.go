@@ -27,6 +27,7 @@ func (g generator) oneIn(n int) bool { return g.IntN(n) == 0 }
 
 // settings are the proxies' flags.
 type settings struct {
+	mode              string
 	detector          []string
 	masqueradeAll     bool
 	nodePortAddresses []string
@@ -42,8 +43,12 @@ var detectors = [][]string{
 	{"--detect-local-mode=InterfaceNamePrefix", "--pod-interface-name-prefix=" + lab.PodInterfacePrefix},
 }
 
+// modes take turns, each for one round of the detectors.
+var modes = []string{lab.NFTablesMode, lab.IPTablesMode}
+
 func (g generator) settings(seed uint64) settings {
 	return settings{
+		mode:          modes[seed/uint64(len(detectors))%uint64(len(modes))],
 		detector:      detectors[seed%uint64(len(detectors))],
 		masqueradeAll: g.oneIn(4),
 		nodePortAddresses: pick(g,
@@ -53,7 +58,8 @@ func (g generator) settings(seed uint64) settings {
 }
 
 func (s settings) flags() []string {
-	flags := append([]string{"--proxy-mode=nftables", "--iptables-min-sync-period=0", fmt.Sprint("--masquerade-all=", s.masqueradeAll)}, s.detector...)
+	flags := []string{s.mode, "--iptables-min-sync-period=0", fmt.Sprint("--masquerade-all=", s.masqueradeAll)}
+	flags = append(flags, s.detector...)
 	for _, cidr := range s.nodePortAddresses {
 		flags = append(flags, "--nodeport-addresses="+cidr)
 	}

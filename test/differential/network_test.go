@@ -13,6 +13,18 @@ import (
 // decoy answers wherever a packet ends up that the proxy left alone.
 const decoy = "decoy"
 
+// captor is the pod that a neighbour's DNAT rules lead to.
+const captor = "captor"
+
+// Indexes into a network's sources.
+const (
+	fromEndpoint = iota
+	fromBridgedPod
+	fromRemotePod
+	fromNode
+	fromOutside
+)
+
 // network is the lab of one proxy.
 type network struct {
 	lab       *lab.Lab
@@ -20,6 +32,8 @@ type network struct {
 	outside   *lab.Host
 	endpoints []lab.Endpoint
 	sources   []source
+	captor    *lab.Pod
+	program   lab.Program
 	proxy     *lab.Proxy
 	decoys    map[netip.AddrPort]bool
 }
@@ -34,8 +48,8 @@ type source struct {
 
 // newNetwork puts every endpoint behind the proxy's node, whatever node its
 // slice names, so that an answer comes back with or without masquerading.
-func newNetwork(t *testing.T) *network {
-	n := &network{lab: lab.New(t), decoys: map[netip.AddrPort]bool{}}
+func newNetwork(t *testing.T, program lab.Program) *network {
+	n := &network{lab: lab.New(t), program: program, decoys: map[netip.AddrPort]bool{}}
 	n.node = n.lab.AddNode(thisNode)
 	n.outside = n.lab.AddClient("outside", n.node)
 
@@ -47,13 +61,14 @@ func newNetwork(t *testing.T) *network {
 		n.endpoints = append(n.endpoints, e)
 	}
 
+	n.captor = n.node.AddPod(captor)
 	bridged, far := n.node.AddBridgedPod("bridged"), n.lab.AddNode(otherNode).AddPod("far")
 	n.sources = []source{
-		{name: "a pod that can be an endpoint", host: first.Host, ip: first.IP},
-		{name: "a bridged pod", host: bridged.Host, ip: bridged.IP},
-		{name: "a pod on another node", host: far.Host, ip: far.IP, remote: true},
-		{name: "the node", host: n.node.Host, ip: n.node.SecondIP},
-		{name: "outside", host: n.outside, ip: n.outside.IP},
+		fromEndpoint:   {name: "a pod that can be an endpoint", host: first.Host, ip: first.IP},
+		fromBridgedPod: {name: "a bridged pod", host: bridged.Host, ip: bridged.IP},
+		fromRemotePod:  {name: "a pod on another node", host: far.Host, ip: far.IP, remote: true},
+		fromNode:       {name: "the node", host: n.node.Host, ip: n.node.SecondIP},
+		fromOutside:    {name: "outside", host: n.outside, ip: n.outside.IP},
 	}
 	return n
 }

@@ -41,11 +41,11 @@ func nodeCases() []nodeCase {
 type node struct {
 	*lab.Rig
 	backend lab.Backend
+	tools   string // the folder of kube-proxy's iptables programs
 }
 
 func newNode(r *lab.Rig, backend lab.Backend) *node {
-	r.Node.UseIPTables(backend)
-	return &node{r, backend}
+	return &node{r, backend, r.Node.UseIPTables(backend)}
 }
 
 func (c nodeCase) backends() []lab.Backend {

@@ -3,35 +3,69 @@ package dropin
 import (
 	"testing"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
 func TestUpgradeKeepsConnectionsAndAffinity(t *testing.T) {
 	t.Parallel()
-	for _, mode := range []string{lab.IPTablesMode, lab.NFTablesMode} {
-		t.Run(mode, func(t *testing.T) {
-			r := lab.NewRig(t, mode)
-			remote := r.Lab.AddNode("node2").AddPod("remote")
-			web := lab.NewService(1, r.A, r.B, r.C)
-			sticky := lab.NewService(2, r.A, r.B, r.C)
-			sticky.AffinitySeconds = 600
-			// Outside clients have a pool of their own here.
-			local := lab.NewService(3, r.A, r.B, r.C, remote).WithHealthCheck()
-			local.AffinitySeconds = 3600
-			r.Apply(web, sticky, local)
-			r.StartProgram(lab.Released)
-			chosen := r.Choices(sticky, local)
-			load := r.StartLoad(web)
-
-			r.Proxy.Stop()
-			load.Flow()
-			r.Start()
-			r.WantChoices("after the upgrade", chosen, sticky, local)
-			load.Flow()
-			r.Proxy.Restart()
-			r.WantChoices("after the next restart", chosen, sticky, local)
-			load.WantNoLoss("upgrade")
-			r.WantQuietLog()
+	for name, c := range map[string]struct{ mode, firewall string }{
+		"iptables mode":                   {lab.IPTablesMode, ""},
+		"iptables mode behind a firewall": {lab.IPTablesMode, lab.ClosedFirewall},
+		"nftables mode":                   {lab.NFTablesMode, ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := lab.NewRig(t, c.mode)
+			r.Node.Restore(lab.IPTablesNFT, c.firewall)
+			upgrade(r)
 		})
 	}
+}
+
+func upgrade(r *lab.Rig) {
+	web := lab.NewService(1, r.A, r.B, r.C)
+	web.SourceRanges = []string{"192.168.0.0/24", "fd00::/64"}
+	sticky := lab.NewService(2, r.A, r.B, r.C)
+	sticky.AffinitySeconds = 600
+	// Outside clients have a pool of their own here, as one endpoint is said to be on another node.
+	local := lab.NewService(3, r.A, r.B, r.C).WithHealthCheck()
+	local.Endpoints[2].Node = "elsewhere"
+	local.AffinitySeconds = 3600
+	hashed := lab.NewService(4, r.A, r.B, r.C)
+	hashed.Ports = hashed.Ports[:1]
+	hashed.Annotations = map[string]string{model.BalanceAnnotation: string(model.BalanceSourceHash)}
+	r.Apply(web, sticky, local, hashed)
+	r.StartProgram(lab.Released)
+	r.AwaitPod(r.Outside, r.Frontends(web), "a", "b", "c")
+
+	chosen := r.Choices(sticky, local, hashed)
+	load := r.StartLoad(web)
+	// These clients go on connecting, so they would meet a moment without their records. The others are idle.
+	var busy []*lab.Traffic
+	for _, f := range lab.Families {
+		probe := lab.Probe{Protocol: lab.UDP, To: local.LoadBalancerIP.At(f, lab.ServicePort), Timeout: lab.Patience}
+		busy = append(busy, r.Client.StartSerialTraffic(probe, 200, 20_000), r.Outside.StartSerialTraffic(probe, 200, 20_000))
+	}
+
+	r.Proxy.Stop()
+	load.Flow()
+	r.Start()
+	r.WantChoices("after the upgrade", chosen, sticky, local, hashed)
+	r.WantNoPod(r.Client, web.LoadBalancerIP.Both(lab.ServicePort))
+	r.WantQuietLog()
+	load.Flow()
+	r.Proxy.Restart()
+	r.WantChoices("after the next restart", chosen, sticky, local, hashed)
+	load.WantNoLoss("upgrade")
+	for _, traffic := range busy {
+		if report := traffic.Stop(); report.Lost > 0 || len(report.ByPod) != 1 {
+			r.Errorf("a busy client with affinity made %v", report)
+		}
+	}
+
+	// The records are the new version's own: they go with their endpoint.
+	newcomer := r.Node.AddPod("newcomer")
+	sticky.Endpoints = lab.Endpoints(newcomer)
+	r.Apply(sticky)
+	r.AwaitPod(r.Client, r.Frontends(sticky), "newcomer")
 }

@@ -69,7 +69,8 @@ func (h *Host) Restore(b Backend, rules string, families ...Family) {
 
 // UseIPTables makes b the node's back end. It leaves the hint that kubelet leaves, and gives kube-proxy that
 // back end's programs, as its image would choose them.
-func (n *Node) UseIPTables(b Backend) {
+// It returns the folder of links to those programs.
+func (n *Node) UseIPTables(b Backend) string {
 	n.t.Helper()
 	n.Restore(b, "*mangle\n:KUBE-IPTABLES-HINT -\n:KUBE-KUBELET-CANARY -\nCOMMIT\n")
 	n.iptablesDir = n.t.TempDir()
@@ -79,6 +80,7 @@ func (n *Node) UseIPTables(b Backend) {
 			n.check(os.Symlink(Tool(n.t, b.Tool(f)+suffix), filepath.Join(n.iptablesDir, name)))
 		}
 	}
+	return n.iptablesDir
 }
 
 // saveNoise is the lines of iptables-save that say nothing: comments, and built-in chains that accept.

@@ -1,0 +1,118 @@
+//go:build e2e
+
+package differential
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+// A shape is the iptables rules of another program. $ADD is -A or -I, $PODS the cluster CIDR, $EXTERNAL the
+// externalIPs and load balancer addresses, and $CAPTOR a pod's address and port.
+type shape struct {
+	name, table, rules string
+	// translates marks rules that would take a Service's connections if they came first.
+	translates bool
+}
+
+var natShapes = []shape{
+	{"hostPorts", "nat", `:HOSTPORTS -
+$ADD PREROUTING -m addrtype --dst-type LOCAL -j HOSTPORTS
+-A HOSTPORTS -p tcp --dport 30000:32767 -j DNAT --to-destination $CAPTOR
+-A HOSTPORTS -p udp --dport 30000:32767 -j DNAT --to-destination $CAPTOR`, true},
+	{"interception", "nat", `:INTERCEPT -
+$ADD PREROUTING -j INTERCEPT
+$ADD OUTPUT -j INTERCEPT
+-A INTERCEPT -d $EXTERNAL -p tcp -j DNAT --to-destination $CAPTOR`, true},
+	{"masquerading of pods", "nat", `$ADD POSTROUTING -s $PODS ! -d $PODS -j MASQUERADE`, false},
+	{"masquerading to pods", "nat", `$ADD POSTROUTING ! -s $PODS -d $PODS -j MASQUERADE`, false},
+	{"marks", "mangle", `$ADD PREROUTING -j MARK --set-xmark 0x10080/0x10080
+$ADD OUTPUT -j MARK --set-xmark 0x10080/0x10080`, false},
+}
+
+// Every firewall lets in what the node itself has asked for.
+const ownTraffic = `
+-I INPUT -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
+-I INPUT -i lo -j ACCEPT`
+
+var firewallShapes = []shape{
+	{"a drop policy", "filter", ":INPUT DROP\n:FORWARD DROP" + ownTraffic, false},
+	{"a drop policy that lets pods out", "filter", ":FORWARD DROP\n-A FORWARD -s $PODS -j ACCEPT", false},
+	{"a chain that ends in a drop", "filter", `:ZONE -
+$ADD INPUT -j ZONE
+$ADD FORWARD -j ZONE
+-A ZONE -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
+-A ZONE -i veth+ -j RETURN
+-A ZONE -j DROP` + ownTraffic, false},
+	{"a rejection of new connections", "filter", `$ADD INPUT -m conntrack --ctstate NEW -j REJECT
+$ADD FORWARD -i eth0 -m conntrack --ctstate NEW -j REJECT` + ownTraffic, false},
+}
+
+type neighbour struct {
+	shape
+	inserts bool // or appends
+	late    bool // it starts after the proxy
+}
+
+func (n neighbour) String() string {
+	return fmt.Sprintf("{%s, inserted %v, late %v}", n.name, n.inserts, n.late)
+}
+
+// neighbours are the other programs of a node, which share a back end.
+type neighbours struct {
+	backend lab.Backend
+	list    []neighbour
+}
+
+func (g generator) neighbours() neighbours {
+	ns := neighbours{backend: pick(g, lab.Backends...)}
+	shapes := slices.DeleteFunc(slices.Clone(natShapes), func(shape) bool { return g.oneIn(2) })
+	if !g.oneIn(4) {
+		shapes = append(shapes, pick(g, firewallShapes...))
+	}
+	for _, s := range shapes {
+		ns.list = append(ns.list, neighbour{s, g.oneIn(2), g.oneIn(2)})
+	}
+	return ns
+}
+
+func (ns neighbours) String() string { return fmt.Sprint(ns.backend, ns.list) }
+
+func (ns neighbours) firewallInFront() bool {
+	return slices.ContainsFunc(ns.list, func(n neighbour) bool { return n.table == "filter" && n.inserts && n.late })
+}
+
+// isLate reports whether the neighbour starts after the proxy of net. nftproxy translates first in any order, so
+// the reference for a DNAT rule is a kube-proxy that has put its own rules in front of it.
+func (n neighbour) isLate(net *network) bool {
+	return n.late && (net.program == lab.NFTProxy || !n.translates || !n.inserts)
+}
+
+func (ns neighbours) startBefore(net *network) {
+	if ns.backend != "" {
+		net.node.UseIPTables(ns.backend)
+	}
+	ns.start(net, false)
+}
+
+func (ns neighbours) startAfter(net *network) { ns.start(net, true) }
+
+func (ns neighbours) start(net *network, late bool) {
+	for _, n := range ns.list {
+		if n.isLate(net) != late {
+			continue
+		}
+		for _, f := range lab.Families {
+			rules := strings.NewReplacer(
+				"$ADD", map[bool]string{true: "-I", false: "-A"}[n.inserts],
+				"$PODS", lab.ClusterCIDR[f].String(),
+				"$EXTERNAL", [...]string{"172.16.0.0/12", "2001:db8::/32"}[f],
+				"$CAPTOR", net.captor.IP.At(f, lab.PodPort).String(),
+			).Replace(n.rules)
+			net.node.Restore(ns.backend, "*"+n.table+"\n"+rules+"\nCOMMIT\n", f)
+		}
+	}
+}
