@@ -85,6 +85,7 @@ func TestAFamilyWithNoNodeIPHasNoNodePorts(t *testing.T) {
 	r.WantPod(r.Outside, nodePorts[:1], "a")
 	r.Must(r.Outside.Connect(lab.TCP, nodePorts[1]).Want(lab.Refused))
 	r.WantLoggedOnce(noNodePorts)
+	r.WantLoggedOnce(`families="[IPv6]"`)
 }
 
 func TestHostAddressesAreFollowed(t *testing.T) {

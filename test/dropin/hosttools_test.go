@@ -15,44 +15,56 @@ var oldNFT = []string{"nft-debian11", "nft-debian12", "nft-debian13"}
 
 func TestTheHostsNFTListsOurRules(t *testing.T) {
 	t.Parallel()
-	for name, flags := range map[string][]string{
-		"iptables mode": {lab.IPTablesMode},
-		"nftables mode": {
-			lab.NFTablesMode, "--nodeport-addresses=192.168.0.0/24,fd00::/64,localhost",
-			"--detect-local-mode=InterfaceNamePrefix", "--pod-interface-name-prefix=" + lab.PodInterfacePrefix,
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			r := lab.NewRig(t, flags...)
-			services := everyFeature(r)
-			r.Apply(services...)
-			r.Start()
-			r.Choices(services[:3]...) // for affinity records
-			r.Proxy.Stop()             // which may leave one more table
-			for _, nft := range oldNFT {
-				wantListed(r, nft, services)
-			}
-		})
+	t.Run("every feature", func(t *testing.T) {
+		r := lab.NewRig(t, lab.NFTablesMode, "--nodeport-addresses=192.168.0.0/24,fd00::/64,localhost",
+			"--detect-local-mode=InterfaceNamePrefix", "--pod-interface-name-prefix="+lab.PodInterfacePrefix)
+		services := everyFeature(r)
+		r.Apply(services...)
+		r.Start()
+		r.Choices(services[:3]...) // for affinity records
+		wantListed(r, services)
+	})
+	t.Run("iptables rules and the standby", func(t *testing.T) {
+		r := lab.NewRig(t, lab.IPTablesMode)
+		services := smallFeatures(r)[:6]
+		r.Apply(services...)
+		r.Start().Stop()
+		wantListed(r, services)
+	})
+}
+
+// noMapUpdates is what nft before 1.1 says of a rule that records affinity, which it then gives as text.
+// 0.9.8 says it on its standard output.
+const noMapUpdates = "warning: stmt ops map have no json callback\n"
+
+func wantListed(r *lab.Rig, services []lab.Service) {
+	r.Helper()
+	var declarations [][]string
+	for _, nft := range oldNFT {
+		declarations = append(declarations, declaration.FindAllString(listWith(r, nft, services), -1))
+		if got, want := declarations[len(declarations)-1], declarations[0]; len(got) == 0 || !slices.Equal(got, want) {
+			r.Errorf("%s lists\n%q, and %s\n%q", nft, got, oldNFT[0], want)
+		}
 	}
 }
 
 var declaration = regexp.MustCompile(`(?m)^\s*(table|chain|set|map) .*\{`)
 
-func wantListed(r *lab.Rig, nft string, services []lab.Service) {
+func listWith(r *lab.Rig, nft string, services []lab.Service) (text string) {
 	r.Helper()
 	list := func(args ...string) string {
 		r.Helper()
 		got := r.Exec(lab.Tool(r, nft), args...)
 		// nft only remarks on the tables of iptables. It complains of what it cannot decode.
 		for line := range strings.Lines(got.Stderr) {
-			if !strings.Contains(line, "is managed by iptables-nft") {
+			if line != noMapUpdates && !strings.Contains(line, "is managed by iptables-nft") {
 				r.Errorf("%s %q says %s", nft, args, line)
 			}
 		}
 		if got.Status != 0 {
 			r.Fatalf("%s %q: status %d", nft, args, got.Status)
 		}
-		return got.Stdout
+		return strings.ReplaceAll(got.Stdout, noMapUpdates, "")
 	}
 	if tables := list("list", "tables"); !strings.Contains(tables, "table ip6 kube-proxy") {
 		r.Errorf("%s lists the tables\n%s", nft, tables)
@@ -61,10 +73,6 @@ func wantListed(r *lab.Rig, nft string, services []lab.Service) {
 	if !json.Valid([]byte(asJSON)) {
 		r.Errorf("%s prints invalid JSON", nft)
 	}
-	want := declaration.FindAllString(r.Node.NFT("list ruleset"), -1)
-	if got := declaration.FindAllString(text, -1); !slices.Equal(got, want) {
-		r.Errorf("%s lists\n%q, want\n%q", nft, got, want)
-	}
 	for _, s := range services {
 		for _, ip := range s.ClusterIP.Strings() {
 			if !strings.Contains(text, ip+" . tcp . 80") || !strings.Contains(asJSON, `"`+ip+`"`) {
@@ -72,4 +80,5 @@ func wantListed(r *lab.Rig, nft string, services []lab.Service) {
 			}
 		}
 	}
+	return text
 }

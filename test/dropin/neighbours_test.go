@@ -57,6 +57,8 @@ COMMIT
 `, addresses("DENIED", n.B.IP))
 		},
 		expect: func() {
+			// Calico moves its jump back to the top when it finds another there.
+			n.restore("*filter\n-D FORWARD -j cali-FORWARD\n-I FORWARD -j cali-FORWARD\nCOMMIT\n")
 			for _, from := range n.clients() {
 				n.wantAnswer(from, n.Frontends(allowed), "a")
 				n.WantNoPod(from, denied.ClusterIP.Both(lab.ServicePort))

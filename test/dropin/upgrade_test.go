@@ -7,11 +7,17 @@ import (
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
+// localAccepted lets in traffic under externalTrafficPolicy Local, for which no proxy has an accept rule.
+const localAccepted = `*filter
+-A FORWARD -m mark ! --mark 0x4000/0x4000 -m conntrack --ctstate DNAT -j ACCEPT
+COMMIT
+`
+
 func TestUpgradeKeepsConnectionsAndAffinity(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct{ mode, firewall string }{
 		"iptables mode":                   {lab.IPTablesMode, ""},
-		"iptables mode behind a firewall": {lab.IPTablesMode, lab.ClosedFirewall},
+		"iptables mode behind a firewall": {lab.IPTablesMode, lab.ClosedFirewall + localAccepted},
 		"nftables mode":                   {lab.NFTablesMode, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
