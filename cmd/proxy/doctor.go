@@ -66,7 +66,8 @@ func runDoctor(ctx context.Context, flags *offline) (*doctor.Report, error) {
 		if err != nil {
 			return nil, err
 		}
-		return doctor.NewReport(basis+"; with --kubeconfig or --from-files, Services and the swap are checked too", examine(needs)), nil
+		return doctor.NewReport(basis+"; with --kubeconfig or --from-files, Services and the swap are checked too",
+			examine(needs)), nil
 	}
 	preview, source, err := flags.preview(ctx, o, anyHost)
 	if err != nil {

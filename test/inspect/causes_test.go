@@ -43,11 +43,14 @@ func TestExplainNamesTheCause(t *testing.T) {
 		fault func(*broken)
 		want  []string
 	}{
-		{"no-slice", func(b *broken) { b.noSlice = true }, []string{"FAILING", "rejected: no EndpointSlice has the label", "spec.selector"}},
+		{"no-slice", func(b *broken) { b.noSlice = true },
+			[]string{"FAILING", "rejected: no EndpointSlice has the label", "spec.selector"}},
 		{"no-pods", func(b *broken) { b.Endpoints = nil }, []string{"FAILING", "has no endpoints; check spec.selector"}},
 		{"not-ready", func(b *broken) { b.Endpoints[0].State = lab.NotReady },
-			[]string{"FAILING", "rejected: no endpoint is usable (conditions.ready is false)", "10.244.1.2:8080 a node1 zone1 no: conditions.ready is false"}},
-		{"terminated", func(b *broken) { b.Endpoints[0].State = lab.Terminated }, []string{"FAILING", "conditions.serving is false"}},
+			[]string{"FAILING", "rejected: no endpoint is usable (conditions.ready is false)",
+				"10.244.1.2:8080 a node1 zone1 no: conditions.ready is false"}},
+		{"terminated", func(b *broken) { b.Endpoints[0].State = lab.Terminated },
+			[]string{"FAILING", "conditions.serving is false"}},
 		{"port-name", func(b *broken) {
 			b.edit = func(_ *v1.Service, s *discoveryv1.EndpointSlice) { s.Ports[0].Name = new("web") }
 		}, []string{"FAILING", `match Service port "http"/TCP; it has ["web"/TCP]`, "10.244.1.2 in port-name"}},
@@ -58,7 +61,8 @@ func TestExplainNamesTheCause(t *testing.T) {
 			b.edit = func(_ *v1.Service, s *discoveryv1.EndpointSlice) { *s = *b.Slice(lab.IPv6) }
 		}, []string{"FAILING", "no EndpointSlice has addressType IPv4", "fd00:244:1::2 in"}},
 		{"internal-local", func(b *broken) { b.InternalLocal, b.Endpoints = true, []lab.Endpoint{remote} },
-			[]string{"FAILING", "dropped: spec.internalTrafficPolicy is Local", "10.244.2.2:8080 - node2 - no: nodeName is not this node, and spec.internalTrafficPolicy"}},
+			[]string{"FAILING", "dropped: spec.internalTrafficPolicy is Local",
+				"10.244.2.2:8080 - node2 - no: nodeName is not this node, and spec.internalTrafficPolicy"}},
 		{"external-local", func(b *broken) {
 			b.ExternalLocal, b.HealthCheckNodePort, b.Endpoints = true, 31000, []lab.Endpoint{remote}
 			b.from, b.to = r.Outside, b.LoadBalancerIP.At(lab.IPv4, 80)
@@ -73,8 +77,10 @@ func TestExplainNamesTheCause(t *testing.T) {
 		{"ranges-of-other-family", func(b *broken) {
 			b.SourceRanges, b.from, b.to = []string{"fd00::/64"}, r.Outside, b.LoadBalancerIP.At(lab.IPv4, 80)
 		}, []string{"FAILING", "spec.loadBalancerSourceRanges has no IPv4 range"}},
-		{"other-proxy", func(b *broken) { b.Labels = map[string]string{model.ProxyNameLabel: "other"} }, []string{"IGNORED", model.ProxyNameLabel, "are dropped"}},
-		{"ip-mode", func(b *broken) { b.IPMode, b.to = v1.LoadBalancerIPModeProxy, b.LoadBalancerIP.At(lab.IPv4, 80) }, []string{"IGNORED", "its ipMode is Proxy"}},
+		{"other-proxy", func(b *broken) { b.Labels = map[string]string{model.ProxyNameLabel: "other"} },
+			[]string{"IGNORED", model.ProxyNameLabel, "are dropped"}},
+		{"ip-mode", func(b *broken) { b.IPMode, b.to = v1.LoadBalancerIPModeProxy, b.LoadBalancerIP.At(lab.IPv4, 80) },
+			[]string{"IGNORED", "its ipMode is Proxy"}},
 		{"contested", func(b *broken) {
 			b.ExternalIP, b.to = owner.LoadBalancerIP, owner.LoadBalancerIP.At(lab.IPv4, 80)
 		}, []string{"OK default/an-owner", "FAILING default/contested", "goes to Service default/an-owner"}},
@@ -106,8 +112,11 @@ func TestExplainNamesTheCause(t *testing.T) {
 			}
 		})
 	}
-	r.Command("explain", "default/source-ranges").Want(0, "LIMITED", "outside in 198.51.100.0/24 forwarded", "others denied", "does not cover 10.244.0.0/16")
-	r.Command("explain", "default/external-local").Want(0, "LIMITED", "connections from outside to 172.24.0.8:80/TCP are dropped")
+	r.Command("explain", "default/source-ranges").Want(0, "LIMITED", "outside in 198.51.100.0/24 forwarded",
+		"others denied", "does not cover 10.244.0.0/16")
+	r.Command("explain", "default/external-local").Want(0, "LIMITED",
+		"connections from outside to 172.24.0.8:80/TCP are dropped")
 	r.Command("explain", "31000").Want(0, "FAILING default/external-local", "should answer 503")
-	r.Command("status").Want(0, "READY", "with 2 problems", "default/contested ExternalIP", "no endpoints default/family, default/no-pods")
+	r.Command("status").Want(0, "READY", "with 2 problems", "default/contested ExternalIP",
+		"no endpoints default/family, default/no-pods")
 }

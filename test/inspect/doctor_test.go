@@ -86,9 +86,13 @@ func TestDoctorNamesTheCause(t *testing.T) {
 		"forwarding": {func(r *lab.Rig) { r.Node.Sysctl("net.ipv4.ip_forward", "0") },
 			[]string{"FAIL forwarding net.ipv4.ip_forward is 0", "fix: sysctl -w net.ipv4.ip_forward=1"}},
 		"iptables policy": {func(r *lab.Rig) { shell(r, "iptables-nft -P FORWARD DROP") },
-			[]string{"FAIL firewall nothing accepts", "iptables-nft table filter, chain FORWARD (policy drop)", "or set mode: iptables"}},
-		"legacy policy": {func(r *lab.Rig) { shell(r, "iptables-legacy -w -P FORWARD DROP; ip6tables-legacy -w -P INPUT DROP") },
-			[]string{"iptables-legacy table filter, chain FORWARD (policy drop)", "WARN firewall nothing accepts health checks on port 10256"}},
+			[]string{"FAIL firewall nothing accepts", "iptables-nft table filter, chain FORWARD (policy drop)",
+				"or set mode: iptables"}},
+		"legacy policy": {func(r *lab.Rig) {
+			shell(r, "iptables-legacy -w -P FORWARD DROP; ip6tables-legacy -w -P INPUT DROP")
+		},
+			[]string{"iptables-legacy table filter, chain FORWARD (policy drop)",
+				"WARN firewall nothing accepts health checks on port 10256"}},
 		"nftables policy": {func(r *lab.Rig) { r.Node.NFT(foreignChain("filter", "forward", 0, "policy drop")) },
 			[]string{"FAIL firewall", "nftables table inet other, chain c (policy drop)", "nft -a list chain inet other c"}},
 		"a final reject": {func(r *lab.Rig) { r.Node.NFT(firewalld("")) },
@@ -118,7 +122,8 @@ func TestDoctorOnABridge(t *testing.T) {
 	shell(r, "ip link set cbr0 promisc on")
 	runDoctor(r).Want(0, "OK hairpin")
 	r.Node.Sysctl("net.bridge.bridge-nf-call-iptables", "0")
-	runDoctor(r).Want(badNews, "FAIL br_netfilter net.bridge.bridge-nf-call-iptables is off", "cbr0", "fix: modprobe br_netfilter")
+	runDoctor(r).Want(badNews, "FAIL br_netfilter net.bridge.bridge-nf-call-iptables is off", "cbr0",
+		"fix: modprobe br_netfilter")
 }
 
 func TestDoctorKnowsWhoseThePortsAre(t *testing.T) {
@@ -147,10 +152,12 @@ func TestDoctorFindsLeftoversAndChangesNothing(t *testing.T) {
 	r := lab.NewRig(t, lab.NFTablesMode)
 	shell(r, "iptables-nft -t nat -N KUBE-SERVICES; iptables-nft -t nat -N KUBE-POSTROUTING; iptables-legacy -w -t nat -N KUBE-POSTROUTING")
 	state := func() string {
-		return r.Node.Run("sh", "-c", "nft list ruleset; iptables-legacy -w -t nat -S; cat /proc/net/ip*_tables_names /proc/sys/net/netfilter/nf_conntrack_tcp_*")
+		return r.Node.Run("sh", "-c",
+			"nft list ruleset; iptables-legacy -w -t nat -S; cat /proc/net/ip*_tables_names /proc/sys/net/netfilter/nf_conntrack_tcp_*")
 	}
 	before := state()
-	runDoctor(r).Want(0, "kube-proxy left 2 iptables-nft chains (IPv4)", "kube-proxy left 1 iptables-legacy chain (IPv4)", "OK features")
+	runDoctor(r).Want(0, "kube-proxy left 2 iptables-nft chains (IPv4)", "kube-proxy left 1 iptables-legacy chain (IPv4)",
+		"OK features")
 	withoutTools := r.Node.NS.Command("env", "PATH=", lab.NFTProxy.Path(t), "doctor")
 	lab.Exec(t, withoutTools).Want(0, "kube-proxy left 1 iptables-legacy chain (IPv4)")
 	if after := state(); after != before {
@@ -174,12 +181,14 @@ func TestDoctorDoesNotDisturbTheDaemon(t *testing.T) {
 }
 
 func TestDoctorWithoutPrivileges(t *testing.T) {
-	offline(lab.NewRig(t, lab.NFTablesMode), "doctor").Want(badNews, "FAIL capabilities nftproxy needs CAP_NET_ADMIN", "add NET_ADMIN", "UNKNOWN firewall cannot tell", "OK forwarding")
+	offline(lab.NewRig(t, lab.NFTablesMode), "doctor").Want(badNews, "FAIL capabilities nftproxy needs CAP_NET_ADMIN",
+		"add NET_ADMIN", "UNKNOWN firewall cannot tell", "OK forwarding")
 }
 
 func TestDoctorForeseesTheSwap(t *testing.T) {
 	r := lab.NewRig(t, lab.NFTablesMode)
-	plain, ranged, loopback, rival := webService(r, 1, "plain"), webService(r, 2, "ranged"), webService(r, 3, "loopback"), webService(r, 4, "rival")
+	plain, ranged := webService(r, 1, "plain"), webService(r, 2, "ranged")
+	loopback, rival := webService(r, 3, "loopback"), webService(r, 4, "rival")
 	r.Apply(plain)
 	runDoctor(r).Want(0, "OK swap closes and changes nothing for 1 Service")
 
@@ -192,7 +201,8 @@ func TestDoctorForeseesTheSwap(t *testing.T) {
 		"default/loopback: spec.externalIPs: 127.0.0.1 is a loopback address",
 		"default/rival: ExternalIP 172.24.0.1:80/TCP goes to Service default/plain")
 	runDoctor(r, "--proxy-mode=iptables").Want(0).WantNo("IPv6 NodePorts close", "affinity records")
-	runDoctor(r, "--proxy-mode=ipvs", "--ipvs-scheduler=lc").Want(0, "default/loopback: IPVS's affinity records", "--ipvs-scheduler")
+	runDoctor(r, "--proxy-mode=ipvs", "--ipvs-scheduler=lc").Want(0, "default/loopback: IPVS's affinity records",
+		"--ipvs-scheduler")
 
 	for _, f := range lab.Decode[doctor.Report](runDoctor(r, "--proxy-mode=ipvs", "-o", "json")).Findings {
 		if (f.Level == doctor.OK) != (f.Fix == "") {
@@ -206,7 +216,8 @@ func TestDoctorTellsOfARejectedConfigurationWhileItIsBad(t *testing.T) {
 	c := r.NewConfig("mode: nftables", lab.AsConfigMap)
 	r.Start(c.Flag())
 	c.Reload("mode: nftabels", "failure")
-	r.Command("doctor").Want(badNews, "FAIL config the daemon rejected its configuration file", "nftabels", "a restart would fail")
+	r.Command("doctor").Want(badNews, "FAIL config the daemon rejected its configuration file", "nftabels",
+		"a restart would fail")
 	c.Set("mode: nftables")
 	r.AwaitCommand("OK config", "doctor")
 }

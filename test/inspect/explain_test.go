@@ -18,10 +18,12 @@ import (
 
 func TestTargets(t *testing.T) {
 	r := lab.NewRig(t, lab.NFTablesMode)
-	web, twin, otherTwin, headless := webService(r, 1, "web"), webService(r, 2, "twin"), webService(r, 3, "twin"), webService(r, 4, "headless").Object()
+	web, headless := webService(r, 1, "web"), webService(r, 4, "headless").Object()
+	twin, otherTwin := webService(r, 2, "twin"), webService(r, 3, "twin")
 	otherTwin.Namespace = "other"
 	headless.Spec.ClusterIP, headless.Spec.ClusterIPs = v1.ClusterIPNone, nil
-	r.Store.Apply(slices.Concat(web.Objects(), twin.Objects(), otherTwin.Objects(), []lab.Object{headless, webService(r, 5, "gone").Slice(lab.IPv4)})...)
+	r.Store.Apply(slices.Concat(web.Objects(),
+		twin.Objects(), otherTwin.Objects(), []lab.Object{headless, webService(r, 5, "gone").Slice(lab.IPv4)})...)
 	r.Command("explain", "default/web").Want(1, "no nftproxy daemon", "--from-files")
 	r.Start()
 
@@ -69,7 +71,8 @@ func TestLocalhostIsAsExplained(t *testing.T) {
 	r.Start(lab.NFTablesMode, "--nodeport-addresses=primary,localhost")
 	r.Node.AwaitPod(lab.TCP, to, "a")
 	r.Node.AwaitVerdict(lab.UDP, to, lab.Rejected)
-	r.Command("explain", to.String()).Want(0, "TCP NodePort node forwarded to http (1 endpoint), relayed", "UDP NodePort node rejected: only TCP is relayed")
+	r.Command("explain", to.String()).Want(0, "TCP NodePort node forwarded to http (1 endpoint), relayed",
+		"UDP NodePort node rejected: only TCP is relayed")
 }
 
 func TestKernelAgreement(t *testing.T) {
@@ -87,7 +90,8 @@ func TestKernelAgreement(t *testing.T) {
 	r.Command("explain", "intact").Want(0, "OK", "kernel agrees")
 	r.Command("explain", "missing").Want(0, "FAILING", "changed from outside", "frontends.1 lacks 10.96.1.1 . tcp . 80")
 	r.Command("explain", "altered").Want(0, "FAILING", "backends.1 lacks 10.96.1.2 . tcp . 80 . 0 : 10.244.1.2 . 8080")
-	r.Command("explain", "surplus").Want(0, "FAILING", "backends.1 should not have 10.96.1.3 . tcp . 80 . 1", "restricted.1 should not have")
+	r.Command("explain", "surplus").Want(0, "FAILING", "backends.1 should not have 10.96.1.3 . tcp . 80 . 1",
+		"restricted.1 should not have")
 	nft("flush chain ip kube-proxy nat-prerouting")
 	r.Command("explain", "intact").Want(0, "FAILING", "not hooked in")
 
@@ -125,7 +129,8 @@ func TestCountsAndAffinity(t *testing.T) {
 
 	client, endpoint := r.Client.IP[lab.IPv4], map[string]*lab.Pod{"a": r.A, "b": r.B}[answer.Pod].IP[lab.IPv4]
 	r.Command("explain", "web", "--from", client.String()).Want(0,
-		"CONNECTIONS http 0 denied, 3 forwarded, 0 rejected", fmt.Sprintf("keeps %s with %s", client, endpoint), "idle for 10m0s")
+		"CONNECTIONS http 0 denied, 3 forwarded, 0 rejected", fmt.Sprintf("keeps %s with %s",
+			client, endpoint), "idle for 10m0s")
 }
 
 func manyEndpoints(n int) (list []lab.Endpoint) {
@@ -147,7 +152,8 @@ func TestLargeServices(t *testing.T) {
 	r.Start()
 
 	// The one draining endpoint is not lost among the others.
-	text := r.Command("explain", "big").Want(0, "(1500 endpoints)", "and 1495 more in use", "and 1490 more", "10.244.1.2:8080 a node1 zone1 no: conditions.terminating", "kernel agrees")
+	text := r.Command("explain", "big").Want(0, "(1500 endpoints)", "and 1495 more in use", "and 1490 more",
+		"10.244.1.2:8080 a node1 zone1 no: conditions.terminating", "kernel agrees")
 	if lines := strings.Count(text.Stdout, "\n"); lines > 40 {
 		t.Errorf("%d lines do not fit a screen", lines)
 	}
@@ -232,7 +238,9 @@ func BenchmarkExplain(b *testing.B) {
 	node := lab.New(b).AddNode("node1")
 	objects := []lab.Object{node.Object()}
 	for i := range 10_000 {
-		s := lab.Service{Name: fmt.Sprint("service-", i), ClusterIP: lab.ClusterIP(i).Only(lab.IPv4), Endpoints: manyEndpoints(10)}
+		s := lab.Service{
+			Name: fmt.Sprint("service-", i), ClusterIP: lab.ClusterIP(i).Only(lab.IPv4), Endpoints: manyEndpoints(10),
+		}
 		objects = append(objects, s.Objects()...)
 	}
 	node.StartProxy(lab.NFTProxy, lab.NewFiles(b, objects...).Flag())

@@ -25,8 +25,19 @@ func (i *incident) serve(pods ...*lab.Pod) {
 // addRemotePods puts two more endpoints on another node.
 func (i *incident) addRemotePods() *lab.Node {
 	remote := i.Lab.AddNode("node2")
+	i.Store.Apply(remote.Object())
 	i.serve(i.A, remote.AddPod("far1"), remote.AddPod("far2"))
 	return remote
+}
+
+func (i *incident) killRemoteNode() {
+	i.addRemotePods().Run("ip", "link", "set", lab.Uplink, "down")
+	shell(i.Rig, "ip neighbour del 192.168.0.12 dev eth0") // the lab's entries never expire
+}
+
+func (i *incident) removeRoute() {
+	i.addRemotePods()
+	shell(i.Rig, "ip route del 10.244.2.0/24; ip route del default; ip route add 10.96.0.0/12 via 192.168.0.1")
 }
 
 // exhaustPorts sends datagrams to a NodePort from more sources than masquerading has ports.
@@ -56,6 +67,8 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 	t.Parallel()
 	explain, flows, doctor := []string{"explain", "web"}, []string{"flows"}, []string{"doctor"}
 	probe, trace := append(slices.Clip(explain), "--probe"), tracing("web")
+	// Otherwise the proxy soon avoids the other node, and leaves nothing to trace.
+	keepTrying := []string{"--avoid-dead-nodes=false"}
 	for name, c := range map[string]struct {
 		flags   []string
 		stage   func(*incident)
@@ -80,54 +93,66 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 				i.web.Ports[0].TargetPort = 9999
 				i.Apply(i.web)
 			},
-			answers: []answer{says(probe, 0, "FAILING", "every endpoint refuses connections to port 9999: targetPort may be wrong")}},
+			answers: []answer{says(probe, 0, "FAILING",
+				"every endpoint refuses connections to port 9999: targetPort may be wrong")}},
+		"a dead node that is set aside": {
+			stage: (*incident).killRemoteNode,
+			answers: []answer{
+				says(explain, 0, "LIMITED", "no endpoint on node node2 answers", "no: its node does not answer, and is set aside"),
+				says(probe, 0, "is set aside; probe: unreachable"),
+			}},
 		"a dead node": {
-			stage: func(i *incident) {
-				i.addRemotePods().Run("ip", "link", "set", lab.Uplink, "down")
-				shell(i.Rig, "ip neighbour del 192.168.0.12 dev eth0") // the lab's entries never expire
-			},
+			flags: keepTrying,
+			stage: (*incident).killRemoteNode,
 			answers: []answer{
 				says(explain, 0, "LIMITED", "no endpoint on node node2 answers, so that node or the way to it may be down"),
 				says(probe, 0, "no endpoint on node node2 answers", "probe: unreachable"),
 				says(trace, badNews, "the next hop, 192.168.0.12 on eth0, is down", "check that node node2 is up"),
 			}},
 		"a drop on the next node": {
-			stage:   func(i *incident) { i.addRemotePods().NFT(foreignChain("filter", "forward", 0, "drop")) },
-			answers: []answer{says(trace, badNews, "left by eth0 for next hop 192.168.0.12, and nothing came back", ":8080 on node node2")}},
+			flags: keepTrying,
+			stage: func(i *incident) { i.addRemotePods().NFT(foreignChain("filter", "forward", 0, "drop")) },
+			answers: []answer{says(trace, badNews, "left by eth0 for next hop 192.168.0.12, and nothing came back",
+				":8080 on node node2")}},
 		"a missing route": {
-			stage: func(i *incident) {
-				i.addRemotePods()
-				shell(i.Rig, "ip route del 10.244.2.0/24; ip route del default; ip route add 10.96.0.0/12 via 192.168.0.1")
-			},
-			answers: []answer{
-				says(probe, 0, "LIMITED", "this node has no route to 2 of 3 endpoints"),
-				says(trace, badNews, "NO-ROUTE", "this node has no route to 10.244.2."),
-			}},
+			stage:   (*incident).removeRoute,
+			answers: []answer{says(probe, 0, "LIMITED", "this node has no route to 2 of 3 endpoints")}},
+		"a missing route, traced": {
+			flags:   keepTrying,
+			stage:   (*incident).removeRoute,
+			answers: []answer{says(trace, badNews, "NO-ROUTE", "this node has no route to 10.244.2.")}},
 		"a missing route, beside a default one": {
+			flags: keepTrying,
 			stage: func(i *incident) {
 				i.addRemotePods()
 				shell(i.Rig, "ip route del 10.244.2.0/24")
 			},
 			answers: []answer{says(trace, badNews, "UNANSWERED", "only the default route covers 10.244.2.")}},
 		"a foreign drop of the request": {
-			stage:   func(i *incident) { i.Node.NFT(foreignChain("filter", "forward", 0, "ip daddr 10.244.1.3 drop")) },
-			answers: []answer{says(trace, badNews, "dropped by nftables table inet other, chain c, handle 2", "ip daddr 10.244.1.3 drop", "ANSWERED")}},
+			stage: func(i *incident) { i.Node.NFT(foreignChain("filter", "forward", 0, "ip daddr 10.244.1.3 drop")) },
+			answers: []answer{says(trace, badNews, "dropped by nftables table inet other, chain c, handle 2",
+				"ip daddr 10.244.1.3 drop", "ANSWERED")}},
 		"a foreign drop of the reply": {
-			stage:   func(i *incident) { shell(i.Rig, "iptables-nft -I FORWARD -s 10.244.1.3 -j DROP") },
-			answers: []answer{says(trace, badNews, "REPLY-DROPPED", "iptables-nft table filter, chain FORWARD, rule 1 (ip saddr 10.244.1.3 drop)")}},
+			stage: func(i *incident) { shell(i.Rig, "iptables-nft -I FORWARD -s 10.244.1.3 -j DROP") },
+			answers: []answer{says(trace, badNews, "REPLY-DROPPED",
+				"iptables-nft table filter, chain FORWARD, rule 1 (ip saddr 10.244.1.3 drop)")}},
 		"a foreign DNAT wins": {
 			stage: func(i *incident) {
-				i.Node.NFT(foreignChain("nat", "prerouting", -150, "ip daddr 10.96.1.1 tcp dport 80 dnat ip to 10.244.1.5:8080"))
+				i.Node.NFT(foreignChain("nat", "prerouting", -150,
+					"ip daddr 10.96.1.1 tcp dport 80 dnat ip to 10.244.1.5:8080"))
 			},
 			answers: []answer{
 				says(explain, 0, "LIMITED", "10.96.1.1:80/TCP are translated first by nftables table inet other, chain c"),
-				says(trace, badNews, "DIVERTED", "translated to 10.244.1.5:8080 by nftables table inet other, chain c, handle 2"),
+				says(trace, badNews, "DIVERTED",
+					"translated to 10.244.1.5:8080 by nftables table inet other, chain c, handle 2"),
 			}},
 		"NodeLocal DNSCache": {
 			stage: func(i *incident) {
-				shell(i.Rig, "ip addr add 10.96.1.1/32 dev lo; iptables-nft -t raw -A PREROUTING -d 10.96.1.1 -p tcp --dport 80 -j NOTRACK")
+				shell(i.Rig,
+					"ip addr add 10.96.1.1/32 dev lo; iptables-nft -t raw -A PREROUTING -d 10.96.1.1 -p tcp --dport 80 -j NOTRACK")
 			},
-			answers: []answer{says(explain, 0, "LIMITED", "taken by a process on this node, such as NodeLocal DNSCache", "chain PREROUTING, rule 1")}},
+			answers: []answer{says(explain, 0, "LIMITED", "taken by a process on this node, such as NodeLocal DNSCache",
+				"chain PREROUTING, rule 1")}},
 		"exhausted ports": {
 			stage: (*incident).exhaustPorts,
 			answers: []answer{
@@ -148,8 +173,9 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 			flags:   []string{"--hostname-override=node-1"},
 			answers: []answer{says(doctor, badNews, `FAIL node there is no Node "node-1"`, "--hostname-override")}},
 		"a wrong cluster CIDR": {
-			flags:   []string{"--cluster-cidr=10.245.0.0/16"},
-			answers: []answer{says(doctor, badNews, "FAIL clusterCIDR 10.245.0.0/16 leaves out this Node's pod CIDR 10.244.1.0/24")}},
+			flags: []string{"--cluster-cidr=10.245.0.0/16"},
+			answers: []answer{says(doctor, badNews,
+				"FAIL clusterCIDR 10.245.0.0/16 leaves out this Node's pod CIDR 10.244.1.0/24")}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			i := &incident{Rig: lab.NewRig(t, c.flags...)}

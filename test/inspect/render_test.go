@@ -29,11 +29,13 @@ func everyFeature(r *lab.Rig) (objects []lab.Object) {
 		{Name: "elsewhere", Endpoints: []lab.Endpoint{remote}, InternalLocal: true, ExternalLocal: true, Annotations: counted},
 		{Name: "sticky", Endpoints: []lab.Endpoint{r.A.Endpoint(), remote}, ExternalLocal: true, AffinitySeconds: 600},
 		{Name: "hashed", Endpoints: lab.Endpoints(r.A, r.B), ExternalLocal: true, Annotations: hashed},
-		{Name: "restricted", Endpoints: lab.Endpoints(r.A), SourceRanges: []string{"192.168.0.0/24", "198.51.100.7/32", "fd00::/64"}, Annotations: counted},
+		{Name: "restricted", Endpoints: lab.Endpoints(r.A),
+			SourceRanges: []string{"192.168.0.0/24", "198.51.100.7/32", "fd00::/64"}, Annotations: counted},
 	} {
 		s.ClusterIP, s.ExternalIP, s.LoadBalancerIP = lab.ClusterIP(i), lab.ExternalIP(i), lab.LoadBalancerIP(i)
 		for _, protocol := range []lab.Protocol{lab.TCP, lab.UDP, lab.SCTP} {
-			s.Ports = append(s.Ports, lab.Port{Name: strings.ToLower(string(protocol)), Protocol: protocol, NodePort: uint16(30000 + i)})
+			s.Ports = append(s.Ports,
+				lab.Port{Name: strings.ToLower(string(protocol)), Protocol: protocol, NodePort: uint16(30000 + i)})
 		}
 		if s.Name == "hashed" { // each frontend has a table, and nft lists those slowly
 			s.ExternalIP, s.LoadBalancerIP, s.Ports = lab.IPs{}, lab.IPs{}, s.Ports[:1]

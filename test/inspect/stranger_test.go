@@ -18,7 +18,8 @@ func TestOtherUsers(t *testing.T) {
 	const copied = "/run/nftproxy-for-all"
 	r.Node.Run("install", "-m", "755", lab.NFTProxy.Path(t), copied)
 	asStranger := func(args ...string) lab.Result {
-		return lab.Exec(t, r.Node.NS.Command("setpriv", append([]string{"--reuid=12345", "--regid=12345", "--clear-groups", copied}, args...)...))
+		return lab.Exec(t, r.Node.NS.Command("setpriv",
+			append([]string{"--reuid=12345", "--regid=12345", "--clear-groups", copied}, args...)...))
 	}
 	asStranger("explain", "10.96.1.1:80").Want(1, "only root may query it").WantNo("secret")
 	asStranger("status").Want(1, "only root may query it")

@@ -57,11 +57,9 @@ func TestTraceFindsNoFaultWhereThereIsNone(t *testing.T) {
 		}
 	}
 	r.Node.NFT(foreignChain("filter", "prerouting", -600, "meta nftrace set 1")) // somebody else's trace
-	got := r.Command("trace", s.Name, "--for=3s", "-o", "json").Want(0)
-	report := lab.Decode[trace.Report](got)
-	const families, burst = 2, 20
-	if limit := families * (burst + 20*report.Seconds); len(report.Paths) < 10 || float64(report.Connections) > 2*limit {
-		t.Errorf("want many paths, and at most %v connections: %v", limit, got)
+	got := awaitAnswer(r, []string{"trace", s.Name, "--for=3s", "-o", "json"}, 0)
+	if report := lab.Decode[trace.Report](got); len(report.Paths) < 10 {
+		t.Errorf("want many paths: %v", got)
 	}
 }
 
@@ -77,7 +75,8 @@ func TestTraceNamesWhatStopsAConnection(t *testing.T) {
 		want   []string
 	}{
 		"a chain's policy": {fault: nft(foreignChain("filter", "forward", 5, "policy drop")), family: lab.IPv6,
-			want: []string{"DROPPED", "nftproxy chose [fd00:244:1::2]:8080", "nftables table inet other, chain c (policy drop)"}},
+			want: []string{"DROPPED", "nftproxy chose [fd00:244:1::2]:8080",
+				"nftables table inet other, chain c (policy drop)"}},
 		"iptables-nft": {fault: shell("iptables-nft -N GUARD; iptables-nft -A FORWARD -j GUARD; iptables-nft -A GUARD -p udp -j DROP; " +
 			"iptables-nft -A GUARD -p tcp --dport 8080 -m comment --comment closed -j REJECT"),
 			want: []string{"rejected by iptables-nft table filter, chain GUARD, rule 2 (", `th dport 8080 REJECT comment "closed"`, "iptables-nft -t filter -L GUARD"}},
@@ -131,12 +130,16 @@ func TestTraceKeepsToItsClientsAndItsRate(t *testing.T) {
 	defer busy.Stop()
 
 	client := r.Client.IP[lab.IPv4]
-	got := awaitAnswer(r, tracing(to.String(), "--from", client.String()+",fd00::9", "-o", "json"), 0)
-	report := lab.Decode[trace.Report](got)
-	// The kernel's limit goes by the time that the rules were in place, which a busy machine stretches.
-	if p := report.Paths; len(p) != 1 || p[0].Client != client || p[0].Masqueraded || p[0].Count > 100 {
-		t.Errorf("want a few connections of %s alone: %v", client, got)
-	}
+	lab.Eventually(t, "a sample of one client's connections", func() error {
+		before := busy.Made()
+		got := r.Command("trace", to.String(), "--for=2s", "--from", client.String()+",fd00::9", "-o", "json")
+		p := lab.Decode[trace.Report](got).Paths
+		const limit = 20 + 3*20 // a burst, and a second's leeway
+		if made := busy.Made() - before; len(p) != 1 || p[0].Client != client || p[0].Count > limit || made < 2*limit {
+			return fmt.Errorf("of %d connections: %v", made, got)
+		}
+		return nil
+	})
 	r.Command(tracing(s.Name, "--from", "192.0.2.1")...).Want(badNews, "No new connection")
 	r.Command("trace", s.Name, "--for=1h").Want(1, "at most 10m")
 	r.Command("trace", "default/absent").Want(1, "no address to trace")

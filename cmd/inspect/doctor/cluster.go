@@ -22,11 +22,13 @@ func (e examination) node(f *findings) {
 	case n.Node == nil && !n.NeedsNode:
 		f.add(OK, "", "not needed: the manifests have no Node %q, and no endpoint names a node", n.NodeName)
 	case n.Node == nil && len(n.LocalPods) > 0:
-		f.add(Note, "add one, if the zone or the node's addresses matter", "there is no Node %q, though endpoints name it", n.NodeName)
+		f.add(Note, "add one, if the zone or the node's addresses matter",
+			"there is no Node %q, though endpoints name it", n.NodeName)
 	case n.Node == nil:
 		f.add(Fail, fix, "there is no Node %q, so no endpoint counts as local, and Local traffic policies drop every connection", n.NodeName)
 	case len(n.Node.IPs) > 0 && e.LinksErr == nil && !slices.ContainsFunc(n.Node.IPs, e.hasAddress):
-		f.add(Warn, fix, "Node %q has the address %s, which this host has not; it may be another machine's", n.NodeName, n.Node.IPs[0])
+		f.add(Warn, fix, "Node %q has the address %s, which this host has not; it may be another machine's",
+			n.NodeName, n.Node.IPs[0])
 	default:
 		f.add(OK, "", "the Node exists, and is this host")
 	}
@@ -44,7 +46,9 @@ func (e examination) clusterCIDR(f *findings) {
 		if !cidr.IsValid() {
 			continue
 		}
-		pods := slices.DeleteFunc(slices.Clone(e.needs.LocalPods), func(a netip.Addr) bool { return model.FamilyOf(a) != family || e.hasAddress(a) })
+		pods := slices.DeleteFunc(slices.Clone(e.needs.LocalPods), func(a netip.Addr) bool {
+			return model.FamilyOf(a) != family || e.hasAddress(a)
+		})
 		own := e.needs.podCIDR(family)
 		leftOut := own.IsValid() && (!cidr.Contains(own.Addr()) || cidr.Bits() > own.Bits())
 		strays := slices.DeleteFunc(slices.Clone(pods), cidr.Contains)
@@ -53,7 +57,8 @@ func (e examination) clusterCIDR(f *findings) {
 		case leftOut && slices.ContainsFunc(strays, own.Contains):
 			f.add(Fail, fix, "%s leaves out this Node's pod CIDR %s, %s", cidr, own, effect)
 		case leftOut && len(pods) == 0:
-			f.add(Warn, fix+", unless the network plugin ignores spec.podCIDRs", "%s leaves out this Node's pod CIDR %s, %s", cidr, own, effect)
+			f.add(Warn, fix+", unless the network plugin ignores spec.podCIDRs",
+				"%s leaves out this Node's pod CIDR %s, %s", cidr, own, effect)
 		case len(pods) > 0 && len(strays) == len(pods):
 			f.add(Fail, fix, "%s leaves out this node's pods, such as %s, %s", cidr, pods[0], effect)
 		}
@@ -62,7 +67,8 @@ func (e examination) clusterCIDR(f *findings) {
 	case checked:
 		f.otherwise("covers this node's pods")
 	case cidrs[model.IPv4].IsValid() || cidrs[model.IPv6].IsValid():
-		f.add(Note, "run doctor again when a Service has a pod on this node", "not checked: no pod CIDR or endpoint of this node is known")
+		f.add(Note, "run doctor again when a Service has a pod on this node",
+			"not checked: no pod CIDR or endpoint of this node is known")
 	default:
 		f.otherwise("not used")
 	}

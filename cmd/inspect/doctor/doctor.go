@@ -85,7 +85,9 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 	var rows []screen.Row
 	for rest := r.Findings; len(rest) > 0; {
 		first := rest[0]
-		n := slices.IndexFunc(rest, func(f Finding) bool { return f.Check != first.Check || f.Level != first.Level || f.Fix != first.Fix })
+		n := slices.IndexFunc(rest, func(f Finding) bool {
+			return f.Check != first.Check || f.Level != first.Level || f.Fix != first.Fix
+		})
 		if n < 0 {
 			n = len(rest)
 		}
@@ -94,7 +96,8 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 				rows = append(rows, screen.Row{blank, blank, screen.Faint.Textf("and %d more (--all lists them)", n-i)})
 				break
 			}
-			rows = append(rows, screen.Row{styles[f.Level].Text(strings.ToUpper(string(f.Level))), screen.Plain.Text(f.Check), screen.Plain.Text(f.Message)})
+			level := styles[f.Level].Text(strings.ToUpper(string(f.Level)))
+			rows = append(rows, screen.Row{level, screen.Plain.Text(f.Check), screen.Plain.Text(f.Message)})
 		}
 		if first.Fix != "" {
 			rows = append(rows, screen.Row{blank, blank, screen.Heading.Text("fix: " + first.Fix)})

@@ -36,18 +36,24 @@ func TestJudge(t *testing.T) {
 		level   Level
 		message string
 	}{
-		"healthy":          {func(*Node, *Needs) {}, OK, ""},
-		"old kernel":       {func(n *Node, _ *Needs) { n.ReleaseErr = &host.Unfit{Cause: "kernel 4.19 is too old", Fix: "upgrade"} }, Fail, "kernel 4.19 is too old"},
-		"roomy table":      {func(n *Node, _ *Needs) { n.Flows = 749 }, OK, ""},
-		"crowded table":    {func(n *Node, _ *Needs) { n.Flows = 750 }, Warn, "750 of 1000"},
-		"full table":       {func(n *Node, _ *Needs) { n.Flows = 900 }, Fail, "nearly full"},
-		"unlimited table":  {func(n *Node, _ *Needs) { n.FlowLimit = 0 }, OK, ""},
-		"sysctl to be set": {func(n *Node, _ *Needs) { n.Untuned, n.Daemon = []host.Setting{{Have: 1, Want: 2}}, nil }, Note, "will set it to 2"},
-		"sysctl not set":   {func(n *Node, _ *Needs) { n.Untuned = []host.Setting{{Have: 1, Want: 2}} }, Warn, "asks for 2"},
-		"no NAT":           {func(n *Node, _ *Needs) { n.Refusals = []Refusal{{Feature: "NAT", Essential: true}} }, Fail, "refuses NAT"},
-		"no hashing":       {func(n *Node, _ *Needs) { n.Refusals = []Refusal{{Feature: "hashing"}} }, Warn, "refuses hashing"},
-		"unused family":    {func(n *Node, _ *Needs) { n.Forwards[model.IPv6] = false }, OK, ""},
-		"used family":      {func(n *Node, needs *Needs) { n.Forwards[model.IPv6], needs.Families = false, both }, Fail, "ipv6.conf.all.forwarding"},
+		"healthy": {func(*Node, *Needs) {}, OK, ""},
+		"old kernel": {func(n *Node, _ *Needs) {
+			n.ReleaseErr = &host.Unfit{Cause: "kernel 4.19 is too old",
+				Fix: "upgrade"}
+		}, Fail, "kernel 4.19 is too old"},
+		"roomy table":     {func(n *Node, _ *Needs) { n.Flows = 749 }, OK, ""},
+		"crowded table":   {func(n *Node, _ *Needs) { n.Flows = 750 }, Warn, "750 of 1000"},
+		"full table":      {func(n *Node, _ *Needs) { n.Flows = 900 }, Fail, "nearly full"},
+		"unlimited table": {func(n *Node, _ *Needs) { n.FlowLimit = 0 }, OK, ""},
+		"sysctl to be set": {func(n *Node, _ *Needs) { n.Untuned, n.Daemon = []host.Setting{{Have: 1, Want: 2}}, nil },
+			Note, "will set it to 2"},
+		"sysctl not set": {func(n *Node, _ *Needs) { n.Untuned = []host.Setting{{Have: 1, Want: 2}} }, Warn, "asks for 2"},
+		"no NAT": {func(n *Node, _ *Needs) { n.Refusals = []Refusal{{Feature: "NAT", Essential: true}} }, Fail,
+			"refuses NAT"},
+		"no hashing":    {func(n *Node, _ *Needs) { n.Refusals = []Refusal{{Feature: "hashing"}} }, Warn, "refuses hashing"},
+		"unused family": {func(n *Node, _ *Needs) { n.Forwards[model.IPv6] = false }, OK, ""},
+		"used family": {func(n *Node, needs *Needs) { n.Forwards[model.IPv6], needs.Families = false, both }, Fail,
+			"ipv6.conf.all.forwarding"},
 		"IPv6-only node": {func(n *Node, needs *Needs) {
 			n.Forwards, n.Addresses = model.PerFamily[bool]{model.IPv6: true}, []netip.Addr{netip.MustParseAddr("fd00::1")}
 			needs.Node.IPs = n.Addresses
@@ -56,20 +62,24 @@ func TestJudge(t *testing.T) {
 		"not a pod bridge": {func(n *Node, needs *Needs) {
 			n.Bridges, needs.Settings.PodCIDR[model.IPv4] = []host.Bridge{docker}, netip.MustParsePrefix("10.244.0.0/16")
 		}, OK, ""},
-		"firewall opened":        {barrier(func(*Barrier) {}), OK, ""},
-		"firewall not opened":    {barrier(func(b *Barrier) { b.Accepting = false }), Fail, "are missing"},
-		"firewall opened late":   {barrier(func(b *Barrier) { b.Accepting, b.Shadowed = false, true }), Fail, "too late"},
-		"firewall may stop pods": {barrier(func(b *Barrier) { b.PodsPass, b.Exceptions = false, true }), Unknown, "cannot tell"},
-		"unreadable firewall":    {func(n *Node, _ *Needs) { n.BarriersErr = unix.EPERM }, Unknown, "cannot tell"},
-		"old failed inserts":     {func(n *Node, _ *Needs) { n.InsertFailed = 900 }, OK, ""},
-		"a failed insert":        {func(n *Node, _ *Needs) { n.InsertsFailing = 1 }, Warn, "insert_failed rose by 1"},
-		"failing inserts":        {func(n *Node, _ *Needs) { n.InsertsFailing = 50 }, Fail, "insert_failed rose by 50"},
-		"few source ports left":  {func(n *Node, _ *Needs) { n.Busiest.Flows = 50000 }, Warn, "running out"},
-		"failing syncs":          {func(n *Node, _ *Needs) { n.Daemon.SyncError = "no memory" }, Fail, "no memory"},
-		"a mute daemon":          {func(n *Node, _ *Needs) { n.Daemon, n.DaemonErr = nil, unix.ETIMEDOUT }, Unknown, "timed out"},
-		"no API server":          {func(_ *Node, needs *Needs) { needs.Node, needs.NodeErr = nil, "timeout" }, Unknown, "cannot tell whether there is a Node"},
-		"another's Node":         {func(_ *Node, needs *Needs) { needs.Node.IPs = []netip.Addr{router} }, Warn, "another machine's"},
-		"manifests, no Node":     {func(_ *Node, needs *Needs) { needs.Node, needs.NeedsNode = nil, false }, OK, ""},
+		"firewall opened":      {barrier(func(*Barrier) {}), OK, ""},
+		"firewall not opened":  {barrier(func(b *Barrier) { b.Accepting = false }), Fail, "are missing"},
+		"firewall opened late": {barrier(func(b *Barrier) { b.Accepting, b.Shadowed = false, true }), Fail, "too late"},
+		"firewall may stop pods": {barrier(func(b *Barrier) { b.PodsPass, b.Exceptions = false, true }), Unknown,
+			"cannot tell"},
+		"unreadable firewall":   {func(n *Node, _ *Needs) { n.BarriersErr = unix.EPERM }, Unknown, "cannot tell"},
+		"old failed inserts":    {func(n *Node, _ *Needs) { n.InsertFailed = 900 }, OK, ""},
+		"a failed insert":       {func(n *Node, _ *Needs) { n.InsertsFailing = 1 }, Warn, "insert_failed rose by 1"},
+		"failing inserts":       {func(n *Node, _ *Needs) { n.InsertsFailing = 50 }, Fail, "insert_failed rose by 50"},
+		"few source ports left": {func(n *Node, _ *Needs) { n.Busiest.Flows = 50000 }, Warn, "running out"},
+		"failing syncs":         {func(n *Node, _ *Needs) { n.Daemon.SyncError = "no memory" }, Fail, "no memory"},
+		"a mute daemon": {func(n *Node, _ *Needs) { n.Daemon, n.DaemonErr = nil, unix.ETIMEDOUT }, Unknown,
+			"timed out"},
+		"no API server": {func(_ *Node, needs *Needs) { needs.Node, needs.NodeErr = nil, "timeout" }, Unknown,
+			"cannot tell whether there is a Node"},
+		"another's Node": {func(_ *Node, needs *Needs) { needs.Node.IPs = []netip.Addr{router} }, Warn,
+			"another machine's"},
+		"manifests, no Node": {func(_ *Node, needs *Needs) { needs.Node, needs.NeedsNode = nil, false }, OK, ""},
 		"ignored pod CIDR": {func(_ *Node, needs *Needs) {
 			needs.Settings.PodCIDR[model.IPv4], needs.Node.PodCIDRs = netip.MustParsePrefix("10.244.0.0/16"), elsewhere
 		}, OK, ""},
@@ -92,7 +102,9 @@ func TestJudge(t *testing.T) {
 		needs.Settings.IPTablesChains = true
 		c.edit(node, &needs)
 		report := NewReport("", Judge(node, needs))
-		got := slices.DeleteFunc(report.Findings, func(f Finding) bool { return f.Level == OK || f.Check == "proxy" && f.Level == Note })
+		got := slices.DeleteFunc(report.Findings, func(f Finding) bool {
+			return f.Level == OK || f.Check == "proxy" && f.Level == Note
+		})
 		switch {
 		case report.Fit != (c.level != Fail):
 			t.Errorf("%s: fit is %t", name, report.Fit)

@@ -59,11 +59,15 @@ func (n *Node) surveyChain(reader *foreign.Reader, c foreign.BaseChain, family m
 		if needs.healthPort() == 0 {
 			return nil
 		}
-		packet = foreign.Packet{Family: family, Protocol: model.TCP, Destination: netip.AddrPortFrom(netip.Addr{}, needs.healthPort())}
+		packet = foreign.Packet{
+			Family: family, Protocol: model.TCP, Destination: netip.AddrPortFrom(netip.Addr{}, needs.healthPort()),
+		}
 		ours = firewall.HealthChain
 	}
 	fate, err := reader.Fate(c, packet, ours)
-	n.Calico = n.Calico || slices.ContainsFunc(fate.Visited, func(chain string) bool { return strings.HasPrefix(chain, "cali-") })
+	n.Calico = n.Calico || slices.ContainsFunc(fate.Visited, func(chain string) bool {
+		return strings.HasPrefix(chain, "cali-")
+	})
 	if err != nil || fate.Rule == nil {
 		return err
 	}
@@ -105,13 +109,16 @@ func (e examination) barrier(f *findings, b Barrier) {
 	case !opened && b.Accepting:
 		f.add(level, fix, "nftables mode removes kube-proxy's rules that accept %s before %s", traffic, b.Rule)
 	case !opened && b.Exceptions:
-		f.add(Unknown, fix+confirm, "cannot tell whether the firewall's own rules accept %s; what they do not is stopped by %s", traffic, b.Rule)
+		f.add(Unknown, fix+confirm,
+			"cannot tell whether the firewall's own rules accept %s; what they do not is stopped by %s", traffic, b.Rule)
 	case !opened:
 		f.add(level, fix, "nothing accepts %s, so it is stopped by %s", traffic, b.Rule)
 	case b.Shadowed:
-		f.add(level, "move that rule to the end of its chain ("+b.List+")", "the rules that accept %s come too late, after %s", traffic, b.Rule)
+		f.add(level, "move that rule to the end of its chain ("+b.List+")",
+			"the rules that accept %s come too late, after %s", traffic, b.Rule)
 	case !b.Accepting && e.serving():
-		f.add(level, "see nftproxy status and the daemon's log", "nftproxy's rules that accept %s are missing before %s", traffic, b.Rule)
+		f.add(level, "see nftproxy status and the daemon's log",
+			"nftproxy's rules that accept %s are missing before %s", traffic, b.Rule)
 	case !b.Forward || b.PodsPass || e.needs.Settings.MasqueradeAll:
 		f.add(OK, "", "nftproxy keeps accept rules before %s", b.Rule)
 	case b.Exceptions:

@@ -82,7 +82,8 @@ func (e examination) proxy(f *findings) {
 	case !d.Synced:
 		f.add(Unknown, "nftproxy status says what it waits for", "nftproxy has not finished its first sync")
 	case d.Stale:
-		f.add(Warn, "restore the connection to the API server; see nftproxy status", "nftproxy is out of touch with the API server, so its rules may be stale")
+		f.add(Warn, "restore the connection to the API server; see nftproxy status",
+			"nftproxy is out of touch with the API server, so its rules may be stale")
 	}
 	f.unknown(e.DaemonErr)
 	f.otherwise("nftproxy is serving")
@@ -131,7 +132,8 @@ func (e examination) features(f *findings) {
 		if r.Essential {
 			level = Fail
 		}
-		f.add(level, "on the host: modprobe -a "+r.Modules+"; or use a kernel that has them", "the kernel refuses %s: %v", r.Feature, r.Err)
+		f.add(level, "on the host: modprobe -a "+r.Modules+"; or use a kernel that has them",
+			"the kernel refuses %s: %v", r.Feature, r.Err)
 	}
 	f.unknown(e.FeaturesErr)
 	f.otherwise("the kernel takes NAT, source ranges, affinity, source hashing and counters")

@@ -74,7 +74,8 @@ func NeedsOf(ctx context.Context, o *options.Options, objects *Objects) (Needs, 
 		}
 	}
 	if objects == nil {
-		empty, err := proxier.NewPreview(o.Proxy, proxier.Host{Families: model.PerFamily[bool]{true, true}}, func(h config.Handler) error {
+		dualStack := proxier.Host{Families: model.PerFamily[bool]{true, true}}
+		empty, err := proxier.NewPreview(o.Proxy, dualStack, func(h config.Handler) error {
 			new(files.Snapshot).Deliver(h, o.Proxy.NodeName)
 			return nil
 		})

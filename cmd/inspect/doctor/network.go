@@ -14,7 +14,9 @@ import (
 // Without objects or a pod range, the node's addresses have to tell.
 func (e examination) severity(family model.Family) Level {
 	has := func(family model.Family) bool {
-		return slices.ContainsFunc(e.Addresses, func(a netip.Addr) bool { return model.FamilyOf(a) == family && a.IsGlobalUnicast() })
+		return slices.ContainsFunc(e.Addresses, func(a netip.Addr) bool {
+			return model.FamilyOf(a) == family && a.IsGlobalUnicast()
+		})
 	}
 	switch {
 	case e.needs.Families[family]:
@@ -35,14 +37,16 @@ func (e examination) forwarding(f *findings) {
 		switch level := e.severity(family); {
 		case level == OK:
 		case !e.Families[family]:
-			f.add(Warn, "enable "+family.String()+" on the host, if its pods should reach such Services", "the cluster uses %s, which this host lacks", family)
+			f.add(Warn, "enable "+family.String()+" on the host, if its pods should reach such Services",
+				"the cluster uses %s, which this host lacks", family)
 		case e.Forwards[family]:
 			on = append(on, family.String())
 		case family == model.IPv4 && e.needs.Settings.IPForward && !e.serving():
 			f.add(Note, "none: nftproxy turns it on", "net.ipv4.ip_forward is 0")
 		default:
 			setting := model.PerFamily[string]{"net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"}[family]
-			f.add(level, persistently(setting+"=1"), "%s is 0, so %s connections from pods and from outside go nowhere", setting, family)
+			f.add(level, persistently(setting+"=1"),
+				"%s is 0, so %s connections from pods and from outside go nowhere", setting, family)
 		}
 	}
 	f.otherwise("on for %s", strings.Join(on, " and "))
@@ -55,8 +59,9 @@ func persistently(assignment string) string {
 // holdsPods reports whether pods are on b, and whether that is only a guess.
 func (e examination) holdsPods(b host.Bridge) (holds, guess bool) {
 	s := e.needs.Settings
+	inPodCIDR := func(a netip.Addr) bool { return s.PodCIDR[model.FamilyOf(a)].Contains(a) }
 	switch {
-	case s.PodInterface == b.Name || slices.ContainsFunc(b.Addresses, func(a netip.Addr) bool { return s.PodCIDR[model.FamilyOf(a)].Contains(a) }):
+	case s.PodInterface == b.Name || slices.ContainsFunc(b.Addresses, inPodCIDR):
 		return true, false
 	case len(b.Addresses) > 0 && (s.PodCIDR[model.IPv4].IsValid() || s.PodCIDR[model.IPv6].IsValid()):
 		return false, false
@@ -73,7 +78,8 @@ func (e examination) bridges(f *findings) {
 		}
 		filtered = append(filtered, b.Name)
 		for _, family := range model.Families {
-			level, setting := e.severity(family), "net.bridge.bridge-nf-call-"+model.PerFamily[string]{"iptables", "ip6tables"}[family]
+			level := e.severity(family)
+			setting := "net.bridge.bridge-nf-call-" + model.PerFamily[string]{"iptables", "ip6tables"}[family]
 			if level == OK || b.Filtered[family] || !e.Families[family] {
 				continue
 			}

@@ -34,7 +34,8 @@ func (p printer) endpoints(s *Service) {
 	traffic, protocols := s.poolTraffic(), s.protocols()
 	pools, morePools := cut(s.Pools, p.pools, "pools")
 	for _, pool := range pools {
-		addGroup(pool.Name, slices.Concat(t.usedRows(pool, traffic[pool.Name]), t.unusedRows(pool.Unused, protocols[pool.Name])))
+		addGroup(pool.Name,
+			slices.Concat(t.usedRows(pool, traffic[pool.Name]), t.unusedRows(pool.Unused, protocols[pool.Name])))
 	}
 	rows = append(rows, morePools...)
 	addGroup("(none)", slices.Concat(t.unusedRows(s.Unmatched, ""), t.strangerRows(s)))
@@ -65,7 +66,7 @@ func (t endpointTable) row(place string, e *Traffic, use screen.Cell) screen.Row
 // usedRows puts the faulty endpoints first, so that a cut does not hide them.
 func (t endpointTable) usedRows(pool Pool, traffic []*Traffic) []screen.Row {
 	var faulty, sound []screen.Row
-	for i, e := range traffic {
+	for i, e := range traffic[:len(pool.Endpoints)] {
 		words := []string{"yes"}
 		if pool.Weights != nil {
 			words[0] = fmt.Sprintf("yes, with weight %g", pool.Weights[i])
@@ -108,7 +109,11 @@ func (t endpointTable) unusedRows(unused []Unused, protocol string) (rows []scre
 			} else if e.Node != "" && !t.pods {
 				place += " on " + e.Node
 			}
-			rows = append(rows, t.row(place, cmp.Or(t.traffic[endpointKey{address, protocol}], &Traffic{}), screen.Doubt.Text("no: "+reason)))
+			traffic, use := cmp.Or(t.traffic[endpointKey{address, protocol}], &Traffic{}), "no: "+reason
+			if traffic.Probe != "" {
+				use += "; probe: " + string(traffic.Probe)
+			}
+			rows = append(rows, t.row(place, traffic, screen.Doubt.Text(use)))
 		}
 		rows = append(rows, more...)
 	}

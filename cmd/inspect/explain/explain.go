@@ -62,7 +62,8 @@ func Explain(view *proxier.View, live *Live, q Query) (*Report, error) {
 	} else if s := &r.Services[0]; in.isAddressAndPort() && len(s.Addresses) == 0 {
 		s.Outcome, _ = in.stray(programs)
 		if s.Outcome != Untouched {
-			s.note("connections to %s are %s, unless another program translates them first", netip.AddrPortFrom(in.addr, in.port), s.Outcome)
+			s.note("connections to %s are %s, unless another program translates them first",
+				netip.AddrPortFrom(in.addr, in.port), s.Outcome)
 		}
 	}
 	return r, nil
@@ -75,7 +76,7 @@ func (in *explainer) find(programs []*ruleset.Program) []model.Name {
 		return []model.Name{in.name}
 	case in.isName():
 		// A name that several namespaces have gets them as its nearest matches.
-		if found := names(programs, func(svc *model.Service) bool { return svc.Name.Name == in.name.Name }); len(found) == 1 {
+		if found := names(programs, in.hasName); len(found) == 1 {
 			return found
 		}
 		return nil
@@ -87,9 +88,10 @@ func (in *explainer) find(programs []*ruleset.Program) []model.Name {
 		in.nodePorts = true
 		found = names(programs, wants)
 	}
+	asked := func(r ruleset.Route) bool { return in.asks(r.Frontend.Frontend) }
 	var owners, others []model.Name
 	for _, name := range found {
-		if p := in.view.Inspect(name).Program; p != nil && slices.ContainsFunc(p.Routes, func(r ruleset.Route) bool { return in.asks(r.Frontend.Frontend) }) {
+		if p := in.view.Inspect(name).Program; p != nil && slices.ContainsFunc(p.Routes, asked) {
 			owners = append(owners, name)
 		} else {
 			others = append(others, name)
@@ -127,7 +129,7 @@ func (in *explainer) unserved(programs []*ruleset.Program) *Unserved {
 	if n := len(in.view.Inspect(in.name).Slices); n > 0 {
 		u.Reason += ", though it is the kubernetes.io/service-name label of " + screen.Count(n, "EndpointSlice")
 	}
-	if n := len(names(programs, func(svc *model.Service) bool { return svc.Name.Name == in.name.Name })); n > 1 && in.name.Namespace == "" {
+	if n := len(names(programs, in.hasName)); n > 1 && in.name.Namespace == "" {
 		u.Reason = fmt.Sprintf("%d namespaces have a Service of that name", n)
 	}
 	return u
@@ -157,7 +159,8 @@ func (in *explainer) stray(programs []*ruleset.Program) (Outcome, string) {
 			reason = fmt.Sprintf("it is an address of %s, whose spec.ports has no such port", p.Plan.Service.Name)
 		}
 		if slices.ContainsFunc(p.Plan.Ports, func(port plan.Port) bool { return slices.ContainsFunc(port.Serving, isTarget) }) {
-			endpoint = max(endpoint, fmt.Sprintf("it is an endpoint of %s, and only a Service's own addresses are proxied", p.Plan.Service.Name))
+			endpoint = max(endpoint,
+				fmt.Sprintf("it is an endpoint of %s, and only a Service's own addresses are proxied", p.Plan.Service.Name))
 		}
 	}
 	return outcome, cmp.Or(endpoint, reason)

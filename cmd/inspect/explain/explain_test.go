@@ -34,7 +34,8 @@ func explainWeb(t *testing.T, q Query, edit func(*model.Service, *model.Endpoint
 	}
 	slice := &model.EndpointSlice{Name: name, Service: name.Name, Ports: []model.SlicePort{{Protocol: model.TCP, Port: 8080}}}
 	for _, e := range []netip.AddrPort{podA, podB, podC} {
-		slice.Endpoints = append(slice.Endpoints, model.Endpoint{Addr: e.Addr(), Node: infos[e.Addr()].Node, Ready: true, Serving: true})
+		slice.Endpoints = append(slice.Endpoints,
+			model.Endpoint{Addr: e.Addr(), Node: infos[e.Addr()].Node, Ready: true, Serving: true})
 	}
 	if edit != nil {
 		edit(svc, slice)
@@ -44,15 +45,16 @@ func explainWeb(t *testing.T, q Query, edit func(*model.Service, *model.Endpoint
 		DetectLocal: options.DetectClusterCIDR, ClusterCIDRs: []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")},
 	}
 	o.NodePorts.Relay[model.IPv4] = true
-	preview, err := proxier.NewPreview(o, proxier.Host{Families: model.PerFamily[bool]{true, true}}, func(h config.Handler) error {
-		h.OnNodeUpdate(&model.Node{Name: "node1", IPs: []netip.Addr{ip("192.168.0.11")}})
-		h.OnServiceUpdate(svc)
-		h.OnEndpointSliceUpdate(slice)
-		h.OnServicesSynced()
-		h.OnEndpointSlicesSynced()
-		h.OnNodeSynced()
-		return nil
-	})
+	preview, err := proxier.NewPreview(o,
+		proxier.Host{Families: model.PerFamily[bool]{true, true}}, func(h config.Handler) error {
+			h.OnNodeUpdate(&model.Node{Name: "node1", IPs: []netip.Addr{ip("192.168.0.11")}})
+			h.OnServiceUpdate(svc)
+			h.OnEndpointSliceUpdate(slice)
+			h.OnServicesSynced()
+			h.OnEndpointSlicesSynced()
+			h.OnNodeSynced()
+			return nil
+		})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -91,14 +93,16 @@ func TestThePlanIsWorded(t *testing.T) {
 		edit  edit
 		want  []string
 	}{
-		{Query{Target: "web.default.svc"}, nil, []string{"OK default/web", "pod forwarded to 80 (3 endpoints), client's address kept"}},
+		{Query{Target: "web.default.svc"},
+			nil, []string{"OK default/web", "pod forwarded to 80 (3 endpoints), client's address kept"}},
 		{Query{Target: "30080/tcp"}, nil, []string{"NodePort anywhere forwarded", "answer on 192.168.0.11"}},
 		{Query{Target: "203.0.113.9"}, remoteOnly, []string{"LIMITED", "from outside", "spec.externalTrafficPolicy is Local"}},
 		{Query{Target: "203.0.113.9:80", From: ip("10.244.1.9")}, remoteOnly, []string{"OK default/web"}},
 		{Query{Target: "203.0.113.9:80", From: ip("192.0.2.1")}, ranged, []string{"FAILING", "does not cover 192.0.2.1"}},
 		{Query{Target: "web"}, func(_ *model.Service, slice *model.EndpointSlice) { slice.Ports[0].Name = "other" },
 			[]string{"FAILING", "no ports[].name and protocol of the slice match"}},
-		{Query{Target: "10.96.0.1:81"}, nil, []string{"UNKNOWN", "spec.ports has no such port", "NEAREST default/web 10.96.0.1:80/TCP"}},
+		{Query{Target: "10.96.0.1:81"},
+			nil, []string{"UNKNOWN", "spec.ports has no such port", "NEAREST default/web 10.96.0.1:80/TCP"}},
 		{Query{Target: "default/wbe"}, nil, []string{"there is no such Service", "NEAREST default/web"}},
 		// One address is part of the other's text.
 		{Query{Target: "27.0.0.1:80"}, func(svc *model.Service, _ *model.EndpointSlice) {
@@ -131,13 +135,16 @@ func TestTrafficLowersTheVerdict(t *testing.T) {
 		probes []Probe
 		want   []string
 	}{
-		{nil, []Probe{Answered, Answered, Answered}, []string{"OK default/web", "10.244.1.2:8080 a node1 east yes; probe: answered"}},
-		{silent(podB), nil, []string{"LIMITED", "connections to 1 of 3 endpoints go unanswered", "b node2 - 0 7 yes; does not answer"}},
+		{nil, []Probe{Answered, Answered, Answered},
+			[]string{"OK default/web", "10.244.1.2:8080 a node1 east yes; probe: answered"}},
+		{silent(podB), nil,
+			[]string{"LIMITED", "connections to 1 of 3 endpoints go unanswered", "b node2 - 0 7 yes; does not answer"}},
 		{silent(podB), []Probe{Answered, Answered, Answered}, []string{"LIMITED"}},
 		{silent(podB, podC), nil, []string{"LIMITED", "no endpoint on node node2 answers"}},
 		{silent(podA, podB, podC), nil, []string{"FAILING", "connections to every endpoint go unanswered"}},
 		{nil, []Probe{Refused, Refused, Refused}, []string{"FAILING", "port 8080: targetPort may be wrong"}},
-		{nil, []Probe{Answered, NoRoute, Refused}, []string{"LIMITED", "no route to 1 of 3 endpoints: 10.244.2.2:8080 (b on node2)"}},
+		{nil, []Probe{Answered, NoRoute, Refused},
+			[]string{"LIMITED", "no route to 1 of 3 endpoints: 10.244.2.2:8080 (b on node2)"}},
 		{[]flows.Endpoint{left}, nil, []string{"OK default/web", "(none) 10.244.9.9:8080 - - - 2 0 no: has left the Service"}},
 	} {
 		r := explainWeb(t, Query{Target: "web"}, nil)
@@ -153,13 +160,13 @@ func TestTrafficLowersTheVerdict(t *testing.T) {
 func TestTargetsAreRead(t *testing.T) {
 	web := model.Name{Namespace: "shop", Name: "web"}
 	for text, want := range map[string]target{
-		" Shop/Web ":                 {name: web},
+		"Shop/Web":                   {name: web},
 		"web.shop.svc.cluster.local": {name: web},
 		"[fd00::1]:53/UDP":           {addr: ip("fd00::1"), port: 53, protocol: model.UDP},
 		"::ffff:10.0.0.1":            {addr: ip("10.0.0.1")},
 		":30080":                     {port: 30080},
 	} {
-		if got, err := (Query{Target: text}).parse(); got != want || err != nil {
+		if got, err := (Query{Target: " " + text + "\n"}).parse(); got != want || err != nil {
 			t.Errorf("%q: got %+v, %v", text, got, err)
 		}
 	}

@@ -61,9 +61,13 @@ func (s *Service) intercept(reader *foreign.Reader, chains []foreign.BaseChain, 
 	if len(a.On) > 0 {
 		f.Addr = a.On[0]
 	}
-	packet := foreign.Packet{Family: f.Family(), Protocol: f.Protocol, Source: from, Destination: netip.AddrPortFrom(f.Addr, f.Port)}
+	packet := foreign.Packet{
+		Family: f.Family(), Protocol: f.Protocol, Source: from, Destination: netip.AddrPortFrom(f.Addr, f.Port),
+	}
 	for _, hook := range []uint32{unix.NF_INET_PRE_ROUTING, unix.NF_INET_LOCAL_OUT} {
-		ours := slices.IndexFunc(chains, func(c foreign.BaseChain) bool { return c.Hook == hook && c.NAT && c.Table.Name == rule.TableName })
+		ours := slices.IndexFunc(chains, func(c foreign.BaseChain) bool {
+			return c.Hook == hook && c.NAT && c.Table.Name == rule.TableName
+		})
 		for _, c := range chains {
 			if ours < 0 || c.Hook != hook || c.Priority > chains[ours].Priority || c.Table.Name == rule.TableName {
 				continue
@@ -76,7 +80,8 @@ func (s *Service) intercept(reader *foreign.Reader, chains []foreign.BaseChain, 
 			switch {
 			case what == "":
 			case c.Priority == chains[ours].Priority:
-				s.note("connections to %s may be %s, which has nftproxy's priority; nftproxy trace shows which runs first", f, what)
+				s.note("connections to %s may be %s, which has nftproxy's priority; nftproxy trace shows which runs first",
+					f, what)
 			default:
 				s.Intercepted = append(s.Intercepted, fmt.Sprintf("connections to %s are %s", f, what))
 				return nil

@@ -84,7 +84,8 @@ func (in *explainer) compare(state proxier.Inspection) (*Agreement, error) {
 			if serving, err := in.live.Kernel.Serving(e.Family); err != nil {
 				return nil, err
 			} else if !serving {
-				a.Differences = append(a.Differences, fmt.Sprintf("the %s table is missing, dormant or not hooked in", e.Family))
+				a.Differences = append(a.Differences,
+					fmt.Sprintf("the %s table is missing, dormant or not hooked in", e.Family))
 			}
 		}
 		if difference, err := in.lookUp(rule.Table{Family: e.Family, Generation: state.Generation}, e); err != nil {
@@ -134,7 +135,8 @@ func (d *description) addLive() error {
 		fate := d.host.Follow(r, ruleset.Packet{To: r.Frontend.Frontend, Origin: d.origins()[0], Source: d.from})
 		if endpoint, left, ok := r.Recall(fate.Pool, d.from, read); ok && !slices.Contains(stuckTo, endpoint.Addr()) {
 			stuckTo = append(stuckTo, endpoint.Addr())
-			d.note("spec.sessionAffinity keeps %s with %s, until it has been idle for another %v", d.from, endpoint.Addr(), left.Round(time.Second))
+			d.note("spec.sessionAffinity keeps %s with %s, until it has been idle for another %v",
+				d.from, endpoint.Addr(), left.Round(time.Second))
 		}
 	}
 	return err

@@ -10,7 +10,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
-const mostMatches = 5
+const maxMatches = 5
 
 // candidate is a Service or one of its frontends, and how unlike the target it is.
 type candidate struct {
@@ -27,8 +27,8 @@ func (c candidate) compare(o candidate) int {
 type shortlist []candidate
 
 func (s *shortlist) offer(c candidate) {
-	if i, _ := slices.BinarySearchFunc(*s, c, candidate.compare); i < mostMatches {
-		*s = slices.Insert((*s)[:min(len(*s), mostMatches-1)], i, c)
+	if i, _ := slices.BinarySearchFunc(*s, c, candidate.compare); i < maxMatches {
+		*s = slices.Insert((*s)[:min(len(*s), maxMatches-1)], i, c)
 	}
 }
 

@@ -60,7 +60,8 @@ func (in *explainer) nodePortAddresses(family model.Family) (on []netip.Addr, re
 		}
 	}
 	// Offline, the host may have addresses that its Node does not list.
-	mayAnswer := in.live == nil && slices.ContainsFunc(in.host.NodePorts, func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) == family })
+	mayAnswer := in.live == nil &&
+		slices.ContainsFunc(in.host.NodePorts, func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) == family })
 	if len(on) == 0 && !mayAnswer {
 		reason = fmt.Sprintf("nodePortAddresses covers no %s address of this node", family)
 	}

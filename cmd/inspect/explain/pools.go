@@ -51,7 +51,9 @@ func (d *description) pool(port *plan.Port, which plan.Pool) string {
 		if e.Reason == plan.NotOnThisNode {
 			e.Reason += ", and " + localPolicies(svc)
 		}
-		pool.Unused = append(pool.Unused, Unused{IP: e.Target.Addr(), Port: e.Target.Port(), Node: e.Node, Reason: e.Reason})
+		pool.Unused = append(pool.Unused, Unused{
+			IP: e.Target.Addr(), Port: e.Target.Port(), Node: e.Node, Reason: e.Reason, SetAside: e.Reason == plan.NodeSetAside,
+		})
 	}
 	d.Pools, d.poolNames[key] = append(d.Pools, pool), pool.Name
 	return pool.Name
@@ -85,7 +87,9 @@ func (d *description) planAlone(port *plan.Port) string {
 	if len(relevant) == 0 && len(d.state.Slices) > 0 {
 		return fmt.Sprintf("no EndpointSlice has addressType %s", port.Family)
 	}
-	alone := &model.Service{Name: d.Name, Ports: []model.ServicePort{port.ServicePort}, ClusterIPs: []netip.Addr{port.Frontends[0].Addr}}
+	alone := &model.Service{
+		Name: d.Name, Ports: []model.ServicePort{port.ServicePort}, ClusterIPs: []netip.Addr{port.Frontends[0].Addr},
+	}
 	p, why := plan.Explain(plan.Input{Service: alone, Slices: relevant, Node: d.facts.Node})
 	switch {
 	case len(p.Ports) == 0 || p.Ports[0].HasEndpoints:

@@ -33,7 +33,7 @@ const (
 	maxProbes, concurrentProbes = 1024, 256
 )
 
-// Probe connects to the usable TCP and UDP endpoints.
+// Probe connects to the TCP and UDP endpoints that are used, or set aside.
 func (r *Report) Probe(ctx context.Context) {
 	var probes errgroup.Group
 	probes.SetLimit(concurrentProbes)

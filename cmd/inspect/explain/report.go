@@ -140,6 +140,8 @@ type Unused struct {
 	Node   string     `json:"node,omitempty"`
 	Slice  string     `json:"slice,omitempty"`
 	Reason string     `json:"reason"`
+	// SetAside is set if it would be used, but its node seems dead.
+	SetAside bool `json:"setAside,omitempty"`
 }
 
 // Connections counts the new connections to a port that had one outcome.

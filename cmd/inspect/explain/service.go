@@ -41,7 +41,9 @@ func (in *explainer) service(name model.Name) (*Service, error) {
 		s.Verdict, s.Summary, s.Pending = Failing, "it has no rules yet, because no sync has succeeded since it appeared", true
 		return s, nil
 	}
-	d := &description{explainer: in, Service: s, state: state, poolNames: map[poolKey]string{}, emptyBecause: map[*plan.Port]string{}}
+	d := &description{
+		explainer: in, Service: s, state: state, poolNames: map[poolKey]string{}, emptyBecause: map[*plan.Port]string{},
+	}
 	d.describe()
 	if in.live != nil {
 		err = d.addLive()
@@ -53,7 +55,8 @@ func (d *description) describe() {
 	installed := d.state.Program.Plan
 	// Addresses and pools are those installed. Only the latest objects can give reasons.
 	latest, why := plan.Explain(plan.Input{
-		Service: cmp.Or(d.state.Service, installed.Service), Slices: d.state.Slices, Node: d.facts.Node, Observed: installed.Observed,
+		Service: cmp.Or(d.state.Service, installed.Service), Slices: d.state.Slices,
+		Node: d.facts.Node, Observed: installed.Observed,
 	})
 	d.Pending = d.Pending || d.state.Service == nil || !reflect.DeepEqual(latest.Ports, installed.Ports)
 	if installed.Service.Ignored != "" {

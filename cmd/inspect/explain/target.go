@@ -10,8 +10,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// longestTarget is the length of the longest DNS name.
-const longestTarget = 253
+// maxTargetLength is the length of the longest DNS name.
+const maxTargetLength = 253
 
 // Query is a question as the user put it.
 type Query struct {
@@ -38,8 +38,8 @@ type target struct {
 
 func (q Query) parse() (target, error) {
 	text := strings.ToLower(strings.TrimSpace(q.Target))
-	if len(text) > longestTarget {
-		return target{}, fmt.Errorf("the target has %d bytes, and the limit is %d", len(text), longestTarget)
+	if len(text) > maxTargetLength {
+		return target{}, fmt.Errorf("the target has %d bytes, and the limit is %d", len(text), maxTargetLength)
 	}
 	t, ok := parseDestination(text)
 	if !ok {
@@ -58,7 +58,9 @@ func (q Query) parse() (target, error) {
 func parseDestination(text string) (t target, ok bool) {
 	text, protocol, hasProtocol := strings.Cut(text, "/")
 	if hasProtocol {
-		i := slices.IndexFunc(model.Protocols[:], func(p model.Protocol) bool { return strings.EqualFold(p.String(), protocol) })
+		i := slices.IndexFunc(model.Protocols[:], func(p model.Protocol) bool {
+			return strings.EqualFold(p.String(), protocol)
+		})
 		if i < 0 {
 			return t, false
 		}
@@ -89,6 +91,9 @@ func parseName(text string) (t target, ok bool) {
 }
 
 func (t target) isName() bool { return t.name.Name != "" }
+
+// hasName ignores the namespace.
+func (t target) hasName(svc *model.Service) bool { return svc.Name.Name == t.name.Name }
 
 func (t target) isAddressAndPort() bool { return t.addr.IsValid() && t.port != 0 }
 
@@ -121,7 +126,8 @@ func (t target) isWantedBy(svc *model.Service, nodePorts bool) bool {
 	for _, addrs := range [...][]netip.Addr{svc.ClusterIPs, svc.LoadBalancerIPs, svc.ExternalIPs, svc.ProxyModeIPs} {
 		if slices.Contains(addrs, t.addr) {
 			// The ports of an ignored Service are not known.
-			return svc.Ignored != "" || slices.ContainsFunc(svc.Ports, func(p model.ServicePort) bool { return t.hasPort(p.Port, p.Protocol) })
+			return svc.Ignored != "" ||
+				slices.ContainsFunc(svc.Ports, func(p model.ServicePort) bool { return t.hasPort(p.Port, p.Protocol) })
 		}
 	}
 	return false

@@ -50,7 +50,8 @@ func cut[T any](items []T, limit int, what string, before ...screen.Cell) ([]T, 
 	if len(items)-1 <= limit { // the row would take the last item's place
 		return items, nil
 	}
-	return items[:limit], []screen.Row{append(before, screen.Faint.Textf("and %d more %s (--all lists them)", len(items)-limit, what))}
+	more := screen.Faint.Textf("and %d more %s (--all lists them)", len(items)-limit, what)
+	return items[:limit], []screen.Row{append(before, more)}
 }
 
 func (p printer) headline(verdict screen.Cell, subject, summary string) {
@@ -174,7 +175,8 @@ func (p printer) remarks(s *Service) (rows []screen.Row) {
 		add("balance", screen.Plain, "source-hash: the client's address chooses the endpoint")
 	}
 	if s.AffinitySeconds > 0 {
-		add("affinity", screen.Plain, fmt.Sprintf("a client keeps its endpoint until it has been idle for %v", time.Duration(s.AffinitySeconds)*time.Second))
+		add("affinity", screen.Plain, fmt.Sprintf("a client keeps its endpoint until it has been idle for %v",
+			time.Duration(s.AffinitySeconds)*time.Second))
 	}
 	switch k := s.Kernel; {
 	case k == nil:

@@ -30,6 +30,8 @@ type Traffic struct {
 	Zone   string `json:"zone,omitempty"`
 	// Probe is set if a probe had a result.
 	Probe Probe `json:"probe,omitempty"`
+
+	setAside bool
 }
 
 // Describer fetches the pod, node and zone of a Service's endpoints.
@@ -110,14 +112,23 @@ func (s *Service) setTraffic(live []flows.Endpoint, infos map[netip.Addr]model.E
 	slices.SortFunc(s.Traffic, func(a, b Traffic) int { return a.Compare(b.Endpoint) })
 }
 
-// poolTraffic gives the traffic of each pool's usable endpoints, in their order.
+// poolTraffic gives the traffic of each pool's endpoints in their order, and then of those that are set aside.
 func (s *Service) poolTraffic() map[string][]*Traffic {
 	index, protocols := s.trafficIndex(), s.protocols()
 	pools := map[string][]*Traffic{}
 	for _, pool := range s.Pools {
-		for _, address := range pool.Endpoints {
+		add := func(address netip.AddrPort, setAside bool) {
 			t := cmp.Or(index[endpointKey{address, protocols[pool.Name]}], &Traffic{Endpoint: flows.Endpoint{Address: address}})
+			t.setAside = t.setAside || setAside
 			pools[pool.Name] = append(pools[pool.Name], t)
+		}
+		for _, address := range pool.Endpoints {
+			add(address, false)
+		}
+		for _, e := range pool.Unused {
+			if e.SetAside {
+				add(netip.AddrPortFrom(e.IP, e.Port), true)
+			}
 		}
 	}
 	return pools
@@ -136,7 +147,7 @@ func (t *Traffic) fault() Probe {
 	switch {
 	case t.Probe != "" && t.Probe != Answered:
 		return t.Probe
-	case t.Silent: // though a probe may get through, as from the node past a NetworkPolicy
+	case t.Silent || t.setAside: // though a probe may get through, as from the node past a NetworkPolicy
 		return Silent
 	}
 	return ""
@@ -197,7 +208,7 @@ func describeFaults(faulty, all []*Traffic, node string) string {
 		return fmt.Sprintf("connections are refused by %s, though ready: %s", subject, such)
 	case first.fault() == NoRoute:
 		return fmt.Sprintf("this node has no route to %s: %s", subject, such)
-	case wholeNode && (len(alike) > 1 || first.fault() == Unreachable):
+	case first.setAside || wholeNode && (len(alike) > 1 || first.fault() == Unreachable):
 		return fmt.Sprintf("no endpoint on node %s answers, so that node or the way to it may be down: %s", first.Node, such)
 	}
 	return fmt.Sprintf("connections to %s go unanswered: %s", subject, such)

@@ -99,7 +99,8 @@ func Read(services Services) ([]Service, error) {
 }
 
 func (c counter) add(f conntrack.Flow, idle time.Duration) {
-	name, asked := c.services.Owner(model.Frontend{Addr: f.Destination.Addr(), Port: f.Destination.Port(), Protocol: f.Protocol})
+	to := model.Frontend{Addr: f.Destination.Addr(), Port: f.Destination.Port(), Protocol: f.Protocol}
+	name, asked := c.services.Owner(to)
 	answered := f.State == conntrack.Open || f.State == conntrack.Closed
 	if !asked || !answered && idle < time.Second {
 		return

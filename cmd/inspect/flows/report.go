@@ -45,7 +45,8 @@ func byWeight(a, b Endpoint) int { return cmp.Compare(a.weight(), b.weight()) }
 func (r *Report) Print(out *screen.Screen, all bool) {
 	const maxServices, maxEndpoints = 20, 10
 	if r.Unknown {
-		out.Block(screen.Row{screen.Bad.Text("UNKNOWN"), screen.Plain.Textf("no Service on node %s has %s; nftproxy explain lists the nearest", r.Node, r.Target)})
+		out.Block(screen.Row{screen.Bad.Text("UNKNOWN"),
+			screen.Plain.Textf("no Service on node %s has %s; nftproxy explain lists the nearest", r.Node, r.Target)})
 		return
 	}
 	blank := screen.Plain.Text("")
@@ -61,7 +62,8 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 		name := screen.Plain.Text(s.Name.String())
 		for j, e := range slices.SortedStableFunc(slices.Values(s.Endpoints), func(a, b Endpoint) int { return byWeight(b, a) }) {
 			if j == maxEndpoints && !all {
-				rows = append(rows, screen.Row{blank, screen.Faint.Textf("and %d more endpoints (--all lists them)", len(s.Endpoints)-j)})
+				rows = append(rows,
+					screen.Row{blank, screen.Faint.Textf("and %d more endpoints (--all lists them)", len(s.Endpoints)-j)})
 				break
 			}
 			row := screen.Row{
@@ -76,7 +78,8 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 		}
 	}
 	if len(services) > maxServices && !all {
-		rows = append(rows, screen.Row{screen.Faint.Textf("and %d more Services (--all lists them)", len(services)-maxServices)})
+		rows = append(rows,
+			screen.Row{screen.Faint.Textf("and %d more Services (--all lists them)", len(services)-maxServices)})
 	}
 	out.Block(screen.Row{screen.Heading.Textf("%s on node %s: %d open, %d unanswered",
 		cmp.Or(r.Target, "all Services"), r.Node, open, unanswered)})

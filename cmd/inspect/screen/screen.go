@@ -85,7 +85,8 @@ func (s *Screen) Block(rows ...Row) {
 	for _, row := range rows {
 		const gap = 2
 		for i, cell := range row {
-			if s.cell(cell); i < len(row)-1 {
+			s.cell(cell)
+			if i < len(row)-1 {
 				s.out.WriteString(strings.Repeat(" ", widths[i]+gap-utf8.RuneCountInString(cell.text)))
 			}
 		}

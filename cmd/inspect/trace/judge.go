@@ -116,7 +116,11 @@ func (j judge) stop(p *packet, account Account) Result {
 	s := p.steps[len(p.steps)-1]
 	switch verdict := s.verdict & verdictMask; {
 	case verdict == verdictDrop && isOurs(s) && p.reached == postrouting:
-		return Result{Outcome: Lost, Summary: "masquerading failed", Fix: "check that the outgoing interface has an address of that IP family"}
+		return Result{
+			Outcome: Lost,
+			Summary: "masquerading failed",
+			Fix:     "check that the outgoing interface has an address of that IP family",
+		}
 	case verdict == verdictDrop && isOurs(s) && j.daemon.Node != "": // or the table is kube-proxy's
 		return Result{Outcome: Dropped, Summary: "stopped by nftproxy", ours: s}
 	case verdict == verdictDrop && j.rule(s).Action == foreign.Reject:
@@ -154,14 +158,19 @@ func (j judge) infer(p *packet) Result {
 	family := model.FamilyOf(to)
 	switch {
 	case p.reached == preroutingEnd && !j.forwards[family] && !j.routeTo(to).Local:
-		return Result{Outcome: NoRoute, Summary: fmt.Sprintf("this node does not forward %s", family), Fix: "see nftproxy doctor"}
+		return Result{
+			Outcome: NoRoute,
+			Summary: fmt.Sprintf("this node does not forward %s", family),
+			Fix:     "see nftproxy doctor",
+		}
 	case (p.reached == preroutingEnd || p.reached == output) && j.routeTo(to).Err != nil:
 		return j.noRoute(to)
 	case p.reached == preroutingEnd:
 		return Result{
 			Outcome: Lost,
 			Summary: "dropped by routing: by the reverse path filter, a policy route or its TTL",
-			Fix:     fmt.Sprintf("ip route get %s from %s iif INTERFACE shows the route that it takes", to, p.last.source.Addr()),
+			Fix: fmt.Sprintf("ip route get %s from %s iif INTERFACE shows the route that it takes",
+				to, p.last.source.Addr()),
 		}
 	case j.tableFull && (p.reached == prerouting || p.reached == output):
 		return Result{Outcome: Lost, Summary: "dropped by conntrack, whose table is full", Fix: "raise conntrack.maxPerCore"}
@@ -185,11 +194,16 @@ func (j judge) silence(request *packet, info model.EndpointInfo) Result {
 	case request.last.source != request.first.source && j.clashed(request.first):
 		return Result{
 			Outcome: Lost,
-			Summary: fmt.Sprintf("masquerading found no free source port on %s, and conntrack dropped it (insert_failed)", request.last.source.Addr()),
-			Fix:     "add endpoints, reuse connections, or avoid masquerading with externalTrafficPolicy: Local",
+			Summary: fmt.Sprintf("masquerading found no free source port on %s, and conntrack dropped it (insert_failed)",
+				request.last.source.Addr()),
+			Fix: "add endpoints, reuse connections, or avoid masquerading with externalTrafficPolicy: Local",
 		}
 	case request.reached == inputEnd:
-		return Result{Outcome: Unanswered, Summary: "delivered to this node's own sockets, and none replied", Fix: "check the process on that port"}
+		return Result{
+			Outcome: Unanswered,
+			Summary: "delivered to this node's own sockets, and none replied",
+			Fix:     "check the process on that port",
+		}
 	case route.Unresolved:
 		return j.deadHop(route, to, info)
 	case route.Default && info.Pod != "":
@@ -229,8 +243,9 @@ func (j judge) deadHop(route host.Route, to netip.Addr, info model.EndpointInfo)
 	}
 	return Result{
 		Outcome: NoRoute,
-		Summary: fmt.Sprintf("the next hop, %s on %s, is down: it does not answer ARP or neighbour discovery", to, route.Interface),
-		Fix:     "check that " + suspect + " is up, and the link to it",
+		Summary: fmt.Sprintf("the next hop, %s on %s, is down: it does not answer ARP or neighbour discovery",
+			to, route.Interface),
+		Fix: "check that " + suspect + " is up, and the link to it",
 	}
 }
 
@@ -245,7 +260,8 @@ func (j judge) answer(c *connection) Result {
 		}
 	case reply.about != nil && j.routeTo(reply.source.Addr()).Local:
 		// After a packet has left, the node complains only of a next hop that is down.
-		return j.deadHop(j.routeTo(endpoint.Addr()), endpoint.Addr(), j.daemon.account(frontendOf(c.request.first)).Endpoints[endpoint])
+		info := j.daemon.account(frontendOf(c.request.first)).Endpoints[endpoint]
+		return j.deadHop(j.routeTo(endpoint.Addr()), endpoint.Addr(), info)
 	case reply.about != nil:
 		return Result{
 			Outcome: NoRoute,

@@ -117,7 +117,8 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 	if len(r.From) > 0 {
 		subject += ", from " + screen.List(r.From, len(r.From))
 	}
-	out.Block(screen.Row{screen.Heading.Textf("%s: %s traced in %gs", subject, screen.Count(r.Connections, "connection"), r.Seconds)})
+	out.Block(screen.Row{screen.Heading.Textf("%s: %s traced in %gs",
+		subject, screen.Count(r.Connections, "connection"), r.Seconds)})
 	if len(r.Paths) == 0 {
 		out.Block(screen.Row{screen.Doubt.Text("No new connection came through this node. Trace on the client's node, while it connects.")})
 	}
@@ -153,7 +154,8 @@ func (p Path) rows() []screen.Row {
 		rows = append(rows, screen.Row{blank, screen.Plain.Text(decision)})
 	}
 	if p.Outcome != Answered {
-		rows = append(rows, screen.Row{blank, screen.Plain.Text(p.Summary)}, screen.Row{blank, screen.Heading.Text("fix: " + p.Fix)})
+		rows = append(rows,
+			screen.Row{blank, screen.Plain.Text(p.Summary)}, screen.Row{blank, screen.Heading.Text("fix: " + p.Fix)})
 	}
 	return rows
 }

@@ -55,7 +55,8 @@ func (q Query) check() error {
 	case q.For <= 0 || q.For > MaxDuration:
 		return fmt.Errorf("--for must be more than 0, and at most %v", MaxDuration)
 	case len(q.Frontends) > MaxAddresses:
-		return fmt.Errorf("the target has %d addresses and ports, and the limit is %d; trace one IP:port", len(q.Frontends), MaxAddresses)
+		return fmt.Errorf("the target has %d addresses and ports, and the limit is %d; trace one IP:port",
+			len(q.Frontends), MaxAddresses)
 	case len(q.From) > MaxAddresses:
 		return fmt.Errorf("--from has %d addresses, and the limit is %d", len(q.From), MaxAddresses)
 	case len(q.families()) == 0:
@@ -66,7 +67,9 @@ func (q Query) check() error {
 
 func (q Query) families() (families []model.Family) {
 	for _, f := range q.Frontends {
-		canConnect := len(q.From) == 0 || slices.ContainsFunc(q.From, func(a netip.Addr) bool { return a.Is4() == f.Addr.Is4() })
+		canConnect := len(q.From) == 0 || slices.ContainsFunc(q.From, func(a netip.Addr) bool {
+			return a.Is4() == f.Addr.Is4()
+		})
 		if canConnect && !slices.Contains(families, f.Family()) {
 			families = append(families, f.Family())
 		}
@@ -75,8 +78,12 @@ func (q Query) families() (families []model.Family) {
 }
 
 func (q Query) isRequest(h header) bool {
-	return (len(q.From) == 0 || slices.Contains(q.From, h.source.Addr())) && slices.ContainsFunc(q.Frontends, func(f model.Frontend) bool {
-		return f.Protocol == h.protocol && (f.Port == 0 || f.Port == h.destination.Port()) && (f.IsNodePort() || f.Addr == h.destination.Addr())
+	if len(q.From) > 0 && !slices.Contains(q.From, h.source.Addr()) {
+		return false
+	}
+	return slices.ContainsFunc(q.Frontends, func(f model.Frontend) bool {
+		hasPort, hasAddr := f.Port == 0 || f.Port == h.destination.Port(), f.IsNodePort() || f.Addr == h.destination.Addr()
+		return f.Protocol == h.protocol && hasPort && hasAddr
 	})
 }
 

@@ -38,7 +38,11 @@ func TestRulesReadAsTheyWereWritten(t *testing.T) {
 	for _, c := range [][2]string{
 		{forward("ip saddr 10.1.0.0/20 ip daddr != 10.2.0.0/16 counter drop", ""),
 			"nftables table inet fw, chain c, handle 2 (meta nfproto ipv4 ip saddr 10.1.0.0/20 ip daddr != 10.2.0.0/16 drop)"},
-		{forward("ip6 daddr fd00::1 tcp dport { 80, 443 } reject", ""), "ip6 daddr fd00::1 meta l4proto tcp th dport { 80, 443 } reject"},
+		{forward("ip saddr 10.0.0.1 ip daddr 10.0.0.2 tcp sport 1 tcp dport 2 drop", ""),
+			"ip saddr 10.0.0.1 ip daddr 10.0.0.2 meta l4proto tcp th sport 1 th dport 2 drop"},
+		{forward("ip daddr . tcp dport { 10.0.0.1 . 80, 10.0.0.2 . 81 } drop", ""), "[...] . th dport { ... } drop"},
+		{forward("ip6 daddr fd00::1 tcp dport { 80, 443 } reject", ""),
+			"ip6 daddr fd00::1 meta l4proto tcp th dport { 80, 443 } reject"},
 		{forward(`iifname "cali*" oifname "eth0" udp sport 1-99 drop comment "no DNS"`, ""),
 			`iifname "cali*" oifname "eth0" meta l4proto udp th sport 1-99 drop comment "no DNS"`},
 		{forward("ct state new,invalid meta mark & 0x10 == 0x10 limit rate 1/second accept", ""),
@@ -49,7 +53,8 @@ func TestRulesReadAsTheyWereWritten(t *testing.T) {
 			`iptables-nft table filter, chain FORWARD, rule 1 (`},
 		{"iptables-nft -A FORWARD -p tcp ! --dport 80 -m conntrack --ctstate NEW -m comment --comment why -j REJECT",
 			`meta l4proto tcp th dport != 80 ct state new REJECT comment "why"`},
-		{"iptables-nft -t raw -A OUTPUT -p udp --dport 53 -m addrtype --dst-type LOCAL -j NOTRACK", "th dport 53 [-m addrtype] NOTRACK"},
+		{"iptables-nft -t raw -A OUTPUT -p udp --dport 53 -m addrtype --dst-type LOCAL -j NOTRACK",
+			"th dport 53 [-m addrtype] NOTRACK"},
 	} {
 		r, chains := load(t, c[0])
 		rules, err := r.Rules(chains[0].Chain)
@@ -76,7 +81,8 @@ func TestFate(t *testing.T) {
 		{forward("goto last; drop", "chain last { };"), "", false},
 		{forward("policy drop; ct state vmap { established : accept, invalid : drop }", ""), "policy drop", false},
 		{forward("policy drop; ct state vmap { new : accept, invalid : drop }", ""), "", false},
-		{forward("ip saddr 10.1.0.0/16 drop; tcp dport 81 drop; ip daddr 10.0.1.0/24 drop; ip6 daddr ::/1 drop", ""), "", false},
+		{forward("ip saddr 10.1.0.0/16 drop; tcp dport 81 drop; ip daddr 10.0.1.0/24 drop; ip6 daddr ::/1 drop", ""),
+			"", false},
 		{forward("ip daddr 10.0.0.0/23 tcp dport < 1024 drop", ""), "drop", false},
 		{"iptables-nft -A FORWARD -m conntrack --ctstate ESTABLISHED -j ACCEPT; iptables-nft -A FORWARD -m conntrack --ctstate NEW -j REJECT",
 			"REJECT", false},
@@ -88,7 +94,8 @@ func TestFate(t *testing.T) {
 		fate, err := r.Fate(chains[0], packet)
 		stopped := fate.Rule != nil
 		if err != nil || stopped != (c.stoppedBy != "") || stopped && (!strings.HasSuffix(fate.Rule.Text, c.stoppedBy) || fate.Exceptions != c.exceptions) {
-			t.Errorf("%s:\ngot %v, exceptions %t, %v; want %q, %t", c.script, fate.Rule, fate.Exceptions, err, c.stoppedBy, c.exceptions)
+			t.Errorf("%s:\ngot %v, exceptions %t, %v; want %q, %t",
+				c.script, fate.Rule, fate.Exceptions, err, c.stoppedBy, c.exceptions)
 		}
 	}
 }

@@ -38,7 +38,8 @@ func (r *Reader) legacyChains(family model.Family) (chains []BaseChain, err erro
 		}
 		for hook, chain := range iptables.Builtins {
 			if c := read.Chains[chain]; c.DropPolicy || len(c.Rules) > 0 {
-				chains = append(chains, BaseChain{Chain{table, chain}, uint32(hook), legacyPriorities[name], name == iptables.NAT, c.DropPolicy})
+				chains = append(chains,
+					BaseChain{Chain{table, chain}, uint32(hook), legacyPriorities[name], name == iptables.NAT, c.DropPolicy})
 			}
 		}
 	}

@@ -22,6 +22,7 @@ const (
 	sourceAddr4, destAddr4 field = "ip saddr", "ip daddr"
 	sourceAddr6, destAddr6 field = "ip6 saddr", "ip6 daddr"
 	sourcePort, destPort   field = "th sport", "th dport"
+	bothPorts              field = "th sport . th dport"
 	ipFamily, protocol     field = "meta nfproto", "meta l4proto"
 	inputName, outputName  field = "iifname", "oifname"
 	inputIndex             field = "iif"

@@ -70,6 +70,7 @@ type decoder struct {
 	words     []string
 	comment   string
 	loaded    match
+	register  uint64                          // the one that holds it
 	constants map[uint64]netfilter.Attributes // by register
 }
 
@@ -104,15 +105,9 @@ var (
 
 func (d *decoder) expression(name string, data netfilter.Attributes) {
 	switch name {
+	case "payload", "meta", "ct", "fib", "rt", "socket", "numgen", "hash", "exthdr":
+		d.load(name, data)
 	case "counter", "log", "byteorder", "dynset", "objref":
-	case "payload":
-		d.loaded = match{field: payloadField(data)}
-	case "meta":
-		d.loaded = match{field: cmp.Or(metaFields[data.Get(unix.NFTA_META_KEY).Number()], "[meta]")}
-	case "ct":
-		d.loaded = match{field: cmp.Or(connFields[data.Get(unix.NFTA_CT_KEY).Number()], "[ct]")}
-	case "fib", "rt", "socket", "numgen", "hash", "exthdr":
-		d.loaded = match{field: field("[" + name + "]")}
 	case "bitwise":
 		d.loaded.mask = data.Get(unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE)
 	case "cmp":
@@ -140,12 +135,28 @@ func (d *decoder) expression(name string, data netfilter.Attributes) {
 	case "queue":
 		d.act(undecided, name)
 	case "match":
-		d.xtMatch(data.Get(unix.NFTA_MATCH_NAME).String(), data.Get(unix.NFTA_MATCH_REV).Number(), data.Get(unix.NFTA_MATCH_INFO))
+		d.xtMatch(data.Get(unix.NFTA_MATCH_NAME).String(),
+			data.Get(unix.NFTA_MATCH_REV).Number(), data.Get(unix.NFTA_MATCH_INFO))
 	case "target":
 		d.xtTarget(data.Get(unix.NFTA_TARGET_NAME).String(), data.Get(unix.NFTA_TARGET_INFO))
 	default:
-		d.add(match{field: field("[" + name + "]")})
+		d.loaded = match{field: field("[" + name + "]")}
+		d.add(d.loaded)
 	}
+}
+
+func (d *decoder) load(name string, data netfilter.Attributes) {
+	var f field
+	switch name {
+	case "payload":
+		f = payloadField(data)
+	case "meta":
+		f = metaFields[data.Get(unix.NFTA_META_KEY).Number()]
+	case "ct":
+		f = connFields[data.Get(unix.NFTA_CT_KEY).Number()]
+	}
+	d.loaded = match{field: cmp.Or(f, field("["+name+"]"))}
+	d.register = data.Get(unix.NFTA_PAYLOAD_DREG).Number() // these three number it alike
 }
 
 func (d *decoder) add(m match) {
@@ -163,6 +174,11 @@ func (d *decoder) act(a Action, text string) {
 }
 
 func (d *decoder) compare(operator uint64, value []byte) {
+	if d.loaded.field == bothPorts && operator == unix.NFT_CMP_EQ && len(value) == 4 {
+		d.add(match{field: sourcePort, spans: []span{{value[:2], value[:2]}}})
+		d.add(match{field: destPort, spans: []span{{value[2:], value[2:]}}})
+		return
+	}
 	s := span{value, value}
 	switch operator {
 	case unix.NFT_CMP_GTE, unix.NFT_CMP_LT:
@@ -181,11 +197,15 @@ func (d *decoder) compare(operator uint64, value []byte) {
 	d.within(operator == unix.NFT_CMP_NEQ || operator == unix.NFT_CMP_LT || operator == unix.NFT_CMP_GT, s)
 }
 
-// lookup reads the sets that are written in the rule itself, unless they hold intervals.
+// lookup reads the sets that are written in the rule itself, unless they hold intervals or concatenations.
 func (d *decoder) lookup(data netfilter.Attributes) {
 	set, register := data.Get(unix.NFTA_LOOKUP_SET).String(), data.Get(unix.NFTA_LOOKUP_DREG)
 	negated := data.Get(unix.NFTA_LOOKUP_FLAGS).Number()&unix.NFT_LOOKUP_F_INV != 0
 	isVerdictMap := register != nil && register.Number() == unix.NFT_REG_VERDICT
+	isConcatenation := data.Get(unix.NFTA_LOOKUP_SREG).Number() != d.register
+	if isConcatenation {
+		d.loaded = match{field: "[...] . " + d.loaded.field}
+	}
 	shown := "@" + set
 	var elements []netfilter.Attributes
 	if strings.HasPrefix(set, "__") {
@@ -194,7 +214,7 @@ func (d *decoder) lookup(data netfilter.Attributes) {
 	var spans []span
 	for _, e := range elements {
 		key := e.Get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
-		if e.Get(unix.NFTA_SET_ELEM_FLAGS).Number() != 0 {
+		if isConcatenation || e.Get(unix.NFTA_SET_ELEM_FLAGS).Number() != 0 {
 			spans, d.cases = nil, nil
 			break
 		}
@@ -250,13 +270,15 @@ func payloadField(data netfilter.Attributes) field {
 	switch {
 	case base == unix.NFT_PAYLOAD_TRANSPORT_HEADER && size == 2:
 		f = map[uint64]field{0: sourcePort, 2: destPort}[offset]
+	case base == unix.NFT_PAYLOAD_TRANSPORT_HEADER && size == 4 && offset == 0:
+		f = bothPorts
 	case base == unix.NFT_PAYLOAD_NETWORK_HEADER && size == 1 && (offset == 9 || offset == 6):
 		f = protocol
 	case base == unix.NFT_PAYLOAD_NETWORK_HEADER:
 		f = map[uint64]field{12: sourceAddr4, 16: destAddr4, 8: sourceAddr6, 24: destAddr6}[offset]
 	}
-	if f == "" || f.isAddress() && size > uint64(f.addressSize()) {
-		return "[payload]"
+	if f.isAddress() && size > uint64(f.addressSize()) {
+		return ""
 	}
 	return f
 }

@@ -46,7 +46,8 @@ func RouteTo(addr netip.Addr) Route {
 	if link, err := netlink.LinkByIndex(routes[0].LinkIndex); err == nil {
 		r.Interface = link.Attrs().Name
 	}
-	if matched, err := netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{FIBMatch: true}); err == nil && len(matched) > 0 {
+	matched, err := netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{FIBMatch: true})
+	if err == nil && len(matched) > 0 {
 		r.Default = prefixOf(matched[0]).Bits() <= 0
 	}
 	neighbours, _ := netlink.NeighList(routes[0].LinkIndex, netlink.FAMILY_ALL) // without them, none is blamed
