@@ -3,9 +3,7 @@ package proxier
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
-	"time"
 
 	"k8s.io/klog/v2"
 
@@ -119,8 +117,8 @@ func (p *Proxier) load(step *ruleset.Step) error {
 // kube-proxy, into our maps.
 func (p *Proxier) inheritAffinity(step *ruleset.Step) {
 	var records []rule.Record
-	err := p.kernel.AddrRecords(ruleset.Format1MapPrefix, func(set string, client, endpoint netip.Addr, left time.Duration) {
-		if r, ok := ruleset.RecordOfFormat1(set, client, endpoint, left); ok {
+	err := p.kernel.AddrRecords(ruleset.Format1MapPrefix, func(old nft.AddrRecord) {
+		if r, ok := ruleset.RecordOfFormat1(old.Set, old.Key, old.Value, old.Left); ok {
 			records = append(records, r)
 		}
 	})

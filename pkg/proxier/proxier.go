@@ -39,7 +39,7 @@ type Kernel interface {
 	Replaced(frontends *rule.Set) ([]model.Frontend, error)
 	Collect() error
 	Try(*rule.Delta) error
-	AddrRecords(prefix string, visit func(set string, key, value netip.Addr, left time.Duration)) error
+	AddrRecords(prefix string, visit func(nft.AddrRecord)) error
 	AddRecords([]rule.Record) error
 }
 
@@ -183,12 +183,6 @@ func (p *Proxier) SetDeadNodes(nodes []string) {
 		dead[node] = true
 	}
 	p.post(func(in *inbox) { in.deadNodes = dead })
-}
-
-// Replan sends Services back for planning, although their objects have not changed.
-func (p *Proxier) Replan(services ...model.Name) {
-	p.Tracker.replan(services)
-	p.request()
 }
 
 // Notice takes word of another program's commit.

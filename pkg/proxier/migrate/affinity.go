@@ -14,9 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
 const (
@@ -130,52 +129,10 @@ func jiffies() (now uint64, tick time.Duration, err error) {
 }
 
 func (a Affinity) readSets() error {
-	socket, err := netfilter.Open()
+	reader, err := nft.OpenReader()
 	if err != nil {
 		return err
 	}
-	defer socket.Close()
-	for _, family := range model.Families {
-		// A commit to any table marks a dump as interrupted, but nobody writes this one now.
-		dump := func(operation int, fill func(*netfilter.Encoder), visit func(netfilter.Attributes)) error {
-			h := netfilter.Header{Type: netfilter.NFTables(operation), Flags: unix.NLM_F_DUMP, Proto: netfilter.Proto[family]}
-			err := socket.Do(h, fill, func(m netfilter.Message) { visit(m.Attributes()) })
-			if errors.Is(err, unix.ENOENT) || errors.Is(err, netfilter.ErrInterrupted) {
-				return nil
-			}
-			return err
-		}
-
-		timeouts := map[string]time.Duration{}
-		inTable := func(e *netfilter.Encoder) { e.String(unix.NFTA_SET_TABLE, rule.TableName) }
-		err := dump(unix.NFT_MSG_GETSET, inTable, func(set netfilter.Attributes) {
-			if name := set.Get(unix.NFTA_SET_NAME).String(); strings.HasPrefix(name, setPrefix) {
-				timeouts[name] = milliseconds(set.Get(unix.NFTA_SET_TIMEOUT))
-			}
-		})
-		if err != nil {
-			return err
-		}
-
-		for name, timeout := range timeouts {
-			inSet := func(e *netfilter.Encoder) {
-				e.String(unix.NFTA_SET_ELEM_LIST_TABLE, rule.TableName)
-				e.String(unix.NFTA_SET_ELEM_LIST_SET, name)
-			}
-			err := dump(unix.NFT_MSG_GETSETELEM, inSet, func(list netfilter.Attributes) {
-				for _, element := range list.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
-					client := element.Get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE).Addr()
-					a.add(name, client, timeout-milliseconds(element.Get(unix.NFTA_SET_ELEM_EXPIRATION)))
-				}
-			})
-			if err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-func milliseconds(a netfilter.Attributes) time.Duration {
-	return time.Duration(a.Number()) * time.Millisecond
+	defer reader.Close()
+	return reader.AddrRecords(setPrefix, func(r nft.AddrRecord) { a.add(r.Set, r.Key, r.Timeout-r.Left) })
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 const (
@@ -130,12 +131,11 @@ func ask(ctx context.Context, l instance.Listener, path string) (http.Header, []
 
 // localAddresses returns where this host can reach a listener.
 func localAddresses(bound netip.Addr) []netip.Addr {
-	loopback := netip.AddrFrom4([4]byte{127, 0, 0, 1})
 	switch bound {
 	case netip.IPv4Unspecified():
-		return []netip.Addr{loopback}
+		return []netip.Addr{model.Localhost[model.IPv4]}
 	case netip.IPv6Unspecified(): // also how Go listens when IPv6 is switched off
-		return []netip.Addr{netip.IPv6Loopback(), loopback}
+		return []netip.Addr{model.Localhost[model.IPv6], model.Localhost[model.IPv4]}
 	}
 	return []netip.Addr{bound}
 }

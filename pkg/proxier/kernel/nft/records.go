@@ -27,21 +27,39 @@ func (r *Reader) Record(family model.Family, e rule.Element) (record rule.Record
 }
 
 func timeLeft(element netfilter.Attributes) time.Duration {
-	return time.Duration(element.Get(unix.NFTA_SET_ELEM_EXPIRATION).Number()) * time.Millisecond
+	return milliseconds(element.Get(unix.NFTA_SET_ELEM_EXPIRATION))
 }
 
-// AddrRecords visits the elements of the sets whose names start with prefix, as
-// far as their keys and values are addresses.
-func (r *Reader) AddrRecords(prefix string, visit func(set string, key, value netip.Addr, left time.Duration)) (failures error) {
+func milliseconds(a netfilter.Attributes) time.Duration {
+	return time.Duration(a.Number()) * time.Millisecond
+}
+
+// AddrRecord is an element of a dynamic set whose key, and value if any, are addresses.
+type AddrRecord struct {
+	Set        string
+	Key, Value netip.Addr
+	// Timeout is the set's.
+	Timeout, Left time.Duration
+}
+
+// AddrRecords visits the elements of the sets whose names start with prefix.
+func (r *Reader) AddrRecords(prefix string, visit func(AddrRecord)) (failures error) {
 	for _, family := range model.Families {
-		found, err := r.inventory(family)
-		failures = errors.Join(failures, err)
-		for set := range found.sets {
-			if strings.HasPrefix(set, prefix) {
-				failures = errors.Join(failures, r.eachElement(family, set, func(key, element netfilter.Attributes) {
-					visit(set, key.Addr(), valueOf(element).Addr(), timeLeft(element))
-				}))
+		if t, err := r.table(rule.TableName, family); !t.exists {
+			failures = errors.Join(failures, err)
+			continue
+		}
+		timeouts := map[string]time.Duration{}
+		err := r.ask(query{kind: unix.NFT_MSG_GETSET, family: family, dump: true}, func(set netfilter.Attributes) {
+			if name := set.Get(unix.NFTA_SET_NAME).String(); strings.HasPrefix(name, prefix) {
+				timeouts[name] = milliseconds(set.Get(unix.NFTA_SET_TIMEOUT))
 			}
+		})
+		failures = errors.Join(failures, err)
+		for set, timeout := range timeouts {
+			failures = errors.Join(failures, r.eachElement(family, set, func(key, element netfilter.Attributes) {
+				visit(AddrRecord{set, key.Addr(), valueOf(element).Addr(), timeout, timeLeft(element)})
+			}))
 		}
 	}
 	return failures
@@ -126,7 +144,7 @@ func clientRecord(family model.Family, set *rule.Set, key, element netfilter.Att
 		Set: set, Frontend: model.Frontend{Addr: key[:4].Addr()}, Number: native.Uint32(key),
 		ID: native.Uint32(key[4:]), Token: native.Uint32(value),
 	}
-	timeout := time.Duration(element.Get(unix.NFTA_SET_ELEM_TIMEOUT).Number()) * time.Millisecond
+	timeout := milliseconds(element.Get(unix.NFTA_SET_ELEM_TIMEOUT))
 	return rule.Record{Element: e, Family: family, Timeout: timeout, Left: timeLeft(element)}, true
 }
 

@@ -1,7 +1,6 @@
 package firewall
 
 import (
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -82,7 +81,7 @@ func removeMarkChain(t iptables.Table) []iptables.Change {
 	return policy{}.markChain().Remove(t)
 }
 
-var loopback = netip.MustParsePrefix("127.0.0.0/8")
+var loopback = model.Loopback[model.IPv4]
 
 // guard closes the hole that route_localnet opens. It must stay the very rule that
 // kubelet writes: https://github.com/kubernetes/kubernetes/issues/90259

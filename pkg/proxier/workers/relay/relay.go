@@ -31,11 +31,6 @@ const (
 	descriptorsEach = 6
 )
 
-var loopback = model.PerFamily[netip.Addr]{
-	model.IPv4: netip.AddrFrom4([4]byte{127, 0, 0, 1}),
-	model.IPv6: netip.IPv6Loopback(),
-}
-
 // Target says where a NodePort's connections go.
 type Target struct {
 	Service   model.Name
@@ -81,7 +76,7 @@ func (r *Relay) Set(frontend model.Frontend, target Target) {
 	if frontend.Protocol != model.TCP {
 		return
 	}
-	addr := netip.AddrPortFrom(loopback[frontend.Family()], frontend.Port)
+	addr := netip.AddrPortFrom(model.Localhost[frontend.Family()], frontend.Port)
 	// The API forbids these addresses, and they could lead back to a relay.
 	target.Endpoints = slices.DeleteFunc(slices.Clone(target.Endpoints), func(e netip.AddrPort) bool {
 		return e.Addr().IsLoopback() || e.Addr().IsUnspecified()

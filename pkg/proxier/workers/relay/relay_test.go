@@ -97,7 +97,7 @@ func (r *rig) named(name string) netip.AddrPort {
 }
 
 func (r *rig) dial() (*net.TCPConn, error) {
-	conn, err := net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(netip.AddrPortFrom(loopback[r.family], nodePort)))
+	conn, err := net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(netip.AddrPortFrom(model.Localhost[r.family], nodePort)))
 	if err != nil {
 		return nil, err
 	}
@@ -317,7 +317,7 @@ func TestConnectionsPastTheLimitAreRefused(t *testing.T) {
 
 func TestATakenPortIsBoundWithNoFurtherChange(t *testing.T) {
 	r := newRig(t, model.IPv6)
-	holder := r.listen(loopback[r.family], nodePort)
+	holder := r.listen(model.Localhost[r.family], nodePort)
 	r.relayTo(r.named("a"))
 	<-r.failures
 	if r.metric("listener_creation_failures_total") == 0 || r.metric("listeners") != 0 {
@@ -331,7 +331,7 @@ func TestATakenPortIsBoundWithNoFurtherChange(t *testing.T) {
 
 func TestATakenPortIsReportedOnceToEachService(t *testing.T) {
 	r := newRig(t, model.IPv4)
-	r.listen(loopback[r.family], nodePort)
+	r.listen(model.Localhost[r.family], nodePort)
 	endpoints := []netip.AddrPort{r.named("a")}
 	synctest.Test(t, func(t *testing.T) {
 		defer r.Close()
