@@ -34,6 +34,7 @@ var reports = []struct {
 	b: `{"version":"v1","node":"b","ready":true,"time":"2027-01-01T12:00:01Z","lastSync":"2027-01-01T12:00:00Z",
 		"services":11,"pending":1,"repairs":1,"lastRepair":"2027-01-01T08:00:00Z"}`,
 	odd: map[string]string{
+		`"node":"a"`:       `"waiting":{}`,
 		`"v1"`:             `"v2"`,
 		`"ready":true`:     `"ready":false`,
 		`"staleSeconds":0`: `"staleSeconds":40`,

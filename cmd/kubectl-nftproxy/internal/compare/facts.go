@@ -22,6 +22,7 @@ func Status(node string, report json.RawMessage) ([]string, error) {
 	var r struct {
 		Version, Mode, LastError                   string
 		Ready, Live, Healthy, NodeEligible, Listed bool
+		Waiting                                    *struct{}
 		Time, LastRepair                           time.Time
 		Watches                                    []struct{ StaleSeconds float64 }
 		Problems                                   []struct{ Service, Reason string }
@@ -32,6 +33,9 @@ func Status(node string, report json.RawMessage) ([]string, error) {
 	}
 	var f facts
 	f.add(r.Version, r.Mode, r.Ready, r.Live, r.Healthy, r.NodeEligible, r.Listed, generic(node, r.LastError))
+	if r.Waiting != nil {
+		f.add("waiting")
+	}
 	if r.Time.Sub(r.LastRepair) < recentRepair {
 		f.add("repaired")
 	}
