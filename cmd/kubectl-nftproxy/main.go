@@ -83,7 +83,7 @@ func newRootCommand() *cobra.Command {
 		Short: "Ask nftproxy on every node",
 		Long: `Ask nftproxy on every node, and group the nodes that agree. The odd ones come last.
 
-The exit status is 2 if some node has bad news or does not answer, and 1 if none answers.`,
+The exit status is 2 if nftproxy's is on some node, or if a node does not answer. It is 1 if none gives a report.`,
 		Annotations:   map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl nftproxy"},
 		Version:       version,
 		SilenceErrors: true,

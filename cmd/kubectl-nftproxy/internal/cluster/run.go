@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	pollInterval  = time.Second
-	removeTimeout = 15 * time.Second
+	pollInterval = time.Second
+	writeTimeout = 15 * time.Second
 )
 
 // Run creates a pod, and returns its log once it has ended. It removes the pod
@@ -22,8 +22,7 @@ const (
 func (c *Client) Run(ctx context.Context, pod *v1.Pod) (log []byte, err error) {
 	// A request that fails may have created the pod all the same.
 	defer func() { err = errors.Join(err, c.remove(ctx, pod)) }()
-	latest := new(v1.Pod)
-	err = c.rest.Post().Namespace(pod.Namespace).Resource("pods").Body(pod).Do(ctx).Into(latest)
+	latest, err := c.create(ctx, pod)
 	if err != nil {
 		return nil, fmt.Errorf("create pod: %w", err)
 	}
@@ -59,8 +58,17 @@ func ended(pod *v1.Pod) (bool, error) {
 	return false, nil
 }
 
+// create outlasts ctx, since a cancelled request could take effect after the removal.
+func (c *Client) create(ctx context.Context, pod *v1.Pod) (*v1.Pod, error) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), writeTimeout)
+	defer cancel()
+	created := new(v1.Pod)
+	err := c.rest.Post().Namespace(pod.Namespace).Resource("pods").Body(pod).Do(ctx).Into(created)
+	return created, err
+}
+
 func (c *Client) remove(ctx context.Context, pod *v1.Pod) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removeTimeout)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), writeTimeout)
 	defer cancel()
 	// With a grace period, the pod of an unreachable node would stay.
 	err := c.rest.Delete().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).
