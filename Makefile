@@ -39,7 +39,7 @@ e2e: build ## Run nftproxy and kube-proxy against a real API server, installing 
 	$(WITH_BINARY) $(STATIC) GO=$(GO) hack/test-tag.sh e2e -parallel $(PARALLEL)
 
 .PHONY: conformance
-CASES ?= swap quick
+CASES ?= swap operate quick
 conformance: ## Run CASES in a real cluster, as root (CASES=full MODE=nftables; see test/conformance/README.md)
 	test/conformance/run.sh $(CASES)
 
