@@ -9,7 +9,7 @@ client=198.19.0.1
 ip address add $client/32 dev lo
 sysctl -qew net.ipv4.fib_multipath_hash_policy=1
 mapfile -t nodes < <(seq -f 192.168.77.1%g "$NODES")
-kubectl proxy --port 8001 >/dev/null &
+kubectl proxy --port 8001 &>"$OUT/kubectl-proxy.log" &
 balancer http://127.0.0.1:8001 $client "${nodes[@]}" &>"$OUT/balancer.log" &
 
 groups='Services|Service CIDRs|Service endpoints|Networking|Conntrack|Connectivity|KubeProxy|EndpointSlice|HostPort'

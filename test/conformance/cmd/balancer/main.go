@@ -22,7 +22,8 @@ import (
 const proxyHealthPort = 10256
 
 var (
-	client = http.Client{Timeout: 2 * time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
+	apiClient    = http.Client{Timeout: time.Minute}
+	healthClient = http.Client{Timeout: 2 * time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
 
 	// Specs in other namespaces write the status themselves.
 	balancedNamespaces = regexp.MustCompile(`^(loadbalancers|esipp)-`)
@@ -63,7 +64,7 @@ func main() {
 }
 
 func (b balancer) sync() error {
-	response, err := client.Get(b.api + "/api/v1/services?fieldSelector=spec.type=LoadBalancer")
+	response, err := apiClient.Get(b.api + "/api/v1/services?fieldSelector=spec.type=LoadBalancer")
 	if err != nil {
 		return err
 	}
@@ -115,7 +116,7 @@ func (b balancer) nextHops(s service) []string {
 }
 
 func healthy(node string, port int) bool {
-	response, err := client.Get(fmt.Sprintf("http://%s:%d/healthz", node, port))
+	response, err := healthClient.Get(fmt.Sprintf("http://%s:%d/healthz", node, port))
 	if err != nil {
 		return false
 	}
@@ -134,7 +135,7 @@ func (b balancer) publish(s service) error {
 		return err
 	}
 	request.Header.Set("Content-Type", "application/merge-patch+json")
-	response, err := client.Do(request)
+	response, err := apiClient.Do(request)
 	if err != nil {
 		return err
 	}
