@@ -18,23 +18,49 @@ import (
 
 func TestMain(m *testing.M) { sandbox.Main(m) }
 
-func TestEverythingServedMeansEveryAddress(t *testing.T) {
-	n, w := newNetwork(t), newWorkload(shape{fewestServices, 2, plain})
-	for i, svc := range w.bulk[:20] {
-		w.diversify(svc, mixedServices+i)
-		svc.Endpoints = w.pool(2)
-	}
+func TestServedMeansEveryAddress(t *testing.T) {
+	size, err := parseShape("20x3+ports=2+ranges=3+nodeports+weighted")
+	check(t, err)
+	n, w := newNetwork(t), newWorkload(size)
 	files := lab.NewFiles(t, append(w.objects(), n.node.Object())...)
 	p := launch(n, peers[0], files.Flag())
-	if _, ok := p.serveAll(n, w.targets(n.node.IP), lab.Patience); !ok {
+	if _, ok := p.serveAll(n, targetsOf(w.all(), n.node.IP), p.launched, lab.Patience); !ok {
 		t.Fatal("the Services were not all served")
+	}
+	if _, ok := p.serveAll(n, closed(w.subject.inside()), time.Now(), time.Second/4); ok {
+		t.Error("a Service that is served passed for deleted")
 	}
 
 	// The last Service, a UDP one, gets a pool of which the proxy has not heard.
-	last := w.bulk[len(w.bulk)-1]
-	last.Endpoints = w.pool(2)
-	if _, ok := p.serveAll(n, w.targets(n.node.IP), time.Since(p.launched)+time.Second); ok {
+	w.bulk[len(w.bulk)-1].Endpoints = w.pool(3)
+	if _, ok := p.serveAll(n, targetsOf(w.all(), n.node.IP), time.Now(), time.Second); ok {
 		t.Error("a Service with the wrong endpoints passed for served")
+	}
+}
+
+// A change that showed before it was written would be measured as instant.
+func TestChangesShowOnlyOnceWritten(t *testing.T) {
+	size, err := parseShape("1x150+affinity+hashed")
+	check(t, err)
+	n, w := newNetwork(t), newWorkload(size)
+	files := lab.NewFiles(t, append(w.objects(), n.node.Object())...)
+	p := launch(n, peers[0], files.Flag())
+	if _, ok := p.serveAll(n, targetsOf(w.all(), n.node.IP), p.launched, lab.Patience); !ok {
+		t.Fatal("the Services were not all served")
+	}
+	var made []figure
+	w.lifecycle(files, func(c change) {
+		made = append(made, c.figure)
+		if len(n.remaining(c.targets[:1])) == 0 {
+			t.Errorf("%s shows before it is written", c.figure)
+		}
+		c.write(c.object)
+		if _, ok := p.serveAll(n, c.targets, time.Now(), lab.Patience); !ok {
+			t.Fatalf("%s does not show", c.figure)
+		}
+	})
+	if !slices.Equal(made, kinds) {
+		t.Errorf("the changes were %v, want %v", made, kinds)
 	}
 }
 
@@ -53,29 +79,43 @@ func TestUsageIncludesChildren(t *testing.T) {
 }
 
 func TestBadSizes(t *testing.T) {
-	for _, text := range []string{"10000", "0x2", "1000x0", "10x2", "1000x2+fast", "1000x1001", "100000x100", "99999999999999999999x2"} {
+	for _, text := range []string{
+		"10000", "0x2", "1000x0", "1000x2+fast", "1000x2+ports=0", "3000x2+local", "100000x100", "99999999999999999999x2",
+	} {
 		if _, err := parseShape(text); err == nil || !strings.Contains(err.Error(), text) {
 			t.Errorf("%s: error %v, want one that names it", text, err)
 		}
 	}
 }
 
+func TestCatalogueGrowsTenfold(t *testing.T) {
+	for _, s := range catalogue {
+		var sizes []int
+		for _, name := range []clusterName{s.usual, s.large} {
+			size, err := parseShape(string(name))
+			check(t, err)
+			sizes = append(sizes, size.services*size.endpoints*max(size.traits[flows], 1))
+		}
+		if sizes[1] != 10*sizes[0] {
+			t.Errorf("%s is not ten times %s", s.large, s.usual)
+		}
+	}
+}
+
 func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
-	out, size := filepath.Join(t.TempDir(), "page"), shape{5000, 50, plain}
+	out := filepath.Join(t.TempDir(), "page")
 	check(t, os.WriteFile(out+".md", []byte("intro\n"+tablesBegin+"stale\n"+tablesEnd+"method\n"), 0o600))
-	for name, r := range map[peerName]*result{
-		nftproxy: {Samples: map[figure][]float64{coldStart: {9, 1, 2}, churnCPU: {1}, connectionRate: {30_000}, rateShare: {.9}}},
-		nftables: {Samples: map[figure][]float64{coldStart: {200}, churnCPU: {30}, connectionRate: {20_000}, rateShare: {.6}}},
-		iptables: {
-			Samples:  map[figure][]float64{churnCPU: {8}, connectionRate: {5000}, rateShare: {.15}},
-			Exceeded: map[figure]float64{coldStart: 300},
-		},
-		newer: {Samples: map[figure][]float64{coldStart: {40}}},
-	} {
+	type samples = map[figure][]float64
+	for name, r := range (runs{
+		floor:    {Samples: samples{growPool: {.003}, addService: {.04}}},
+		nftproxy: {Samples: samples{coldStart: {9, 1, 2}, churnCPU: {1}, growPool: {.02}, addService: {.045}, rateShare: {.9}}},
+		nftables: {Samples: samples{coldStart: {200}, churnCPU: {8}, growPool: {.15}, addService: {.12}, rateShare: {.6}}},
+		iptables: {Exceeded: map[figure]float64{coldStart: 300}},
+	}) {
 		all, err := loadResults(out)
 		check(t, err)
 		check(t, all.claim("this machine"))
-		all.put(size, name, r)
+		all.put("5000x50", name, r)
 		check(t, all.save(out))
 	}
 
@@ -83,14 +123,16 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 	check(t, err)
 	for _, want := range []string{
 		"intro\n", "method\n",
-		"| 2.0 s | 200 s | over 300 s | 100x | 50x: met | 40 s | 20.0x |",
-		"| 1.0 s | 30 s | 8.0 s | 8.00x | 10x: **missed** |",
-		"| 30,000 | 20,000 | 5,000 | 1.50x |",
-		"| 90.0% | 60.0% | 15.0% | 1.50x | 1x: met |",
+		"| Start |  | 2.0 s | 200 s | over 300 s |",
+		"| Slowest kind of change | 40 ms | 45 ms | 0.15 s |  |",
 	} {
 		if strings.Count(string(page), want) != 1 || strings.Contains(string(page), "stale") {
 			t.Fatalf("want %q once, and nothing stale, in:\n%s", want, page)
 		}
+	}
+
+	if strings.Contains(string(page), "Target") {
+		t.Errorf("the page speaks of targets:\n%s", page)
 	}
 
 	svg, err := os.ReadFile(out + ".svg")
@@ -99,12 +141,23 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 		Text []string `xml:"text"`
 	}
 	check(t, xml.Unmarshal(svg, &chart))
-	if !slices.Contains(chart.Text, "2.0 s (20.0x better)") || !slices.Contains(chart.Text, "over 300 s") {
+	if !slices.Contains(chart.Text, "2.0 s") || !slices.Contains(chart.Text, "over 300 s") {
 		t.Errorf("the chart says %q", chart.Text)
 	}
 
 	all, err := loadResults(out)
 	check(t, err)
+	for _, want := range []string{
+		"| 2.0 s | 200 s | 100x | 10x | met |",
+		"| 1.0 s | 8.0 s | 8.00x | 10x | MISSED |",
+		"| 3.0 ms | 20 ms | 0.15 s | 7.50x | 10x, or floor + 10 ms | MISSED |",
+		"| 40 ms | 45 ms | 0.12 s | 2.67x | 10x, or floor + 10 ms | met |",
+		"| 90.0% | 60.0% | 1.50x | 1x | met |",
+	} {
+		if verdicts := all.verdicts(); !strings.Contains(verdicts, want) {
+			t.Errorf("want %q in:\n%s", want, verdicts)
+		}
+	}
 	if all.claim("another machine") == nil {
 		t.Error("results of two machines were mixed")
 	}

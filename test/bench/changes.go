@@ -1,122 +1,90 @@
 package main
 
 import (
-	"math/rand/v2"
-	"slices"
+	"math/bits"
+	"sync"
+	"syscall"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
-const (
-	churnUpdates, churnPerSecond = 750, 50
-	// Every so many updates of the churn, the last included, go to a canary.
-	canaryEvery = 25
+// maxSlice is the API's limit on the endpoints of one slice.
+const maxSlice = 1000
 
-	fewEndpoints, manyEndpoints = 2, 20
-)
-
-// timeWrite measures from just before an API request until connections show its effect.
-func (tr *trial) timeWrite(f figure, t target, served bool, write func(...lab.Object), o lab.Object) {
-	done, start := make(chan struct{}), time.Now()
-	go func() {
-		defer close(done)
-		write(o)
-	}()
-	took, ok := tr.net.await(t, served, start, tr.limit)
-	<-done
-	tr.noteWait(f, took, ok)
-	tr.rest()
+// change is one write to the API server, and the connections that show its effect.
+type change struct {
+	figure  figure
+	write   func(...lab.Object)
+	object  lab.Object
+	targets []target
 }
 
-func (tr *trial) changeEndpoint() {
-	canary := tr.load.canaries[0]
-	slice := tr.load.replace(canary)
-	tr.timeWrite(quietChange, clusterIPOf(canary), true, tr.api.Apply, slice)
-}
-
-// lifecycle adds a Service, changes its endpoint count, and deletes it. Each
-// pool is wholly new, so that the first connection shows it.
-func (tr *trial) lifecycle() {
-	guest := tr.load.guest
-	resize := func(f figure, endpoints int) {
-		guest.Endpoints = tr.load.pool(endpoints)
-		tr.timeWrite(f, clusterIPOf(guest), true, tr.api.Apply, guest.Slice(lab.IPv4))
+// changeAll has measure make and time every kind of change.
+func (tr *trial) changeAll(measure func(change)) {
+	if !tr.short {
+		tr.repeat(changes, func() {
+			canary := tr.load.canaries[0]
+			slice := tr.load.replace(canary)
+			measure(change{quietChange, tr.api.Apply, slice, canary.inside()})
+		})
 	}
-	tr.timeWrite(addService, clusterIPOf(guest), true, tr.api.Apply, guest.Object())
-	resize(growPool, manyEndpoints)
-	resize(shrinkPool, fewEndpoints)
-	tr.timeWrite(deleteService, clusterIPOf(guest), false, tr.api.Delete, guest.Object())
+	tr.repeat(lifecycles, func() { tr.load.lifecycle(tr.api, measure) })
 }
 
-// update is one write of the churn.
-type update struct {
-	due    time.Duration
-	slice  lab.Object
-	canary *target // nil unless the update is timed
-}
-
-// planChurn gives every peer the same random arrivals. They do not wait for the
-// proxy, so they cannot fall into step with its syncs.
-func (w *workload) planChurn() []update {
-	random, updates := rand.New(rand.NewPCG(1, 1)), make([]update, churnUpdates)
-	dues := make([]time.Duration, churnUpdates)
-	for i := range dues {
-		dues[i] = time.Duration(random.Float64() * churnUpdates / churnPerSecond * float64(time.Second))
+// lifecycle changes the subject in every way, deletes it, and adds it as it was.
+func (w *workload) lifecycle(store lab.Store, measure func(change)) {
+	svc := w.subject
+	resize := func(f figure, head int) {
+		slice := svc.setHead(w.pool(head))
+		measure(change{f, store.Apply, slice, svc.inside()})
 	}
-	slices.Sort(dues)
-	order := random.Perm(len(w.bulk))
-	for i, due := range dues {
-		if (i+1)%canaryEvery == 0 {
-			svc := w.canaries[i/canaryEvery]
-			slice := w.replace(svc)
-			updates[i] = update{due, slice, new(clusterIPOf(svc))}
-		} else {
-			updates[i] = update{due, w.replace(w.bulk[order[i%len(order)]]), nil}
-		}
+	resize(replacePod, 1)
+	pastPowerOfTwo := max(16, 1<<bits.Len(uint(len(svc.Endpoints)))) + 1
+	resize(growPool, min(1+pastPowerOfTwo-len(svc.Endpoints), maxSlice))
+	resize(shrinkPool, 1)
+
+	edited := *svc
+	// One connection cannot show affinity or a policy, so the same write moves the witness port.
+	edit := func(f figure, also ...target) {
+		edited.witness++
+		measure(change{f, store.Apply, edited.object(), append(edited.inside(), also...)})
 	}
-	return updates
+	edited.SourceRanges = w.strangers(max(len(svc.SourceRanges), 1))
+	edit(changeRanges, closed(svc.at(svc.LoadBalancerIP))...)
+	edited.AffinitySeconds = 0
+	if svc.AffinitySeconds == 0 {
+		edited.AffinitySeconds = threeHours
+	}
+	edit(changeAffinity)
+	edited.ExternalLocal, edited.HealthCheckNodePort = !svc.ExternalLocal, 0
+	edit(changePolicy)
+
+	measure(change{deleteService, store.Delete, edited.object(), closed(edited.inside())})
+	measure(change{addService, store.Apply, svc.object(), svc.inside()})
 }
 
-// sent is a canary's update on its way.
-type sent struct {
-	target
-	at time.Time
+// timeChange measures from just before an API request until connections show its effect.
+func (tr *trial) timeChange(c change) {
+	var request sync.WaitGroup
+	defer request.Wait()
+	before, start := usageOf(tr.proxy.Pid()).cpu, time.Now()
+	request.Go(func() { c.write(c.object) })
+	tr.await(c.figure, c.targets, start, before)
 }
 
-// churn records the canaries' latencies as f. It returns the CPU time that the
-// proxy took from the first update until it had caught up and come to rest.
-func (tr *trial) churn(f figure) time.Duration {
-	updates := tr.load.planChurn()
-	tr.net.forgetFlows()
-	before := usageOf(tr.proxy.Pid()).cpu
-
-	var writes errgroup.Group
-	defer func() { check(tr.t, writes.Wait()) }()
-	pending := make(chan sent, len(updates))
-	writes.Go(func() error { return tr.write(updates, pending) })
-	for canary := range pending {
-		took, ok := tr.net.await(canary.target, true, canary.at, tr.limit)
-		tr.noteWait(f, took, ok)
+// deleteFifth holds the proxy still while Services are deleted, since the API
+// server takes longer over that than a good proxy does.
+func (tr *trial) deleteFifth() {
+	doomed := tr.load.bulk[:tr.load.shape.services/5]
+	for _, svc := range doomed {
+		tr.load.deleted = append(tr.load.deleted, svc.object())
 	}
-	// Work that a proxy puts off, such as a conntrack scan, comes within this.
-	tr.proxy.rest(3*time.Second, tr.limit)
-	return usageOf(tr.proxy.Pid()).cpu - before
-}
-
-// write sends each update when it is due, and tells of the canaries'.
-func (tr *trial) write(updates []update, pending chan<- sent) error {
-	defer close(pending)
-	var requests errgroup.Group
-	start := time.Now()
-	for _, u := range updates {
-		time.Sleep(time.Until(start.Add(u.due)))
-		if u.canary != nil {
-			pending <- sent{*u.canary, time.Now()}
-		}
-		requests.Go(func() error { return tr.api.TryApply(u.slice) })
-	}
-	return requests.Wait()
+	targets := closed(targetsOf(doomed, tr.net.node.IP))
+	tr.proxy.signalAll(syscall.SIGSTOP)
+	tr.api.Delete(tr.load.deleted...)
+	awaitCalm(tr.t, tr.calm)
+	before, start := usageOf(tr.proxy.Pid()).cpu, time.Now()
+	tr.proxy.signalAll(syscall.SIGCONT)
+	tr.await(deleteFifth, targets, start, before)
 }

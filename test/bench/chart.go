@@ -7,19 +7,12 @@ import (
 )
 
 // charted are the figures of the chart. Each has a linear scale of its own.
-var charted = []figure{coldStart, warmStart, quietChange, churnChange, churnCPU, steadyMemory, peakMemory}
-
-var legend = map[peerName]struct{ label, colour string }{
-	nftproxy: {"nftproxy", "#0072b2"},
-	nftables: {"kube-proxy 1.34, nftables", "#e69f00"},
-	iptables: {"kube-proxy 1.34, iptables", "#8c8c8c"},
-	newer:    {"kube-proxy 1.37, nftables", "#009e73"},
-}
+var charted = []figure{coldStart, warmStart, quietChange, slowestChange, churnCPU, steadyMemory, peakMemory}
 
 // Lengths in pixels.
 const (
 	margin, labelWidth, columnWidth, longestBar = 16, 190, 330, 240
-	headerHeight, barPitch, groupHeight         = 96, 16, 78
+	headerHeight, barPitch, groupHeight         = 96, 16, 62
 )
 
 // canvas is SVG in the making.
@@ -34,7 +27,7 @@ func (c *canvas) text(x, y int, weight, text string) {
 }
 
 func (all *results) chart() string {
-	shapes := all.contested()
+	shapes := all.thorough()
 	width, height := margin+labelWidth+max(2, len(shapes))*columnWidth, headerHeight+len(charted)*groupHeight
 	var c canvas
 	fmt.Fprintf(&c, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="sans-serif" font-size="13" fill="#222">
@@ -43,12 +36,12 @@ func (all *results) chart() string {
 `, width, height)
 	for i, p := range peers {
 		x := margin + i*(width-margin)/len(peers)
-		c.box(x, margin, 12, legend[p.name].colour)
-		c.text(x+18, margin, "normal", legend[p.name].label)
+		c.box(x, margin, 12, p.colour)
+		c.text(x+18, margin, "normal", p.title)
 	}
-	c.text(margin, margin+22, "normal", "Shorter is better. Each ratio is against the best kube-proxy in its group.")
+	c.text(margin, margin+22, "normal", "Shorter is better. Each group of bars has a linear scale of its own.")
 	for row, f := range charted {
-		c.text(margin, headerHeight+row*groupHeight+3*barPitch/2, "normal", titles[f])
+		c.text(margin, headerHeight+row*groupHeight+barPitch, "normal", titles[f])
 	}
 	for column, s := range shapes {
 		x := margin + labelWidth + column*columnWidth
@@ -60,25 +53,22 @@ func (all *results) chart() string {
 	return c.String() + "</svg>\n"
 }
 
-// bars draws one figure of every peer. A start that was given up is drawn to the time limit.
-func (c *canvas) bars(x, y int, f figure, runs map[peerName]*result) {
-	values, longest := make([]float64, len(peers)), 0.0
-	for i, p := range peers {
-		if r := runs[p.name]; r != nil {
-			value, _ := r.median(f)
-			values[i] = max(value, r.Exceeded[f])
-			longest = max(longest, values[i])
-		}
+// bars draws one figure of every peer. One that was given up is drawn to the time limit.
+func (c *canvas) bars(x, y int, f figure, r runs) {
+	longest := 0.0
+	for _, p := range peers {
+		longest = max(longest, r[p.name].atLeast(f))
 	}
 	for i, p := range peers {
-		if values[i] == 0 {
+		value := r[p.name].atLeast(f)
+		if value == 0 {
 			continue
 		}
-		length, label, weight := max(1, longestBar*values[i]/longest), runs[p.name].cell(f), "normal"
-		if ratio, ok := lead(f, runs, nftables, iptables, newer); ok && p.name == nftproxy {
-			label, weight = fmt.Sprintf("%s (%s better)", label, formatRatio(ratio)), "bold"
+		length, weight := max(1, longestBar*value/longest), "normal"
+		if p.name == nftproxy {
+			weight = "bold"
 		}
-		c.box(x, y+i*barPitch, length, legend[p.name].colour)
-		c.text(x+int(length)+6, y+i*barPitch, weight, label)
+		c.box(x, y+i*barPitch, length, p.colour)
+		c.text(x+int(length)+6, y+i*barPitch, weight, r[p.name].cell(f))
 	}
 }

@@ -13,65 +13,80 @@ const (
 	coldStart      figure = "start"
 	warmStart      figure = "restart"
 	quietChange    figure = "change"
-	churnChange    figure = "churn-change"
-	churnCPU       figure = "churn-cpu"
-	eagerStart     figure = "eager-restart"
-	eagerChange    figure = "eager-churn-change"
-	eagerCPU       figure = "eager-churn-cpu"
-	addService     figure = "add-service"
+	replacePod     figure = "replace-pod"
 	growPool       figure = "grow-pool"
 	shrinkPool     figure = "shrink-pool"
+	changeRanges   figure = "change-ranges"
+	changeAffinity figure = "change-affinity"
+	changePolicy   figure = "change-policy"
 	deleteService  figure = "delete-service"
+	addService     figure = "add-service"
+	slowestChange  figure = "slowest-change" // has no samples: it stands for one of the kinds
+	deleteFifth    figure = "delete-fifth"
+	churnChange    figure = "churn-change"
+	churnCPU       figure = "churn-cpu"
 	steadyMemory   figure = "steady-memory"
 	peakMemory     figure = "peak-memory"
 	rulesMemory    figure = "kernel-memory"
 	connectionRate figure = "connection-rate"
 	rateShare      figure = "connection-rate-share"
-	idleTime       figure = "idle-time"
-	idleCPU        figure = "idle-cpu"
-	idleWrites     figure = "idle-writes"
-	elements       figure = "elements"
-	series         figure = "series"
+	tripShare      figure = "round-trip-share"
+	deadNodesRate  figure = "dead-nodes-connection-share"
+	deadNodesTrips figure = "dead-nodes-round-trip-share"
 	scrape         figure = "scrape"
+	explainLive    figure = "explain"
+	explainFiles   figure = "explain-files"
+	render         figure = "render"
+	filesStart     figure = "files-start"
 )
 
+// kinds are the changes that the subject undergoes.
+var kinds = []figure{
+	replacePod, growPool, shrinkPool, changeRanges, changeAffinity, changePolicy, deleteService, addService,
+}
+
 var titles = map[figure]string{
-	coldStart:      "Start, empty kernel",
-	warmStart:      "Restart over existing rules",
+	coldStart:      "Start",
+	warmStart:      "Restart",
 	quietChange:    "One endpoint change",
+	replacePod:     "Replace a pod",
+	growPool:       "Grow past a power of two",
+	shrinkPool:     "Shrink again",
+	changeRanges:   "Change source ranges",
+	changeAffinity: "Switch affinity",
+	changePolicy:   "Switch traffic policy",
+	deleteService:  "Delete a Service",
+	addService:     "Add a Service",
+	slowestChange:  "Slowest kind of change",
+	deleteFifth:    "Delete a fifth of the Services",
 	churnChange:    "One change under churn",
 	churnCPU:       "CPU for 15 s of churn",
-	eagerChange:    "One change under churn, zero `minSyncPeriod`",
-	eagerCPU:       "CPU for churn, zero `minSyncPeriod`",
-	addService:     "Add a Service",
-	growPool:       fmt.Sprintf("From %d endpoints to %d", fewEndpoints, manyEndpoints),
-	shrinkPool:     fmt.Sprintf("From %d endpoints to %d", manyEndpoints, fewEndpoints),
-	deleteService:  "Delete a Service",
 	steadyMemory:   "Memory, steady",
 	peakMemory:     "Memory, peak",
 	rulesMemory:    "Kernel memory of the rules",
 	connectionRate: "New connections a second",
-	rateShare:      "The same, as a share of a bare node's",
-	idleTime:       "Idle, time watched",
-	idleCPU:        "Idle, share of a core",
-	idleWrites:     "Idle, commits",
-	elements:       "Map elements",
-	series:         "Per-Service series",
+	rateShare:      "New connections, share of a bare node's",
+	tripShare:      "Round trips, share of a bare node's",
+	deadNodesRate:  "New connections, share of those with `--avoid-dead-nodes=false`",
+	deadNodesTrips: "Round trips, share of those with `--avoid-dead-nodes=false`",
 	scrape:         "Scrape of `/metrics`",
+	explainLive:    "`explain`",
+	explainFiles:   "`explain --from-files`",
+	render:         "`render --from-files`",
+	filesStart:     "Start with `--from-files`",
 }
+
+// cpu is the proxy's CPU time for f, up to its coming to rest.
+func (f figure) cpu() figure { return f + "-cpu" }
 
 func (f figure) format(value float64) string {
 	switch f {
 	case steadyMemory, peakMemory, rulesMemory:
 		return round(value/(1<<20)) + " MiB"
-	case idleCPU:
-		return fmt.Sprintf("%.3f%%", 100*value)
-	case rateShare:
+	case rateShare, tripShare, deadNodesRate, deadNodesTrips:
 		return fmt.Sprintf("%.1f%%", 100*value)
 	case connectionRate:
 		return thousands(100 * math.Round(value/100))
-	case idleWrites, elements, series:
-		return thousands(value)
 	}
 	if value < 0.1 {
 		return round(1000*value) + " ms"

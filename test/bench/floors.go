@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
@@ -20,21 +21,25 @@ import (
 const servicesPath, slicesPath = "/api/v1/services", "/apis/discovery.k8s.io/v1/endpointslices"
 
 // floors measures what no proxy can beat: downloading the objects, a watch
-// seeing an update, and connecting straight to pods.
+// seeing each kind of change, and connecting through one bare dnat rule.
 func (tr *trial) floors() {
-	tr.join()
+	awaitCalm(tr.t, tr.calm)
 	tr.repeat(starts, tr.download)
-	tr.watchChanges()
-	tr.watchServices()
-	tr.connect(direct(tr.load.sample()))
-}
+	tr.changeAll(tr.timeEvent)
 
-// direct points each target at one of its endpoints.
-func direct(targets []target) []target {
-	for i, t := range targets {
-		targets[i].to = t.pool[0].IP.At(lab.IPv4, endpointPort)
+	pod := tr.load.pool(1)
+	match := [...]string{lab.IPv4: "ip", lab.IPv6: "ip6"}[tr.load.family]
+	tr.net.node.NFT(fmt.Sprintf(`table %s floor {
+		chain prerouting {
+			type nat hook prerouting priority dstnat
+			%[1]s daddr %s meta l4proto { tcp, udp } dnat to %s
+		}
+	}`, match, lab.ServiceCIDR[tr.load.family], pod[0].IP.At(tr.load.family, endpointPort)))
+	targets := tr.load.sample()
+	for i := range targets {
+		targets[i].pool = pod
 	}
-	return targets
+	tr.connect(targets)
 }
 
 // newClient has a connection of its own from the node, and a proxy's rights.
@@ -65,7 +70,6 @@ func (tr *trial) get(client *http.Client, path string) (io.ReadCloser, error) {
 }
 
 func (tr *trial) download() {
-	awaitCalm(tr.t, tr.calm)
 	client, start := tr.newClient(), time.Now()
 	var lists errgroup.Group
 	for _, path := range []string{servicesPath, slicesPath} {
@@ -83,42 +87,26 @@ func (tr *trial) download() {
 	tr.note(coldStart, time.Since(start).Seconds())
 }
 
-func (tr *trial) watchChanges() {
-	events := tr.watch(slicesPath)
-	defer events.Close()
-	tr.repeat(changes, func() {
-		tr.note(quietChange, tr.timeEvent(events, tr.api.Apply, tr.load.replace(tr.load.canaries[0])))
-	})
-}
-
-func (tr *trial) watchServices() {
-	events := tr.watch(servicesPath)
-	defer events.Close()
-	tr.repeat(lifecycles, func() {
-		tr.note(addService, tr.timeEvent(events, tr.api.Apply, tr.load.guest.Object()))
-		tr.note(deleteService, tr.timeEvent(events, tr.api.Delete, tr.load.guest.Object()))
-	})
-}
-
-// watch returns the events of a resource from now on.
-func (tr *trial) watch(path string) io.ReadCloser {
+// timeEvent measures from just before an API request until a watch has the first event.
+func (tr *trial) timeEvent(c change) {
+	path := slicesPath
+	if _, ok := c.object.(*v1.Service); ok {
+		path = servicesPath
+	}
 	var list metav1.List
 	tr.api.Read(path+"?limit=1", &list)
 	events, err := tr.get(tr.newClient(), path+"?watch=true&resourceVersion="+list.ResourceVersion)
 	check(tr.t, err)
-	return events
-}
+	defer events.Close()
+	time.Sleep(tr.quietSpell())
 
-// timeEvent returns the seconds from just before an API request until the next event.
-func (tr *trial) timeEvent(events io.Reader, write func(...lab.Object), o lab.Object) float64 {
-	time.Sleep(quietSpell)
 	var request sync.WaitGroup
 	defer request.Wait()
 	start := time.Now()
-	request.Go(func() { write(o) })
+	request.Go(func() { c.write(c.object) })
 	var size uint32
 	check(tr.t, binary.Read(events, binary.BigEndian, &size))
-	_, err := io.CopyN(io.Discard, events, int64(size))
+	_, err = io.CopyN(io.Discard, events, int64(size))
 	check(tr.t, err)
-	return time.Since(start).Seconds()
+	tr.note(c.figure, time.Since(start).Seconds())
 }

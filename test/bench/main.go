@@ -20,8 +20,9 @@ type settings struct {
 	shapes []shape
 	peers  []peer
 	out    string
+	short  bool
 
-	limit, repeatFor, idle, calm time.Duration
+	limit, repeatFor, calm time.Duration
 }
 
 func main() {
@@ -35,18 +36,21 @@ func main() {
 
 func parseFlags() (*settings, error) {
 	s := new(settings)
-	sizes := flag.String("sizes", "4500x2", "clusters to measure: SERVICESxENDPOINTS, the same with +hashed or +counted, or mixed; none only redraws")
-	peers := flag.String("peers", "nftproxy,nftables,iptables", "proxies to measure; nftables and iptables are kube-proxy's modes, and nftables-1.37 is a later release")
-	flag.StringVar(&s.out, "out", "dist/performance", "update this path's .json, .md and .svg, keeping results that are not measured again")
+	sizes := flag.String("sizes", "4500x2",
+		fmt.Sprintf("clusters: SERVICESxENDPOINTS[+TRAIT[=N]]... with traits from %v, or shapes; none only redraws", traits))
+	peers := flag.String("peers", "floor,nftproxy,nftables,iptables",
+		"what to measure; nftables and iptables are the modes of kube-proxy "+kubeProxyVersion)
+	flag.StringVar(&s.out, "out", "dist/performance", "update this path's .json, .md and .svg, keeping other results")
+	flag.BoolVar(&s.short, "short", false, "leave out the kernel's memory, dead nodes and, but for +flows, churn")
 	flag.DurationVar(&s.limit, "limit", 5*time.Minute, "give up on a proxy that takes longer over a start or a change")
 	flag.DurationVar(&s.repeatFor, "repeat-for", 10*time.Second, "stop repeating a measurement after this long")
-	flag.DurationVar(&s.idle, "idle", 10*time.Second, "how long to watch an idle proxy")
 	flag.DurationVar(&s.calm, "calm", 30*time.Second, "how long to wait for an idle machine before a measurement")
-	if flag.Parse(); flag.NArg() > 0 {
+	flag.Parse()
+	if flag.NArg() > 0 {
 		return nil, fmt.Errorf("unexpected argument %q; separate sizes and peers with commas", flag.Arg(0))
 	}
 	var shapesErr, peersErr error
-	s.shapes, shapesErr = parseList(*sizes, parseShape)
+	s.shapes, shapesErr = parseList(strings.ReplaceAll(*sizes, "shapes", strings.Join(catalogued(), ",")), parseShape)
 	s.peers, peersErr = parseList(*peers, parsePeer)
 	return s, errors.Join(shapesErr, peersErr)
 }
@@ -72,26 +76,25 @@ func (s *settings) run(t lab.TB) {
 		within(t, func(t lab.TB) { s.measure(t, shape, all) })
 	}
 	check(t, all.save(s.out))
-	fmt.Printf("%s\nWrote %[2]s.json, %[2]s.md and %[2]s.svg\n", all.tables(), s.out)
+	fmt.Printf("%s\nWrote %[2]s.json, %[2]s.md and %[2]s.svg\n", all.tables()+all.verdicts(), s.out)
 }
 
 // measure runs every peer against one cluster, and saves after each.
 func (s *settings) measure(t lab.TB, shape shape, all *results) {
-	t.Logf("%s: starting an API server", shape)
+	t.Logf("%s: starting an API server", shape.name)
 	w, api := newWorkload(shape), cluster.New(t)
 	api.Seed(w.objects()...)
 	api.StartAPIServer()
 
-	record := func(name peerName, steps func(*trial)) {
-		t.Logf("%s: %s", shape, name)
-		r := &result{Samples: map[figure][]float64{}}
-		within(t, func(t lab.TB) { steps(&trial{settings: s, t: t, api: api.For(t), load: w, result: r}) })
-		all.put(shape, name, r)
-		check(t, all.save(s.out))
-	}
-	record(floor, (*trial).floors)
 	for _, p := range s.peers {
-		record(p.name, func(tr *trial) { tr.judge(p) })
+		t.Logf("%s: %s", shape.name, p.name)
+		r := &result{Short: s.short, Samples: map[figure][]float64{}}
+		within(t, func(t lab.TB) {
+			tr := &trial{settings: s, t: t, api: api.For(t), load: w, peer: p, result: r}
+			tr.run()
+		})
+		all.put(shape.name, p.name, r)
+		check(t, all.save(s.out))
 	}
 }
 

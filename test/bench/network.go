@@ -2,12 +2,10 @@ package main
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"net/netip"
 	"time"
 
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/test/lab"
@@ -42,7 +40,9 @@ func newNetwork(t lab.TB) *network {
 	}
 	check(t, farm.NS.Do(func() error {
 		n.listener, n.datagrams = n.bind(unix.SOCK_STREAM), n.bind(unix.SOCK_DGRAM)
-		return errors.Join(unix.Listen(n.listener, unix.SOMAXCONN), unix.SetsockoptInt(n.datagrams, unix.SOL_IPV6, unix.IPV6_RECVPKTINFO, 1))
+		return errors.Join(
+			unix.Listen(n.listener, unix.SOMAXCONN),
+			unix.SetsockoptInt(n.datagrams, unix.SOL_IPV6, unix.IPV6_RECVPKTINFO, 1))
 	}))
 	return n
 }
@@ -82,11 +82,15 @@ func (n *network) reaches(t target, wait time.Duration) bool {
 	return true
 }
 
-func (n *network) dial(kind int, to netip.AddrPort) int {
-	domain, addr := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())})
+func sockaddr(to netip.AddrPort) (domain int, addr unix.Sockaddr) {
 	if to.Addr().Is4() {
-		domain, addr = unix.AF_INET, &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
+		return unix.AF_INET, &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
 	}
+	return unix.AF_INET6, &unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())}
+}
+
+func (n *network) dial(kind int, to netip.AddrPort) int {
+	domain, addr := sockaddr(to)
 	fd, err := unix.Socket(domain, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	check(n.t, err)
 	if err := unix.Connect(fd, addr); !errors.Is(err, unix.EINPROGRESS) {
@@ -126,15 +130,23 @@ func readable(fd int, wait time.Duration) bool {
 	}
 }
 
-// await connects until t is served, or with served false until it is not. It
-// returns the time since start, or false after limit. Its pauses are 1% of that
-// time, so that it takes little CPU from the proxy and adds little to a result.
-func (n *network) await(t target, served bool, start time.Time, limit time.Duration) (took time.Duration, ok bool) {
+// shows reports whether one new connection does what t asks.
+func (n *network) shows(t target, wait time.Duration) bool {
+	if t.closed {
+		return !n.reaches(t, glance)
+	}
+	return n.reaches(t, wait)
+}
+
+// await connects until a connection does what t asks. It returns the time since start,
+// or false after limit. Its pauses are 1% of that time, so that it takes little CPU
+// from the proxy and adds little to a result.
+func (n *network) await(t target, start time.Time, limit time.Duration) (took time.Duration, ok bool) {
 	n.asClient(func() {
 		for took <= limit {
-			reached := n.reaches(t, glance)
+			ok = n.shows(t, glance)
 			took = time.Since(start)
-			if ok = reached == served && (served || !n.reaches(t, longLook)); ok {
+			if ok {
 				return
 			}
 			// time.Sleep would round up to a millisecond. An early end does no harm.
@@ -144,49 +156,12 @@ func (n *network) await(t target, served bool, start time.Time, limit time.Durat
 	return took, ok
 }
 
-// firstUnserved returns the targets from the first that is not served onwards.
-func (n *network) firstUnserved(targets []target) []target {
+// remaining returns the targets from the first that a connection contradicts onwards.
+func (n *network) remaining(targets []target) []target {
 	n.asClient(func() {
-		for len(targets) > 0 && n.reaches(targets[0], longLook) {
+		for len(targets) > 0 && n.shows(targets[0], longLook) {
 			targets = targets[1:]
 		}
 	})
 	return targets
-}
-
-// rate returns how many connections one thread opens and closes in a second.
-func (n *network) rate(targets []target) float64 {
-	const connections = 10_000
-	n.forgetFlows()
-	start := time.Now()
-	n.asClient(func() {
-		for i := range connections {
-			if t := targets[i%len(targets)]; !n.reaches(t, time.Second) {
-				n.t.Fatalf("a connection to %s was lost", t.to)
-			}
-		}
-	})
-	return connections / time.Since(start).Seconds()
-}
-
-// forgetFlows empties the node's conntrack table, so that no proxy pays for the
-// benchmark's earlier connections.
-func (n *network) forgetFlows() {
-	const ctDelete = 2
-	n.netfilter(unix.NFNL_SUBSYS_CTNETLINK<<8|ctDelete, netlink.Acknowledge)
-}
-
-// generation counts the commits to the node's nftables, iptables-nft's included.
-func (n *network) generation() uint32 {
-	const valueAt = 8 // after the netfilter header and the attribute's
-	return binary.BigEndian.Uint32(n.netfilter(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETGEN, 0)[valueAt:])
-}
-
-func (n *network) netfilter(kind netlink.HeaderType, flags netlink.HeaderFlags) []byte {
-	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{NetNS: n.node.NS.Fd()})
-	check(n.t, err)
-	defer conn.Close()
-	replies, err := conn.Execute(netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | flags}, Data: make([]byte, 4)})
-	check(n.t, err)
-	return replies[0].Data
 }

@@ -18,40 +18,46 @@ const (
 	nftproxy peerName = "nftproxy"
 	nftables peerName = "nftables"
 	iptables peerName = "iptables"
-	// newer is a later kube-proxy, which has a faster layout. No target refers to it.
-	newer peerName = "nftables-1.37"
-	// floor stands for a proxy that takes no time.
+	// floor stands for a proxy that takes no time, and has one rule.
 	floor peerName = "floor"
+)
+
+const (
+	kubeProxyVersion = "1.37"
+	hostnameFlag     = "--hostname-override=" + nodeName
 )
 
 // peer is a proxy with its default settings.
 type peer struct {
 	name          peerName
-	program       lab.Program
+	title, colour string
 	args          []string
 	minSyncPeriod time.Duration
 }
 
 var peers = []peer{
-	{nftproxy, lab.NFTProxy, nil, 0},
-	{nftables, lab.KubeProxy, []string{"--proxy-mode=nftables"}, time.Second},
-	{iptables, lab.KubeProxy, []string{"--proxy-mode=iptables"}, time.Second},
-	{newer, "kube-proxy-1.37", []string{"--proxy-mode=nftables"}, time.Second},
+	{nftproxy, "nftproxy", "#0072b2", nil, 0},
+	{nftables, "kube-proxy " + kubeProxyVersion + ", nftables", "#e69f00", []string{"--proxy-mode=nftables"}, time.Second},
+	{iptables, "kube-proxy " + kubeProxyVersion + ", iptables", "#8c8c8c", []string{"--proxy-mode=iptables"}, time.Second},
 }
 
 func parsePeer(text string) (peer, error) {
+	if peerName(text) == floor {
+		return peer{name: floor}, nil
+	}
 	for _, p := range peers {
 		if p.name == peerName(text) {
 			return p, nil
 		}
 	}
-	return peer{}, fmt.Errorf("peer %q is not %s, %s, %s or %s", text, nftproxy, nftables, iptables, newer)
+	return peer{}, fmt.Errorf("peer %q is not %s, %s, %s or %s", text, floor, nftproxy, nftables, iptables)
 }
 
-// eager returns kube-proxy without its pause between syncs. The flag applies to both modes.
-func (p peer) eager() peer {
-	p.args, p.minSyncPeriod = append(slices.Clip(p.args), "--iptables-min-sync-period=0"), 0
-	return p
+func (p peer) path(t lab.TB) string {
+	if p.name == nftproxy {
+		return lab.NFTProxy.Path(t)
+	}
+	return lab.Tool(t, "kube-proxy-"+kubeProxyVersion)
 }
 
 // proxy is a running peer and its children, which share a process group.
@@ -60,13 +66,14 @@ type proxy struct {
 	peer
 	launched time.Time
 
-	// end kills the group, and returns the most memory that it held at once.
-	end func() (peakBytes float64)
+	// peak returns the most memory that the group held at once, up to the first call.
+	peak func() (bytes float64)
 }
 
-func launch(n *network, p peer, source string) *proxy {
-	args := append([]string{source, "--hostname-override=" + nodeName, "--conntrack-max-per-core=0"}, p.args...)
-	cmd := exec.Command(p.program.Path(n.t), args...)
+func launch(n *network, p peer, flags ...string) *proxy {
+	// The conntrack limit is the whole machine's, so no proxy may set it.
+	args := slices.Concat([]string{hostnameFlag, "--conntrack-max-per-core=0"}, p.args, flags)
+	cmd := exec.Command(p.path(n.t), args...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	running := &proxy{peer: p, launched: time.Now()}
 	running.Process = n.node.Start(string(p.name), cmd)
@@ -74,15 +81,18 @@ func launch(n *network, p peer, source string) *proxy {
 	ctx, stop := context.WithCancel(context.Background())
 	peak := make(chan float64)
 	go func() { peak <- watchPeak(ctx, running.Pid()) }()
-	running.end = sync.OnceValue(func() float64 {
+	running.peak = sync.OnceValue(func() float64 {
 		stop()
-		bytes := <-peak
-		running.signalAll(syscall.SIGKILL)
-		running.Wait()
-		return bytes
+		return <-peak
 	})
-	n.t.Cleanup(func() { running.end() })
+	n.t.Cleanup(running.end)
 	return running
+}
+
+func (p *proxy) end() {
+	p.peak()
+	p.signalAll(syscall.SIGKILL)
+	p.Wait()
 }
 
 func (p *proxy) signalAll(sig syscall.Signal) {
@@ -91,29 +101,34 @@ func (p *proxy) signalAll(sig syscall.Signal) {
 	}
 }
 
-// serveAll returns how long the proxy ran before every target was served, or
-// false after limit. Connecting to all of them can take longer than loading
-// them, so meanwhile the proxy is stopped, and the clock with it.
-func (p *proxy) serveAll(n *network, targets []target, limit time.Duration) (ran time.Duration, ok bool) {
-	for start := p.launched; len(targets) > 0; start = time.Now().Add(-ran) {
-		if ran, ok = n.await(targets[0], true, start, limit); !ok {
-			break
+// serveAll returns how long the proxy ran from start until connections did what
+// every target asks, or false after limit. Connecting to all of them can take longer
+// than loading them, so meanwhile the proxy is stopped, and the clock with it.
+func (p *proxy) serveAll(n *network, targets []target, start time.Time, limit time.Duration) (time.Duration, bool) {
+	for {
+		ran, ok := n.await(targets[0], start, limit)
+		if !ok {
+			return ran, false
 		}
 		p.signalAll(syscall.SIGSTOP)
-		targets = n.firstUnserved(targets)
+		targets = n.remaining(targets)
 		p.signalAll(syscall.SIGCONT)
+		if len(targets) == 0 {
+			return ran, true
+		}
+		start = time.Now().Add(-ran)
 	}
-	return ran, ok
 }
 
-// rest waits until the proxy has used under 2% of a core for a whole window.
-func (p *proxy) rest(window, limit time.Duration) {
-	p.Await(limit, func() error {
-		before := usageOf(p.Pid()).cpu
-		time.Sleep(window)
-		if used := usageOf(p.Pid()).cpu - before; used > window/50 {
-			return fmt.Errorf("it is still busy, with %v of CPU in %v", used, window)
+// rest waits until the proxy has used under 2% of a core for a whole window, or reports false after limit.
+func (p *proxy) rest(window, limit time.Duration) bool {
+	const steps = 4
+	var used []time.Duration
+	for start := time.Now(); p.Running() && time.Since(start) < limit+window; time.Sleep(window / steps) {
+		used = append(used, usageOf(p.Pid()).cpu)
+		if last := len(used) - 1; last >= steps && used[last]-used[last-steps] <= window/50 {
+			return true
 		}
-		return nil
-	})
+	}
+	return false
 }

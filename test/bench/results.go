@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -14,13 +15,17 @@ import (
 // results holds every sample, so that tables and chart can be drawn again when
 // only some peers or sizes have been measured anew.
 type results struct {
-	Machine string                         `json:"machine"`
-	Runs    map[shape]map[peerName]*result `json:"runs"`
+	Machine string               `json:"machine"`
+	Runs    map[clusterName]runs `json:"runs"`
 }
+
+// runs are the results of one cluster.
+type runs map[peerName]*result
 
 // result is one peer's with one cluster.
 type result struct {
 	Version string               `json:"version,omitempty"`
+	Short   bool                 `json:"short,omitempty"`
 	Samples map[figure][]float64 `json:"samples"`
 	// Exceeded holds the time limit at which the trial was given up.
 	Exceeded map[figure]float64 `json:"exceeded,omitempty"`
@@ -28,6 +33,7 @@ type result struct {
 
 // median reports false if f was not measured. A nil result has no figures.
 func (r *result) median(f figure) (float64, bool) {
+	f = r.resolve(f)
 	if r == nil || len(r.Samples[f]) == 0 || r.Exceeded[f] > 0 {
 		return 0, false
 	}
@@ -35,7 +41,30 @@ func (r *result) median(f figure) (float64, bool) {
 	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2, true
 }
 
+// slowest returns the kind of change that takes longest.
+func (r *result) slowest() figure {
+	return slices.MaxFunc(kinds, func(a, b figure) int { return cmp.Compare(r.atLeast(a), r.atLeast(b)) })
+}
+
+// atLeast returns the median, or the limit at which f was given up, or zero.
+func (r *result) atLeast(f figure) float64 {
+	if r == nil {
+		return 0
+	}
+	f = r.resolve(f)
+	value, _ := r.median(f)
+	return max(value, r.Exceeded[f])
+}
+
+func (r *result) resolve(f figure) figure {
+	if f == slowestChange {
+		return r.slowest()
+	}
+	return f
+}
+
 func (r *result) cell(f figure) string {
+	f = r.resolve(f)
 	if value, ok := r.median(f); ok {
 		return f.format(value)
 	}
@@ -46,7 +75,7 @@ func (r *result) cell(f figure) string {
 }
 
 func loadResults(out string) (*results, error) {
-	all := &results{Runs: map[shape]map[peerName]*result{}}
+	all := &results{Runs: map[clusterName]runs{}}
 	text, err := os.ReadFile(out + ".json")
 	if errors.Is(err, fs.ErrNotExist) {
 		return all, nil
@@ -63,15 +92,16 @@ func loadResults(out string) (*results, error) {
 // claim keeps figures of different machines from being compared.
 func (all *results) claim(machine string) error {
 	if len(all.Runs) > 0 && all.Machine != machine {
-		return fmt.Errorf("the earlier results are from %s, and this is %s: delete their .json file, or choose another -out", all.Machine, machine)
+		return fmt.Errorf("the earlier results are from %s, and this is %s: delete their .json file, or choose another -out",
+			all.Machine, machine)
 	}
 	all.Machine = machine
 	return nil
 }
 
-func (all *results) put(s shape, name peerName, r *result) {
+func (all *results) put(s clusterName, name peerName, r *result) {
 	if all.Runs[s] == nil {
-		all.Runs[s] = map[peerName]*result{}
+		all.Runs[s] = runs{}
 	}
 	all.Runs[s][name] = r
 }

@@ -11,7 +11,7 @@ import (
 )
 
 // How often each measurement is made, if -repeat-for allows.
-const starts, changes, lifecycles, rates, scrapes = 5, 25, 5, 31, 5
+const starts, changes, lifecycles, rounds, commands = 5, 25, 5, 61, 3
 
 // trial is one peer's turn with one cluster.
 type trial struct {
@@ -19,6 +19,7 @@ type trial struct {
 	t      lab.TB
 	api    *cluster.Cluster
 	load   *workload
+	peer   peer
 	result *result
 
 	net   *network
@@ -26,43 +27,49 @@ type trial struct {
 	peak  float64 // the most memory of any proxy so far
 }
 
-func (tr *trial) judge(p peer) {
-	tr.join()
-	tr.result.Version = strings.TrimSpace(tr.net.node.Run(p.program.Path(tr.t), "--version"))
+func (tr *trial) run() {
+	tr.net = newNetwork(tr.t)
+	// The last trial may have been given up halfway through the subject's changes.
+	tr.api.Apply(append(tr.load.deleted, tr.net.node.Object(), tr.load.subject.object())...)
+	tr.load.deleted = nil
+	if tr.peer.name == floor {
+		tr.floors()
+		return
+	}
+	tr.result.Version = strings.TrimSpace(tr.net.node.Run(tr.peer.path(tr.t), "--version"))
+	shape := tr.load.shape
+
 	tr.repeat(starts, func() {
 		tr.wipe()
-		tr.start(coldStart, p)
+		tr.start(coldStart, tr.api.Flag())
 	})
-	tr.repeat(changes, tr.changeEndpoint)
-	tr.repeat(lifecycles, tr.lifecycle)
-	tr.note(churnCPU, tr.churn(churnChange).Seconds())
-	tr.note(steadyMemory, usageOf(tr.proxy.Pid()).resident)
-	tr.watchIdle()
 	tr.connect(tr.load.sample())
-	tr.repeat(starts, func() { tr.restart(warmStart, p) })
-	if p.name == nftproxy {
-		tr.inspect() // last, since the others' steady memory includes no scrape either
+	if shape.has(flows) {
+		tr.net.openFlows(targetsOf(tr.load.shapedServices(), tr.net.node.IP), shape.traits[flows])
 	}
-	tr.stop()
-	tr.note(peakMemory, tr.peak)
-	if p.minSyncPeriod > 0 {
-		tr.restart(eagerStart, p.eager())
-		tr.note(eagerCPU, tr.churn(eagerChange).Seconds())
+	tr.changeAll(tr.timeChange)
+	if shape.services >= minChurnServices && (!tr.short || shape.has(flows)) {
+		tr.churn()
 	}
-	tr.note(rulesMemory, tr.wipe())
-}
+	tr.note(steadyMemory, usageOf(tr.proxy.Pid()).resident)
+	tr.repeat(starts, tr.restart)
+	tr.note(peakMemory, max(tr.peak, tr.proxy.peak()))
 
-// join makes a node that has never had a proxy.
-func (tr *trial) join() {
-	tr.net = newNetwork(tr.t)
-	tr.api.Apply(tr.net.node.Object())
+	if tr.peer.name == nftproxy {
+		tr.extras()
+	}
+	if shape.has(ranges) && shape.services >= 5 {
+		tr.deleteFifth()
+	}
+	if !tr.short {
+		tr.note(rulesMemory, tr.weighRules())
+	}
 }
 
 func (tr *trial) repeat(times int, measure func()) {
-	for began := time.Now(); times > 0; times-- {
-		if measure(); time.Since(began) > tr.repeatFor {
-			return
-		}
+	began := time.Now()
+	for i := 0; i < times && (i == 0 || time.Since(began) < tr.repeatFor); i++ {
+		measure()
 	}
 }
 
@@ -75,94 +82,120 @@ func (tr *trial) note(f figure, value float64) {
 
 // noteWait records a wait, or ends the trial if that reached the limit.
 func (tr *trial) noteWait(f figure, took time.Duration, ok bool) {
-	switch {
-	case ok:
-		tr.note(f, took.Seconds())
-	case !tr.proxy.Running():
-		tr.t.Fatalf("%s ended early", tr.proxy.name)
-	default:
-		tr.t.Logf("  %s: gave up after %v", f, tr.limit)
-		tr.result.Exceeded = map[figure]float64{f: tr.limit.Seconds()}
-		runtime.Goexit() // as Fatalf does, but the other peers still get their turn
+	if !ok {
+		tr.giveUp(f)
+	}
+	tr.note(f, took.Seconds())
+}
+
+func (tr *trial) giveUp(f figure) {
+	if !tr.proxy.Running() {
+		tr.t.Fatalf("%s ended early", tr.peer.name)
+	}
+	tr.t.Logf("  %s: gave up after %v", f, tr.limit)
+	tr.result.Exceeded = map[figure]float64{f: tr.limit.Seconds()}
+	runtime.Goexit() // as Fatalf does, but the other peers still get their turn
+}
+
+// await records the time from start until connections do what the targets ask. It then waits
+// until neither more work nor a rate limit can delay the proxy, and records the CPU time too.
+func (tr *trial) await(f figure, targets []target, start time.Time, cpuBefore time.Duration) {
+	took, ok := tr.proxy.serveAll(tr.net, targets, start, tr.limit)
+	tr.noteWait(f, took, ok)
+	tr.rest(f.cpu(), tr.peer.minSyncPeriod+tr.quietSpell())
+	tr.note(f.cpu(), (usageOf(tr.proxy.Pid()).cpu - cpuBefore).Seconds())
+}
+
+func (tr *trial) rest(f figure, window time.Duration) {
+	if !tr.proxy.rest(window, tr.limit) {
+		tr.giveUp(f)
 	}
 }
 
-func (tr *trial) start(f figure, p peer) {
-	targets := tr.load.targets(tr.net.node.IP)
+// quietSpell separates changes, on top of a proxy's minimum sync period.
+func (tr *trial) quietSpell() time.Duration {
+	if tr.short {
+		return 50 * time.Millisecond
+	}
+	return 200 * time.Millisecond
+}
+
+func (tr *trial) start(f figure, source string) {
+	targets := targetsOf(tr.load.all(), tr.net.node.IP)
 	awaitCalm(tr.t, tr.calm)
-	tr.proxy = launch(tr.net, p, tr.api.Flag())
-	took, ok := tr.proxy.serveAll(tr.net, targets, tr.limit)
-	tr.noteWait(f, took, ok)
-	tr.net.forgetFlows()
-	tr.rest()
+	tr.proxy = launch(tr.net, tr.peer, source)
+	tr.await(f, targets, tr.proxy.launched, 0)
 }
 
 // restart changes the canaries while no proxy runs, since the old rules alone
 // would pass for a finished start.
-func (tr *trial) restart(f figure, p peer) {
+func (tr *trial) restart() {
 	tr.stop()
+	var slices []lab.Object
 	for _, svc := range tr.load.canaries {
-		tr.api.Apply(tr.load.replace(svc))
+		slices = append(slices, tr.load.replace(svc))
 	}
-	tr.start(f, p)
+	tr.api.Apply(slices...)
+	tr.start(warmStart, tr.api.Flag())
 }
 
 func (tr *trial) stop() {
 	if tr.proxy != nil {
-		tr.peak = max(tr.peak, tr.proxy.end())
+		tr.peak = max(tr.peak, tr.proxy.peak())
+		tr.proxy.end()
 	}
 }
 
-// wipe ends the proxy, deletes its rules, and returns the kernel memory that this frees.
-func (tr *trial) wipe() float64 {
+// wipe ends the proxy, and deletes its rules and flows.
+func (tr *trial) wipe() {
 	tr.stop()
-	awaitCalm(tr.t, tr.calm)
-	before := kernelMemory()
 	tr.net.node.Run("nft", "flush", "ruleset")
-	awaitCalm(tr.t, tr.calm)
-	if tr.net.firstUnserved([]target{clusterIPOf(tr.load.canaries[0])}) == nil {
+	tr.net.forgetFlows()
+	if len(tr.net.remaining(closed(tr.load.canaries[0].inside()))) > 0 {
 		tr.t.Fatalf("Services still work with an empty ruleset: is iptables the legacy one?")
 	}
+}
+
+// weighRules returns the kernel memory that a wipe frees.
+func (tr *trial) weighRules() float64 {
+	tr.stop()
+	tr.net.forgetFlows()
+	awaitCalm(tr.t, tr.calm)
+	before := kernelMemory()
+	tr.wipe()
+	time.Sleep(time.Second) // the kernel frees them after a grace period
+	awaitCalm(tr.t, tr.calm)
 	return before - kernelMemory()
 }
 
-// quietSpell separates changes, on top of a proxy's minimum sync period.
-const quietSpell = 200 * time.Millisecond
-
-// rest waits until neither earlier work nor a rate limit can delay the proxy.
-func (tr *trial) rest() { tr.proxy.rest(tr.proxy.minSyncPeriod+quietSpell, tr.limit) }
-
-// inspect asks nftproxy how much it loaded, and times its metrics.
-func (tr *trial) inspect() {
-	const url = lab.MetricsURL + "/metrics"
-	metrics, err := tr.net.node.Scrape(url)
-	check(tr.t, err)
-	tr.note(elements, metrics.Sum("nftproxy_elements_written_total"))
-	tr.note(series, float64(len(metrics.Select("nftproxy_service_connections_total"))))
-	tr.repeat(scrapes, func() {
-		start := time.Now()
-		check(tr.t, tr.net.node.WantStatus(url, http.StatusOK))
-		tr.note(scrape, time.Since(start).Seconds())
-	})
-}
-
-func (tr *trial) watchIdle() {
-	before, generation := usageOf(tr.proxy.Pid()).cpu, tr.net.generation()
-	time.Sleep(tr.idle)
-	tr.note(idleTime, tr.idle.Seconds())
-	tr.note(idleCPU, (usageOf(tr.proxy.Pid()).cpu-before).Seconds()/tr.idle.Seconds())
-	tr.note(idleWrites, float64(tr.net.generation()-generation))
-}
-
-// connect follows each round of connections with one on a node that has no
-// rules. The machine's speed drifts by more than two proxies' rates differ.
-func (tr *trial) connect(targets []target) {
-	bare, pods := newNetwork(tr.t), direct(tr.load.sample())
+// extras times what only nftproxy has.
+func (tr *trial) extras() {
+	node, subject := tr.net.node, "default/"+tr.load.subject.Name
+	files := lab.NewFiles(tr.t, append(tr.load.objects(), node.Object())...)
+	timed := func(f figure, do func()) {
+		tr.repeat(commands, func() {
+			start := time.Now()
+			do()
+			tr.note(f, time.Since(start).Seconds())
+		})
+	}
+	command := func(args ...string) func() {
+		return func() { node.Run(tr.peer.path(tr.t), args...) }
+	}
 	awaitCalm(tr.t, tr.calm)
-	tr.repeat(rates, func() {
-		rate := tr.net.rate(targets)
-		tr.note(connectionRate, rate)
-		tr.note(rateShare, rate/bare.rate(pods))
-	})
-	tr.net.forgetFlows()
+	timed(scrape, func() { check(tr.t, node.WantStatus(lab.MetricsURL+"/metrics", http.StatusOK)) })
+	timed(explainLive, command("explain", subject))
+	timed(explainFiles, command("explain", subject, files.Flag(), hostnameFlag))
+	timed(render, command("render", files.Flag(), hostnameFlag))
+
+	// A second node, so that this one keeps its proxy and its rules.
+	other := *tr
+	other.net, other.proxy = newNetwork(tr.t), nil
+	other.start(filesStart, files.Flag())
+	other.stop()
+	if !tr.short {
+		other.wipe()
+		tr.weighDeadNodes(other.net)
+		other.wipe()
+	}
 }

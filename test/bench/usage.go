@@ -107,13 +107,16 @@ func procValue(path, key string) string {
 // awaitCalm waits until the machine is nine tenths idle. The API server, and the
 // kernel as it frees earlier rules, would otherwise slow whoever comes next.
 func awaitCalm(t lab.TB, limit time.Duration) {
-	const window = 300 * time.Millisecond
+	const window = 200 * time.Millisecond
 	idle := func() time.Duration {
 		uptime, err := os.ReadFile("/proc/uptime")
 		check(t, err)
 		seconds, err := time.ParseDuration(strings.Fields(string(uptime))[1] + "s")
 		check(t, err)
 		return seconds
+	}
+	if limit == 0 {
+		return
 	}
 	runtime.GC()
 	err := lab.Poll(limit, func() error {
@@ -132,6 +135,7 @@ func awaitCalm(t lab.TB, limit time.Duration) {
 func describeMachine(t lab.TB) string {
 	var name unix.Utsname
 	check(t, unix.Uname(&name))
-	return fmt.Sprintf("%d cores (%s, %s), %.0f GiB, Linux %s", runtime.NumCPU(), procValue("/proc/cpuinfo", "model name"), runtime.GOARCH,
+	return fmt.Sprintf("%d cores (%s, %s), %.0f GiB, Linux %s",
+		runtime.NumCPU(), procValue("/proc/cpuinfo", "model name"), runtime.GOARCH,
 		sumSizes("/proc/meminfo", "MemTotal")/(1<<30), unix.ByteSliceToString(name.Release[:]))
 }

@@ -3,152 +3,127 @@ package main
 import (
 	"fmt"
 	"net/netip"
-	"regexp"
 	"slices"
-	"strconv"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
 const (
-	nodeName     = "node-0"
-	nodes        = 100
-	endpointPort = 9090
-	servicePort  = 80
-
-	mixedServices = 5000
-	// With fewer, the churn's writes to one slice could overtake each other.
-	fewestServices = 100
-	// The limits of the address plan, and of one EndpointSlice.
-	mostServices, mostEndpoints, largestPool = 100_000, 2_000_000, 1000
-
-	hashedServices, hashedPool = 100, 10
+	nodeName      = "node-0"
+	nodes         = 100
+	endpointPort  = 9090
+	firstWitness  = 20000
+	firstNodePort = 30000
+	threeHours    = 10800 // the API's default affinity timeout
 )
 
 // endpointRange holds the address of every endpoint.
 var endpointRange = lab.Prefixes{netip.MustParsePrefix("10.128.0.0/10"), netip.MustParsePrefix("fd00:128::/64")}
 
-// A variant is what sets a cluster apart from plain IPv4 ClusterIP Services.
-type variant string
-
-const (
-	plain   variant = ""
-	hashed  variant = "+hashed"  // has 100 more Services, which are hashed and counted
-	counted variant = "+counted" // counts every Service's connections
-	mixed   variant = "mixed"
-)
-
-// shape describes a cluster.
-type shape struct {
-	services, endpoints int
-	variant             variant
-}
-
-var shapePattern = regexp.MustCompile(`^([1-9]\d{0,6})x([1-9]\d{0,6})(\+hashed|\+counted)?$`)
-
-func parseShape(text string) (shape, error) {
-	if variant(text) == mixed {
-		return shape{services: mixedServices, variant: mixed}, nil
-	}
-	parts := shapePattern.FindStringSubmatch(text)
-	if parts == nil {
-		return shape{}, fmt.Errorf("size %q is not like 10000x2, 10000x2+hashed, 10000x2+counted or mixed", text)
-	}
-	s := shape{variant: variant(parts[3])}
-	s.services, _ = strconv.Atoi(parts[1]) // the pattern admits only small numbers
-	s.endpoints, _ = strconv.Atoi(parts[2])
-	if s.services < fewestServices || s.services > mostServices || s.endpoints > largestPool || s.services*s.endpoints > mostEndpoints {
-		return shape{}, fmt.Errorf("size %s is outside the limits: %d to %d Services, %d endpoints each, %d in all",
-			text, fewestServices, mostServices, largestPool, mostEndpoints)
-	}
-	return s, nil
-}
-
-func (s shape) String() string {
-	if s.variant == mixed {
-		return string(mixed)
-	}
-	return fmt.Sprintf("%dx%d%s", s.services, s.endpoints, s.variant)
-}
-
-// MarshalText lets a shape be a JSON key.
-func (s shape) MarshalText() ([]byte, error) { return []byte(s.String()), nil } //nolint:unparam // the interface has it
-
-// UnmarshalText undoes MarshalText.
-func (s *shape) UnmarshalText(text []byte) (err error) {
-	*s, err = parseShape(string(text))
-	return err
-}
-
 // workload is what the API server holds. No address is ever used twice, so
 // where a connection arrives shows which version of which Service it met.
 type workload struct {
-	shape shape
-	// bulk is what the shape asks for, and extras are the hashed Services.
-	bulk, extras []*lab.Service
-	// Canaries have one endpoint, so the first connection after a change shows it.
-	canaries []*lab.Service
-	// guest comes and goes. Its slice stays.
-	guest *lab.Service
+	shape  shape
+	family lab.Family
+	// The subject and the bulk are what the shape asks for. The subject undergoes
+	// every kind of change, for which it is a load balancer and has a witness port.
+	subject *service
+	bulk    []*service
+	// Canaries are plain and have one endpoint, so the first connection after a change shows it.
+	canaries []*service
+	// deleted are the Services that the last trial left for the next to put back.
+	deleted []lab.Object
 
-	services, endpoints int // how many were ever made
+	made struct{ services, endpoints, ranges, nodePorts int }
 }
 
 func newWorkload(s shape) *workload {
 	w := &workload{shape: s}
-	for i := range s.services {
-		w.bulk = append(w.bulk, w.bulkService(i))
+	if s.has(ipv6) {
+		w.family = lab.IPv6
 	}
-	for s.variant == hashed && len(w.extras) < hashedServices {
-		svc := w.service(hashedPool)
-		svc.Annotations = map[string]string{model.BalanceAnnotation: string(model.BalanceSourceHash), model.MetricsAnnotation: "true"}
-		w.extras = append(w.extras, svc)
+	w.subject = w.shaped(0)
+	w.subject.LoadBalancerIP = lab.LoadBalancerIP(0).Only(w.family)
+	w.subject.head, w.subject.witness = 1, firstWitness
+	for i := 1; i < s.services; i++ {
+		w.bulk = append(w.bulk, w.shaped(i))
 	}
 	for range churnUpdates / canaryEvery {
-		w.canaries = append(w.canaries, w.service(1))
+		w.canaries = append(w.canaries, w.plain(1, 1, lab.TCP))
 	}
-	w.guest = w.service(fewEndpoints)
 	return w
 }
 
-func (w *workload) bulkService(i int) *lab.Service {
-	svc := w.service(w.shape.endpoints)
-	if i%20 == 19 {
-		svc.Ports[0].Protocol = lab.UDP
-	}
-	switch w.shape.variant {
-	case counted:
-		svc.Annotations = map[string]string{model.MetricsAnnotation: "true"}
-	case mixed:
-		w.diversify(svc, i)
+func (w *workload) plain(endpoints, portCount int, protocol lab.Protocol) *service {
+	svc := &service{family: w.family, head: min(endpoints, perSlice)}
+	svc.Name = fmt.Sprint("service-", w.made.services)
+	svc.ClusterIP = lab.ClusterIP(w.made.services).Only(w.family)
+	w.made.services++
+	svc.Endpoints = w.pool(endpoints)
+	svc.Ports = lab.ManyPorts(portCount)
+	for i := range svc.Ports {
+		svc.Ports[i].Protocol, svc.Ports[i].TargetPort = protocol, endpointPort
 	}
 	return svc
 }
 
-// diversify makes svc the ith Service of the mixed cluster, whose pool sizes
-// follow Zipf's law.
-func (w *workload) diversify(svc *lab.Service, i int) {
-	svc.ClusterIP = lab.ClusterIP(i)
-	svc.Endpoints = w.pool(min(mixedServices/(i+1), largestPool))
-	switch i % 10 {
-	case 1:
-		svc.Ports[0].NodePort = uint16(30000 + i/10)
-	case 2:
-		svc.LoadBalancerIP = lab.LoadBalancerIP(i)
-		svc.SourceRanges = append(lab.ClusterCIDR.Strings(), "203.0.113.0/24", "2001:db8:c::/48")
-	case 3:
-		svc.AffinitySeconds = 10800
+// shaped makes the ith Service with the shape's traits.
+func (w *workload) shaped(i int) *service {
+	protocol := lab.TCP
+	if i%20 == 19 || w.shape.has(flows) {
+		protocol = lab.UDP
+	}
+	svc := w.plain(w.shape.endpoints, max(w.shape.traits[ports], 1), protocol)
+	svc.Annotations = map[string]string{}
+	for _, t := range traits {
+		if w.shape.has(t) {
+			w.give(svc, t, i)
+		}
+	}
+	return svc
+}
+
+func (w *workload) give(svc *service, t trait, i int) {
+	switch t {
+	case affinity:
+		svc.AffinitySeconds = threeHours
+	case timeouts:
+		svc.AffinitySeconds = int32(600 + i%80_000)
+	case ranges:
+		svc.LoadBalancerIP = lab.LoadBalancerIP(i).Only(w.family)
+		svc.SourceRanges = append(w.strangers(w.shape.traits[ranges]-1), lab.ClusterCIDR[w.family].String())
+	case local:
+		svc.LoadBalancerIP = lab.LoadBalancerIP(i).Only(w.family)
+		svc.ExternalLocal, svc.HealthCheckNodePort = true, w.nodePort()
+		svc.Endpoints[len(svc.Endpoints)-1].Node = nodeName
+	case nodePorts:
+		for p := range svc.Ports {
+			svc.Ports[p].NodePort = w.nodePort()
+		}
+	case hashed:
+		svc.Annotations[model.BalanceAnnotation] = string(model.BalanceSourceHash)
+	case counted:
+		svc.Annotations[model.MetricsAnnotation] = "true"
+	case weighted:
+		svc.head, svc.headWeight = 1, "5"
+	case ports, ipv6, flows: // these come before the Service is made
 	}
 }
 
-func (w *workload) service(endpoints int) *lab.Service {
-	i := w.services
-	w.services++
-	return &lab.Service{
-		Name: fmt.Sprint("service-", i), ClusterIP: lab.ClusterIP(i).Only(lab.IPv4), Endpoints: w.pool(endpoints),
-		Ports: []lab.Port{{Name: "main", Protocol: lab.TCP, Port: servicePort, TargetPort: endpointPort}},
+func (w *workload) nodePort() uint16 {
+	w.made.nodePorts++
+	return uint16(firstNodePort + w.made.nodePorts)
+}
+
+// strangers makes n source ranges of eight lengths, which neither touch each other nor hold the client.
+func (w *workload) strangers(n int) (cidrs []string) {
+	for range n {
+		w.made.ranges++
+		addr := lab.ParseIPs("11.0.0.0", "2001:db8:c::").Add(w.made.ranges << 8)[w.family]
+		cidrs = append(cidrs, netip.PrefixFrom(addr, addr.BitLen()-w.made.ranges%8).String())
 	}
+	return cidrs
 }
 
 // pool makes n endpoints that nothing has had before.
@@ -156,71 +131,49 @@ func (w *workload) pool(n int) []lab.Endpoint {
 	first := lab.IPs{endpointRange[lab.IPv4].Addr(), endpointRange[lab.IPv6].Addr()}
 	pool := make([]lab.Endpoint, n)
 	for i := range pool {
-		w.endpoints++
-		node := w.endpoints % nodes
+		w.made.endpoints++
+		node := w.made.endpoints % nodes
 		pool[i] = lab.Endpoint{
-			IP: first.Add(w.endpoints), Pod: fmt.Sprintf("workload-7d9c8b6f54-%05x", w.endpoints),
+			IP: first.Add(w.made.endpoints), Pod: fmt.Sprintf("workload-7d9c8b6f54-%05x", w.made.endpoints),
 			Node: fmt.Sprint("node-", node), Zone: fmt.Sprint("zone-", node%3),
 		}
 	}
 	return pool
 }
 
-// replace gives svc a new endpoint in place of its first, and returns its IPv4 slice.
-func (w *workload) replace(svc *lab.Service) lab.Object {
-	fresh := w.pool(1)[0]
-	fresh.IP[lab.IPv6] = svc.Endpoints[0].IP[lab.IPv6] // that slice is not written
-	svc.Endpoints = append([]lab.Endpoint{fresh}, svc.Endpoints[1:]...)
-	return svc.Slice(lab.IPv4)
+// replace gives svc a new endpoint in place of its first, and returns the slice.
+func (w *workload) replace(svc *service) lab.Object {
+	return svc.setHead(append(w.pool(1), svc.Endpoints[1:svc.head]...))
 }
 
-func (w *workload) all() []*lab.Service { return slices.Concat(w.canaries, w.bulk, w.extras) }
+func (w *workload) shapedServices() []*service { return append([]*service{w.subject}, w.bulk...) }
 
-func (w *workload) objects() []lab.Object {
-	objects := w.guest.Slices()
+func (w *workload) all() []*service { return slices.Concat(w.canaries, w.shapedServices()) }
+
+func (w *workload) objects() (objects []lab.Object) {
 	for _, svc := range w.all() {
-		objects = append(objects, svc.Objects()...)
+		objects = append(objects, svc.objects()...)
 	}
 	return objects
 }
 
-// target is an address to connect to, and the pool that must receive it.
-type target struct {
-	to       netip.AddrPort
-	protocol lab.Protocol
-	pool     []lab.Endpoint
-}
-
-func (t target) holds(addr netip.Addr) bool {
-	return slices.ContainsFunc(t.pool, func(e lab.Endpoint) bool { return e.IP[lab.FamilyOf(addr)] == addr })
-}
-
-func clusterIPOf(svc *lab.Service) target {
-	return target{svc.ClusterIP.At(lab.IPv4, servicePort), svc.Ports[0].Protocol, svc.Endpoints}
-}
-
-// targets lists every address of every Service, the canaries' first.
-func (w *workload) targets(node lab.IPs) (targets []target) {
-	for _, svc := range w.all() {
-		port := svc.Ports[0]
-		for _, f := range lab.Families {
-			for _, to := range []netip.AddrPort{svc.ClusterIP.At(f, port.Port), svc.LoadBalancerIP.At(f, port.Port), node.At(f, port.NodePort)} {
-				if to.IsValid() && to.Port() != 0 {
-					targets = append(targets, target{to, port.Protocol, svc.Endpoints})
-				}
-			}
-		}
+func targetsOf(services []*service, node lab.IPs) (targets []target) {
+	for _, svc := range services {
+		targets = append(targets, svc.targets(node)...)
 	}
 	return targets
 }
 
-// sample returns 100 TCP ClusterIPs, spread evenly over the bulk, since
-// in iptables mode a Service's place in the list decides its cost.
+// sample returns 100 ClusterIPs of the subject's protocol. They are spread evenly,
+// since in iptables mode a Service's place in the list decides its cost.
 func (w *workload) sample() (targets []target) {
-	tcp := slices.DeleteFunc(slices.Clone(w.bulk), func(svc *lab.Service) bool { return svc.Ports[0].Protocol != lab.TCP })
+	services := slices.DeleteFunc(w.shapedServices(), func(svc *service) bool {
+		return svc.Ports[0].Protocol != w.subject.Ports[0].Protocol
+	})
 	const n = 100
 	for i := range n {
-		targets = append(targets, clusterIPOf(tcp[i*len(tcp)/n]))
+		svc := services[i*len(services)/n]
+		targets = append(targets, svc.at(svc.ClusterIP)[0])
 	}
 	return targets
 }
