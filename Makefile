@@ -72,9 +72,15 @@ test-oldkernel: build ## Run the real-kernel tests on Debian's kernel under qemu
 	@$(WITH_BINARY) GO=$(GO) test/vm/run.sh $(PKG)
 
 .PHONY: bench
-bench: build $(if $(findstring nftables-1.37,$(BENCH)),.tools/bin/kube-proxy-1.37) ## Measure nftproxy beside kube-proxy (BENCH='-sizes=10000x2 -peers=nftproxy'; BENCH=-help lists the flags)
+bench: build .tools/bin/kube-proxy-1.37 .tools/etcd-3.5/bin/etcd ## Measure nftproxy beside kube-proxy (BENCH='-sizes=10000x2 -peers=nftproxy'; BENCH=-help lists the flags)
 	@hack/install-tools.sh
-	@$(WITH_BINARY) $(STATIC) $(GO) run ./test/bench $(BENCH)
+	@PATH="$(CURDIR)/.tools/etcd-3.5/bin:$$PATH" $(WITH_BINARY) $(STATIC) $(GO) run ./test/bench $(BENCH)
+
+# kube-proxy asks for streaming lists, which the API server refuses with Debian 12's etcd.
+.tools/etcd-3.5/bin/etcd:
+	hack/unpack-debian.sh trixie .tools/etcd-3.5/root etcd-server
+	mkdir -p $(@D)
+	ln -sf ../root/usr/bin/etcd $@
 
 .tools/bin/kube-proxy-1.37:
 	GO=$(GO) hack/build-kube-proxy.sh 1.37.2 $@
