@@ -38,14 +38,15 @@ func TestTwoProxies(t *testing.T) {
 	run("second in nftables mode", func(p *twoProxies) { p.kubeProxySecond("nftables", lab.IPTablesNFT) })
 	run("second in iptables mode", func(p *twoProxies) { p.kubeProxySecond("iptables", lab.IPTablesNFT) })
 	run("second with legacy iptables", func(p *twoProxies) { p.kubeProxySecond("iptables", lab.IPTablesLegacy) })
+	run("second and slow, while nftproxy is killed", (*twoProxies).killedWhileWaiting)
 	run("first, and restarting", (*twoProxies).kubeProxyFirst)
 }
 
 // launchKubeProxy gives kube-proxy the iptables of one back end. With legacy it gets no nft either, like an
 // old image, and so leaves our table in place.
-func (p *twoProxies) launchKubeProxy(mode string, backend lab.Backend) *lab.Proxy {
+func (p *twoProxies) launchKubeProxy(mode string, backend lab.Backend, flags ...string) *lab.Proxy {
 	p.Helper()
-	cmd := exec.Command(lab.KubeProxy.Path(p), p.Args("--proxy-mode="+mode)...)
+	cmd := exec.Command(lab.KubeProxy.Path(p), p.Args(append(flags, "--proxy-mode="+mode)...)...)
 	if backend == lab.IPTablesLegacy {
 		bin := p.TempDir()
 		for _, f := range lab.Families {
@@ -74,6 +75,7 @@ func (p *twoProxies) kubeProxySecond(mode string, backend lab.Backend) {
 	if deletesOurTable {
 		// Until our repair is in, there are no rules for new connections.
 		nftproxy.AwaitLog("freeing the metrics port")
+		p.AwaitPod(p.Outside, p.Frontends(p.steady), "a", "b")
 		load = p.StartLoad(p.steady)
 	}
 
@@ -87,6 +89,20 @@ func (p *twoProxies) kubeProxySecond(mode string, backend lab.Backend) {
 
 	nftproxy.Kill()
 	p.wantMoves()
+}
+
+// killedWhileWaiting has a kube-proxy whose first lists take many seconds.
+func (p *twoProxies) killedWhileWaiting() {
+	nftproxy := p.Start()
+	load := p.StartLoad(p.steady)
+	kubeProxy := p.launchKubeProxy("iptables", lab.IPTablesLegacy, "--kube-api-qps=0.25", "--kube-api-burst=1")
+	nftproxy.AwaitLog("Giving way to kube-proxy")
+	nftproxy.Kill()
+	p.Logf("kube-proxy, as nftproxy was killed: %v", kubeProxy.Ready())
+
+	kubeProxy.AwaitReady()
+	p.wantMoves()
+	load.WantNoLoss("kube-proxy's slow start")
 }
 
 // kubeProxyFirst also leaves a table of an earlier nftproxy in place, whose rules hide kube-proxy's.

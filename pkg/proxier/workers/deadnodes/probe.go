@@ -36,8 +36,10 @@ func probe(ctx context.Context, addrs []netip.Addr, syns int, window time.Durati
 	}
 	syns = max(syns, len(addrs)*len(probePorts))
 	results := make(chan result, syns)
-	// Time counts in steps, so a process that is short of CPU waits longer
-	// instead of finding everybody silent.
+	// A ticker skips the ticks that are missed. So a process that was stalled
+	// waits longer, instead of finding everybody silent.
+	ticker := time.NewTicker(spacing)
+	defer ticker.Stop()
 	for step := range max(int(window/spacing), syns) {
 		if step < syns {
 			to := netip.AddrPortFrom(addrs[step%len(addrs)], probePorts[step/len(addrs)%len(probePorts)])
@@ -53,7 +55,7 @@ func probe(ctx context.Context, addrs []netip.Addr, syns int, window time.Durati
 			return r.roundTrip, r.err
 		case <-ctx.Done():
 			return 0, ctx.Err()
-		case <-time.After(spacing):
+		case <-ticker.C:
 		}
 	}
 	return 0, errSilent
