@@ -71,7 +71,7 @@ func (p *twoProxies) kubeProxySecond(mode string, backend lab.Backend) {
 	if !deletesOurTable {
 		load = p.StartLoad(p.steady)
 	}
-	kubeProxy := p.launchKubeProxy(mode, backend)
+	kubeProxy := p.launchKubeProxy(mode, backend, "--iptables-sync-period=5s", "--v=2")
 	if deletesOurTable {
 		// Until our repair is in, there are no rules for new connections.
 		nftproxy.AwaitLog("freeing the metrics port")
@@ -85,7 +85,12 @@ func (p *twoProxies) kubeProxySecond(mode string, backend lab.Backend) {
 	p.awaitOnlyKubeProxy(kubeProxy)
 	load.WantNoLoss("giving way")
 	p.Must(held.AskWithin(lab.Patience).WantPod(held.First.Pod))
-	p.WantQuietLog()
+	if mode == "iptables" {
+		kubeProxy.AwaitLog("Reloading after iptables flush") // so it binds its health check ports with no change
+	}
+	if !deletesOurTable { // which may make a repair fail
+		p.WantQuietLog()
+	}
 
 	nftproxy.Kill()
 	p.wantMoves()

@@ -1,11 +1,14 @@
 package migrate
 
 import (
+	"context"
 	"errors"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
+
+const canaryChain = "KUBE-PROXY-CANARY"
 
 // Traces are the marks of kube-proxy's iptables and ipvs modes in one family. A
 // kube-proxy that starts while nftproxy holds its ports shows by nothing else.
@@ -27,13 +30,31 @@ func (t Traces) NewSince(before Traces) bool {
 
 // ReadTraces looks in both back ends. It is cheap unless kube-proxy's rules are there.
 func ReadTraces(conn *iptables.Conn, family model.Family) (t Traces, err error) {
-	const canary, services = "KUBE-PROXY-CANARY", "KUBE-SERVICES"
 	for _, backend := range iptables.Backends {
-		mangle, mangleErr := conn.Read(iptables.ID{Backend: backend, Family: family, Name: iptables.Mangle}, canary)
-		nat, natErr := conn.Read(iptables.ID{Backend: backend, Family: family, Name: iptables.NAT}, services)
-		t.Started = t.Started || mangle.Has(canary)
-		t.Loaded = t.Loaded || len(nat.Chains[services].Rules) > 0 && nat.Chains[services].References > 0
+		mangle, mangleErr := conn.Read(iptables.ID{Backend: backend, Family: family, Name: iptables.Mangle}, canaryChain)
+		nat, natErr := conn.Read(iptables.ID{Backend: backend, Family: family, Name: iptables.NAT}, servicesChain)
+		t.Started = t.Started || mangle.Has(canaryChain)
+		services := nat.Chains[servicesChain]
+		t.Loaded = t.Loaded || len(services.Rules) > 0 && services.References > 0
 		err = errors.Join(err, mangleErr, natErr)
 	}
 	return t, err
+}
+
+// RequestSync has a kube-proxy in iptables mode sync within its syncPeriod, by
+// deleting the empty chain with which it notices a flush. Other modes have none.
+func RequestSync(ctx context.Context, conn *iptables.Conn, family model.Family) (failures error) {
+	plan := func(t iptables.Table) []iptables.Change {
+		if !t.Has(canaryChain) {
+			return nil
+		}
+		return []iptables.Change{iptables.DeleteChain(canaryChain)}
+	}
+	for _, backend := range iptables.Backends {
+		for _, table := range []string{iptables.Filter, iptables.NAT, iptables.Mangle} {
+			_, err := conn.Edit(ctx, iptables.ID{Backend: backend, Family: family, Name: table}, []string{canaryChain}, plan)
+			failures = errors.Join(failures, err)
+		}
+	}
+	return failures
 }

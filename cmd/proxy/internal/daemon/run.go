@@ -16,7 +16,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"time"
 
 	"k8s.io/klog/v2"
 
@@ -31,6 +30,7 @@ type process struct {
 	flags   *options.Flags
 	options *options.Options
 	lock    *instance.Lock
+	gaveWay bool
 }
 
 // Run is the proxy. It returns when ctx ends, and leaves the rules in place.
@@ -40,10 +40,11 @@ func Run(ctx context.Context, version string, flags *options.Flags, o *options.O
 	p := &process{version: version, flags: flags, options: o}
 	defer p.unlock()
 
-	err := p.term(ctx, 0)
+	err := p.term(ctx)
 	for errors.Is(err, errGiveWay) && ctx.Err() == nil {
 		klog.InfoS("Giving way to kube-proxy, which has started in this network namespace; the ports are free")
-		err = p.term(ctx, restartGrace)
+		p.gaveWay = true
+		err = p.term(ctx)
 	}
 	if ctx.Err() != nil {
 		klog.InfoS("Stopping; the rules stay in place")
@@ -52,8 +53,8 @@ func Run(ctx context.Context, version string, flags *options.Flags, o *options.O
 	return err
 }
 
-// term waits, for at least patience, and then serves. When it returns, nothing of it is running.
-func (p *process) term(ctx context.Context, patience time.Duration) error {
+// term waits, and then serves. When it returns, nothing of it is running.
+func (p *process) term(ctx context.Context) error {
 	src, err := OpenSource(p.options)
 	if err != nil {
 		return err
@@ -66,7 +67,7 @@ func (p *process) term(ctx context.Context, patience time.Duration) error {
 
 	// Reading starts before the wait, so that a takeover is quick.
 	d.useSource(src)
-	err = p.wait(d, patience)
+	err = p.wait(d)
 	if err == nil {
 		err = d.serve(p.flags)
 	}
@@ -79,7 +80,7 @@ func (p *process) term(ctx context.Context, patience time.Duration) error {
 	return err
 }
 
-func (p *process) wait(d *daemon, patience time.Duration) (err error) {
+func (p *process) wait(d *daemon) (err error) {
 	// The lock comes first: without it, another nftproxy's servers would pass
 	// for kube-proxy's.
 	if p.lock == nil {
@@ -89,8 +90,11 @@ func (p *process) wait(d *daemon, patience time.Duration) (err error) {
 		}
 	}
 	d.serveQueries()
-	w := waiter{rival: &liveKubeProxy{d: d}, report: d.setWaiting}
-	return w.outlast(d.ctx, patience)
+	w := waiter{rival: &liveKubeProxy{d: d, second: p.gaveWay}, report: d.setWaiting}
+	if p.gaveWay {
+		return w.outlast(d.ctx, restartGrace) // it has yet to try its ports again
+	}
+	return w.outlast(d.ctx, 0)
 }
 
 func (p *process) unlock() {

@@ -30,7 +30,10 @@ func (d *daemon) standBy(givingWay bool) {
 
 // liveKubeProxy is the rival of a real node.
 type liveKubeProxy struct {
-	d     *daemon
+	d *daemon
+	// second says that it started while we held the ports.
+	second bool
+
 	found *migrate.KubeProxy
 	// since is when it was first found, and cleared holds the families that have no rule of ours.
 	since     time.Time
@@ -74,6 +77,10 @@ func (k *liveKubeProxy) clear(ctx context.Context, family model.Family) error {
 	if nftablesMode {
 		// The other modes have made the fixed iptables chains their own.
 		err = errors.Join(err, firewall.Remove(ctx))
+	}
+	if k.second && traces.Started {
+		// It tries a taken healthCheckNodePort again only when it syncs.
+		err = errors.Join(err, migrate.RequestSync(ctx, k.d.iptables, family))
 	}
 	if err == nil {
 		k.cleared[family] = true
