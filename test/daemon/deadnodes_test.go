@@ -102,6 +102,21 @@ func TestADeadNodeIsSetAsideUntilItReturns(t *testing.T) {
 	n.WantQuietLog()
 }
 
+func TestNoNodeStaysAsideWhileMostLookDead(t *testing.T) {
+	n := newThreeNodes(lab.NewRig(t))
+	n.Start()
+	n.Client.StartTraffic(lab.Probe{To: clusterIP4(n.web), Timeout: deniedTimeout}, 30, 3000)
+	victim := `peer="` + n.victim.Node.Name + `"`
+	n.Lab.Unplug(n.victim.Node.Host)
+	n.AwaitMetric(1, asideMetric, victim)
+
+	plugIn := n.Lab.Unplug(n.bystander.Node.Host)
+	n.Proxy.AwaitLog("most nodes look dead")
+	n.AwaitMetric(0, asideMetric)
+	plugIn()
+	n.AwaitMetric(1, asideMetric, victim)
+}
+
 // dnsService has only UDP port 53.
 func (n *threeNodes) dnsService(pods ...*lab.Pod) (lab.Service, netip.AddrPort) {
 	s := n.newService(pods...)

@@ -14,8 +14,8 @@ const (
 	// maxAside ends a verdict that the control plane has not confirmed. It needs
 	// under a minute to take a dead node's pods out of service.
 	maxAside = 2 * time.Minute
-	// memory is how long a check that set nothing aside still counts.
-	memory = 15 * time.Second
+	// doubtTime is how long a node that was silent along with most others counts as silent.
+	doubtTime = 4 * time.Second
 
 	// A probe waits minWindow, or three round trips of a node known to be far
 	// away. With the second that a SYN takes to be repeated, that is within two.
@@ -86,9 +86,10 @@ func (l *ledger) due(node string, now time.Time) bool {
 	if e == nil {
 		return true
 	}
-	pause := max(minRecheck, time.Duration(l.size)*recheckPerNode)
-	return !e.checking && e.finding != dead && now.Sub(e.checked) >= pause
+	return !e.checking && e.finding != dead && now.Sub(e.checked) >= l.pause()
 }
+
+func (l *ledger) pause() time.Duration { return max(minRecheck, time.Duration(l.size)*recheckPerNode) }
 
 // begin notes the start of a check, and returns how long its probe should wait.
 func (l *ledger) begin(node string, now time.Time) (window time.Duration) {
@@ -115,7 +116,7 @@ func (l *ledger) record(node string, f finding, roundTrip time.Duration) {
 // those that are far away. There is at most one entry for each node.
 func (l *ledger) forget(now time.Time, exists func(node string) bool) {
 	maps.DeleteFunc(l.nodes, func(node string, e *entry) bool {
-		idle := !e.checking && e.finding != dead && now.Sub(e.checked) > memory
+		idle := !e.checking && e.finding != dead && now.Sub(e.checked) > max(l.pause(), doubtTime)
 		return idle && (e.window == minWindow || !exists(node))
 	})
 }
@@ -128,7 +129,7 @@ func (l *ledger) aside(now time.Time) (nodes []string) {
 		case e.finding == dead:
 			nodes = append(nodes, node)
 			silent++
-		case e.finding == isolated && now.Sub(e.checked) <= memory:
+		case e.finding == isolated && now.Sub(e.checked) <= doubtTime:
 			silent++
 		}
 	}

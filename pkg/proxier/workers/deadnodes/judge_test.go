@@ -57,7 +57,7 @@ func TestNothingIsSetAsideWhileMostNodesLookDead(t *testing.T) {
 	want(start, "a", "b")
 	l.find("c", isolated)
 	want(start)
-	want(start.Add(memory+time.Second), "a", "b")
+	want(start.Add(doubtTime+time.Second), "a", "b")
 	l.find("c", dead)
 	want(start.Add(time.Hour))
 	l.record("a", alive, 0)

@@ -43,7 +43,12 @@ func (w *Worker) conclude(node string, f finding, roundTrip time.Duration, reaso
 	if f == dead {
 		w.verdicts[node] = Verdict{Node: node, Since: now, Evidence: reason}
 	}
+	w.publish(now, node, reason)
+}
 
+// publish acts on any change to the nodes that are set aside. The reason is
+// for node, if that is back in use. The caller holds the lock.
+func (w *Worker) publish(now time.Time, node, reason string) {
 	before := w.aside
 	w.aside = w.ledger.aside(now)
 	if slices.Equal(before, w.aside) {

@@ -16,6 +16,7 @@ import (
 	"iter"
 	"maps"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -161,6 +162,7 @@ func (w *Worker) checkSuspects(ctx context.Context) error {
 	now := time.Now()
 	w.ledger.size = len(s.nodes)
 	w.ledger.forget(now, s.has)
+	w.publish(now, "", "") // most nodes may no longer look dead
 	for node, endpoint := range s.suspects {
 		if w.ledger.due(node, now) && w.limit.Allow() {
 			c := check{node: node, endpoint: endpoint, witnesses: s.witnesses(node), window: w.ledger.begin(node, now)}
@@ -174,6 +176,9 @@ func (w *Worker) checkSuspects(ctx context.Context) error {
 // the node that dies may well take our connection to the API server with it.
 func (w *Worker) learnNodes(ctx context.Context) error {
 	nodes := fewNodes(w.Endpoints, w.Self())
+	if len(nodes) > 0 {
+		w.directory.keep(func(node string) bool { return slices.Contains(nodes, node) })
+	}
 	for _, node := range nodes {
 		if _, err := w.directory.lookUp(ctx, node); err != nil {
 			klog.V(2).InfoS("Cannot fetch a Node in advance", "err", err)
