@@ -3,8 +3,10 @@ package trace
 import (
 	"encoding/binary"
 	"math"
+	"slices"
 	"time"
 
+	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
@@ -53,9 +55,6 @@ type table struct {
 	family model.Family
 }
 
-// An expression adds itself to a rule.
-type expression func()
-
 func (t table) write(q Query) {
 	t.message(unix.NFT_MSG_NEWTABLE, func() { t.Uint32(unix.NFTA_TABLE_FLAGS, tableOwner) })
 	t.message(unix.NFT_MSG_NEWSET, func() {
@@ -63,7 +62,7 @@ func (t table) write(q Query) {
 		t.Uint32(unix.NFTA_SET_ID, 1+uint32(t.family))
 		t.Uint32(unix.NFTA_SET_FLAGS, unix.NFT_SET_TIMEOUT|unix.NFT_SET_EVAL)
 		t.Uint32(unix.NFTA_SET_KEY_TYPE, t.keyType())
-		t.Uint32(unix.NFTA_SET_KEY_LEN, 2*t.addrSize()+2*4)
+		t.Uint32(unix.NFTA_SET_KEY_LEN, 2*netfilter.AddrLen[t.family]+2*4)
 		t.Uint64(unix.NFTA_SET_TIMEOUT, uint64((10 * time.Second).Milliseconds()))
 	})
 	for _, name := range []string{requestsChain, clientsChain, sampleChain} {
@@ -83,49 +82,44 @@ func (t table) requests(q Query) {
 		if f.Family() != t.family {
 			continue
 		}
-		// ip daddr A meta l4proto P th dport N [tcp flags syn] goto clients
-		rule := []expression{t.address(destination), t.equals(f.Addr.AsSlice()...)}
+		rule := []statement{t.addrIs(destination, f.Addr.AsSlice()), isProtocol(byte(f.Protocol))}
 		if f.IsNodePort() {
-			rule = t.isLocal()
+			rule[0] = isLocal
 		}
-		rule = append(rule, t.meta(unix.NFT_META_L4PROTO), t.equals(byte(f.Protocol)))
 		if f.Port != 0 {
-			rule = append(rule, t.transport(2, 2), t.equals(binary.BigEndian.AppendUint16(nil, f.Port)...))
+			rule = append(rule, transportIs(destination.portOffset, binary.BigEndian.AppendUint16(nil, f.Port)...))
 		}
 		if f.Protocol == model.TCP {
-			rule = append(rule, t.transport(tcpFlagsOffset, 1), t.mask(tcpSYN|tcpACK), t.equals(tcpSYN))
+			rule = append(rule, isSYN)
 		}
-		t.rule(requestsChain, append(rule, t.verdict(unix.NFT_GOTO, clientsChain))...)
+		t.rule(requestsChain, append(rule, verdict(expr.VerdictGoto, clientsChain))...)
 	}
 	if len(q.From) == 0 {
-		t.rule(clientsChain, t.verdict(unix.NFT_GOTO, sampleChain))
+		t.rule(clientsChain, verdict(expr.VerdictGoto, sampleChain))
 	}
 	for _, client := range q.From {
 		if model.FamilyOf(client) == t.family {
-			t.rule(clientsChain, t.address(source), t.equals(client.AsSlice()...), t.verdict(unix.NFT_GOTO, sampleChain))
+			t.rule(clientsChain, t.addrIs(source, client.AsSlice()), verdict(expr.VerdictGoto, sampleChain))
 		}
 	}
-	t.rule(sampleChain, t.limit(perSecond), t.setTrace(), t.tuple(destination, source), t.update(unix.NFT_DYNSET_OP_ADD))
-	t.rule(string(prerouting), t.verdict(unix.NFT_JUMP, requestsChain))
-	t.rule(string(output), t.verdict(unix.NFT_JUMP, requestsChain))
+	t.rule(sampleChain, limit(perSecond), setTrace, t.tuple(destination, source), await)
+	t.rule(string(prerouting), verdict(expr.VerdictJump, requestsChain))
+	t.rule(string(output), verdict(expr.VerdictJump, requestsChain))
 }
 
 // replies traces the first reply to each traced request, and ICMP errors.
 func (t table) replies() {
 	for _, c := range []checkpoint{inputEnd, postroutingEnd} {
 		// A sampled request awaits its reply by its original addresses. Await it by the translated ones instead.
-		t.rule(string(c), t.connDirection(), t.equals(0), t.originalReversed(), t.isAwaited(), t.update(dynsetDelete),
-			t.tuple(destination, source), t.update(unix.NFT_DYNSET_OP_ADD))
+		t.rule(string(c), isOriginal, t.originalReversed(), isAwaited, forget, t.tuple(destination, source), await)
 	}
 	icmp, unreachable := byte(unix.IPPROTO_ICMP), byte(icmpUnreachable4)
 	if t.family == model.IPv6 {
 		icmp, unreachable = unix.IPPROTO_ICMPV6, icmpUnreachable6
 	}
 	for _, c := range []checkpoint{prerouting, output} {
-		// ip saddr . th sport . ip daddr . th dport @awaited delete @awaited { ... } meta nftrace set 1
-		t.rule(string(c), t.tuple(source, destination), t.isAwaited(), t.update(dynsetDelete), t.setTrace())
-		t.rule(string(c), t.meta(unix.NFT_META_L4PROTO), t.equals(icmp), t.transport(0, 1), t.equals(unreachable),
-			t.limit(2*perSecond), t.setTrace())
+		t.rule(string(c), t.tuple(source, destination), isAwaited, forget, setTrace)
+		t.rule(string(c), isProtocol(icmp), transportIs(0, unreachable), limit(2*perSecond), setTrace)
 	}
 }
 
@@ -159,13 +153,9 @@ func (t table) baseChain(name checkpoint, hook uint32, priority int32) {
 	})
 }
 
-func (t table) rule(chain string, expressions ...expression) {
+func (t table) rule(chain string, statements ...statement) {
 	t.message(unix.NFT_MSG_NEWRULE, func() {
 		t.String(unix.NFTA_RULE_CHAIN, chain)
-		list := t.Nest(unix.NFTA_RULE_EXPRESSIONS)
-		for _, add := range expressions {
-			add()
-		}
-		t.Close(list)
+		t.Rule(t.family, slices.Concat(statements...))
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
@@ -97,7 +98,7 @@ func (n nft) readChain(id ID, name string, into nftTable) error {
 // DropPolicy reports whether the description of an nftables chain has policy drop.
 func DropPolicy(chain netfilter.Attributes) bool {
 	policy := chain.Get(unix.NFTA_CHAIN_POLICY)
-	return policy != nil && policy.Number() == verdictDrop
+	return policy != nil && policy.Number() == uint64(expr.VerdictDrop)
 }
 
 func (n nft) uses(id ID) (map[string]int, error) {
@@ -207,7 +208,7 @@ func (t nftTable) encode(b *netfilter.Batch, id ID, c Change) {
 			if c.index < len(handles) {
 				b.Uint64(unix.NFTA_RULE_POSITION, handles[c.index])
 			}
-			ruleEncoder{&b.Encoder, id.Family}.rule(c.rule)
+			encodeRule(b, id.Family, c.rule)
 		})
 	}
 }

@@ -4,131 +4,52 @@ import (
 	"bytes"
 	"net/netip"
 
+	"github.com/google/nftables/expr"
+	"github.com/google/nftables/xt"
 	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// NF_DROP and NF_ACCEPT.
-const verdictDrop, verdictAccept = 0, 1
-
-var nftVerdicts = map[Target]int32{
-	Accept: verdictAccept, Drop: verdictDrop, Return: unix.NFT_RETURN, Jump: unix.NFT_JUMP, Goto: unix.NFT_GOTO,
+var nftVerdicts = map[Target]expr.VerdictKind{
+	Accept: expr.VerdictAccept, Drop: expr.VerdictDrop, Return: expr.VerdictReturn, Jump: expr.VerdictJump, Goto: expr.VerdictGoto,
 }
 
-// Offsets in the IP header.
-var (
-	sourceOffset      = model.PerFamily[uint32]{12, 8}
-	destinationOffset = model.PerFamily[uint32]{16, 24}
-)
-
-// ruleEncoder writes a rule as iptables 1.8.7 does: native expressions for the
+// encodeRule writes a rule as iptables 1.8.7 does: native expressions for the
 // addresses, the protocol and the verdict, and xt extensions for the rest. Later
 // releases write native matches for marks and ports, which 1.8.7 silently leaves
 // out of its listing; restoring that gives a bare "-j ACCEPT".
-type ruleEncoder struct {
-	*netfilter.Encoder
-	family model.Family
-}
-
-func (e ruleEncoder) rule(r Rule) {
-	list := e.Nest(unix.NFTA_RULE_EXPRESSIONS)
+func encodeRule(b *netfilter.Batch, family model.Family, r Rule) {
+	const register = netfilter.Register
+	var list []expr.Any
+	prefix := func(offset model.PerFamily[uint32], p netip.Prefix, not bool) {
+		if p.IsValid() {
+			list = append(list, netfilter.LoadAddr(register, family, offset), netfilter.And(register, maskOf(p)),
+				netfilter.Compare(p.Addr().AsSlice(), not))
+		}
+	}
 	if r.protocol() != 0 {
-		e.expression("meta", func() {
-			e.Uint32(unix.NFTA_META_KEY, unix.NFT_META_L4PROTO)
-			e.Uint32(unix.NFTA_META_DREG, unix.NFT_REG_1)
-		})
-		e.compare([]byte{r.protocol()}, false)
+		list = append(list, &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: register}, netfilter.Compare([]byte{r.protocol()}, false))
 	}
-	e.prefix(sourceOffset[e.family], r.Source, r.NotSource)
-	e.prefix(destinationOffset[e.family], r.Destination, false)
-	for _, match := range r.matches() {
-		e.extension("match", match)
+	prefix(netfilter.SourceOffset, r.Source, r.NotSource)
+	prefix(netfilter.DestOffset, r.Destination, false)
+	for _, m := range r.matches() {
+		list = append(list, &expr.Match{Name: m.name, Rev: uint32(m.revision), Info: (*xt.Unknown)(&m.data)})
 	}
-	e.expression("counter", func() {})
+	var target expr.Any = &expr.Verdict{Kind: nftVerdicts[r.Target], Chain: r.Chain}
 	if r.Target == SetMark {
-		e.extension("target", r.markTarget())
-	} else {
-		e.verdict(r)
+		t := r.markTarget()
+		target = &expr.Target{Name: t.name, Rev: uint32(t.revision), Info: (*xt.Unknown)(&t.data)}
 	}
-	e.Close(list)
+	b.Rule(family, append(list, &expr.Counter{}, target))
 
 	if r.protocol() != 0 { // xt_tcp checks the rule's protocol
-		compat := e.Nest(unix.NFTA_RULE_COMPAT)
-		e.Uint32(unix.NFTA_RULE_COMPAT_PROTO, uint32(r.protocol()))
-		e.Uint32(unix.NFTA_RULE_COMPAT_FLAGS, 0)
-		e.Close(compat)
+		compat := b.Nest(unix.NFTA_RULE_COMPAT)
+		b.Uint32(unix.NFTA_RULE_COMPAT_PROTO, uint32(r.protocol()))
+		b.Uint32(unix.NFTA_RULE_COMPAT_FLAGS, 0)
+		b.Close(compat)
 	}
-}
-
-func (e ruleEncoder) expression(name string, fill func()) {
-	element := e.Nest(unix.NFTA_LIST_ELEM)
-	e.String(unix.NFTA_EXPR_NAME, name)
-	data := e.Nest(unix.NFTA_EXPR_DATA)
-	fill()
-	e.Close(data, element)
-}
-
-func (e ruleEncoder) value(kind uint16, data []byte) {
-	start := e.Nest(kind)
-	e.Bytes(unix.NFTA_DATA_VALUE, data)
-	e.Close(start)
-}
-
-func (e ruleEncoder) compare(data []byte, inverted bool) {
-	operator := uint32(unix.NFT_CMP_EQ)
-	if inverted {
-		operator = unix.NFT_CMP_NEQ
-	}
-	e.expression("cmp", func() {
-		e.Uint32(unix.NFTA_CMP_SREG, unix.NFT_REG_1)
-		e.Uint32(unix.NFTA_CMP_OP, operator)
-		e.value(unix.NFTA_CMP_DATA, data)
-	})
-}
-
-func (e ruleEncoder) prefix(offset uint32, p netip.Prefix, inverted bool) {
-	if !p.IsValid() {
-		return
-	}
-	size := addrLen(e.family)
-	e.expression("payload", func() {
-		e.Uint32(unix.NFTA_PAYLOAD_DREG, unix.NFT_REG_1)
-		e.Uint32(unix.NFTA_PAYLOAD_BASE, unix.NFT_PAYLOAD_NETWORK_HEADER)
-		e.Uint32(unix.NFTA_PAYLOAD_OFFSET, offset)
-		e.Uint32(unix.NFTA_PAYLOAD_LEN, uint32(size))
-	})
-	e.expression("bitwise", func() {
-		e.Uint32(unix.NFTA_BITWISE_SREG, unix.NFT_REG_1)
-		e.Uint32(unix.NFTA_BITWISE_DREG, unix.NFT_REG_1)
-		e.Uint32(unix.NFTA_BITWISE_LEN, uint32(size))
-		e.value(unix.NFTA_BITWISE_MASK, maskOf(p))
-		e.value(unix.NFTA_BITWISE_XOR, make([]byte, size))
-	})
-	e.compare(p.Addr().AsSlice(), inverted)
-}
-
-// extension writes a match or a target, which number their attributes alike.
-func (e ruleEncoder) extension(kind string, x extension) {
-	e.expression(kind, func() {
-		e.String(unix.NFTA_MATCH_NAME, x.name)
-		e.Uint32(unix.NFTA_MATCH_REV, uint32(x.revision))
-		e.Bytes(unix.NFTA_MATCH_INFO, x.data)
-	})
-}
-
-func (e ruleEncoder) verdict(r Rule) {
-	e.expression("immediate", func() {
-		e.Uint32(unix.NFTA_IMMEDIATE_DREG, unix.NFT_REG_VERDICT)
-		data := e.Nest(unix.NFTA_IMMEDIATE_DATA)
-		verdict := e.Nest(unix.NFTA_DATA_VERDICT)
-		e.Uint32(unix.NFTA_VERDICT_CODE, uint32(nftVerdicts[r.Target]))
-		if r.Chain != "" {
-			e.String(unix.NFTA_VERDICT_CHAIN, r.Chain)
-		}
-		e.Close(verdict, data)
-	})
 }
 
 // ruleDecoder reads the expressions of anyone's rule, one by one.
@@ -159,7 +80,7 @@ func decodeRule(family model.Family, rule netfilter.Attributes) Rule {
 	d.checkProtocol(d.protocol)
 	if code, chain, ok := netfilter.Verdict(rule); ok {
 		for target, known := range nftVerdicts {
-			if code == known {
+			if expr.VerdictKind(code) == known {
 				d.Target, d.Chain = target, chain
 			}
 		}
@@ -200,9 +121,9 @@ func (d *ruleDecoder) payloadField(data netfilter.Attributes) field {
 		return unknownField
 	}
 	switch uint32(data.Get(unix.NFTA_PAYLOAD_OFFSET).Number()) {
-	case sourceOffset[d.family]:
+	case netfilter.SourceOffset[d.family]:
 		return sourceField
-	case destinationOffset[d.family]:
+	case netfilter.DestOffset[d.family]:
 		return destinationField
 	}
 	return unknownField

@@ -15,6 +15,7 @@ type Batch struct {
 	Generation uint32
 
 	offsets []int
+	err     error // of the encoding
 }
 
 // BatchError is the kernel's refusal of one message. Nothing of its batch applied.
@@ -75,7 +76,10 @@ func (s *Socket) Check(b *Batch) error {
 	if b.Len() == 0 {
 		return nil
 	}
-	defer func() { b.Buf, b.offsets = b.Buf[:0], b.offsets[:0] }()
+	defer func() { b.Buf, b.offsets, b.err = b.Buf[:0], b.offsets[:0], nil }()
+	if b.err != nil {
+		return b.err
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 

@@ -185,11 +185,11 @@ func (b *batch) putChains(generation int, chains []rule.Change[*rule.Chain]) {
 func (b *batch) addRule(t rule.Table, s subject, r rule.Rule) {
 	b.add(s, unix.NLM_F_CREATE|unix.NLM_F_APPEND, func() {
 		b.String(unix.NFTA_RULE_CHAIN, s.name)
-		list, c := b.Nest(unix.NFTA_RULE_EXPRESSIONS), compiler{Encoder: &b.Encoder, table: t}
+		c := compiler{table: t}
 		for _, statement := range r {
 			c.statement(statement)
 		}
-		b.Close(list)
+		b.Rule(t.Family, c.expressions)
 		b.err = c.err
 	})
 }

@@ -152,7 +152,7 @@ func bytesOf(el *rule.Element, columns []rule.Column) []byte {
 // address as a NodePort.
 func frontendOf(key []byte, family model.Family) (model.Frontend, bool) {
 	addr := family.Unspecified()
-	if n := int(addrLen[family]); len(key) == n+8 {
+	if n := int(netfilter.AddrLen[family]); len(key) == n+8 {
 		addr, _ = netip.AddrFromSlice(key[:n])
 		key = key[n:]
 	}
