@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -59,19 +58,16 @@ func askPreflight(o preflight.Options) question {
 }
 
 func runDoctor(ctx context.Context, client *cluster.Client, kubeProxy *v1.Pod, o preflight.Options) compare.Answer {
-	pod, wrapper, err := preflight.Pod(kubeProxy, o)
+	pod, err := preflight.Pod(kubeProxy, o)
 	if err != nil {
 		return compare.Failed(err)
 	}
-	log, err := client.Run(ctx, pod)
+	pod, log, err := client.Run(ctx, pod)
 	if err != nil {
 		return compare.Failed(err)
 	}
 	answer := compare.Parse(log, nil)
-	if wrapper != "" {
-		answer.Good = false
-		answer.Blocker = fmt.Sprintf("%s starts kube-proxy, and the image has no such program: "+
-			"make the command start with /usr/local/bin/kube-proxy", wrapper)
-	}
+	answer.Blocker = preflight.Blocker(pod)
+	answer.Good = answer.Good && answer.Blocker == ""
 	return answer
 }

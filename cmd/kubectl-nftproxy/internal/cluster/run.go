@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -17,14 +18,14 @@ const (
 	writeTimeout = 15 * time.Second
 )
 
-// Run creates a pod, and returns its log once it has ended. It removes the pod
-// whatever happens, also after ctx is done.
-func (c *Client) Run(ctx context.Context, pod *v1.Pod) (log []byte, err error) {
+// Run creates a pod, and returns its last state and the proxy container's log
+// once it has ended. It removes the pod whatever happens, also after ctx is done.
+func (c *Client) Run(ctx context.Context, pod *v1.Pod) (latest *v1.Pod, log []byte, err error) {
 	// A request that fails may have created the pod all the same.
 	defer func() { err = errors.Join(err, c.remove(ctx, pod)) }()
-	latest, err := c.create(ctx, pod)
+	latest, err = c.create(ctx, pod)
 	if err != nil {
-		return nil, fmt.Errorf("create pod: %w", err)
+		return nil, nil, fmt.Errorf("create pod: %w", err)
 	}
 
 	err = wait.PollUntilContextCancel(ctx, pollInterval, false, func(ctx context.Context) (bool, error) {
@@ -36,26 +37,40 @@ func (c *Client) Run(ctx context.Context, pod *v1.Pod) (log []byte, err error) {
 		return ended(latest)
 	})
 	if ctx.Err() != nil {
-		return nil, errors.Join(context.Cause(ctx), CheckRunning(latest))
+		return nil, nil, errors.Join(context.Cause(ctx), CheckRunning(latest))
 	}
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return c.rest.Get().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("log").Do(ctx).Raw()
+	log, err = c.rest.Get().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("log").
+		Param("container", Container(pod).Name).Do(ctx).Raw()
+	return latest, log, err
 }
 
-// ended reports whether a pod's command has run. It returns an error if waiting is of no use.
+// ended reports whether a pod's commands have run. It returns an error if waiting is of no use.
 func ended(pod *v1.Pod) (bool, error) {
-	state := containerStatus(pod).State
+	status := containerStatus(pod)
 	switch {
-	case state.Terminated != nil && state.Terminated.Reason != "StartError":
-		return true, nil
+	case status.State.Terminated != nil && !FailedToStart(status):
+		return !slices.ContainsFunc(pod.Status.ContainerStatuses, func(s v1.ContainerStatus) bool {
+			return s.State.Terminated == nil && !FailedToStart(s)
+		}), nil
 	case pod.Status.Phase == v1.PodFailed:
 		return false, CheckRunning(pod)
-	case state.Waiting != nil && state.Waiting.Reason != "ContainerCreating":
+	case status.State.Waiting != nil && status.State.Waiting.Reason != "ContainerCreating":
 		return false, CheckRunning(pod)
 	}
 	return false, nil
+}
+
+// FailedToStart reports whether the runtime could not execute a container's command.
+func FailedToStart(s v1.ContainerStatus) bool {
+	// CRI-O finds a missing program when it creates the container, and containerd when it starts it.
+	if waiting := s.State.Waiting; waiting != nil {
+		return waiting.Reason == "CreateContainerError" || waiting.Reason == "RunContainerError"
+	}
+	ended := s.State.Terminated
+	return ended != nil && (ended.Reason == "StartError" || ended.Reason == "ContainerCannotRun")
 }
 
 // create outlasts ctx, since a cancelled request could take effect after the removal.

@@ -18,7 +18,10 @@ import (
 	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/cluster"
 )
 
-const name = "nftproxy-preflight"
+const (
+	name             = "nftproxy-preflight"
+	wrapperContainer = "wrapper"
+)
 
 // Options describe the doctor's pod.
 type Options struct {
@@ -30,21 +33,22 @@ type Options struct {
 	Timeout time.Duration
 }
 
-// Pod returns the doctor's pod, and the program that starts kube-proxy if that is another.
+// Pod returns the doctor's pod. If another program starts kube-proxy, a second
+// container, with no privileges, tries whether the image has that program.
 //
 // It has none of kube-proxy's labels, lest the DaemonSet adopt it. It has no
 // ports, which would collide, and no requests or priority, which could evict a pod.
-func Pod(kubeProxy *v1.Pod, o Options) (pod *v1.Pod, wrapper string, err error) {
+func Pod(kubeProxy *v1.Pod, o Options) (*v1.Pod, error) {
 	kubeProxy = kubeProxy.DeepCopy()
 	spec, container := kubeProxy.Spec, cluster.Container(kubeProxy)
 	flags, wrapper, err := commandLine(container)
 	if err != nil {
-		return nil, "", fmt.Errorf("cannot tell the flags of pod %s: %w", kubeProxy.Name, err)
+		return nil, fmt.Errorf("cannot tell the flags of pod %s: %w", kubeProxy.Name, err)
 	}
 	for _, secret := range o.PullSecrets {
 		spec.ImagePullSecrets = append(spec.ImagePullSecrets, v1.LocalObjectReference{Name: secret})
 	}
-	return &v1.Pod{
+	pod := &v1.Pod{
 		ObjectMeta: metav1.ObjectMeta{
 			Name:      name + "-" + rand.String(10),
 			Namespace: kubeProxy.Namespace,
@@ -77,7 +81,23 @@ func Pod(kubeProxy *v1.Pod, o Options) (pod *v1.Pod, wrapper string, err error) 
 				SecurityContext: container.SecurityContext,
 			}},
 		},
-	}, wrapper, nil
+	}
+	if wrapper != "" {
+		pod.Spec.Containers = append(pod.Spec.Containers,
+			v1.Container{Name: wrapperContainer, Image: o.Image, Command: []string{wrapper, "--help"}})
+	}
+	return pod, nil
+}
+
+// Blocker says what an ended pod has found against kube-proxy's command, if anything.
+func Blocker(pod *v1.Pod) string {
+	for _, status := range pod.Status.ContainerStatuses {
+		if status.Name == wrapperContainer && cluster.FailedToStart(status) {
+			return pod.Spec.Containers[1].Command[0] + " starts kube-proxy, and the image cannot run it: " +
+				"build the image with BASE, or make the command start with /usr/local/bin/kube-proxy"
+		}
+	}
+	return ""
 }
 
 var (

@@ -95,7 +95,7 @@ spec:
     volumeMounts: [{name: config, mountPath: /c}]
     securityContext: {privileged: true}`)
 
-	got, _, err := Pod(kubeProxy, Options{
+	got, err := Pod(kubeProxy, Options{
 		Image: "r.example/nftproxy:v1", PullSecrets: []string{"registry"},
 		Command: []string{"nftproxy", "doctor"}, Timeout: time.Minute,
 	})
@@ -105,5 +105,22 @@ spec:
 	want.Name = got.Name
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Errorf("(-want +got):\n%s", diff)
+	}
+}
+
+func TestOnlyAMissingWrapperBlocks(t *testing.T) {
+	pod, err := Pod(decode[v1.Pod](t, `spec: {containers: [{command: [/go-runner, kube-proxy]}]}`), Options{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	for state, blocked := range map[string]bool{
+		`terminated: {reason: Error, exitCode: 2}`:        false,
+		`terminated: {reason: StartError, exitCode: 128}`: true,
+		`waiting: {reason: CreateContainerError}`:         true,
+	} {
+		pod.Status = *decode[v1.PodStatus](t, `containerStatuses: [{name: wrapper, state: {`+state+`}}]`)
+		if got := Blocker(pod); strings.HasPrefix(got, "/go-runner starts kube-proxy") != blocked {
+			t.Errorf("%s: got %q", state, got)
+		}
 	}
 }
