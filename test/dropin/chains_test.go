@@ -76,7 +76,10 @@ var firewallShapes = map[string]string{
 	"a reject of the new": "-A INPUT -m conntrack --ctstate NEW -j REJECT\n-A FORWARD -m conntrack --ctstate NEW -j REJECT",
 }
 
-const firewallBasics = "-A INPUT -i lo -j ACCEPT\n-A INPUT -i control -j ACCEPT\n"
+const firewallBasics = `-A INPUT -i lo -j ACCEPT
+-A INPUT -i control -j ACCEPT
+-A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT
+`
 
 // wantOnlyServicesOpen checks a closed firewall from outside.
 func (n *iptablesNode) wantOnlyServicesOpen() {

@@ -5,6 +5,8 @@ package vm
 import (
 	"fmt"
 	"net/netip"
+	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -13,66 +15,99 @@ import (
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
+// lasting matches what stays of kube-proxy's chains in ipvs mode.
+var lasting = regexp.MustCompile(`KUBE-(FORWARD|NODEPORTS|MARK-MASQ)`)
+
 func TestTakeoverFromIPVSMode(t *testing.T) {
-	l, api := lab.New(t), cluster.Start(t)
-	node := l.AddNode("node")
-	old, next, client := node.AddPod("old"), node.AddPod("next"), l.AddClient("client", node)
-	web := lab.Service{
-		Name: "web", ClusterIP: lab.ClusterIP(1), ExternalIP: node.SecondIP, LoadBalancerIP: lab.LoadBalancerIP(1),
-		Ports: []lab.Port{
-			{Name: "tcp", NodePort: 30080},
-			{Name: "udp", Protocol: lab.UDP, NodePort: 30081},
-			{Name: "sctp", Protocol: lab.SCTP, NodePort: 30082},
-		},
-		SourceRanges: []string{"192.168.0.0/24", "fd00::/64"}, Endpoints: lab.Endpoints(old),
+	r := lab.NewRigOn(t, cluster.Start(t))
+	// With no cluster CIDR, nothing else masquerades the node's connections to a ClusterIP.
+	args := []string{r.Store.Flag(), lab.IPVSMode}
+	remote := r.Lab.AddNode("node2").AddPod("remote")
+	web, idle := lab.NewService(1, r.A), lab.NewService(2, r.A)
+	web.ExternalIP = r.Node.SecondIP
+	idle = idle.WithHealthCheck()
+	idle.AffinitySeconds, idle.SourceRanges = 100, []string{"192.168.0.0/24", "fd00::/64"}
+	r.Apply(web, idle)
+	r.Node.Serve("private", netip.AddrPortFrom(netip.IPv4Unspecified(), 2222))
+	// This also loads conntrack, without which kube-proxy does not start.
+	r.Node.Restore(lab.IPTablesNFT, `*filter
+:FORWARD DROP
+-A FORWARD -m conntrack --ctstate INVALID -j DROP
+-A FORWARD -i veth+ -j ACCEPT
+COMMIT
+`)
+
+	kubeProxy := r.Node.StartProxy(lab.KubeProxy, args...)
+	r.AwaitPod(r.Outside, r.Frontends(web), "a")
+	var held, datagrams []*lab.Conn
+	for _, from := range []*lab.Host{r.Outside, r.Client, r.Node.Host} {
+		for _, to := range r.Frontends(web) {
+			held = append(held, from.Hold(to))
+		}
+		for _, to := range web.ClusterIP.Both(lab.ServicePort) {
+			datagrams = append(datagrams, from.DialUDP(to))
+		}
 	}
-	local := lab.Service{
-		Name: "local", ClusterIP: lab.ClusterIP(2), LoadBalancerIP: lab.LoadBalancerIP(2), Ports: []lab.Port{{NodePort: 30090}},
-		ExternalLocal: true, HealthCheckNodePort: 31000, AffinitySeconds: 100, Endpoints: lab.Endpoints(old),
-	}
-	api.Apply(append(append(web.Objects(), local.Objects()...), node.Object())...)
-	awaitPod := func(name string) {
-		for _, f := range lab.Families {
-			for _, to := range []netip.AddrPort{web.ClusterIP.At(f, 80), web.ExternalIP.At(f, 80), web.LoadBalancerIP.At(f, 80), node.IP.At(f, 30080)} {
-				client.AwaitPod(lab.TCP, to, name)
+	wantAnswers := func(when string, conns []*lab.Conn) {
+		t.Helper()
+		t.Log("Asking", when) // the guest is slow, so show progress
+		for i, c := range conns {
+			if err := c.AskWithin(lab.Patience / 10).WantPod("a"); err != nil {
+				t.Fatalf("%s, connection %d: %v", when, i, err)
 			}
 		}
 	}
-	args := []string{api.Flag(), "--proxy-mode=ipvs", "--cluster-cidr=" + lab.ClusterCIDR.String()}
-	for _, tool := range []string{"iptables", "ip6tables"} {
-		node.Run(tool, "-P", "FORWARD", "DROP")
-		// This also loads conntrack, without which kube-proxy does not start.
-		node.Run(tool, "-A", "FORWARD", "-m", "conntrack", "--ctstate", "INVALID", "-j", "DROP")
-	}
-
-	kubeProxy := node.StartProxy(lab.KubeProxy, args...)
-	awaitPod("old")
-	proxy := node.LaunchProxy(lab.NFTProxy, args...)
+	wantAnswers("under kube-proxy", datagrams)
+	proxy := r.Node.LaunchProxy(lab.NFTProxy, args...)
+	r.Proxy = proxy
 	proxy.AwaitLog("kube-proxy is running")
 
 	// Someone else's service, on an address that has kube-proxy's too. kube-proxy
 	// would delete it, so it comes when that has made its last sync.
-	others := node.IP.At(lab.IPv4, 6443).String()
+	others := r.Node.IP.At(lab.IPv4, 6443).String()
 	kubeProxy.Signal(syscall.SIGSTOP)
-	node.Run("ipvsadm", "-A", "-t", others, "-s", "rr")
+	r.Node.Run("ipvsadm", "-A", "-t", others, "-s", "rr")
 	kubeProxy.Kill()
 
-	proxy.AwaitReady()
+	const draining = "until their connections end"
+	proxy.AwaitLog(draining)
+	lab.Eventually(t, "the idle Service's address to go", func() error {
+		return lacks(r.Node.Run("ip", "address")+r.Node.Run("ipvsadm", "--save", "-n"), idle.ClusterIP[lab.IPv4].String())
+	})
+	wantAnswers("after the swap", held)
+	for _, c := range datagrams {
+		lab.Eventually(t, "a UDP flow to carry on", func() error { return c.Ask().WantPod("a") })
+	}
+	r.AwaitPod(r.Outside, idle.LoadBalancerIP.Both(lab.ServicePort), "a")
+	r.WantNoPod(r.Outside, []netip.AddrPort{web.LoadBalancerIP.At(lab.IPv4, 2222)})
+
+	// New connections follow the Service, while IPVS still knows only the old pod.
+	web.Endpoints = lab.Endpoints(remote)
+	r.Apply(web)
+	r.AwaitPod(r.Outside, r.Node.IP.Both(web.NodePort()), "remote")
+	r.AwaitPod(r.Node.Host, web.ClusterIP.Both(lab.ServicePort), "remote")
+	proxy.Restart()
+	proxy.AwaitLog(draining)
+	wantAnswers("after a restart", held)
+
+	// IPVS forgets a connection that falls silent for its timeout, which each packet starts anew.
+	r.Node.Run("ipvsadm", "--set", "1", "1", "1")
+	wantAnswers("for the last time", held)
 	lab.Eventually(t, "kube-proxy's leftovers to go", func() error {
-		if got, want := node.Run("ipvsadm", "--save", "-n"), "-A -t "+others+" -s rr\n"; got != want {
+		if got, want := r.Node.Run("ipvsadm", "--save", "-n"), "-A -t "+others+" -s rr\n"; got != want {
 			return fmt.Errorf("IPVS has\n%swant\n%s", got, want)
 		}
-		rest := node.Run("ipset", "list", "-name") + node.Run("ip", "link") + node.Run("iptables-save") + node.Run("ip6tables-save")
-		for line := range strings.Lines(rest) {
-			stays := strings.Contains(line, "KUBE-FIREWALL") || strings.Contains(line, "KUBE-FORWARD")
-			if strings.Contains(strings.ToUpper(line), "KUBE-") && !stays {
-				return fmt.Errorf("left: %s", line)
-			}
-		}
-		return nil
+		chains := slices.DeleteFunc(r.Node.IPTables(lab.IPTablesNFT), lasting.MatchString)
+		rest := r.Node.Run("ipset", "list", "-name") + r.Node.Run("ip", "link") + strings.Join(chains, "\n")
+		return lacks(strings.ToUpper(rest), "KUBE-")
 	})
+	r.WantPod(r.Node.Host, r.Frontends(web), "remote")
+	r.WantQuietLog()
+}
 
-	web.Endpoints = lab.Endpoints(next)
-	api.Apply(web.Slices()...)
-	awaitPod("next")
+func lacks(listing, text string) error {
+	if strings.Contains(listing, text) {
+		return fmt.Errorf("%s is in\n%s", text, listing)
+	}
+	return nil
 }

@@ -9,46 +9,57 @@
 #
 #   RUN         a pattern for -run
 #   TESTFLAGS   more flags for the test binaries, such as -test.v
-#   KERNEL_DEB  a Debian kernel package. The default is the one that
-#               linux-image-amd64 depends on, which in Debian 12 is 6.1.
+#   KERNEL      5.10, 6.1 (the default) or 6.12: that of Debian 11, 12 or 13
+#   ARCH        amd64 (the default) or arm64. An arm64 guest has Debian 13's
+#               kernel and programs, and no API server or kube-proxy.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 GO=${GO:-go}
+arch=${ARCH:-amd64}
 
 die() { echo "test-oldkernel: $*" >&2; exit 1; }
 
-for need in qemu-system-x86_64:qemu-system-x86 busybox:busybox-static depmod:kmod ipvsadm:ipvsadm ipset:ipset dpkg-deb:dpkg; do
+packages=("linux-image-$arch" busybox-static)
+case $arch in
+amd64)
+	version=${KERNEL:-6.1} console=ttyS0 emulator=qemu-system-x86_64:qemu-system-x86
+	machine=(-cpu max)
+	;;
+arm64)
+	version=${KERNEL:-6.12} console=ttyAMA0 emulator=qemu-system-aarch64:qemu-system-arm
+	machine=(-machine virt -cpu cortex-a72)
+	packages+=(bash dash coreutils util-linux procps kmod iproute2 nftables iptables conntrack ipset ipvsadm)
+	[ "$version" = 6.12 ] || die "an arm64 guest runs only KERNEL=6.12"
+	;;
+*) die "ARCH must be amd64 or arm64" ;;
+esac
+declare -A suites=([5.10]=bullseye [6.1]=bookworm [6.12]=trixie)
+[[ -v suites[$version] ]] || die "KERNEL must be one of ${!suites[*]}"
+
+for need in "$emulator" depmod:kmod xz:xz-utils cpio:cpio ipvsadm:ipvsadm ipset:ipset; do
 	command -v "${need%:*}" >/dev/null || die "${need%:*} is missing: install the package ${need#*:}"
 done
-if ldd "$(command -v busybox)" >/dev/null 2>&1; then
-	die "busybox is linked dynamically: install the package busybox-static"
-fi
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-# Sets $kernel to a folder with the unpacked package, and $release to its version.
+# Sets $kernel to a folder with the unpacked packages, and $release to the kernel's version.
 unpack_kernel() {
-	local deb=${KERNEL_DEB:-} name
-	if [ -n "$deb" ]; then
-		name=$(basename "$deb" .deb)
-	else
-		name=$(apt-cache depends linux-image-amd64 | awk '/Depends:/ { print $2; exit }') || true
-		[ -n "$name" ] || die "apt knows no linux-image-amd64: run apt-get update, or set KERNEL_DEB"
-	fi
-	kernel=$PWD/.tools/kernels/$name
+	kernel=$(realpath -m ".tools/kernels/$version-$arch")
 	if [ ! -e "$kernel/complete" ]; then
-		if [ -z "$deb" ]; then
-			(cd "$work" && apt-get download "$name")
-			deb=$(echo "$work"/*.deb)
-		fi
-		mkdir -p "$kernel"
-		dpkg-deb -x "$deb" "$kernel"
+		rm -rf "$kernel"
+		DEBIAN_ARCH=$arch hack/unpack-debian.sh "${suites[$version]}" "$kernel" "${packages[@]}"
 		[ -e "$kernel/lib" ] || ln -s usr/lib "$kernel/lib"
 		depmod -b "$kernel" "$(ls "$kernel/lib/modules")"
 		touch "$kernel/complete"
 	fi
 	release=$(ls "$kernel/lib/modules")
+}
+
+# Prints where package lab keeps the last release, once a test outside the guest has built it.
+released() {
+	local built=("${XDG_CACHE_HOME:-$HOME/.cache}"/nftproxy-tests/*/nftproxy)
+	echo "${built[0]}"
 }
 
 # Writes $work/tests, which the guest runs.
@@ -58,18 +69,20 @@ build_tests() {
 	{
 		printf 'export PATH=%q NFTPROXY_BIN=%q\n' "$PATH:/usr/sbin:/sbin" "$work/nftproxy"
 		printf 'export KUBEBUILDER_ASSETS=%q\n' "${KUBEBUILDER_ASSETS:-}"
+		# The guest has no network, and would take minutes to build it.
+		printf 'export NFTPROXY_RELEASED_BIN=%q\n' "${NFTPROXY_RELEASED_BIN:-$(released)}"
 		echo 'status=0'
 	} >"$work/tests"
-	if [ -n "${NFTPROXY_BIN:-}" ]; then
+	if [ -n "${NFTPROXY_BIN:-}" ] && [ "$arch" = "$("$GO" env GOHOSTARCH)" ]; then
 		cp "$NFTPROXY_BIN" "$work/nftproxy"
 	else
-		CGO_ENABLED=0 "$GO" build -o "$work/nftproxy" ./cmd/proxy
+		CGO_ENABLED=0 GOARCH=$arch "$GO" build -o "$work/nftproxy" ./cmd/proxy
 	fi
 	"$GO" list -tags vm -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}} {{.Dir}}{{"\n"}}{{end}}' "$@" >"$work/packages"
 	[ -s "$work/packages" ] || die "no tests in $*"
 	while read -r package dir; do
 		binary=$work/${package//\//_}.test
-		CGO_ENABLED=0 "$GO" test -c -tags vm -o "$binary" "$package"
+		CGO_ENABLED=0 GOARCH=$arch "$GO" test -c -tags vm -o "$binary" "$package"
 		printf 'if cd %q && %s; then echo ok %q; else echo FAIL %q; status=1; fi\n' \
 			"$dir" "$(printf '%q ' "$binary" "${flags[@]}" "${more[@]}")" "$package" "$package" >>"$work/tests"
 	done <"$work/packages"
@@ -80,34 +93,35 @@ build_tests() {
 build_initramfs() {
 	local root=$work/root module
 	mkdir -p "$root/modules"
-	cp "$(command -v busybox)" test/vm/init "$root"
+	cp "$(find "$kernel/" -path '*/bin/busybox' -type f -print -quit)" test/vm/init "$root"
 	modprobe -d "$kernel" -S "$release" --show-depends -a virtio_pci 9pnet_virtio 9p overlay |
 		awk '$1 == "insmod" && !seen[$2]++ { print $2 }' >"$work/modules"
 	while read -r module; do
-		cp "$module" "$root/modules"
-		basename "$module" >>"$root/modules/order"
+		xz --decompress --stdout --force "$module" >"$root/modules/$(basename "$module" .xz)"
+		basename "$module" .xz >>"$root/modules/order"
 	done <"$work/modules"
-	printf 'kernel=%q tests=%q\n' "$kernel" "$work/tests" >"$root/settings"
-	(cd "$root" && find . | busybox cpio -o -H newc 2>/dev/null) >"$work/initramfs"
+	printf 'arch=%q kernel=%q tests=%q\n' "$arch" "$kernel" "$work/tests" >"$root/settings"
+	(cd "$root" && find . | cpio --quiet -o -H newc) >"$work/initramfs"
 }
 
 if [ $# = 0 ]; then
-	mapfile -t packages < <("$GO" list -tags vm -f '{{.ImportPath}} {{.TestImports}} {{.XTestImports}}' ./... |
+	mapfile -t tested < <("$GO" list -tags vm -f '{{.ImportPath}} {{.TestImports}} {{.XTestImports}}' ./... |
 		awk '/test\/sandbox/ { print $1 }')
-	set -- "${packages[@]}"
+	set -- "${tested[@]}"
 fi
 unpack_kernel
 build_tests "$@"
 build_initramfs
 
 echo "Booting Linux $release"
-qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 4G -nodefaults -nic none -display none -no-reboot \
+share=security_model=none,readonly=on,multidevs=remap
+"${emulator%:*}" "${machine[@]}" -accel tcg -smp 2 -m 4G -nodefaults -nic none -display none -no-reboot \
 	-kernel "$kernel/boot/vmlinuz-$release" -initrd "$work/initramfs" \
-	-append 'console=ttyS0 loglevel=3 panic=-1 mitigations=off' \
-	-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
-	-serial stdio -serial "file:$work/status" </dev/null
+	-append "console=$console loglevel=3 panic=-1 mitigations=off" \
+	-virtfs "local,path=/,mount_tag=host,$share" -virtfs "local,path=$kernel,mount_tag=debian,$share" \
+	-serial stdio </dev/null | tee "$work/console"
 
 # qemu's own status says nothing about the guest.
-status=$(tr -dc 0-9 <"$work/status")
+status=$(sed -n 's/^The tests ended with status \([0-9]*\).*/\1/p' "$work/console")
 [ -n "$status" ] || die "the virtual machine stopped before the tests ended"
 exit "$status"

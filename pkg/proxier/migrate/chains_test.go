@@ -62,7 +62,7 @@ COMMIT
 -A KUBE-SVC-%[1]d -j KUBE-SEP-%[1]d
 -A KUBE-SEP-%[1]d -j KUBE-MARK-MASQ
 `, i)
-		if (i+1)%100 == 0 || i+1 == services { // without root, iptables cannot send much at a time
+		if (i+1)%max(100, services/5) == 0 || i+1 == services { // without root, iptables cannot send much at a time
 			node.Restore(backend, "*nat\n"+rules.String()+"COMMIT\n")
 			rules.Reset()
 		}
@@ -204,5 +204,20 @@ COMMIT
 	takeOverAll(t, node, nil)
 	if got := node.Run("ipset", "list", "-name"); got != "KUBE-DST-OTHER\n" {
 		t.Errorf("ipsets: %q, want only the other program's", got)
+	}
+}
+
+func BenchmarkRemove20000ChainsOfEachFamily(b *testing.B) {
+	for _, backend := range lab.Backends {
+		b.Run(string(backend), func(b *testing.B) {
+			node := lab.New(b).AddNode("node")
+			node.Restore(backend, othersRules)
+			for b.Loop() {
+				b.StopTimer()
+				leave(node, backend, 10_000)
+				b.StartTimer()
+				lab.Must(b, node.NS.Do(func() error { return takeOver(b.Context(), nil, 0) }))
+			}
+		})
 	}
 }

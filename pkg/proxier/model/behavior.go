@@ -10,6 +10,9 @@ type Behavior struct {
 	IPTablesChains bool
 	// DropInvalid has KUBE-FORWARD drop packets that conntrack finds invalid.
 	DropInvalid bool
+	// AcceptLocalPolicy has KUBE-FORWARD accept the external traffic of Services
+	// with a Local policy, which has no mark. IPVS takes it past that chain.
+	AcceptLocalPolicy bool
 	// IPForward turns on net.ipv4.ip_forward.
 	IPForward bool
 	// StrictFilter stops what the other modes let go on: traffic to an unused

@@ -26,8 +26,8 @@ import (
 )
 
 const (
-	// pause is the least time between two passes.
-	pause = 100 * time.Millisecond
+	// The bounds of the pause between two passes, which is otherwise ten times a pass.
+	minPause, maxPause = 100 * time.Millisecond, time.Second
 	// Legacy iptables announces no changes, so it is polled: at most this often,
 	// and with about one part in pollShare of a core.
 	minPoll, maxPoll = time.Second, 10 * time.Second
@@ -65,7 +65,8 @@ type opening struct {
 // New returns a worker. It does not touch the kernel.
 func New() *Worker {
 	w := &Worker{openings: map[model.Name]opening{}}
-	w.runner = runner.NewPaced(w.sync, func(_, _ time.Duration) time.Duration { return pause }, maxPoll)
+	pause := func(_, took time.Duration) time.Duration { return min(max(minPause, 10*took), maxPause) }
+	w.runner = runner.NewPaced(w.sync, pause, maxPoll)
 	return w
 }
 
@@ -231,7 +232,7 @@ func (w *Worker) wanted() (*ruleset.Settings, model.PerFamily[policy]) {
 				p.healthPorts = append(p.healthPorts, o.healthPort)
 			}
 			for _, f := range o.local {
-				if w.settings.IPForward && f.Family() == family {
+				if w.settings.AcceptLocalPolicy && f.Family() == family {
 					p.unmarked = append(p.unmarked, f)
 				}
 			}
