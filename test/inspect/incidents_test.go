@@ -153,6 +153,14 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 			},
 			answers: []answer{says(explain, 0, "LIMITED", "taken by a process on this node, such as NodeLocal DNSCache",
 				"chain PREROUTING, rule 1")}},
+		"NodeLocal DNSCache, in legacy iptables": {
+			stage: func(i *incident) {
+				shell(i.Rig, "ip addr add 10.96.1.1/32 dev lo; iptables-legacy -w -t raw -A PREROUTING -d 10.96.1.1 -j NOTRACK")
+			},
+			answers: []answer{
+				says(explain, 0, "LIMITED", "most likely taken by a process on this node", "iptables-legacy table raw"),
+				says(trace, badNews, "DIVERTED", "not translated; the likely cause is iptables-legacy table raw"),
+			}},
 		"exhausted ports": {
 			stage: (*incident).exhaustPorts,
 			answers: []answer{

@@ -23,6 +23,9 @@ func TestBesideKubeProxy(t *testing.T) {
 		p.Await(lab.Patience, func() error { return r.Node.WantStatus("http://192.168.0.11:31000/", http.StatusOK) })
 		runDoctor(r, mode).Want(0, "kube-proxy is running in this network namespace", "OK features", "OK ports", "OK node")
 		r.Client.AwaitPod(lab.TCP, s.ClusterIP.At(lab.IPv4, 80), "a")
+		waiting := r.Launch(lab.NFTProxy, mode)
+		r.AwaitCommand("WARN proxy nftproxy serves nothing and waits: kube-proxy is running", "doctor")
+		waiting.Stop()
 		p.Stop()
 	}
 	offline(r, "explain", "default/web").Want(0, "OK default/web", "10.244.1.2:8080 a node1 zone1 yes")

@@ -50,8 +50,8 @@ func TestTraceFindsNoFaultWhereThereIsNone(t *testing.T) {
 	clients := []*lab.Host{r.Client, r.Node.Host, r.Outside, bridged.Host}
 	for _, from := range clients {
 		for _, to := range slices.Concat(s.ClusterIP.Both(lab.ServicePort), r.Node.IP.Both(s.NodePort())) {
-			for _, protocol := range []lab.Protocol{lab.TCP, lab.UDP} {
-				traffic := from.StartTraffic(lab.Probe{Protocol: protocol, To: to}, 2, 200)
+			for _, protocol := range []lab.Protocol{lab.TCP, lab.UDP, lab.SCTP} {
+				traffic := from.StartTraffic(lab.Probe{Protocol: protocol, To: to}, 1, 100)
 				t.Cleanup(func() { traffic.Stop() })
 			}
 		}
@@ -157,6 +157,7 @@ func TestAKilledTraceLeavesNothing(t *testing.T) {
 		}
 		return nil
 	})
+	r.Node.Run(lab.Tool(t, "nft-debian11"), "list", "ruleset") // the host's own tool must still work
 	p.Kill()
 	if after := r.Node.NFTListing(); after != before {
 		t.Errorf("the ruleset was\n%s\nand is\n%s", before, after)

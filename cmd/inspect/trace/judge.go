@@ -258,11 +258,11 @@ func (j judge) answer(c *connection) Result {
 			Summary: fmt.Sprintf("refused by %s: nothing listens on port %d there", endpoint.Addr(), endpoint.Port()),
 			Fix:     "check the Service's targetPort, and that the process listens on the pod's address",
 		}
-	case reply.about != nil && j.routeTo(reply.source.Addr()).Local:
+	case reply.isError && j.routeTo(reply.source.Addr()).Local:
 		// After a packet has left, the node complains only of a next hop that is down.
 		info := j.daemon.account(frontendOf(c.request.first)).Endpoints[endpoint]
 		return j.deadHop(j.routeTo(endpoint.Addr()), endpoint.Addr(), info)
-	case reply.about != nil:
+	case reply.isError:
 		return Result{
 			Outcome: NoRoute,
 			Summary: fmt.Sprintf("%s reports that %s is unreachable or forbidden", reply.source.Addr(), endpoint.Addr()),

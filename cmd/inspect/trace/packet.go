@@ -30,8 +30,9 @@ type header struct {
 	tag                 tag
 	// refusal is set for a TCP reset, and for ICMP's "port unreachable".
 	refusal bool
-	// about is set for an ICMP error: the label of the packet that caused it.
-	about *uint32
+	// An ICMP error is about the packet with that label.
+	isError bool
+	about   uint32
 }
 
 // tag holds fields that NAT leaves alone. The kernel's own id for a packet
@@ -70,8 +71,7 @@ func decodeHeader(ip, rest netfilter.Attributes) (h header, ok bool) {
 	case h.protocol == model.TCP:
 		h.tag.sequence, h.refusal = uint32(rest[4:8].Number()), rest[tcpFlagsOffset]&tcpRST != 0
 	case h.protocol == unix.IPPROTO_ICMP || h.protocol == unix.IPPROTO_ICMPV6:
-		about := labelOf(rest[8:])
-		h.about = &about
+		h.isError, h.about = true, labelOf(rest[8:])
 		h.refusal = from.Is4() && rest[1] == icmpPortUnreachable4 || from.Is6() && rest[1] == icmpPortUnreachable6
 	}
 	return h, true
@@ -123,10 +123,8 @@ func (r *recorder) record(m netfilter.Message) {
 		handle:  event.Get(unix.NFTA_TRACE_RULE_HANDLE).Number(),
 		verdict: int32(event.Get(unix.NFTA_TRACE_VERDICT, unix.NFTA_VERDICT_CODE).Number()),
 	}
-	switch event.Get(unix.NFTA_TRACE_TYPE).Number() {
-	case unix.NFT_TRACETYPE_RETURN:
-		return
-	case unix.NFT_TRACETYPE_POLICY:
+	isPolicy := event.Get(unix.NFTA_TRACE_TYPE).Number() == unix.NFT_TRACETYPE_POLICY
+	if isPolicy {
 		s.verdict = int32(event.Get(unix.NFTA_TRACE_POLICY).Number())
 	}
 	own, point := s.chain.Table.Name == r.table, checkpoint(s.chain.Name)
@@ -136,26 +134,37 @@ func (r *recorder) record(m netfilter.Message) {
 	if hasHeader {
 		enters := own && slices.Contains([]checkpoint{prerouting, output, requestsChain, clientsChain, sampleChain}, point)
 		looped := event.Get(unix.NFTA_TRACE_IIF).Number() == loopbackIndex
-		r.identify(id, h, enters && !looped)
+		r.identify(id, h, enters, looped)
 	}
 	switch p := r.byID[id]; {
 	case p == nil:
-	case own && s.handle == 0:
+	case own && isPolicy:
 		p.entered, p.reached, p.sincePoint = cmp.Or(p.entered, point), point, len(p.steps)
+	case s.handle == 0 && !isPolicy: // the end of a regular chain
 	case !strings.HasPrefix(s.chain.Table.Name, tablePrefix):
 		p.steps = append(p.steps, s)
 	}
 }
 
-// identify finds the packet that has an id from now on.
-func (r *recorder) identify(id uint64, h header, isNew bool) {
-	p := r.byTag[h.tag]
-	if known := r.byID[id]; known != nil && known.last.tag == h.tag && known.first.source != p.first.source {
-		p = known // datagrams of different flows may have the same tag
-	}
-	if isNew {
+// continues reports whether h can be the packet's next header. NAT changes one end at a time.
+func (p *packet) continues(h header) bool {
+	return p != nil && !p.arrived() && p.last.tag == h.tag && (p.last.source == h.source || p.last.destination == h.destination)
+}
+
+// identify finds the packet that has an id from now on. Datagrams of different flows may have the same tag.
+func (r *recorder) identify(id uint64, h header, enters, looped bool) {
+	var p *packet
+	switch known, tagged := r.byID[id], r.byTag[h.tag]; {
+	case enters && looped && tagged != nil && tagged.last == h:
+		p = tagged
+		p.reached = prerouting // it is on its way again
+	case enters:
 		p = &packet{first: h, last: h}
 		r.packets, r.byTag[h.tag] = append(r.packets, p), p
+	case known.continues(h):
+		p = known
+	case tagged.continues(h):
+		p = tagged
 	}
 	if p == nil {
 		delete(r.byID, id)
@@ -181,7 +190,7 @@ func connections(packets []*packet, isRequest func(header) bool) (list []*connec
 		h := p.first
 		key := ends{h.protocol, h.source, h.destination}
 		c := awaited[key]
-		if h.about != nil {
+		if h.isError {
 			c = causeOf(h, list)
 		}
 		switch {
@@ -201,7 +210,7 @@ func causeOf(h header, list []*connection) *connection {
 	for _, c := range slices.Backward(list) {
 		first, last := c.request.first, c.request.last
 		toClient := h.destination.Addr() == first.source.Addr() || h.destination.Addr() == last.source.Addr()
-		if c.reply == nil && toClient && first.tag.label == *h.about {
+		if c.reply == nil && toClient && first.tag.label == h.about {
 			return c
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
 
@@ -35,7 +36,10 @@ func forward(rules, others string) string {
 }
 
 func TestRulesReadAsTheyWereWritten(t *testing.T) {
+	old := lab.Tool(t, "iptables-nft-debian11") // it writes ports as xt matches
 	for _, c := range [][2]string{
+		{old + " -A FORWARD -p tcp --sport 1:9 ! --dport 80 --syn -j DROP", "th sport 1-9 th dport != 80 [tcp flags] drop"},
+		{old + " -t raw -A OUTPUT -p udp --dport 53 -j CT --notrack", "th dport 53 NOTRACK"},
 		{forward("ip saddr 10.1.0.0/20 ip daddr != 10.2.0.0/16 counter drop", ""),
 			"nftables table inet fw, chain c, handle 2 (meta nfproto ipv4 ip saddr 10.1.0.0/20 ip daddr != 10.2.0.0/16 drop)"},
 		{forward("ip saddr 10.0.0.1 ip daddr 10.0.0.2 tcp sport 1 tcp dport 2 drop", ""),
