@@ -28,7 +28,8 @@ func (p *Proxier) findMissingModules() bool {
 				continue
 			}
 			if err := p.kernel.Try(module.Probe); nft.Unsupported(err) {
-				klog.ErrorS(err, "The kernel lacks a module: load it, and restart", "module", module.Name, "family", family, "neededFor", module.Need)
+				klog.ErrorS(err, "The kernel lacks a module: load it, and restart", "module", module.Name, "family", family,
+					"neededFor", module.Need)
 				l.missing = append(l.missing, missing)
 			}
 		}

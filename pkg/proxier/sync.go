@@ -112,7 +112,8 @@ func (p *Proxier) readInbox() {
 	if repair {
 		l.state = outOfSync
 		p.metrics.Repaired(in.repair)
-		klog.InfoS("Repairing the rules, which were or may have been changed from outside", "reason", in.repair, "process", in.culprit)
+		klog.InfoS("Repairing the rules, which were or may have been changed from outside",
+			"reason", in.repair, "process", in.culprit)
 	}
 	if in.options.MinSyncPeriod != l.in.options.MinSyncPeriod || in.options.SyncPeriod != l.in.options.SyncPeriod {
 		p.runner.SetPeriods(in.options.MinSyncPeriod, in.options.SyncPeriod)
@@ -152,7 +153,8 @@ func (p *Proxier) succeeded(full bool, took time.Duration) {
 
 	if full {
 		totals := p.View.sums()
-		klog.InfoS("Loaded all rules", "services", totals.Services, "endpoints", totals.Endpoints, "took", took.Round(time.Millisecond))
+		klog.InfoS("Loaded all rules", "services", totals.Services, "endpoints", totals.Endpoints,
+			"took", took.Round(time.Millisecond))
 	} else {
 		klog.V(4).InfoS("Synced", "took", took)
 	}

@@ -172,7 +172,8 @@ func (n Needs) clashes(p Port, addr netip.Addr) bool {
 		return addr == p.Addr || addr.IsUnspecified() && p.Addr.Is4()
 	case p.Use == NodePort:
 		family := model.FamilyOf(addr)
-		return addr.IsUnspecified() || n.Settings.AnswersNodePorts(addr) || n.Settings.Relay[family] && addr == model.Localhost[family]
+		relayed := n.Settings.Relay[family] && addr == model.Localhost[family]
+		return addr.IsUnspecified() || n.Settings.AnswersNodePorts(addr) || relayed
 	}
 	return addr.IsUnspecified() || len(n.Settings.NodePortListenAddresses([]netip.Addr{addr})[model.FamilyOf(addr)]) > 0
 }

@@ -66,7 +66,8 @@ func parseDestination(text string) (t target, ok bool) {
 		}
 		t.protocol = model.Protocols[i]
 	}
-	if t.addr, ok = model.ParseAddr(text); ok {
+	t.addr, ok = model.ParseAddr(text)
+	if ok {
 		return t, true
 	}
 	if both, err := netip.ParseAddrPort(text); err == nil {

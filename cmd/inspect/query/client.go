@@ -63,7 +63,9 @@ func get[T any](ctx context.Context, dial Client, path string) (answer T, err er
 	if err != nil {
 		return answer, err
 	}
-	transport := &http.Transport{DisableKeepAlives: true, DialContext: func(context.Context, string, string) (net.Conn, error) { return conn, nil }}
+	transport := &http.Transport{DisableKeepAlives: true, DialContext: func(context.Context, string, string) (net.Conn, error) {
+		return conn, nil
+	}}
 	response, err := transport.RoundTrip(request)
 	if err != nil {
 		return answer, fmt.Errorf("the daemon did not answer: %w", err)

@@ -167,7 +167,8 @@ func (s service) setPolicies(spec *v1.ServiceSpec) {
 }
 
 func (s service) setAffinity(spec *v1.ServiceSpec) {
-	if oneOf(s, "spec.sessionAffinity", spec.SessionAffinity, v1.ServiceAffinityNone, v1.ServiceAffinityClientIP) == v1.ServiceAffinityNone {
+	kind := oneOf(s, "spec.sessionAffinity", spec.SessionAffinity, v1.ServiceAffinityNone, v1.ServiceAffinityClientIP)
+	if kind == v1.ServiceAffinityNone {
 		return
 	}
 	seconds := v1.DefaultClientIPServiceAffinitySeconds

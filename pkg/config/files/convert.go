@@ -83,7 +83,8 @@ func firstFamily(endpoints []discoveryv1.Endpoint) model.Family {
 func convertNode(raw []byte, _ model.Name) (content, []string, error) {
 	in, warnings, err := unmarshal[v1.Node](raw)
 	for i, address := range in.Status.Addresses {
-		if _, ok := model.ParseAddr(address.Address); !ok && (address.Type == v1.NodeInternalIP || address.Type == v1.NodeExternalIP) {
+		isIP := address.Type == v1.NodeInternalIP || address.Type == v1.NodeExternalIP
+		if _, ok := model.ParseAddr(address.Address); isIP && !ok {
 			warnings = append(warnings, fmt.Sprintf("status.addresses[%d]: %.64q is not an IP address, and is not used",
 				i, address.Address))
 		}

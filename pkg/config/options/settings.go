@@ -20,7 +20,7 @@ const (
 
 var behaviors = map[Mode]model.Behavior{
 	ModeIPTables: {NATFirst: true, IPTablesChains: true, DropInvalid: true, LocalhostIsNode: true},
-	ModeIPVS:     {NATFirst: true, IPTablesChains: true, AcceptLocalPolicy: true, IPForward: true},
+	ModeIPVS:     {NATFirst: true, IPTablesChains: true, AcceptLocalPolicy: true, IPForward: true, IPVS: true},
 	ModeNFTables: {StrictFilter: true},
 }
 

@@ -76,7 +76,9 @@ func (a *Admission) Refuse(r *rule.Refusal) bool {
 	return true
 }
 
-func (d *degradation) stepDown(current *plan.Plan, installed *ruleset.Program, refused *rule.Set) (next *plan.Plan, consequence string) {
+func (d *degradation) stepDown(
+	current *plan.Plan, installed *ruleset.Program, refused *rule.Set,
+) (next *plan.Plan, consequence string) {
 	const closed = "its load balancer addresses admit nobody"
 	switch {
 	case refused == ruleset.Allowed && !d.closed:

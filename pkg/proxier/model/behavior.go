@@ -15,6 +15,8 @@ type Behavior struct {
 	AcceptLocalPolicy bool
 	// IPForward turns on net.ipv4.ip_forward.
 	IPForward bool
+	// IPVS says that a kube-proxy which takes over will serve through IPVS.
+	IPVS bool
 	// StrictFilter stops what the other modes let go on: traffic to an unused
 	// port of a ClusterIP or an unused address of a ServiceCIDR, and the node's
 	// own traffic to an external address that has no endpoints.
@@ -33,7 +35,7 @@ const (
 	Rejected                 // there is no endpoint anywhere
 	Dropped                  // a Local policy has no endpoint on this node
 	Denied                   // the source ranges exclude the client
-	Untouched // no rule acts on it
+	Untouched                // no rule acts on it
 )
 
 func (o Outcome) String() string {

@@ -42,7 +42,8 @@ func (p *Plan) WithoutHashing(why model.Problem) *Plan {
 // Service, does not have. They may belong to another Service already.
 func (p *Plan) Within(now *model.Service) *Plan {
 	addresses, ports := map[address]bool{}, map[model.ServicePort]bool{}
-	for kind, list := range map[Kind][]netip.Addr{ClusterIP: now.ClusterIPs, LoadBalancer: now.LoadBalancerIPs, ExternalIP: now.ExternalIPs} {
+	byKind := map[Kind][]netip.Addr{ClusterIP: now.ClusterIPs, LoadBalancer: now.LoadBalancerIPs, ExternalIP: now.ExternalIPs}
+	for kind, list := range byKind {
 		for _, a := range list {
 			addresses[address{a, kind}] = true
 		}

@@ -84,7 +84,8 @@ func (b *builder) addresses(clusterIP netip.Addr) []address {
 				continue
 			}
 			if what := unusable(a, kind); what != "" {
-				b.add(model.Problem{Reason: ReasonUnusableAddress, Addr: a, Message: fmt.Sprintf("%s: %s is %s, and gets no rules", field, a, what)})
+				b.add(model.Problem{Reason: ReasonUnusableAddress, Addr: a,
+					Message: fmt.Sprintf("%s: %s is %s, and gets no rules", field, a, what)})
 				continue
 			}
 			if len(list) == b.maxAddresses() {
@@ -127,7 +128,8 @@ func (port *Port) addFrontends(addresses []address, svc *model.Service) {
 		if a.kind == ClusterIP {
 			local = svc.InternalLocal
 		}
-		port.Frontends = append(port.Frontends, Frontend{model.Frontend{Addr: a.addr, Port: number, Protocol: port.Protocol}, a.kind, local})
+		port.Frontends = append(port.Frontends,
+			Frontend{model.Frontend{Addr: a.addr, Port: number, Protocol: port.Protocol}, a.kind, local})
 	}
 	for _, a := range addresses {
 		add(a, port.Port)
@@ -173,7 +175,8 @@ func (b *builder) sources(family model.Family, addresses []address) *Sources {
 		return nil
 	}
 	if limit := b.maxRanges(len(own)); len(s.Allowed) > limit {
-		b.problem(ReasonOverLimit, "it has too many source ranges for its addresses and ports, so only the first %d are admitted", limit)
+		b.problem(ReasonOverLimit,
+			"it has too many source ranges for its addresses and ports, so only the first %d are admitted", limit)
 		s.Allowed = s.Allowed[:limit]
 	}
 	return s

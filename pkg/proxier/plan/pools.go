@@ -133,7 +133,8 @@ func (b *builder) pool(c *choice, which Pool, all []candidate, in selector, limi
 		}
 	}
 	if n > limit {
-		b.problem(ReasonOverLimit, "it has too many endpoints for its addresses and ports, so each pool has only the first %d", limit)
+		b.problem(ReasonOverLimit,
+			"it has too many endpoints for its addresses and ports, so each pool has only the first %d", limit)
 	}
 	if n > 0 {
 		pool = make(Backends, 0, min(n, limit))

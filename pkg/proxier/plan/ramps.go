@@ -19,7 +19,9 @@ type Ramps struct {
 const minRampStep = 50 * time.Millisecond
 
 // Observe takes a Service as it is now, or nil, and returns its [Observed.Warming].
-func (r *Ramps) Observe(name model.Name, svc *model.Service, endpointSlices []*model.EndpointSlice, now time.Time) map[netip.Addr]uint8 {
+func (r *Ramps) Observe(
+	name model.Name, svc *model.Service, endpointSlices []*model.EndpointSlice, now time.Time,
+) map[netip.Addr]uint8 {
 	before, known := r.readySince[name]
 	delete(r.readySince, name)
 	delete(r.nextStep, name)

@@ -45,9 +45,15 @@ var (
 	idValue, tokenValue = []rule.Column{rule.IDColumn}, []rule.Column{rule.TokenColumn}
 	hashedClientKey     = []rule.Column{rule.NumberColumn, rule.IDColumn}
 
-	poolIDs      = &rule.Set{Name: "pool-ids", Comment: "frontend with affinity to the id of its pool", Key: frontendKey, Value: idValue}
-	otherPoolIDs = &rule.Set{Name: "other-pool-ids", Comment: "likewise, for its port's other pool", Key: frontendKey, Value: idValue}
-	timeouts     = &rule.Set{Name: "timeouts", Comment: "pool id and affinity timeout", Key: []rule.Column{rule.IDColumn, rule.NumberColumn}}
+	poolIDs = &rule.Set{
+		Name: "pool-ids", Comment: "frontend with affinity to the id of its pool", Key: frontendKey, Value: idValue,
+	}
+	otherPoolIDs = &rule.Set{
+		Name: "other-pool-ids", Comment: "likewise, for its port's other pool", Key: frontendKey, Value: idValue,
+	}
+	timeouts = &rule.Set{
+		Name: "timeouts", Comment: "pool id and affinity timeout", Key: []rule.Column{rule.IDColumn, rule.NumberColumn},
+	}
 
 	// nft 1.0.6 cannot list a rule that writes a key longer than IPv4's, so IPv6
 	// clients are known by a 32-bit hash.
@@ -97,7 +103,8 @@ func (l *layout) recall(name string, d side, s scope) {
 	var rules []rule.Rule
 	for _, tier := range clientsTiers(l.family) {
 		rules = append(rules,
-			when(!l.NoHash, loadPoolID(d, s), rule.LoadPriority{Key: tier.key, Map: tier.set}, rule.DNAT{Key: s.key(priority), Map: pools[d].tokens}),
+			when(!l.NoHash, loadPoolID(d, s), rule.LoadPriority{Key: tier.key, Map: tier.set},
+				rule.DNAT{Key: s.key(priority), Map: pools[d].tokens}),
 			when(!l.NoHash, loadPoolID(d, s), rule.Write{Op: rule.Delete, Set: tier.set, Key: tier.key, Value: rule.Key{priority}}))
 	}
 	l.chain(name, append(rules, rule.Rule{resetPriority})...)
@@ -118,7 +125,9 @@ func (l *layout) record() {
 		for _, ids := range [...]*rule.Set{poolIDs, otherPoolIDs} {
 			rules = append(rules,
 				rule.Rule{is, rule.LoadPriority{Key: address, Map: ids}, remember},
-				rule.Rule{is, translated, rule.In{Key: address, Set: Frontends, Not: true}, rule.LoadPriority{Key: nodePort, Map: ids}, remember})
+				rule.Rule{
+					is, translated, rule.In{Key: address, Set: Frontends, Not: true}, rule.LoadPriority{Key: nodePort, Map: ids}, remember,
+				})
 		}
 	}
 	l.chain("record", rules...)
@@ -131,7 +140,8 @@ func (l *layout) record() {
 		var renew []rule.Rule
 		for _, seconds := range l.inUse(affinityTimeout) {
 			hasTimeout := rule.In{Key: rule.Key{priority, constant(uint32(seconds))}, Set: timeouts}
-			renew = append(renew, rule.Rule{hasTimeout, write(rule.Update, time.Duration(seconds)*time.Second), resetPriority, rule.Return{}})
+			renew = append(renew,
+				rule.Rule{hasTimeout, write(rule.Update, time.Duration(seconds)*time.Second), resetPriority, rule.Return{}})
 		}
 		chain := l.chain("renew-"+tier.set.Name, append(renew, rule.Rule{resetPriority})...)
 		add = append(add, when(!l.NoHash, write(rule.Add, maxTimeout), rule.Goto{Chain: chain.Name}))
@@ -166,21 +176,26 @@ func tokensOf(pool plan.Backends) []token {
 	for i, b := range pool {
 		tokens[i] = token{tokenOf(b.Target()), uint16(i)}
 	}
-	slices.SortFunc(tokens, func(a, b token) int { return cmp.Or(cmp.Compare(a.value, b.value), cmp.Compare(a.backend, b.backend)) })
+	slices.SortFunc(tokens, func(a, b token) int {
+		return cmp.Or(cmp.Compare(a.value, b.value), cmp.Compare(a.backend, b.backend))
+	})
 	return slices.CompactFunc(tokens, func(a, b token) bool { return a.value == b.value })
 }
 
 // recordKeys returns where a client's record for a pool may be, in the order of the rules.
 func recordKeys(id uint32, client netip.Addr) [2]rule.Element {
 	return [...]rule.Element{
-		{Set: clients[model.FamilyOf(client)], ID: id, Frontend: model.Frontend{Addr: client}, Number: rule.HashOfSource(client, math.MaxUint32)},
+		{Set: clients[model.FamilyOf(client)], ID: id, Frontend: model.Frontend{Addr: client},
+			Number: rule.HashOfSource(client, math.MaxUint32)},
 		{Set: overflowClients, ID: id, Number: rule.HashOfSource(client, overflowBuckets)},
 	}
 }
 
 // Recall does what the rules do for a client of one pool, given a way to read
 // the kernel's records. It reports false if the client would be balanced anew.
-func (r *Route) Recall(pool plan.Pool, client netip.Addr, read func(rule.Element) (rule.Record, bool)) (endpoint netip.AddrPort, left time.Duration, ok bool) {
+func (r *Route) Recall(
+	pool plan.Pool, client netip.Addr, read func(rule.Element) (rule.Record, bool),
+) (endpoint netip.AddrPort, left time.Duration, ok bool) {
 	if r.Affinity() == 0 {
 		return endpoint, 0, false
 	}

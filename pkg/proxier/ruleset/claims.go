@@ -23,7 +23,8 @@ type claim struct {
 
 // compare puts the winner first, by facts that every node sees alike.
 func (c claim) compare(o claim) int {
-	return cmp.Or(cmp.Compare(c.kind, o.kind), cmp.Compare(c.service.Created, o.service.Created), c.service.Name.Compare(o.service.Name))
+	return cmp.Or(cmp.Compare(c.kind, o.kind), cmp.Compare(c.service.Created, o.service.Created),
+		c.service.Name.Compare(o.service.Name))
 }
 
 // claimList is a list with the winner first. It is linked since nearly all have

@@ -276,11 +276,14 @@ func (d routeDiff) contents(adding bool) {
 		otherTokens := other.tokens(s)
 		for _, t := range route.tokens(s) {
 			var otherTarget netip.AddrPort
-			i, found := slices.BinarySearchFunc(otherTokens, t.value, func(o token, value uint32) int { return cmp.Compare(o.value, value) })
+			i, found := slices.BinarySearchFunc(otherTokens, t.value, func(o token, value uint32) int {
+				return cmp.Compare(o.value, value)
+			})
 			if found {
 				otherTarget = other.backends(s)[otherTokens[i].backend].Target()
 			}
-			write(rule.Element{Set: pools[s].tokens, Token: t.value, Target: route.backends(s)[t.backend].Target()}, otherTarget, found)
+			write(rule.Element{Set: pools[s].tokens, Token: t.value, Target: route.backends(s)[t.backend].Target()},
+				otherTarget, found)
 		}
 	}
 }

@@ -29,14 +29,18 @@ func RecordOfFormat1(mapName string, client, endpoint netip.Addr, left time.Dura
 }
 
 func newRecord(id uint32, client netip.Addr, endpoint netip.AddrPort, left time.Duration) rule.Record {
-	r := rule.Record{Element: recordKeys(id, client)[0], Family: model.FamilyOf(client), Timeout: maxTimeout, Left: min(left, maxTimeout)}
+	r := rule.Record{
+		Element: recordKeys(id, client)[0], Family: model.FamilyOf(client), Timeout: maxTimeout, Left: min(left, maxTimeout),
+	}
 	r.Token = tokenOf(endpoint)
 	return r
 }
 
 // StickyClients returns the clients that another proxy sent to an endpoint of a
 // Service port, each with the time since it last connected.
-type StickyClients func(service model.Name, portName string, protocol model.Protocol, endpoint netip.AddrPort) map[netip.Addr]time.Duration
+type StickyClients func(
+	service model.Name, portName string, protocol model.Protocol, endpoint netip.AddrPort,
+) map[netip.Addr]time.Duration
 
 // Inherit converts another proxy's affinity records, for the Services of a step.
 func (step *Step) Inherit(stickyClients StickyClients) (records []rule.Record) {

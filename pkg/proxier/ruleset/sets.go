@@ -80,11 +80,19 @@ var pools = [len(sides)]poolSets{newPoolSets(inside), newPoolSets(outside)}
 
 func newPoolSets(s side) poolSets {
 	return poolSets{
-		backends:         &rule.Set{Name: s.prefix() + "backends", Comment: "frontend and slot to endpoint", Key: slotKey, Value: targetValue},
-		nodePortBackends: &rule.Set{Name: s.prefix() + "backends-nodeport", Comment: "likewise, for NodePorts", Key: slotKey, Value: targetValue},
-		buckets:          &rule.Set{Name: s.prefix() + "buckets", Comment: "frontend and hash bucket to endpoint", Key: slotKey, Value: targetValue},
-		large:            frontendSet(s.prefix()+"large", "frontends with more than 8 slots, or with buckets"),
-		sizes:            &rule.Set{Name: s.prefix() + "sizes", Comment: "their number of slots or buckets, as a power of two", Key: slotKey},
+		backends: &rule.Set{
+			Name: s.prefix() + "backends", Comment: "frontend and slot to endpoint", Key: slotKey, Value: targetValue,
+		},
+		nodePortBackends: &rule.Set{
+			Name: s.prefix() + "backends-nodeport", Comment: "likewise, for NodePorts", Key: slotKey, Value: targetValue,
+		},
+		buckets: &rule.Set{
+			Name: s.prefix() + "buckets", Comment: "frontend and hash bucket to endpoint", Key: slotKey, Value: targetValue,
+		},
+		large: frontendSet(s.prefix()+"large", "frontends with more than 8 slots, or with buckets"),
+		sizes: &rule.Set{
+			Name: s.prefix() + "sizes", Comment: "their number of slots or buckets, as a power of two", Key: slotKey,
+		},
 		tokens: &rule.Set{
 			Name: s.prefix() + "tokens", Comment: "frontend with affinity and token to endpoint",
 			Key: []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.TokenColumn}, Value: targetValue,
@@ -109,5 +117,7 @@ func frontendSet(name, comment string) *rule.Set {
 }
 
 func counterSet(o model.Outcome) *rule.Set {
-	return &rule.Set{Name: "count-" + o.String(), Comment: "new connections that were " + o.String(), Key: frontendKey, Counters: true}
+	return &rule.Set{
+		Name: "count-" + o.String(), Comment: "new connections that were " + o.String(), Key: frontendKey, Counters: true,
+	}
 }

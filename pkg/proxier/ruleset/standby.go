@@ -58,11 +58,12 @@ func (l *layout) standBy() {
 		if c.Hook.NAT && c.Hook.Point != rule.Postrouting {
 			c.Hook.Priority = dnatPriority + 1
 			first = []rule.Rule{{hasPassed, resetPriority}, expired}
-			if l.IPForward {
+			if l.IPVS {
 				// IPVS comes after all NAT, and makes each address local as it serves it.
 				first = append(first, slices.Concat(isClusterIP, rule.Rule{toHost, rule.Return{}}))
 			}
-			l.natHook("before-"+c.Name, c.Hook.Point, dnatPriority-1, expired, slices.Concat(isClusterIP, rule.Rule{rule.SetPriority{Value: passed}}))
+			l.natHook("before-"+c.Name, c.Hook.Point, dnatPriority-1, expired,
+				slices.Concat(isClusterIP, rule.Rule{rule.SetPriority{Value: passed}}))
 			l.filterHook("after-"+c.Name, c.Hook.Point, dnatPriority+10,
 				rule.Rule{hasPassed, resetPriority, translated, rule.Write{Op: rule.Delete, Set: lease, Key: leaseKey}})
 		}

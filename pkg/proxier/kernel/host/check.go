@@ -86,7 +86,9 @@ func explainNFTables(err error) error {
 	case errors.Is(err, unix.EPERM):
 		return &Unfit{"nftproxy needs CAP_NET_ADMIN", "run it as root, or add NET_ADMIN to the container's capabilities", err}
 	case errors.Is(err, unix.EPROTONOSUPPORT), errors.Is(err, unix.EOPNOTSUPP), errors.Is(err, unix.EINVAL):
-		return &Unfit{"the kernel has no nftables", `run "modprobe nf_tables" on the host, or use a kernel with CONFIG_NF_TABLES`, err}
+		return &Unfit{
+			"the kernel has no nftables", `run "modprobe nf_tables" on the host, or use a kernel with CONFIG_NF_TABLES`, err,
+		}
 	}
 	return &Unfit{"cannot reach nftables", "check that no security policy forbids netlink sockets", err}
 }

@@ -24,7 +24,8 @@ func Forwards(family model.Family) bool {
 // ConntrackUse returns the conntrack table's entries and its limit. Both are
 // zero until the module is loaded.
 func ConntrackUse() (entries, limit int, err error) {
-	if entries, err = machine.read(conntrackPrefix + "count"); err == nil {
+	entries, err = machine.read(conntrackPrefix + "count")
+	if err == nil {
 		limit, err = machine.read(conntrackPrefix + "max")
 	}
 	if errors.Is(err, fs.ErrNotExist) {

@@ -30,7 +30,8 @@ func encodeRule(b *netfilter.Batch, family model.Family, r Rule) {
 		}
 	}
 	if r.protocol() != 0 {
-		list = append(list, &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: register}, netfilter.Compare([]byte{r.protocol()}, false))
+		list = append(list, &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: register},
+			netfilter.Compare([]byte{r.protocol()}, false))
 	}
 	prefix(netfilter.SourceOffset, r.Source, r.NotSource)
 	prefix(netfilter.DestOffset, r.Destination, false)

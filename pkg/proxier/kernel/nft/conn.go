@@ -37,7 +37,7 @@ const (
 )
 
 // Conn writes the tables of the network namespace that it was opened in. It is
-// for one goroutine at a time.
+// for one goroutine at a time, but for the methods that say otherwise.
 type Conn struct {
 	*Reader
 	writer  *netfilter.Socket
@@ -167,8 +167,10 @@ func (c *Conn) DeleteStandby(family model.Family) error {
 func (c *Conn) Cleanup() error {
 	b := c.transaction()
 	for _, family := range model.Families {
-		if err := errors.Join(c.deleteIfPresent(b, rule.TableName, family), c.deleteIfPresent(b, rule.StandbyTableName, family)); err != nil {
-			return err
+		for _, table := range []string{rule.TableName, rule.StandbyTableName} {
+			if err := c.deleteIfPresent(b, table, family); err != nil {
+				return err
+			}
 		}
 	}
 	return b.commit()

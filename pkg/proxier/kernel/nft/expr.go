@@ -71,14 +71,16 @@ func (c *compiler) match(statement rule.Statement) bool {
 		if s.Flag == rule.New {
 			key = expr.CtKeySTATE
 		}
-		c.emit(&expr.Ct{Key: key, Register: first}, netfilter.And(first, word(connBits[s.Flag])), netfilter.Compare(word(0), !s.Not))
+		c.emit(&expr.Ct{Key: key, Register: first}, netfilter.And(first, word(connBits[s.Flag])),
+			netfilter.Compare(word(0), !s.Not))
 	case rule.IsReply:
 		c.emit(&expr.Ct{Key: expr.CtKeyDIRECTION, Register: first}, netfilter.Compare([]byte{1}, false))
 	case rule.HasPriority:
 		c.key(rule.Field{Source: rule.Priority})
 		c.emit(netfilter.Compare(word(s.Value), false))
 	case rule.HasMark:
-		c.emit(&expr.Meta{Key: expr.MetaKeyMARK, Register: first}, netfilter.And(first, word(s.Bit)), netfilter.Compare(word(0), true))
+		c.emit(&expr.Meta{Key: expr.MetaKeyMARK, Register: first}, netfilter.And(first, word(s.Bit)),
+			netfilter.Compare(word(0), true))
 	default:
 		return false
 	}
@@ -101,7 +103,8 @@ func (c *compiler) action(statement rule.Statement) {
 	case rule.DNAT:
 		family := c.table.Family
 		c.load(s.Key, s.Map)
-		c.emit(&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(netfilter.Proto[family]), RegAddrMin: first, RegProtoMin: first + netfilter.AddrLen[family]/4})
+		c.emit(&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(netfilter.Proto[family]), RegAddrMin: first,
+			RegProtoMin: first + netfilter.AddrLen[family]/4})
 	case rule.Write:
 		write := &expr.Dynset{Operation: uint32(s.Op), SetName: c.table.SetName(s.Set), Timeout: s.Timeout, SrcRegKey: first}
 		next := c.key(s.Key...)

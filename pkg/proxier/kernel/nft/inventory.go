@@ -114,7 +114,9 @@ func (t inventory) obstructs(family model.Family, skeleton *rule.Delta) bool {
 // jumpedTo lists the chains that the rules of the named chains go on to.
 func (r *Reader) jumpedTo(family model.Family, chains ...string) (targets []string, err error) {
 	for _, chain := range chains {
-		q := query{kind: unix.NFT_MSG_GETRULE, family: family, dump: true, fill: func(e *netfilter.Encoder) { e.String(unix.NFTA_RULE_CHAIN, chain) }}
+		q := query{kind: unix.NFT_MSG_GETRULE, family: family, dump: true, fill: func(e *netfilter.Encoder) {
+			e.String(unix.NFTA_RULE_CHAIN, chain)
+		}}
 		err := r.ask(q, func(a netfilter.Attributes) {
 			if _, target, _ := netfilter.Verdict(a); target != "" {
 				targets = append(targets, target)

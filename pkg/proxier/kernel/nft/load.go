@@ -97,7 +97,9 @@ func (l *loader) fill(parts iter.Seq[*rule.Delta], muted bool) (err error) {
 
 // chainsOf returns the base chains, or the others.
 func chainsOf(skeleton *rule.Delta, base bool) []rule.Change[*rule.Chain] {
-	return slices.DeleteFunc(slices.Clone(skeleton.PutChains), func(c rule.Change[*rule.Chain]) bool { return (c.Object.Hook != nil) != base })
+	return slices.DeleteFunc(slices.Clone(skeleton.PutChains), func(c rule.Change[*rule.Chain]) bool {
+		return (c.Object.Hook != nil) != base
+	})
 }
 
 // prepare makes sure of the tables, and chooses a generation that is free.

@@ -65,7 +65,8 @@ func (r *Reader) AddrRecords(prefix string, visit func(AddrRecord)) (failures er
 	return failures
 }
 
-// AddRecords adds those records whose keys the kernel does not have yet.
+// AddRecords adds those records whose keys the kernel does not have yet. It may
+// be called from any goroutine.
 func (c *Conn) AddRecords(records []rule.Record) error {
 	// A packet may write a key between our look and our write.
 	var err error
@@ -153,7 +154,8 @@ func (b *batch) records(kind int, records []rule.Record, timed bool) {
 	for len(records) > 0 {
 		first := records[0]
 		group := records[:min(len(records), perMessage)]
-		if i := slices.IndexFunc(group, func(r rule.Record) bool { return r.Set != first.Set || r.Family != first.Family }); i >= 0 {
+		inOtherSet := func(r rule.Record) bool { return r.Set != first.Set || r.Family != first.Family }
+		if i := slices.IndexFunc(group, inOtherSet); i >= 0 {
 			group = group[:i]
 		}
 		records = records[len(group):]

@@ -36,7 +36,10 @@ func (t *kernelTable) dump(visit func(flow) error) error {
 
 // mayHave knows about TCP only. In doubt it says yes.
 func (t *kernelTable) mayHave(endpoint netip.Addr) bool {
-	return t.protocol != model.TCP || slices.ContainsFunc([]*rule.Set{ruleset.Attempted, ruleset.Retried}, func(set *rule.Set) bool {
+	if t.protocol != model.TCP {
+		return true
+	}
+	return slices.ContainsFunc([]*rule.Set{ruleset.Attempted, ruleset.Retried}, func(set *rule.Set) bool {
 		found, err := t.sets.HasKey(rule.Table{Family: t.family}, rule.Element{Set: set, Frontend: model.Frontend{Addr: endpoint}})
 		return found || err != nil
 	})

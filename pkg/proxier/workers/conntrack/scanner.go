@@ -71,7 +71,10 @@ type scanner struct {
 }
 
 func newScanner(sc scope, t table, services Services, m *metrics.Metrics) *scanner {
-	s := &scanner{scope: sc, table: t, services: services, metrics: m, retired: map[model.Frontend]time.Time{}, departed: map[netip.Addr]time.Time{}}
+	s := &scanner{
+		scope: sc, table: t, services: services, metrics: m,
+		retired: map[model.Frontend]time.Time{}, departed: map[netip.Addr]time.Time{},
+	}
 	s.runner = runner.NewPaced(s.scan, s.pause, lastRetry)
 	return s
 }
@@ -217,7 +220,9 @@ func (s *scanner) deleteReversed(ctx context.Context, deleted []flow) (err error
 
 // deleteLater waits, reads flows again by their tuples, and deletes and returns
 // those that are condemned.
-func (s *scanner) deleteLater(ctx context.Context, wait time.Duration, flows []flow, condemned func(then, now flow) bool) (deleted []flow, err error) {
+func (s *scanner) deleteLater(
+	ctx context.Context, wait time.Duration, flows []flow, condemned func(then, now flow) bool,
+) (deleted []flow, err error) {
 	if len(flows) == 0 {
 		return nil, nil
 	}

@@ -125,7 +125,7 @@ func (c *Collector) reloaded(generation int) {
 	// If the new generation has the old one's number, the old sets were deleted.
 	if c.generation != 0 && c.generation != generation {
 		_, err := c.readLocalhost()
-		if err = errors.Join(err, c.readAll(services)); err != nil {
+		if err := errors.Join(err, c.readAll(services)); err != nil {
 			klog.ErrorS(err, "Connections since the last scrape go uncounted")
 		}
 	}
@@ -172,7 +172,8 @@ func (c *Collector) readAll(services []*service) (err error) {
 	for _, family := range model.Families {
 		for outcome, inSet := range meters[family] {
 			if inSet != nil {
-				err = errors.Join(err, c.kernel.Counts(c.table(family), ruleset.Counters[outcome], func(f model.Frontend, count uint64) {
+				table, set := c.table(family), ruleset.Counters[outcome]
+				err = errors.Join(err, c.kernel.Counts(table, set, func(f model.Frontend, count uint64) {
 					if m, ok := inSet[f]; ok {
 						m.read(count)
 					}
@@ -191,7 +192,8 @@ func (c *Collector) Service(name model.Name) ([]metrics.ServiceConnections, erro
 	s := cmp.Or(c.services[name], new(service))
 	c.mu.Unlock()
 	for e, m := range s.meters {
-		count, err := c.kernel.Count(c.table(e.frontend.Family()), rule.Element{Set: ruleset.Counters[e.outcome], Frontend: e.frontend})
+		element := rule.Element{Set: ruleset.Counters[e.outcome], Frontend: e.frontend}
+		count, err := c.kernel.Count(c.table(e.frontend.Family()), element)
 		if err != nil {
 			return nil, err
 		}
