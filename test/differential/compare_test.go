@@ -62,6 +62,9 @@ func (rs results) String() string {
 func (n *network) connect(p path, timeout time.Duration) result {
 	from := n.sources[p.source]
 	o := from.host.Send(lab.Probe{Protocol: p.port.Protocol, From: from.ip[p.family], To: n.address(p), Timeout: timeout})
+	if o.Verdict == lab.Failed {
+		n.t.Logf("%s, under %s: %v", n.describe(p), n.program, o)
+	}
 	if o.Pod == decoy {
 		o.Port = 0
 	}

@@ -15,55 +15,62 @@ import (
 // docs/migrating.md lists each difference.
 func (w *world) expected(p path, timeout time.Duration) result {
 	svc := p.service
-	proxied := svc.ClusterIP[p.family].IsValid() && slices.ContainsFunc(svc.Ports, func(port lab.Port) bool {
-		return port.Port == p.port.Port
-	})
 	switch {
-	case p.to.onNode() && lacksFamily(w.settings.nodePortAddresses, p.family):
-		// kube-proxy answers on every address of a family that the list leaves out. nftproxy has no
-		// NodePorts there, so it gives what kube-proxy gives at a port that no Service has.
+	case p.to.onNode() && !w.hasNodePorts(p):
+		// kube-proxy answers on every address of a family that nodePortAddresses leaves out, and in iptables
+		// mode rejects on every address. nftproxy gives what it gives at a port that no Service has.
 		p.service = &service{id: *size + 1}
 
-	case p.to == loadBalancerIP && proxied && svc.IPMode == "" && closesFamily(svc.SourceRanges, p.family):
+	case p.to == loadBalancerIP && p.hasPort() && svc.IPMode == "" && closesFamily(svc.SourceRanges, p.family):
 		// kube-proxy admits every client of a family that the ranges leave out.
 		if w.settings.mode == lab.NFTablesMode || hasEndpoints(svc, p.family) {
 			return result{verdict: lab.Dropped}
 		}
 
-	case p.source == fromRemotePod && proxied && svc.ExternalLocal && w.settings.knowsRemotePods(p.family):
+	case w.remotePodDialsLocal(p):
 		// kube-proxy may choose an endpoint whose replies bypass this node. nftproxy chooses a local
 		// one, as for an outside client, or else masquerades, as for the node.
-		if w.servesNodePort(p) && hasEndpoints(svc, p.family) {
-			p.source = fromNode
-			if hasLocalEndpoints(svc, p.family) {
-				p.source = fromOutside
-			}
+		p.source = fromNode
+		if hasLocalEndpoints(svc, p.family) {
+			p.source = fromOutside
 		}
 	}
 	return w.theirs.connect(p, timeout)
 }
 
-// excused reports whether two results differ only in the order of nftproxy's rules and a neighbour's.
+// excused reports whether two results differ only because of where a neighbour's rules stand.
 func (w *world) excused(p path, our, their result) bool {
-	// Source ranges apply before any DNAT, so a neighbour's rule does not get round them.
-	restricted := p.to == loadBalancerIP && len(p.service.SourceRanges) > 0
-	if restricted && our.verdict == lab.Dropped && their.pod == captor {
-		return true
+	switch {
+	case p.to == loadBalancerIP && len(p.service.SourceRanges) > 0 && their.pod == captor:
+		// Source ranges apply before any DNAT, so a neighbour's rule does not get round them.
+		return our.verdict == lab.Dropped
+	case w.remotePodDialsLocal(p) && w.neighbours.hasFirewall():
+		// The reference is another client, which the firewall may treat in another way.
+		return our.blocked() != their.blocked()
 	}
-	// A firewall in front of kube-proxy's chains decides whether a blocked client is told.
-	return w.neighbours.firewallInFront() && our.blocked() && their.blocked()
+	// A firewall in front of kube-proxy's chains has the first word on a connection that has no endpoint.
+	return w.neighbours.firewallInFront() && our.blocked() && !their.forwarded()
 }
 
-func (w *world) servesNodePort(p path) bool {
-	to := w.ours.address(p).Addr()
-	covers := func(cidr string) bool { return netip.MustParsePrefix(cidr).Contains(to) }
-	switch cidrs := w.settings.nodePortAddresses; {
-	case p.port.NodePort == 0:
-		return false
-	case len(cidrs) > 0:
-		return slices.ContainsFunc(cidrs, covers)
+func (p path) hasPort() bool {
+	samePort := func(port lab.Port) bool { return port.Port == p.port.Port }
+	return p.service.ClusterIP[p.family].IsValid() && slices.ContainsFunc(p.service.Ports, samePort)
+}
+
+func (w *world) remotePodDialsLocal(p path) bool {
+	return p.source == fromRemotePod && w.settings.knowsRemotePods(p.family) && w.hasNodePorts(p) &&
+		p.hasPort() && p.port.NodePort != 0 && p.service.ExternalLocal && hasEndpoints(p.service, p.family)
+}
+
+// hasNodePorts reports whether nftproxy serves NodePorts on the path's address.
+func (w *world) hasNodePorts(p path) bool {
+	if len(w.settings.nodePortAddresses) == 0 {
+		return w.settings.mode == lab.IPTablesMode || p.to == primaryNodeIP
 	}
-	return w.settings.mode == lab.IPTablesMode || p.to == primaryNodeIP
+	to := w.ours.address(p).Addr()
+	return slices.ContainsFunc(w.settings.nodePortAddresses, func(cidr string) bool {
+		return netip.MustParsePrefix(cidr).Contains(to)
+	})
 }
 
 func (s settings) knowsRemotePods(f lab.Family) bool {

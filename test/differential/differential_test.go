@@ -47,11 +47,12 @@ type world struct {
 // play compares a fresh start, and then a change of every Service under the running proxies.
 func play(t *testing.T, c *cluster.Cluster, seed uint64) {
 	w := &world{T: t, cluster: c, ours: newNetwork(t, lab.NFTProxy), theirs: newNetwork(t, lab.KubeProxy)}
-	g := generator{rand.New(rand.NewPCG(seed, 0)), w.ours}
+	g := generator{Rand: rand.New(rand.NewPCG(seed, 0)), net: w.ours}
 	w.settings = g.settings(seed)
 	w.ours.node.Zone = pick(g, thisZone, thisZone, thisZone, "")
 	if w.settings.mode == lab.IPTablesMode {
 		w.neighbours = g.neighbours()
+		g.firewall = w.neighbours.hasFirewall()
 	}
 	t.Logf("zone %q, flags %s, neighbours %v", w.ours.node.Zone, w.settings.flags(), w.neighbours)
 	w.barrier = lab.Service{Name: "barrier", ClusterIP: lab.ClusterIP(*size), Ports: []lab.Port{{Port: 1000}}, Endpoints: w.ours.endpoints[:1]}

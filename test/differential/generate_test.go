@@ -18,7 +18,8 @@ const (
 // generator makes all random choices, so that a seed gives one cluster.
 type generator struct {
 	*rand.Rand
-	net *network // for its addresses, which are the same in every network
+	net      *network // for its addresses, which are the same in every network
+	firewall bool
 }
 
 func pick[T any](g generator, choices ...T) T { return choices[g.IntN(len(choices))] }
@@ -194,8 +195,15 @@ func (g generator) endpoints() (endpoints []lab.Endpoint) {
 		[]lab.State{lab.Ready, lab.Draining},
 		[]lab.State{lab.Draining, lab.Draining, lab.NotReady, lab.Terminated})
 	zoneHints, nodeHints := g.oneIn(3), g.oneIn(4)
-	for _, i := range g.Perm(len(g.net.endpoints))[:g.IntN(len(g.net.endpoints)+1)] {
-		e := g.net.endpoints[i].In(pick(g, states...))
+	candidates := g.net.endpoints
+	if g.firewall {
+		// A firewall treats a client's own pod, and the host, unlike other endpoints. They get pools of
+		// their own, so that all connections on one path are answered, or none.
+		others := candidates[2:]
+		candidates = pick(g, candidates[:1], candidates[1:2], others, others, others)
+	}
+	for _, i := range g.Perm(len(candidates))[:g.IntN(len(candidates)+1)] {
+		e := candidates[i].In(pick(g, states...))
 		if zoneHints && !g.oneIn(10) {
 			e.ForZone = pick(g, thisZone, otherZone)
 		}

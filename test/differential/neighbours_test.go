@@ -33,22 +33,20 @@ $ADD OUTPUT -j INTERCEPT
 $ADD OUTPUT -j MARK --set-xmark 0x10080/0x10080`, false},
 }
 
-// Every firewall lets in what the node itself has asked for.
-const ownTraffic = `
--I INPUT -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
--I INPUT -i lo -j ACCEPT`
-
-var firewallShapes = []shape{
-	{"a drop policy", "filter", ":INPUT DROP\n:FORWARD DROP" + ownTraffic, false},
-	{"a drop policy that lets pods out", "filter", ":FORWARD DROP\n-A FORWARD -s $PODS -j ACCEPT", false},
-	{"a chain that ends in a drop", "filter", `:ZONE -
+// zone is a chain that every firewall has. It lets in answers, IPv6 neighbour discovery and the API server.
+const zone = `:ZONE -
 $ADD INPUT -j ZONE
 $ADD FORWARD -j ZONE
--A ZONE -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
--A ZONE -i veth+ -j RETURN
--A ZONE -j DROP` + ownTraffic, false},
-	{"a rejection of new connections", "filter", `$ADD INPUT -m conntrack --ctstate NEW -j REJECT
-$ADD FORWARD -i eth0 -m conntrack --ctstate NEW -j REJECT` + ownTraffic, false},
+-A ZONE -m conntrack --ctstate RELATED,ESTABLISHED,UNTRACKED -j ACCEPT
+-A ZONE -i lo -j ACCEPT
+-A ZONE -i control -j ACCEPT
+`
+
+var firewallShapes = []shape{
+	{"a drop policy", "filter", ":INPUT DROP\n:FORWARD DROP\n" + zone, false},
+	{"a drop policy that lets pods out", "filter", ":FORWARD DROP\n" + zone + "-A ZONE -s $PODS -j ACCEPT", false},
+	{"a chain that ends in a drop", "filter", zone + "-A ZONE -i veth+ -j RETURN\n-A ZONE -j DROP", false},
+	{"a rejection of new connections", "filter", zone + "-A ZONE -i eth0 -m conntrack --ctstate NEW -j REJECT", false},
 }
 
 type neighbour struct {
@@ -80,6 +78,10 @@ func (g generator) neighbours() neighbours {
 }
 
 func (ns neighbours) String() string { return fmt.Sprint(ns.backend, ns.list) }
+
+func (ns neighbours) hasFirewall() bool {
+	return slices.ContainsFunc(ns.list, func(n neighbour) bool { return n.table == "filter" })
+}
 
 func (ns neighbours) firewallInFront() bool {
 	return slices.ContainsFunc(ns.list, func(n neighbour) bool { return n.table == "filter" && n.inserts && n.late })

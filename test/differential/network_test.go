@@ -27,6 +27,7 @@ const (
 
 // network is the lab of one proxy.
 type network struct {
+	t         *testing.T
 	lab       *lab.Lab
 	node      *lab.Node
 	outside   *lab.Host
@@ -49,12 +50,12 @@ type source struct {
 // newNetwork puts every endpoint behind the proxy's node, whatever node its
 // slice names, so that an answer comes back with or without masquerading.
 func newNetwork(t *testing.T, program lab.Program) *network {
-	n := &network{lab: lab.New(t), program: program, decoys: map[netip.AddrPort]bool{}}
+	n := &network{t: t, lab: lab.New(t), program: program, decoys: map[netip.AddrPort]bool{}}
 	n.node = n.lab.AddNode(thisNode)
 	n.outside = n.lab.AddClient("outside", n.node)
 
 	first := n.node.AddPod("local1")
-	n.endpoints = lab.Endpoints(first, n.node.AddPod("local2"), n.node.AddHostPod("host"))
+	n.endpoints = lab.Endpoints(first, n.node.AddHostPod("host"), n.node.AddPod("local2"))
 	for _, claim := range [][2]string{{"remote1", otherNode}, {"remote2", otherNode}, {"nowhere", ""}} {
 		e := n.node.AddPod(claim[0]).Endpoint()
 		e.Node = claim[1]
