@@ -62,6 +62,8 @@ func (l *layout) hooks() {
 		l.filterHook(name, point, -lead,
 			rule.Rule{rule.Conn{Flag: rule.Assured}, rule.Return{}},
 			when(l.uses(affinityTimeout), firstPacket, rule.Jump{Chain: "record"}),
+			// A firewall accepts by the mark, so it is set before iptables' FORWARD chain.
+			when(point == rule.Forward, firstPacket, translated, rule.Jump{Chain: "hairpin"}),
 			rule.Rule{translated, rule.Goto{Chain: "observe"}},
 			rule.Rule{isNew, rule.Goto{Chain: unserved}})
 	}
@@ -130,8 +132,8 @@ func (l *layout) onNodePorts(chain string) []rule.Rule {
 func (l *layout) external(s scope) {
 	cluster := gotoBalance(inside, s)
 	l.chain("external"+s.suffix,
-		// It may go on to a real load balancer, and must not be marked for that.
-		when(!l.StrictFilter && s == byAddress, s.in(rejected), rule.Return{}),
+		// It may go on to a real load balancer or a hostPort, and must not be marked for that.
+		when(!l.StrictFilter, s.in(rejected), rule.Return{}),
 		rule.Rule{s.notIn(externalLocal), l.mark(), cluster},
 		when(l.DetectsPods(l.family), append(l.fromPod(), cluster)...),
 		rule.Rule{fromHost, l.mark(), cluster},
@@ -203,8 +205,7 @@ func (l *layout) unserved() {
 func (l *layout) masquerade() {
 	l.chain("masquerading",
 		// The mark is cleared so that a tunnel's outer packet does not inherit it.
-		rule.Rule{rule.HasMark{Bit: l.Mark()}, rule.FlipMark{Bit: l.Mark()}, rule.Masquerade{}},
-		rule.Rule{translated, rule.Goto{Chain: "hairpin"}})
+		rule.Rule{rule.HasMark{Bit: l.Mark()}, rule.FlipMark{Bit: l.Mark()}, rule.Masquerade{}})
 
 	// nftables cannot compare two fields, so an endpoint that is sent to itself is
 	// found digit by digit. That needs no knowledge of which endpoints are local.
@@ -214,7 +215,7 @@ func (l *layout) masquerade() {
 		key := rule.Key{{Source: rule.SourceAddr, And: mask}, {Source: rule.DestAddr, And: mask}}
 		rules = append(rules, rule.Rule{rule.In{Key: key, Set: equalDigits, Not: true}, rule.Return{}})
 	}
-	l.chain("hairpin", append(rules, rule.Rule{rule.IsLocal{Field: rule.SourceAddr, Not: true}, rule.Masquerade{}})...)
+	l.chain("hairpin", append(rules, rule.Rule{l.mark()})...)
 }
 
 // digit returns the address that has one hexadecimal digit, counted from the right.
