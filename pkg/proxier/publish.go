@@ -37,7 +37,7 @@ func (p *Proxier) publish(changes []ruleset.Change, full bool) {
 	if none := withoutNodePorts(settings); len(none) > 0 && !slices.Equal(none, withoutNodePorts(before)) {
 		// klog would print the list as the bytes that it is made of.
 		klog.InfoS("These IP families have no NodePorts, because nodePortAddresses gives them no address",
-			"families", fmt.Sprint(none))
+			"families", fmt.Sprintf("%v", none))
 	}
 	if log := klog.V(2); log.Enabled() {
 		for _, c := range changes {

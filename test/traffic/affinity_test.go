@@ -3,6 +3,7 @@ package traffic
 import (
 	"fmt"
 	"maps"
+	"slices"
 	"testing"
 	"time"
 
@@ -34,4 +35,40 @@ func TestANewAffinityTimeoutAppliesToOldClients(t *testing.T) {
 	if maps.Equal(lost, r.Choices(shortened)) {
 		t.Error("no client moved after the shorter timeout")
 	}
+}
+
+// So many timeouts are spread over chains of their own.
+func TestEachOfManyAffinityTimeoutsIsKept(t *testing.T) {
+	r := lab.NewRig(t)
+	var services []lab.Service
+	for n := 1; n <= 40; n++ {
+		s := lab.NewService(n, r.A, r.B)
+		s.Ports, s.AffinitySeconds = s.Ports[:1], int32(1000*n)
+		services = append(services, s)
+	}
+	r.Apply(services[:2]...)
+	r.Start()
+	check := func(services ...lab.Service) {
+		t.Helper()
+		r.WantChoices("at their next connection", r.Choices(services...), services...)
+		for _, s := range services {
+			timeout, left := time.Duration(s.AffinitySeconds)*time.Second, r.AffinityRecords(s)
+			if len(left) == 0 || slices.Max(left) > timeout || slices.Min(left) <= timeout-1000*time.Second {
+				t.Errorf("records with a timeout of %v have %v left", timeout, left)
+			}
+		}
+	}
+
+	applyAndSync(r, services...)
+	check(services[0], services[17], services[39])
+	if len(r.Node.Ruleset().Matching("renew-clients-31")) == 0 {
+		t.Error("the timeouts share one chain")
+	}
+	r.Lab.AddClient("rebooted", r.Node).Run(lab.Tool(r, "nft"), "-f", r.File("saved.nft", r.Node.NFT("list ruleset")))
+
+	for i := 2; i < len(services); i++ {
+		services[i].AffinitySeconds = 0
+	}
+	applyAndSync(r, services...)
+	check(services[1])
 }

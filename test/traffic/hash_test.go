@@ -36,7 +36,7 @@ func syncAfter(r *lab.Rig, edit func()) {
 	r.AwaitMetricAbove(before, synced)
 }
 
-func applyAndSync(r *lab.Rig, svc lab.Service) { syncAfter(r, func() { r.Apply(svc) }) }
+func applyAndSync(r *lab.Rig, services ...lab.Service) { syncAfter(r, func() { r.Apply(services...) }) }
 
 func crowdClient(f lab.Family, n int) netip.Addr {
 	return lab.IPs{crowd[lab.IPv4].Addr(), crowd[lab.IPv6].Addr()}.Add(1 + n)[f]

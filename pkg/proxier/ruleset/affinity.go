@@ -2,6 +2,7 @@ package ruleset
 
 import (
 	"cmp"
+	"fmt"
 	"hash/fnv"
 	"math"
 	"net/netip"
@@ -39,6 +40,8 @@ const (
 	// Service's. nft cannot load a saved record that has more time left than it
 	// was made with.
 	maxTimeout = 24 * time.Hour
+	// timeoutGroups, a power of two, is the number of chains for more timeouts than that.
+	timeoutGroups = 32
 )
 
 var (
@@ -81,6 +84,10 @@ func ClientMaps(family model.Family) []*rule.Set {
 type clientsTier struct {
 	set *rule.Set
 	key rule.Key
+}
+
+func (t clientsTier) write(op rule.WriteOp, timeout time.Duration) rule.Write {
+	return rule.Write{Op: op, Set: t.set, Key: t.key, Value: tokenOfPacket, Timeout: timeout}
 }
 
 func clientsTiers(family model.Family) [2]clientsTier {
@@ -134,19 +141,43 @@ func (l *layout) record() {
 
 	var add []rule.Rule
 	for _, tier := range clientsTiers(l.family) {
-		write := func(op rule.WriteOp, timeout time.Duration) rule.Write {
-			return rule.Write{Op: op, Set: tier.set, Key: tier.key, Value: tokenOfPacket, Timeout: timeout}
-		}
-		var renew []rule.Rule
-		for _, seconds := range l.inUse(affinityTimeout) {
-			hasTimeout := rule.In{Key: rule.Key{priority, constant(uint32(seconds))}, Set: timeouts}
-			renew = append(renew,
-				rule.Rule{hasTimeout, write(rule.Update, time.Duration(seconds)*time.Second), resetPriority, rule.Return{}})
-		}
-		chain := l.chain("renew-"+tier.set.Name, append(renew, rule.Rule{resetPriority})...)
-		add = append(add, when(!l.NoHash, write(rule.Add, maxTimeout), rule.Goto{Chain: chain.Name}))
+		add = append(add, when(!l.NoHash, tier.write(rule.Add, maxTimeout), rule.Goto{Chain: l.renew(tier).Name}))
 	}
 	l.chain("remember", append(add, rule.Rule{resetPriority})...)
+}
+
+// renew gives a record its Service's timeout. A rule can write only a constant
+// timeout, so each one in use has a rule. If they are many, they are spread over
+// chains by the pool's id: a packet then meets few, and a change rewrites few.
+func (l *layout) renew(tier clientsTier) *rule.Chain {
+	chain := func(name string, inUse []int) *rule.Chain {
+		var rules []rule.Rule
+		for _, seconds := range inUse {
+			rules = append(rules, rule.Rule{
+				rule.In{Key: rule.Key{priority, constant(uint32(seconds))}, Set: timeouts},
+				tier.write(rule.Update, time.Duration(seconds)*time.Second), resetPriority, rule.Return{},
+			})
+		}
+		return l.chain(name, append(rules, rule.Rule{resetPriority})...)
+	}
+	name := "renew-" + tier.set.Name
+	if all := l.inUse(affinityTimeout); len(all) <= timeoutGroups {
+		return chain(name, all)
+	}
+
+	var groups [timeoutGroups][]int
+	for _, f := range l.features {
+		if f.family == l.family && f.kind == affinityTimeout {
+			groups[f.group] = append(groups[f.group], f.n)
+		}
+	}
+	var dispatch []rule.Rule
+	for i, inUse := range groups {
+		slices.Sort(inUse)
+		group := chain(fmt.Sprintf("%s-%d", name, i), slices.Compact(inUse))
+		dispatch = append(dispatch, rule.Rule{rule.HasPriority{Value: uint32(i), Mask: timeoutGroups - 1}, rule.Goto{Chain: group.Name}})
+	}
+	return l.chain(name, dispatch...)
 }
 
 // poolID names a pool among the records. Two pools may get the same id, by a

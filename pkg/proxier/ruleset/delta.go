@@ -65,12 +65,29 @@ func (step *Step) interimChains() []chainChange {
 	return buildChains(step.settings, append(features.after(nil), features.after(step.uses.features)...))
 }
 
-// changedChains takes two layouts with the same chains. A nil one is unknown.
+// changedChains takes two layouts, of which the first is nil if it is unknown.
+// A chain that is no longer needed is emptied, and goes with the next load.
 func changedChains(before, after []chainChange) (changed []chainChange) {
-	for i, c := range after {
-		if len(before) != len(after) || c.Object != before[i].Object && !reflect.DeepEqual(c.Object, before[i].Object) {
+	if len(before) > 0 && &before[0] == &after[0] {
+		return nil
+	}
+	type key struct {
+		family model.Family
+		name   string
+	}
+	old := map[key]*rule.Chain{}
+	for _, c := range before {
+		old[key{c.Family, c.Object.Name}] = c.Object
+	}
+	for _, c := range after {
+		k := key{c.Family, c.Object.Name}
+		if !reflect.DeepEqual(c.Object, old[k]) {
 			changed = append(changed, c)
 		}
+		delete(old, k)
+	}
+	for k := range old {
+		changed = append(changed, chainChange{Object: &rule.Chain{Name: k.name}, Family: k.family})
 	}
 	return changed
 }

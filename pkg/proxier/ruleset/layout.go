@@ -13,6 +13,7 @@ type feature struct {
 	family model.Family
 	kind   featureKind
 	n      int
+	group  uint32 // of an affinityTimeout
 }
 
 type featureKind uint8
@@ -24,8 +25,8 @@ const (
 	affinityTimeout             // affinity of n seconds
 )
 
-// layout writes the chains of one family. They are always the same chains, and
-// only a few of their rules depend on the settings and on the features in use.
+// layout writes the chains of one family. They are always the same chains, but
+// for [layout.renew]. A few of their rules depend on the settings and the features in use.
 type layout struct {
 	*Settings
 	family   model.Family

@@ -155,11 +155,11 @@ func TestALargeChangeComesInSmallPartsThatCanBeUndone(t *testing.T) {
 }
 
 func TestChainsAndSetsDoNotGrowWithServices(t *testing.T) {
-	objects := func(services int) int {
+	objects := func(services, timeouts int) int {
 		s := newState()
 		for n := range services {
 			svc := service(n)
-			svc.Affinity = time.Duration(n%3*n) * time.Second
+			svc.Affinity = time.Duration(n%(timeouts+1)) * time.Second
 			if n%10 == 0 {
 				svc.Balance = model.BalanceSourceHash
 			}
@@ -171,8 +171,11 @@ func TestChainsAndSetsDoNotGrowWithServices(t *testing.T) {
 		}
 		return total
 	}
-	if few, many := objects(10), objects(1000); few != many {
+	if few, many := objects(10, 1), objects(1000, timeoutGroups); few != many {
 		t.Errorf("%d objects for 10 Services, and %d for 1000", few, many)
+	}
+	if few, many := objects(100, timeoutGroups+1), objects(1000, 1000); few != many {
+		t.Errorf("%d objects for %d affinity timeouts, and %d for 1000", few, timeoutGroups+1, many)
 	}
 }
 

@@ -46,18 +46,18 @@ func (u uses) add(p *Program, n int32) {
 			u.elements.add(sharedElement{addr: r.Addr}, n)
 		}
 		if p.Plan.Counted {
-			u.features.add(feature{family, counting, 0}, n)
+			u.features.add(feature{family: family, kind: counting}, n)
 		}
 		for _, id := range r.PoolIDs() {
 			seconds := int(r.Affinity().Seconds())
 			u.elements.add(sharedElement{family.Unspecified(), id, uint32(seconds)}, n)
-			u.features.add(feature{family, affinityTimeout, seconds}, n)
+			u.features.add(feature{family, affinityTimeout, seconds, id % timeoutGroups}, n)
 		}
 		if sources := r.Sources(); sources != nil && sources != counted {
 			counted = sources
-			u.features.add(feature{family, restricting, 0}, n)
+			u.features.add(feature{family: family, kind: restricting}, n)
 			for _, prefix := range sources.Allowed {
-				u.features.add(feature{family, rangeLength, prefix.Bits()}, n)
+				u.features.add(feature{family: family, kind: rangeLength, n: prefix.Bits()}, n)
 			}
 		}
 	}

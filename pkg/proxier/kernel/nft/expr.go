@@ -53,7 +53,7 @@ func (c *compiler) match(statement rule.Statement) bool {
 	case rule.IsLocal:
 		source := s.Field == rule.SourceAddr
 		c.emit(&expr.Fib{Register: first, ResultADDRTYPE: true, FlagSADDR: source, FlagDADDR: !source, FlagIIF: s.OnInput})
-		c.emit(netfilter.Compare(word(unix.RTN_LOCAL), s.Not))
+		c.emit(netfilter.Compare(word(unix.RTN_LOCAL), false))
 	case rule.FromInterface:
 		name := []byte(s.Name)
 		if !s.IsPrefix {
@@ -77,6 +77,9 @@ func (c *compiler) match(statement rule.Statement) bool {
 		c.emit(&expr.Ct{Key: expr.CtKeyDIRECTION, Register: first}, netfilter.Compare([]byte{1}, false))
 	case rule.HasPriority:
 		c.key(rule.Field{Source: rule.Priority})
+		if s.Mask != 0 {
+			c.emit(netfilter.And(first, word(s.Mask)))
+		}
 		c.emit(netfilter.Compare(word(s.Value), false))
 	case rule.HasMark:
 		c.emit(&expr.Meta{Key: expr.MetaKeyMARK, Register: first}, netfilter.And(first, word(s.Bit)),

@@ -120,8 +120,8 @@ type (
 	// IsLocal matches when an address field is one of the host's own or, with
 	// OnInput, one of the input interface's.
 	IsLocal struct {
-		Field        FieldSource
-		OnInput, Not bool
+		Field   FieldSource
+		OnInput bool
 	}
 	// FromInterface matches the input interface's name, or its start.
 	FromInterface struct {
@@ -142,8 +142,8 @@ type (
 	IsReply struct{}
 	// HasMark matches when a bit of the packet mark is set.
 	HasMark struct{ Bit uint32 }
-	// HasPriority matches the packet's priority.
-	HasPriority struct{ Value uint32 }
+	// HasPriority matches the packet's priority or, with a Mask, those bits of it.
+	HasPriority struct{ Value, Mask uint32 }
 )
 
 // Actions.

@@ -190,7 +190,7 @@ func (s IsLocal) text(Table) string {
 	if s.OnInput {
 		key += " . iif"
 	}
-	return "fib " + key + " type" + operator(s.Not) + "local"
+	return "fib " + key + " type local"
 }
 
 func (s FromInterface) text(Table) string {
@@ -233,7 +233,13 @@ func (s Write) text(t Table) string {
 
 func (s IsOriginalPort) text(Table) string { return fmt.Sprintf("ct original proto-dst %d", s.Port) }
 
-func (s HasPriority) text(Table) string { return "meta priority " + priorityText(s.Value) }
+func (s HasPriority) text(Table) string {
+	if s.Mask != 0 {
+		return fmt.Sprintf("meta priority & %s == %s", priorityText(s.Mask), priorityText(s.Value))
+	}
+	return "meta priority " + priorityText(s.Value)
+}
+
 func (s SetPriority) text(Table) string { return "meta priority set " + priorityText(s.Value) }
 func (s Log) text(Table) string         { return fmt.Sprintf("log group %d snaplen %d", s.Group, s.SnapLen) }
 func (IsReply) text(Table) string       { return "ct direction reply" }
