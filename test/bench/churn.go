@@ -14,8 +14,6 @@ const (
 	churnUpdates, churnPerSecond = 750, 50
 	// Every so many updates of the churn, the last included, go to a canary.
 	canaryEvery = 25
-	// With fewer Services, the writes to one slice could overtake each other.
-	minChurnServices = 100
 )
 
 // update is one write of the churn.
@@ -26,7 +24,8 @@ type update struct {
 }
 
 // planChurn gives every peer the same random arrivals. They do not wait for the
-// proxy, so they cannot fall into step with its syncs.
+// proxy, so they cannot fall into step with its syncs. No slice is written twice,
+// since writes could overtake each other.
 func (w *workload) planChurn() []update {
 	random, updates := rand.New(rand.NewPCG(1, 1)), make([]update, churnUpdates)
 	dues := make([]time.Duration, churnUpdates)
@@ -41,7 +40,7 @@ func (w *workload) planChurn() []update {
 			slice := w.replace(svc)
 			updates[i] = update{due, slice, &svc.inside()[0]}
 		} else {
-			updates[i] = update{due, w.replace(w.bulk[order[i%len(order)]]), nil}
+			updates[i] = update{due, w.replace(w.bulk[order[i]]), nil}
 		}
 	}
 	return updates

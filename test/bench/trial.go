@@ -48,7 +48,7 @@ func (tr *trial) run() {
 		tr.net.openFlows(targetsOf(tr.load.shapedServices(), tr.net.node.IP), shape.traits[flows])
 	}
 	tr.changeAll(tr.timeChange)
-	if shape.services >= minChurnServices && (!tr.short || shape.has(flows)) {
+	if len(tr.load.bulk) >= churnUpdates && (!tr.short || shape.has(flows)) {
 		tr.churn()
 	}
 	tr.note(steadyMemory, usageOf(tr.proxy.Pid()).resident)
