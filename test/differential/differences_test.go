@@ -29,11 +29,8 @@ func (w *world) expected(p path, timeout time.Duration) result {
 
 	case w.remotePodDialsLocal(p):
 		// kube-proxy may choose an endpoint whose replies bypass this node. nftproxy chooses a local
-		// one, as for an outside client, or else masquerades, as for the node.
-		p.source = fromNode
-		if hasLocalEndpoints(svc, p.family) {
-			p.source = fromOutside
-		}
+		// one, as for an outside client.
+		p.source = fromOutside
 	}
 	return w.theirs.connect(p, timeout)
 }
@@ -59,7 +56,7 @@ func (p path) hasPort() bool {
 
 func (w *world) remotePodDialsLocal(p path) bool {
 	return p.source == fromRemotePod && w.settings.knowsRemotePods(p.family) && w.hasNodePorts(p) &&
-		p.hasPort() && p.port.NodePort != 0 && p.service.ExternalLocal && hasEndpoints(p.service, p.family)
+		p.hasPort() && p.port.NodePort != 0 && p.service.ExternalLocal && hasLocalEndpoints(p.service, p.family)
 }
 
 // hasNodePorts reports whether nftproxy serves NodePorts on the path's address.

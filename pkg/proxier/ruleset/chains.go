@@ -16,7 +16,7 @@ func (l *layout) build() []*rule.Chain {
 	l.hooks()
 	l.sourceRanges()
 	l.services()
-	l.remotePods()
+	l.chain("remote-pod", l.onNodePorts(gotoBalance(outside, l.byNodePort()).Chain)...)
 	for _, s := range [...]scope{byAddress, l.byNodePort()} {
 		l.external(s)
 		l.balance(inside, s)
@@ -141,22 +141,15 @@ func (l *layout) external(s scope) {
 		rule.Rule{gotoBalance(outside, s)})
 }
 
-// jumpForRemotePods finds another node's pod that dials one of our Local
-// NodePorts. Unlike our own pods, it comes in on the interface that has the address.
+// jumpForRemotePods gives a local endpoint, if there is one, to another node's pod
+// that dials one of our Local NodePorts. The replies of an endpoint elsewhere would
+// not pass through this node: https://issues.k8s.io/74383. Unlike our own pods,
+// such a pod comes in on the interface that has the address.
 func (l *layout) jumpForRemotePods() rule.Rule {
-	return when(l.PodCIDR[l.family].IsValid(), append(l.fromPod(),
-		l.byNodePort().in(externalLocal), rule.IsLocal{Field: rule.DestAddr, OnInput: true}, byAddress.notIn(Frontends),
-		rule.Jump{Chain: "remote-pod"})...)
-}
-
-// remotePods keeps the replies to such a pod passing through this node, which
-// they would not from an endpoint elsewhere: https://issues.k8s.io/74383.
-func (l *layout) remotePods() {
 	s := l.byNodePort()
-	l.chain("remote-pod", l.onNodePorts("remote-pod-nodeport")...)
-	l.chain("remote-pod-nodeport",
-		rule.Rule{s.in(dropped), l.mark(), gotoBalance(inside, s)},
-		rule.Rule{gotoBalance(outside, s)})
+	return when(l.PodCIDR[l.family].IsValid(), append(l.fromPod(),
+		s.in(externalLocal), s.notIn(dropped), rule.IsLocal{Field: rule.DestAddr, OnInput: true}, byAddress.notIn(Frontends),
+		rule.Jump{Chain: "remote-pod"})...)
 }
 
 func (l *layout) noEndpoints(s scope) {

@@ -150,14 +150,13 @@ func (h Host) Follow(r *Route, p Packet) Fate {
 		return Fate{Outcome: model.Denied, Cause: SourceRanges, Route: r}
 	}
 
-	remotePod := r.IsNodePort() && r.Local && h.isRemotePod(p)
-	if remotePod && len(r.Port.Local) > 0 {
+	if r.IsNodePort() && r.Local && h.isRemotePod(p) && len(r.Port.Local) > 0 {
 		p.Origin = plan.FromOutside
 	}
 	fate := balance(r, r.Pool(p.Origin))
 	switch {
 	case fate.Outcome == model.Forwarded:
-		fate.SNAT = h.masquerades(r.Frontend, p.Origin) || remotePod && fate.Pool == plan.ClusterPool
+		fate.SNAT = h.masquerades(r.Frontend, p.Origin)
 	case !h.StrictFilter && !h.stops(r, p):
 		fate.Outcome = model.Untouched
 	}
