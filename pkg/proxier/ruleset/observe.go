@@ -15,6 +15,8 @@ var (
 	// still be waiting for.
 	Attempted = endpointSet("attempted", "endpoints that were just sent a first SYN", 1<<20)
 	Retried   = endpointSet("retried", "endpoints that were sent a SYN or a DNS query again", 1<<20)
+	// Contacted holds, for [ContactedTimeout], the endpoints of new UDP and SCTP flows.
+	Contacted = endpointSet("contacted", "endpoints that were lately given a UDP or SCTP flow", 1<<20)
 	// Answered is renewed to [AnsweredTimeout] by each answer.
 	Answered = endpointSet("answered", "retried endpoints that have answered somebody", 1<<20)
 
@@ -29,6 +31,8 @@ const (
 	RetrySnapLen = 64
 	// AnsweredTimeout less the time that an element has left is the age of the answer.
 	AnsweredTimeout = time.Minute
+	// ContactedTimeout is how long an endpoint stays in [Contacted] after its last new flow.
+	ContactedTimeout = 10 * time.Minute
 
 	// A first SYN is repeated within 3 s, and conntrack forgets an unanswered one after 2 min.
 	attemptedTimeout, retriedTimeout = 4 * time.Second, 2 * time.Minute
@@ -50,6 +54,7 @@ func (l *layout) observe() {
 	retried := rule.Goto{Chain: "retried"}
 	l.chain("observe",
 		rule.Rule{firstPacket, tcp, note(Attempted, daddr, attemptedTimeout), rule.Return{}},
+		rule.Rule{firstPacket, note(Contacted, daddr, ContactedTimeout), rule.Return{}},
 		when(l.ReportRetries, rule.IsReply{}, rule.In{Key: rule.Key{saddr}, Set: Retried}, note(Answered, saddr, AnsweredTimeout)),
 		slices.Concat(again, rule.Rule{tcp, retried}),
 		when(l.ReportRetries, slices.Concat(again, rule.Rule{udp, rule.IsOriginalPort{Port: dnsPort}, retried})...))

@@ -108,7 +108,7 @@ func allSets(family model.Family) []*rule.Set {
 	}
 	sets = append(sets, external, externalLocal, rejected, dropped, hashed, restricted, Allowed, clusterIPs, equalDigits)
 	sets = append(sets, poolIDs, otherPoolIDs, timeouts, clients[family], overflowClients)
-	sets = append(sets, Attempted, Retried, reported, Answered, LocalhostCounters)
+	sets = append(sets, Attempted, Contacted, Retried, reported, Answered, LocalhostCounters)
 	return append(sets, Counters[:]...)
 }
 

@@ -27,19 +27,38 @@ type kernelTable struct {
 	scope
 	flows conntrack.Table
 	sets  Sets
+
+	// The time at which the last whole dump began, and the endpoints of its flows.
+	dumped    time.Time
+	endpoints map[netip.Addr]bool
 }
 
 func (t *kernelTable) dump(visit func(flow) error) error {
 	filter := conntrack.Filter{Family: t.family, Protocol: t.protocol, Unanswered: t.protocol == model.TCP}
-	return t.flows.Dump(filter, visit)
+	began, endpoints := time.Now(), map[netip.Addr]bool{}
+	err := t.flows.Dump(filter, func(f flow) error {
+		if f.Target != f.Destination {
+			endpoints[f.Target.Addr()] = true
+		}
+		return visit(f)
+	})
+	if err == nil {
+		t.dumped, t.endpoints = began, endpoints
+	}
+	return err
 }
 
-// mayHave knows about TCP only. In doubt it says yes.
+// mayHave says yes in doubt.
 func (t *kernelTable) mayHave(endpoint netip.Addr) bool {
+	sets := []*rule.Set{ruleset.Attempted, ruleset.Retried}
 	if t.protocol != model.TCP {
-		return true
+		// A flow can last for ever, but the last dump saw it or the rules have noted it since.
+		if t.endpoints[endpoint] || time.Since(t.dumped) > ruleset.ContactedTimeout-time.Minute {
+			return true
+		}
+		sets = []*rule.Set{ruleset.Contacted}
 	}
-	return slices.ContainsFunc([]*rule.Set{ruleset.Attempted, ruleset.Retried}, func(set *rule.Set) bool {
+	return slices.ContainsFunc(sets, func(set *rule.Set) bool {
 		found, err := t.sets.HasKey(rule.Table{Family: t.family}, rule.Element{Set: set, Frontend: model.Frontend{Addr: endpoint}})
 		return found || err != nil
 	})

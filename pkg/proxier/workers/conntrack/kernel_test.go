@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
 var onlyTCP = []model.Protocol{model.TCP}
@@ -272,4 +274,36 @@ func BenchmarkScanAmongUnrelatedFlows(b *testing.B) {
 			}
 		})
 	}
+}
+
+// notedSets holds the endpoints that the rules have noted.
+type notedSets map[netip.Addr]bool
+
+func (s notedSets) HasKey(_ rule.Table, e rule.Element) (bool, error) { return s[e.Frontend.Addr], nil }
+
+func TestAnEndpointMayHaveFlowsThatWereDumpedOrNotedSince(t *testing.T) {
+	eachScope(t, []model.Protocol{model.UDP, model.SCTP}, func(t *testing.T, s scope) {
+		k, noted, from := newKernel(t, s), notedSets{}, place{3, 1, 1000}
+		table := k.table()
+		table.sets = noted
+		used, unused := podA.in(s.family).Addr(), podB.in(s.family).Addr()
+		check := func(when string, endpoint netip.Addr, want bool) {
+			t.Helper()
+			if got := table.mayHave(endpoint); got != want {
+				t.Errorf("%s: got %v, want %v", when, got, want)
+			}
+		}
+		k.nft(k.dnat(from, podA))
+		k.begin(from, clusterIP)
+		check("before any dump", unused, true)
+
+		must(t, table.dump(func(flow) error { return nil }))
+		check("with a flow in the dump", used, true)
+		check("with no flow", unused, false)
+		noted[unused] = true
+		check("with a new flow", unused, true)
+		clear(noted)
+		table.dumped = table.dumped.Add(-ruleset.ContactedTimeout)
+		check("once a note may have expired", unused, true)
+	})
 }
