@@ -11,7 +11,6 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/nftproxy/nftproxy/test/cluster"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -19,9 +18,7 @@ import (
 var lasting = regexp.MustCompile(`KUBE-(FORWARD|NODEPORTS|MARK-MASQ)`)
 
 func TestTakeoverFromIPVSMode(t *testing.T) {
-	r := lab.NewRigOn(t, cluster.Start(t))
-	// With no cluster CIDR, nothing else masquerades the node's connections to a ClusterIP.
-	args := []string{r.Store.Flag(), lab.IPVSMode}
+	r := lab.NewRig(t)
 	remote := r.Lab.AddNode("node2").AddPod("remote")
 	web, idle := lab.NewService(1, r.A), lab.NewService(2, r.A)
 	web.ExternalIP = r.Node.SecondIP
@@ -37,7 +34,9 @@ func TestTakeoverFromIPVSMode(t *testing.T) {
 COMMIT
 `)
 
-	kubeProxy := r.Node.StartProxy(lab.KubeProxy, args...)
+	// With no cluster CIDR, nothing else masquerades the node's connections to a ClusterIP.
+	api := serveFixedAPI(r, append(lab.ObjectsOf(web, idle), r.Node.Object()))
+	kubeProxy := r.Node.StartProxy(lab.KubeProxy, api, lab.IPVSMode)
 	r.AwaitPod(r.Outside, r.Frontends(web), "a")
 	var held, datagrams []*lab.Conn
 	for _, from := range []*lab.Host{r.Outside, r.Client, r.Node.Host} {
@@ -58,7 +57,7 @@ COMMIT
 		}
 	}
 	wantAnswers("under kube-proxy", datagrams)
-	proxy := r.Node.LaunchProxy(lab.NFTProxy, args...)
+	proxy := r.Node.LaunchProxy(lab.NFTProxy, r.Store.Flag(), lab.IPVSMode)
 	r.Proxy = proxy
 	proxy.AwaitLog("kube-proxy is running")
 

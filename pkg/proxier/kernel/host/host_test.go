@@ -41,18 +41,16 @@ func isolated(t *testing.T) *sandbox.NetNS {
 	return ns
 }
 
-// run gives a command its input and returns its output.
-func run(t *testing.T, command, input string) string {
+// run gives a command its input.
+func run(t *testing.T, command, input string) {
 	t.Helper()
 	words := strings.Fields(command)
-	var stderr strings.Builder
 	cmd := exec.Command(words[0], words[1:]...)
-	cmd.Stdin, cmd.Stderr = strings.NewReader(input), &stderr
-	out, err := cmd.Output()
+	cmd.Stdin = strings.NewReader(input)
+	out, err := cmd.CombinedOutput()
 	if err != nil {
-		t.Fatalf("%s: %v\n%s", command, err, &stderr)
+		t.Fatalf("%s: %v\n%s", command, err, out)
 	}
-	return string(out)
 }
 
 func wantError(t *testing.T, err error, text string) {

@@ -166,7 +166,7 @@ func readBlob(id ID) (*blob, error) {
 			return nil, err
 		}
 		request := aligned(entriesRequest{name: info.name, size: info.size})
-		buffer := append(request, make([]byte, info.size)...)
+		buffer := slices.Concat(request, make([]byte, info.size))
 		err := socketOption(id.Family, unix.SYS_GETSOCKOPT, optionGetEntries, buffer)
 		if err == nil {
 			return parseBlob(id.Family, info, buffer[len(request):])

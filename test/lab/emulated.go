@@ -1,0 +1,8 @@
+//go:build vm
+
+package lab
+
+import "time"
+
+// Tests with this tag run on an emulated CPU.
+func init() { Patience = 5 * time.Minute }
