@@ -5,4 +5,4 @@ package lab
 import "time"
 
 // Tests with this tag run on an emulated CPU.
-func init() { Patience = 5 * time.Minute }
+func init() { Patience = 10 * time.Minute }

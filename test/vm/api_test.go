@@ -4,8 +4,10 @@ package vm
 
 import (
 	"encoding/json"
+	"net"
 	"net/http"
 	"path"
+	"time"
 
 	"github.com/nftproxy/nftproxy/test/lab"
 )
@@ -43,6 +45,7 @@ func serveFixedAPI(r *lab.Rig, objects []lab.Object) (flag string) {
 		})
 	})}
 	listener := r.Node.Listen("127.0.0.1:0")
+	r.Must(listener.(*net.TCPListener).SetDeadline(time.Time{}))
 	go func() { _ = server.Serve(listener) }() // ends with the test
 	r.Cleanup(func() { server.Close() })
 	return "--master=http://" + listener.Addr().String()

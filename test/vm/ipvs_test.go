@@ -8,7 +8,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/nftproxy/nftproxy/test/lab"
@@ -17,7 +16,60 @@ import (
 // lasting matches what stays of kube-proxy's chains in ipvs mode.
 var lasting = regexp.MustCompile(`KUBE-(FORWARD|NODEPORTS|MARK-MASQ)`)
 
-func TestTakeoverFromIPVSMode(t *testing.T) {
+// ipvsMode serves Services through IPVS, and returns a function that ends it and leaves its state.
+type ipvsMode func(*lab.Rig, ...lab.Service) (stop func())
+
+func TestTakeoverFromIPVSMode(t *testing.T) { takeOverFrom(t, realIPVSMode) }
+
+// kube-proxy runs hundreds of programs for one sync, which takes the guest minutes.
+func TestTakeoverFromImitatedIPVS(t *testing.T) { takeOverFrom(t, imitatedIPVSMode) }
+
+func realIPVSMode(r *lab.Rig, services ...lab.Service) (stop func()) {
+	api := serveFixedAPI(r, append(lab.ObjectsOf(services...), r.Node.Object()))
+	return r.Node.StartProxy(lab.KubeProxy, api, lab.IPVSMode).Kill
+}
+
+func imitatedIPVSMode(r *lab.Rig, services ...lab.Service) (stop func()) {
+	var addresses, sets, virtual strings.Builder
+	addresses.WriteString("link add kube-ipvs0 type dummy\n")
+	for _, f := range lab.Families {
+		set := [...]string{"KUBE-EXTERNAL-IP", "KUBE-6-EXTERNAL-IP"}[f]
+		fmt.Fprintf(&sets, "create %s hash:ip,port family %s\n", set, [...]string{"inet", "inet6"}[f])
+		for _, s := range services {
+			fmt.Fprintf(&addresses, "addr add %s dev kube-ipvs0\naddr add %s dev kube-ipvs0\n", s.ClusterIP[f], s.LoadBalancerIP[f])
+			for _, to := range r.Frontends(s) {
+				if lab.FamilyOf(to.Addr()) != f {
+					continue
+				}
+				for _, protocol := range []string{"tcp", "udp"} {
+					fmt.Fprintf(&sets, "add %s %s,%s:%d\n", set, to.Addr(), protocol, to.Port())
+					fmt.Fprintf(&virtual, "-A -%c %s -s rr\n-a -%[1]c %[2]s -r %s -m\n", protocol[0], to, r.A.IP.At(f, lab.PodPort))
+				}
+			}
+		}
+	}
+	r.Node.Feed(addresses.String(), "ip", "-batch", "-")
+	r.Node.Feed(sets.String(), "ipset", "restore")
+	r.Node.Feed(virtual.String(), "ipvsadm", "--restore")
+	r.Node.Sysctl("net.ipv4.vs.conntrack", "1")
+	r.Node.Sysctl("net.ipv4.vs.expire_nodest_conn", "1")
+	for _, f := range lab.Families {
+		r.Node.Restore(lab.IPTablesNFT, fmt.Sprintf(`*nat
+:KUBE-POSTROUTING -
+-A POSTROUTING -j KUBE-POSTROUTING
+-A KUBE-POSTROUTING -m ipvs --vdir ORIGINAL --vmethod MASQ -j MASQUERADE
+COMMIT
+*filter
+:KUBE-IPVS-FILTER -
+-A INPUT -j KUBE-IPVS-FILTER
+-A KUBE-IPVS-FILTER -d %s -p tcp ! --dport 80 -j REJECT
+COMMIT
+`, services[0].LoadBalancerIP[f]), f)
+	}
+	return func() {}
+}
+
+func takeOverFrom(t *testing.T, start ipvsMode) {
 	r := lab.NewRig(t)
 	remote := r.Lab.AddNode("node2").AddPod("remote")
 	web, idle := lab.NewService(1, r.A), lab.NewService(2, r.A)
@@ -34,9 +86,7 @@ func TestTakeoverFromIPVSMode(t *testing.T) {
 COMMIT
 `)
 
-	// With no cluster CIDR, nothing else masquerades the node's connections to a ClusterIP.
-	api := serveFixedAPI(r, append(lab.ObjectsOf(web, idle), r.Node.Object()))
-	kubeProxy := r.Node.StartProxy(lab.KubeProxy, api, lab.IPVSMode)
+	stop := start(r, web, idle)
 	r.AwaitPod(r.Outside, r.Frontends(web), "a")
 	var held, datagrams []*lab.Conn
 	for _, from := range []*lab.Host{r.Outside, r.Client, r.Node.Host} {
@@ -57,17 +107,15 @@ COMMIT
 		}
 	}
 	wantAnswers("under kube-proxy", datagrams)
-	proxy := r.Node.LaunchProxy(lab.NFTProxy, r.Store.Flag(), lab.IPVSMode)
-	r.Proxy = proxy
-	proxy.AwaitLog("kube-proxy is running")
+	stop()
 
-	// Someone else's service, on an address that has kube-proxy's too. kube-proxy
-	// would delete it, so it comes when that has made its last sync.
+	// Someone else's service, on an address that has kube-proxy's too.
 	others := r.Node.IP.At(lab.IPv4, 6443).String()
-	kubeProxy.Signal(syscall.SIGSTOP)
 	r.Node.Run("ipvsadm", "-A", "-t", others, "-s", "rr")
-	kubeProxy.Kill()
 
+	// With no cluster CIDR, nothing else masquerades the node's connections to a ClusterIP.
+	proxy := r.Node.StartProxy(lab.NFTProxy, r.Store.Flag(), lab.IPVSMode)
+	r.Proxy = proxy
 	const draining = "until their connections end"
 	proxy.AwaitLog(draining)
 	lab.Eventually(t, "the idle Service's address to go", func() error {
