@@ -142,7 +142,7 @@ func (r *Rule) readMatch(family model.Family, e extension) {
 			return
 		}
 	}
-	if repeated || !slices.ContainsFunc(r.matches(), e.equal) {
+	if repeated || !slices.ContainsFunc(Rule{Match: r.Match}.matches(), e.equal) {
 		r.Unknown = true
 	}
 }

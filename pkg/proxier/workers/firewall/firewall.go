@@ -106,7 +106,7 @@ func (w *Worker) record(change ruleset.Change) bool {
 		w.openings[change.Name] = now
 	}
 	return now.healthPort != before.healthPort || now.healthFamilies != before.healthFamilies ||
-		!slices.Equal(now.local, before.local)
+		w.settings.AcceptLocalPolicy && !slices.Equal(now.local, before.local)
 }
 
 // Expect accepts mark as well as the one in force, before it returns. Call it
