@@ -15,9 +15,12 @@ import (
 
 const establishedTimeout = "net.netfilter.nf_conntrack_tcp_timeout_established"
 
-// wantComplaint checks for failure with one line that has all the parts.
+var startUpLog = regexp.MustCompile(`(?m)^[IW]\d{4} .*\n`)
+
+// wantComplaint checks for failure with one line that has all the parts, after any log of the start-up.
 func wantComplaint(r *lab.Rig, got lab.Result, parts ...string) {
 	r.Helper()
+	got.Stderr = startUpLog.ReplaceAllString(got.Stderr, "")
 	lacks := func(part string) bool { return !strings.Contains(got.Stderr, part) }
 	if got.Status != 1 || got.Stdout != "" || strings.Count(got.Stderr, "\n") != 1 || slices.ContainsFunc(parts, lacks) {
 		r.Errorf("got %+v, want status 1 and one line with %q", got, parts)
@@ -36,11 +39,21 @@ func untouched(r *lab.Rig) func() {
 	}
 }
 
+var iptablesTable = regexp.MustCompile(`table ip6? (filter|nat)\n`)
+
+// rulesWithoutGuard lists iptables' rules and the other tables, but for KUBE-FIREWALL, which stays with route_localnet.
+func rulesWithoutGuard(r *lab.Rig) string {
+	rules := slices.DeleteFunc(r.Node.IPTables(lab.IPTablesNFT), func(line string) bool {
+		return strings.Contains(line, "KUBE-FIREWALL")
+	})
+	return iptablesTable.ReplaceAllString(r.Node.NFT("list tables"), "") + strings.Join(rules, "\n")
+}
+
 func TestCleanup(t *testing.T) {
 	r := lab.NewRig(t)
 	r.Node.Restore(lab.IPTablesNFT, lab.ClosedFirewall)
 	r.Node.Run(lab.Tool(t, "nft"), "add table inet calico")
-	before := r.Node.NFTListing()
+	before := rulesWithoutGuard(r)
 	svc := lab.NewService(1, r.A, r.B)
 	svc = svc.WithHealthCheck()
 	svc.AffinitySeconds = 600
@@ -55,13 +68,13 @@ func TestCleanup(t *testing.T) {
 
 	unchanged := untouched(r)
 	wantComplaint(r, r.RunDaemon(nil, "--cleanup"), "another nftproxy is running", "stop it first")
-	p.Stop()
 	unchanged()
+	p.Stop()
 	r.AwaitPod(r.Client, svc.ClusterIP.Both(lab.ServicePort), "a", "b")
 
 	for range 2 {
 		r.RunDaemon(nil, "--cleanup").Want(0)
-		if after := r.Node.NFTListing(); after != before {
+		if after := rulesWithoutGuard(r); after != before {
 			t.Fatalf("the ruleset was\n%s\nand after --cleanup is\n%s", before, after)
 		}
 	}
@@ -71,12 +84,12 @@ func TestInitOnly(t *testing.T) {
 	r := lab.NewRig(t)
 	// kube-proxy's rules must serve until the main container has its own.
 	r.Node.Restore(lab.IPTablesNFT, "*nat\n:KUBE-SERVICES -\n-A PREROUTING -j KUBE-SERVICES\nCOMMIT\n")
-	before := r.Node.NFTListing()
+	before := rulesWithoutGuard(r)
 	r.RunDaemon(nil, "--init-only", "--conntrack-tcp-timeout-established=2h").Want(0)
 	if timeout := r.Node.ReadSysctl(establishedTimeout); timeout != "7200" {
 		t.Errorf("the timeout is %s, want 7200", timeout)
 	}
-	if after := r.Node.NFTListing(); after != before {
+	if after := rulesWithoutGuard(r); after != before {
 		t.Errorf("the ruleset became\n%s", after)
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"os/exec"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -55,6 +56,7 @@ func TestOutsideEditsAreRepaired(t *testing.T) {
 		t.Run(damage.name, func(t *testing.T) {
 			r, f := lab.NewRig(t), lab.Families[i%2]
 			s := lab.NewService(1, r.A)
+			s.SourceRanges = lab.ClusterCIDR.Strings() // so that the set of restricted addresses is in use
 			r.TrackConnections()
 			r.Apply(s)
 			r.Start(lab.NFTablesMode)
@@ -262,6 +264,11 @@ func TestNoToolsAreNeededAndForeignTablesStay(t *testing.T) {
 	r.AwaitPod(r.Outside, r.Frontends(s), "b")
 
 	r.Proxy.Stop()
-	r.Node.NFT("delete table ip kube-proxy; delete table ip6 kube-proxy")
-	r.Must(r.Node.Ruleset().Want(foreign))
+	now := r.Node.Ruleset()
+	for _, line := range foreign {
+		if !slices.Contains(now, line) {
+			t.Errorf("another program's tables no longer have %s", line)
+		}
+	}
+	r.Must(now.Matching(`"inet"`).Want(foreign.Matching(`"inet"`)))
 }

@@ -129,7 +129,7 @@ func TestCountsAndAffinity(t *testing.T) {
 
 	client, endpoint := r.Client.IP[lab.IPv4], map[string]*lab.Pod{"a": r.A, "b": r.B}[answer.Pod].IP[lab.IPv4]
 	r.Command("explain", "web", "--from", client.String()).Want(0,
-		"CONNECTIONS http 0 denied, 3 forwarded, 0 rejected", fmt.Sprintf("keeps %s with %s",
+		"CONNECTIONS http 3 forwarded, 0 rejected, 0 denied", fmt.Sprintf("keeps %s with %s",
 			client, endpoint), "idle for 10m0s")
 }
 

@@ -28,12 +28,16 @@ func routeCrowd(r *lab.Rig) {
 	}
 }
 
-// syncAfter edits the manifests and waits for the sync that follows.
+// syncAfter edits the manifests, and waits until the proxy has acted on that. Changes keep their order, so a
+// later Service shows that the rules are in, and a second that the metrics are too.
 func syncAfter(r *lab.Rig, edit func()) {
-	const synced = "kubeproxy_sync_proxy_rules_last_timestamp_seconds"
-	before := r.Proxy.Metric(synced)
 	edit()
-	r.AwaitMetricAbove(before, synced)
+	for range 2 {
+		id := lab.UniqueID()
+		later := lab.Service{Name: fmt.Sprint("later-", id), ClusterIP: lab.ClusterIP(id), Endpoints: lab.Endpoints(r.A)}
+		r.Apply(later)
+		r.AwaitPod(r.Client, later.ClusterIP.Both(lab.ServicePort), "a")
+	}
 }
 
 func applyAndSync(r *lab.Rig, services ...lab.Service) { syncAfter(r, func() { r.Apply(services...) }) }
