@@ -6,6 +6,9 @@ import (
 	"net"
 	"net/netip"
 	"testing"
+	"time"
+
+	"github.com/prometheus/procfs"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/flows"
 	"github.com/nftproxy/nftproxy/test/lab"
@@ -21,14 +24,17 @@ func BenchmarkAt100000Flows(b *testing.B) {
 		pod.Mute()
 		s.Endpoints = append(s.Endpoints, pod.Endpoint())
 	}
-	node.StartProxy(lab.NFTProxy, lab.NewFiles(b, append(s.Objects(), node.Object())...).Flag())
+	daemon := node.StartProxy(lab.NFTProxy, lab.NewFiles(b, append(s.Objects(), node.Object())...).Flag())
 	node.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "600")
 	for range clients {
 		lab.Must(b, sendFromPorts(node.AddPod("client").Host, s.ClusterIP.At(lab.IPv4, lab.ServicePort), 1024, perClient))
 	}
+	var commandsUsed time.Duration
 	run := func(args ...string) []byte {
-		out, err := node.NS.Command(lab.NFTProxy.Path(b), args...).Output()
+		cmd := node.NS.Command(lab.NFTProxy.Path(b), args...)
+		out, err := cmd.Output()
 		lab.Must(b, err)
+		commandsUsed += cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()
 		return out
 	}
 	lab.Eventually(b, "all flows to be counted", func() error {
@@ -41,11 +47,22 @@ func BenchmarkAt100000Flows(b *testing.B) {
 	})
 	for _, command := range []string{"explain", "flows"} {
 		b.Run(command, func(b *testing.B) {
+			before := commandsUsed + processorTime(b, daemon.Pid())
 			for b.Loop() {
 				run(command, s.Name)
 			}
+			used := commandsUsed + processorTime(b, daemon.Pid()) - before
+			b.ReportMetric(float64(used.Milliseconds())/float64(b.N), "cpu-ms/op")
 		})
 	}
+}
+
+func processorTime(b *testing.B, pid int) time.Duration {
+	process, err := procfs.NewProc(pid)
+	lab.Must(b, err)
+	stat, err := process.Stat()
+	lab.Must(b, err)
+	return time.Duration(stat.CPUTime() * float64(time.Second))
 }
 
 // sendFromPorts sends an empty UDP datagram over IPv4 from each of some ports.
