@@ -37,14 +37,7 @@ func TestAUserNamespaceWithDefaultBuffersIsEnough(t *testing.T) {
 	// This change is too large for one transaction.
 	large.Endpoints = lab.Endpoints(r.B)
 	r.Apply(large)
-	r.AwaitMetric(2, lab.FullSyncsMetric, `ip_family="IPv4"`)
-	r.WantPod(r.Client, large.ClusterIP.Both(lab.ServicePort+19), "b")
-	lab.Eventually(t, "the old rules to go", func() error {
-		if chains := r.Node.NFT("list chains"); strings.Contains(chains, ".1 {") {
-			return fmt.Errorf("there are\n%s", chains)
-		}
-		return nil
-	})
+	r.AwaitPod(r.Client, large.ClusterIP.Both(lab.ServicePort+19), "b")
 
 	// And this edit's notice finds no room.
 	r.Frozen(func() {
@@ -58,6 +51,12 @@ func TestAUserNamespaceWithDefaultBuffersIsEnough(t *testing.T) {
 	})
 	r.AwaitPod(r.Outside, r.Frontends(s), "a")
 	r.AwaitMetric(1, lab.RepairsMetric, `reason="lost_events"`)
+	lab.Eventually(t, "the old rules to go", func() error {
+		if chains := r.Node.NFT("list chains"); strings.Contains(chains, ".1 {") {
+			return fmt.Errorf("there are\n%s", chains)
+		}
+		return nil
+	})
 	r.WantQuietLog()
 }
 

@@ -187,10 +187,7 @@ func (s *swap) rollBack(nftproxy *lab.Proxy) *lab.Proxy {
 	gone.Annotations = map[string]string{"nftproxy/balance": "source-hash", "nftproxy/metrics": "true"}
 	s.Store.Apply(gone.Objects()...)
 	s.AwaitPod(s.Client, gone.ClusterIP.Both(lab.ServicePort), "a", "b")
-	var l *lab.Load
-	if s.mode == "nftables" { // iptables mode deletes the tables before it has rules of its own
-		l = s.startSwapLoad()
-	}
+	l := s.startSwapLoad()
 	if state := nftproxy.Stop(); !state.Success() {
 		s.Errorf("nftproxy ended with %v", state)
 	}
@@ -211,9 +208,7 @@ func (s *swap) rollBack(nftproxy *lab.Proxy) *lab.Proxy {
 		s.Errorf("iptables still has %s", s.Node.IPTables(lab.IPTablesNFT)[i])
 	}
 	s.wantNoSyncFailures(p)
-	if l != nil {
-		l.WantNoLoss("rollback")
-	}
+	l.WantNoLoss("rollback")
 	return p
 }
 
@@ -228,9 +223,11 @@ func (s *swap) closedPort() lab.Verdict {
 // ourChains matches a jump to a chain of nftproxy, whose names end in a generation.
 var ourChains = regexp.MustCompile(`(jump|goto) [a-z-]+\.\d+`)
 
-// baseChains lists the chains that packets enter by.
+var standbyTable = regexp.MustCompile(`(?ms)^table ip6? nftproxy-standby .*?^}`)
+
+// baseChains lists the chains that packets enter by, but for the standby's, which stay when its lease has ended.
 func (s *swap) baseChains() string {
-	chains := strings.Split(s.Node.NFTListing(), "\tchain ")
+	chains := strings.Split(standbyTable.ReplaceAllString(s.Node.NFTListing(), ""), "\tchain ")
 	return strings.Join(slices.DeleteFunc(chains, func(chain string) bool { return !strings.Contains(chain, " hook ") }), "")
 }
 
