@@ -324,10 +324,11 @@ func foreignJump(n *node) checks {
 	n.Apply(s)
 	return checks{
 		neighbour: func() {
-			for _, f := range lab.Families {
-				n.Exec(n.backend.Tool(f), "--wait", "-t", "nat", "-N", "KUBE-SERVICES") // unless it is there
+			chains := ":VPN -\n"
+			if n.Proxy == nil || n.Proxy.Program != lab.KubeProxy {
+				chains += ":KUBE-SERVICES -\n"
 			}
-			n.restore("*nat\n:VPN -\n-A PREROUTING -j VPN\n-A VPN -j KUBE-SERVICES\nCOMMIT\n")
+			n.restore("*nat\n" + chains + "-A PREROUTING -j VPN\n-A VPN -j KUBE-SERVICES\nCOMMIT\n")
 		},
 		expect: func() {
 			n.AwaitPod(n.Client, n.Frontends(s), "a")

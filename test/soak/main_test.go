@@ -90,7 +90,10 @@ func sample(t *testing.T, p *lab.Proxy, pick func([]int) int) footprint {
 		heap, goroutines = append(heap, f.heap), append(goroutines, f.goroutines)
 		descriptors, series = append(descriptors, f.descriptors), append(series, f.series)
 	}
-	return footprint{slices.Min(heap), pick(goroutines), pick(descriptors), pick(series), len(p.Node.Ruleset())}
+	// Packets write the elements that expire, so their number comes and goes with the traffic.
+	objects := p.Node.Ruleset()
+	lasting := len(objects) - len(objects.Matching(`"expires"`))
+	return footprint{slices.Min(heap), pick(goroutines), pick(descriptors), pick(series), lasting}
 }
 
 // heapSlack covers what timers keep for a while, such as dead HTTP/2 connections.
