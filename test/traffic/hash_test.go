@@ -34,9 +34,10 @@ func syncAfter(r *lab.Rig, edit func()) {
 	edit()
 	for range 2 {
 		id := lab.UniqueID()
-		later := lab.Service{Name: fmt.Sprint("later-", id), ClusterIP: lab.ClusterIP(id), Endpoints: lab.Endpoints(r.A)}
+		later := lab.Service{Name: fmt.Sprint("later-", id), ClusterIP: lab.ClusterIP(id)}
+		later.Endpoints = []lab.Endpoint{{IP: r.Client.IP}} // a pod that no test counts
 		r.Apply(later)
-		r.AwaitPod(r.Client, later.ClusterIP.Both(lab.ServicePort), "a")
+		r.AwaitPod(r.Node.Host, later.ClusterIP.Both(lab.ServicePort), r.Client.Name)
 	}
 }
 
