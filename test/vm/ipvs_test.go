@@ -62,7 +62,7 @@ COMMIT
 *filter
 :KUBE-IPVS-FILTER -
 -A INPUT -j KUBE-IPVS-FILTER
--A KUBE-IPVS-FILTER -d %s -p tcp ! --dport 80 -j REJECT
+-A KUBE-IPVS-FILTER -d %s -p tcp ! --dport 80 -m conntrack --ctstate NEW -j REJECT
 COMMIT
 `, services[0].LoadBalancerIP[f]), f)
 	}
@@ -93,7 +93,7 @@ COMMIT
 		for _, to := range r.Frontends(web) {
 			held = append(held, from.Hold(to))
 		}
-		for _, to := range web.ClusterIP.Both(lab.ServicePort) {
+		for _, to := range web.LoadBalancerIP.Both(lab.ServicePort) {
 			datagrams = append(datagrams, from.DialUDP(to))
 		}
 	}
