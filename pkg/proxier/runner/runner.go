@@ -20,10 +20,10 @@ const (
 
 // Runner runs one function, never concurrently with itself.
 type Runner struct {
-	run       func(context.Context) error
-	pause     Pause
-	lastRetry time.Duration
-	wake      chan struct{}
+	run         func(context.Context) error
+	pause       Pause
+	lastRetry   time.Duration
+	wake, hurry chan struct{}
 }
 
 // Pause gives the least time between the end of a run and the start of the
@@ -51,7 +51,7 @@ func (r *Runner) SetPeriods(minSyncPeriod, syncPeriod time.Duration) {
 // NewPaced returns a runner with the given pause, whose retries back off up to
 // lastRetry.
 func NewPaced(run func(context.Context) error, pause Pause, lastRetry time.Duration) *Runner {
-	return &Runner{run: run, pause: pause, lastRetry: lastRetry, wake: make(chan struct{}, 1)}
+	return &Runner{run: run, pause: pause, lastRetry: lastRetry, wake: make(chan struct{}, 1), hurry: make(chan struct{}, 1)}
 }
 
 // adaptivePause rests for as long as the quicker of the last two runs took, so
@@ -70,9 +70,14 @@ func adaptivePause() Pause {
 
 // Wake asks for a run that starts after this call. It never blocks, and may be
 // called from any goroutine, also before Run and from the function itself.
-func (r *Runner) Wake() {
+func (r *Runner) Wake() { signal(r.wake) }
+
+// Hurry is Wake without the pause.
+func (r *Runner) Hurry() { signal(r.hurry) }
+
+func signal(c chan<- struct{}) {
 	select {
-	case r.wake <- struct{}{}:
+	case c <- struct{}{}:
 	default:
 	}
 }
@@ -111,11 +116,14 @@ func (r *Runner) await(ctx context.Context, retry <-chan time.Time, notBefore ti
 	case <-ctx.Done():
 	case <-r.wake:
 	case <-retry:
+	case <-r.hurry:
+		notBefore = time.Time{}
 	}
 	if left := time.Until(notBefore); left > 0 {
 		select {
 		case <-ctx.Done():
 		case <-time.After(left):
+		case <-r.hurry:
 		}
 	}
 	select {

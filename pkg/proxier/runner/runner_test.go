@@ -124,3 +124,23 @@ func TestRunEndsWithItsContextEvenIfWoken(t *testing.T) {
 		}
 	})
 }
+
+func TestHurryCutsOnePauseShort(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		began, runs := time.Now(), make(chan time.Duration, 3)
+		r := New(func(context.Context) error {
+			runs <- time.Since(began)
+			return nil
+		}, time.Minute, time.Hour)
+		go r.Run(t.Context())
+		for _, step := range []struct {
+			ask  func()
+			want time.Duration
+		}{{r.Wake, 0}, {r.Hurry, 0}, {r.Wake, time.Minute}} {
+			step.ask()
+			if got := <-runs; got != step.want {
+				t.Errorf("a run began after %v, want %v", got, step.want)
+			}
+		}
+	})
+}

@@ -38,8 +38,22 @@ func (w *Worker) routeChanged(f model.Frontend, before, after *ruleset.Route) {
 	case before == nil || len(before.Port.Serving) == 0 && len(after.Port.Serving) > 0:
 		s.request() // for flows that came too early to be translated
 	default:
-		s.requestFor(departed(before.Port.Serving, after.Port.Serving))
+		gone := departed(before.Port.Serving, after.Port.Serving)
+		s.requestFor(gone)
+		// Clients of a dead node are known to be waiting, however large the table is.
+		if len(gone) > 0 && countAside(after.Port.Serving) > countAside(before.Port.Serving) {
+			s.runner.Hurry()
+		}
 	}
+}
+
+func countAside(backends plan.Backends) (n int) {
+	for _, b := range backends {
+		if b.SetAside {
+			n++
+		}
+	}
+	return n
 }
 
 // departed lists the endpoints whose flows a change makes stale.
