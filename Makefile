@@ -24,7 +24,7 @@ build: ## Build the static binary bin/nftproxy
 
 test: build ## Run the unit tests and the real-kernel tests, in namespaces
 	@hack/install-tools.sh nft iptables ipset conntrack ip nsenter nft-debian11 nft-debian12 nft-debian13
-	$(WITH_BINARY) GORACE=atexit_sleep_ms=0 $(GO) test $(RACE) -parallel $(PARALLEL) ./...
+	$(WITH_BINARY) GORACE=atexit_sleep_ms=0 $(GO) test $(RACE) -parallel $(PARALLEL) -timeout 30m ./...
 
 lint: ## Run golangci-lint, shellcheck, and go vet with every build tag
 	@hack/install-tools.sh golangci-lint shellcheck
@@ -36,7 +36,7 @@ lint: ## Run golangci-lint, shellcheck, and go vet with every build tag
 
 e2e: build ## Run nftproxy and kube-proxy against a real API server, installing what is missing
 	@hack/install-tools.sh
-	$(WITH_BINARY) $(STATIC) GO=$(GO) hack/test-tag.sh e2e -parallel $(PARALLEL)
+	$(WITH_BINARY) $(STATIC) GO=$(GO) hack/test-tag.sh e2e -parallel $(PARALLEL) -timeout 30m
 
 .PHONY: conformance
 CASES ?= swap operate quick

@@ -36,7 +36,7 @@ func changeKubeconfig(r *lab.Rig, c *cluster.Cluster) {
 	nowhere, absent := netip.AddrPortFrom(c.Addr.Addr(), 1).String(), filepath.Join(r.TempDir(), "kubeconfig")
 	r.Must(os.WriteFile(absent, []byte(strings.ReplaceAll(string(text), c.Addr.String(), nowhere)), 0o600))
 	config.Set(using(absent) + "\niptables: {masqueradeAll: true}")
-	p.AwaitLog(nowhere)
+	p.AwaitLog(nowhere + `"`) // without the quote, the real server's port would match too
 	moving.Endpoints = lab.Endpoints(r.C)
 	c.Apply(moving.Slices()...)
 	c.Delete(doomed.Objects()...)
