@@ -107,8 +107,9 @@ func (s *scanner) request(retired ...model.Frontend) {
 }
 
 // requestFor is request for a change that can affect only the flows to some endpoints.
+// A frontend that has none is retired all the same: its last ones may still await their scan.
 func (s *scanner) requestFor(endpoints []netip.Addr, retired ...model.Frontend) {
-	if len(endpoints) == 0 {
+	if len(endpoints)+len(retired) == 0 {
 		return
 	}
 	s.mu.Lock()
@@ -263,7 +264,7 @@ func (s *scanner) finish(upTo time.Time) bool {
 	if !s.requested.After(upTo) {
 		s.requested = time.Time{}
 	}
-	return s.requested.IsZero() && len(s.departed) == 0
+	return s.requested.IsZero() && len(s.departed)+len(s.retired) == 0
 }
 
 // after returns a new map, since a map never shrinks.

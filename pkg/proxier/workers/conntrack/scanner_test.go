@@ -209,3 +209,18 @@ func TestAnEndpointWithoutAttemptsCostsNoScan(t *testing.T) {
 		})
 	}
 }
+
+func TestAServiceThatGoesJustAfterItsEndpointsLeavesNoFlow(t *testing.T) {
+	f := &fakeTable{}
+	withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
+		s := w.scanners[udp4]
+		s.request()
+		f.after(time.Millisecond) // the scanner now pauses
+		f.add(model.UDP, 1)
+		s.requestFor([]netip.Addr{podB.in(model.IPv4).Addr()})
+		s.requestFor(nil, udp4.frontend(clusterIP))
+		if flows, _ := f.after(time.Minute); flows != 0 {
+			t.Error("the flow is left")
+		}
+	})
+}
