@@ -286,8 +286,11 @@ func (s *swap) wantTakenOver(p *lab.Proxy) {
 		s.Errorf("%v repairs", repairs)
 	}
 	s.wantNoSyncFailures(p)
-	if line := regexp.MustCompile(`(?m)^E\d{4} .*`).FindString(p.Log()); line != "" {
-		s.Errorf("nftproxy logged %s", line)
+	for _, line := range regexp.MustCompile(`(?m)^E\d{4} .*`).FindAllString(p.Log(), -1) {
+		// The link to the API server was cut on purpose, perhaps for long enough to be noticed.
+		if !strings.Contains(line, "dial tcp") {
+			s.Errorf("nftproxy logged %s", line)
+		}
 	}
 }
 
