@@ -44,6 +44,10 @@ func install(t *testing.T, c *cluster.Cluster, image image, node *lab.Node, mani
 		"ca.crt": readText(t, c.CAFile),
 	})
 	for _, volume := range p.spec.Volumes {
+		if volume.HostPath != nil { // the xtables lock
+			p.volumes[volume.Name] = file(t, "")
+			continue
+		}
 		p.volumes[volume.Name] = t.TempDir()
 		project(t, p.volumes[volume.Name], configMap(t, c, volume.ConfigMap.Name))
 	}
