@@ -162,21 +162,15 @@ func (s *Services) reconcile(port uint16) {
 	}
 }
 
-// listenAddresses returns the NodePort addresses of a Service's families. If
-// NodePorts are on all addresses, the port is open in both families whichever
-// the Service has: kube-proxy's is, and Kubernetes' network specs rely on it.
-func listenAddresses(ready LocalEndpoints, nodePorts model.PerFamily[[]netip.Addr]) (own []netip.Addr) {
-	var all []netip.Addr
-	for _, family := range model.Families {
-		all = append(all, nodePorts[family]...)
-		if _, ok := ready[family]; ok {
-			own = append(own, nodePorts[family]...)
+// listenAddresses returns the NodePort addresses of both families, if the Service
+// has any in its own. Kubernetes' network specs ask for its health at every node IP.
+func listenAddresses(ready LocalEndpoints, nodePorts model.PerFamily[[]netip.Addr]) []netip.Addr {
+	for family := range ready {
+		if len(nodePorts[family]) > 0 {
+			return slices.Concat(nodePorts[:]...)
 		}
 	}
-	if len(own) > 0 && !slices.ContainsFunc(all, func(a netip.Addr) bool { return !a.IsUnspecified() }) {
-		return all
-	}
-	return own
+	return nil
 }
 
 func (s *Services) listen(addr netip.AddrPort) *listener {

@@ -87,7 +87,7 @@ func TestEachFamilyHasItsOwnCount(t *testing.T) {
 	wantAnswer(t, "[::1]:30000", 503, web, 0)
 }
 
-func TestOnAllAddressesASingleStackServiceAnswersInBothFamilies(t *testing.T) {
+func TestASingleStackServiceAnswersInBothFamilies(t *testing.T) {
 	s := newServices(t)
 	for _, ready := range []LocalEndpoints{v4(2), v6(2)} {
 		s.Set(web, 30000, ready)
@@ -103,12 +103,12 @@ func TestListenersFollowTheService(t *testing.T) {
 	s.SetAddresses(addresses("0.0.0.0", "::1"))
 	s.Set(web, 30000, v6(1))
 	wantAnswer(t, "[::1]:30000", 200, web, 1)
-	wantClosed(t, "127.0.0.1:30000")
+	wantAnswer(t, "127.0.0.1:30000", 200, web, 1)
 
 	s.Set(web, 30001, v4(1))
 	wantAnswer(t, "127.0.0.1:30001", 200, web, 1)
 	wantClosed(t, "[::1]:30000")
-	wantClosed(t, "[::1]:30001")
+	wantAnswer(t, "[::1]:30001", 200, web, 1)
 
 	s.Set(web, 0, v4(1))
 	wantClosed(t, "127.0.0.1:30001")
