@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/nftproxy/nftproxy/test/lab"
 )
@@ -33,6 +34,12 @@ func (i *incident) addRemotePods() *lab.Node {
 func (i *incident) killRemoteNode() {
 	i.addRemotePods().Run("ip", "link", "set", lab.Uplink, "down")
 	shell(i.Rig, "ip neighbour del 192.168.0.12 dev eth0") // the lab's entries never expire
+}
+
+// keepWaiting adds clients that wait for long enough to repeat their SYNs, which is what exposes a dead node.
+func (i *incident) keepWaiting() {
+	traffic := i.Client.StartTraffic(lab.Probe{Protocol: lab.TCP, To: i.to, Timeout: 2500 * time.Millisecond}, 10, 600)
+	i.Cleanup(func() { traffic.Stop() })
 }
 
 func (i *incident) removeRoute() {
@@ -96,7 +103,10 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 			answers: []answer{says(probe, 0, "FAILING",
 				"every endpoint refuses connections to port 9999: targetPort may be wrong")}},
 		"a dead node that is set aside": {
-			stage: (*incident).killRemoteNode,
+			stage: func(i *incident) {
+				i.killRemoteNode()
+				i.keepWaiting()
+			},
 			answers: []answer{
 				says(explain, 0, "LIMITED", "no endpoint on node node2 answers", "no: its node does not answer, and is set aside"),
 				says(probe, 0, "is set aside; probe: unreachable"),
