@@ -192,6 +192,28 @@ func TestARepeatedSYNConnects(t *testing.T) {
 	})
 }
 
+// The scan that IPv6 needs shows that there was time for one in IPv4.
+func TestAnEndpointThatHasAnsweredLeavesWithoutAScan(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
+	s.Ports = s.Ports[:1]
+	r.Apply(s)
+	r.Start()
+	replace := func(old, next *lab.Pod) (ipv4Scans float64) {
+		r.Must(r.Client.Connect(lab.TCP, s.ClusterIP.At(lab.IPv4, lab.ServicePort)).WantPod(old.Name))
+		ignoreSYNs(r, old.Host)
+		wantPod := attempt(r, []netip.AddrPort{s.ClusterIP.At(lab.IPv6, lab.ServicePort)})
+		s.Endpoints = lab.Endpoints(next)
+		r.Apply(s)
+		wantPod(next.Name)
+		return r.Proxy.Metric("kubeproxy_conntrack_reconciler_sync_duration_seconds_count", `ip_family="IPv4"`)
+	}
+	afterStart := replace(r.A, r.B)
+	if scans := replace(r.B, r.C) - afterStart; scans != 0 {
+		t.Errorf("there were %v scans of IPv4 flows, want none", scans)
+	}
+}
+
 func TestOnlyStaleSCTPFlowsGo(t *testing.T) {
 	r := lab.NewRig(t)
 	moved, deleted, kept := lab.NewService(1, r.A), lab.NewService(2, r.A), lab.NewService(3, r.A)

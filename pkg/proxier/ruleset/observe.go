@@ -11,16 +11,15 @@ import (
 // Packets note in these sets, by endpoint address, how connections are going.
 // The daemon reads them only when it has a reason to.
 var (
-	// Attempted and Retried together hold every endpoint that a TCP client may
-	// still be waiting for.
+	// Attempted and Answered tell, by the time that their elements have left, whether
+	// an endpoint has replied since its last first SYN.
 	Attempted = endpointSet("attempted", "endpoints that were just sent a first SYN", 1<<20)
-	Retried   = endpointSet("retried", "endpoints that were sent a SYN or a DNS query again", 1<<20)
+	Answered  = endpointSet("answered", "endpoints that have just replied to a new connection", 1<<20)
+	// Retried takes over from Attempted for a client that goes on waiting.
+	Retried = endpointSet("retried", "endpoints that were sent a SYN or a DNS query again", 1<<20)
 	// Contacted holds, for [ContactedTimeout], the endpoints of new UDP and SCTP flows.
 	Contacted = endpointSet("contacted", "endpoints that were lately given a UDP or SCTP flow", 1<<20)
-	// Answered is renewed to [AnsweredTimeout] by each answer.
-	Answered = endpointSet("answered", "retried endpoints that have answered somebody", 1<<20)
-
-	reported = endpointSet("reported", "retried endpoints that the daemon has just been told of", 4096)
+	reported  = endpointSet("reported", "retried endpoints that the daemon has just been told of", 4096)
 )
 
 const (
@@ -29,13 +28,15 @@ const (
 	RetryLogGroup = 28273
 	// RetrySnapLen covers the IP header and the ports.
 	RetrySnapLen = 64
-	// AnsweredTimeout less the time that an element has left is the age of the answer.
-	AnsweredTimeout = time.Minute
+	// AttemptedTimeout is more than the 3 s within which any client repeats a first SYN.
+	AttemptedTimeout = 4 * time.Second
+	// AnsweredTimeout is more than the longest check of a suspected node.
+	AnsweredTimeout = 10 * time.Second
 	// ContactedTimeout is how long an endpoint stays in [Contacted] after its last new flow.
 	ContactedTimeout = 10 * time.Minute
 
-	// A first SYN is repeated within 3 s, and conntrack forgets an unanswered one after 2 min.
-	attemptedTimeout, retriedTimeout = 4 * time.Second, 2 * time.Minute
+	// retriedTimeout is the time after which conntrack forgets an unanswered SYN.
+	retriedTimeout = 2 * time.Minute
 
 	dnsPort = 53
 )
@@ -53,9 +54,9 @@ func (l *layout) observe() {
 	again := rule.Rule{rule.Conn{Flag: rule.Confirmed}, rule.Conn{Flag: rule.Answered, Not: true}}
 	retried := rule.Goto{Chain: "retried"}
 	l.chain("observe",
-		rule.Rule{firstPacket, tcp, note(Attempted, daddr, attemptedTimeout), rule.Return{}},
+		rule.Rule{firstPacket, tcp, note(Attempted, daddr, AttemptedTimeout), rule.Return{}},
 		rule.Rule{firstPacket, note(Contacted, daddr, ContactedTimeout), rule.Return{}},
-		when(l.ReportRetries, rule.IsReply{}, rule.In{Key: rule.Key{saddr}, Set: Retried}, note(Answered, saddr, AnsweredTimeout)),
+		rule.Rule{rule.IsReply{}, note(Answered, saddr, AnsweredTimeout), rule.Return{}},
 		slices.Concat(again, rule.Rule{tcp, retried}),
 		when(l.ReportRetries, slices.Concat(again, rule.Rule{udp, rule.IsOriginalPort{Port: dnsPort}, retried})...))
 	l.chain("retried",

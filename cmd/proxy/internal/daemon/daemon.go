@@ -118,7 +118,6 @@ func (d *daemon) newDeadNodes() *deadnodes.Worker {
 		Self:      func() string { return d.applied.Load().Proxy.NodeName },
 		Endpoints: d.proxier.Tracker.Endpoints,
 		Node:      func(ctx context.Context, name string) (*model.Node, error) { return d.source.Load().Node(ctx, name) },
-		Kernel:    d.conn,
 		SetAside:  d.proxier.SetDeadNodes,
 		Event:     func(node, kind, reason, message string) { d.source.Load().NodeEvent(node, kind, reason, message) },
 		Metrics:   d.metrics,

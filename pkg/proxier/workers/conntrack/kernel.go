@@ -2,7 +2,6 @@ package conntrack
 
 import (
 	"net/netip"
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -13,13 +12,16 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
+// clockTick is the longest step of the kernel's clock, which may move between two lookups.
+const clockTick = 10 * time.Millisecond
+
 type flow = conntrack.Flow
 
 var errGone = conntrack.ErrGone
 
 // Sets reads the sets that packets fill.
 type Sets interface {
-	HasKey(rule.Table, rule.Element) (bool, error)
+	Record(model.Family, rule.Element) (record rule.Record, found bool, err error)
 }
 
 // kernelTable is one scope of the kernel's table.
@@ -48,20 +50,40 @@ func (t *kernelTable) dump(visit func(flow) error) error {
 	return err
 }
 
-// mayHave says yes in doubt.
-func (t *kernelTable) mayHave(endpoint netip.Addr) bool {
-	sets := []*rule.Set{ruleset.Attempted, ruleset.Retried}
-	if t.protocol != model.TCP {
-		// A flow can last for ever, but the last dump saw it or the rules have noted it since.
-		if t.endpoints[endpoint] || time.Since(t.dumped) > ruleset.ContactedTimeout-time.Minute {
-			return true
-		}
-		sets = []*rule.Set{ruleset.Contacted}
+// mayHave says possible in doubt.
+func (t *kernelTable) mayHave(endpoint netip.Addr) chance {
+	if t.protocol == model.TCP {
+		return t.mayHaveAttempts(endpoint)
 	}
-	return slices.ContainsFunc(sets, func(set *rule.Set) bool {
-		found, err := t.sets.HasKey(rule.Table{Family: t.family}, rule.Element{Set: set, Frontend: model.Frontend{Addr: endpoint}})
-		return found || err != nil
-	})
+	// A flow can last for ever, but the last dump saw it or the rules have noted it since.
+	left, err := t.timeLeft(ruleset.Contacted, endpoint)
+	if left > 0 || err != nil || t.endpoints[endpoint] || time.Since(t.dumped) > ruleset.ContactedTimeout-time.Minute {
+		return possible
+	}
+	return impossible
+}
+
+func (t *kernelTable) mayHaveAttempts(endpoint netip.Addr) chance {
+	// In this order, an attempt cannot pass from one set to the other unseen.
+	attempted, attemptedErr := t.timeLeft(ruleset.Attempted, endpoint)
+	retried, retriedErr := t.timeLeft(ruleset.Retried, endpoint)
+	switch {
+	case retried > 0 || attemptedErr != nil || retriedErr != nil:
+		return possible
+	case attempted == 0:
+		return impossible
+	}
+	answered, err := t.timeLeft(ruleset.Answered, endpoint)
+	if err != nil || ruleset.AnsweredTimeout-answered > ruleset.AttemptedTimeout-attempted+clockTick {
+		return possible
+	}
+	return unlikely
+}
+
+// timeLeft is zero for an endpoint that is not in the set.
+func (t *kernelTable) timeLeft(set *rule.Set, endpoint netip.Addr) (time.Duration, error) {
+	record, _, err := t.sets.Record(t.family, rule.Element{Set: set, Frontend: model.Frontend{Addr: endpoint}})
+	return record.Left, err
 }
 
 func (t *kernelTable) get(f flow) (flow, error) { return t.flows.Get(f) }

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
@@ -276,10 +277,32 @@ func BenchmarkScanAmongUnrelatedFlows(b *testing.B) {
 	}
 }
 
-// notedSets holds the endpoints that the rules have noted.
-type notedSets map[netip.Addr]bool
+// notedSets gives every endpoint the same time left in each set.
+type notedSets map[*rule.Set]time.Duration
 
-func (s notedSets) HasKey(_ rule.Table, e rule.Element) (bool, error) { return s[e.Frontend.Addr], nil }
+func (s notedSets) Record(_ model.Family, e rule.Element) (rule.Record, bool, error) {
+	return rule.Record{Left: s[e.Set]}, s[e.Set] > 0, nil
+}
+
+func TestAnAttemptIsInDoubtUntilItsEndpointAnswers(t *testing.T) {
+	const attempted, answered = ruleset.AttemptedTimeout - time.Second, ruleset.AnsweredTimeout - time.Second
+	for name, c := range map[string]struct {
+		noted notedSets
+		want  chance
+	}{
+		"no attempt":       {notedSets{ruleset.Answered: answered}, impossible},
+		"no answer":        {notedSets{ruleset.Attempted: attempted}, possible},
+		"an older answer":  {notedSets{ruleset.Attempted: attempted, ruleset.Answered: answered - time.Second}, possible},
+		"a prompt answer":  {notedSets{ruleset.Attempted: attempted, ruleset.Answered: answered}, unlikely},
+		"a repeated SYN":   {notedSets{ruleset.Attempted: attempted, ruleset.Answered: answered, ruleset.Retried: time.Minute}, possible},
+		"a patient client": {notedSets{ruleset.Retried: time.Minute}, possible},
+	} {
+		table := kernelTable{scope: tcp4, sets: c.noted}
+		if got := table.mayHave(podA.in(model.IPv4).Addr()); got != c.want {
+			t.Errorf("%s: got chance %d, want %d", name, got, c.want)
+		}
+	}
+}
 
 func TestAnEndpointMayHaveFlowsThatWereDumpedOrNotedSince(t *testing.T) {
 	eachScope(t, []model.Protocol{model.UDP, model.SCTP}, func(t *testing.T, s scope) {
@@ -289,7 +312,7 @@ func TestAnEndpointMayHaveFlowsThatWereDumpedOrNotedSince(t *testing.T) {
 		used, unused := podA.in(s.family).Addr(), podB.in(s.family).Addr()
 		check := func(when string, endpoint netip.Addr, want bool) {
 			t.Helper()
-			if got := table.mayHave(endpoint); got != want {
+			if got := table.mayHave(endpoint) == possible; got != want {
 				t.Errorf("%s: got %v, want %v", when, got, want)
 			}
 		}
@@ -300,7 +323,7 @@ func TestAnEndpointMayHaveFlowsThatWereDumpedOrNotedSince(t *testing.T) {
 		must(t, table.dump(func(flow) error { return nil }))
 		check("with a flow in the dump", used, true)
 		check("with no flow", unused, false)
-		noted[unused] = true
+		noted[ruleset.Contacted] = time.Minute
 		check("with a new flow", unused, true)
 		clear(noted)
 		table.dumped = table.dumped.Add(-ruleset.ContactedTimeout)

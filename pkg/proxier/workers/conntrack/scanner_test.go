@@ -16,8 +16,8 @@ import (
 
 // fakeTable takes as long as a test says, and fails when it says.
 type fakeTable struct {
-	idle     bool // no endpoint has had an attempt
 	mu       sync.Mutex
+	chance   chance // of every endpoint
 	flows    map[uint32]flow
 	reading  time.Duration
 	waiting  time.Duration // for a processor
@@ -64,7 +64,11 @@ func (f *fakeTable) spent() time.Duration {
 	return time.Duration(f.dumps) * f.reading
 }
 
-func (f *fakeTable) mayHave(netip.Addr) bool { return !f.idle }
+func (f *fakeTable) mayHave(netip.Addr) chance {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.chance
+}
 
 func (*fakeTable) close() {}
 
@@ -198,20 +202,37 @@ func TestTCPAttemptsGetHalfASecondHoweverManyThereAre(t *testing.T) {
 	})
 }
 
-func TestAnEndpointWithoutAttemptsCostsNoScan(t *testing.T) {
-	for idle, wantScan := range map[bool]bool{true: false, false: true} {
-		f := &fakeTable{idle: idle}
+func TestOnlyAnEndpointThatMayLeaveAClientWaitingCostsAScan(t *testing.T) {
+	for c, wantScan := range map[chance]bool{impossible: false, unlikely: false, possible: true} {
+		f := &fakeTable{chance: c}
 		withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
-			w.scanners[scope{model.IPv4, model.TCP}].requestFor([]netip.Addr{podA.in(model.IPv4).Addr()})
+			w.scanners[tcp4].requestFor([]netip.Addr{podA.in(model.IPv4).Addr()})
 			if _, dumps := f.after(time.Minute); (dumps > 0) != wantScan {
-				t.Errorf("idle is %t, and there were %d scans", idle, dumps)
+				t.Errorf("the chance is %d, and there were %d scans", c, dumps)
+			}
+		})
+	}
+}
+
+func TestAClientThatAnAnsweringEndpointPassedOverShowsByItsNextSYN(t *testing.T) {
+	for repeated, deleted := range map[time.Duration]time.Duration{time.Second: time.Second, 3 * time.Second: 2 * time.Second} {
+		f := &fakeTable{chance: unlikely}
+		withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
+			f.add(model.TCP, 1)
+			w.scanners[tcp4].requestFor([]netip.Addr{podB.in(model.IPv4).Addr()}, tcp4.frontend(clusterIP))
+			f.after(repeated)
+			f.mu.Lock()
+			f.chance = possible
+			f.mu.Unlock()
+			if flows, _ := f.after(deleted); flows != 0 {
+				t.Errorf("the flow is left %v after a SYN that was repeated after %v", deleted, repeated)
 			}
 		})
 	}
 }
 
 func TestAServiceThatGoesJustAfterItsEndpointsLeavesNoFlow(t *testing.T) {
-	f := &fakeTable{}
+	f := &fakeTable{chance: possible}
 	withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
 		s := w.scanners[udp4]
 		s.request()

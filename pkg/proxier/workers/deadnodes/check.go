@@ -72,7 +72,7 @@ func (w *Worker) judge(ctx context.Context, c check) {
 }
 
 // gather probes the suspect. Unless that answers at once, it also probes the
-// witnesses, watches the suspect's endpoints and makes sure of its addresses.
+// witnesses, and makes sure of the suspect's addresses.
 func (w *Worker) gather(ctx context.Context, c check, addrs []netip.Addr) (evidence, error) {
 	if len(addrs) == 0 {
 		return evidence{}, errNoAddress
@@ -100,11 +100,6 @@ func (w *Worker) gather(ctx context.Context, c check, addrs []netip.Addr) (evide
 			return nil
 		})
 	}
-	var endpoints []netip.Addr
-	later(func() error {
-		endpoints = endpointsOn(w.Endpoints, c.node, *w.families.Load())
-		return watch(w.Kernel, endpoints)
-	})
 	later(func() error { return w.confirmAddresses(ctx, c, addrs) })
 
 	roundTrip, err := probe(ctx, addrs, suspectSYNs, c.window)
@@ -115,7 +110,7 @@ func (w *Worker) gather(ctx context.Context, c check, addrs []netip.Addr) (evide
 		return evidence{}, err
 	}
 	e := countWitnesses(answers)
-	e.replied, err = w.anyReplied(endpoints, began)
+	e.replied, err = w.anyReplied(c.node, began)
 	return e, err
 }
 
@@ -154,9 +149,12 @@ func (w *Worker) confirmAddresses(ctx context.Context, c check, addrs []netip.Ad
 	return nil
 }
 
-func (w *Worker) anyReplied(endpoints []netip.Addr, since time.Time) (bool, error) {
-	for _, endpoint := range endpoints {
-		replied, err := answeredWithin(w.reader, endpoint, time.Since(since))
+func (w *Worker) anyReplied(node string, since time.Time) (bool, error) {
+	for e := range w.Endpoints {
+		if e.Node != node {
+			continue
+		}
+		replied, err := answeredWithin(w.reader, e.Addr, time.Since(since))
 		if replied || err != nil {
 			return replied, err
 		}

@@ -15,9 +15,6 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// watchTime is long, so that a watch seldom ends during a check.
-const watchTime = 2 * time.Minute
-
 // retry is a SYN or a DNS query that was sent to an endpoint again.
 type retry struct {
 	endpoint netip.Addr
@@ -55,25 +52,9 @@ func parseRetry(packet []byte) (retry, bool) {
 	return retry{}, false
 }
 
-// answeredWithin reports whether a watched endpoint has lately replied to a new
-// connection. The rules watch every endpoint that they have reported.
+// answeredWithin reports whether an endpoint has lately replied to a new connection.
 func answeredWithin(reader *nft.Reader, endpoint netip.Addr, d time.Duration) (bool, error) {
-	record, found, err := reader.Record(model.FamilyOf(endpoint), elementOf(ruleset.Answered, endpoint))
+	element := rule.Element{Set: ruleset.Answered, Frontend: model.Frontend{Addr: endpoint}}
+	record, found, err := reader.Record(model.FamilyOf(endpoint), element)
 	return found && ruleset.AnsweredTimeout-record.Left <= d, err
-}
-
-// watch has the rules note the replies of further endpoints.
-func watch(conn *nft.Conn, endpoints []netip.Addr) error {
-	var records []rule.Record
-	for _, endpoint := range endpoints {
-		records = append(records, rule.Record{
-			Element: elementOf(ruleset.Retried, endpoint), Family: model.FamilyOf(endpoint),
-			Timeout: watchTime, Left: watchTime,
-		})
-	}
-	return conn.AddRecords(records)
-}
-
-func elementOf(set *rule.Set, endpoint netip.Addr) rule.Element {
-	return rule.Element{Set: set, Frontend: model.Frontend{Addr: endpoint}}
 }

@@ -65,14 +65,3 @@ func fewNodes(endpoints iter.Seq[model.Endpoint], self string) []string {
 	}
 	return slices.Collect(maps.Keys(nodes))
 }
-
-// endpointsOn returns the distinct addresses of a node's endpoints in some families.
-func endpointsOn(endpoints iter.Seq[model.Endpoint], node string, families model.PerFamily[bool]) []netip.Addr {
-	addrs := map[netip.Addr]bool{}
-	for e := range endpoints {
-		if e.Node == node && families[model.FamilyOf(e.Addr)] {
-			addrs[e.Addr] = true
-		}
-	}
-	return slices.SortedFunc(maps.Keys(addrs), netip.Addr.Compare)
-}

@@ -18,7 +18,6 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -53,8 +52,6 @@ type Config struct {
 	Endpoints iter.Seq[model.Endpoint]
 	// Node fetches a Node, or nil if there is none.
 	Node func(ctx context.Context, name string) (*model.Node, error)
-	// Kernel is written to only when a node is silent.
-	Kernel *nft.Conn
 
 	// SetAside takes the sorted list of nodes to avoid. Like Event it must not block.
 	SetAside func(nodes []string)
@@ -67,7 +64,6 @@ type Worker struct {
 	Config
 	reader           *nft.Reader // its own, so that a check waits for no scrape
 	directory        *directory
-	families         atomic.Pointer[model.PerFamily[bool]] // those that have rules
 	triage, prefetch *runner.Runner
 	limit            *rate.Limiter
 	running          sync.WaitGroup
@@ -92,7 +88,6 @@ func New(c Config) *Worker {
 	for f := range dead + 1 {
 		c.Metrics.NodesChecked(f.String(), 0)
 	}
-	w.families.Store(new(model.PerFamily[bool]))
 	w.triage = runner.NewPaced(w.checkSuspects, func(_, took time.Duration) time.Duration {
 		return min(restFactor*took, minRecheck)
 	}, minRecheck)
@@ -101,10 +96,7 @@ func New(c Config) *Worker {
 }
 
 // Apply implements [workers.Worker].
-func (w *Worker) Apply(c *workers.Commit) {
-	w.families.Store(&c.Settings.Families)
-	w.prefetch.Wake()
-}
+func (w *Worker) Apply(*workers.Commit) { w.prefetch.Wake() }
 
 // Run implements [workers.Worker].
 func (w *Worker) Run(ctx context.Context) {
