@@ -41,7 +41,9 @@ func accept(comment string, match iptables.Match) iptables.Rule {
 
 func (p policy) forwardChain() iptables.OwnedChain {
 	const comment = "kubernetes forwarding rules"
-	var rules []iptables.Rule
+	// This comes first, unlike in kube-proxy's chain, because nearly every packet matches it.
+	established := iptables.Match{States: iptables.Related | iptables.Established}
+	rules := []iptables.Rule{accept("kubernetes forwarding conntrack rule", established)}
 	if p.dropInvalid {
 		// An invalid reply is not translated back, so it would draw a reset:
 		// https://github.com/kubernetes/kubernetes/issues/74839
@@ -51,8 +53,6 @@ func (p policy) forwardChain() iptables.OwnedChain {
 	if p.nextMark != 0 && p.nextMark != p.mark {
 		rules = append(rules, accept(comment, iptables.Match{Mark: p.nextMark}))
 	}
-	established := iptables.Match{States: iptables.Related | iptables.Established}
-	rules = append(rules, accept("kubernetes forwarding conntrack rule", established))
 	for _, frontend := range p.unmarked {
 		rules = append(rules, accept("", iptables.Match{States: iptables.DNAT, Original: frontend}))
 	}
