@@ -15,9 +15,12 @@ import (
 // five standard deviations of the range from least to most.
 func wantShare(r *lab.Rig, to netip.AddrPort, pod string, least, most float64) error {
 	const n = 600
-	got := 0.0
+	got, from := 0.0, r.Client
+	if to.Addr().IsLoopback() {
+		from = r.Node.Host
+	}
 	for range n {
-		o := r.Client.Connect(lab.TCP, to)
+		o := from.Connect(lab.TCP, to)
 		r.Must(o.Want(lab.Answered))
 		if o.Pod == pod {
 			got += 1.0 / n
@@ -58,6 +61,16 @@ func TestWeights(t *testing.T) {
 	r.Store.Apply(canarySlices(s, r.B, "heavy")...)
 	r.AwaitProblem(s, model.ReasonInvalidAnnotation)
 	r.Must(wantShare(r, to, "b", 0.5, 0.5))
+}
+
+func TestTheLocalhostRelayFollowsWeights(t *testing.T) {
+	r := lab.NewRig(t, "--proxy-mode=nftables", "--nodeport-addresses=localhost")
+	s := lab.NewService(1, r.A)
+	r.Store.Apply(slices.Concat(s.Objects(), canarySlices(s, r.B, "25"))...)
+	r.Start()
+	to := lab.Loopback.At(lab.IPv4, s.NodePort())
+	lab.Eventually(t, "the relay", func() error { return r.Node.Connect(lab.TCP, to).Want(lab.Answered) })
+	r.Must(wantShare(r, to, "b", 0.2, 0.2))
 }
 
 func TestSlowStart(t *testing.T) {

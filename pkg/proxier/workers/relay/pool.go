@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 )
 
 // maxClients bounds a pool's affinity records. Clients are on this host, so
@@ -43,7 +44,7 @@ func (p *pool) set(target Target) {
 		p.clients = nil
 	}
 	maps.DeleteFunc(p.clients, func(_ netip.Addr, r record) bool {
-		return p.expired(r) || !slices.Contains(target.Endpoints, r.endpoint)
+		return p.expired(r) || !slices.Contains(target.Endpoints.Targets(), r.endpoint)
 	})
 	p.target = target
 }
@@ -54,12 +55,24 @@ func (p *pool) pick(client netip.Addr) netip.AddrPort {
 	defer p.mu.Unlock()
 	r, known := p.clients[client]
 	if !known || p.expired(r) {
-		r.endpoint = p.target.Endpoints[rand.IntN(len(p.target.Endpoints))]
+		r.endpoint = draw(p.target.Endpoints)
 	}
 	if p.target.Affinity > 0 && (known || p.makeRoom()) {
 		p.clients[client] = record{r.endpoint, time.Now()}
 	}
 	return r.endpoint
+}
+
+// draw chooses at random, by weight.
+func draw(backends plan.Backends) (chosen netip.AddrPort) {
+	total := 0
+	for _, b := range backends {
+		total += int(b.Weight)
+		if rand.IntN(total) < int(b.Weight) {
+			chosen = b.Target()
+		}
+	}
+	return chosen
 }
 
 func (p *pool) expired(r record) bool { return time.Since(r.used) >= p.target.Affinity }

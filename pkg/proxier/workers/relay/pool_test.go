@@ -6,6 +6,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 )
 
 func addresses(n int) (addrs []netip.Addr) {
@@ -18,7 +20,7 @@ func addresses(n int) (addrs []netip.Addr) {
 func stickyTarget() Target {
 	target := Target{Service: web, Affinity: time.Minute}
 	for _, addr := range addresses(4) {
-		target.Endpoints = append(target.Endpoints, netip.AddrPortFrom(addr, 80))
+		target.Endpoints = append(target.Endpoints, backends(netip.AddrPortFrom(addr, 80))...)
 	}
 	return target
 }
@@ -83,7 +85,7 @@ func TestAClientMovesOnceAndStaysMoved(t *testing.T) {
 	p, clients := &pool{target: stickyTarget()}, addresses(64)
 	before := p.pickAll(clients)
 	gone, without := before[0], stickyTarget()
-	without.Endpoints = slices.DeleteFunc(without.Endpoints, func(e netip.AddrPort) bool { return e == gone })
+	without.Endpoints = slices.DeleteFunc(without.Endpoints, func(b plan.Backend) bool { return b.Target() == gone })
 	p.set(without)
 	during := p.pickAll(clients)
 	for i := range clients {

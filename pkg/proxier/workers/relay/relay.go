@@ -19,6 +19,7 @@ import (
 	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/healthcheck/bind"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 )
 
 const (
@@ -34,7 +35,7 @@ const (
 // Target says where a NodePort's connections go.
 type Target struct {
 	Service   model.Name
-	Endpoints []netip.AddrPort
+	Endpoints plan.Backends
 	Affinity  time.Duration // zero without ClientIP affinity
 }
 
@@ -78,8 +79,8 @@ func (r *Relay) Set(frontend model.Frontend, target Target) {
 	}
 	addr := netip.AddrPortFrom(model.Localhost[frontend.Family()], frontend.Port)
 	// The API forbids these addresses, and they could lead back to a relay.
-	target.Endpoints = slices.DeleteFunc(slices.Clone(target.Endpoints), func(e netip.AddrPort) bool {
-		return e.Addr().IsLoopback() || e.Addr().IsUnspecified()
+	target.Endpoints = slices.DeleteFunc(slices.Clone(target.Endpoints), func(b plan.Backend) bool {
+		return b.Addr.IsLoopback() || b.Addr.IsUnspecified()
 	})
 
 	r.mu.Lock()

@@ -22,6 +22,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
@@ -63,7 +64,14 @@ func newRig(t *testing.T, family model.Family) *rig {
 func (r *rig) frontend() model.Frontend { return model.NodePort(r.family, model.TCP, nodePort) }
 
 func (r *rig) relayTo(endpoints ...netip.AddrPort) {
-	r.Set(r.frontend(), Target{Service: web, Endpoints: endpoints})
+	r.Set(r.frontend(), Target{Service: web, Endpoints: backends(endpoints...)})
+}
+
+func backends(endpoints ...netip.AddrPort) (list plan.Backends) {
+	for _, e := range endpoints {
+		list = append(list, plan.Backend{Addr: e.Addr(), Port: e.Port(), Weight: plan.FullWeight})
+	}
+	return list
 }
 
 func (r *rig) listen(addr netip.Addr, port uint16) *net.TCPListener {
@@ -183,7 +191,7 @@ func TestConnectionsFollowThePool(t *testing.T) {
 			if seen := r.answers(); len(seen) != 2 {
 				t.Errorf("answers from %v, want a and b", seen)
 			}
-			r.Set(r.frontend(), Target{Service: web, Endpoints: []netip.AddrPort{a, b}, Affinity: time.Hour})
+			r.Set(r.frontend(), Target{Service: web, Endpoints: backends(a, b), Affinity: time.Hour})
 			if seen := r.answers(); len(seen) != 1 {
 				t.Errorf("with affinity: answers from %v", seen)
 			}
@@ -207,7 +215,7 @@ func TestConnectionsFollowThePool(t *testing.T) {
 
 func TestWhatIsNotRelayed(t *testing.T) {
 	r := newRig(t, model.IPv4)
-	r.Set(model.NodePort(model.IPv4, model.UDP, nodePort), Target{Service: web, Endpoints: []netip.AddrPort{r.named("a")}})
+	r.Set(model.NodePort(model.IPv4, model.UDP, nodePort), Target{Service: web, Endpoints: backends(r.named("a"))})
 	r.wantError(syscall.ECONNREFUSED)
 	for _, loop := range []string{"127.0.0.1:30080", "127.0.0.1:30081", "0.0.0.0:30080"} {
 		r.relayTo(netip.MustParseAddrPort(loop))
@@ -336,7 +344,7 @@ func TestATakenPortIsReportedOnceToEachService(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		defer r.Close()
 		for _, service := range []model.Name{web, api} {
-			r.Set(r.frontend(), Target{Service: service, Endpoints: endpoints})
+			r.Set(r.frontend(), Target{Service: service, Endpoints: backends(endpoints...)})
 			time.Sleep(time.Minute)
 			if len(r.failures) != 1 || <-r.failures != service {
 				t.Errorf("want one report, for %s", service)

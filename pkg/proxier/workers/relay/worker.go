@@ -52,7 +52,7 @@ func (w *Worker) update(nodePort model.Frontend) {
 		w.relay.Delete(nodePort)
 		return
 	}
-	pool := route.Port.Backends(route.Pool(w.settings.RelayOrigin())).Targets()
+	pool := route.Port.Backends(route.Pool(w.settings.RelayOrigin()))
 	w.relay.Set(nodePort, Target{Service: route.Service(), Endpoints: pool, Affinity: route.Affinity()})
 }
 
