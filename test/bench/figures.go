@@ -33,6 +33,8 @@ const (
 	tripShare      figure = "round-trip-share"
 	deadNodesRate  figure = "dead-nodes-connection-share"
 	deadNodesTrips figure = "dead-nodes-round-trip-share"
+	modeRate       figure = "nftables-mode-connection-share"
+	modeTrips      figure = "nftables-mode-round-trip-share"
 	scrape         figure = "scrape"
 	explainLive    figure = "explain"
 	explainFiles   figure = "explain-files"
@@ -69,6 +71,8 @@ var titles = map[figure]string{
 	tripShare:      "Round trips, share of a bare node's",
 	deadNodesRate:  "New connections, share of those with `--avoid-dead-nodes=false`",
 	deadNodesTrips: "Round trips, share of those with `--avoid-dead-nodes=false`",
+	modeRate:       "New connections in `nftables` mode, share of a bare node's",
+	modeTrips:      "Round trips in `nftables` mode, share of a bare node's",
 	scrape:         "Scrape of `/metrics`",
 	explainLive:    "`explain`",
 	explainFiles:   "`explain --from-files`",
@@ -83,7 +87,7 @@ func (f figure) format(value float64) string {
 	switch f {
 	case steadyMemory, peakMemory, rulesMemory:
 		return round(value/(1<<20)) + " MiB"
-	case rateShare, tripShare, deadNodesRate, deadNodesTrips:
+	case rateShare, tripShare, deadNodesRate, deadNodesTrips, modeRate, modeTrips:
 		return fmt.Sprintf("%.1f%%", 100*value)
 	case connectionRate:
 		return thousands(100 * math.Round(value/100))

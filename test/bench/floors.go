@@ -39,7 +39,7 @@ func (tr *trial) floors() {
 	for i := range targets {
 		targets[i].pool = pod
 	}
-	tr.connect(targets)
+	tr.connect(targets, rateShare, tripShare)
 }
 
 // newClient has a connection of its own from the node, and a proxy's rights.

@@ -41,7 +41,7 @@ func parseFlags() (*settings, error) {
 	peers := flag.String("peers", "floor,nftproxy,nftables,iptables",
 		"what to measure; nftables and iptables are the modes of kube-proxy "+kubeProxyVersion)
 	flag.StringVar(&s.out, "out", "dist/performance", "update this path's .json, .md and .svg, keeping other results")
-	flag.BoolVar(&s.short, "short", false, "leave out the kernel's memory, dead nodes and, but for +flows, churn")
+	flag.BoolVar(&s.short, "short", false, "leave out the kernel's memory, other options and, but for +flows, churn")
 	flag.DurationVar(&s.limit, "limit", 5*time.Minute, "give up on a proxy that takes longer over a start or a change")
 	flag.DurationVar(&s.repeatFor, "repeat-for", 10*time.Second, "stop repeating a measurement after this long")
 	flag.DurationVar(&s.calm, "calm", 30*time.Second, "how long to wait for an idle machine before a measurement")

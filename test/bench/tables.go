@@ -15,7 +15,7 @@ var (
 		steadyMemory, peakMemory, rulesMemory, rateShare, tripShare,
 	}
 	byShape  = []figure{coldStart, warmStart, replacePod, slowestChange, steadyMemory}
-	oursOnly = []figure{scrape, explainLive, explainFiles, render, filesStart, deadNodesRate, deadNodesTrips}
+	oursOnly = []figure{scrape, explainLive, explainFiles, render, filesStart, modeRate, modeTrips, deadNodesRate, deadNodesTrips}
 )
 
 // hardCases are figures that only some clusters have, or that their row would hide.

@@ -16,23 +16,29 @@ import (
 const roundConnections, roundTrips = 2000, 2000
 
 // connect compares the node with one that has no rules, where connections go straight to pods.
-func (tr *trial) connect(targets []target) {
+func (tr *trial) connect(targets []target, connections, trips figure) {
 	pods := tr.load.sample()
 	for i, t := range pods {
 		pods[i].to = t.pool[0].IP.At(tr.load.family, endpointPort)
 	}
-	tr.compare(targets, newNetwork(tr.t), pods, rateShare, tripShare)
+	tr.compare(targets, newNetwork(tr.t), pods, connections, trips)
 }
 
-// weighDeadNodes compares the node with one whose nftproxy does not look for dead nodes.
-func (tr *trial) weighDeadNodes(other *network) {
-	p := launch(other, tr.peer, tr.api.Flag(), "--avoid-dead-nodes=false")
-	defer p.end()
+// weighOptions measures the data path on a second node, whose nftproxy has other flags.
+func (tr *trial) weighOptions(other *trial) {
 	targets := tr.load.sample()
-	if _, ok := p.serveAll(other, targets, p.launched, tr.limit); !ok {
-		tr.t.Fatalf("nftproxy did not start with --avoid-dead-nodes=false")
+	restartWith := func(flag string) {
+		other.wipe()
+		other.proxy = launch(other.net, tr.peer, tr.api.Flag(), flag)
+		if _, ok := other.proxy.serveAll(other.net, targets, other.proxy.launched, tr.limit); !ok {
+			tr.t.Fatalf("nftproxy did not start with %s", flag)
+		}
 	}
-	tr.compare(targets, other, targets, deadNodesRate, deadNodesTrips)
+	restartWith("--avoid-dead-nodes=false")
+	tr.compare(targets, other.net, targets, deadNodesRate, deadNodesTrips)
+	restartWith("--proxy-mode=nftables")
+	other.connect(targets, modeRate, modeTrips)
+	other.wipe()
 }
 
 // compare records the node's rates of connections and of round trips, as shares of those of base.

@@ -43,7 +43,7 @@ func (tr *trial) run() {
 		tr.wipe()
 		tr.start(coldStart, tr.api.Flag())
 	})
-	tr.connect(tr.load.sample())
+	tr.connect(tr.load.sample(), rateShare, tripShare)
 	if shape.has(flows) {
 		tr.net.openFlows(targetsOf(tr.load.shapedServices(), tr.net.node.IP), shape.traits[flows])
 	}
@@ -194,8 +194,6 @@ func (tr *trial) extras() {
 	other.start(filesStart, files.Flag())
 	other.stop()
 	if !tr.short {
-		other.wipe()
-		tr.weighDeadNodes(other.net)
-		other.wipe()
+		tr.weighOptions(&other)
 	}
 }
