@@ -91,14 +91,12 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 		if n < 0 {
 			n = len(rest)
 		}
-		for i, f := range rest[:n] {
-			if i == maxAlike && !all {
-				rows = append(rows, screen.Row{blank, blank, screen.Faint.Textf("and %d more (--all lists them)", n-i)})
-				break
-			}
+		shown, more := screen.Cut(rest[:n], screen.Limit(maxAlike, all), "of these", blank, blank)
+		for _, f := range shown {
 			level := styles[f.Level].Text(strings.ToUpper(string(f.Level)))
 			rows = append(rows, screen.Row{level, screen.Plain.Text(f.Check), screen.Plain.Text(f.Message)})
 		}
+		rows = append(rows, more...)
 		if first.Fix != "" {
 			rows = append(rows, screen.Row{blank, blank, screen.Heading.Text("fix: " + first.Fix)})
 		}

@@ -32,7 +32,7 @@ func (p printer) endpoints(s *Service) {
 		rows = append(rows, group...)
 	}
 	traffic, protocols := s.poolTraffic(), s.protocols()
-	pools, morePools := cut(s.Pools, p.pools, "pools")
+	pools, morePools := screen.Cut(s.Pools, p.pools, "pools")
 	for _, pool := range pools {
 		addGroup(pool.Name,
 			slices.Concat(t.usedRows(pool, traffic[pool.Name]), t.unusedRows(pool.Unused, protocols[pool.Name])))
@@ -83,8 +83,8 @@ func (t endpointTable) usedRows(pool Pool, traffic []*Traffic) []screen.Row {
 			faulty = append(faulty, t.row(e.Address.String(), e, screen.Bad.Text(strings.Join(words, "; "))))
 		}
 	}
-	faulty, moreFaulty := cut(faulty, t.unused, "that fail", blank)
-	sound, moreSound := cut(sound, t.used, "in use", blank)
+	faulty, moreFaulty := screen.Cut(faulty, t.unused, "that fail", blank)
+	sound, moreSound := screen.Cut(sound, t.used, "in use", blank)
 	return slices.Concat(faulty, moreFaulty, sound, moreSound)
 }
 
@@ -98,9 +98,9 @@ func (t endpointTable) unusedRows(unused []Unused, protocol string) (rows []scre
 		}
 		byReason[e.Reason] = append(byReason[e.Reason], e)
 	}
-	reasons, moreReasons := cut(reasons, t.lines, "reasons", blank)
+	reasons, moreReasons := screen.Cut(reasons, t.lines, "reasons", blank)
 	for _, reason := range reasons {
-		shown, more := cut(byReason[reason], t.unused, "for that reason", blank)
+		shown, more := screen.Cut(byReason[reason], t.unused, "for that reason", blank)
 		for _, e := range shown {
 			address := netip.AddrPortFrom(e.IP, e.Port)
 			place := address.String()
@@ -131,6 +131,6 @@ func (t endpointTable) strangerRows(s *Service) (rows []screen.Row) {
 			rows = append(rows, t.row(e.Address.String(), &e, screen.Doubt.Text("no: "+remark)))
 		}
 	}
-	rows, more := cut(rows, t.unused, "that hold connections", blank)
+	rows, more := screen.Cut(rows, t.unused, "that hold connections", blank)
 	return append(rows, more...)
 }

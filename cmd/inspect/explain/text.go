@@ -38,20 +38,11 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 	if r.Unserved != nil {
 		p.unserved(r.Unserved)
 	}
-	shown, more := cut(r.Services, p.services, "Services")
+	shown, more := screen.Cut(r.Services, p.services, "Services")
 	for i := range shown {
 		p.service(&shown[i])
 	}
 	p.Block(more...)
-}
-
-// cut returns the first items and, if there are others, a row that says so.
-func cut[T any](items []T, limit int, what string, before ...screen.Cell) ([]T, []screen.Row) {
-	if len(items)-1 <= limit { // the row would take the last item's place
-		return items, nil
-	}
-	more := screen.Faint.Textf("and %d more %s (--all lists them)", len(items)-limit, what)
-	return items[:limit], []screen.Row{append(before, more)}
 }
 
 func (p printer) headline(verdict screen.Cell, subject, summary string) {
@@ -98,7 +89,7 @@ func (p printer) addressRows(s *Service) (rows []screen.Row) {
 	for _, pool := range s.Pools {
 		sizes[pool.Name] = len(pool.Endpoints)
 	}
-	shown, more := cut(s.Addresses, p.addresses, "addresses")
+	shown, more := screen.Cut(s.Addresses, p.addresses, "addresses")
 	for _, a := range shown {
 		address, kind := screen.Plain.Text(a.String()), screen.Plain.Text(a.Kind)
 		for _, path := range groupPaths(a.Paths) {
@@ -152,7 +143,7 @@ func (p printer) remarks(s *Service) (rows []screen.Row) {
 	add := func(label string, style screen.Style, lines ...string) {
 		// The headline has said one of them already.
 		lines = slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return strings.HasSuffix(s.Summary, line) })
-		shown, more := cut(lines, p.lines, "of these", blank)
+		shown, more := screen.Cut(lines, p.lines, "of these", blank)
 		for _, line := range shown {
 			rows = append(rows, screen.Row{screen.Heading.Text(label), style.Text(line)})
 		}

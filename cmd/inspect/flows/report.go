@@ -49,41 +49,41 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 			screen.Plain.Textf("no Service on node %s has %s; nftproxy explain lists the nearest", r.Node, r.Target)})
 		return
 	}
-	blank := screen.Plain.Text("")
 	open, unanswered := 0, 0
-	rows := []screen.Row{screen.Header("SERVICE", "ENDPOINT", "OPEN", "UNANSWERED", "CLOSED")}
-	services := slices.SortedStableFunc(slices.Values(r.Services), func(a, b Service) int { return b.weight() - a.weight() })
-	for i, s := range services {
+	for _, s := range r.Services {
 		open += s.Open
 		unanswered += s.Unanswered
-		if i >= maxServices && !all {
-			continue
-		}
-		name := screen.Plain.Text(s.Name.String())
-		for j, e := range slices.SortedStableFunc(slices.Values(s.Endpoints), func(a, b Endpoint) int { return byWeight(b, a) }) {
-			if j == maxEndpoints && !all {
-				rows = append(rows,
-					screen.Row{blank, screen.Faint.Textf("and %d more endpoints (--all lists them)", len(s.Endpoints)-j)})
-				break
-			}
-			row := screen.Row{
-				name, screen.Plain.Textf("%s/%s", e.Address, e.Protocol),
-				screen.Plain.Textf("%d", e.Open), screen.Plain.Textf("%d", e.Unanswered), screen.Plain.Textf("%d", e.Closed),
-			}
-			if e.Remark() != "" {
-				row[len(row)-1] = screen.Plain.Textf("%-*d", len("CLOSED"), e.Closed)
-				row = append(row, screen.Doubt.Text(e.Remark()))
-			}
-			rows, name = append(rows, row), blank
-		}
-	}
-	if len(services) > maxServices && !all {
-		rows = append(rows,
-			screen.Row{screen.Faint.Textf("and %d more Services (--all lists them)", len(services)-maxServices)})
 	}
 	out.Block(screen.Row{screen.Heading.Textf("%s on node %s: %d open, %d unanswered",
 		cmp.Or(r.Target, "all Services"), r.Node, open, unanswered)})
-	if len(services) > 0 {
-		out.Block(rows...)
+	if len(r.Services) == 0 {
+		return
 	}
+
+	services := slices.SortedStableFunc(slices.Values(r.Services), func(a, b Service) int { return b.weight() - a.weight() })
+	shown, more := screen.Cut(services, screen.Limit(maxServices, all), "Services")
+	rows := []screen.Row{screen.Header("SERVICE", "ENDPOINT", "OPEN", "UNANSWERED", "CLOSED")}
+	for _, s := range shown {
+		rows = append(rows, s.rows(screen.Limit(maxEndpoints, all))...)
+	}
+	out.Block(append(rows, more...)...)
+}
+
+func (s Service) rows(limit int) (rows []screen.Row) {
+	name, blank := screen.Plain.Text(s.Name.String()), screen.Plain.Text("")
+	endpoints := slices.SortedStableFunc(slices.Values(s.Endpoints), func(a, b Endpoint) int { return byWeight(b, a) })
+	shown, more := screen.Cut(endpoints, limit, "endpoints", blank)
+	for _, e := range shown {
+		row := screen.Row{
+			name, screen.Plain.Textf("%s/%s", e.Address, e.Protocol),
+			screen.Plain.Textf("%d", e.Open), screen.Plain.Textf("%d", e.Unanswered), screen.Plain.Textf("%d", e.Closed),
+		}
+		if e.Remark() != "" {
+			row[len(row)-1] = screen.Plain.Textf("%-*d", len("CLOSED"), e.Closed)
+			row = append(row, screen.Doubt.Text(e.Remark()))
+		}
+		rows = append(rows, row)
+		name = blank
+	}
+	return append(rows, more...)
 }

@@ -97,10 +97,7 @@ func (s *Status) AddServices(view *proxier.View) {
 
 // Print writes one screen for people or, with all, as many as it takes.
 func (s *Status) Print(out *screen.Screen, all bool) {
-	maxProblems, maxNames := 8, 5
-	if all {
-		maxProblems, maxNames = len(s.Problems), max(len(s.WithoutEndpoints), len(s.SetAside))
-	}
+	maxProblems, maxNames := screen.Limit(8, all), screen.Limit(5, all)
 	verdict := screen.Good.Text("READY")
 	if !s.Ready {
 		verdict = screen.Bad.Text("NOT READY")
@@ -122,26 +119,21 @@ func (s *Status) Print(out *screen.Screen, all bool) {
 	if len(s.WithoutEndpoints) > 0 {
 		rows = append(rows, row("no endpoints", screen.Doubt.Text(screen.List(s.WithoutEndpoints, maxNames))))
 	}
-	for i, v := range s.SetAside {
-		if i == maxNames {
-			rows = append(rows, row("", screen.Faint.Textf("and %d more (--all lists them)", len(s.SetAside)-i)))
-			break
-		}
+	setAside, more := screen.Cut(s.SetAside, maxNames, "nodes", screen.Plain.Text(""))
+	for _, v := range setAside {
 		rows = append(rows, row("set aside", screen.Doubt.Textf("%s, for %v: %s", v.Node, s.since(v.Since), v.Evidence)))
 	}
-	out.Block(rows...)
+	out.Block(append(rows, more...)...)
 
 	if len(s.Problems) == 0 {
 		return
 	}
 	rows = []screen.Row{screen.Header("SERVICE", "PROBLEM")}
-	for _, p := range s.Problems[:min(len(s.Problems), maxProblems)] {
+	problems, more := screen.Cut(s.Problems, maxProblems, "problems")
+	for _, p := range problems {
 		rows = append(rows, screen.Row{screen.Plain.Text(p.Service.String()), screen.Doubt.Text(p.Message)})
 	}
-	if more := len(s.Problems) - maxProblems; more > 0 {
-		rows = append(rows, screen.Row{screen.Faint.Textf("and %d more (--all lists them)", more)})
-	}
-	out.Block(rows...)
+	out.Block(append(rows, more...)...)
 }
 
 func (s *Status) summary() string {

@@ -10,6 +10,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"math"
 	"net/netip"
 	"os"
 	"strconv"
@@ -162,6 +163,23 @@ func Endpoint(addr netip.AddrPort, pod, node string) string {
 		return fmt.Sprintf("%s (on %s)", addr, node)
 	}
 	return addr.String()
+}
+
+// Limit returns how many items of a list to show, with or without --all.
+func Limit(short int, all bool) int {
+	if all {
+		return math.MaxInt
+	}
+	return short
+}
+
+// Cut returns the first items and, if there are others, a row that says so.
+func Cut[T any](items []T, limit int, what string, before ...Cell) ([]T, []Row) {
+	if len(items)-1 <= limit { // the row would take the last item's place
+		return items, nil
+	}
+	more := Faint.Textf("and %d more %s (--all lists them)", len(items)-limit, what)
+	return items[:limit], []Row{append(before, more)}
 }
 
 // List joins at most limit items, and counts the rest.

@@ -125,13 +125,11 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 	if r.Incomplete {
 		out.Block(screen.Row{screen.Doubt.Text("The kernel lost trace events, so a packet may wrongly seem lost.")})
 	}
-	for i, p := range r.Paths {
-		if i == maxPaths && !all {
-			out.Block(screen.Row{screen.Faint.Textf("and %d more paths (--all lists them)", len(r.Paths)-i)})
-			break
-		}
+	shown, more := screen.Cut(r.Paths, screen.Limit(maxPaths, all), "paths")
+	for _, p := range shown {
 		out.Block(p.rows()...)
 	}
+	out.Block(more...)
 }
 
 func (p Path) rows() []screen.Row {
