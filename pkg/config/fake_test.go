@@ -30,8 +30,8 @@ import (
 	"k8s.io/klog/v2"
 	"k8s.io/klog/v2/ktesting"
 
-	"github.com/nftproxy/nftproxy/pkg/config/internal/recorder"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/test/recorder"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
 

@@ -18,8 +18,8 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	"sigs.k8s.io/randfill"
 
-	"github.com/nftproxy/nftproxy/pkg/config/internal/recorder"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/test/recorder"
 )
 
 var (

@@ -69,7 +69,8 @@ func TestOutsideEditsAreRepaired(t *testing.T) {
 			var pinned *lab.Pinned
 			r.Frozen(func() {
 				r.Node.NFT(script)
-				if pinned = r.Client.Pin(to); pinned.Last().Pod == "a" {
+				pinned = r.Client.Pin(to)
+				if pinned.Last().Pod == "a" {
 					t.Fatal("the edit did no harm")
 				}
 			})

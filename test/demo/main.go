@@ -121,7 +121,8 @@ func (d *demo) removeEndpoint() {
 		o := d.pod.Send(lab.Probe{To: webTCP, Timeout: lab.Patience})
 		d.check(o.Want(lab.Answered))
 		if o.Pod == first.Pod {
-			if misses, last = 0, since(edited); last > lab.Patience {
+			misses, last = 0, since(edited)
+			if last > lab.Patience {
 				d.t.Fatalf("%s still answers after %v", o.Pod, last)
 			}
 		}
@@ -130,7 +131,8 @@ func (d *demo) removeEndpoint() {
 
 	var next lab.Outcome
 	lab.Eventually(d.t, "the flow to move", func() error {
-		if next = flow.Ask(); next.Pod == first.Pod {
+		next = flow.Ask()
+		if next.Pod == first.Pod {
 			return fmt.Errorf("still %v", next)
 		}
 		return next.Want(lab.Answered)

@@ -19,7 +19,8 @@ type Conn struct {
 func (h *Host) Hold(to netip.AddrPort) *Conn {
 	h.t.Helper()
 	c := h.keep(Probe{Protocol: TCP, To: to})
-	if c.First = c.socket.receive(Patience); c.First.Verdict != Answered {
+	c.First = c.socket.receive(Patience)
+	if c.First.Verdict != Answered {
 		h.t.Fatalf("connecting from %s to %s: %v", h.Name, to, c.First)
 	}
 	return c

@@ -37,7 +37,8 @@ func (h *Host) open(p Probe) (c *socket, err error) {
 	p.From = cmp.Or(p.From, everywhere[FamilyOf(p.To.Addr())].Addr())
 	for range 100 {
 		c = &socket{fd: -1, errorFD: -1, mark: p.Mark, local: netip.AddrPortFrom(p.From, h.sourcePort())}
-		if err = h.NS.Do(func() error { return c.connect(p) }); err == nil {
+		err = h.NS.Do(func() error { return c.connect(p) })
+		if err == nil {
 			return c, nil
 		}
 		c.close()
@@ -62,10 +63,12 @@ func (c *socket) connect(p Probe) (err error) {
 		err = c.dial(&c.fd, unix.SOCK_DGRAM, [...]int{unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6}[f], p.To)
 	case SCTP:
 		c.sctp = true
-		if err = c.dial(&c.errorFD, unix.SOCK_RAW, unix.IPPROTO_SCTP, p.To); err != nil {
+		err = c.dial(&c.errorFD, unix.SOCK_RAW, unix.IPPROTO_SCTP, p.To)
+		if err != nil {
 			return err
 		}
-		if c.stream = HasSCTP(); c.stream {
+		c.stream = HasSCTP()
+		if c.stream {
 			return c.dial(&c.fd, unix.SOCK_STREAM, unix.IPPROTO_SCTP, p.To)
 		}
 		c.fd = c.errorFD
@@ -79,7 +82,8 @@ func (c *socket) connect(p Probe) (err error) {
 
 // dial opens *fd, starts to connect it, and learns the source address.
 func (c *socket) dial(fd *int, kind, protocol int, to netip.AddrPort) (err error) {
-	if *fd, err = unix.Socket(domainOf(to.Addr()), kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol); err != nil {
+	*fd, err = unix.Socket(domainOf(to.Addr()), kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
+	if err != nil {
 		return err
 	}
 	level, option := unix.SOL_IP, unix.IP_RECVERR

@@ -51,7 +51,8 @@ func (w *world) stick(when string, s lab.Service, to Destination) choices {
 		for _, to := range members(to) {
 			pods = append(pods, w.connect(s, r, to))
 		}
-		if chosen[r] = pods[0]; len(slices.Compact(slices.Clone(pods))) > 1 {
+		chosen[r] = pods[0]
+		if len(slices.Compact(slices.Clone(pods))) > 1 {
 			w.Fatalf("%s: %v reached %v at %v, want one pod", when, r, pods, to)
 		}
 	}

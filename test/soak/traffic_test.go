@@ -80,7 +80,8 @@ func (tr *traffic) connect(r route) {
 		tr.losses = append(tr.losses, fmt.Sprintf("%s %s from %s to %s: %v", began.Format("15:04:05.000"), r.protocol, r.from.Name, r.to, o))
 		return
 	}
-	if tr.longest = max(tr.longest, took); took > slowAfter {
+	tr.longest = max(tr.longest, took)
+	if took > slowAfter {
 		tr.slow++
 	}
 }

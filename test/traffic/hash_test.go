@@ -53,7 +53,8 @@ func survey(r *lab.Rig, protocol lab.Protocol, to netip.AddrPort, n int) []strin
 	pods := make([]string, n)
 	for i := range pods {
 		o := r.Outside.Send(lab.Probe{Protocol: protocol, To: to, From: crowdClient(lab.FamilyOf(to.Addr()), i), Timeout: lab.Patience})
-		if pods[i] = o.Pod; o.Pod == "" {
+		pods[i] = o.Pod
+		if o.Pod == "" {
 			r.Fatalf("client %d to %v through %s: %v", i, to, r.Node.Name, o)
 		}
 	}
@@ -183,7 +184,8 @@ func TestHashingWithPoliciesHintsAndAffinity(t *testing.T) {
 	r := rigs[0]
 	var local, hinted []lab.Endpoint
 	for i, e := range pool {
-		if e.ForZone = "elsewhere"; i%2 == 0 {
+		e.ForZone = "elsewhere"
+		if i%2 == 0 {
 			local = append(local, e)
 		}
 		if i < 3 {

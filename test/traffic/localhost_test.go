@@ -69,7 +69,8 @@ func wantLocalhostPool(r *lab.Rig, svc lab.Service, names ...string) {
 		for n := 0; n < 30 || len(seen) < len(names); n++ {
 			o := r.Node.Send(lab.Probe{To: lab.Loopback.At(f, svc.NodePort()), Timeout: lab.Patience})
 			r.Must(o.WantPod(names...))
-			if seen[o.Pod] = true; n == 200 {
+			seen[o.Pod] = true
+			if n == 200 {
 				r.Fatalf("only %v answer at %s, want %v", seen, lab.Loopback.At(f, svc.NodePort()), names)
 			}
 		}

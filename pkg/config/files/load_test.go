@@ -15,8 +15,8 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"sigs.k8s.io/yaml"
 
-	"github.com/nftproxy/nftproxy/pkg/config/internal/recorder"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/test/recorder"
 )
 
 func must[T any](value T, err error) T {

@@ -11,7 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/nftproxy/nftproxy/pkg/config/internal/recorder"
+	"github.com/nftproxy/nftproxy/test/recorder"
 )
 
 // watched is a folder that Watch follows. It starts with Services a and b in a.yaml.

@@ -140,10 +140,10 @@ func (f *Flags) defineHost() {
 		"conntrack entries for each CPU; 0 leaves the limit alone")
 	fs.Int32Var(c.Min, f.field("conntrack-min", "conntrack.min"), *c.Min,
 		"least conntrack limit, whatever the number of CPUs")
-	fs.DurationVar(&c.TCPEstablishedTimeout.Duration, f.field("conntrack-tcp-timeout-established", "conntrack.tcpEstablishedTimeout"), c.TCPEstablishedTimeout.Duration,
-		"idle timeout of established TCP connections; 0 leaves it alone")
-	fs.DurationVar(&c.TCPCloseWaitTimeout.Duration, f.field("conntrack-tcp-timeout-close-wait", "conntrack.tcpCloseWaitTimeout"), c.TCPCloseWaitTimeout.Duration,
-		"timeout of TCP connections in CLOSE_WAIT; 0 leaves it alone")
+	fs.DurationVar(&c.TCPEstablishedTimeout.Duration, f.field("conntrack-tcp-timeout-established", "conntrack.tcpEstablishedTimeout"),
+		c.TCPEstablishedTimeout.Duration, "idle timeout of established TCP connections; 0 leaves it alone")
+	fs.DurationVar(&c.TCPCloseWaitTimeout.Duration, f.field("conntrack-tcp-timeout-close-wait", "conntrack.tcpCloseWaitTimeout"),
+		c.TCPCloseWaitTimeout.Duration, "timeout of TCP connections in CLOSE_WAIT; 0 leaves it alone")
 	fs.BoolVar(&c.TCPBeLiberal, f.field("conntrack-tcp-be-liberal", "conntrack.tcpBeLiberal"), false,
 		"track TCP packets that fall outside the window")
 	fs.DurationVar(&c.UDPTimeout.Duration, f.field("conntrack-udp-timeout", "conntrack.udpTimeout"), 0,
@@ -197,13 +197,16 @@ func (f *Flags) defineUnused() {
 		fs.DurationVar(&c.IPVS.TCPTimeout.Duration, f.field("ipvs-tcp-timeout", "ipvs.tcpTimeout"), 0, "")
 		fs.DurationVar(&c.IPVS.TCPFinTimeout.Duration, f.field("ipvs-tcpfin-timeout", "ipvs.tcpFinTimeout"), 0, "")
 		fs.DurationVar(&c.IPVS.UDPTimeout.Duration, f.field("ipvs-udp-timeout", "ipvs.udpTimeout"), 0, "")
-		fs.DurationVar(&log.FlushFrequency.Duration.Duration, f.field("log-flush-frequency", "logging.flushFrequency"), log.FlushFrequency.Duration.Duration, "")
+		fs.DurationVar(&log.FlushFrequency.Duration.Duration, f.field("log-flush-frequency", "logging.flushFrequency"),
+			log.FlushFrequency.Duration.Duration, "")
 		fs.BoolVar(&log.Options.Text.SplitStream, f.field("log-text-split-stream", "logging.options.text.splitStream"), false, "")
 		fs.BoolVar(&log.Options.JSON.SplitStream, f.field("log-json-split-stream", "logging.options.json.splitStream"), false, "")
 		fs.Var(&log.Options.Text.InfoBufferSize, f.field("log-text-info-buffer-size", "logging.options.text.infoBufferSize"), "")
 		fs.Var(&log.Options.JSON.InfoBufferSize, f.field("log-json-info-buffer-size", "logging.options.json.infoBufferSize"), "")
 
-		for _, name := range []string{"boot-id-file", "machine-id-file", "log-dir", "log-file-max-size", "log-backtrace-at", "stderrthreshold"} {
+		for _, name := range []string{
+			"boot-id-file", "machine-id-file", "log-dir", "log-file-max-size", "log-backtrace-at", "stderrthreshold",
+		} {
 			fs.String(name, "", "")
 			f.inert = append(f.inert, name)
 		}

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"io"
 	"log"
-	"net"
-	"net/netip"
 	"os"
 	"time"
 
@@ -69,7 +67,7 @@ func findIPSets() (names []string, frontends map[model.Frontend]bool, err error)
 			for _, e := range set.Entries {
 				switch {
 				case kind.frontends && e.Port != nil && e.Protocol != nil:
-					frontends[model.Frontend{Addr: toAddr(e.IP), Port: *e.Port, Protocol: model.Protocol(*e.Protocol)}] = true
+					frontends[model.Frontend{Addr: model.AddrOf(e.IP), Port: *e.Port, Protocol: model.Protocol(*e.Protocol)}] = true
 				case kind.nodePorts != 0 && e.Port != nil:
 					frontends[model.NodePort(family, kind.nodePorts, *e.Port)] = true
 				}
@@ -90,9 +88,4 @@ func destroyIPSet(ctx context.Context, name string) (err error) {
 		return fmt.Errorf("destroy ipset %s, which a rule may still use: %w", name, err)
 	}
 	return nil
-}
-
-func toAddr(ip net.IP) netip.Addr {
-	addr, _ := netip.AddrFromSlice(ip)
-	return addr.Unmap()
 }

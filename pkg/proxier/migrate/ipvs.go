@@ -79,7 +79,7 @@ func boundAddresses(link netlink.Link) (map[netip.Addr]netlink.Addr, error) {
 	}
 	bound := map[netip.Addr]netlink.Addr{}
 	for _, a := range list {
-		bound[toAddr(a.IP)] = a
+		bound[model.AddrOf(a.IP)] = a
 	}
 	return bound, nil
 }

@@ -14,8 +14,14 @@ func ParseAddr(text string) (netip.Addr, bool) {
 	if a, err := netip.ParseAddr(text); err == nil {
 		return a.Unmap(), a.Zone() == ""
 	}
-	a, ok := netip.AddrFromSlice(netutils.ParseIPSloppy(text))
-	return a.Unmap(), ok
+	a := AddrOf(netutils.ParseIPSloppy(text))
+	return a, a.IsValid()
+}
+
+// AddrOf converts a net.IP, whose 16 bytes may hold an IPv4 address. Nil gives the zero value.
+func AddrOf(ip []byte) netip.Addr {
+	a, _ := netip.AddrFromSlice(ip)
+	return a.Unmap()
 }
 
 // ParsePrefix reads a CIDR with the leniency of [ParseAddr], and drops host
@@ -25,9 +31,8 @@ func ParsePrefix(text string) (netip.Prefix, bool) {
 	if err != nil {
 		return netip.Prefix{}, false
 	}
-	a, _ := netip.AddrFromSlice(network.IP)
+	a := AddrOf(network.IP)
 	ones, size := network.Mask.Size()
-	a = a.Unmap()
 	return netip.PrefixFrom(a, ones-(size-a.BitLen())), true
 }
 

@@ -11,6 +11,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 const (
@@ -152,7 +154,7 @@ func listAddresses() (addressSet, error) {
 
 // update records an address or its removal, and reports whether that was news.
 func (s addressSet) update(link int, network net.IPNet, present bool) bool {
-	addr := toAddr(network.IP)
+	addr := model.AddrOf(network.IP)
 	if !addr.IsValid() || link == s.ipvsLink || addr.Is6() && addr.IsLinkLocalUnicast() {
 		return false
 	}
@@ -174,9 +176,4 @@ func (s addressSet) sorted() []netip.Addr {
 	}
 	slices.SortFunc(addrs, netip.Addr.Compare)
 	return slices.Compact(addrs)
-}
-
-func toAddr(ip net.IP) netip.Addr {
-	addr, _ := netip.AddrFromSlice(ip)
-	return addr.Unmap()
 }

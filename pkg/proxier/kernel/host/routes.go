@@ -8,6 +8,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // Route is how the host itself would reach an address.
@@ -42,7 +44,7 @@ func RouteTo(addr netip.Addr) Route {
 	case len(routes) == 0:
 		return Route{Err: unix.ENETUNREACH}
 	}
-	r := Route{Gateway: toAddr(routes[0].Gw), Local: routes[0].Type == unix.RTN_LOCAL}
+	r := Route{Gateway: model.AddrOf(routes[0].Gw), Local: routes[0].Type == unix.RTN_LOCAL}
 	if link, err := netlink.LinkByIndex(routes[0].LinkIndex); err == nil {
 		r.Interface = link.Attrs().Name
 	}
@@ -52,7 +54,7 @@ func RouteTo(addr netip.Addr) Route {
 	}
 	neighbours, _ := netlink.NeighList(routes[0].LinkIndex, netlink.FAMILY_ALL) // without them, none is blamed
 	r.Unresolved = slices.ContainsFunc(neighbours, func(n netlink.Neigh) bool {
-		isNextHop := toAddr(n.IP) == r.Gateway || !r.Gateway.IsValid() && toAddr(n.IP) == addr
+		isNextHop := model.AddrOf(n.IP) == r.Gateway || !r.Gateway.IsValid() && model.AddrOf(n.IP) == addr
 		return isNextHop && n.State&(netlink.NUD_FAILED|netlink.NUD_INCOMPLETE) != 0
 	})
 	return r
@@ -78,7 +80,7 @@ func Networks() (networks []Network, err error) {
 	}
 	for _, r := range routes {
 		if r.Type == unix.RTN_UNICAST && prefixOf(r).Bits() > 0 {
-			networks = append(networks, Network{prefixOf(r), names[r.LinkIndex], toAddr(r.Gw)})
+			networks = append(networks, Network{prefixOf(r), names[r.LinkIndex], model.AddrOf(r.Gw)})
 		}
 	}
 	return networks, nil
@@ -90,5 +92,5 @@ func prefixOf(r netlink.Route) netip.Prefix {
 		return netip.Prefix{}
 	}
 	bits, _ := r.Dst.Mask.Size()
-	return netip.PrefixFrom(toAddr(r.Dst.IP), bits)
+	return netip.PrefixFrom(model.AddrOf(r.Dst.IP), bits)
 }

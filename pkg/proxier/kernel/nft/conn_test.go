@@ -342,7 +342,8 @@ func TestTheMonitorHearsOnlyOthersWhoMatter(t *testing.T) {
 		r.nft("add table ip6 filter")
 		r.nft("flush chain ip kube-proxy nat-output")
 	}) {
-		if got = append(got, n); n.Ours {
+		got = append(got, n)
+		if n.Ours {
 			break
 		}
 	}

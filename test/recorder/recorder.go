@@ -64,9 +64,11 @@ func (r *Recorder) Want(t testing.TB, want ...string) {
 	t.Helper()
 	var got []string
 	for deadline := time.Now().Add(time.Minute); ; time.Sleep(time.Millisecond) {
-		if got = r.take(len(want)); len(got) >= len(want) {
+		got = r.take(len(want))
+		if len(got) >= len(want) {
 			break
-		} else if time.Now().After(deadline) {
+		}
+		if time.Now().After(deadline) {
 			got = r.Take()
 			break
 		}
