@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -92,11 +93,9 @@ func (h *Host) IPTables(b Backend) (lines []string) {
 	h.t.Helper()
 	for _, f := range Families {
 		table := ""
-		for line := range strings.Lines(h.Run(Tool(h.t, b.Tool(f)+"-save"))) {
+		for line := range strings.Lines(h.save(b, f)) {
 			line, _, _ = strings.Cut(strings.TrimSpace(line), " [") // counters
 			switch {
-			case strings.Contains(line, "incompatible"):
-				h.t.Fatalf("%s-save: %s", b.Tool(f), line)
 			case strings.HasPrefix(line, "*"):
 				table = line[1:]
 			case !saveNoise.MatchString(line):
@@ -106,4 +105,19 @@ func (h *Host) IPTables(b Backend) (lines []string) {
 	}
 	slices.Sort(lines)
 	return lines
+}
+
+// save waits for a listing in which the program understands everything. One that
+// reads while chains come and go can see a base chain twice, and call it incompatible.
+func (h *Host) save(b Backend, f Family) (listing string) {
+	h.t.Helper()
+	program := b.Tool(f) + "-save"
+	Eventually(h.t, program, func() error {
+		listing = h.Run(Tool(h.t, program))
+		if strings.Contains(listing, "incompatible") {
+			return errors.New(listing)
+		}
+		return nil
+	})
+	return listing
 }
