@@ -9,7 +9,10 @@ import (
 	"strings"
 	"testing"
 
+	"k8s.io/apimachinery/pkg/util/version"
+
 	"github.com/nftproxy/nftproxy/cmd/inspect/trace"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -22,6 +25,9 @@ func keepConnecting(r *lab.Rig, from *lab.Host, protocol lab.Protocol, to netip.
 // awaitAnswer runs a command, with no other program on its PATH, until it has the status and says all the texts.
 func awaitAnswer(r *lab.Rig, args []string, status int, texts ...string) (got lab.Result) {
 	r.Helper()
+	if args[0] == "trace" {
+		needTrace(r.T)
+	}
 	lab.Eventually(r, fmt.Sprintf("status %d and %q", status, texts), func() error {
 		got = r.Exec("env", slices.Concat([]string{"PATH=", lab.NFTProxy.Path(r)}, args)...)
 		if got.Status != status || slices.ContainsFunc(texts, func(text string) bool { return !got.Has(text) }) {
@@ -31,6 +37,12 @@ func awaitAnswer(r *lab.Rig, args []string, status int, texts ...string) (got la
 	})
 	r.Log(got)
 	return got
+}
+
+func needTrace(t *testing.T) {
+	if version.MustParseGeneric(host.KernelRelease()).LessThan(version.MajorMinor(5, 12)) {
+		t.Skip("trace needs Linux 5.12")
+	}
 }
 
 func tracing(target string, flags ...string) []string {
@@ -64,6 +76,7 @@ func TestTraceFindsNoFaultWhereThereIsNone(t *testing.T) {
 }
 
 func TestTraceNamesWhatStopsAConnection(t *testing.T) {
+	needTrace(t)
 	t.Parallel()
 	nft := func(script string) func(*lab.Rig) { return func(r *lab.Rig) { r.Node.NFT(script) } }
 	shell := func(line string) func(*lab.Rig) { return func(r *lab.Rig) { r.Node.Run("sh", "-ec", line) } }
@@ -120,6 +133,7 @@ func TestTraceNamesWhatStopsAConnection(t *testing.T) {
 }
 
 func TestTraceKeepsToItsClientsAndItsRate(t *testing.T) {
+	needTrace(t)
 	r := lab.NewRig(t)
 	s := lab.NewService(1, r.A)
 	r.Apply(s)
@@ -146,6 +160,7 @@ func TestTraceKeepsToItsClientsAndItsRate(t *testing.T) {
 }
 
 func TestAKilledTraceLeavesNothing(t *testing.T) {
+	needTrace(t)
 	r := lab.NewRig(t)
 	r.Apply(lab.NewService(1, r.A))
 	r.Start(lab.NFTablesMode)

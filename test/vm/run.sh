@@ -71,7 +71,6 @@ build_tests() {
 		printf 'export KUBEBUILDER_ASSETS=%q\n' "${KUBEBUILDER_ASSETS:-}"
 		# The guest has no network, and would take minutes to build it.
 		printf 'export NFTPROXY_RELEASED_BIN=%q\n' "${NFTPROXY_RELEASED_BIN:-$(released)}"
-		[ "$version" != 5.10 ] || echo 'export KUBE_PROXY_NFTABLES_SKIP_KERNEL_VERSION_CHECK=1'
 		echo 'status=0'
 	} >"$work/tests"
 	if [ -n "${NFTPROXY_BIN:-}" ] && [ "$arch" = "$("$GO" env GOHOSTARCH)" ]; then

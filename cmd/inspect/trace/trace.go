@@ -143,7 +143,7 @@ func capture(ctx context.Context, owner *netfilter.Socket, q Query, report *Repo
 		return owner.Commit(&batch)
 	}
 	if err := commit(func(t table) { t.write(q) }); err != nil {
-		return nil, fmt.Errorf("add the table that traces (it needs the modules nft_limit, nft_ct and nft_fib): %w", err)
+		return nil, fmt.Errorf("add the table that traces (it needs Linux 5.12, and the modules nft_limit, nft_ct and nft_fib): %w", err)
 	}
 
 	began := time.Now()

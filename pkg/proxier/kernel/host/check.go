@@ -17,7 +17,7 @@ import (
 // an old kernel that has the fixes backported.
 const SkipKernelCheckEnv = "KUBE_PROXY_NFTABLES_SKIP_KERNEL_VERSION_CHECK"
 
-const minMajor, minMinor = 5, 13
+const minMajor, minMinor = 5, 10
 
 // Unfit is a reason why nftproxy cannot work on a host.
 type Unfit struct {

@@ -82,10 +82,10 @@ func TestKernelWithoutSubsystem(t *testing.T) {
 }
 
 func TestKernelVersion(t *testing.T) {
-	for _, release := range []string{"5.13.0", "5.14.0-427.el9.x86_64", "6.1.0-59-amd64", "6.0-rc1", "10.2"} {
+	for _, release := range []string{"5.10.0", "5.14.0-427.el9.x86_64", "6.1.0-59-amd64", "6.0-rc1", "10.2"} {
 		check(t, checkRelease(release))
 	}
-	for _, release := range []string{"5.12.19", "5.4.0-200-generic", "4.18.0-553.el8", "unknown"} {
+	for _, release := range []string{"5.9.16", "5.4.0-200-generic", "4.18.0-553.el8", "unknown"} {
 		wantError(t, checkRelease(release), release)
 		wantError(t, checkRelease(release), SkipKernelCheckEnv)
 	}

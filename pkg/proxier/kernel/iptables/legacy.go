@@ -23,6 +23,9 @@ import (
 // replaces it.
 type legacy struct{}
 
+// legacyModule names the modules of legacy iptables, which the kernel does not load on demand.
+var legacyModule = model.PerFamily[string]{"ip_tables", "ip6_tables"}
+
 // The socket options and structs of linux/netfilter_ipv4/ip_tables.h. Those of
 // IPv6 are the same.
 const (
@@ -140,8 +143,7 @@ func LegacyLoaded() bool {
 }
 
 func loadedTables(family model.Family) ([]string, error) {
-	list := model.PerFamily[string]{"ip_tables_names", "ip6_tables_names"}[family]
-	names, err := os.ReadFile("/proc/thread-self/net/" + list)
+	names, err := os.ReadFile("/proc/thread-self/net/" + legacyModule[family] + "_names")
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
@@ -162,12 +164,16 @@ func readBlob(id ID) (*blob, error) {
 	for range maxAttempts {
 		var info tableInfo
 		copy(info.name[:], id.Name)
-		if err := socketOption(id.Family, unix.SYS_GETSOCKOPT, optionGetInfo, bytesOf(&info)); err != nil {
+		err := socketOption(id.Family, unix.SYS_GETSOCKOPT, optionGetInfo, bytesOf(&info))
+		if errors.Is(err, unix.ENOPROTOOPT) {
+			return nil, fmt.Errorf("%w: run \"modprobe %s\" on the host", err, legacyModule[id.Family])
+		}
+		if err != nil {
 			return nil, err
 		}
 		request := aligned(entriesRequest{name: info.name, size: info.size})
 		buffer := slices.Concat(request, make([]byte, info.size))
-		err := socketOption(id.Family, unix.SYS_GETSOCKOPT, optionGetEntries, buffer)
+		err = socketOption(id.Family, unix.SYS_GETSOCKOPT, optionGetEntries, buffer)
 		if err == nil {
 			return parseBlob(id.Family, info, buffer[len(request):])
 		}
