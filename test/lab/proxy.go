@@ -61,7 +61,12 @@ func (p *Proxy) Relaunch() {
 	t := p.Node.t
 	t.Helper()
 	line := slices.Concat(p.wrapper, []string{p.Program.Path(t)}, p.args)
-	p.Process = p.Node.Start(string(p.Program), exec.Command(line[0], line[1:]...))
+	cmd := exec.Command(line[0], line[1:]...)
+	if p.Program != NFTProxy {
+		// They ask for Linux 5.13, and the tests also run on 5.10.
+		cmd.Env = append(os.Environ(), "KUBE_PROXY_NFTABLES_SKIP_KERNEL_VERSION_CHECK=1")
+	}
+	p.Process = p.Node.Start(string(p.Program), cmd)
 }
 
 // Restart kills the proxy, starts it again and waits for its first sync.
