@@ -72,7 +72,7 @@ func saveAndLoad(r *lab.Rig, features func(*lab.Rig) []lab.Service, flags ...str
 
 	// Packets renew a record by the rule's timeout, and nft refuses one
 	// that would then outlast its own.
-	sticky[0].AffinitySeconds, sticky[2].AffinitySeconds = 7200, 300
+	sticky[0].AffinitySeconds, sticky[2].AffinitySeconds = 7200, 3600
 	r.Apply(sticky...)
 	r.AwaitAffinityTimeout(sticky[0])
 	r.AwaitAffinityTimeout(sticky[2])
