@@ -87,7 +87,8 @@ func (n *node) tunnel(from, to *lab.Node) {
 	for _, f := range lab.Families {
 		n.ip(from.Host, "address add %s dev flannel.1", end(from)[f])
 		n.ip(from.Host, "neighbour add %s lladdr %s dev flannel.1", end(to)[f], mac(to))
-		n.ip(from.Host, "route replace %s via %s dev flannel.1 onlink", to.PodCIDR[f], end(to)[f])
+		n.ip(from.Host, "route add %s dev flannel.1", end(to)[f])
+		n.ip(from.Host, "route replace %s via %s dev flannel.1", to.PodCIDR[f], end(to)[f])
 	}
 }
 
