@@ -115,7 +115,8 @@ build_initramfs
 
 echo "Booting Linux $release"
 share=security_model=none,readonly=on,multidevs=remap
-"${emulator%:*}" "${machine[@]}" -accel tcg -smp 2 -m 4G -nodefaults -nic none -display none -no-reboot \
+# With a thread for each CPU, qemu 7.2 can run code that the kernel has since patched, which ends in "Oops: int3".
+"${emulator%:*}" "${machine[@]}" -accel tcg,thread=single -smp 2 -m 4G -nodefaults -nic none -display none -no-reboot \
 	-kernel "$kernel/boot/vmlinuz-$release" -initrd "$work/initramfs" \
 	-append "console=$console loglevel=3 panic=-1 mitigations=off" \
 	-virtfs "local,path=/,mount_tag=host,$share" -virtfs "local,path=$kernel,mount_tag=debian,$share" \
