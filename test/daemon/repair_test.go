@@ -186,6 +186,7 @@ func TestLoadsSucceedBesideABusyNeighbour(t *testing.T) {
 // A table with the flag owner refuses all other writers while its owner lives,
 // and goes with it, unannounced.
 func TestFailedSyncsAreRetriedAndShowInHealth(t *testing.T) {
+	lab.NeedOwnedTables(t)
 	r := lab.NewRig(t)
 	s := lab.NewService(1, r.A)
 	r.Apply(s)

@@ -9,10 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"k8s.io/apimachinery/pkg/util/version"
-
 	"github.com/nftproxy/nftproxy/cmd/inspect/trace"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -26,7 +23,7 @@ func keepConnecting(r *lab.Rig, from *lab.Host, protocol lab.Protocol, to netip.
 func awaitAnswer(r *lab.Rig, args []string, status int, texts ...string) (got lab.Result) {
 	r.Helper()
 	if args[0] == "trace" {
-		needTrace(r.T)
+		lab.NeedOwnedTables(r.T)
 	}
 	lab.Eventually(r, fmt.Sprintf("status %d and %q", status, texts), func() error {
 		got = r.Exec("env", slices.Concat([]string{"PATH=", lab.NFTProxy.Path(r)}, args)...)
@@ -37,12 +34,6 @@ func awaitAnswer(r *lab.Rig, args []string, status int, texts ...string) (got la
 	})
 	r.Log(got)
 	return got
-}
-
-func needTrace(t *testing.T) {
-	if version.MustParseGeneric(host.KernelRelease()).LessThan(version.MajorMinor(5, 12)) {
-		t.Skip("trace needs Linux 5.12")
-	}
 }
 
 func tracing(target string, flags ...string) []string {
@@ -76,7 +67,7 @@ func TestTraceFindsNoFaultWhereThereIsNone(t *testing.T) {
 }
 
 func TestTraceNamesWhatStopsAConnection(t *testing.T) {
-	needTrace(t)
+	lab.NeedOwnedTables(t)
 	t.Parallel()
 	nft := func(script string) func(*lab.Rig) { return func(r *lab.Rig) { r.Node.NFT(script) } }
 	shell := func(line string) func(*lab.Rig) { return func(r *lab.Rig) { r.Node.Run("sh", "-ec", line) } }
@@ -133,7 +124,7 @@ func TestTraceNamesWhatStopsAConnection(t *testing.T) {
 }
 
 func TestTraceKeepsToItsClientsAndItsRate(t *testing.T) {
-	needTrace(t)
+	lab.NeedOwnedTables(t)
 	r := lab.NewRig(t)
 	s := lab.NewService(1, r.A)
 	r.Apply(s)
@@ -160,7 +151,7 @@ func TestTraceKeepsToItsClientsAndItsRate(t *testing.T) {
 }
 
 func TestAKilledTraceLeavesNothing(t *testing.T) {
-	needTrace(t)
+	lab.NeedOwnedTables(t)
 	r := lab.NewRig(t)
 	r.Apply(lab.NewService(1, r.A))
 	r.Start(lab.NFTablesMode)
