@@ -45,6 +45,7 @@ const (
 	dynsetDelete = 2
 
 	tcpFlagsOffset, tcpRST, tcpSYN, tcpACK = 13, 0x04, 0x02, 0x10
+	sctpChunkOffset, sctpINIT              = 12, 1
 )
 
 // table writes the rules that choose the packets to trace, for one family.
@@ -89,8 +90,11 @@ func (t table) requests(q Query) {
 		if f.Port != 0 {
 			rule = append(rule, transportIs(destination.portOffset, binary.BigEndian.AppendUint16(nil, f.Port)...))
 		}
-		if f.Protocol == model.TCP {
+		switch f.Protocol {
+		case model.TCP:
 			rule = append(rule, isSYN)
+		case model.SCTP:
+			rule = append(rule, transportIs(sctpChunkOffset, sctpINIT))
 		}
 		t.rule(requestsChain, append(rule, verdict(expr.VerdictGoto, clientsChain))...)
 	}
