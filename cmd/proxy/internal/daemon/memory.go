@@ -7,9 +7,9 @@ import (
 )
 
 // steadyGCPercent is how far garbage may grow the heap once the rules are in.
-// A change allocates a few kilobytes, so collections stay rare, and Go's default
-// would double the heap on every node to save next to no CPU.
-const steadyGCPercent = 10
+// Go's default would double the heap on every node to save little CPU. At 10,
+// collections take two fifths of the CPU under churn with 250,000 endpoints.
+const steadyGCPercent = 25
 
 // limitGarbage applies steadyGCPercent after the first sync, unless GOGC is set.
 func limitGarbage(ctx context.Context, synced <-chan struct{}) {
