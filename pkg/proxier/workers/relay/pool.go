@@ -43,8 +43,9 @@ func (p *pool) set(target Target) {
 	if target.Affinity == 0 || target.Service != p.target.Service {
 		p.clients = nil
 	}
+	endpoints := target.Endpoints.Targets()
 	maps.DeleteFunc(p.clients, func(_ netip.Addr, r record) bool {
-		return p.expired(r) || !slices.Contains(target.Endpoints.Targets(), r.endpoint)
+		return p.expired(r) || !slices.Contains(endpoints, r.endpoint)
 	})
 	p.target = target
 }
