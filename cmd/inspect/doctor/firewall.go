@@ -33,18 +33,15 @@ type Barrier struct {
 
 // surveyFirewalls follows a Service's connection through every other program's forward chain,
 // and a health check through every input chain.
-func (n *Node) surveyFirewalls(needs Needs) error {
-	reader, err := foreign.Open()
-	if err != nil {
-		return err
-	}
+func (n *Node) surveyFirewalls(needs Needs) (err error) {
+	reader := foreign.NewReader()
 	defer reader.Close()
 	for _, family := range model.Families {
 		chains, listErr := reader.BaseChains(family)
 		err = errors.Join(err, listErr)
 		for _, c := range chains {
 			isOurs := c.Table.Name == rule.TableName || c.Table.Name == rule.StandbyTableName
-			if !isOurs && (c.Hook == unix.NF_INET_FORWARD || c.Hook == unix.NF_INET_LOCAL_IN) {
+			if !isOurs && (c.Point == unix.NF_INET_FORWARD || c.Point == unix.NF_INET_LOCAL_IN) {
 				err = errors.Join(err, n.surveyChain(reader, c, family, needs))
 			}
 		}
@@ -53,7 +50,7 @@ func (n *Node) surveyFirewalls(needs Needs) error {
 }
 
 func (n *Node) surveyChain(reader *foreign.Reader, c foreign.BaseChain, family model.Family, needs Needs) error {
-	b := Barrier{Family: family, Forward: c.Hook == unix.NF_INET_FORWARD}
+	b := Barrier{Family: family, Forward: c.Point == unix.NF_INET_FORWARD}
 	packet, ours := foreign.Packet{Family: family, Translated: true}, firewall.ForwardChain
 	if !b.Forward {
 		if needs.healthPort() == 0 {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
@@ -43,7 +44,7 @@ func Explain(view *proxier.View, live *Live, q Query) (*Report, error) {
 	}
 	in := &explainer{target: t, view: view, live: live, facts: view.Facts(), host: view.Host(), from: q.From}
 	if live != nil && q.From.IsValid() {
-		in.fromInterface = live.Interface(q.From)
+		in.fromInterface = host.RouteTo(q.From).Interface
 	}
 
 	r := &Report{Target: q.Target, From: q.From, Node: in.facts.Node.Name}

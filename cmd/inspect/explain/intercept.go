@@ -26,11 +26,8 @@ func (r *Report) FindInterceptions() {
 	}
 }
 
-func (r *Report) findInterceptions() error {
-	reader, err := foreign.Open()
-	if err != nil {
-		return err
-	}
+func (r *Report) findInterceptions() (err error) {
+	reader := foreign.NewReader()
 	defer reader.Close()
 	var chains model.PerFamily[[]foreign.BaseChain]
 	for _, family := range model.Families {
@@ -66,10 +63,10 @@ func (s *Service) intercept(reader *foreign.Reader, chains []foreign.BaseChain, 
 	}
 	for _, hook := range []uint32{unix.NF_INET_PRE_ROUTING, unix.NF_INET_LOCAL_OUT} {
 		ours := slices.IndexFunc(chains, func(c foreign.BaseChain) bool {
-			return c.Hook == hook && c.NAT && c.Table.Name == rule.TableName
+			return c.Point == hook && c.Type == "nat" && c.Table.Name == rule.TableName
 		})
 		for _, c := range chains {
-			if ours < 0 || c.Hook != hook || c.Priority > chains[ours].Priority || c.Table.Name == rule.TableName {
+			if ours < 0 || c.Point != hook || c.Priority > chains[ours].Priority || c.Table.Name == rule.TableName {
 				continue
 			}
 			fate, err := reader.Fate(c, packet)

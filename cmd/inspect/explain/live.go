@@ -9,6 +9,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
@@ -22,18 +23,9 @@ const (
 
 // Live is what only a running daemon has.
 type Live struct {
-	Kernel      Kernel
+	// Kernel should not be the reader that syncs use.
+	Kernel      *nft.Reader
 	Connections func(model.Name) ([]metrics.ServiceConnections, error)
-	// Interface names the link that leads to an address, or returns "".
-	Interface func(netip.Addr) string
-}
-
-// Kernel reads the rules. It should not be the reader that syncs use.
-type Kernel interface {
-	Serving(model.Family) (bool, error)
-	Has(rule.Table, rule.Element) (bool, error)
-	HasKey(rule.Table, rule.Element) (bool, error)
-	Record(model.Family, rule.Element) (rule.Record, bool, error)
 }
 
 // Agreement is the result of looking a Service's elements up in the kernel.
@@ -100,16 +92,14 @@ func (in *explainer) compare(state proxier.Inspection) (*Agreement, error) {
 
 // lookUp says how the kernel fails an expectation, or returns "".
 func (in *explainer) lookUp(t rule.Table, e ruleset.Expectation) (string, error) {
-	if e.Absent {
-		if has, err := in.live.Kernel.HasKey(t, e.Element); !has {
-			return "", err
-		}
+	stored, err := in.live.Kernel.LookUp(t, e.Element)
+	switch {
+	case e.Absent && stored.Found:
 		return fmt.Sprintf("%s should not have %s", t.SetName(e.Set), e.Key()), nil
+	case !e.Absent && !stored.Same:
+		return fmt.Sprintf("%s lacks %s", t.SetName(e.Set), e.Element), err
 	}
-	if has, err := in.live.Kernel.Has(t, e.Element); has || err != nil {
-		return "", err
-	}
-	return fmt.Sprintf("%s lacks %s", t.SetName(e.Set), e.Element), nil
+	return "", err
 }
 
 // addLive adds the counters, and the client's affinity records.
@@ -121,10 +111,10 @@ func (d *description) addLive() error {
 	for _, c := range counts {
 		d.Connections = append(d.Connections, Connections{c.Port, Outcome(c.Outcome.String()), c.Count})
 	}
-	read := func(key rule.Element) (rule.Record, bool) {
-		record, found, readErr := d.live.Kernel.Record(model.FamilyOf(d.from), key)
+	read := func(key rule.Element) (token uint32, left time.Duration) {
+		stored, readErr := d.live.Kernel.LookUp(rule.Table{Family: model.FamilyOf(d.from)}, key)
 		err = errors.Join(err, readErr)
-		return record, found
+		return stored.Token, stored.Left
 	}
 	var stuckTo []netip.Addr
 	for i := range d.state.Program.Routes {

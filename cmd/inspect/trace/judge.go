@@ -8,6 +8,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/foreign"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
@@ -66,7 +67,7 @@ func (j judge) diversion(request *packet, account Account, isEndpoint bool) Resu
 	switch {
 	case account.Service == model.Name{}, translated && isOurs(by) && by.handle != 0:
 		return Result{}
-	case translated && by.handle != 0 && by.verdict == verdictAccept:
+	case translated && by.handle != 0 && by.verdict == netfilter.VerdictAccept:
 		return blame(Diverted, "translated to "+request.last.destination.String()+" by %s", j.rule(by))
 	case isEndpoint || !translated && (!request.arrived() || !account.Translated):
 		return Result{}
@@ -91,7 +92,7 @@ func (j judge) diversion(request *packet, account Account, isEndpoint bool) Resu
 func (j judge) legacyAt(family model.Family, point checkpoint) (suspects, fix string) {
 	var names, commands []string
 	for _, c := range j.legacy[family] {
-		if hooks[c.Hook][0] == point {
+		if hooks[c.Point][0] == point {
 			names, commands = append(names, c.String()), append(commands, c.ListCommand())
 		}
 	}
@@ -115,21 +116,21 @@ func (j judge) stop(p *packet, account Account) Result {
 	const verdictMask = 0xff // the rest is a queue's number, or an errno
 	s := p.steps[len(p.steps)-1]
 	switch verdict := s.verdict & verdictMask; {
-	case verdict == verdictDrop && isOurs(s) && p.reached == postrouting:
+	case verdict == netfilter.VerdictDrop && isOurs(s) && p.reached == postrouting:
 		return Result{
 			Outcome: Lost,
 			Summary: "masquerading failed",
 			Fix:     "check that the outgoing interface has an address of that IP family",
 		}
-	case verdict == verdictDrop && isOurs(s) && j.daemon.Node != "": // or the table is kube-proxy's
+	case verdict == netfilter.VerdictDrop && isOurs(s) && j.daemon.Node != "": // or the table is kube-proxy's
 		return Result{Outcome: Dropped, Summary: "stopped by nftproxy", ours: s}
-	case verdict == verdictDrop && j.rule(s).Action == foreign.Reject:
+	case verdict == netfilter.VerdictDrop && j.rule(s).Action == foreign.Reject:
 		return blame(Dropped, "rejected by %s", j.rule(s))
-	case verdict == verdictDrop:
+	case verdict == netfilter.VerdictDrop:
 		return blame(Dropped, "dropped by %s", j.rule(s))
-	case verdict == verdictQueue || verdict == verdictStolen:
+	case verdict == netfilter.VerdictQueue || verdict == netfilter.VerdictStolen:
 		return blame(Dropped, "handed to another program, which did not pass it on, by %s", j.rule(s))
-	case verdict == verdictAccept && isOurs(s) && s.handle != 0 && p.reached == output:
+	case verdict == netfilter.VerdictAccept && isOurs(s) && s.handle != 0 && p.reached == output:
 		// The kernel routes the node's own packet anew straight after DNAT, before any chain sees the endpoint.
 		var unrouted []string
 		for e := range account.Endpoints {

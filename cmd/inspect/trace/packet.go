@@ -14,9 +14,6 @@ import (
 )
 
 const (
-	// Verdicts from linux/netfilter.h.
-	verdictDrop, verdictAccept, verdictStolen, verdictQueue = 0, 1, 2, 3
-
 	icmpUnreachable4, icmpPortUnreachable4 = 3, 3
 	icmpUnreachable6, icmpPortUnreachable6 = 1, 4
 
@@ -117,7 +114,7 @@ func (r *recorder) record(m netfilter.Message) {
 	id := event.Get(unix.NFTA_TRACE_ID).Number()
 	s := step{
 		chain: foreign.Chain{
-			Table: foreign.Table{Proto: m.Proto(), Name: event.Get(unix.NFTA_TRACE_TABLE).String()},
+			Table: foreign.Table{Table: netfilter.Table{Proto: m.Proto(), Name: event.Get(unix.NFTA_TRACE_TABLE).String()}},
 			Name:  event.Get(unix.NFTA_TRACE_CHAIN).String(),
 		},
 		handle:  event.Get(unix.NFTA_TRACE_RULE_HANDLE).Number(),

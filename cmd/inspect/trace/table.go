@@ -57,9 +57,8 @@ type table struct {
 }
 
 func (t table) write(q Query) {
-	t.message(unix.NFT_MSG_NEWTABLE, func() { t.Uint32(unix.NFTA_TABLE_FLAGS, tableOwner) })
-	t.message(unix.NFT_MSG_NEWSET, func() {
-		t.String(unix.NFTA_SET_NAME, awaitedSet)
+	t.add(unix.NFT_MSG_NEWTABLE, "", func() { t.Uint32(unix.NFTA_TABLE_FLAGS, tableOwner) })
+	t.add(unix.NFT_MSG_NEWSET, awaitedSet, func() {
 		t.Uint32(unix.NFTA_SET_ID, 1+uint32(t.family))
 		t.Uint32(unix.NFTA_SET_FLAGS, unix.NFT_SET_TIMEOUT|unix.NFT_SET_EVAL)
 		t.Uint32(unix.NFTA_SET_KEY_TYPE, t.keyType())
@@ -67,7 +66,7 @@ func (t table) write(q Query) {
 		t.Uint64(unix.NFTA_SET_TIMEOUT, uint64((10 * time.Second).Milliseconds()))
 	})
 	for _, name := range []string{requestsChain, clientsChain, sampleChain} {
-		t.message(unix.NFT_MSG_NEWCHAIN, func() { t.String(unix.NFTA_CHAIN_NAME, name) })
+		t.add(unix.NFT_MSG_NEWCHAIN, name, nil)
 	}
 	for hook, ends := range hooks {
 		t.baseChain(ends[0], uint32(hook), math.MinInt32+1)
@@ -129,37 +128,17 @@ func (t table) replies() {
 
 // stopSampling leaves the rules that see replies.
 func (t table) stopSampling() {
-	t.Add(netfilter.Header{Type: netfilter.NFTables(unix.NFT_MSG_DELRULE), Proto: netfilter.Proto[t.family]}, func() {
-		t.String(unix.NFTA_RULE_TABLE, t.name)
-		t.String(unix.NFTA_RULE_CHAIN, sampleChain)
-	})
+	t.Add(netfilter.TableOf(t.family, t.name), unix.NFT_MSG_DELRULE, 0, sampleChain, nil)
 }
 
-func (t table) message(operation int, fill func()) {
-	flags := uint16(unix.NLM_F_CREATE)
-	if operation == unix.NFT_MSG_NEWRULE {
-		flags |= unix.NLM_F_APPEND
-	}
-	t.Add(netfilter.Header{Type: netfilter.NFTables(operation), Flags: flags, Proto: netfilter.Proto[t.family]}, func() {
-		t.String(unix.NFTA_TABLE_NAME, t.name) // the first attribute of every kind of object
-		fill()
-	})
+func (t table) add(operation int, name string, fill func()) {
+	t.Add(netfilter.TableOf(t.family, t.name), operation, unix.NLM_F_CREATE|unix.NLM_F_APPEND, name, fill)
 }
 
-func (t table) baseChain(name checkpoint, hook uint32, priority int32) {
-	t.message(unix.NFT_MSG_NEWCHAIN, func() {
-		t.String(unix.NFTA_CHAIN_NAME, string(name))
-		t.String(unix.NFTA_CHAIN_TYPE, "filter")
-		nest := t.Nest(unix.NFTA_CHAIN_HOOK)
-		t.Uint32(unix.NFTA_HOOK_HOOKNUM, hook)
-		t.Uint32(unix.NFTA_HOOK_PRIORITY, uint32(priority))
-		t.Close(nest)
-	})
+func (t table) baseChain(name checkpoint, point uint32, priority int32) {
+	t.add(unix.NFT_MSG_NEWCHAIN, string(name), func() { t.Hook(netfilter.Hook{Type: "filter", Point: point, Priority: priority}) })
 }
 
 func (t table) rule(chain string, statements ...statement) {
-	t.message(unix.NFT_MSG_NEWRULE, func() {
-		t.String(unix.NFTA_RULE_CHAIN, chain)
-		t.Rule(t.family, slices.Concat(statements...))
-	})
+	t.add(unix.NFT_MSG_NEWRULE, chain, func() { t.Rule(t.family, slices.Concat(statements...)) })
 }

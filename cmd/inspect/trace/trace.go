@@ -92,10 +92,7 @@ func Run(ctx context.Context, q Query, daemon Daemon) (*Report, error) {
 	if err := q.check(); err != nil {
 		return nil, err
 	}
-	socket, err := netfilter.Open()
-	if err != nil {
-		return nil, err
-	}
+	var socket netfilter.Socket
 	defer socket.Close()
 	var flows conntrack.Table
 	defer flows.Close()
@@ -105,15 +102,12 @@ func Run(ctx context.Context, q Query, daemon Daemon) (*Report, error) {
 	}
 
 	report := &Report{Node: daemon.Node, From: q.From}
-	packets, err := capture(ctx, socket, q, report)
+	packets, err := capture(ctx, &socket, q, report)
 	if err != nil {
 		return nil, err
 	}
 	list := connections(packets, q.isRequest)
-	rules, err := foreign.Open()
-	if err != nil {
-		return nil, err
-	}
+	rules := foreign.NewReader()
 	defer rules.Close()
 	j := newJudge(daemon, rules)
 	if err := j.readConntrack(&flows, before, list); err != nil {
@@ -125,15 +119,12 @@ func Run(ctx context.Context, q Query, daemon Daemon) (*Report, error) {
 
 // capture installs the tables through owner, and records the kernel's events.
 func capture(ctx context.Context, owner *netfilter.Socket, q Query, report *Report) ([]*packet, error) {
-	events, err := netfilter.Open()
-	if err != nil {
-		return nil, err
-	}
+	var events netfilter.Socket
 	defer events.Close()
-	events.GrowReceiveBuffer(eventBuffer)
 	if err := events.Join(unix.NFNLGRP_NFTRACE); err != nil {
 		return nil, fmt.Errorf("listen to trace events: %w", err)
 	}
+	events.GrowReceiveBuffer(eventBuffer)
 	name := tablePrefix + rand.Text()[:8] // several traces can run at once
 	commit := func(write func(table)) error {
 		var batch netfilter.Batch
@@ -163,7 +154,7 @@ func capture(ctx context.Context, owner *netfilter.Socket, q Query, report *Repo
 	})
 	<-sampling.Done()
 	report.Seconds = min(time.Since(began).Round(time.Second/10), q.For).Seconds()
-	err = commit(table.stopSampling)
+	err := commit(table.stopSampling)
 	time.Sleep(replyTime)
 	stopListening()
 	err = errors.Join(err, listener.Wait())

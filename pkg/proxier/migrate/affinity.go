@@ -129,10 +129,7 @@ func jiffies() (now uint64, tick time.Duration, err error) {
 }
 
 func (a Affinity) readSets() error {
-	reader, err := nft.OpenReader()
-	if err != nil {
-		return err
-	}
+	var reader nft.Reader
 	defer reader.Close()
 	return reader.AddrRecords(setPrefix, func(r nft.AddrRecord) { a.add(r.Set, r.Key, r.Timeout-r.Left) })
 }

@@ -190,10 +190,7 @@ func (l leftChains) remove(ctx context.Context, conn *iptables.Conn, id iptables
 // Serving reports whether packets pass through the Service rules of kube-proxy's
 // iptables or ipvs mode. In doubt it says no.
 func Serving() bool {
-	conn, err := iptables.Open()
-	if err != nil {
-		return false
-	}
+	conn := new(iptables.Conn)
 	defer conn.Close()
 	for _, backend := range iptables.Backends {
 		for _, family := range model.Families {

@@ -32,10 +32,7 @@ import (
 // An IPVS service in one of exclude, which is ipvs.excludeCIDRs, counts only if
 // kube-proxy's own ipsets list its very address and port.
 func Find(exclude []netip.Prefix) ([]string, error) {
-	conn, err := iptables.Open()
-	if err != nil {
-		return nil, err
-	}
+	conn := new(iptables.Conn)
 	defer conn.Close()
 	chains, chainsErr := findChains(conn)
 	ipvs, ipvsErr := findIPVS(exclude)
@@ -44,10 +41,7 @@ func Find(exclude []netip.Prefix) ([]string, error) {
 
 // Remove deletes all leftovers at once, which cuts the connections that IPVS carries.
 func Remove(ctx context.Context, exclude []netip.Prefix) error {
-	conn, err := iptables.Open()
-	if err != nil {
-		return err
-	}
+	conn := new(iptables.Conn)
 	defer conn.Close()
 	ipvs, err := findIPVS(exclude)
 	// Chains go before ipsets, which cannot while a rule uses them.
@@ -69,10 +63,7 @@ func TakeOver(ctx context.Context, exclude []netip.Prefix, mark uint32) {
 }
 
 func takeOver(ctx context.Context, exclude []netip.Prefix, mark uint32) error {
-	conn, err := iptables.Open()
-	if err != nil {
-		return err
-	}
+	conn := new(iptables.Conn)
 	defer conn.Close()
 	ipvs, err := findIPVS(exclude)
 	if err != nil {

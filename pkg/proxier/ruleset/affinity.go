@@ -225,16 +225,16 @@ func recordKeys(id uint32, client netip.Addr) [2]rule.Element {
 // Recall does what the rules do for a client of one pool, given a way to read
 // the kernel's records. It reports false if the client would be balanced anew.
 func (r *Route) Recall(
-	pool plan.Pool, client netip.Addr, read func(rule.Element) (rule.Record, bool),
+	pool plan.Pool, client netip.Addr, read func(rule.Element) (token uint32, left time.Duration),
 ) (endpoint netip.AddrPort, left time.Duration, ok bool) {
 	if r.Affinity() == 0 {
 		return endpoint, 0, false
 	}
 	for _, key := range recordKeys(poolID(r.Service(), r.Port, pool), client) {
-		record, found := read(key)
+		token, left := read(key)
 		for _, b := range r.Port.Backends(pool) {
-			if found && tokenOf(b.Target()) == record.Token {
-				return b.Target(), record.Left, true
+			if left > 0 && tokenOf(b.Target()) == token {
+				return b.Target(), left, true
 			}
 		}
 	}

@@ -14,11 +14,11 @@ import (
 
 // Cleanup removes everything of ours and of kube-proxy's.
 func Cleanup(ctx context.Context, o *options.Options) error {
-	lock, err := instance.TryAcquire()
-	if err != nil {
+	var lock instance.Lock
+	defer lock.Release()
+	if err := lock.TryAcquire(); err != nil {
 		return fmt.Errorf("nothing was removed: %w; stop it first", err)
 	}
-	defer lock.Release()
 	other, err := migrate.FindKubeProxy(ctx, serverPorts(o)...)
 	if err != nil {
 		return err

@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"context"
-	"errors"
 	"net/http"
 	"sync/atomic"
 
@@ -36,8 +35,8 @@ type daemon struct {
 	families model.PerFamily[bool]
 
 	conn      *nft.Conn
-	reader    *nft.Reader
-	iptables  *iptables.Conn
+	reader    nft.Reader
+	iptables  iptables.Conn
 	registry  *prometheus.Registry
 	metrics   *metrics.Metrics
 	health    *healthcheck.Node
@@ -66,17 +65,9 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 	if err != nil {
 		return nil, err
 	}
-	reader, err := nft.OpenReader()
-	if err != nil {
-		return nil, errors.Join(err, conn.Close())
-	}
-	tables, err := iptables.Open()
-	if err != nil {
-		return nil, errors.Join(err, conn.Close(), reader.Close())
-	}
 	d := &daemon{
 		jobs: newJobs(ctx), version: version, options: o, families: host.Families(),
-		conn: conn, reader: reader, iptables: tables, registry: prometheus.NewRegistry(),
+		conn: conn, registry: prometheus.NewRegistry(),
 	}
 	d.applied.Store(o)
 	for _, family := range model.Families {
@@ -98,7 +89,7 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		InheritedAffinity: inheritedAffinity,
 		Warn:              func(service model.Name, uid string, p model.Problem) { d.source.Load().WarnService(service, uid, p) },
 	})
-	d.firewall, d.counters = firewall.New(), counters.New(reader)
+	d.firewall, d.counters = firewall.New(), counters.New(&d.reader)
 	d.metrics.SetConnectionSource(d.counters.All)
 	d.metrics.SetLocalhostRejectionSource(d.counters.Localhost)
 	d.metrics.SetConntrackSources(host.ConntrackUse, failedInserts)
@@ -146,7 +137,7 @@ func (d *daemon) serve(flags *options.Flags) error {
 	if err != nil {
 		return err
 	}
-	d.health.SetInherited(rulesInPlace(d.reader))
+	d.health.SetInherited(rulesInPlace(&d.reader))
 	d.apply(d.options)
 	d.publish(d.options)
 	d.healthServer.listen(d.options.HealthzAddress, d.options.BindAddressHardFail)

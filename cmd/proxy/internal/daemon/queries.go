@@ -13,7 +13,6 @@ import (
 	"github.com/nftproxy/nftproxy/cmd/inspect/doctor"
 	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
 	"github.com/nftproxy/nftproxy/cmd/inspect/query"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -34,15 +33,11 @@ func (d *daemon) serveQueries() {
 	}
 	d.start(infallible(func(ctx context.Context) {
 		defer listener.Close()
-		kernel, err := nft.OpenReader()
-		if err != nil {
-			complain(err)
-			return
-		}
+		kernel := new(nft.Reader)
 		defer kernel.Close()
 		server := query.Server{
 			View:   d.proxier.View,
-			Live:   &explain.Live{Kernel: kernel, Connections: d.counters.Service, Interface: host.InterfaceTo},
+			Live:   &explain.Live{Kernel: kernel, Connections: d.counters.Service},
 			Status: d.status,
 			Doctor: d.doctor,
 			Describe: func(ctx context.Context, service model.Name) (map[netip.Addr]model.EndpointInfo, error) {

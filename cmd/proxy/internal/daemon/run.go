@@ -29,8 +29,8 @@ type process struct {
 	version string
 	flags   *options.Flags
 	options *options.Options
-	lock    *instance.Lock
-	gaveWay bool
+	lock    instance.Lock
+	gaveWay bool // and so holds the lock
 }
 
 // Run is the proxy. It returns when ctx ends, and leaves the rules in place.
@@ -38,7 +38,7 @@ func Run(ctx context.Context, version string, flags *options.Flags, o *options.O
 	klog.InfoS("Starting nftproxy", "version", version, "kernel", host.KernelRelease())
 	Warn(o.Warnings, nil)
 	p := &process{version: version, flags: flags, options: o}
-	defer p.unlock()
+	defer p.lock.Release()
 
 	err := p.term(ctx)
 	for errors.Is(err, errGiveWay) && ctx.Err() == nil {
@@ -80,27 +80,17 @@ func (p *process) term(ctx context.Context) error {
 	return err
 }
 
-func (p *process) wait(d *daemon) (err error) {
-	// The lock comes first: without it, another nftproxy's servers would pass
-	// for kube-proxy's.
-	if p.lock == nil {
-		p.lock, err = instance.Acquire(d.ctx, func() { logWaiting(instance.ErrLocked.Error()) })
-		if err != nil {
+func (p *process) wait(d *daemon) error {
+	patience := restartGrace // a kube-proxy that started second has yet to try its ports again
+	if !p.gaveWay {
+		patience = 0
+		// The lock comes first: without it, another nftproxy's servers would pass for kube-proxy's.
+		if err := p.lock.Acquire(d.ctx, func() { logWaiting(instance.ErrLocked.Error()) }); err != nil {
 			return err
 		}
 	}
 	d.serveQueries()
-	w := waiter{rival: &liveKubeProxy{d: d, second: p.gaveWay}, report: d.setWaiting}
-	if p.gaveWay {
-		return w.outlast(d.ctx, restartGrace) // it has yet to try its ports again
-	}
-	return w.outlast(d.ctx, 0)
-}
-
-func (p *process) unlock() {
-	if p.lock != nil {
-		p.lock.Release()
-	}
+	return waiter{rival: &liveKubeProxy{d: d, second: p.gaveWay}, report: d.setWaiting}.outlast(d.ctx, patience)
 }
 
 func logWaiting(reason string) {

@@ -67,7 +67,7 @@ func (k *liveKubeProxy) makeWay(ctx context.Context) {
 }
 
 func (k *liveKubeProxy) clear(ctx context.Context, family model.Family) error {
-	traces, _ := migrate.ReadTraces(k.d.iptables, family) // what cannot be read is waited for
+	traces, _ := migrate.ReadTraces(&k.d.iptables, family) // what cannot be read is waited for
 	nftablesMode := k.d.nftablesModeServes(family)
 	overdue := time.Since(k.since) > ruleset.StandbyLease // it may never serve this family
 	if !traces.Loaded && !nftablesMode && !overdue {
@@ -80,7 +80,7 @@ func (k *liveKubeProxy) clear(ctx context.Context, family model.Family) error {
 	}
 	if k.second && traces.Started {
 		// It tries a taken healthCheckNodePort again only when it syncs.
-		err = errors.Join(err, migrate.RequestSync(ctx, k.d.iptables, family))
+		err = errors.Join(err, migrate.RequestSync(ctx, &k.d.iptables, family))
 	}
 	if err == nil {
 		k.cleared[family] = true

@@ -56,7 +56,7 @@ func (d *daemon) nftablesModeServes(family model.Family) bool {
 // that is so for good, and doctor reports it.
 func (d *daemon) traces() (traces model.PerFamily[migrate.Traces]) {
 	for _, family := range model.FamiliesIn(d.families) {
-		traces[family], _ = migrate.ReadTraces(d.iptables, family)
+		traces[family], _ = migrate.ReadTraces(&d.iptables, family)
 	}
 	return traces
 }

@@ -32,11 +32,10 @@ const (
 var ErrGone = errors.New("the flow has ended")
 
 // Table is the conntrack table of a network namespace. The zero value is ready
-// for use, by one goroutine. Its sockets open on first use and stay open,
-// because closing one waits for any nftables commit.
+// for use.
 type Table struct {
 	// There are two, so that flows can be deleted while a dump is under way.
-	dumps, edits *netfilter.Socket
+	dumps, edits netfilter.Socket
 }
 
 // Filter chooses the flows of a dump.
@@ -57,7 +56,7 @@ func (t *Table) Dump(filter Filter, visit func(Flow) error) error {
 		Proto: netfilter.Proto[filter.Family],
 	}
 	var stopped error
-	err := do(&t.dumps, header, filter.encode, func(m netfilter.Message) {
+	err := t.dumps.Do(header, filter.encode, func(m netfilter.Message) {
 		if stopped != nil {
 			return
 		}
@@ -123,7 +122,7 @@ func (t *Table) edit(operation int, f Flow, visit func(netfilter.Message)) error
 		Flags: unix.NLM_F_ACK,
 		Proto: netfilter.Proto[model.FamilyOf(f.Destination.Addr())],
 	}
-	err := do(&t.edits, header, func(e *netfilter.Encoder) {
+	err := t.edits.Do(header, func(e *netfilter.Encoder) {
 		e.Bytes(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, f.tuple)
 		e.Uint32(nl.CTA_ID, f.ID)
 		if f.zone != 0 {
@@ -151,7 +150,7 @@ type Stats struct {
 func (t *Table) Stats() (Stats, error) {
 	var s Stats
 	header := netfilter.Header{Type: netfilter.Conntrack(msgGetStatsCPU), Flags: unix.NLM_F_DUMP}
-	err := do(&t.dumps, header, nil, func(m netfilter.Message) {
+	err := t.dumps.Do(header, nil, func(m netfilter.Message) {
 		s.InsertFailed += m.Attributes().Get(ctaStatsInsertFailed).Number()
 		s.Dropped += m.Attributes().Get(ctaStatsDrop).Number()
 		s.EarlyDropped += m.Attributes().Get(ctaStatsEarlyDrop).Number()
@@ -164,21 +163,6 @@ func (t *Table) Stats() (Stats, error) {
 
 // Close releases the sockets.
 func (t *Table) Close() {
-	for _, socket := range []*netfilter.Socket{t.dumps, t.edits} {
-		if socket != nil {
-			_ = socket.Close() // nothing is buffered
-		}
-	}
-	*t = Table{}
-}
-
-func do(socket **netfilter.Socket, h netfilter.Header, fill func(*netfilter.Encoder), visit func(netfilter.Message)) error {
-	if *socket == nil {
-		opened, err := netfilter.Open()
-		if err != nil {
-			return err
-		}
-		*socket = opened
-	}
-	return (*socket).Do(h, fill, visit)
+	t.dumps.Close()
+	t.edits.Close()
 }

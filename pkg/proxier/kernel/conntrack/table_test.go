@@ -174,7 +174,7 @@ func FuzzDecodeFlow(f *testing.F) {
 	send(f, "[::1]:1")
 	attempt(f, 3)
 	header := netfilter.Header{Type: netfilter.Conntrack(nl.IPCTNL_MSG_CT_GET), Flags: unix.NLM_F_DUMP}
-	must(f, do(&table.dumps, header, nil, func(m netfilter.Message) {
+	must(f, table.dumps.Do(header, nil, func(m netfilter.Message) {
 		for length := len(m.Attributes()); length >= 0; length -= 7 {
 			f.Add(bytes.Clone([]byte(m.Attributes()[:length])))
 		}

@@ -1,11 +1,9 @@
 package conntrack
 
 import (
-	"os"
-	"strconv"
-	"strings"
 	"time"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -31,8 +29,7 @@ func ReadTimeouts() Timeouts {
 
 func readTimeouts(prefix string, names ...string) (timeouts []time.Duration) {
 	for _, name := range names {
-		text, _ := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_" + prefix + name) // if not, it does not parse
-		if seconds, err := strconv.Atoi(strings.TrimSpace(string(text))); err == nil {
+		if seconds, err := host.ConntrackSetting(prefix + name); err == nil {
 			timeouts = append(timeouts, time.Duration(seconds)*time.Second)
 		}
 	}

@@ -8,7 +8,6 @@ package foreign
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -19,9 +18,6 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Verdicts from linux/netfilter.h.
-const verdictDrop, verdictAccept = 0, 1
-
 var familyNames = map[uint8]string{
 	unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_INET: "inet",
 	unix.NFPROTO_BRIDGE: "bridge", unix.NFPROTO_NETDEV: "netdev", unix.NFPROTO_ARP: "arp",
@@ -29,9 +25,7 @@ var familyNames = map[uint8]string{
 
 // Table names a table.
 type Table struct {
-	// Proto is one of the NFPROTO_ families.
-	Proto uint8
-	Name  string
+	netfilter.Table
 	// Legacy is set for a table of legacy iptables.
 	Legacy bool
 }
@@ -75,65 +69,46 @@ func (c Chain) ListCommand() string {
 // BaseChain is a chain that a hook calls.
 type BaseChain struct {
 	Chain
-	// Hook is one of the NF_INET_ hooks.
-	Hook       uint32
-	Priority   int32
-	NAT        bool
+	netfilter.Hook
 	DropPolicy bool
 }
 
-// Reader reads each chain once, when it is first needed.
+// Reader reads each chain once, when it is first needed. So it is for one question,
+// and does not notice later changes.
 type Reader struct {
-	socket *netfilter.Socket
-	legacy *iptables.Conn
+	socket netfilter.Socket
+	legacy iptables.Conn
 	rules  map[Chain][]Rule
 }
 
-// Open returns a reader for one question: it does not notice later changes.
-func Open() (*Reader, error) {
-	socket, err := netfilter.Open()
-	if err != nil {
-		return nil, err
-	}
-	legacy, err := iptables.Open()
-	if err != nil {
-		return nil, errors.Join(err, socket.Close())
-	}
-	return &Reader{socket: socket, legacy: legacy, rules: map[Chain][]Rule{}}, nil
-}
+// NewReader returns a reader that has read nothing yet.
+func NewReader() *Reader { return &Reader{rules: map[Chain][]Rule{}} }
 
 // Close releases the sockets.
-func (r *Reader) Close() error { return errors.Join(r.socket.Close(), r.legacy.Close()) }
+func (r *Reader) Close() {
+	r.socket.Close()
+	r.legacy.Close()
+}
 
 // BaseChains lists the chains that see a family's packets, in the order of their priorities.
 // If legacy iptables cannot be read, it returns the others with the error.
 func (r *Reader) BaseChains(family model.Family) ([]BaseChain, error) {
 	var chains []BaseChain
 	for _, proto := range []uint8{netfilter.Proto[family], unix.NFPROTO_INET} {
-		tables, err := r.dump(unix.NFT_MSG_GETTABLE, proto, nil)
-		if err != nil {
-			return nil, fmt.Errorf("list the nftables tables: %w", err)
+		tables, tablesErr := r.list(netfilter.Table{Proto: proto}, unix.NFT_MSG_GETTABLE, "")
+		all, chainsErr := r.list(netfilter.Table{Proto: proto}, unix.NFT_MSG_GETCHAIN, "")
+		if err := cmp.Or(tablesErr, chainsErr); err != nil {
+			return nil, fmt.Errorf("list the nftables chains: %w", err)
 		}
 		dormant := map[string]bool{}
 		for _, t := range tables {
-			dormant[t.Get(unix.NFTA_TABLE_NAME).String()] = t.Get(unix.NFTA_TABLE_FLAGS).Number()&unix.NFT_TABLE_F_DORMANT != 0
-		}
-		all, err := r.dump(unix.NFT_MSG_GETCHAIN, proto, nil)
-		if err != nil {
-			return nil, fmt.Errorf("list the nftables chains: %w", err)
+			dormant[t.Get(netfilter.AttrTable).String()] = netfilter.Dormant(t)
 		}
 		for _, c := range all {
-			table, hook := c.Get(unix.NFTA_CHAIN_TABLE).String(), c.Get(unix.NFTA_CHAIN_HOOK)
-			if hook == nil || dormant[table] {
-				continue
+			table := Table{Table: netfilter.Table{Proto: proto, Name: c.Get(netfilter.AttrTable).String()}}
+			if hook := netfilter.HookOf(c); hook.Type != "" && !dormant[table.Name] {
+				chains = append(chains, BaseChain{Chain{table, c.Get(unix.NFTA_CHAIN_NAME).String()}, hook, netfilter.DropPolicy(c)})
 			}
-			chains = append(chains, BaseChain{
-				Chain:      Chain{Table{Proto: proto, Name: table}, c.Get(unix.NFTA_CHAIN_NAME).String()},
-				Hook:       uint32(hook.Get(unix.NFTA_HOOK_HOOKNUM).Number()),
-				Priority:   int32(hook.Get(unix.NFTA_HOOK_PRIORITY).Number()),
-				NAT:        c.Get(unix.NFTA_CHAIN_TYPE).String() == "nat",
-				DropPolicy: c.Get(unix.NFTA_CHAIN_POLICY).Number() == verdictDrop,
-			})
 		}
 	}
 	legacy, err := r.legacyChains(family)
@@ -147,10 +122,7 @@ func (r *Reader) Rules(c Chain) ([]Rule, error) {
 	if rules, known := r.rules[c]; known {
 		return rules, nil
 	}
-	messages, err := r.dump(unix.NFT_MSG_GETRULE, c.Table.Proto, func(e *netfilter.Encoder) {
-		e.String(unix.NFTA_RULE_TABLE, c.Table.Name)
-		e.String(unix.NFTA_RULE_CHAIN, c.Name)
-	})
+	messages, err := r.list(c.Table.Table, unix.NFT_MSG_GETRULE, c.Name)
 	if err != nil {
 		return nil, fmt.Errorf("read %s: %w", c, err)
 	}
@@ -175,10 +147,7 @@ func (r *Reader) Rule(c Chain, handle uint64) (Rule, error) {
 
 // elements returns nil for a set that cannot be read, which then may or may not match.
 func (r *Reader) elements(t Table, set string) (elements []netfilter.Attributes) {
-	messages, _ := r.dump(unix.NFT_MSG_GETSETELEM, t.Proto, func(e *netfilter.Encoder) {
-		e.String(unix.NFTA_SET_ELEM_LIST_TABLE, t.Name)
-		e.String(unix.NFTA_SET_ELEM_LIST_SET, set)
-	})
+	messages, _ := r.list(t.Table, unix.NFT_MSG_GETSETELEM, set)
 	for _, m := range messages {
 		for _, element := range m.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			elements = append(elements, element)
@@ -187,19 +156,14 @@ func (r *Reader) elements(t Table, set string) (elements []netfilter.Attributes)
 	return elements
 }
 
-// dump starts again if a commit interrupts it.
-func (r *Reader) dump(operation int, proto uint8, fill func(*netfilter.Encoder)) (list []netfilter.Attributes, err error) {
-	const maxAttempts = 10
-	header := netfilter.Header{Type: netfilter.NFTables(operation), Flags: unix.NLM_F_DUMP, Proto: proto}
-	for range maxAttempts {
+// list starts again if a commit interrupts it.
+func (r *Reader) list(t netfilter.Table, operation int, name string) (list []netfilter.Attributes, err error) {
+	err = netfilter.Repeat(10, netfilter.ErrInterrupted, func() error {
 		list = nil
-		err = r.socket.Do(header, fill, func(m netfilter.Message) { list = append(list, slices.Clone(m.Attributes())) })
-		if err == nil {
-			return list, nil
-		}
-		if !errors.Is(err, netfilter.ErrInterrupted) {
-			break
-		}
+		return r.socket.List(t, operation, name, func(a netfilter.Attributes) { list = append(list, slices.Clone(a)) })
+	})
+	if err != nil {
+		return nil, err
 	}
-	return nil, err
+	return list, nil
 }

@@ -19,11 +19,8 @@ func load(t *testing.T, script string) (*Reader, []BaseChain) {
 	if out, err := exec.Command("sh", "-ec", "nft flush ruleset; iptables-legacy -F; iptables-legacy -X; "+script).CombinedOutput(); err != nil {
 		t.Fatalf("%s: %v\n%s", script, err, out)
 	}
-	r, err := Open()
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = r.Close() })
+	r := NewReader()
+	t.Cleanup(r.Close)
 	chains, err := r.BaseChains(model.IPv4)
 	if err != nil {
 		t.Fatal(err)

@@ -27,7 +27,7 @@ func (r *Reader) legacyChains(family model.Family) (chains []BaseChain, err erro
 		if err != nil {
 			return nil, err
 		}
-		table := Table{Proto: netfilter.Proto[family], Name: name, Legacy: true}
+		table := Table{netfilter.TableOf(family, name), true}
 		for chain, c := range read.Chains {
 			rules := make([]Rule, len(c.Rules))
 			for i, rule := range c.Rules {
@@ -36,10 +36,10 @@ func (r *Reader) legacyChains(family model.Family) (chains []BaseChain, err erro
 			}
 			r.rules[Chain{table, chain}] = rules
 		}
-		for hook, chain := range iptables.Builtins {
+		for point, chain := range iptables.Builtins {
 			if c := read.Chains[chain]; c.DropPolicy || len(c.Rules) > 0 {
-				chains = append(chains,
-					BaseChain{Chain{table, chain}, uint32(hook), legacyPriorities[name], name == iptables.NAT, c.DropPolicy})
+				hook := netfilter.Hook{Type: name, Point: uint32(point), Priority: legacyPriorities[name]}
+				chains = append(chains, BaseChain{Chain{table, chain}, hook, c.DropPolicy})
 			}
 		}
 	}

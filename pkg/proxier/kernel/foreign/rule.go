@@ -257,7 +257,8 @@ func (d *decoder) nat(data netfilter.Attributes) {
 
 func decodeVerdict(verdict netfilter.Attributes) (action Action, chain string) {
 	actions := map[int32]Action{
-		verdictAccept: Accept, verdictDrop: Drop, unix.NFT_JUMP: jump, unix.NFT_GOTO: goTo, unix.NFT_RETURN: leave,
+		netfilter.VerdictAccept: Accept, netfilter.VerdictDrop: Drop,
+		unix.NFT_JUMP: jump, unix.NFT_GOTO: goTo, unix.NFT_RETURN: leave,
 	}
 	return actions[int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number())], verdict.Get(unix.NFTA_VERDICT_CHAIN).String()
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -29,37 +30,26 @@ const (
 // come and go with every pod, and the Service addresses on kube-ipvs0.
 func Addresses() ([]netip.Addr, error) {
 	set, err := listAddresses()
-	if err != nil {
-		return nil, err
-	}
-	return set.sorted(), nil
+	return set.sorted(), err
 }
 
-// WatchAddresses calls changed with what [Addresses] would return: once at the
-// start, and then whenever that differs. The slice is the callee's to keep. It
-// returns when ctx ends, and logs and retries failures.
+// WatchAddresses calls changed with what [Addresses] would return, whenever that
+// differs from the last time. It returns when ctx ends, and logs and retries failures.
 func WatchAddresses(ctx context.Context, changed func([]netip.Addr)) {
-	var (
-		last              []netip.Addr
-		reported, failing bool
-	)
-	report := func(now []netip.Addr) {
-		if !reported || !slices.Equal(now, last) {
-			last, reported = now, true
-			changed(slices.Clone(now))
-		}
-	}
-	for ctx.Err() == nil {
-		err := followAddresses(ctx, report)
+	var last []netip.Addr
+	failing := false
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		err := followAddresses(ctx, func(now []netip.Addr) {
+			if !slices.Equal(now, last) {
+				last = now
+				changed(now)
+			}
+		})
 		if err != nil && !failing {
 			klog.ErrorS(err, "Cannot follow the host's addresses, and will keep trying")
 		}
 		failing = err != nil
-		select {
-		case <-ctx.Done():
-		case <-time.After(resubscribeDelay):
-		}
-	}
+	}, resubscribeDelay)
 }
 
 // followAddresses lists once and then applies notifications, until ctx ends or

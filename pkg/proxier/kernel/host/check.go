@@ -3,6 +3,7 @@
 package host
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -35,12 +36,7 @@ func (u *Unfit) Error() string {
 }
 
 // Check returns an [Unfit] if nftproxy cannot work here. It changes nothing.
-func Check() error {
-	if err := CheckRelease(); err != nil {
-		return err
-	}
-	return CheckAccess()
-}
+func Check() error { return cmp.Or(CheckRelease(), CheckAccess()) }
 
 // CheckRelease is the part of Check that is about the kernel's version.
 func CheckRelease() error {
@@ -53,6 +49,13 @@ func CheckRelease() error {
 // CheckAccess is the part of Check that is about reaching nftables.
 func CheckAccess() error {
 	return explainNFTables(askNetfilter(netfilter.NFTables(unix.NFT_MSG_GETGEN)))
+}
+
+// askNetfilter makes the kernel load a subsystem's module, and discards the answer.
+func askNetfilter(request netfilter.Type) error {
+	var socket netfilter.Socket
+	defer socket.Close()
+	return socket.Do(netfilter.Header{Type: request, Flags: unix.NLM_F_ACK}, nil, nil)
 }
 
 // KernelRelease returns what "uname -r" prints.

@@ -16,17 +16,18 @@ import (
 
 // Forwards reports whether the host forwards a family's packets.
 func Forwards(family model.Family) bool {
-	file := model.PerFamily[string]{"ipv4/ip_forward", "ipv6/conf/all/forwarding"}[family]
-	value, err := machine.read("proc/sys/net/" + file)
-	return err == nil && value != 0
+	return model.PerFamily[Switch]{IPForward, "proc/sys/net/ipv6/conf/all/forwarding"}[family].On()
 }
+
+// ConntrackSetting reads net.netfilter.nf_conntrack_NAME.
+func ConntrackSetting(name string) (int, error) { return machine.read(conntrackPrefix + name) }
 
 // ConntrackUse returns the conntrack table's entries and its limit. Both are
 // zero until the module is loaded.
 func ConntrackUse() (entries, limit int, err error) {
-	entries, err = machine.read(conntrackPrefix + "count")
+	entries, err = ConntrackSetting("count")
 	if err == nil {
-		limit, err = machine.read(conntrackPrefix + "max")
+		limit, err = ConntrackSetting("max")
 	}
 	if errors.Is(err, fs.ErrNotExist) {
 		return 0, 0, nil
@@ -92,6 +93,3 @@ func (r root) filtersBridge(bridge, tool string) bool {
 	own, _ := r.read("sys/class/net/" + bridge + "/bridge/nf_call_" + tool) // zero if sysfs is another namespace's
 	return err == nil && (all != 0 || own != 0)
 }
-
-// InterfaceTo names the link through which the host reaches addr, or returns "".
-func InterfaceTo(addr netip.Addr) string { return RouteTo(addr).Interface }

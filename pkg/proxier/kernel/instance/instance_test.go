@@ -31,15 +31,20 @@ func listenTCP(t *testing.T, addr string) net.Listener {
 	return l
 }
 
+func mustAcquire(t *testing.T) *Lock {
+	t.Helper()
+	lock := new(Lock)
+	return must(t, func() (*Lock, error) { return lock, lock.TryAcquire() })
+}
+
 // startWaiter returns once an Acquire in the background is waiting.
 func startWaiter(ctx context.Context, t *testing.T) <-chan error {
 	t.Helper()
 	waiting, result := make(chan struct{}), make(chan error, 1)
 	go func() {
-		lock, err := Acquire(ctx, func() { close(waiting) })
-		if err == nil {
-			lock.Release()
-		}
+		var lock Lock
+		err := lock.Acquire(ctx, func() { close(waiting) })
+		lock.Release()
 		result <- err
 	}()
 	select {
@@ -51,8 +56,8 @@ func startWaiter(ctx context.Context, t *testing.T) <-chan error {
 }
 
 func TestSecondInstanceWaits(t *testing.T) {
-	first := must(t, TryAcquire)
-	if _, err := TryAcquire(); !errors.Is(err, ErrLocked) {
+	first := mustAcquire(t)
+	if err := new(Lock).TryAcquire(); !errors.Is(err, ErrLocked) {
 		t.Errorf("TryAcquire returned %v, want %v", err, ErrLocked)
 	}
 
@@ -69,13 +74,13 @@ func TestSecondInstanceWaits(t *testing.T) {
 }
 
 func TestOtherNamespacesAreApart(t *testing.T) {
-	defer must(t, TryAcquire).Release()
+	defer mustAcquire(t).Release()
 	defer must(t, Listen).Close()
 
 	other := must(t, sandbox.NewNetNS)
 	defer other.Close()
 	err := other.Do(func() error {
-		must(t, TryAcquire).Release()
+		mustAcquire(t).Release()
 		_, err := Dial(t.Context())
 		return err
 	})

@@ -33,46 +33,29 @@ const (
 // ErrLocked means that another process holds the lock.
 var ErrLocked = errors.New("another nftproxy is running in this network namespace")
 
-// Lock is the right to write this network namespace's Service rules. It lasts
-// until Release or the end of the process, and must be kept referenced.
-type Lock struct{ socket *netfilter.Socket }
+// Lock is the right to write this network namespace's Service rules. The zero value
+// is not held. It lasts until Release or the end of the process, and must be kept referenced.
+type Lock struct{ socket netfilter.Socket }
 
-// Release gives up the lock.
+// Release gives up the lock, if it is held.
 func (l *Lock) Release() { l.socket.Close() }
 
 // Acquire takes the lock. If another process holds it, Acquire calls onWait
 // once, and waits until it is free or ctx ends.
-func Acquire(ctx context.Context, onWait func()) (*Lock, error) {
+func (l *Lock) Acquire(ctx context.Context, onWait func()) error {
 	onWait = sync.OnceFunc(onWait)
-	return acquire(func(l *Lock) error {
-		return wait.PollUntilContextCancel(ctx, pollPeriod, true, func(context.Context) (bool, error) {
-			err := l.take()
-			if errors.Is(err, ErrLocked) {
-				onWait()
-				return false, nil
-			}
-			return true, err
-		})
+	return wait.PollUntilContextCancel(ctx, pollPeriod, true, func(context.Context) (bool, error) {
+		err := l.TryAcquire()
+		if errors.Is(err, ErrLocked) {
+			onWait()
+			return false, nil
+		}
+		return true, err
 	})
 }
 
-// TryAcquire is [Acquire], but returns [ErrLocked] instead of waiting.
-func TryAcquire() (*Lock, error) { return acquire((*Lock).take) }
-
-func acquire(take func(*Lock) error) (*Lock, error) {
-	socket, err := netfilter.Open()
-	if err != nil {
-		return nil, fmt.Errorf("take the instance lock: %w", err)
-	}
-	l := &Lock{socket}
-	if err := take(l); err != nil {
-		l.Release()
-		return nil, err
-	}
-	return l, nil
-}
-
-func (l *Lock) take() error {
+// TryAcquire is [Lock.Acquire], but returns [ErrLocked] instead of waiting.
+func (l *Lock) TryAcquire() error {
 	// A taken group and a missing capability both give EPERM, so first send
 	// something that only the latter can fail.
 	err := l.socket.Do(netfilter.Header{Type: unix.NLMSG_NOOP, Flags: unix.NLM_F_ACK}, nil, nil)

@@ -35,14 +35,14 @@ func asStranger(t *testing.T, f func()) {
 func TestStrangerCannotBlockTheDaemon(t *testing.T) {
 	asStranger(t, func() {
 		listenTCP(t, "127.0.0.1:10249")
-		if _, err := TryAcquire(); err == nil || !strings.Contains(err.Error(), "CAP_NET_ADMIN") {
+		if err := new(Lock).TryAcquire(); err == nil || !strings.Contains(err.Error(), "CAP_NET_ADMIN") {
 			t.Errorf("TryAcquire returned %v, want it to name the capability", err)
 		}
 	})
 	if got := must(t, Listeners); len(got) != 1 || got[0].Trusted() {
 		t.Errorf("found %v, want one listener that is not trusted", got)
 	}
-	must(t, TryAcquire).Release()
+	mustAcquire(t).Release()
 }
 
 func TestStrangerCannotPassForTheDaemon(t *testing.T) {

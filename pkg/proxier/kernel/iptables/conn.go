@@ -27,27 +27,19 @@ type backend interface {
 // transactions, so every prefix of it must be safe.
 type Plan func(Table) []Change
 
-// Conn reaches both back ends. It is safe for concurrent use.
-type Conn struct {
-	socket   *netfilter.Socket
-	backends [len(Backends)]backend
-}
-
-// Open changes nothing in the kernel.
-func Open() (*Conn, error) {
-	socket, err := netfilter.Open()
-	if err != nil {
-		return nil, err
-	}
-	return &Conn{socket, [...]backend{NFT: nft{socket}, Legacy: legacy{}}}, nil
-}
+// Conn reaches both back ends. The zero value is ready, and safe for concurrent use.
+type Conn struct{ socket netfilter.Socket }
 
 // Close releases the socket.
-func (c *Conn) Close() error { return c.socket.Close() }
+func (c *Conn) Close() { c.socket.Close() }
+
+func (c *Conn) backend(id ID) backend {
+	return [...]backend{NFT: nft{&c.socket}, Legacy: legacy{}}[id.Backend]
+}
 
 // Read returns the named chains with their rules.
 func (c *Conn) Read(id ID, chains ...string) (Table, error) {
-	table, err := c.backends[id.Backend].read(id, chains)
+	table, err := c.backend(id).read(id, chains)
 	return table, annotate("read", id, err)
 }
 
@@ -56,21 +48,18 @@ func (c *Conn) Read(id ID, chains ...string) (Table, error) {
 // it, so zero means that it can be deleted. Chains that others add or delete
 // meanwhile can make it miss some.
 func (c *Conn) Uses(id ID) (map[string]int, error) {
-	uses, err := c.backends[id.Backend].uses(id)
+	uses, err := c.backend(id).uses(id)
 	return uses, annotate("list", id, err)
 }
 
 // Edit reads the named chains, and makes the changes that plan returns. If there
 // are none it writes nothing and takes no lock.
 func (c *Conn) Edit(ctx context.Context, id ID, chains []string, plan Plan) (changed bool, err error) {
-	for range maxAttempts {
-		var wrote bool
-		wrote, err = c.backends[id.Backend].edit(ctx, id, chains, plan)
+	err = netfilter.Repeat(maxAttempts, errConflict, func() error {
+		wrote, err := c.backend(id).edit(ctx, id, chains, plan)
 		changed = changed || wrote
-		if !errors.Is(err, errConflict) {
-			break
-		}
-	}
+		return err
+	})
 	return changed, annotate("edit", id, err)
 }
 

@@ -40,10 +40,7 @@ func eachSite(t *testing.T, test func(site)) {
 
 func (s site) do(f func(*Conn) error) error {
 	return s.node.NS.Do(func() error {
-		conn, err := Open()
-		if err != nil {
-			return err
-		}
+		conn := new(Conn)
 		defer conn.Close()
 		return f(conn)
 	})

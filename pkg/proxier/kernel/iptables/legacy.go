@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -161,27 +162,25 @@ func readLoaded(id ID) (*blob, error) {
 }
 
 func readBlob(id ID) (*blob, error) {
-	for range maxAttempts {
-		var info tableInfo
-		copy(info.name[:], id.Name)
-		err := socketOption(id.Family, unix.SYS_GETSOCKOPT, optionGetInfo, bytesOf(&info))
-		if errors.Is(err, unix.ENOPROTOOPT) {
-			return nil, fmt.Errorf("%w: run \"modprobe %s\" on the host", err, legacyModule[id.Family])
-		}
-		if err != nil {
-			return nil, err
+	var info tableInfo
+	var data []byte
+	copy(info.name[:], id.Name)
+	err := netfilter.Repeat(maxAttempts, errConflict, func() error {
+		if err := socketOption(id.Family, unix.SYS_GETSOCKOPT, optionGetInfo, bytesOf(&info)); err != nil {
+			return err
 		}
 		request := aligned(entriesRequest{name: info.name, size: info.size})
 		buffer := slices.Concat(request, make([]byte, info.size))
-		err = socketOption(id.Family, unix.SYS_GETSOCKOPT, optionGetEntries, buffer)
-		if err == nil {
-			return parseBlob(id.Family, info, buffer[len(request):])
-		}
-		if !errors.Is(err, errConflict) {
-			return nil, err
-		}
+		data = buffer[len(request):]
+		return socketOption(id.Family, unix.SYS_GETSOCKOPT, optionGetEntries, buffer)
+	})
+	if errors.Is(err, unix.ENOPROTOOPT) {
+		return nil, fmt.Errorf("%w: run \"modprobe %s\" on the host", err, legacyModule[id.Family])
 	}
-	return nil, errConflict
+	if err != nil {
+		return nil, err
+	}
+	return parseBlob(id.Family, info, data)
 }
 
 // writeBlob replaces the table. The new one counts from zero, so the old one's

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
@@ -30,15 +29,13 @@ type nftTable struct {
 	handles map[string][]uint64 // of each chain's rules
 }
 
-func header(id ID, operation int, flags uint16) netfilter.Header {
-	return netfilter.Header{Type: netfilter.NFTables(operation), Flags: flags, Proto: netfilter.Proto[id.Family]}
-}
+func (id ID) nftables() netfilter.Table { return netfilter.TableOf(id.Family, id.Name) }
 
-// get passes on the objects that a request finds. Every commit to any table marks
-// a dump as interrupted, so on a busy node that cannot count as a failure.
-func (n nft) get(h netfilter.Header, fill func(*netfilter.Encoder), visit func(netfilter.Attributes)) error {
-	err := n.socket.Do(h, fill, func(m netfilter.Message) { visit(m.Attributes()) })
-	if errors.Is(err, unix.ENOENT) || errors.Is(err, netfilter.ErrInterrupted) {
+// list overlooks interruptions. Every commit to any table causes one, so on a busy
+// node that cannot count as a failure.
+func (n nft) list(id ID, operation int, chain string, visit func(netfilter.Attributes)) error {
+	err := n.socket.List(id.nftables(), operation, chain, visit)
+	if errors.Is(err, netfilter.ErrInterrupted) {
 		return nil
 	}
 	return err
@@ -46,8 +43,7 @@ func (n nft) get(h netfilter.Header, fill func(*netfilter.Encoder), visit func(n
 
 // tableHandle returns zero if there is no such table.
 func (n nft) tableHandle(id ID) (handle uint64, err error) {
-	name := func(e *netfilter.Encoder) { e.String(unix.NFTA_TABLE_NAME, id.Name) }
-	err = n.get(header(id, unix.NFT_MSG_GETTABLE, 0), name, func(a netfilter.Attributes) {
+	err = n.socket.Get(id.nftables(), unix.NFT_MSG_GETTABLE, "", nil, func(a netfilter.Attributes) {
 		handle = a.Get(attrTableHandle).Number()
 	})
 	return handle, err
@@ -75,18 +71,16 @@ func (n nft) readHandles(id ID, chains []string) (nftTable, error) {
 func (n nft) readChain(id ID, name string, into nftTable) error {
 	var c Chain
 	exists := false
-	request := func(e *netfilter.Encoder) { nameChain(e, id, name) }
-	err := n.get(header(id, unix.NFT_MSG_GETCHAIN, 0), request, func(a netfilter.Attributes) {
+	err := n.socket.Get(id.nftables(), unix.NFT_MSG_GETCHAIN, name, nil, func(a netfilter.Attributes) {
 		exists = true
-		c.DropPolicy = DropPolicy(a)
+		c.DropPolicy = netfilter.DropPolicy(a)
 		c.References = int(a.Get(unix.NFTA_CHAIN_USE).Number())
 	})
 	if err != nil || !exists {
 		return err
 	}
 	var handles []uint64
-	request = func(e *netfilter.Encoder) { nameRules(e, id, name) }
-	err = n.get(header(id, unix.NFT_MSG_GETRULE, unix.NLM_F_DUMP), request, func(a netfilter.Attributes) {
+	err = n.list(id, unix.NFT_MSG_GETRULE, name, func(a netfilter.Attributes) {
 		c.Rules = append(c.Rules, decodeRule(id.Family, a))
 		handles = append(handles, a.Get(unix.NFTA_RULE_HANDLE).Number())
 	})
@@ -95,22 +89,14 @@ func (n nft) readChain(id ID, name string, into nftTable) error {
 	return err
 }
 
-// DropPolicy reports whether the description of an nftables chain has policy drop.
-func DropPolicy(chain netfilter.Attributes) bool {
-	policy := chain.Get(unix.NFTA_CHAIN_POLICY)
-	return policy != nil && policy.Number() == uint64(expr.VerdictDrop)
-}
-
 func (n nft) uses(id ID) (map[string]int, error) {
 	handle, err := n.tableHandle(id)
 	if err != nil || handle == 0 {
 		return nil, err
 	}
 	uses := map[string]int{}
-	err = n.get(header(id, unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP), nil, func(a netfilter.Attributes) {
-		if a.Get(unix.NFTA_CHAIN_TABLE).String() == id.Name {
-			uses[a.Get(unix.NFTA_CHAIN_NAME).String()] = int(a.Get(unix.NFTA_CHAIN_USE).Number())
-		}
+	err = n.list(id, unix.NFT_MSG_GETCHAIN, "", func(a netfilter.Attributes) {
+		uses[a.Get(unix.NFTA_CHAIN_NAME).String()] = int(a.Get(unix.NFTA_CHAIN_USE).Number())
 	})
 	return uses, err
 }
@@ -153,7 +139,7 @@ func (n nft) commitSome(id ID, t nftTable, changes []Change) (count int, err err
 			break
 		}
 		if handle == 0 {
-			b.Add(header(id, unix.NFT_MSG_NEWTABLE, unix.NLM_F_CREATE), func() { b.String(unix.NFTA_TABLE_NAME, id.Name) })
+			b.Add(id.nftables(), unix.NFT_MSG_NEWTABLE, unix.NLM_F_CREATE, "", nil)
 		}
 		for count = 0; count < len(changes) && len(b.Buf) < maxBatchBytes; count++ {
 			t.encode(&b, id, changes[count])
@@ -176,49 +162,30 @@ func (n nft) commitSome(id ID, t nftTable, changes []Change) (count int, err err
 func (c Change) addsRule() bool { return c.op == insertRule }
 
 func (t nftTable) encode(b *netfilter.Batch, id ID, c Change) {
-	handles := t.handles[c.chain]
+	table, handles := id.nftables(), t.handles[c.chain]
 	switch c.op {
 	case addChain:
-		b.Add(header(id, unix.NFT_MSG_NEWCHAIN, unix.NLM_F_CREATE|unix.NLM_F_EXCL), func() {
-			nameChain(&b.Encoder, id, c.chain)
-			if number := slices.Index(Builtins[:], c.chain); number >= 0 {
-				b.String(unix.NFTA_CHAIN_TYPE, "filter")
-				hook := b.Nest(unix.NFTA_CHAIN_HOOK)
-				b.Uint32(unix.NFTA_HOOK_HOOKNUM, uint32(number))
-				b.Uint32(unix.NFTA_HOOK_PRIORITY, 0)
-				b.Close(hook)
+		b.Add(table, unix.NFT_MSG_NEWCHAIN, unix.NLM_F_CREATE|unix.NLM_F_EXCL, c.chain, func() {
+			if point := slices.Index(Builtins[:], c.chain); point >= 0 {
+				b.Hook(netfilter.Hook{Type: "filter", Point: uint32(point)})
 			}
 		})
 	case deleteChain:
-		b.Add(header(id, unix.NFT_MSG_DELCHAIN, unix.NLM_F_NONREC), func() { nameChain(&b.Encoder, id, c.chain) })
+		b.Add(table, unix.NFT_MSG_DELCHAIN, unix.NLM_F_NONREC, c.chain, nil)
 	case flushChain:
-		b.Add(header(id, unix.NFT_MSG_DELRULE, 0), func() { nameRules(&b.Encoder, id, c.chain) })
+		b.Add(table, unix.NFT_MSG_DELRULE, 0, c.chain, nil)
 	case deleteRule:
-		b.Add(header(id, unix.NFT_MSG_DELRULE, 0), func() {
-			nameRules(&b.Encoder, id, c.chain)
-			b.Uint64(unix.NFTA_RULE_HANDLE, handles[c.index])
-		})
+		b.Add(table, unix.NFT_MSG_DELRULE, 0, c.chain, func() { b.Uint64(unix.NFTA_RULE_HANDLE, handles[c.index]) })
 	case insertRule:
 		flags := uint16(unix.NLM_F_CREATE)
 		if c.index == len(handles) {
 			flags |= unix.NLM_F_APPEND
 		}
-		b.Add(header(id, unix.NFT_MSG_NEWRULE, flags), func() {
-			nameRules(&b.Encoder, id, c.chain)
+		b.Add(table, unix.NFT_MSG_NEWRULE, flags, c.chain, func() {
 			if c.index < len(handles) {
 				b.Uint64(unix.NFTA_RULE_POSITION, handles[c.index])
 			}
 			encodeRule(b, id.Family, c.rule)
 		})
 	}
-}
-
-func nameChain(e *netfilter.Encoder, id ID, chain string) {
-	e.String(unix.NFTA_CHAIN_TABLE, id.Name)
-	e.String(unix.NFTA_CHAIN_NAME, chain)
-}
-
-func nameRules(e *netfilter.Encoder, id ID, chain string) {
-	e.String(unix.NFTA_RULE_TABLE, id.Name)
-	e.String(unix.NFTA_RULE_CHAIN, chain)
 }

@@ -78,7 +78,7 @@ func decodeRule(family model.Family, rule netfilter.Attributes) Rule {
 	for name, data := range netfilter.Expressions(rule) {
 		d.expression(name, data)
 	}
-	d.checkProtocol(d.protocol)
+	d.Unknown = d.Unknown || d.protocol != d.Match.protocol() // -p must go with a port
 	if code, chain, ok := netfilter.Verdict(rule); ok {
 		for target, known := range nftVerdicts {
 			if expr.VerdictKind(code) == known {
@@ -150,7 +150,7 @@ func (d *ruleDecoder) prefix(value []byte) netip.Prefix {
 	if d.mask == nil {
 		d.mask = bytes.Repeat([]byte{0xff}, len(value))
 	}
-	addr, mask := make([]byte, addrLen(d.family)), make([]byte, addrLen(d.family))
+	addr, mask := make([]byte, netfilter.AddrLen[d.family]), make([]byte, netfilter.AddrLen[d.family])
 	copy(addr, value)
 	copy(mask, d.mask)
 	return d.readPrefix(addr, mask)

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -151,7 +152,7 @@ func (m *Match) readConntrack(family model.Family, info conntrackInfo) {
 	m.States = State(info.states)
 	m.NotStates = info.invertedFlags&byState != 0
 	if info.flags&byOriginalPort != 0 {
-		addr, _ := netip.AddrFromSlice(info.originalAddr[:addrLen(family)])
+		addr, _ := netip.AddrFromSlice(info.originalAddr[:netfilter.AddrLen[family]])
 		m.Original = model.Frontend{Addr: addr, Port: info.originalPort, Protocol: model.Protocol(info.protocol)}
 	}
 }
@@ -180,13 +181,6 @@ func (m *Match) readPrefix(addr, mask []byte) netip.Prefix {
 	return netip.PrefixFrom(ip, ones)
 }
 
-// checkProtocol reconciles the rule's -p, if any, with its port.
-func (m *Match) checkProtocol(protocol uint8) {
-	if protocol != m.protocol() {
-		m.Unknown = true
-	}
-}
-
 func (m Match) protocol() uint8 {
 	if m.TCPPort != 0 {
 		return unix.IPPROTO_TCP
@@ -195,5 +189,3 @@ func (m Match) protocol() uint8 {
 }
 
 func maskOf(p netip.Prefix) []byte { return net.CIDRMask(p.Bits(), p.Addr().BitLen()) }
-
-func addrLen(family model.Family) int { return family.Unspecified().BitLen() / 8 }

@@ -1,6 +1,7 @@
 package netfilter
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -34,8 +35,9 @@ var (
 	ErrUnknownOutcome = errors.New("the outcome of a commit is unknown")
 )
 
-// Add appends a message, whose attributes fill adds to the batch's encoder.
-func (b *Batch) Add(h Header, fill func()) {
+// Add appends one of the NFT_MSG_ operations on a table or, with a name, on a chain
+// or a set in it. Unless it is nil, fill adds further attributes to the batch's encoder.
+func (b *Batch) Add(t Table, operation int, flags uint16, name string, fill func()) {
 	if len(b.Buf) == 0 {
 		start := b.begin(Header{Type: unix.NFNL_MSG_BATCH_BEGIN, Resource: unix.NFNL_SUBSYS_NFTABLES})
 		if b.Generation != 0 {
@@ -43,8 +45,11 @@ func (b *Batch) Add(h Header, fill func()) {
 		}
 		b.end(start)
 	}
-	start := b.begin(h)
-	fill()
+	start := b.begin(Header{Type: NFTables(operation), Flags: flags, Proto: t.Proto})
+	b.names(t, operation, name)
+	if fill != nil {
+		fill()
+	}
 	b.end(start)
 	b.offsets = append(b.offsets, start)
 }
@@ -53,7 +58,7 @@ func (b *Batch) Add(h Header, fill func()) {
 func (b *Batch) Len() int { return len(b.offsets) }
 
 // GrowSendBuffer asks for room for a batch of some size, and returns the size
-// that fits. In a user namespace the machine's net.core.wmem_max limits it.
+// that fits an open socket. In a user namespace the machine's net.core.wmem_max limits it.
 func (s *Socket) GrowSendBuffer(size int) int {
 	_ = s.conn.SetWriteBuffer(size) // the size is read back
 	got, _ := s.conn.WriteBuffer()
@@ -77,8 +82,8 @@ func (s *Socket) Check(b *Batch) error {
 		return nil
 	}
 	defer func() { b.Buf, b.offsets, b.err = b.Buf[:0], b.offsets[:0], nil }()
-	if b.err != nil {
-		return b.err
+	if err := cmp.Or(b.err, s.Open()); err != nil {
+		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

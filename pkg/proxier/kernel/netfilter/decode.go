@@ -123,25 +123,3 @@ func (a Attributes) Addr() netip.Addr {
 	addr, _ := netip.AddrFromSlice(a)
 	return addr
 }
-
-// Expressions yields the name and the data of each expression of an nftables rule.
-func Expressions(rule Attributes) iter.Seq2[string, Attributes] {
-	return func(yield func(string, Attributes) bool) {
-		for _, e := range rule.Get(unix.NFTA_RULE_EXPRESSIONS).All() {
-			if !yield(e.Get(unix.NFTA_EXPR_NAME).String(), e.Get(unix.NFTA_EXPR_DATA)) {
-				return
-			}
-		}
-	}
-}
-
-// Verdict returns the verdict that an nftables rule states, if any: an NF_ or
-// NFT_ code, and the chain of a jump or goto.
-func Verdict(rule Attributes) (code int32, chain string, ok bool) {
-	for name, data := range Expressions(rule) {
-		if v := data.Get(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT); name == "immediate" && v != nil {
-			return int32(v.Get(unix.NFTA_VERDICT_CODE).Number()), v.Get(unix.NFTA_VERDICT_CHAIN).String(), true
-		}
-	}
-	return 0, "", false
-}

@@ -11,8 +11,14 @@ import (
 )
 
 // Join subscribes to one of the NFNLGRP_ groups. A socket that listens should
-// make no requests, which would discard what it has heard.
-func (s *Socket) Join(group uint32) error { return s.conn.JoinGroup(group) }
+// make no requests, which would discard what it has heard. The other methods of
+// a listener need an open socket.
+func (s *Socket) Join(group uint32) error {
+	if err := s.Open(); err != nil {
+		return err
+	}
+	return s.conn.JoinGroup(group)
+}
 
 // Leave undoes Join.
 func (s *Socket) Leave(group uint32) error { return s.conn.LeaveGroup(group) }

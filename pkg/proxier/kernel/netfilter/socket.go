@@ -27,23 +27,28 @@ const datagramSize = 36 << 10
 // missed objects because they changed meanwhile.
 var ErrInterrupted = errors.New("the kernel's state changed during a dump")
 
-// Socket belongs to the network namespace that it was opened in. Requests from
-// several goroutines take turns, so a user that must not wait needs its own.
-// Closing one waits for any nftables commit, so keep it open between uses.
+// Socket is ready for use as the zero value. It opens on first use, and belongs to
+// the network namespace that it was opened in. Requests from several goroutines take
+// turns, so a user that must not wait needs its own. Closing one waits for any
+// nftables commit, so keep it between uses.
 type Socket struct {
-	conn *netlink.Conn
+	mu   sync.Mutex
+	conn *netlink.Conn // nil until it is open
 	raw  syscall.RawConn
-
-	mu  sync.Mutex
-	seq uint32
-	in  []byte // made on first use
+	seq  uint32
+	in   []byte // made by the first request
 }
 
-// Open changes nothing in the kernel.
-func Open() (*Socket, error) {
+// Open opens the socket now, unless it is open.
+func (s *Socket) Open() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.conn != nil {
+		return nil
+	}
 	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
 	if err != nil {
-		return nil, fmt.Errorf("open a netfilter socket: %w", err)
+		return fmt.Errorf("open a netfilter socket: %w", err)
 	}
 	raw, err := conn.SyscallConn()
 	if err == nil {
@@ -51,18 +56,28 @@ func Open() (*Socket, error) {
 		err = conn.SetOption(netlink.CapAcknowledge, true)
 	}
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("set up a netfilter socket: %w", err), conn.Close())
+		return errors.Join(fmt.Errorf("set up a netfilter socket: %w", err), conn.Close())
 	}
-	return &Socket{conn: conn, raw: raw}, nil
+	s.conn, s.raw = conn, raw
+	return nil
 }
 
-// Close makes later requests fail.
-func (s *Socket) Close() error { return s.conn.Close() }
+// Close makes later requests on an open socket fail.
+func (s *Socket) Close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.conn != nil {
+		s.conn.Close()
+	}
+}
 
 // Do sends one request, whose attributes fill adds, and passes on the answers.
 // Either function may be nil; visit must not use the socket. An error from the
 // kernel is a [unix.Errno].
 func (s *Socket) Do(h Header, fill func(*Encoder), visit func(Message)) error {
+	if err := s.Open(); err != nil {
+		return err
+	}
 	var e Encoder
 	start := e.begin(h)
 	if fill != nil {
@@ -99,14 +114,6 @@ func (s *Socket) Do(h Header, fill func(*Encoder), visit func(Message)) error {
 		return ErrInterrupted
 	}
 	return nil
-}
-
-// Generation reads the nftables generation id, which a commit to any table raises.
-func (s *Socket) Generation() (id uint32, err error) {
-	err = s.Do(Header{Type: NFTables(unix.NFT_MSG_GETGEN)}, nil, func(m Message) {
-		id = uint32(m.Attributes().Get(unix.NFTA_GEN_ID).Number())
-	})
-	return id, err
 }
 
 // reserve returns the first of n fresh sequence numbers.
@@ -149,6 +156,16 @@ func (s *Socket) exchange(request []byte, visit func(Message)) error {
 func (s *Socket) control(use func(fd int) error) (err error) {
 	if closed := s.raw.Control(func(fd uintptr) { err = use(int(fd)) }); closed != nil {
 		return closed
+	}
+	return err
+}
+
+// Repeat runs a step again for as long as it fails with cause, which is another
+// writer's doing, up to a number of attempts. It returns the last result.
+func Repeat(attempts int, cause error, step func() error) error {
+	err := cause
+	for i := 0; i < attempts && errors.Is(err, cause); i++ {
+		err = step()
 	}
 	return err
 }

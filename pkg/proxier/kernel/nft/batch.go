@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -11,12 +12,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-const (
-	// Every nftables message that names a table does so in its first attribute.
-	attrTable = 1
-	// perMessage elements stay well under the 64 KiB that an attribute can hold.
-	perMessage = 128
-)
+// perMessage elements stay well under the 64 KiB that an attribute can hold.
+const perMessage = 128
 
 // batch is a list of changes to one table, in either family. After an error it
 // takes no more, and commit returns that error.
@@ -38,8 +35,9 @@ type batch struct {
 // subject says what a message is about, in case the kernel refuses it.
 type subject struct {
 	kind    int
+	table   string
 	family  model.Family
-	name    string
+	name    string // of a chain or a set
 	set     *rule.Set
 	service *model.Name
 	mixed   bool // it has elements of several Services
@@ -60,12 +58,12 @@ var verbs = map[int]string{
 }
 
 func (f *failure) Error() string {
-	return fmt.Sprintf("%s %s (%s): %v", verbs[f.kind], f.name, f.family, f.err)
+	return fmt.Sprintf("%s %s (%s): %v", verbs[f.kind], cmp.Or(f.name, f.table), f.family, f.err)
 }
 
 func (f *failure) Unwrap() error { return f.err }
 
-// add appends a message; fill, if not nil, adds what follows the table's name.
+// add appends a message, which is about the batch's table unless s names another.
 func (b *batch) add(s subject, flags uint16, fill func()) {
 	if b.stageAt > 0 && len(b.Buf) >= b.stageAt {
 		b.err = b.commit()
@@ -73,12 +71,8 @@ func (b *batch) add(s subject, flags uint16, fill func()) {
 	if b.err != nil {
 		return
 	}
-	b.Add(netfilter.Header{Type: netfilter.NFTables(s.kind), Flags: flags, Proto: netfilter.Proto[s.family]}, func() {
-		b.String(attrTable, b.table)
-		if fill != nil {
-			fill()
-		}
-	})
+	s.table = cmp.Or(s.table, b.table)
+	b.Add(netfilter.TableOf(s.family, s.table), s.kind, flags, s.name, fill)
 	b.subjects = append(b.subjects, s)
 }
 
@@ -108,39 +102,23 @@ func (b *batch) describe(err error) error {
 
 // addTable changes nothing if the table exists.
 func (b *batch) addTable(family model.Family) {
-	b.add(subject{kind: unix.NFT_MSG_NEWTABLE, family: family, name: b.table}, unix.NLM_F_CREATE, nil)
+	b.add(subject{kind: unix.NFT_MSG_NEWTABLE, family: family}, unix.NLM_F_CREATE, nil)
 }
 
 // putTable also wakes a dormant table.
 func (b *batch) putTable(family model.Family) {
-	b.add(subject{kind: unix.NFT_MSG_NEWTABLE, family: family, name: b.table}, unix.NLM_F_CREATE, func() {
+	b.add(subject{kind: unix.NFT_MSG_NEWTABLE, family: family}, unix.NLM_F_CREATE, func() {
 		b.Uint32(unix.NFTA_TABLE_FLAGS, 0)
 	})
 }
 
-func (b *batch) deleteTable(family model.Family) {
-	b.add(subject{kind: unix.NFT_MSG_DELTABLE, family: family, name: b.table}, 0, nil)
+func (b *batch) deleteTable(family model.Family, table string) {
+	b.add(subject{kind: unix.NFT_MSG_DELTABLE, family: family, table: table}, 0, nil)
 }
 
-// named adds a message that only names a chain or a set.
-func (b *batch) named(kind int, attribute uint16, family model.Family, name string) {
-	b.add(subject{kind: kind, family: family, name: name}, 0, func() { b.String(attribute, name) })
-}
-
-func (b *batch) flushChain(family model.Family, name string) {
-	b.named(unix.NFT_MSG_DELRULE, unix.NFTA_RULE_CHAIN, family, name)
-}
-
-func (b *batch) deleteChain(family model.Family, name string) {
-	b.named(unix.NFT_MSG_DELCHAIN, unix.NFTA_CHAIN_NAME, family, name)
-}
-
-func (b *batch) flushSet(family model.Family, name string) {
-	b.named(unix.NFT_MSG_DELSETELEM, unix.NFTA_SET_ELEM_LIST_SET, family, name)
-}
-
-func (b *batch) deleteSet(family model.Family, name string) {
-	b.named(unix.NFT_MSG_DELSET, unix.NFTA_SET_NAME, family, name)
+// delete deletes a chain or a set or, as kind says, all of its rules or elements.
+func (b *batch) delete(kind int, family model.Family, name string) {
+	b.add(subject{kind: kind, family: family, name: name}, 0, nil)
 }
 
 // addSets takes over dynamic sets that exist. Other sets must be new.
@@ -151,40 +129,37 @@ func (b *batch) addSets(generation int, sets []rule.Change[*rule.Set]) {
 			flags |= unix.NLM_F_EXCL
 		}
 		s := subject{kind: unix.NFT_MSG_NEWSET, family: c.Family, name: t.SetName(c.Object), service: c.Service}
-		b.add(s, flags, func() { encodeSet(&b.Encoder, t, c.Object, uint32(i+1)) })
+		b.add(s, flags, func() { encodeSet(&b.Encoder, c.Family, c.Object, uint32(i+1)) })
 	}
 }
 
 // putChains declares all chains before any rule, since rules jump between them.
 func (b *batch) putChains(generation int, chains []rule.Change[*rule.Chain]) {
-	const accept = 1
 	for _, c := range chains {
 		name := rule.Table{Generation: generation}.ChainName(c.Object)
 		b.add(subject{kind: unix.NFT_MSG_NEWCHAIN, family: c.Family, name: name, service: c.Service}, unix.NLM_F_CREATE, func() {
-			b.String(unix.NFTA_CHAIN_NAME, name)
-			if h := c.Object.Hook; h != nil {
-				hook := b.Nest(unix.NFTA_CHAIN_HOOK)
-				b.Uint32(unix.NFTA_HOOK_HOOKNUM, uint32(h.Point))
-				b.Uint32(unix.NFTA_HOOK_PRIORITY, uint32(h.Priority))
-				b.Close(hook)
-				b.String(unix.NFTA_CHAIN_TYPE, h.Type())
-				b.Uint32(unix.NFTA_CHAIN_POLICY, accept)
+			if c.Object.Hook != nil {
+				b.Hook(hookOf(c.Object))
+				b.Uint32(unix.NFTA_CHAIN_POLICY, netfilter.VerdictAccept)
 			}
 		})
 	}
 	for _, c := range chains {
 		t := rule.Table{Family: c.Family, Generation: generation}
 		name := t.ChainName(c.Object)
-		b.flushChain(c.Family, name)
+		b.delete(unix.NFT_MSG_DELRULE, c.Family, name)
 		for _, r := range c.Object.Rules {
 			b.addRule(t, subject{kind: unix.NFT_MSG_NEWRULE, family: c.Family, name: name, service: c.Service}, r)
 		}
 	}
 }
 
+func hookOf(base *rule.Chain) netfilter.Hook {
+	return netfilter.Hook{Type: base.Hook.Type(), Point: uint32(base.Hook.Point), Priority: base.Hook.Priority}
+}
+
 func (b *batch) addRule(t rule.Table, s subject, r rule.Rule) {
 	b.add(s, unix.NLM_F_CREATE|unix.NLM_F_APPEND, func() {
-		b.String(unix.NFTA_RULE_CHAIN, s.name)
 		c := compiler{table: t}
 		for _, statement := range r {
 			c.statement(statement)
@@ -230,7 +205,6 @@ func (b *batch) elementMessage(kind int, t rule.Table, group []*rule.Change[rule
 		flags = unix.NLM_F_CREATE | unix.NLM_F_EXCL
 	}
 	b.add(s, flags, func() {
-		b.String(unix.NFTA_SET_ELEM_LIST_SET, s.name)
 		list := b.Nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
 		for _, c := range group {
 			b.Close(openElement(&b.Encoder, &c.Object, adding))

@@ -9,6 +9,7 @@
 package nft
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"iter"
@@ -39,8 +40,8 @@ const (
 // Conn writes the tables of the network namespace that it was opened in. It is
 // for one goroutine at a time, but for the methods that say otherwise.
 type Conn struct {
-	*Reader
-	writer  *netfilter.Socket
+	Reader
+	writer  netfilter.Socket
 	stageAt int
 	monitor *Monitor // nil if there is none
 
@@ -52,33 +53,31 @@ type Conn struct {
 
 // Open changes nothing in the kernel.
 func Open() (*Conn, error) {
-	reader, err := OpenReader()
-	if err != nil {
+	c := new(Conn)
+	if err := errors.Join(c.socket.Open(), c.writer.Open()); err != nil {
+		c.Close()
 		return nil, err
 	}
-	writer, err := netfilter.Open()
-	if err != nil {
-		return nil, errors.Join(err, reader.Close())
-	}
-	return &Conn{Reader: reader, writer: writer, stageAt: min(stageSize, writer.GrowSendBuffer(sendBuffer)/2)}, nil
+	c.stageAt = min(stageSize, c.writer.GrowSendBuffer(sendBuffer)/2)
+	return c, nil
 }
 
 // Close leaves the rules in place.
-func (c *Conn) Close() error {
-	err := errors.Join(c.writer.Close(), c.Reader.Close())
+func (c *Conn) Close() {
+	c.socket.Close()
+	c.writer.Close()
 	if c.monitor != nil {
-		err = errors.Join(err, c.monitor.socket.Close())
+		c.monitor.socket.Close()
 	}
-	return err
 }
 
 // Generation returns the generation that the last successful Load made.
 func (c *Conn) Generation() int { return c.generation }
 
-func (c *Conn) transaction() *batch { return &batch{socket: c.writer, table: rule.TableName} }
+func (c *Conn) transaction() *batch { return &batch{socket: &c.writer, table: rule.TableName} }
 
 func (c *Conn) stages(table string) *batch {
-	return &batch{socket: c.writer, table: table, stageAt: c.stageAt}
+	return &batch{socket: &c.writer, table: table, stageAt: c.stageAt}
 }
 
 // Update applies d as one transaction. The error is a [*rule.Refusal] if one
@@ -125,15 +124,12 @@ func classify(err error) error {
 // Try reports whether the kernel would take d, which must build its objects
 // from nothing. It tries them in a table of their own, and commits nothing.
 func (c *Conn) Try(d *rule.Delta) error {
-	b := &batch{socket: c.writer, table: "nftproxy-probe"}
+	b := &batch{socket: &c.writer, table: "nftproxy-probe"}
 	for _, family := range model.FamiliesIn(familiesOf(d)) {
 		b.addTable(family)
 	}
 	b.delta(1, d)
-	if b.err != nil {
-		return b.err
-	}
-	return b.describe(c.writer.Check(&b.Batch))
+	return cmp.Or(b.err, b.describe(c.writer.Check(&b.Batch)))
 }
 
 // Unsupported reports whether an error may mean that the kernel lacks a module.
@@ -147,7 +143,7 @@ func (c *Conn) LoadStandby(parts iter.Seq[*rule.Delta], leases []rule.Record) er
 	b := c.stages(rule.StandbyTableName)
 	for _, lease := range leases {
 		b.addTable(lease.Family)
-		b.deleteTable(lease.Family)
+		b.deleteTable(lease.Family, b.table)
 		b.addTable(lease.Family)
 	}
 	for part := range parts {
@@ -180,9 +176,7 @@ func (c *Conn) Cleanup() error {
 func (c *Conn) deleteIfPresent(b *batch, table string, family model.Family) error {
 	found, err := c.table(table, family)
 	if found.exists {
-		defer func(own string) { b.table = own }(b.table)
-		b.table = table
-		b.deleteTable(family)
+		b.deleteTable(family, table)
 	}
 	return err
 }

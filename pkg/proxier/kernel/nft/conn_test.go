@@ -38,7 +38,10 @@ func newRig(t *testing.T) *rig {
 	r := &rig{T: t, ns: ns, state: ruleset.NewState()}
 	r.must(err)
 	r.must(ns.Do(func() (err error) { r.Conn, err = Open(); return err }))
-	t.Cleanup(func() { r.must(errors.Join(r.Close(), ns.Close())) })
+	t.Cleanup(func() {
+		r.Close()
+		r.must(ns.Close())
+	})
 	r.state.Configure(&ruleset.Settings{Families: bothFamilies})
 	return r
 }
@@ -104,8 +107,9 @@ func (r *rig) update() error {
 // missing counts the elements of a Service that the kernel lacks.
 func (r *rig) missing(n int) (count int) {
 	for e := range r.state.Installed(name(n)).Expectations(func(*ruleset.Route) bool { return true }) {
-		has, err := r.Has(rule.Table{Family: e.Family, Generation: r.Generation()}, e.Element)
-		if r.must(err); !has && !e.Absent {
+		stored, err := r.LookUp(rule.Table{Family: e.Family, Generation: r.Generation()}, e.Element)
+		r.must(err)
+		if !stored.Same && !e.Absent {
 			count++
 		}
 	}
@@ -140,7 +144,7 @@ func TestALargeLoadFitsTheDefaultBuffer(t *testing.T) {
 	}
 }
 
-func TestHasComparesValues(t *testing.T) {
+func TestLookUpComparesValues(t *testing.T) {
 	r := newRig(t)
 	r.put(1, 20, time.Hour)
 	r.must(r.loadAll())
@@ -266,8 +270,9 @@ func TestRecordsOutliveALoadAndCanBeRetimed(t *testing.T) {
 		r.must(r.ns.Do(func() error {
 			return r.Retime(family, kept.Set, func(old rule.Record) time.Duration { return 2 * max(old.Left-time.Minute, 0) })
 		}))
-		got, _, err := r.Record(family, kept.Element)
-		_, stays, endedErr := r.Record(family, ended.Element)
+		got, err := r.LookUp(rule.Table{Family: family}, kept.Element)
+		other, endedErr := r.LookUp(rule.Table{Family: family}, ended.Element)
+		stays := other.Left > 0
 		r.must(errors.Join(err, endedErr))
 		if got.Token != kept.Token || got.Left.Round(10*time.Minute) != 2*time.Hour || stays {
 			t.Errorf("%s: the record is %v with %v left, and the other stays: %t", family, got, got.Left, stays)
@@ -299,7 +304,7 @@ func TestAnInterruptedDumpDoesNotPassForAWholeOne(t *testing.T) {
 	}
 	r.nft("table ip kube-proxy { " + chains.String() + " }")
 	commits := 0
-	err := r.ask(query{kind: unix.NFT_MSG_GETCHAIN, dump: true}, func(a netfilter.Attributes) {
+	err := r.list(model.IPv4, unix.NFT_MSG_GETCHAIN, "", func(a netfilter.Attributes) {
 		if a.Get(unix.NFTA_CHAIN_NAME).String() == "c0" {
 			commits++
 			r.nft(fmt.Sprint("add table ip other", commits))

@@ -27,7 +27,7 @@ func FuzzDecode(f *testing.F) {
 		_ = netfilter.Split(datagram, func(m netfilter.Message) {
 			seen += unix.NLMSG_HDRLEN + len(m.Attributes())
 			new(Notice).note(m, func(Notice) {})
-			a, found := m.Attributes(), inventory{chains: map[string]*rule.Hook{}, sets: map[string]shape{}}
+			a, found := m.Attributes(), inventory{chains: map[string]netfilter.Hook{}, sets: map[string]shape{}}
 			found.noteChain(a)
 			found.noteSet(a)
 			found.generations()

@@ -19,15 +19,15 @@ const attrChainFlags, chainBinding = 10, 4
 // inventory names what one of our tables holds, whoever wrote it.
 type inventory struct {
 	exists, dormant bool
-	chains          map[string]*rule.Hook // nil for a chain that is only jumped to
+	chains          map[string]netfilter.Hook
 	sets            map[string]shape
 }
 
 func (r *Reader) table(name string, family model.Family) (inventory, error) {
 	var t inventory
 	// A dump, because asking for a family that the kernel lacks may be an error.
-	err := r.ask(query{kind: unix.NFT_MSG_GETTABLE, table: name, family: family, dump: true}, func(a netfilter.Attributes) {
-		t.exists, t.dormant = true, a.Get(unix.NFTA_TABLE_FLAGS).Number()&unix.NFT_TABLE_F_DORMANT != 0
+	err := r.listIn(netfilter.TableOf(family, name), unix.NFT_MSG_GETTABLE, "", func(a netfilter.Attributes) {
+		t.exists, t.dormant = true, netfilter.Dormant(a)
 	})
 	if err != nil && !t.exists {
 		return t, fmt.Errorf("list the %s tables: %w", family, err)
@@ -41,10 +41,8 @@ func (r *Reader) inventory(family model.Family) (inventory, error) {
 	if !t.exists {
 		return t, err
 	}
-	t.chains, t.sets = map[string]*rule.Hook{}, map[string]shape{}
-	err = errors.Join(
-		r.ask(query{kind: unix.NFT_MSG_GETCHAIN, family: family, dump: true}, t.noteChain),
-		r.ask(query{kind: unix.NFT_MSG_GETSET, family: family, dump: true}, t.noteSet))
+	t.chains, t.sets = map[string]netfilter.Hook{}, map[string]shape{}
+	err = errors.Join(r.list(family, unix.NFT_MSG_GETCHAIN, "", t.noteChain), r.list(family, unix.NFT_MSG_GETSET, "", t.noteSet))
 	if err != nil {
 		return t, fmt.Errorf("list the %s table: %w", family, err)
 	}
@@ -52,22 +50,9 @@ func (r *Reader) inventory(family model.Family) (inventory, error) {
 }
 
 func (t inventory) noteChain(a netfilter.Attributes) {
-	if a.Get(attrChainFlags).Number()&chainBinding != 0 {
-		return
+	if a.Get(attrChainFlags).Number()&chainBinding == 0 {
+		t.chains[a.Get(unix.NFTA_CHAIN_NAME).String()] = netfilter.HookOf(a)
 	}
-	var hook *rule.Hook
-	if h := a.Get(unix.NFTA_CHAIN_HOOK); h != nil {
-		kind := a.Get(unix.NFTA_CHAIN_TYPE).String()
-		hook = &rule.Hook{
-			NAT:      kind == "nat",
-			Point:    rule.HookPoint(h.Get(unix.NFTA_HOOK_HOOKNUM).Number()),
-			Priority: int32(h.Get(unix.NFTA_HOOK_PRIORITY).Number()),
-		}
-		if kind != hook.Type() {
-			hook.Point = ^rule.HookPoint(0) // a route chain must equal none of ours
-		}
-	}
-	t.chains[a.Get(unix.NFTA_CHAIN_NAME).String()] = hook
 }
 
 func (t inventory) noteSet(a netfilter.Attributes) {
@@ -84,7 +69,7 @@ func (t inventory) empty() bool { return len(t.chains)+len(t.sets) == 0 }
 // only returns the sets, and chains other than base chains, that keep accepts.
 func (t inventory) only(keep func(name string) bool) inventory {
 	t.chains, t.sets = maps.Clone(t.chains), maps.Clone(t.sets)
-	maps.DeleteFunc(t.chains, func(name string, hook *rule.Hook) bool { return hook != nil || !keep(name) })
+	maps.DeleteFunc(t.chains, func(name string, hook netfilter.Hook) bool { return hook.Type != "" || !keep(name) })
 	maps.DeleteFunc(t.sets, func(name string, _ shape) bool { return !keep(name) })
 	return t
 }
@@ -107,17 +92,14 @@ func (t inventory) obstructs(family model.Family, skeleton *rule.Delta) bool {
 		return ok && c.Object.Dynamic && c.Family == family && !found.holds(shapeOf(c.Object, family))
 	}) || slices.ContainsFunc(skeleton.PutChains, func(c rule.Change[*rule.Chain]) bool {
 		hook, ok := t.chains[c.Object.Name]
-		return ok && c.Object.Hook != nil && hook == nil
+		return ok && c.Object.Hook != nil && hook.Type == ""
 	})
 }
 
 // jumpedTo lists the chains that the rules of the named chains go on to.
 func (r *Reader) jumpedTo(family model.Family, chains ...string) (targets []string, err error) {
 	for _, chain := range chains {
-		q := query{kind: unix.NFT_MSG_GETRULE, family: family, dump: true, fill: func(e *netfilter.Encoder) {
-			e.String(unix.NFTA_RULE_CHAIN, chain)
-		}}
-		err := r.ask(q, func(a netfilter.Attributes) {
+		err := r.list(family, unix.NFT_MSG_GETRULE, chain, func(a netfilter.Attributes) {
 			if _, target, _ := netfilter.Verdict(a); target != "" {
 				targets = append(targets, target)
 			}

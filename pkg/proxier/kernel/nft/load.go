@@ -113,7 +113,7 @@ func (l *loader) prepare() error {
 			return err
 		}
 		if found.obstructs(family, l.skeleton) {
-			b.deleteTable(family)
+			b.deleteTable(family, b.table)
 			found = inventory{}
 		}
 		if familiesOf(l.skeleton)[family] && (!found.exists || found.dormant) {
@@ -160,16 +160,16 @@ func (l *loader) switchOver() error {
 			return err
 		}
 		if !familiesOf(l.skeleton)[family] && l.found[family].exists {
-			b.deleteTable(family)
+			b.deleteTable(family, b.table)
 			continue
 		}
 		for name, hook := range l.found[family].chains {
 			// A base chain that stays is flushed in place, which keeps NAT hooked.
-			if hook != nil && !slices.ContainsFunc(base, func(c rule.Change[*rule.Chain]) bool {
-				return c.Object.Name == name && *c.Object.Hook == *hook
+			if hook.Type != "" && !slices.ContainsFunc(base, func(c rule.Change[*rule.Chain]) bool {
+				return c.Object.Name == name && hookOf(c.Object) == hook
 			}) {
-				b.flushChain(family, name)
-				b.deleteChain(family, name)
+				b.delete(unix.NFT_MSG_DELRULE, family, name)
+				b.delete(unix.NFT_MSG_DELCHAIN, family, name)
 			}
 		}
 	}
@@ -201,20 +201,20 @@ func (c *Conn) Collect() error {
 func (c *Conn) remove(family model.Family, stale inventory) error {
 	b := c.stages(rule.TableName)
 	for name := range stale.chains {
-		b.flushChain(family, name)
+		b.delete(unix.NFT_MSG_DELRULE, family, name)
 	}
 	for name, s := range stale.sets {
 		// Older kernels release a deleted map's chains only later.
 		if s.dataType == unix.NFT_DATA_VERDICT {
-			b.flushSet(family, name)
+			b.delete(unix.NFT_MSG_DELSETELEM, family, name)
 		}
-		b.deleteSet(family, name)
+		b.delete(unix.NFT_MSG_DELSET, family, name)
 	}
 	if err := b.commit(); err != nil {
 		return err
 	}
 	for name := range stale.chains {
-		b.deleteChain(family, name)
+		b.delete(unix.NFT_MSG_DELCHAIN, family, name)
 	}
 	return b.commit()
 }

@@ -2,7 +2,6 @@ package nft
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
@@ -27,23 +26,20 @@ type Notice struct {
 }
 
 // Monitor hears of every commit to nftables but those of its [Conn].
-type Monitor struct{ socket *netfilter.Socket }
+type Monitor struct{ socket netfilter.Socket }
 
 // Monitor starts listening, and may be called once, before any Load. Nothing
 // that is committed after it returns is missed, except during a Load: that makes
 // good any change to our tables, but those of iptables need another look.
 func (c *Conn) Monitor() (*Monitor, error) {
-	socket, err := netfilter.Open()
-	if err != nil {
-		return nil, err
+	c.monitor = new(Monitor)
+	socket := &c.monitor.socket
+	if err := socket.Join(unix.NFNLGRP_NFTABLES); err != nil {
+		return nil, fmt.Errorf("subscribe to nftables notices: %w", err)
 	}
 	socket.GrowReceiveBuffer(monitorBuffer)
 	// With our own commits ignored, even the largest cannot overflow the socket.
-	if err := errors.Join(socket.Ignore(c.writer), socket.Join(unix.NFNLGRP_NFTABLES)); err != nil {
-		return nil, errors.Join(fmt.Errorf("subscribe to nftables notices: %w", err), socket.Close())
-	}
-	c.monitor = &Monitor{socket}
-	return c.monitor, nil
+	return c.monitor, socket.Ignore(&c.writer)
 }
 
 // Run reports the commits that matter until ctx ends. [Conn.Close] closes the monitor.
@@ -62,7 +58,7 @@ func (n *Notice) note(m netfilter.Message, report func(Notice)) {
 		}
 		*n = Notice{}
 	} else if _, ok := m.Family(); ok {
-		table := m.Attributes().Get(attrTable).String()
+		table := m.Attributes().Get(netfilter.AttrTable).String()
 		n.Ours = n.Ours || table == rule.TableName
 		n.Filter = n.Filter || table == "filter" || table == "nat" || table == "mangle"
 	}

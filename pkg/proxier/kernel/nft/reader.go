@@ -2,9 +2,9 @@ package nft
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,53 +18,20 @@ import (
 // add up, but the sum is still reported as [netfilter.ErrInterrupted].
 const dumpAttempts = 3
 
-// Reader reads the tables of the network namespace that it was opened in. Its
-// calls take turns, so a user that must not wait needs its own.
-type Reader struct{ socket *netfilter.Socket }
-
-// OpenReader opens a reader.
-func OpenReader() (*Reader, error) {
-	socket, err := netfilter.Open()
-	return &Reader{socket}, err
-}
+// Reader reads our tables. The zero value is ready for use. Its calls take turns,
+// so a user that must not wait needs its own.
+type Reader struct{ socket netfilter.Socket }
 
 // Close releases the reader's socket.
-func (r *Reader) Close() error { return r.socket.Close() }
+func (r *Reader) Close() { r.socket.Close() }
 
-// query is a request about one table.
-type query struct {
-	kind   int
-	table  string // the main one, if empty
-	family model.Family
-	dump   bool
-	fill   func(*netfilter.Encoder) // adds attributes besides the table; may be nil
+// list is [netfilter.Socket.List] for our table. It may visit an answer more than once.
+func (r *Reader) list(family model.Family, operation int, name string, visit func(netfilter.Attributes)) error {
+	return r.listIn(netfilter.TableOf(family, rule.TableName), operation, name, visit)
 }
 
-// ask may visit an answer more than once. What does not exist has no answers.
-func (r *Reader) ask(q query, visit func(netfilter.Attributes)) error {
-	table := cmp.Or(q.table, rule.TableName)
-	header := netfilter.Header{Type: netfilter.NFTables(q.kind), Proto: netfilter.Proto[q.family]}
-	if q.dump {
-		header.Flags = unix.NLM_F_DUMP
-	}
-	fill := func(e *netfilter.Encoder) {
-		e.String(attrTable, table)
-		if q.fill != nil {
-			q.fill(e)
-		}
-	}
-	err := netfilter.ErrInterrupted
-	for i := 0; i < dumpAttempts && errors.Is(err, netfilter.ErrInterrupted); i++ {
-		err = r.socket.Do(header, fill, func(m netfilter.Message) {
-			if m.Attributes().Get(attrTable).String() == table {
-				visit(m.Attributes())
-			}
-		})
-	}
-	if errors.Is(err, unix.ENOENT) {
-		return nil
-	}
-	return err
+func (r *Reader) listIn(t netfilter.Table, operation int, name string, visit func(netfilter.Attributes)) error {
+	return netfilter.Repeat(dumpAttempts, netfilter.ErrInterrupted, func() error { return r.socket.List(t, operation, name, visit) })
 }
 
 // Serving reports whether a family's table, ours or kube-proxy's, sends packets
@@ -78,45 +45,53 @@ func (r *Reader) Serving(family model.Family) (bool, error) {
 	return len(targets) > 0, err
 }
 
-// lookUp passes on the kernel's element with e's key, if there is one.
-func (r *Reader) lookUp(t rule.Table, e rule.Element, visit func(element netfilter.Attributes)) error {
-	fill := func(q *netfilter.Encoder) {
-		q.String(unix.NFTA_SET_ELEM_LIST_SET, t.SetName(e.Set))
+// Stored is what the kernel holds under the key of an element. It is zero if that is nothing.
+type Stored struct {
+	// Found is set if there is such an element, and Same if it has the same value too.
+	Found, Same bool
+	// Token is the value in a map of clients.
+	Token uint32
+	// Left is the time until it expires. Older kernels show it until they collect it.
+	Left time.Duration
+	// Packets counts the matches in a set with counters.
+	Packets uint64
+}
+
+// LookUp reads the element that has e's key. A dynamic set needs no generation.
+func (r *Reader) LookUp(t rule.Table, e rule.Element) (s Stored, err error) {
+	table := netfilter.TableOf(t.Family, rule.TableName)
+	err = r.socket.Get(table, unix.NFT_MSG_GETSETELEM, t.SetName(e.Set), func(q *netfilter.Encoder) {
 		list := q.Nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
 		q.Close(openElement(q, &e, false), list)
-	}
-	return r.ask(query{kind: unix.NFT_MSG_GETSETELEM, family: t.Family, fill: fill}, func(a netfilter.Attributes) {
-		visit(a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS, unix.NFTA_LIST_ELEM))
+	}, func(a netfilter.Attributes) {
+		element := a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS, unix.NFTA_LIST_ELEM)
+		value := valueOf(element)
+		s = Stored{Found: true, Same: bytes.Equal(value, bytesOf(&e, e.Set.Value)), Left: timeLeft(element), Packets: packets(element)}
+		if len(value) == 4 {
+			s.Token = native.Uint32(value)
+		}
 	})
+	return s, err
+}
+
+// TimeLeft returns how long an address stays in a dynamic set of addresses, or zero if it is not there.
+func (r *Reader) TimeLeft(set *rule.Set, addr netip.Addr) (time.Duration, error) {
+	s, err := r.LookUp(rule.Table{Family: model.FamilyOf(addr)}, rule.Element{Set: set, Frontend: model.Frontend{Addr: addr}})
+	return s.Left, err
 }
 
 func valueOf(element netfilter.Attributes) netfilter.Attributes {
 	return element.Get(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE)
 }
 
-// Has reports whether the kernel holds e, with the same value.
-func (r *Reader) Has(t rule.Table, e rule.Element) (found bool, err error) {
-	err = r.lookUp(t, e, func(element netfilter.Attributes) { found = bytes.Equal(valueOf(element), bytesOf(&e, e.Set.Value)) })
-	return found, err
-}
-
-// HasKey reports whether the kernel holds an element with e's key.
-func (r *Reader) HasKey(t rule.Table, e rule.Element) (found bool, err error) {
-	err = r.lookUp(t, e, func(netfilter.Attributes) { found = true })
-	return found, err
-}
-
 // eachElement visits each element of a set once. A dump during which the set's
 // hash table is resized repeats some elements and misses as many, unflagged.
 func (r *Reader) eachElement(family model.Family, set string, visit func(key, element netfilter.Attributes)) error {
-	q := query{kind: unix.NFT_MSG_GETSETELEM, family: family, dump: true, fill: func(e *netfilter.Encoder) {
-		e.String(unix.NFTA_SET_ELEM_LIST_SET, set)
-	}}
 	seenIn := map[string]int{}
 	var err error
 	for attempt := 1; attempt <= dumpAttempts; attempt++ {
 		repeated := false
-		err = r.ask(q, func(a netfilter.Attributes) {
+		err = r.list(family, unix.NFT_MSG_GETSETELEM, set, func(a netfilter.Attributes) {
 			for _, element := range a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 				key := element.Get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
 				if seenIn[string(key)] == 0 {
@@ -138,13 +113,7 @@ func (r *Reader) eachElement(family model.Family, set string, visit func(key, el
 	return nil
 }
 
-// Count returns the packets that an element of a set with counters has matched.
-func (r *Reader) Count(t rule.Table, e rule.Element) (count uint64, err error) {
-	err = r.lookUp(t, e, func(element netfilter.Attributes) { count = packets(element) })
-	return count, err
-}
-
-// Counts is Count for a whole set of frontends. On a busy node it may pass some
+// Counts reads the counters of a set of frontends. On a busy node it may pass some
 // over, which costs nothing but delay, as counters keep counting.
 func (r *Reader) Counts(t rule.Table, set *rule.Set, visit func(f model.Frontend, packets uint64)) error {
 	err := r.eachElement(t.Family, t.SetName(set), func(key, element netfilter.Attributes) {

@@ -14,18 +14,6 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Record looks up the element of a dynamic set that has the key of e.
-func (r *Reader) Record(family model.Family, e rule.Element) (record rule.Record, found bool, err error) {
-	err = r.lookUp(rule.Table{Family: family}, e, func(element netfilter.Attributes) {
-		record, found = rule.Record{Element: e, Family: family, Left: timeLeft(element)}, true
-		if value := valueOf(element); len(value) == 4 {
-			record.Token = native.Uint32(value)
-		}
-	})
-	// Older kernels show an element until they collect it.
-	return record, found && record.Left > 0, err
-}
-
 func timeLeft(element netfilter.Attributes) time.Duration {
 	return milliseconds(element.Get(unix.NFTA_SET_ELEM_EXPIRATION))
 }
@@ -50,7 +38,7 @@ func (r *Reader) AddrRecords(prefix string, visit func(AddrRecord)) (failures er
 			continue
 		}
 		timeouts := map[string]time.Duration{}
-		err := r.ask(query{kind: unix.NFT_MSG_GETSET, family: family, dump: true}, func(set netfilter.Attributes) {
+		err := r.list(family, unix.NFT_MSG_GETSET, "", func(set netfilter.Attributes) {
 			if name := set.Get(unix.NFTA_SET_NAME).String(); strings.HasPrefix(name, prefix) {
 				timeouts[name] = milliseconds(set.Get(unix.NFTA_SET_TIMEOUT))
 			}
@@ -109,10 +97,7 @@ func (c *Conn) absent(records []rule.Record) (list []rule.Record) {
 // those clients another token meanwhile.
 func (c *Conn) Retime(family model.Family, set *rule.Set, left func(rule.Record) time.Duration) error {
 	// The dump can take seconds, which a load must not wait for.
-	reader, err := OpenReader()
-	if err != nil {
-		return err
-	}
+	var reader Reader
 	defer reader.Close()
 	var changed []rule.Record
 	dumpErr := reader.eachElement(family, set.Name, func(key, element netfilter.Attributes) {
@@ -160,7 +145,6 @@ func (b *batch) records(kind int, records []rule.Record, timed bool) {
 		}
 		records = records[len(group):]
 		b.add(subject{kind: kind, family: first.Family, name: first.Set.Name}, 0, func() {
-			b.String(unix.NFTA_SET_ELEM_LIST_SET, first.Set.Name)
 			list := b.Nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
 			for _, r := range group {
 				element := openElement(&b.Encoder, &r.Element, kind == unix.NFT_MSG_NEWSETELEM)

@@ -72,9 +72,8 @@ func concatenate(columns []rule.Column, family model.Family) (magic, size uint32
 }
 
 // encodeSet adds the attributes that declare s.
-func encodeSet(e *netfilter.Encoder, t rule.Table, s *rule.Set, id uint32) {
-	sh := shapeOf(s, t.Family)
-	e.String(unix.NFTA_SET_NAME, t.SetName(s))
+func encodeSet(e *netfilter.Encoder, family model.Family, s *rule.Set, id uint32) {
+	sh := shapeOf(s, family)
 	e.Uint32(unix.NFTA_SET_ID, id)
 	e.Uint32(unix.NFTA_SET_FLAGS, sh.flags)
 	e.Uint32(unix.NFTA_SET_KEY_TYPE, sh.keyType)
@@ -93,7 +92,7 @@ func encodeSet(e *netfilter.Encoder, t rule.Table, s *rule.Set, id uint32) {
 		e.String(unix.NFTA_EXPR_NAME, "counter")
 		e.Close(e.Nest(unix.NFTA_EXPR_DATA), counter)
 	}
-	e.Bytes(unix.NFTA_SET_USERDATA, setUserData(s, t.Family))
+	e.Bytes(unix.NFTA_SET_USERDATA, setUserData(s, family))
 }
 
 // openElement starts one member of an element list, and returns its offset for

@@ -1,12 +1,12 @@
 package nft
 
 import (
-	"errors"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
@@ -20,14 +20,8 @@ func (r *Reader) KubeProxyServes(family model.Family) (bool, error) {
 
 // Withdraw removes our rules from a family's table. If kube-proxy's serve from
 // the same table they stay, and otherwise the table goes.
-func (c *Conn) Withdraw(family model.Family) (err error) {
-	for range dumpAttempts {
-		err = c.withdraw(family)
-		if !errors.Is(err, unix.ERESTART) {
-			break
-		}
-	}
-	return err
+func (c *Conn) Withdraw(family model.Family) error {
+	return netfilter.Repeat(dumpAttempts, unix.ERESTART, func() error { return c.withdraw(family) })
 }
 
 func (c *Conn) withdraw(family model.Family) error {
@@ -52,6 +46,6 @@ func (c *Conn) withdraw(family model.Family) error {
 			return generation != 0 || found.sets[name].flags&unix.NFT_SET_TIMEOUT != 0 && !strings.Contains(name, "/")
 		}))
 	}
-	b.deleteTable(family)
+	b.deleteTable(family, b.table)
 	return b.commit()
 }

@@ -21,7 +21,7 @@ var errGone = conntrack.ErrGone
 
 // Sets reads the sets that packets fill.
 type Sets interface {
-	Record(model.Family, rule.Element) (record rule.Record, found bool, err error)
+	TimeLeft(*rule.Set, netip.Addr) (time.Duration, error)
 }
 
 // kernelTable is one scope of the kernel's table.
@@ -56,7 +56,7 @@ func (t *kernelTable) mayHave(endpoint netip.Addr) chance {
 		return t.mayHaveAttempts(endpoint)
 	}
 	// A flow can last for ever, but the last dump saw it or the rules have noted it since.
-	left, err := t.timeLeft(ruleset.Contacted, endpoint)
+	left, err := t.sets.TimeLeft(ruleset.Contacted, endpoint)
 	if left > 0 || err != nil || t.endpoints[endpoint] || time.Since(t.dumped) > ruleset.ContactedTimeout-time.Minute {
 		return possible
 	}
@@ -65,25 +65,19 @@ func (t *kernelTable) mayHave(endpoint netip.Addr) chance {
 
 func (t *kernelTable) mayHaveAttempts(endpoint netip.Addr) chance {
 	// In this order, an attempt cannot pass from one set to the other unseen.
-	attempted, attemptedErr := t.timeLeft(ruleset.Attempted, endpoint)
-	retried, retriedErr := t.timeLeft(ruleset.Retried, endpoint)
+	attempted, attemptedErr := t.sets.TimeLeft(ruleset.Attempted, endpoint)
+	retried, retriedErr := t.sets.TimeLeft(ruleset.Retried, endpoint)
 	switch {
 	case retried > 0 || attemptedErr != nil || retriedErr != nil:
 		return possible
 	case attempted == 0:
 		return impossible
 	}
-	answered, err := t.timeLeft(ruleset.Answered, endpoint)
+	answered, err := t.sets.TimeLeft(ruleset.Answered, endpoint)
 	if err != nil || ruleset.AnsweredTimeout-answered > ruleset.AttemptedTimeout-attempted+clockTick {
 		return possible
 	}
 	return unlikely
-}
-
-// timeLeft is zero for an endpoint that is not in the set.
-func (t *kernelTable) timeLeft(set *rule.Set, endpoint netip.Addr) (time.Duration, error) {
-	record, _, err := t.sets.Record(t.family, rule.Element{Set: set, Frontend: model.Frontend{Addr: endpoint}})
-	return record.Left, err
 }
 
 func (t *kernelTable) get(f flow) (flow, error) { return t.flows.Get(f) }

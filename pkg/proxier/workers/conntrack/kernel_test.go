@@ -280,9 +280,7 @@ func BenchmarkScanAmongUnrelatedFlows(b *testing.B) {
 // notedSets gives every endpoint the same time left in each set.
 type notedSets map[*rule.Set]time.Duration
 
-func (s notedSets) Record(_ model.Family, e rule.Element) (rule.Record, bool, error) {
-	return rule.Record{Left: s[e.Set]}, s[e.Set] > 0, nil
-}
+func (s notedSets) TimeLeft(set *rule.Set, _ netip.Addr) (time.Duration, error) { return s[set], nil }
 
 func TestAnAttemptIsInDoubtUntilItsEndpointAnswers(t *testing.T) {
 	const attempted, answered = ruleset.AttemptedTimeout - time.Second, ruleset.AnsweredTimeout - time.Second

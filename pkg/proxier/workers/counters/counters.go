@@ -17,6 +17,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
@@ -25,7 +26,7 @@ import (
 
 // Kernel reads counters.
 type Kernel interface {
-	Count(rule.Table, rule.Element) (uint64, error)
+	LookUp(rule.Table, rule.Element) (nft.Stored, error)
 	Counts(rule.Table, *rule.Set, func(model.Frontend, uint64)) error
 }
 
@@ -193,11 +194,11 @@ func (c *Collector) Service(name model.Name) ([]metrics.ServiceConnections, erro
 	c.mu.Unlock()
 	for e, m := range s.meters {
 		element := rule.Element{Set: ruleset.Counters[e.outcome], Frontend: e.frontend}
-		count, err := c.kernel.Count(c.table(e.frontend.Family()), element)
+		stored, err := c.kernel.LookUp(c.table(e.frontend.Family()), element)
 		if err != nil {
 			return nil, err
 		}
-		m.read(count)
+		m.read(stored.Packets)
 	}
 	return slices.SortedFunc(slices.Values(s.appendSamples(nil)), func(a, b metrics.ServiceConnections) int {
 		return cmp.Or(cmp.Compare(a.Port, b.Port), cmp.Compare(a.Outcome, b.Outcome))
@@ -228,13 +229,13 @@ func (c *Collector) readLocalhost() (samples []metrics.LocalhostRejections, err 
 		}
 		for _, protocol := range model.Protocols {
 			key := model.NodePort(family, protocol, 0)
-			count, err := c.kernel.Count(c.table(family), rule.Element{Set: ruleset.LocalhostCounters, Frontend: key})
+			stored, err := c.kernel.LookUp(c.table(family), rule.Element{Set: ruleset.LocalhostCounters, Frontend: key})
 			if err != nil {
 				return nil, err
 			}
 			m := cmp.Or(c.rejections[key], &meter{new(uint64), new(uint64)})
 			c.rejections[key] = m
-			m.read(count)
+			m.read(stored.Packets)
 			samples = append(samples, metrics.LocalhostRejections{Family: family, Protocol: protocol, Packets: *m.total})
 		}
 	}

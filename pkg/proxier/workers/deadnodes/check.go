@@ -154,7 +154,7 @@ func (w *Worker) anyReplied(node string, since time.Time) (bool, error) {
 		if e.Node != node {
 			continue
 		}
-		replied, err := answeredWithin(w.reader, e.Addr, time.Since(since))
+		replied, err := w.answeredWithin(e.Addr, time.Since(since))
 		if replied || err != nil {
 			return replied, err
 		}

@@ -9,10 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
-	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
 // retry is a SYN or a DNS query that was sent to an endpoint again.
@@ -23,10 +20,7 @@ type retry struct {
 
 // listen passes on what the rules report, until ctx ends.
 func listen(ctx context.Context, report func(retry)) error {
-	socket, err := netfilter.Open()
-	if err != nil {
-		return err
-	}
+	var socket netfilter.Socket
 	defer socket.Close()
 	if err := socket.BindLog(ruleset.RetryLogGroup, ruleset.RetrySnapLen); err != nil {
 		return fmt.Errorf("listen to NFLOG group %d, which needs the module nfnetlink_log and no other listener: %w",
@@ -53,8 +47,7 @@ func parseRetry(packet []byte) (retry, bool) {
 }
 
 // answeredWithin reports whether an endpoint has lately replied to a new connection.
-func answeredWithin(reader *nft.Reader, endpoint netip.Addr, d time.Duration) (bool, error) {
-	element := rule.Element{Set: ruleset.Answered, Frontend: model.Frontend{Addr: endpoint}}
-	record, found, err := reader.Record(model.FamilyOf(endpoint), element)
-	return found && ruleset.AnsweredTimeout-record.Left <= d, err
+func (w *Worker) answeredWithin(endpoint netip.Addr, d time.Duration) (bool, error) {
+	left, err := w.reader.TimeLeft(ruleset.Answered, endpoint)
+	return left > 0 && ruleset.AnsweredTimeout-left <= d, err
 }

@@ -62,7 +62,7 @@ type Config struct {
 // Worker implements [workers.Worker].
 type Worker struct {
 	Config
-	reader           *nft.Reader // its own, so that a check waits for no scrape
+	reader           nft.Reader // its own, so that a check waits for no scrape
 	directory        *directory
 	triage, prefetch *runner.Runner
 	limit            *rate.Limiter
@@ -100,29 +100,22 @@ func (w *Worker) Apply(*workers.Commit) { w.prefetch.Wake() }
 
 // Run implements [workers.Worker].
 func (w *Worker) Run(ctx context.Context) {
-	if err := w.run(ctx); err != nil {
-		klog.ErrorS(err, "Dead nodes will not be set aside")
-	}
-}
-
-func (w *Worker) run(ctx context.Context) (err error) {
-	w.reader, err = nft.OpenReader()
-	if err != nil {
-		return err
-	}
 	defer w.reader.Close()
 	defer w.running.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	w.running.Go(func() { w.triage.Run(ctx) })
 	w.running.Go(func() { w.prefetch.Run(ctx) })
-	return listen(ctx, func(r retry) {
+	err := listen(ctx, func(r retry) {
 		if r.isTCP {
 			w.suspect(r.endpoint)
 		} else {
 			time.AfterFunc(dnsPatience, func() { w.suspect(r.endpoint) })
 		}
 	})
+	if err != nil {
+		klog.ErrorS(err, "Dead nodes will not be set aside")
+	}
 }
 
 func (w *Worker) suspect(endpoint netip.Addr) {
@@ -140,7 +133,7 @@ func (w *Worker) checkSuspects(ctx context.Context) error {
 	w.suspects = map[netip.Addr]bool{}
 	w.mu.Unlock()
 	maps.DeleteFunc(suspects, func(endpoint netip.Addr, _ bool) bool {
-		answered, _ := answeredWithin(w.reader, endpoint, recently) // the check meets an error again
+		answered, _ := w.answeredWithin(endpoint, recently) // the check meets an error again
 		return answered
 	})
 	if len(suspects) == 0 {

@@ -48,9 +48,9 @@ type Worker struct {
 	openings map[model.Name]opening
 
 	passMu    sync.Mutex
-	conn      *iptables.Conn // opened by the first pass
-	sysctls   Sysctls        // what has been turned on
-	removed   bool           // no chain is wanted, and none is left
+	conn      iptables.Conn
+	sysctls   Sysctls // what has been turned on
+	removed   bool    // no chain is wanted, and none is left
 	lastError string
 }
 
@@ -131,7 +131,7 @@ func (w *Worker) Recheck() { w.runner.Wake() }
 
 // Run implements [workers.Worker]. It leaves the rules in place.
 func (w *Worker) Run(ctx context.Context) {
-	defer w.close()
+	defer w.conn.Close()
 	var running sync.WaitGroup
 	defer running.Wait()
 	running.Go(func() { w.runner.Run(ctx) })
@@ -144,14 +144,6 @@ func (w *Worker) Run(ctx context.Context) {
 		if iptables.LegacyLoaded() {
 			w.Recheck()
 		}
-	}
-}
-
-func (w *Worker) close() {
-	w.passMu.Lock()
-	defer w.passMu.Unlock()
-	if w.conn != nil {
-		w.conn.Close()
 	}
 }
 
@@ -175,21 +167,15 @@ func (w *Worker) sync(ctx context.Context) error {
 	return err
 }
 
-func (w *Worker) reconcile(ctx context.Context) (err error) {
+func (w *Worker) reconcile(ctx context.Context) error {
 	settings, policies := w.wanted()
 	// Once the chains are gone they are left to others, but a guard is kept for
 	// good, because route_localnet stays on.
 	if settings == nil || !settings.IPTablesChains && w.removed && !w.sysctls.RouteLocalnet {
 		return nil
 	}
-	if w.conn == nil {
-		w.conn, err = iptables.Open()
-		if err != nil {
-			return err
-		}
-	}
 	began := time.Now()
-	p := newPass(w.conn)
+	p := newPass(&w.conn)
 	w.took.Store(int64(time.Since(began)))
 
 	if w.sysctls.RouteLocalnet {

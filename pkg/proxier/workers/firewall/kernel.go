@@ -71,10 +71,7 @@ func (p *pass) turnOn(ctx context.Context, s Sysctls) {
 
 // Prepare does the part of a [Worker]'s job that takes privileges beyond CAP_NET_ADMIN.
 func Prepare(ctx context.Context, s Sysctls) error {
-	conn, err := iptables.Open()
-	if err != nil {
-		return err
-	}
+	conn := new(iptables.Conn)
 	defer conn.Close()
 	p := newPass(conn)
 	p.turnOn(ctx, s)
@@ -85,10 +82,7 @@ func Prepare(ctx context.Context, s Sysctls) error {
 // is, because connections and other programs may rely on it. If that is on, it
 // sees that the guard is in, and only failing that turns it off.
 func Remove(ctx context.Context) error {
-	conn, err := iptables.Open()
-	if err != nil {
-		return err
-	}
+	conn := new(iptables.Conn)
 	defer conn.Close()
 	p := newPass(conn)
 	if host.RouteLocalnet.On() && !p.guarded() && !p.apply(ctx, p.keepGuard()) {
