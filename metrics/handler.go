@@ -66,7 +66,7 @@ func scrapeHandler(g prometheus.Gatherer) http.Handler {
 // the /metrics/slis in which Kubernetes components count such checks.
 func handleHealthz(mux *http.ServeMux) {
 	registry := prometheus.NewRegistry()
-	b := &builder{registry: registry}
+	b := builder{registry}
 	state := b.gauge("kubernetes_healthcheck", "Result of the last health check.", "name", "type")
 	total := b.counter("kubernetes_healthchecks_total", "Health checks by result.", "name", "type", "status")
 	b.gauge("process_start_time_seconds",

@@ -55,11 +55,7 @@ type Metrics struct {
 	nodesAside *prometheus.GaugeVec
 	nodeChecks *prometheus.CounterVec
 
-	staleness   *source[model.Staleness]
-	connections *source[ServiceConnections]
-	rejected    *source[LocalhostRejections]
-	conntrack   conntrackSources
-
+	builder
 	families atomic.Pointer[[]model.Family]
 
 	mu      sync.Mutex
@@ -71,21 +67,19 @@ type Metrics struct {
 func New(registry prometheus.Registerer, version string) *Metrics {
 	registry.MustRegister(
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), collectors.NewGoCollector(), restMetrics())
-	b := &builder{registry}
+	b := builder{registry}
 	b.gauge("nftproxy_build_info", "Always 1; the labels identify the build.", "version", "go_version").
 		WithLabelValues(text(version), runtime.Version()).Set(1)
 
-	m := &Metrics{reasons: map[model.Name][]string{}}
+	m := &Metrics{builder: b, reasons: map[model.Name][]string{}}
 	m.families.Store(new([]model.Family))
 	m.defineSync(b)
 	m.defineWorkers(b)
 	m.defineOwn(b)
-	m.defineSources(b)
-	m.conntrack = defineConntrack(b)
 	return m
 }
 
-func (m *Metrics) defineSync(b *builder) {
+func (m *Metrics) defineSync(b builder) {
 	const rules = "kubeproxy_sync_proxy_rules_"
 	m.syncDuration = b.histogram(rules+"duration_seconds", "Time taken by each sync, failed ones too.",
 		syncBuckets, familyLabel)
@@ -109,7 +103,7 @@ func (m *Metrics) defineSync(b *builder) {
 		"Failed removals of chains and sets no longer in use.", familyLabel)
 }
 
-func (m *Metrics) defineWorkers(b *builder) {
+func (m *Metrics) defineWorkers(b builder) {
 	m.healthz = b.counter("kubeproxy_proxy_healthz_total", "Answers to /healthz on the health port.", "code")
 	m.livez = b.counter("kubeproxy_proxy_livez_total", "Answers to /livez on the health port.", "code")
 	m.scanDuration = b.histogram("kubeproxy_conntrack_reconciler_sync_duration_seconds",
@@ -121,7 +115,7 @@ func (m *Metrics) defineWorkers(b *builder) {
 		"Failed binds of localhost NodePorts.", familyLabel)
 }
 
-func (m *Metrics) defineOwn(b *builder) {
+func (m *Metrics) defineOwn(b builder) {
 	m.Services = b.gauge("nftproxy_services", "Services that have rules.").WithLabelValues()
 	m.Endpoints = b.gauge("nftproxy_endpoints", "Endpoints of the Services that have rules.").WithLabelValues()
 	m.ElementsWritten = b.counter("nftproxy_elements_written_total",
@@ -150,15 +144,15 @@ func (m *Metrics) defineOwn(b *builder) {
 // builder is promauto with one line for each metric.
 type builder struct{ registry prometheus.Registerer }
 
-func (b *builder) counter(name, help string, labels ...string) *prometheus.CounterVec {
+func (b builder) counter(name, help string, labels ...string) *prometheus.CounterVec {
 	return promauto.With(b.registry).NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
 }
 
-func (b *builder) gauge(name, help string, labels ...string) *prometheus.GaugeVec {
+func (b builder) gauge(name, help string, labels ...string) *prometheus.GaugeVec {
 	return promauto.With(b.registry).NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, labels)
 }
 
-func (b *builder) histogram(name, help string, buckets []float64, labels ...string) *prometheus.HistogramVec {
+func (b builder) histogram(name, help string, buckets []float64, labels ...string) *prometheus.HistogramVec {
 	opts := prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}
 	return promauto.With(b.registry).NewHistogramVec(opts, labels)
 }

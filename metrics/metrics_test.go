@@ -71,10 +71,19 @@ func (s scraped) exercise() {
 	s.HealthzAnswered(http.StatusOK)
 	s.LivezAnswered(http.StatusOK)
 	s.useText("text")
-	s.SetConntrackSources(func() (int, int, error) { return 1, 2, nil }, func() (uint64, error) { return 3, nil })
-	s.SetLocalhostRejectionSource(func() ([]LocalhostRejections, error) {
-		return []LocalhostRejections{{model.IPv4, model.UDP, 1}}, nil
-	})
+}
+
+// sampleSources gives one sample each, with v in every label that takes text.
+func sampleSources(v string) Sources {
+	return Sources{
+		Watches: func() []model.Staleness { return []model.Staleness{{Resource: model.Resource(v), Seconds: 1}} },
+		Connections: func() ([]ServiceConnections, error) {
+			return []ServiceConnections{{model.Name{Namespace: v, Name: v}, v, model.Forwarded, 1}}, nil
+		},
+		Localhost:     func() ([]LocalhostRejections, error) { return []LocalhostRejections{{model.IPv4, model.UDP, 1}}, nil },
+		ConntrackUse:  func() (int, int, error) { return 1, 2, nil },
+		FailedInserts: func() (uint64, error) { return 3, nil },
+	}
 }
 
 // useText puts v in every label that takes text from outside.
@@ -83,9 +92,7 @@ func (s scraped) useText(v string) {
 	s.SetProblems(name, []model.Problem{{Reason: v}})
 	s.SetNodeAside(v, true)
 	s.NodesChecked("dead", 1)
-	s.SetWatchSource(func() []model.Staleness { return []model.Staleness{{Resource: v, Stale: time.Second}} })
-	s.SetConnectionSource(func() ([]ServiceConnections, error) { return []ServiceConnections{{name, v, model.Forwarded, 1}}, nil })
-
+	s.AddSources(sampleSources(v))
 	ctx := context.Background()
 	clientmetrics.RequestResult.Increment(ctx, "200", http.MethodGet, v)
 	clientmetrics.RequestRetry.IncrementRetry(ctx, "200", http.MethodGet, v)
@@ -195,7 +202,9 @@ func TestConnectionsAreReadAtEachScrape(t *testing.T) {
 	s := newScraped(t)
 	samples := []ServiceConnections{{web, "http", model.Forwarded, 2}, {web, "http", model.Denied, 1}, {web, "http", model.Forwarded, 3}}
 	var err error
-	s.SetConnectionSource(func() ([]ServiceConnections, error) { return samples, err })
+	sources := sampleSources("text")
+	sources.Connections = func() ([]ServiceConnections, error) { return samples, err }
+	s.AddSources(sources)
 	s.want(
 		`nftproxy_service_connections_total{namespace="shop",outcome="forwarded",port="http",service="web"} 5`,
 		`nftproxy_service_connections_total{namespace="shop",outcome="denied",port="http",service="web"} 1`,

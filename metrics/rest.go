@@ -16,7 +16,7 @@ var restMetrics = sync.OnceValue(func() prometheus.Collector {
 	seconds := []float64{0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60}
 	bytes := []float64{64, 256, 512, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20}
 	registry := prometheus.NewRegistry()
-	b := &builder{registry}
+	b := builder{registry}
 	counter := func(name, help, verb string) countHook {
 		return countHook{b.counter("rest_client_"+name, help, "code", verb, "host")}
 	}

@@ -1,8 +1,6 @@
 package metrics
 
 import (
-	"sync/atomic"
-
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -23,87 +21,93 @@ type LocalhostRejections struct {
 	Packets  uint64
 }
 
-// SetWatchSource sets the function that each scrape asks about the watches.
-func (m *Metrics) SetWatchSource(read func() []model.Staleness) {
-	m.staleness.set(func() ([]model.Staleness, error) { return read(), nil })
+// Sources are the functions that each scrape asks. After an error the scrape goes
+// on without that metric. Samples with the same labels are added up.
+type Sources struct {
+	Watches       func() []model.Staleness
+	Connections   func() ([]ServiceConnections, error)
+	Localhost     func() ([]LocalhostRejections, error)
+	ConntrackUse  func() (entries, limit int, err error)
+	FailedInserts func() (uint64, error)
 }
 
-// SetConnectionSource sets the function that each scrape asks for connection
-// counts. Samples with the same labels are added up. After an error the scrape
-// goes on without this metric.
-func (m *Metrics) SetConnectionSource(read func() ([]ServiceConnections, error)) {
-	m.connections.set(read)
-}
-
-// SetLocalhostRejectionSource is like SetConnectionSource, for packets rejected
-// on localhost NodePorts.
-func (m *Metrics) SetLocalhostRejectionSource(read func() ([]LocalhostRejections, error)) {
-	m.rejected.set(read)
-}
-
-func (m *Metrics) defineSources(b *builder) {
-	m.staleness = newSource(b, gauge, "nftproxy_watch_stale_seconds",
-		"Time for which a watch has been out of touch with the API server.", []string{"resource"},
-		func(s model.Staleness) (labelValues, float64) { return labelValues{s.Resource}, s.Stale.Seconds() })
-	m.connections = newSource(b, counter, "nftproxy_service_connections_total",
-		"New connections to a Service port.", []string{"namespace", "service", "port", "outcome"},
-		func(s ServiceConnections) (labelValues, float64) {
-			return labelValues{s.Service.Namespace, s.Service.Name, s.Port, s.Outcome.String()}, float64(s.Count)
+// AddSources registers the metrics that are read from them. It may be called once.
+func (m *Metrics) AddSources(s Sources) {
+	const counter, gauge = prometheus.CounterValue, prometheus.GaugeValue
+	m.source(gauge, "nftproxy_watch_stale_seconds", "Time for which a watch has been out of touch with the API server.",
+		[]string{"resource"}, func(to samples) error {
+			for _, w := range s.Watches() {
+				to.add(w.Seconds, string(w.Resource))
+			}
+			return nil
 		})
-	m.rejected = newSource(b, counter, "kubeproxy_nftables_localhost_nodeport_rejected_packets_total",
-		"Packets to localhost NodePorts that were rejected.", []string{familyLabel, "protocol"},
-		func(s LocalhostRejections) (labelValues, float64) {
-			return labelValues{s.Family.String(), s.Protocol.String()}, float64(s.Packets)
+	m.source(counter, "nftproxy_service_connections_total", "New connections to a Service port.",
+		[]string{"namespace", "service", "port", "outcome"}, func(to samples) error {
+			list, err := s.Connections()
+			for _, c := range list {
+				to.add(float64(c.Count), c.Service.Namespace, c.Service.Name, c.Port, string(c.Outcome))
+			}
+			return err
+		})
+	m.source(counter, "kubeproxy_nftables_localhost_nodeport_rejected_packets_total", "Packets to localhost NodePorts that were rejected.",
+		[]string{familyLabel, "protocol"}, func(to samples) error {
+			list, err := s.Localhost()
+			for _, r := range list {
+				to.add(float64(r.Packets), r.Family.String(), r.Protocol.String())
+			}
+			return err
+		})
+	m.source(gauge, "nftproxy_conntrack_entries", "Flows in the conntrack table.", nil, func(to samples) error {
+		entries, _, err := s.ConntrackUse()
+		to.add(float64(entries))
+		return err
+	})
+	m.source(gauge, "nftproxy_conntrack_entries_limit", "Flows that the conntrack table can hold.", nil, func(to samples) error {
+		_, limit, err := s.ConntrackUse()
+		to.add(float64(limit))
+		return err
+	})
+	m.source(counter, "nftproxy_conntrack_insert_failed_total", "New flows that were lost because they clashed with another.",
+		nil, func(to samples) error {
+			n, err := s.FailedInserts()
+			to.add(float64(n))
+			return err
 		})
 }
 
-// labelValues has room for the labels of any source.
-type labelValues [4]string
+// samples holds values by their labels. The key has room for those of any source.
+type samples map[[4]string]float64
+
+func (s samples) add(value float64, labels ...string) {
+	var key [4]string
+	for i, label := range labels {
+		key[i] = text(label)
+	}
+	s[key] += value
+}
 
 // source is a metric whose samples are fetched at scrape time.
-type source[Sample any] struct {
+type source struct {
 	desc      *prometheus.Desc
 	valueType prometheus.ValueType
 	labels    int
-	convert   func(Sample) (labelValues, float64)
-	read      atomic.Pointer[func() ([]Sample, error)]
+	read      func(samples) error
 }
 
-const counter, gauge = prometheus.CounterValue, prometheus.GaugeValue
-
-func newSource[Sample any](b *builder, valueType prometheus.ValueType, name, help string, labels []string,
-	convert func(Sample) (labelValues, float64),
-) *source[Sample] {
-	desc := prometheus.NewDesc(name, help, labels, nil)
-	s := &source[Sample]{desc: desc, valueType: valueType, labels: len(labels), convert: convert}
-	b.registry.MustRegister(s)
-	return s
+func (b builder) source(valueType prometheus.ValueType, name, help string, labels []string, read func(samples) error) {
+	b.registry.MustRegister(source{prometheus.NewDesc(name, help, labels, nil), valueType, len(labels), read})
 }
 
-func (s *source[Sample]) set(read func() ([]Sample, error)) { s.read.Store(&read) }
+func (s source) Describe(out chan<- *prometheus.Desc) { out <- s.desc }
 
-func (s *source[Sample]) Describe(out chan<- *prometheus.Desc) { out <- s.desc }
-
-func (s *source[Sample]) Collect(out chan<- prometheus.Metric) {
-	read := s.read.Load()
-	if read == nil {
-		return
-	}
-	samples, err := (*read)()
-	if err != nil {
+func (s source) Collect(out chan<- prometheus.Metric) {
+	all := samples{}
+	if err := s.read(all); err != nil {
 		// Partial counts would look like a counter reset.
 		out <- prometheus.NewInvalidMetric(s.desc, err)
 		return
 	}
-	sums := make(map[labelValues]float64, len(samples))
-	for _, sample := range samples {
-		labels, value := s.convert(sample)
-		for i, label := range labels {
-			labels[i] = text(label)
-		}
-		sums[labels] += value
-	}
-	for labels, value := range sums {
+	for labels, value := range all {
 		out <- prometheus.MustNewConstMetric(s.desc, s.valueType, value, labels[:s.labels]...)
 	}
 }

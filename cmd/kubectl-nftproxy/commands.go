@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/nftproxy/nftproxy/cmd/internal/cli"
 	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/cluster"
 	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/compare"
 )
@@ -21,13 +22,13 @@ const (
 
 func newStatusCommand(kube *kubeFlags) *cobra.Command {
 	cmd := &cobra.Command{Use: "status", Short: "Show how the daemons are doing", Args: cobra.NoArgs}
-	relay(cmd, kube, compare.Status)
+	relay(cmd, kube)
 	return cmd
 }
 
 func newDoctorCommand(kube *kubeFlags) *cobra.Command {
 	cmd := &cobra.Command{Use: "doctor", Short: "Check that the nodes are fit to run the proxy", Args: cobra.NoArgs}
-	relay(cmd, kube, compare.Doctor)
+	relay(cmd, kube)
 	return cmd
 }
 
@@ -38,11 +39,11 @@ func newExplainCommand(kube *kubeFlags) *cobra.Command {
 		Long:  "Say what the nodes do with a Service's connections, and why.\n\n" + targetHelp,
 		Example: `  kubectl nftproxy explain default/web --probe
   kubectl nftproxy explain 10.96.0.10:53/udp --from 10.244.1.7 --node node-1`,
-		Args: oneTarget,
+		Args: cli.OneTarget,
 	}
 	cmd.Flags().IP("from", nil, "the client's `IP` (default: a pod, the node and an outsider)")
 	cmd.Flags().Bool("probe", false, "connect to each endpoint from each node")
-	relay(cmd, kube, compare.Explain, "from", "probe")
+	relay(cmd, kube, "from", "probe")
 	return cmd
 }
 
@@ -56,19 +57,12 @@ endpoints silent or gone. The counts are one node's; -o json has every node's.
 ` + targetHelp,
 		Args: cobra.MaximumNArgs(1),
 	}
-	relay(cmd, kube, compare.Flows)
+	relay(cmd, kube)
 	return cmd
 }
 
-func oneTarget(cmd *cobra.Command, args []string) error {
-	if len(args) != 1 {
-		return fmt.Errorf("%s takes one target: namespace/name, IP:port or a NodePort", cmd.Name())
-	}
-	return nil
-}
-
 // relay makes cmd run the command of the same name on the nodes, with its arguments and the named flags.
-func relay(cmd *cobra.Command, kube *kubeFlags, facts compare.Facts, flags ...string) {
+func relay(cmd *cobra.Command, kube *kubeFlags, flags ...string) {
 	s := newSurvey(cmd, kube, execTimeout)
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
 		command := s.command(cmd.Name())
@@ -77,7 +71,7 @@ func relay(cmd *cobra.Command, kube *kubeFlags, facts compare.Facts, flags ...st
 				command = append(command, "--"+name+"="+flag.Value.String())
 			}
 		}
-		return s.run(askProxy(slices.Concat(command, []string{"--"}, args)), facts)
+		return s.run(askProxy(slices.Concat(command, []string{"--"}, args)))
 	}
 }
 
@@ -107,7 +101,7 @@ func newTraceCommand(kube *kubeFlags) *cobra.Command {
 		Long:  "Follow real connections through every table of one node, and say where each went or stopped.\n\n" + targetHelp,
 		Example: `  kubectl nftproxy trace default/web --pod shop/frontend-7d4b9
   kubectl nftproxy trace 30080 --node node-1 --from 203.0.113.7 --for 30s`,
-		Args: oneTarget,
+		Args: cli.OneTarget,
 	}
 	s := newSurvey(cmd, kube, execTimeout)
 	pod := cmd.Flags().String("pod", "", "the client, as `[namespace/]name`; it sets --node and --from")
@@ -130,7 +124,7 @@ func newTraceCommand(kube *kubeFlags) *cobra.Command {
 			command = append(command, "--from="+strings.Join(*from, ","))
 		}
 		s.timeout += max(*duration, 0)
-		return s.run(askProxy(append(command, "--", args[0])), compare.Alone)
+		return s.run(askProxy(append(command, "--", args[0])))
 	}
 	return cmd
 }

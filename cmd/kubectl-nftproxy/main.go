@@ -4,12 +4,9 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"os"
-	"os/signal"
-	"runtime/debug"
 	"syscall"
 
 	"github.com/go-logr/logr"
@@ -20,30 +17,18 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/cmd/internal/cli"
 	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/cluster"
 )
 
 // version is set by the build.
 var version string
 
-// errBadNews ends a command that has printed the bad news of some node, with exit status 2.
-var errBadNews = errors.New("the answer is no")
-
 func main() {
-	if info, ok := debug.ReadBuildInfo(); ok {
-		version = cmp.Or(version, info.Main.Version)
-	}
+	version = cli.Version(version)
 	klog.SetLogger(logr.Discard()) // client-go logs errors that it also returns
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
-	context.AfterFunc(ctx, stop) // a second signal ends the process at once
-	err := newRootCommand().ExecuteContext(ctx)
-	if errors.Is(err, errBadNews) {
-		os.Exit(2)
-	}
-	if err != nil {
-		fmt.Fprintln(os.Stderr, "error:", screen.Escape(err.Error()))
-		os.Exit(1)
-	}
+	complain := func(err error) { fmt.Fprintln(os.Stderr, "error:", screen.Escape(err.Error())) }
+	os.Exit(cli.Run(newRootCommand(), complain, os.Interrupt, syscall.SIGTERM, syscall.SIGHUP))
 }
 
 // kubeFlags are kubectl's flags for reaching a cluster.
@@ -84,16 +69,11 @@ func newRootCommand() *cobra.Command {
 		Long: `Ask nftproxy on every node, and group the nodes that agree. The odd ones come last.
 
 The exit status is 2 if nftproxy's is on some node, or if a node does not answer. It is 1 if none gives a report.`,
-		Annotations:   map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl nftproxy"},
-		Version:       version,
-		SilenceErrors: true,
-		SilenceUsage:  true,
+		Annotations: map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl nftproxy"},
+		Version:     version,
 	}
 	root.SetVersionTemplate("kubectl-nftproxy {{.Version}}\n")
 	root.CompletionOptions.DisableDefaultCmd = true // a shell completes kubectl, and not its plugins
-	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
-		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
-	})
 
 	kube := &kubeFlags{rules: clientcmd.NewDefaultClientConfigLoadingRules()}
 	names := clientcmd.RecommendedConfigOverrideFlags("")

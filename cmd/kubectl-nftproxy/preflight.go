@@ -34,7 +34,7 @@ kube-proxy's flags, volumes and account. It changes nothing, and is removed.`,
 		}
 		o.Command = s.command("doctor")
 		o.Timeout = s.timeout
-		return s.run(askPreflight(o), compare.Doctor)
+		return s.run(askPreflight(o))
 	}
 	return cmd
 }

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/cmd/internal/cli"
 	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/cluster"
 	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/compare"
 )
@@ -28,19 +29,16 @@ type survey struct {
 	kube  *kubeFlags
 	scope cluster.Scope
 
-	output      string
-	all         bool
+	output      *cli.Output
 	concurrency int
 	timeout     time.Duration
 }
 
 func newSurvey(cmd *cobra.Command, kube *kubeFlags, timeout time.Duration) *survey {
-	s := &survey{cmd: cmd, kube: kube}
+	s := &survey{cmd: cmd, kube: kube, output: cli.AddOutputFlags(cmd)}
 	flags := cmd.Flags()
 	flags.StringVar(&s.scope.Node, "node", "", "ask only the node of this `name`")
 	flags.StringVarP(&s.scope.Selector, "selector", "l", "", "the proxy pods' `labels`, if not the chart's or kube-proxy's")
-	flags.StringVarP(&s.output, "output", "o", "text", "text or json")
-	flags.BoolVar(&s.all, "all", false, "do not cut long lists short; JSON never does")
 	flags.IntVar(&s.concurrency, "concurrency", 20, "nodes to ask at a time")
 	flags.DurationVar(&s.timeout, "timeout", timeout, "how long to wait for each node")
 	cmd.PreRunE = func(*cobra.Command, []string) error { return s.check() }
@@ -49,8 +47,6 @@ func newSurvey(cmd *cobra.Command, kube *kubeFlags, timeout time.Duration) *surv
 
 func (s *survey) check() error {
 	switch {
-	case s.output != "text" && s.output != "json":
-		return fmt.Errorf("--output is text or json, not %q", s.output)
 	case s.concurrency < 1:
 		return errors.New("--concurrency must be at least 1")
 	case s.timeout <= 0:
@@ -62,13 +58,13 @@ func (s *survey) check() error {
 // command is the start of the command line that runs on a node.
 func (s *survey) command(verb string) []string {
 	command := []string{"nftproxy", verb, "--output=" + screen.EnvelopeFormat}
-	if s.all {
+	if s.output.All {
 		command = append(command, "--all")
 	}
 	return command
 }
 
-func (s *survey) run(ask question, facts compare.Facts) error {
+func (s *survey) run(ask question) error {
 	ctx := s.cmd.Context()
 	client, err := s.kube.client()
 	if err != nil {
@@ -94,11 +90,12 @@ func (s *survey) run(ask question, facts compare.Facts) error {
 	}
 	_ = workers.Wait() // a node's error is its answer
 
-	groups := compare.Sort(answers, facts)
-	if err := s.print(groups); err != nil {
-		return err
+	good := !slices.ContainsFunc(answers, func(a compare.Answer) bool { return !a.Good })
+	err = s.output.Write(s.cmd, compare.Sort(answers), good)
+	if !slices.ContainsFunc(answers, func(a compare.Answer) bool { return a.Report != nil }) {
+		return errors.New("no node gave a report")
 	}
-	return outcome(slices.Concat(groups...))
+	return err
 }
 
 func (s *survey) askNode(ctx context.Context, client *cluster.Client, node cluster.Node, ask question) compare.Answer {
@@ -115,28 +112,6 @@ func (s *survey) askNode(ctx context.Context, client *cluster.Client, node clust
 		answer.Error = "the Node is not Ready: " + answer.Error
 	}
 	return answer
-}
-
-func (s *survey) print(groups []compare.Group) error {
-	if s.output == "json" {
-		return screen.JSON(s.cmd.OutOrStdout(), struct {
-			Groups []compare.Group `json:"groups"`
-		}{groups})
-	}
-	out := screen.New(s.cmd.OutOrStdout())
-	compare.Print(out, groups, s.all)
-	return out.Flush()
-}
-
-// outcome decides the exit status.
-func outcome(answers []compare.Answer) error {
-	switch {
-	case !slices.ContainsFunc(answers, func(a compare.Answer) bool { return a.Report != nil }):
-		return errors.New("no node gave a report")
-	case slices.ContainsFunc(answers, func(a compare.Answer) bool { return !a.Good }):
-		return errBadNews
-	}
-	return nil
 }
 
 // progress counts nodes on one line of a terminal, and erases it after the last.

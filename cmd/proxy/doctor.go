@@ -7,8 +7,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/doctor"
+	"github.com/nftproxy/nftproxy/cmd/inspect/query"
+	"github.com/nftproxy/nftproxy/cmd/internal/cli"
 	"github.com/nftproxy/nftproxy/pkg/config"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 )
 
@@ -30,19 +33,19 @@ The exit status is 2 if the node is unfit.`,
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
-	out, flags := addOutputFlags(cmd), addOfflineFlags(cmd)
+	out, flags := cli.AddOutputFlags(cmd), addOfflineFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		r, err := runDoctor(cmd.Context(), flags)
 		if err != nil {
 			return err
 		}
-		return out.write(cmd, r, r.Fit)
+		return out.Write(cmd, r, r.Fit)
 	}
 	return cmd
 }
 
 func runDoctor(ctx context.Context, flags *offline) (*doctor.Report, error) {
-	daemon, daemonErr := askDaemon.Daemon(ctx)
+	daemon, daemonErr := query.Doctor.Ask(ctx, struct{}{})
 	if errors.Is(daemonErr, instance.ErrNoDaemon) {
 		daemonErr = nil
 	}
@@ -62,21 +65,14 @@ func runDoctor(ctx context.Context, flags *offline) (*doctor.Report, error) {
 		basis = "the given configuration"
 	}
 	if !flags.given() || !namesObjects(o) {
-		needs, err := doctor.NeedsOf(ctx, o, nil)
-		if err != nil {
-			return nil, err
-		}
 		return doctor.NewReport(basis+"; with --kubeconfig or --from-files, Services and the swap are checked too",
-			examine(needs)), nil
+			examine(doctor.NeedsOf(ctx, o, nil))), nil
 	}
-	preview, source, err := flags.preview(ctx, o, anyHost)
+	preview, source, err := flags.preview(ctx, o, proxier.AnyHost)
 	if err != nil {
 		return nil, err
 	}
-	needs, err := doctor.NeedsOf(ctx, o, &doctor.Objects{View: preview.View, Node: source.Node})
-	if err != nil {
-		return nil, err
-	}
+	needs := doctor.NeedsOf(ctx, o, &doctor.Objects{View: preview.View, Node: source.Node})
 	return doctor.NewReport(basis+" and objects", append(examine(needs), doctor.Swap(o, preview.View)...)), nil
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
 	"github.com/nftproxy/nftproxy/cmd/inspect/query"
+	"github.com/nftproxy/nftproxy/cmd/internal/cli"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
@@ -35,12 +36,12 @@ The exit status is 2 if no Service has the target.`,
   nftproxy explain 30080 -o json
   kubectl get -A -o yaml services,endpointslices,nodes > dump.yaml
   nftproxy explain default/web --from-files dump.yaml --hostname-override node-1`,
-		Args: oneTarget,
+		Args: cli.OneTarget,
 	}
 	from := cmd.Flags().String("from", "", "the client's `IP` (default: a pod, the node and an outsider)")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("from", cobra.NoFileCompletions))
 	probe := cmd.Flags().Bool("probe", false, "connect to each endpoint from this node")
-	out, flags := addOutputFlags(cmd), addOfflineFlags(cmd)
+	out, flags := cli.AddOutputFlags(cmd), addOfflineFlags(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		client, ok := model.ParseAddr(*from)
@@ -51,17 +52,10 @@ The exit status is 2 if no Service has the target.`,
 		if err != nil {
 			return err
 		}
-		return out.write(cmd, r, r.Unserved == nil)
+		return out.Write(cmd, r, r.Unserved == nil)
 	}
 	cmd.ValidArgsFunction = completeTarget(flags)
 	return cmd
-}
-
-func oneTarget(cmd *cobra.Command, args []string) error {
-	if len(args) != 1 {
-		return fmt.Errorf("%s takes one target: namespace/name, IP:port or a NodePort", cmd.Name())
-	}
-	return nil
 }
 
 func runExplain(ctx context.Context, flags *offline, q explain.Query, probe bool) (*explain.Report, error) {
@@ -74,7 +68,7 @@ func runExplain(ctx context.Context, flags *offline, q explain.Query, probe bool
 	case flags.given():
 		return explainOffline(ctx, flags, q)
 	}
-	r, err := askDaemon.Explain(ctx, q)
+	r, err := query.Explain.Ask(ctx, q)
 	if errors.Is(err, instance.ErrNoDaemon) {
 		err = fmt.Errorf("%w; --from-files or --kubeconfig explains without one", err)
 	}
@@ -117,9 +111,9 @@ func completeTarget(flags *offline) cobra.CompletionFunc {
 func completeService(ctx context.Context, flags *offline, typed string) (matches []string) {
 	var names []model.Name
 	if flags == nil || !flags.given() {
-		names, _ = askDaemon.Services(ctx)
+		names, _ = query.Services.Ask(ctx, struct{}{})
 	} else if preview, _, err := flags.load(ctx); err == nil {
-		names = query.Names(preview.View)
+		names = preview.Names(nil)
 	}
 	// Shells evaluate some of what they are offered.
 	odd := func(c rune) bool { return !strings.ContainsRune("abcdefghijklmnopqrstuvwxyz0123456789-/", c) }

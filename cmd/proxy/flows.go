@@ -4,6 +4,9 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/query"
+	"github.com/nftproxy/nftproxy/cmd/internal/cli"
 )
 
 func newFlowsCommand() *cobra.Command {
@@ -19,13 +22,13 @@ TARGET is as for explain. The exit status is 2 if no Service has it.`,
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: completeTarget(nil),
 	}
-	out := addOutputFlags(cmd)
+	out := cli.AddOutputFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		r, err := askDaemon.Flows(cmd.Context(), strings.Join(args, ""))
+		r, err := query.Flows.Ask(cmd.Context(), strings.Join(args, ""))
 		if err != nil {
 			return err
 		}
-		return out.write(cmd, r, !r.Unknown)
+		return out.Write(cmd, r, !r.Unknown)
 	}
 	return cmd
 }

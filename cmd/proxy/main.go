@@ -2,18 +2,17 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
-	"os/signal"
 	"runtime/debug"
 	"syscall"
 
 	"github.com/spf13/cobra"
 	"k8s.io/klog/v2"
 
+	"github.com/nftproxy/nftproxy/cmd/internal/cli"
 	"github.com/nftproxy/nftproxy/cmd/proxy/internal/daemon"
 	"github.com/nftproxy/nftproxy/pkg/config/logging"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
@@ -27,22 +26,12 @@ var version string
 var errLogged = errors.New("see the log")
 
 func main() {
-	if info, ok := debug.ReadBuildInfo(); ok {
-		version = cmp.Or(version, info.Main.Version)
-	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop) // a second signal ends the process at once
-	err := newRootCommand().ExecuteContext(ctx)
-	klog.Flush()
-	if errors.Is(err, errBadNews) {
-		os.Exit(2)
-	}
-	if err != nil {
+	version = cli.Version(version)
+	os.Exit(cli.Run(newRootCommand(), func(err error) {
 		if !errors.Is(err, errLogged) {
 			fmt.Fprintln(os.Stderr, "nftproxy:", err)
 		}
-		os.Exit(1)
-	}
+	}, os.Interrupt, syscall.SIGTERM))
 }
 
 func newRootCommand() *cobra.Command {
@@ -56,17 +45,12 @@ func newRootCommand() *cobra.Command {
   nftproxy --kubeconfig=kubeconfig --cluster-cidr=10.244.0.0/16
   nftproxy --from-files=manifests/
   nftproxy --cleanup`,
-		Args:          cobra.NoArgs,
-		SilenceErrors: true,
-		SilenceUsage:  true,
-		RunE:          func(cmd *cobra.Command, _ []string) error { return runRoot(cmd, flags) },
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return runRoot(cmd, flags) },
 	}
 	flags.AddTo(root.Flags())
 	root.AddCommand(newExplainCommand(), newTraceCommand(), newFlowsCommand(),
 		newStatusCommand(), newDoctorCommand(), newRenderCommand())
-	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
-		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
-	})
 	return root
 }
 

@@ -13,11 +13,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/config"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
-	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
-
-// anyHost is the host of a preview that may be for another machine.
-var anyHost = proxier.Host{Families: model.PerFamily[bool]{true, true}}
 
 // offline gives a command the daemon's flags, so that it can do without one.
 type offline struct {
@@ -56,18 +52,14 @@ func (f *offline) preview(ctx context.Context, o *options.Options, host proxier.
 	if err != nil {
 		return nil, nil, err
 	}
-	preview, err := proxier.NewPreview(o.Proxy, host, func(next config.Handler) error {
-		h := &nodeSpotter{Handler: next}
+	preview, err := proxier.NewPreview(o.Proxy, host, func(h config.Handler) error {
 		warnings, err := src.List(ctx, h)
-		if err != nil {
-			return err
-		}
 		f.warn(warnings...)
-		if !h.found {
-			f.warn(fmt.Sprintf("there is no Node %q, so its zone and addresses are unknown; --hostname-override names the node", src.NodeName))
-		}
-		return nil
+		return err
 	})
+	if err == nil && preview.Node() == nil {
+		f.warn(fmt.Sprintf("there is no Node %q, so its zone and addresses are unknown; --hostname-override names the node", src.NodeName))
+	}
 	return preview, src, err
 }
 
@@ -77,7 +69,7 @@ func (f *offline) load(ctx context.Context) (*proxier.Preview, *daemon.Source, e
 	if err != nil {
 		return nil, nil, err
 	}
-	host := anyHost
+	host := proxier.AnyHost
 	host.TCPBeLiberal = o.Conntrack.TCPBeLiberal
 	if o.ConfigFile != "" { // the file may have overridden flags
 		f.warn(o.Warnings...)
@@ -89,15 +81,4 @@ func (f *offline) warn(warnings ...string) {
 	for _, w := range warnings {
 		f.cmd.PrintErrln("nftproxy: warning:", screen.Escape(w))
 	}
-}
-
-// nodeSpotter notes whether the node has a Node.
-type nodeSpotter struct {
-	config.Handler
-	found bool
-}
-
-func (h *nodeSpotter) OnNodeUpdate(node *model.Node) {
-	h.found = node != nil
-	h.Handler.OnNodeUpdate(node)
 }

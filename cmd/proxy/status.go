@@ -4,11 +4,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/query"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
+	"github.com/nftproxy/nftproxy/cmd/internal/cli"
 )
-
-// askDaemon reaches the daemon of this network namespace.
-var askDaemon = query.Client(instance.Dial)
 
 func newStatusCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -22,13 +19,13 @@ The exit status is 2 if it is not ready.`,
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
-	out := addOutputFlags(cmd)
+	out := cli.AddOutputFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		s, err := askDaemon.Status(cmd.Context())
+		s, err := query.DaemonStatus.Ask(cmd.Context(), struct{}{})
 		if err != nil {
 			return err
 		}
-		return out.write(cmd, s, s.Ready)
+		return out.Write(cmd, s, s.Ready)
 	}
 	return cmd
 }

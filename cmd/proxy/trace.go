@@ -9,7 +9,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
+	"github.com/nftproxy/nftproxy/cmd/inspect/query"
 	"github.com/nftproxy/nftproxy/cmd/inspect/trace"
+	"github.com/nftproxy/nftproxy/cmd/internal/cli"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -28,14 +30,14 @@ TARGET is as for explain, or any other IP or IP:port, such as a pod's. At most
 The exit status is 2 unless there were connections, and all were answered.`,
 		Example: `  nftproxy trace default/web
   nftproxy trace 10.96.0.10:53/udp --from 10.244.1.7 --for 30s`,
-		Args:              oneTarget,
+		Args:              cli.OneTarget,
 		ValidArgsFunction: completeTarget(nil),
 	}
 	var q trace.Query
 	from := cmd.Flags().StringSlice("from", nil, "the clients' `IPs` (default: all)")
 	cmd.Flags().DurationVar(&q.For, "for", 10*time.Second, "how long to trace; Ctrl-C ends it sooner")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("from", cobra.NoFileCompletions))
-	out := addOutputFlags(cmd)
+	out := cli.AddOutputFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		for _, text := range *from {
 			client, ok := model.ParseAddr(text)
@@ -48,7 +50,7 @@ The exit status is 2 unless there were connections, and all were answered.`,
 		if err != nil {
 			return err
 		}
-		return out.write(cmd, r, r.Good())
+		return out.Write(cmd, r, r.Good())
 	}
 	return cmd
 }
@@ -58,7 +60,7 @@ func runTrace(ctx context.Context, target explain.Query, q trace.Query) (*trace.
 		return nil, err
 	}
 	q.Frontends = target.Frontends()
-	plan, err := askDaemon.Explain(ctx, target)
+	plan, err := query.Explain.Ask(ctx, target)
 	if errors.Is(err, instance.ErrNoDaemon) && len(q.Frontends) > 0 {
 		plan, err = new(explain.Report), nil // an address can be traced beside any proxy
 	}
@@ -78,7 +80,7 @@ func runTrace(ctx context.Context, target explain.Query, q trace.Query) (*trace.
 		Accounts: trace.Accounts(plan),
 		// Ctrl-C ends the tracing, and not the report.
 		Explain: func(q explain.Query) (*explain.Report, error) {
-			return askDaemon.Explain(context.WithoutCancel(ctx), q)
+			return query.Explain.Ask(context.WithoutCancel(ctx), q)
 		},
 	})
 	if err != nil {

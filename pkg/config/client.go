@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/netip"
 	"strings"
@@ -118,15 +119,15 @@ func contentConfig(o options.Client) rest.ContentConfig {
 }
 
 // get starts a request for a resource, in all namespaces.
-func (c *Client) get(api, resource string, o metav1.ListOptions) *rest.Request {
-	return c.rest.Get().AbsPath(api).Resource(resource).
+func (c *Client) get(api string, resource model.Resource, o metav1.ListOptions) *rest.Request {
+	return c.rest.Get().AbsPath(api).Resource(string(resource)).
 		SpecificallyVersionedParams(&o, metav1.ParameterCodec, metav1.SchemeGroupVersion)
 }
 
 // Node fetches any Node. It returns nil if there is none of that name.
 func (c *Client) Node(ctx context.Context, name string) (*model.Node, error) {
 	var node v1.Node
-	err := c.get(coreAPI, "nodes", metav1.ListOptions{ResourceVersion: anyVersion}).Name(name).Do(ctx).Into(&node)
+	err := c.get(coreAPI, model.Nodes, metav1.ListOptions{ResourceVersion: anyVersion}).Name(name).Do(ctx).Into(&node)
 	switch {
 	case apierrors.IsNotFound(err):
 		return nil, nil
@@ -138,15 +139,13 @@ func (c *Client) Node(ctx context.Context, name string) (*model.Node, error) {
 
 // Describe fetches the pod, node and zone of a Service's endpoints.
 func (c *Client) Describe(ctx context.Context, service model.Name) (map[netip.Addr]model.EndpointInfo, error) {
-	request := c.get(discoveryAPI, "endpointslices", metav1.ListOptions{
+	request := c.get(discoveryAPI, model.EndpointSlices, metav1.ListOptions{
 		LabelSelector:   discoveryv1.LabelServiceName + "=" + service.Name,
 		ResourceVersion: anyVersion,
 	})
 	infos := map[netip.Addr]model.EndpointInfo{}
 	_, err := listEach(ctx, request.Namespace(service.Namespace), func(slice *discoveryv1.EndpointSlice) {
-		for _, d := range convert.DescribeEndpoints(slice) {
-			infos[d.Addr] = d.Info
-		}
+		maps.Copy(infos, convert.DescribeEndpoints(slice))
 	})
 	if err != nil {
 		return nil, fmt.Errorf("list the EndpointSlices of %s: %w", service, withRemedy(err))

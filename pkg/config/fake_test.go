@@ -31,6 +31,7 @@ import (
 	"k8s.io/klog/v2/ktesting"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/test/recorder"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
@@ -223,10 +224,10 @@ func background(t *testing.T, f func(context.Context)) {
 	}()
 }
 
-func staleness(w *Watcher, resource string) time.Duration {
+func staleness(w *Watcher, resource model.Resource) time.Duration {
 	for _, s := range w.Staleness() {
 		if s.Resource == resource {
-			return s.Stale
+			return time.Duration(s.Seconds * float64(time.Second))
 		}
 	}
 	panic("no watch of " + resource)

@@ -4,60 +4,62 @@ package config
 import (
 	"net/netip"
 
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // Handler receives the cluster's state. Its methods may be called from several
 // goroutines, must not block, and may be told the same thing twice.
 type Handler interface {
-	ServiceHandler
-	EndpointSliceHandler
-	NodeHandler
-	ServiceCIDRHandler
-}
-
-// ServiceHandler receives every Service, the ignored ones too.
-type ServiceHandler interface {
+	// OnServiceUpdate is given every Service, the ignored ones too.
 	OnServiceUpdate(*model.Service)
 	OnServiceDelete(model.Name)
-	// OnServicesSynced follows the updates of the first full list.
-	OnServicesSynced()
-}
-
-// EndpointSliceHandler receives EndpointSlices.
-type EndpointSliceHandler interface {
 	OnEndpointSliceUpdate(*model.EndpointSlice)
 	OnEndpointSliceDelete(model.Name)
-	// OnEndpointSlicesSynced follows the updates of the first full list.
-	OnEndpointSlicesSynced()
-}
-
-// NodeHandler receives the proxy's own Node.
-type NodeHandler interface {
-	// OnNodeUpdate is given nil when the Node is deleted.
+	// OnNodeUpdate is given the proxy's own Node, or nil when that is deleted.
 	OnNodeUpdate(*model.Node)
-	// OnNodeSynced follows the first list, whether or not the Node exists.
-	OnNodeSynced()
-}
-
-// ServiceCIDRHandler receives the ranges that ClusterIPs are taken from. A
-// server may not offer them, so nothing waits for this handler.
-type ServiceCIDRHandler interface {
-	// OnServiceCIDRsUpdate is given the ranges of all ServiceCIDRs, sorted.
-	OnServiceCIDRsUpdate([]netip.Prefix)
-}
-
-// Batcher is an optional interface of a [Handler]. A source that learns of many
-// changes at once delivers them inside Batch, so that they take effect together.
-type Batcher interface {
+	// OnServiceCIDRUpdate is given no ranges when the ServiceCIDR is deleted.
+	OnServiceCIDRUpdate(name string, ranges []netip.Prefix)
+	// OnSynced follows the updates of a resource's first list.
+	OnSynced(model.Resource)
+	// Batch runs deliver, whose changes take effect together.
 	Batch(deliver func())
 }
 
-// InBatch runs deliver, inside h's Batch if h is a [Batcher].
-func InBatch(h Handler, deliver func()) {
-	if b, ok := h.(Batcher); ok {
-		b.Batch(deliver)
-	} else {
-		deliver()
+// Object is an API object in its compact form, on its way to a handler. The field
+// for its resource is set. It is a runtime.Object, so that a list can hold it.
+type Object struct {
+	Resource model.Resource
+	Name     model.Name
+
+	Service *model.Service
+	Slice   *model.EndpointSlice
+	Node    *model.Node
+	Ranges  []netip.Prefix
+}
+
+// GetObjectKind implements runtime.Object.
+func (*Object) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
+
+// DeepCopyObject implements runtime.Object. An Object never changes.
+func (o *Object) DeepCopyObject() runtime.Object { return o }
+
+// Deliver tells h of the object. One that has only a name has been deleted.
+func (o *Object) Deliver(h Handler) {
+	switch {
+	case o.Service != nil:
+		h.OnServiceUpdate(o.Service)
+	case o.Slice != nil:
+		h.OnEndpointSliceUpdate(o.Slice)
+	case o.Resource == model.Services:
+		h.OnServiceDelete(o.Name)
+	case o.Resource == model.EndpointSlices:
+		h.OnEndpointSliceDelete(o.Name)
+	case o.Resource == model.Nodes:
+		h.OnNodeUpdate(o.Node)
+	case o.Resource == model.ServiceCIDRs:
+		h.OnServiceCIDRUpdate(o.Name.Name, o.Ranges)
 	}
 }

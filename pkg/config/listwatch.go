@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -15,6 +16,8 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // listWatch makes the requests of one reflector, and adds to what client-go does:
@@ -56,7 +59,7 @@ func (lw *listWatch) loseTouch() { lw.lost.CompareAndSwap(nil, new(time.Now())) 
 
 // unavailable reports whether err means that the proxy must do without the resource.
 func (lw *listWatch) unavailable(err error) bool {
-	return lw.optional && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err))
+	return !slices.Contains(model.RequiredResources[:], lw.name) && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err))
 }
 
 // ListWithContext waits for an optional resource until the server offers it.

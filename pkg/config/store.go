@@ -1,22 +1,10 @@
 package config
 
 import (
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
-
-// converted is an object in its compact form, on its way to the handler. It is a
-// runtime.Object, so that a list can hold it in place of the API object.
-type converted struct {
-	name    model.Name
-	deliver func()
-}
-
-func (*converted) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
-func (c *converted) DeepCopyObject() runtime.Object { return c } // it never changes
 
 // store is a reflector's store that passes objects on to the handler. It keeps only
 // their names, to tell which ones a new list lacks.
@@ -39,49 +27,43 @@ func (s *store) Transformer() cache.TransformFunc {
 // Replace delivers a whole list of converted objects.
 func (s *store) Replace(items []any, _ string) error {
 	names := make(map[model.Name]struct{}, len(items))
-	InBatch(s.handler, func() {
+	s.handler.Batch(func() {
 		for _, item := range items {
-			c := item.(*converted)
-			names[c.name] = struct{}{}
-			c.deliver()
+			o := item.(*Object)
+			names[o.Name] = struct{}{}
+			o.Deliver(s.handler)
 		}
 		for name := range s.names {
 			if _, ok := names[name]; !ok {
 				s.remove(name)
 			}
 		}
-		call(s.changed)
 	})
 	if s.names == nil {
-		call(s.synced)
+		s.handler.OnSynced(s.name)
 	}
 	s.names = names
-	call(s.replaced)
+	s.replaced()
 	return nil
 }
 
 func (s *store) Add(object any) error { return s.Update(object) }
 
 func (s *store) Update(object any) error {
-	c := s.convert(object)
-	c.deliver()
-	s.names[c.name] = struct{}{}
-	call(s.changed)
+	o := s.convert(object)
+	o.Deliver(s.handler)
+	s.names[o.Name] = struct{}{}
 	return nil
 }
 
 func (s *store) Delete(object any) error {
-	name := s.convert(object).name
-	s.remove(name)
-	delete(s.names, name)
-	call(s.changed)
+	s.remove(s.convert(object).Name)
 	return nil
 }
 
-func (*store) Resync() error { return nil }
-
-func call(optional func()) {
-	if optional != nil {
-		optional()
-	}
+func (s *store) remove(name model.Name) {
+	(&Object{Resource: s.name, Name: name}).Deliver(s.handler)
+	delete(s.names, name)
 }
+
+func (*store) Resync() error { return nil }

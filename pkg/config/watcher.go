@@ -50,7 +50,7 @@ func doubling(first, last time.Duration) wait.Backoff {
 // List tells h the cluster's present state, once.
 func List(ctx context.Context, client *Client, nodeName string, h Handler) error {
 	g, ctx := errgroup.WithContext(klog.NewContext(ctx, logr.Discard())) // the caller reports the error
-	for _, r := range resources(nodeName, h) {
+	for _, r := range resources(nodeName) {
 		g.Go(func() error {
 			lw := &listWatch{resource: r, client: client}
 			list, err := r.list(ctx, lw.request(metav1.ListOptions{ResourceVersion: anyVersion}))
@@ -60,11 +60,11 @@ func List(ctx context.Context, client *Client, nodeName string, h Handler) error
 			case err != nil:
 				return fmt.Errorf("list %s from %s: %w", r.name, client.Server(), withRemedy(err))
 			}
-			items := make([]any, len(list.Items))
-			for i, item := range list.Items {
-				items[i] = item
+			for _, item := range list.Items {
+				item.(*Object).Deliver(h)
 			}
-			return (&store{resource: r, handler: h}).Replace(items, list.ResourceVersion)
+			h.OnSynced(r.name)
+			return nil
 		})
 	}
 	return g.Wait()
@@ -80,7 +80,7 @@ type Watcher struct {
 // NewWatcher returns a Watcher of Services, EndpointSlices, ServiceCIDRs and the named Node.
 func NewWatcher(client *Client, nodeName string, h Handler) *Watcher {
 	w := &Watcher{handler: h}
-	for _, r := range resources(nodeName, h) {
+	for _, r := range resources(nodeName) {
 		lw := &listWatch{resource: r, client: client}
 		lw.loseTouch()
 		w.sources = append(w.sources, lw)
@@ -96,7 +96,7 @@ func (w *Watcher) Run(ctx context.Context) {
 			&cache.ListWatch{ListWithContextFunc: lw.ListWithContext, WatchFuncWithContext: lw.WatchWithContext},
 			lw.example,
 			&store{resource: lw.resource, handler: w.handler, replaced: lw.listed},
-			cache.ReflectorOptions{Name: lw.name, Backoff: lw.client.timing.refused, Clock: contextClock{ctx: ctx}},
+			cache.ReflectorOptions{Name: string(lw.name), Backoff: lw.client.timing.refused, Clock: contextClock{ctx: ctx}},
 		)
 		log := klog.FromContext(ctx).WithValues("resource", lw.name)
 		running.Go(func() { reflector.RunWithContext(klog.NewContext(ctx, log)) })
@@ -119,7 +119,7 @@ func (w *Watcher) Staleness() []model.Staleness {
 	for i, lw := range w.sources {
 		all[i].Resource = lw.name
 		if lost := lw.lost.Load(); lost != nil && time.Since(*lost) > lw.client.timing.staleAfter {
-			all[i].Stale = time.Since(*lost)
+			all[i].Seconds = time.Since(*lost).Seconds()
 		}
 	}
 	return all

@@ -19,6 +19,7 @@ import (
 	"sigs.k8s.io/randfill"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/test/recorder"
 )
 
@@ -71,7 +72,7 @@ func TestFirstListsAreConcurrentAndFiltered(t *testing.T) {
 	services.reply(serviceList("1"))
 	endpointSlices.reply(sliceList("1", "a"))
 	nodes.reply(&v1.NodeList{ListMeta: metav1.ListMeta{ResourceVersion: "1"}})
-	h.Want(t, "synced services", "slice ns/a (batch)", "synced slices", "synced node")
+	h.Want(t, "synced services", "slice ns/a (batch)", "synced endpointslices", "synced nodes")
 
 	s.watch("services", "1")
 	s.watch("endpointslices", "1")
@@ -137,12 +138,11 @@ func TestConversionSeesWholeObjects(t *testing.T) {
 			func(at *metav1.Time, c randfill.Continue) { *at = metav1.Unix(1+c.Int63n(1<<31), 0) },
 		).Fill(&want)
 		seen := make(chan *v1.Service, 2)
-		r := services(recorder.New())
-		r.converter = converterOf(func(in *v1.Service) *converted {
+		r := withType(resource{name: model.Services, api: coreAPI}, func(in *v1.Service) Object {
 			seen <- in
-			return &converted{deliver: func() {}}
+			return Object{}
 		})
-		w := &Watcher{sources: []*listWatch{{resource: r, client: c}}}
+		w := &Watcher{handler: recorder.New(), sources: []*listWatch{{resource: r, client: c}}}
 		background(t, w.Run)
 		s.list("services", "0").reply(serviceList("10", &want))
 		s.watch("services", "10").event(watch.Modified, &want)
@@ -235,12 +235,11 @@ func TestServiceCIDRsAreOptional(t *testing.T) {
 			}
 
 			r.reply(serviceCIDRList("5", serviceCIDR("a", "1", "fd00::/108", "10.96.0.0/16")))
-			h.Want(t, "ranges [10.96.0.0/16 fd00::/108] (batch)")
+			h.Want(t, "ranges a [fd00::/108 10.96.0.0/16] (batch)", "synced servicecidrs")
 			s.watch("servicecidrs", "5").
-				event(watch.Added, serviceCIDR("same", "6", "10.96.0.0/16")).
 				event(watch.Added, serviceCIDR("b", "7", "10.0.0.0/24")).
 				event(watch.Deleted, serviceCIDR("a", "8"))
-			h.Want(t, "ranges [10.0.0.0/24 10.96.0.0/16 fd00::/108]", "ranges [10.0.0.0/24 10.96.0.0/16]")
+			h.Want(t, "ranges b [10.0.0.0/24]", "ranges a []")
 		})
 	}
 }
@@ -254,7 +253,7 @@ func TestList(t *testing.T) {
 	s.list("nodes", "0").reply(&v1.NodeList{ListMeta: metav1.ListMeta{ResourceVersion: "1"}})
 	s.list("servicecidrs", "0").refuse(forbidden)
 	check(t, <-result)
-	h.Want(t, "service ns/a (batch)", "synced services", "synced slices", "synced node")
+	h.Want(t, "service ns/a", "synced services", "synced endpointslices", "synced nodes")
 
 	go func() { result <- List(t.Context(), c, "node-1", h) }()
 	s.list("services", "0").refuse(forbidden)

@@ -1,8 +1,6 @@
 package healthcheck
 
 import (
-	"maps"
-	"net"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -29,33 +27,22 @@ type Services struct {
 // servicePort is one port number. Listeners belong to the number rather than to
 // a Service, so a port can change hands whichever Service is updated first.
 type servicePort struct {
-	claims    []claim // by name; the first one is answered for
-	listeners map[netip.Addr]*listener
+	claims    []claim               // by name; the first one is answered for
+	listeners map[netip.Addr]func() // each stops one
 }
 
 type claim struct {
 	service model.Name
-	ready   LocalEndpoints
+	model.HealthCheck
 }
 
-// LocalEndpoints has an entry for each family of a Service, which counts the
-// distinct addresses of its ready endpoints on this node.
-type LocalEndpoints map[model.Family]int
-
-// in returns the count that a prober in the given family gets. A single-stack
+// readyIn returns the count that a prober in the given family gets. A single-stack
 // Service has the same answer in both.
-func (e LocalEndpoints) in(family model.Family) int {
-	if count, ok := e[family]; ok {
-		return count
+func (c claim) readyIn(family model.Family) int {
+	if c.Families[family] {
+		return int(c.LocalReady[family])
 	}
-	return e[model.IPv4] + e[model.IPv6]
-}
-
-// listener has a server of its own, so that closing it also ends the
-// connections that probers keep alive on its address.
-type listener struct {
-	port   *bind.Port
-	server *http.Server
+	return int(c.LocalReady[model.IPv4] + c.LocalReady[model.IPv6])
 }
 
 // NewServices returns a set of servers that listen nowhere until SetAddresses.
@@ -71,10 +58,11 @@ func NewServices(node *Node, failed func(service model.Name, err error)) *Servic
 	}
 }
 
-// Set serves a Service's health on port, and keeps ready. Port zero stops that.
-func (s *Services) Set(service model.Name, port uint16, ready LocalEndpoints) {
+// Set serves a Service's health check, or stops that if it has none.
+func (s *Services) Set(service model.Name, check model.HealthCheck) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	port := check.Port
 	if s.numbers[service] != port {
 		s.release(service)
 	}
@@ -84,11 +72,11 @@ func (s *Services) Set(service model.Name, port uint16, ready LocalEndpoints) {
 	s.numbers[service] = port
 	p := s.ports[port]
 	if p == nil {
-		p = &servicePort{listeners: map[netip.Addr]*listener{}}
+		p = &servicePort{listeners: map[netip.Addr]func(){}}
 		s.ports[port] = p
 	}
 	p.drop(service)
-	p.claims = append(p.claims, claim{service, ready})
+	p.claims = append(p.claims, claim{service, check})
 	slices.SortFunc(p.claims, func(a, b claim) int { return a.service.Compare(b.service) })
 	s.reconcile(port)
 }
@@ -144,17 +132,15 @@ func (s *Services) reconcile(port uint16) {
 	if len(p.claims) == 0 {
 		delete(s.ports, port)
 	} else {
-		wanted = listenAddresses(p.claims[0].ready, s.addresses)
+		wanted = listenAddresses(p.claims[0].Families, s.addresses)
 	}
 	// Close first: a wildcard and a single address exclude each other.
-	maps.DeleteFunc(p.listeners, func(addr netip.Addr, l *listener) bool {
-		if slices.Contains(wanted, addr) {
-			return false
+	for addr, stop := range p.listeners {
+		if !slices.Contains(wanted, addr) {
+			stop()
+			delete(p.listeners, addr)
 		}
-		l.port.Close()
-		l.server.Close()
-		return true
-	})
+	}
 	for _, addr := range wanted {
 		if p.listeners[addr] == nil {
 			p.listeners[addr] = s.listen(netip.AddrPortFrom(addr, port))
@@ -164,8 +150,8 @@ func (s *Services) reconcile(port uint16) {
 
 // listenAddresses returns the NodePort addresses of both families, if the Service
 // has any in its own. Kubernetes' network specs ask for its health at every node IP.
-func listenAddresses(ready LocalEndpoints, nodePorts model.PerFamily[[]netip.Addr]) []netip.Addr {
-	for family := range ready {
+func listenAddresses(families model.PerFamily[bool], nodePorts model.PerFamily[[]netip.Addr]) []netip.Addr {
+	for _, family := range model.FamiliesIn(families) {
 		if len(nodePorts[family]) > 0 {
 			return slices.Concat(nodePorts[:]...)
 		}
@@ -173,12 +159,10 @@ func listenAddresses(ready LocalEndpoints, nodePorts model.PerFamily[[]netip.Add
 	return nil
 }
 
-func (s *Services) listen(addr netip.AddrPort) *listener {
-	server := s.clients.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { s.answer(w, addr) }))
-	return &listener{server: server, port: bind.Open(addr, bind.Hooks{
-		Serve:  func(l *net.TCPListener) { serve(server, l) },
-		Failed: bind.OncePerService(func() model.Name { return s.owner(addr.Port()).service }, s.failed),
-	})}
+func (s *Services) listen(addr netip.AddrPort) (stop func()) {
+	answer := func(w http.ResponseWriter, _ *http.Request) { s.answer(w, addr) }
+	owner := func() model.Name { return s.owner(addr.Port()).service }
+	return s.clients.Serve(addr, http.HandlerFunc(answer), bind.Config{Failed: bind.OncePerService(owner, s.failed)})
 }
 
 // owner returns the zero claim for a port that is closing.
@@ -204,7 +188,7 @@ type serviceAnswer struct {
 func (s *Services) answer(w http.ResponseWriter, addr netip.AddrPort) {
 	c := s.owner(addr.Port())
 	a := serviceAnswer{
-		LocalEndpoints:      c.ready.in(model.FamilyOf(addr.Addr())),
+		LocalEndpoints:      c.readyIn(model.FamilyOf(addr.Addr())),
 		ServiceProxyHealthy: s.node.Snapshot().Live,
 	}
 	a.Service.Namespace, a.Service.Name = c.service.Namespace, c.service.Name

@@ -21,9 +21,19 @@ import (
 
 var web, api = model.Name{Namespace: "shop", Name: "web"}, model.Name{Namespace: "shop", Name: "api"}
 
-func v4(n int) LocalEndpoints   { return LocalEndpoints{model.IPv4: n} }
-func v6(n int) LocalEndpoints   { return LocalEndpoints{model.IPv6: n} }
-func both(n int) LocalEndpoints { return LocalEndpoints{model.IPv4: n, model.IPv6: n} }
+type counts = model.PerFamily[int32]
+
+func v4(port uint16, n int32) model.HealthCheck {
+	return model.HealthCheck{Port: port, Families: model.PerFamily[bool]{true, false}, LocalReady: counts{n, 0}}
+}
+
+func v6(port uint16, n int32) model.HealthCheck {
+	return model.HealthCheck{Port: port, Families: model.PerFamily[bool]{false, true}, LocalReady: counts{0, n}}
+}
+
+func both(port uint16, n4, n6 int32) model.HealthCheck {
+	return model.HealthCheck{Port: port, Families: model.PerFamily[bool]{true, true}, LocalReady: counts{n4, n6}}
+}
 
 func addresses(texts ...string) (addrs model.PerFamily[[]netip.Addr]) {
 	for _, text := range texts {
@@ -58,10 +68,10 @@ func wantAnswer(t *testing.T, addr string, status int, service model.Name, endpo
 
 func TestAServiceIsHealthyWithLocalEndpoints(t *testing.T) {
 	s := newServices(t)
-	s.Set(web, 30000, both(0))
+	s.Set(web, both(30000, 0, 0))
 	wantAnswer(t, "127.0.0.1:30000", 503, web, 0)
 
-	s.Set(web, 30000, both(2))
+	s.Set(web, both(30000, 2, 2))
 	const want = `{"service":{"namespace":"shop","name":"web"},"localEndpoints":2,"serviceProxyHealthy":true}` + "\n"
 	for _, addr := range []string{"127.0.0.1:30000", "[::1]:30000"} {
 		if got := wantAnswer(t, addr, 200, web, 2).Body; got != want {
@@ -74,7 +84,7 @@ func TestAStuckProxyFailsEveryService(t *testing.T) {
 	s := newServices(t)
 	s.node.timeout = 0
 	s.node.SyncBegan()
-	s.Set(web, 30000, v4(1))
+	s.Set(web, v4(30000, 1))
 	if body := wantAnswer(t, "127.0.0.1:30000", 503, web, 1).Body; !strings.Contains(body, `"serviceProxyHealthy":false`) {
 		t.Errorf("got %s", body)
 	}
@@ -82,15 +92,15 @@ func TestAStuckProxyFailsEveryService(t *testing.T) {
 
 func TestEachFamilyHasItsOwnCount(t *testing.T) {
 	s := newServices(t)
-	s.Set(web, 30000, LocalEndpoints{model.IPv4: 2, model.IPv6: 0})
+	s.Set(web, both(30000, 2, 0))
 	wantAnswer(t, "127.0.0.1:30000", 200, web, 2)
 	wantAnswer(t, "[::1]:30000", 503, web, 0)
 }
 
 func TestASingleStackServiceAnswersInBothFamilies(t *testing.T) {
 	s := newServices(t)
-	for _, ready := range []LocalEndpoints{v4(2), v6(2)} {
-		s.Set(web, 30000, ready)
+	for _, check := range []model.HealthCheck{v4(30000, 2), v6(30000, 2)} {
+		s.Set(web, check)
 		wantAnswer(t, "127.0.0.1:30000", 200, web, 2)
 		wantAnswer(t, "[::1]:30000", 200, web, 2)
 	}
@@ -101,16 +111,16 @@ func TestASingleStackServiceAnswersInBothFamilies(t *testing.T) {
 func TestListenersFollowTheService(t *testing.T) {
 	s := newServices(t)
 	s.SetAddresses(addresses("0.0.0.0", "::1"))
-	s.Set(web, 30000, v6(1))
+	s.Set(web, v6(30000, 1))
 	wantAnswer(t, "[::1]:30000", 200, web, 1)
 	wantAnswer(t, "127.0.0.1:30000", 200, web, 1)
 
-	s.Set(web, 30001, v4(1))
+	s.Set(web, v4(30001, 1))
 	wantAnswer(t, "127.0.0.1:30001", 200, web, 1)
 	wantClosed(t, "[::1]:30000")
 	wantAnswer(t, "[::1]:30001", 200, web, 1)
 
-	s.Set(web, 0, v4(1))
+	s.Set(web, v4(0, 1))
 	wantClosed(t, "127.0.0.1:30001")
 	if len(s.ports)+len(s.numbers) != 0 {
 		t.Errorf("left over: %v, %v", s.ports, s.numbers)
@@ -119,7 +129,7 @@ func TestListenersFollowTheService(t *testing.T) {
 
 func TestListenersFollowTheAddresses(t *testing.T) {
 	s := newServices(t)
-	s.Set(web, 30000, both(1))
+	s.Set(web, both(30000, 1, 1))
 	s.SetAddresses(addresses("127.0.0.2", "fe80::1"))
 	wantAnswer(t, "127.0.0.2:30000", 200, web, 1)
 	wantClosed(t, "127.0.0.1:30000")
@@ -131,17 +141,17 @@ func TestListenersFollowTheAddresses(t *testing.T) {
 
 func TestPortsChangeHands(t *testing.T) {
 	s := newServices(t)
-	s.Set(web, 30000, v4(1))
-	s.Set(api, 30001, v4(2))
-	s.Set(web, 30001, v4(1)) // both claim it for a moment
-	s.Set(api, 30000, v4(2))
+	s.Set(web, v4(30000, 1))
+	s.Set(api, v4(30001, 2))
+	s.Set(web, v4(30001, 1)) // both claim it for a moment
+	s.Set(api, v4(30000, 2))
 	wantAnswer(t, "127.0.0.1:30000", 200, api, 2)
 	wantAnswer(t, "127.0.0.1:30001", 200, web, 1)
 }
 
 func TestAProberLosesItsConnectionWithTheService(t *testing.T) {
 	s := newServices(t)
-	s.Set(web, 30000, v4(1))
+	s.Set(web, v4(30000, 1))
 	conn, err := net.Dial("tcp", "127.0.0.1:30000")
 	if err != nil {
 		t.Fatal(err)
@@ -155,7 +165,7 @@ func TestAProberLosesItsConnectionWithTheService(t *testing.T) {
 	if line, err := reader.ReadString('\n'); !strings.Contains(line, http.StatusText(http.StatusOK)) {
 		t.Fatalf("got %q, %v", line, err)
 	}
-	s.Set(web, 0, nil)
+	s.Set(web, model.HealthCheck{})
 	if _, err := io.ReadAll(reader); err != nil {
 		t.Errorf("the connection did not end: %v", err)
 	}
@@ -164,7 +174,7 @@ func TestAProberLosesItsConnectionWithTheService(t *testing.T) {
 func TestNamesStayText(t *testing.T) {
 	s := newServices(t)
 	odd := model.Name{Namespace: `","localEndpoints":9,"x":"`, Name: "<script>\r\n%s\x1b\\"}
-	s.Set(odd, 30000, v4(1))
+	s.Set(odd, v4(30000, 1))
 	if body := wantAnswer(t, "127.0.0.1:30000", 200, odd, 1).Body; strings.ContainsAny(body, "<\r\x1b") {
 		t.Errorf("got %q", body)
 	}
@@ -187,8 +197,8 @@ func withFailures(t *testing.T) (*Services, chan model.Name) {
 func TestATakenPortIsBoundWithNoFurtherChange(t *testing.T) {
 	holder := hold(t, "127.0.0.1:30000")
 	s, failures := withFailures(t)
-	s.Set(web, 30000, v4(1))
-	s.Set(api, 30001, v4(1))
+	s.Set(web, v4(30000, 1))
+	s.Set(api, v4(30001, 1))
 	wantAnswer(t, "127.0.0.1:30001", 200, api, 1)
 	if got := <-failures; got != web {
 		t.Errorf("reported %s, want %s", got, web)
@@ -201,10 +211,10 @@ func TestATakenPortIsReportedOnceToEachService(t *testing.T) {
 	hold(t, "127.0.0.1:30000")
 	synctest.Test(t, func(t *testing.T) {
 		s, failures := withFailures(t)
-		s.Set(web, 30000, v4(1))
+		s.Set(web, v4(30000, 1))
 		time.Sleep(time.Minute)
-		s.Set(api, 30000, v4(1))
-		s.Set(web, 0, nil)
+		s.Set(api, v4(30000, 1))
+		s.Set(web, model.HealthCheck{})
 		time.Sleep(time.Minute)
 		if len(failures) != 2 || <-failures != web || <-failures != api {
 			t.Errorf("want one report for %s, then one for %s", web, api)

@@ -136,7 +136,7 @@ func (p *Proxier) inheritAffinity(step *ruleset.Step) {
 // deletes the originals, as it does in the modes that need NAT first. It reports
 // whether it did. Call it after Run has returned.
 func (p *Proxier) StandBy() (bool, error) {
-	if p.kernel.Generation() == 0 || !p.View.Facts().Settings.NATFirst {
+	if p.kernel.Generation() == 0 || !p.View.Host().NATFirst {
 		return false, nil
 	}
 	err := p.kernel.LoadStandby(p.loop.planner.Standby())

@@ -25,8 +25,8 @@ type Facts struct {
 	Settings *ruleset.Settings
 }
 
-// gatherFacts combines the configuration with the Node, which may be nil.
-func gatherFacts(o options.Proxy, host Host, node *model.Node, serviceCIDRs []netip.Prefix) Facts {
+// GatherFacts combines the configuration with the Node, which may be nil.
+func GatherFacts(o options.Proxy, host Host, node *model.Node, serviceCIDRs []netip.Prefix) Facts {
 	if node == nil {
 		node = new(model.Node)
 	}
@@ -69,11 +69,4 @@ func gatherFacts(o options.Proxy, host Host, node *model.Node, serviceCIDRs []ne
 		s.PodCIDR[model.FamilyOf(cidr.Addr())] = cidr
 	}
 	return Facts{Node: n, Settings: s}
-}
-
-// withoutNodePorts lists the running families in which no address has NodePorts.
-func withoutNodePorts(s *ruleset.Settings) []model.Family {
-	return slices.DeleteFunc(model.FamiliesIn(s.Families), func(family model.Family) bool {
-		return slices.ContainsFunc(s.NodePorts, func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) == family })
-	})
 }

@@ -28,7 +28,7 @@ func TestLastGoodRulesKeepNothingThatTheServiceGaveUp(t *testing.T) {
 
 	n.want(old.ClusterIP, "a")
 	n.want(heir.LoadBalancerIP, "b")
-	if owner := n.View.Route(model.NodePort(model.IPv4, model.TCP, 30080)).Service(); owner.Name != heir.Name {
+	if owner := n.View.Match(model.NodePort(model.IPv4, model.TCP, 30080)).Service(); owner.Name != heir.Name {
 		t.Errorf("the NodePort belongs to %s", owner)
 	}
 	n.wantProblem(old, admit.ReasonRefused, "last good rules")
@@ -38,7 +38,7 @@ func TestEndpointsThatAreNotReadyCountTowardsNoLimit(t *testing.T) {
 	n := newNode(t)
 	s := balancer(1, n.a)
 	n.put(s)
-	slice := convert.EndpointSlice(s.Slice(lab.IPv4))
+	slice, _ := convert.EndpointSlice(s.Slice(lab.IPv4))
 	slice.Endpoints = append(slice.Endpoints, make([]model.Endpoint, plan.MaxPool)...)
 	n.Tracker.OnEndpointSliceUpdate(slice)
 	n.mustSync(t)
@@ -111,7 +111,7 @@ func TestNewOptionsCountOnlyOnceTheyApply(t *testing.T) {
 	o := defaultOptions()
 	o.MasqueradeAll = true
 	n.Tracker.Reset()
-	applied := n.Configure(o, dualStack)
+	applied := n.Configure(o, AnyHost)
 	n.mustSync(t)
 	select {
 	case <-applied:
@@ -125,7 +125,7 @@ func TestNewOptionsCountOnlyOnceTheyApply(t *testing.T) {
 	n.listed()
 	n.mustSync(t)
 	<-applied
-	if !n.View.Facts().Settings.MasqueradeAll {
+	if !n.View.Host().Settings.MasqueradeAll {
 		t.Error("the options did not apply")
 	}
 }

@@ -73,7 +73,7 @@ func TestModel(t *testing.T) {
 		if diff := cmp.Diff(fresh.View.Summary(), r.View.Summary(), cmp.AllowUnexported(Totals{}), cmpopts.EquateComparable(netip.Addr{})); diff != "" {
 			rt.Fatalf("the view differs from a fresh start (-fresh +history):\n%s", diff)
 		}
-		if got, want := len(r.View.routes), r.View.totals.Frontends; got != want {
+		if got, want := len(r.View.routes), r.View.installed.Totals.Frontends; got != want {
 			rt.Fatalf("the view has %d routes for %d frontends", got, want)
 		}
 	})
@@ -170,7 +170,7 @@ func (w *world) start(t modelT, ns *sandbox.NetNS) *rig {
 		r.Tracker.OnEndpointSliceUpdate(s)
 	}
 	r.Tracker.OnNodeUpdate(w.node)
-	r.Tracker.OnServiceCIDRsUpdate(w.cidrs)
+	r.Tracker.OnServiceCIDRUpdate("kubernetes", w.cidrs)
 	r.SetDeadNodes(w.dead)
 	r.listed()
 	return r
@@ -197,7 +197,7 @@ func (w *world) change(t *rapid.T, r *rig, action string) {
 	case "node":
 		w.node, w.cidrs = &model.Node{IPs: drawAddresses(t, "ips"), PodCIDRs: someRanges.Draw(t, "podCIDRs")}, someRanges.Draw(t, "serviceCIDRs")
 		r.Tracker.OnNodeUpdate(w.node)
-		r.Tracker.OnServiceCIDRsUpdate(w.cidrs)
+		r.Tracker.OnServiceCIDRUpdate("kubernetes", w.cidrs)
 	case "dead node":
 		w.dead = rapid.SliceOfN(nodeNames, 0, 1).Draw(t, "dead")
 		r.SetDeadNodes(w.dead)
@@ -205,7 +205,7 @@ func (w *world) change(t *rapid.T, r *rig, action string) {
 		o := &w.options
 		o.MasqueradeAll, o.ServiceMetrics, o.NodePorts.Primary = sometimes(t, "all"), sometimes(t, "metrics"), sometimes(t, "primary")
 		o.Behavior = rapid.SampledFrom([]model.Behavior{{StrictFilter: true}, {NATFirst: true}}).Draw(t, "mode")
-		r.Configure(*o, dualStack)
+		r.Configure(*o, AnyHost)
 	}
 }
 

@@ -25,7 +25,7 @@ func newPlanner() *planner { return &planner{Admission: admit.New()} }
 func (p *planner) absorb(t *Tracker, o options.Proxy, host Host, now time.Time) ([]trigger, bool) {
 	t.replan(p.ramps.Due(now))
 	changed, triggers, ok := t.take(func(node *model.Node, serviceCIDRs []netip.Prefix) bool {
-		return p.learn(gatherFacts(o, host, node, serviceCIDRs))
+		return p.learn(GatherFacts(o, host, node, serviceCIDRs))
 	})
 	for _, c := range changed {
 		observed := plan.Observed{DeadNodes: p.deadNodes, Warming: p.ramps.Observe(c.name, c.Service, c.Slices, now)}

@@ -17,6 +17,9 @@ import (
 // firstGeneration is the one that a load into an empty kernel makes.
 const firstGeneration = 1
 
+// AnyHost is the host of a preview that may be for another machine.
+var AnyHost = Host{Families: model.PerFamily[bool]{true, true}}
+
 // Preview is what a proxy would install. It comes from the daemon's own code,
 // and touches no kernel.
 type Preview struct {
@@ -41,15 +44,12 @@ func NewPreview(o options.Proxy, host Host, deliver func(config.Handler) error) 
 }
 
 // Render writes the ruleset as input for nft -f.
-func (p *Preview) Render(w io.Writer) error { return rule.Print(w, p.Ruleset(), firstGeneration) }
-
-// Ruleset returns the change that builds the whole ruleset from nothing.
-func (p *Preview) Ruleset() *rule.Delta {
+func (p *Preview) Render(w io.Writer) error {
 	var all rule.Delta
 	for part := range p.planner.Prepare().Everything() {
 		all.AddSets = append(all.AddSets, part.AddSets...)
 		all.PutChains = append(all.PutChains, part.PutChains...)
 		all.Add = append(all.Add, part.Add...)
 	}
-	return &all
+	return rule.Print(w, &all, firstGeneration)
 }

@@ -15,7 +15,7 @@ import (
 // publish tells the view, the workers and the metrics of changes that are in the kernel.
 func (p *Proxier) publish(changes []ruleset.Change, full bool) {
 	l := &p.loop
-	before := p.View.Facts().Settings
+	before := p.View.Host().Settings
 	problems := p.View.publish(changes, l.planner, l.in.addresses, p.kernel.Generation())
 	p.tellWorkers(workers.Commit{Changes: changes, Full: full})
 
@@ -27,14 +27,14 @@ func (p *Proxier) publish(changes []ruleset.Change, full bool) {
 			}
 		}
 	}
-	settings, totals := l.planner.Settings(), p.View.sums()
+	settings, totals := l.planner.Settings(), p.View.Installed().Totals
 	p.metrics.Services.Set(float64(totals.Services))
 	p.metrics.Endpoints.Set(float64(totals.Endpoints))
 	for _, family := range model.FamiliesIn(settings.Families) {
 		p.metrics.SetNoLocalEndpoints(family, totals.noLocalInternal[family], totals.noLocalExternal[family])
 	}
 
-	if none := withoutNodePorts(settings); len(none) > 0 && !slices.Equal(none, withoutNodePorts(before)) {
+	if none := settings.WithoutNodePorts(); len(none) > 0 && !slices.Equal(none, before.WithoutNodePorts()) {
 		// klog would print the list as the bytes that it is made of.
 		klog.InfoS("These IP families have no NodePorts, because nodePortAddresses gives them no address",
 			"families", fmt.Sprintf("%v", none))

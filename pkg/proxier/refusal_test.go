@@ -41,7 +41,8 @@ func balancer(n int, endpoints ...lab.Endpoint) lab.Service {
 func (n *node) put(services ...lab.Service) {
 	for _, s := range services {
 		n.Tracker.OnServiceUpdate(convert.Service(s.Object()))
-		n.Tracker.OnEndpointSliceUpdate(convert.EndpointSlice(s.Slice(lab.IPv4)))
+		slice, _ := convert.EndpointSlice(s.Slice(lab.IPv4))
+		n.Tracker.OnEndpointSliceUpdate(slice)
 	}
 }
 
@@ -176,7 +177,7 @@ func TestAKernelThatLacksAModuleOfOneFamilyServesTheOther(t *testing.T) {
 	s := balancer(1, n.a)
 	n.apply(s)
 	n.want(s.ClusterIP, "a")
-	if families := n.View.Facts().Settings.Families; families != (model.PerFamily[bool]{true, false}) || !n.health.Snapshot().Ready {
+	if families := n.View.Host().Settings.Families; families != (model.PerFamily[bool]{true, false}) || !n.health.Snapshot().Ready {
 		t.Errorf("families %v, and health %+v", families, n.health.Snapshot())
 	}
 }
@@ -226,12 +227,12 @@ func TestNothingIsWrittenFromAnIncompletePicture(t *testing.T) {
 		n.put(s)
 	})
 	n.Tracker.Reset()
-	n.Tracker.OnServicesSynced()
-	n.Tracker.OnNodeSynced()
+	n.Tracker.OnSynced(model.Services)
+	n.Tracker.OnSynced(model.Nodes)
 	n.mustSync(t)
 	n.want(s.ClusterIP, "a")
 
-	n.Tracker.OnEndpointSlicesSynced()
+	n.Tracker.OnSynced(model.EndpointSlices)
 	n.mustSync(t)
 	n.want(s.ClusterIP, "")
 }

@@ -39,7 +39,6 @@ func TestMain(m *testing.M) {
 var (
 	errInjected = errors.New("injected fault")
 	errNoAnswer = fmt.Errorf("%w: %w", nft.ErrOutOfSync, errInjected)
-	dualStack   = Host{Families: model.PerFamily[bool]{true, true}}
 )
 
 func defaultOptions() options.Proxy {
@@ -172,7 +171,7 @@ func newRig(t lab.TB, ns *sandbox.NetNS, o options.Proxy) *rig {
 	}
 	m := metrics.New(r.registry, "test")
 	r.Proxier = New(Config{
-		Options: o, Host: dualStack, Kernel: r.kernel,
+		Options: o, Host: AnyHost, Kernel: r.kernel,
 		Metrics: m, Health: healthcheck.NewNode(o.SyncPeriod, m),
 		Warn: func(_ model.Name, _ string, p model.Problem) { r.events = append(r.events, p) },
 	})
@@ -188,9 +187,9 @@ func newRig(t lab.TB, ns *sandbox.NetNS, o options.Proxy) *rig {
 }
 
 func (r *rig) listed() {
-	r.Tracker.OnServicesSynced()
-	r.Tracker.OnEndpointSlicesSynced()
-	r.Tracker.OnNodeSynced()
+	for _, resource := range model.RequiredResources {
+		r.Tracker.OnSynced(resource)
+	}
 }
 
 func (r *rig) mustSync(t lab.TB) {

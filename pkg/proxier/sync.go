@@ -152,7 +152,7 @@ func (p *Proxier) succeeded(full bool, took time.Duration) {
 	l.in.awaiting = nil
 
 	if full {
-		totals := p.View.sums()
+		totals := p.View.Installed().Totals
 		klog.InfoS("Loaded all rules", "services", totals.Services, "endpoints", totals.Endpoints,
 			"took", took.Round(time.Millisecond))
 	} else {
@@ -169,7 +169,8 @@ func (p *Proxier) tidy(full bool) error {
 		if err != nil {
 			klog.ErrorS(err, "Cannot read all of the earlier rules, so flows of Services that have gone may linger")
 		}
-		replaced = slices.DeleteFunc(replaced, func(f model.Frontend) bool { return p.View.Route(f) != nil })
+		// No lock is needed: only this goroutine changes the view.
+		replaced = slices.DeleteFunc(replaced, func(f model.Frontend) bool { return p.View.routes[f] != nil })
 		p.tellWorkers(workers.Commit{Replaced: replaced})
 	}
 	err := p.kernel.Collect()

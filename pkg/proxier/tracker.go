@@ -1,6 +1,7 @@
 package proxier
 
 import (
+	"maps"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -26,18 +27,8 @@ type trigger struct {
 	at     time.Time
 }
 
-// watches is a set of the watches that the first sync waits for.
-type watches uint8
-
-const (
-	serviceWatch watches = 1 << iota
-	sliceWatch
-	nodeWatch
-	allWatches = serviceWatch | sliceWatch | nodeWatch
-)
-
 // Tracker holds the cluster's objects, and notes which Services have changed
-// since the loop last looked. It implements config.Handler and config.Batcher.
+// since the loop last looked. It implements [config.Handler].
 type Tracker struct {
 	metrics *metrics.Metrics
 	started time.Time
@@ -48,9 +39,9 @@ type Tracker struct {
 	objects      map[model.Name]Objects
 	slices       map[model.Name]*model.EndpointSlice // those in objects, by their own names
 	node         *model.Node                         // the last one known, so that deleting it changes no rule
-	serviceCIDRs []netip.Prefix
+	serviceCIDRs map[string][]netip.Prefix
 
-	synced   watches
+	synced   map[model.Resource]bool // of the required ones
 	batches  int
 	mustWake bool // changed has yet to be called
 	dirty    map[model.Name]struct{}
@@ -61,6 +52,7 @@ func newTracker(m *metrics.Metrics, changed func(), onNode func(*model.Node)) *T
 	return &Tracker{
 		metrics: m, started: time.Now(), changed: changed, onNode: onNode,
 		objects: map[model.Name]Objects{}, slices: map[model.Name]*model.EndpointSlice{}, dirty: map[model.Name]struct{}{},
+		serviceCIDRs: map[string][]netip.Prefix{}, synced: map[model.Resource]bool{},
 	}
 }
 
@@ -77,7 +69,8 @@ func (t *Tracker) edit(change func() bool) {
 	}
 }
 
-func (t *Tracker) settled() bool { return t.synced == allWatches && t.batches == 0 }
+func (t *Tracker) listed() bool  { return len(t.synced) == len(model.RequiredResources) }
+func (t *Tracker) settled() bool { return t.listed() && t.batches == 0 }
 
 func (t *Tracker) store(name model.Name, o Objects) {
 	t.dirty[name] = struct{}{}
@@ -171,33 +164,29 @@ func (t *Tracker) OnNodeUpdate(node *model.Node) {
 	})
 }
 
-// OnServiceCIDRsUpdate implements config.Handler.
-func (t *Tracker) OnServiceCIDRsUpdate(cidrs []netip.Prefix) {
+// OnServiceCIDRUpdate implements config.Handler.
+func (t *Tracker) OnServiceCIDRUpdate(name string, ranges []netip.Prefix) {
 	t.edit(func() bool {
-		changed := !slices.Equal(t.serviceCIDRs, cidrs)
-		t.serviceCIDRs = cidrs
+		changed := !slices.Equal(t.serviceCIDRs[name], ranges)
+		t.serviceCIDRs[name] = ranges
+		if len(ranges) == 0 {
+			delete(t.serviceCIDRs, name)
+		}
 		return changed
 	})
 }
 
-// OnServicesSynced implements config.Handler.
-func (t *Tracker) OnServicesSynced() { t.markSynced(serviceWatch) }
-
-// OnEndpointSlicesSynced implements config.Handler.
-func (t *Tracker) OnEndpointSlicesSynced() { t.markSynced(sliceWatch) }
-
-// OnNodeSynced implements config.Handler.
-func (t *Tracker) OnNodeSynced() { t.markSynced(nodeWatch) }
-
-func (t *Tracker) markSynced(s watches) {
-	t.edit(func() bool {
-		before := t.synced
-		t.synced |= s
-		return t.synced != before
-	})
+// OnSynced implements config.Handler.
+func (t *Tracker) OnSynced(resource model.Resource) {
+	if slices.Contains(model.RequiredResources[:], resource) {
+		t.edit(func() bool {
+			t.synced[resource] = true
+			return true
+		})
+	}
 }
 
-// Batch implements config.Batcher.
+// Batch implements config.Handler.
 func (t *Tracker) Batch(deliver func()) {
 	t.edit(func() bool { t.batches++; return false })
 	defer t.edit(func() bool { t.batches--; return false })
@@ -213,7 +202,9 @@ func (t *Tracker) Reset() {
 		}
 		clear(t.objects)
 		clear(t.slices)
-		t.synced, t.node, t.serviceCIDRs = 0, nil, nil
+		clear(t.serviceCIDRs)
+		clear(t.synced)
+		t.node = nil
 		return false
 	})
 }
@@ -253,7 +244,7 @@ func (t *Tracker) take(replanAll func(*model.Node, []netip.Prefix) bool) (change
 		t.mustWake = true
 		return nil, nil, false
 	}
-	if replanAll(t.node, t.serviceCIDRs) {
+	if replanAll(t.node, model.SortedPrefixes(slices.Collect(maps.Values(t.serviceCIDRs))...)) {
 		for name := range t.objects {
 			t.dirty[name] = struct{}{}
 		}
@@ -280,5 +271,19 @@ func (t *Tracker) get(name model.Name) (o Objects, pending bool) {
 func (t *Tracker) progress() (pending int, synced bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return len(t.dirty), t.synced == allWatches
+	return len(t.dirty), t.listed()
+}
+
+// Endpoints yields every endpoint of every slice, and holds no lock meanwhile.
+func (t *Tracker) Endpoints(yield func(model.Endpoint) bool) {
+	t.mu.Lock()
+	all := slices.Collect(maps.Values(t.slices))
+	t.mu.Unlock()
+	for _, slice := range all {
+		for _, e := range slice.Endpoints {
+			if !yield(e) {
+				return
+			}
+		}
+	}
 }

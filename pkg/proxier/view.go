@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
@@ -17,14 +18,21 @@ type View struct {
 	// committing is held from before a commit until the view and the workers show it.
 	committing sync.RWMutex
 
-	mu         sync.RWMutex
-	facts      Facts
-	generation int
-	programs   map[model.Name]*ruleset.Program
-	routes     ruleset.Routes
-	problems   map[model.Name][]model.Problem
-	totals     Totals
-	addresses  []netip.Addr // the host's, sorted
+	mu        sync.RWMutex
+	installed Installed
+	programs  map[model.Name]*ruleset.Program
+	routes    ruleset.Routes
+	problems  map[model.Name][]model.Problem
+}
+
+// Installed is what holds for all the rules in the kernel.
+type Installed struct {
+	// Host has the addresses of the Node if there is no host to ask, as in a preview.
+	ruleset.Host
+	Node plan.Node
+	// Generation is the suffix of the chains' and sets' names, or zero before the first load.
+	Generation int
+	Totals     Totals
 }
 
 // Totals counts what has rules.
@@ -60,7 +68,7 @@ func (t *Totals) add(p *ruleset.Program, sign int) {
 
 func newView(t *Tracker) *View {
 	return &View{
-		tracker: t, facts: Facts{Settings: new(ruleset.Settings)},
+		tracker: t, installed: Installed{Host: ruleset.Host{Settings: new(ruleset.Settings)}},
 		programs: map[model.Name]*ruleset.Program{}, routes: ruleset.Routes{}, problems: map[model.Name][]model.Problem{},
 	}
 }
@@ -75,10 +83,13 @@ type problemChange struct {
 func (v *View) publish(changes []ruleset.Change, p *planner, addresses []netip.Addr, generation int) (news []problemChange) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	v.facts, v.addresses, v.generation = p.facts, addresses, generation
+	if len(addresses) == 0 {
+		addresses = slices.DeleteFunc(slices.Clone(p.facts.Node.IPs[:]), func(a netip.Addr) bool { return !a.IsValid() })
+	}
+	v.installed = Installed{ruleset.Host{Settings: p.facts.Settings, Addresses: addresses}, p.facts.Node, generation, v.installed.Totals}
 	for _, c := range changes {
-		v.totals.add(c.Old, -1)
-		v.totals.add(c.New, +1)
+		v.installed.Totals.add(c.Old, -1)
+		v.installed.Totals.add(c.New, +1)
 		c.Routes(v.routes.Update)
 		if c.New == nil {
 			delete(v.programs, c.Name)
@@ -98,34 +109,28 @@ func (v *View) publish(changes []ruleset.Change, p *planner, addresses []netip.A
 	return news
 }
 
-// Host returns the installed settings and the host's addresses. A preview has
-// those of its Node.
-func (v *View) Host() ruleset.Host {
+// Installed returns what holds for all the rules.
+func (v *View) Installed() Installed {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	return v.host()
+	return v.installed
 }
 
-func (v *View) host() ruleset.Host {
-	h := ruleset.Host{Settings: v.facts.Settings, Addresses: v.addresses}
-	if len(h.Addresses) == 0 {
-		h.Addresses = slices.DeleteFunc(slices.Clone(v.facts.Node.IPs[:]), func(a netip.Addr) bool { return !a.IsValid() })
-	}
-	return h
-}
+// Host returns the installed settings and the host's addresses.
+func (v *View) Host() ruleset.Host { return v.Installed().Host }
 
 // Trace says what the installed rules do with a packet.
 func (v *View) Trace(p ruleset.Packet) ruleset.Fate {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	return v.host().Trace(v.routes, p)
+	return v.installed.Trace(v.routes, p)
 }
 
 // Match returns the route that a destination is translated by, or nil.
 func (v *View) Match(to model.Frontend) *ruleset.Route {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	return v.host().Match(v.routes, to)
+	return v.installed.Match(v.routes, to)
 }
 
 // Node returns the proxy's own Node, or nil if there has been none.
@@ -135,20 +140,6 @@ func (v *View) Node() *model.Node {
 	return v.tracker.node
 }
 
-// Facts returns the facts that the installed rules were made from.
-func (v *View) Facts() Facts {
-	v.mu.RLock()
-	defer v.mu.RUnlock()
-	return v.facts
-}
-
-// Route returns the installed route of a frontend, or nil.
-func (v *View) Route(f model.Frontend) *ruleset.Route {
-	v.mu.RLock()
-	defer v.mu.RUnlock()
-	return v.routes[f]
-}
-
 // Programs returns what each Service has installed, ignored Services too, in no order.
 func (v *View) Programs() []*ruleset.Program {
 	v.mu.RLock()
@@ -156,12 +147,22 @@ func (v *View) Programs() []*ruleset.Program {
 	return slices.AppendSeq(make([]*ruleset.Program, 0, len(v.programs)), maps.Values(v.programs))
 }
 
+// Names lists the Services that keep accepts, in order. A nil keep accepts all.
+func (v *View) Names(keep func(*ruleset.Program) bool) (names []model.Name) {
+	for _, p := range v.Programs() {
+		if keep == nil || keep(p) {
+			names = append(names, p.Plan.Service.Name)
+		}
+	}
+	slices.SortFunc(names, model.Name.Compare)
+	return names
+}
+
 // Inspection is all that is known of one Service.
 type Inspection struct {
 	// Objects are the latest. With Pending they are newer than Program.
 	Objects
 	Pending bool
-	Facts
 	// Program is nil if the Service has not been synced.
 	Program    *ruleset.Program
 	Generation int
@@ -173,7 +174,7 @@ func (v *View) Inspect(name model.Name) Inspection {
 	objects, pending := v.tracker.get(name)
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	return Inspection{objects, pending, v.facts, v.programs[name], v.generation, v.problems[name]}
+	return Inspection{objects, pending, v.programs[name], v.installed.Generation, v.problems[name]}
 }
 
 // Summary is the state of all Services.
@@ -191,25 +192,11 @@ func (v *View) Summary() Summary {
 	pending, listed := v.tracker.progress()
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	return Summary{v.totals, listed, pending, maps.Clone(v.problems)}
+	return Summary{v.installed.Totals, listed, pending, maps.Clone(v.problems)}
 }
 
 // CatchUp waits until the view shows every commit that has begun.
 func (v *View) CatchUp() {
 	v.committing.RLock()
 	defer v.committing.RUnlock()
-}
-
-func (v *View) sums() Totals {
-	v.mu.RLock()
-	defer v.mu.RUnlock()
-	return v.totals
-}
-
-// Generation returns the suffix of the installed chains' and sets' names, or
-// zero before the first load.
-func (v *View) Generation() int {
-	v.mu.RLock()
-	defer v.mu.RUnlock()
-	return v.generation
 }

@@ -37,5 +37,7 @@ func TestHealthBeforeFirstSync(t *testing.T) {
 		r.Node.Restore(lab.IPTablesNFT, "*nat\n"+chains.String()+"COMMIT\n")
 	}
 	r.Node.Restore(lab.IPTablesNFT, "*nat\n:KUBE-SERVICES -\n-A PREROUTING -j KUBE-SERVICES\nCOMMIT\n")
+	want(http.StatusServiceUnavailable, "an empty chain of iptables mode")
+	r.Node.Restore(lab.IPTablesNFT, "*nat\n-A KUBE-SERVICES -j KUBE-SEP-0-0\nCOMMIT\n")
 	want(http.StatusOK, "the rules of iptables mode")
 }

@@ -28,12 +28,16 @@ type Recorder struct {
 	mu      sync.Mutex
 	inBatch bool
 	state   State
+	ranges  map[string][]netip.Prefix
 	calls   []string
 }
 
 // New returns an empty Recorder.
 func New() *Recorder {
-	return &Recorder{state: State{Services: map[model.Name]*model.Service{}, Slices: map[model.Name]*model.EndpointSlice{}}}
+	return &Recorder{
+		ranges: map[string][]netip.Prefix{},
+		state:  State{Services: map[model.Name]*model.Service{}, Slices: map[model.Name]*model.EndpointSlice{}},
+	}
 }
 
 // State returns a copy of the state.
@@ -79,7 +83,7 @@ func (r *Recorder) Want(t testing.TB, want ...string) {
 	}
 }
 
-// Batch implements config.Batcher.
+// Batch implements config.Handler.
 func (r *Recorder) Batch(deliver func()) {
 	r.batch.Lock()
 	defer r.batch.Unlock()
@@ -102,12 +106,6 @@ func (r *Recorder) change(call string, apply func()) {
 		call += " (batch)"
 	}
 	r.calls = append(r.calls, call)
-}
-
-func (r *Recorder) synced(what string) {
-	r.batch.Lock()
-	defer r.batch.Unlock()
-	r.change("synced "+what, func() {})
 }
 
 // The methods of config.Handler follow.
@@ -136,10 +134,15 @@ func (r *Recorder) OnNodeUpdate(n *model.Node) {
 	r.change(call, func() { r.state.Node = n })
 }
 
-func (r *Recorder) OnServiceCIDRsUpdate(ranges []netip.Prefix) {
-	r.change(fmt.Sprint("ranges ", ranges), func() { r.state.Ranges = ranges })
+func (r *Recorder) OnServiceCIDRUpdate(name string, ranges []netip.Prefix) {
+	r.change(fmt.Sprint("ranges ", name, " ", ranges), func() {
+		r.ranges[name] = ranges
+		r.state.Ranges = model.SortedPrefixes(slices.Collect(maps.Values(r.ranges))...)
+	})
 }
 
-func (r *Recorder) OnServicesSynced()       { r.synced("services") }
-func (r *Recorder) OnEndpointSlicesSynced() { r.synced("slices") }
-func (r *Recorder) OnNodeSynced()           { r.synced("node") }
+func (r *Recorder) OnSynced(resource model.Resource) {
+	r.batch.Lock()
+	defer r.batch.Unlock()
+	r.change("synced "+string(resource), func() {})
+}

@@ -1,16 +1,14 @@
 package scenario
 
 import (
-	"context"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"testing"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
 	"github.com/nftproxy/nftproxy/cmd/inspect/query"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -21,15 +19,12 @@ func Explained(t *testing.T, o Observation) {
 	if o.Proxy.Program != lab.NFTProxy || !o.Proxy.Running() || o.Protocol == lab.Ping {
 		return
 	}
-	daemon := query.Client(func(ctx context.Context) (conn net.Conn, err error) {
-		err = o.Proxy.Node.NS.Do(func() error {
-			conn, err = instance.Dial(ctx)
-			return err
-		})
-		return conn, err
-	})
 	q := explain.Query{Target: fmt.Sprintf("%s/%s", o.To, o.Protocol), From: o.From}
-	report, err := daemon.Explain(t.Context(), q)
+	var report *explain.Report
+	err := o.Proxy.Node.NS.Do(func() (err error) {
+		report, err = query.Explain.Ask(t.Context(), q)
+		return err
+	})
 	if err != nil {
 		t.Fatalf("explain %s: %v", q.Target, err)
 	}
@@ -48,7 +43,7 @@ func (o Observation) fate() string {
 		hairpin := !o.Result.Masqueraded && slices.ContainsFunc(o.Endpoints, func(e netip.AddrPort) bool { return e.Addr() == o.From })
 		return forwardedTo(o.Endpoints, o.Result.Masqueraded, hairpin)
 	case o.Result.Verdict == lab.Answered:
-		return string(explain.Untouched)
+		return string(model.Untouched)
 	}
 	return string(o.Result.Verdict)
 }
@@ -66,11 +61,11 @@ func predicted(r *explain.Report) string {
 	}
 	path := s.Addresses[0].Paths[0]
 	switch path.Outcome {
-	case explain.Forwarded:
+	case model.Forwarded:
 		pool := s.Pools[slices.IndexFunc(s.Pools, func(p explain.Pool) bool { return p.Name == path.Pool })]
 		return forwardedTo(pool.Endpoints, path.Masqueraded, path.Hairpin)
-	case explain.Denied: // the client cannot tell
-		return string(explain.Dropped)
+	case model.Denied: // the client cannot tell
+		return string(model.Dropped)
 	}
 	return string(path.Outcome)
 }

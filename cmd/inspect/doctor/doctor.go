@@ -47,6 +47,16 @@ func NewReport(basis string, findings []Finding) *Report {
 	return &Report{!slices.ContainsFunc(findings, func(f Finding) bool { return f.Level == Fail }), basis, findings}
 }
 
+// Facts holds the findings that are not OK. The others describe the machine.
+func (r *Report) Facts() (f screen.Facts) {
+	for _, finding := range r.Findings {
+		if finding.Level != OK {
+			f.AddMessage(finding.Check, finding.Level, finding.Message)
+		}
+	}
+	return f
+}
+
 // findings collects the results of one check.
 type findings struct {
 	check string

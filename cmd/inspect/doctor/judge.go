@@ -144,10 +144,9 @@ func (e examination) leftovers(f *findings) {
 		f.add(Note, "none: nftproxy replaces it without a gap", "nftables table kube-proxy is serving")
 	}
 	for _, l := range e.Leftovers {
-		switch {
-		case e.serving():
+		if e.serving() {
 			f.add(Warn, "restart nftproxy, which removes them after its first sync", "kube-proxy left %s", l)
-		default:
+		} else {
 			f.add(Note, "none: nftproxy removes them after its first sync", "kube-proxy left %s", l)
 		}
 	}

@@ -7,8 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nftproxy/nftproxy/pkg/config"
-	"github.com/nftproxy/nftproxy/pkg/config/files"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -66,7 +64,7 @@ type Objects struct {
 }
 
 // NeedsOf works out the needs of a configuration. objects may be nil.
-func NeedsOf(ctx context.Context, o *options.Options, objects *Objects) (Needs, error) {
+func NeedsOf(ctx context.Context, o *options.Options, objects *Objects) Needs {
 	n := Needs{Conntrack: o.Conntrack, OthersIPVS: o.IPVSExcludeCIDRs, NodeName: o.Proxy.NodeName}
 	for use, addr := range map[Use]netip.AddrPort{HealthServer: o.HealthzAddress, MetricsServer: o.MetricsAddress} {
 		if addr.IsValid() {
@@ -74,17 +72,9 @@ func NeedsOf(ctx context.Context, o *options.Options, objects *Objects) (Needs, 
 		}
 	}
 	if objects == nil {
-		dualStack := proxier.Host{Families: model.PerFamily[bool]{true, true}}
-		empty, err := proxier.NewPreview(o.Proxy, dualStack, func(h config.Handler) error {
-			new(files.Snapshot).Deliver(h, o.Proxy.NodeName)
-			return nil
-		})
-		if err != nil {
-			return n, err
-		}
-		n.Settings = empty.View.Facts().Settings
+		n.Settings = proxier.GatherFacts(o.Proxy, proxier.AnyHost, nil, nil).Settings
 	} else {
-		n.Settings, n.HasObjects, n.NeedsNode = objects.View.Facts().Settings, true, len(o.FromFiles) == 0
+		n.Settings, n.HasObjects, n.NeedsNode = objects.View.Host().Settings, true, len(o.FromFiles) == 0
 		n.addServices(objects.View)
 		n.addNode(ctx, objects)
 	}
@@ -95,7 +85,7 @@ func NeedsOf(ctx context.Context, o *options.Options, objects *Objects) (Needs, 
 		return cmp.Or(cmp.Compare(a.Number, b.Number), cmp.Compare(a.Use, b.Use), a.Service.Compare(b.Service))
 	})
 	n.Ports = slices.Compact(n.Ports)
-	return n, nil
+	return n
 }
 
 func (n *Needs) addNode(ctx context.Context, objects *Objects) {

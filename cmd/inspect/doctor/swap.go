@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"net/netip"
 	"slices"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
@@ -26,19 +25,15 @@ var closures = []struct{ reason, fix string }{
 
 type swap struct {
 	findings
-	facts    proxier.Facts
-	programs []*ruleset.Program // sorted
+	view *proxier.View
 }
 
 // Swap lists what replacing kube-proxy would close or change, given its
 // configuration and a preview of its objects.
 func Swap(o *options.Options, view *proxier.View) []Finding {
-	s := swap{findings{check: "swap"}, view.Facts(), view.Programs()}
-	slices.SortFunc(s.programs, func(a, b *ruleset.Program) int { return a.Plan.Service.Name.Compare(b.Plan.Service.Name) })
-	problems := view.Summary().Problems
+	s, names, problems := swap{findings{check: "swap"}, view}, view.Names(nil), view.Summary().Problems
 	for _, c := range closures {
-		for _, p := range s.programs {
-			name := p.Plan.Service.Name
+		for _, name := range names {
 			for _, problem := range problems[name] {
 				if problem.Reason == c.reason {
 					s.add(Warn, c.fix, "%s: %s", name, problem.Message)
@@ -55,36 +50,22 @@ func Swap(o *options.Options, view *proxier.View) []Finding {
 	for _, w := range o.Warnings {
 		s.add(Note, "none, unless you rely on that", "%s", w)
 	}
-	s.otherwise("closes and changes nothing for %s", screen.Count(len(s.programs), "Service"))
+	s.otherwise("closes and changes nothing for %s", screen.Count(len(names), "Service"))
 	return s.list
 }
 
 // about adds a finding if it affects any Service.
 func (s *swap) about(level Level, fix, message string, affects func(*ruleset.Program) bool) {
-	var names []model.Name
-	for _, p := range s.programs {
-		if affects(p) {
-			names = append(names, p.Plan.Service.Name)
-		}
-	}
-	if len(names) > 0 {
+	if names := s.view.Names(affects); len(names) > 0 {
 		s.add(level, fix, "%s: %s", screen.List(names, maxNames), message)
 	}
 }
 
-func hasNodePort(such func(model.Frontend) bool) func(*ruleset.Program) bool {
-	return func(p *ruleset.Program) bool {
-		return slices.ContainsFunc(p.Routes, func(r ruleset.Route) bool { return r.IsNodePort() && such(r.Frontend.Frontend) })
-	}
-}
-
 func (s *swap) nodePorts() {
-	settings := s.facts.Settings
-	for _, family := range model.Families {
-		if !slices.ContainsFunc(settings.NodePorts, func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) == family }) {
-			s.about(Warn, "kube-proxy answers on every address then; add a range of that family to nodePortAddresses",
-				family.String()+" NodePorts close, because nodePortAddresses gives that family no address",
-				hasNodePort(func(f model.Frontend) bool { return f.Family() == family }))
-		}
+	for _, family := range s.view.Host().WithoutNodePorts() {
+		isNodePort := func(r ruleset.Route) bool { return r.IsNodePort() && r.Family() == family }
+		s.about(Warn, "kube-proxy answers on every address then; add a range of that family to nodePortAddresses",
+			family.String()+" NodePorts close, because nodePortAddresses gives that family no address",
+			func(p *ruleset.Program) bool { return slices.ContainsFunc(p.Routes, isNodePort) })
 	}
 }

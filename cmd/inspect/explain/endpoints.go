@@ -3,17 +3,17 @@ package explain
 import (
 	"cmp"
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // endpointTable lays out the endpoints of one Service.
 type endpointTable struct {
 	limits
-	traffic map[endpointKey]*Traffic
+	traffic map[model.Frontend]*Traffic
 	// The columns that some endpoint has a value for.
 	pods, connections bool
 }
@@ -31,14 +31,14 @@ func (p printer) endpoints(s *Service) {
 		}
 		rows = append(rows, group...)
 	}
-	traffic, protocols := s.poolTraffic(), s.protocols()
+	traffic := s.poolTraffic()
 	pools, morePools := screen.Cut(s.Pools, p.pools, "pools")
 	for _, pool := range pools {
 		addGroup(pool.Name,
-			slices.Concat(t.usedRows(pool, traffic[pool.Name]), t.unusedRows(pool.Unused, protocols[pool.Name])))
+			slices.Concat(t.usedRows(pool, traffic[pool.Name]), t.unusedRows(pool.Unused, pool.Protocol)))
 	}
 	rows = append(rows, morePools...)
-	addGroup("(none)", slices.Concat(t.unusedRows(s.Unmatched, ""), t.strangerRows(s)))
+	addGroup("(none)", slices.Concat(t.unusedRows(s.Unmatched, 0), t.strangerRows(s)))
 
 	header := []string{"POOL", "ENDPOINT"}
 	if t.pods {
@@ -89,7 +89,7 @@ func (t endpointTable) usedRows(pool Pool, traffic []*Traffic) []screen.Row {
 }
 
 // unusedRows cuts the list for each reason, so that a common one hides no other.
-func (t endpointTable) unusedRows(unused []Unused, protocol string) (rows []screen.Row) {
+func (t endpointTable) unusedRows(unused []Unused, protocol model.Protocol) (rows []screen.Row) {
 	var reasons []string
 	byReason := map[string][]Unused{}
 	for _, e := range unused {
@@ -102,14 +102,14 @@ func (t endpointTable) unusedRows(unused []Unused, protocol string) (rows []scre
 	for _, reason := range reasons {
 		shown, more := screen.Cut(byReason[reason], t.unused, "for that reason", blank)
 		for _, e := range shown {
-			address := netip.AddrPortFrom(e.IP, e.Port)
+			address := e.address()
 			place := address.String()
 			if e.Slice != "" {
 				place = e.IP.String() + " in " + e.Slice
 			} else if e.Node != "" && !t.pods {
 				place += " on " + e.Node
 			}
-			traffic, use := cmp.Or(t.traffic[endpointKey{address, protocol}], &Traffic{}), "no: "+reason
+			traffic, use := cmp.Or(t.traffic[model.FrontendAt(address, protocol)], &Traffic{}), "no: "+reason
 			if traffic.Probe != "" {
 				use += "; probe: " + string(traffic.Probe)
 			}

@@ -21,10 +21,9 @@ var ErrNotSynced = errors.New("the daemon has not finished its first sync; nftpr
 // explainer is the work on one query.
 type explainer struct {
 	target
-	view  *proxier.View
-	live  *Live
-	facts proxier.Facts
-	host  ruleset.Host
+	view *proxier.View
+	live *Live
+	host proxier.Installed
 	// nodePorts is set if the target is a NodePort.
 	nodePorts bool
 
@@ -39,17 +38,16 @@ func Explain(view *proxier.View, live *Live, q Query) (*Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	if view.Generation() == 0 {
+	in := &explainer{target: t, view: view, live: live, host: view.Installed(), from: q.From}
+	if in.host.Generation == 0 {
 		return nil, ErrNotSynced
 	}
-	in := &explainer{target: t, view: view, live: live, facts: view.Facts(), host: view.Host(), from: q.From}
 	if live != nil && q.From.IsValid() {
 		in.fromInterface = host.RouteTo(q.From).Interface
 	}
 
-	r := &Report{Target: q.Target, From: q.From, Node: in.facts.Node.Name}
-	programs := view.Programs()
-	for _, name := range in.find(programs) {
+	r := &Report{Target: q.Target, From: q.From, Node: in.host.Node.Name}
+	for _, name := range in.find() {
 		s, err := in.service(name)
 		if err != nil {
 			return nil, fmt.Errorf("explain %s: %w", name, err)
@@ -59,10 +57,10 @@ func Explain(view *proxier.View, live *Live, q Query) (*Report, error) {
 		}
 	}
 	if len(r.Services) == 0 {
-		r.Unserved = in.unserved(programs)
+		r.Unserved = in.unserved()
 	} else if s := &r.Services[0]; in.isAddressAndPort() && len(s.Addresses) == 0 {
-		s.Outcome, _ = in.stray(programs)
-		if s.Outcome != Untouched {
+		s.Outcome, _ = in.stray()
+		if s.Outcome != model.Untouched {
 			s.note("connections to %s are %s, unless another program translates them first",
 				netip.AddrPortFrom(in.addr, in.port), s.Outcome)
 		}
@@ -71,23 +69,23 @@ func Explain(view *proxier.View, live *Live, q Query) (*Report, error) {
 }
 
 // find names the Services that the target may mean.
-func (in *explainer) find(programs []*ruleset.Program) []model.Name {
+func (in *explainer) find() []model.Name {
 	switch {
 	case in.name.Namespace != "":
 		return []model.Name{in.name}
 	case in.isName():
 		// A name that several namespaces have gets them as its nearest matches.
-		if found := names(programs, in.hasName); len(found) == 1 {
+		if found := in.view.Names(in.hasName); len(found) == 1 {
 			return found
 		}
 		return nil
 	}
-	wants := func(svc *model.Service) bool { return in.isWantedBy(svc, in.nodePorts) }
-	found := names(programs, wants)
+	wants := func(p *ruleset.Program) bool { return in.isWantedBy(p.Plan.Service, in.nodePorts) }
+	found := in.view.Names(wants)
 	// As in the rules, an address of a Service comes before a NodePort.
 	if len(found) == 0 && in.port != 0 && (!in.addr.IsValid() || in.addr.IsUnspecified() || in.host.Has(in.addr)) {
 		in.nodePorts = true
-		found = names(programs, wants)
+		found = in.view.Names(wants)
 	}
 	asked := func(r ruleset.Route) bool { return in.asks(r.Frontend.Frontend) }
 	var owners, others []model.Name
@@ -101,51 +99,41 @@ func (in *explainer) find(programs []*ruleset.Program) []model.Name {
 	return append(owners, others...)
 }
 
-func names(programs []*ruleset.Program, keep func(*model.Service) bool) (list []model.Name) {
-	for _, p := range programs {
-		if keep(p.Plan.Service) {
-			list = append(list, p.Plan.Service.Name)
-		}
-	}
-	slices.SortFunc(list, model.Name.Compare)
-	return list
-}
-
 // asks reports whether the query is about f.
 func (in *explainer) asks(f model.Frontend) bool {
 	return in.covers(f, in.nodePorts) && (!in.from.IsValid() || model.FamilyOf(in.from) == f.Family())
 }
 
 // unserved describes a target that no Service has.
-func (in *explainer) unserved(programs []*ruleset.Program) *Unserved {
+func (in *explainer) unserved() *Unserved {
 	if !in.isName() {
-		u := &Unserved{Nearest: nearestAddresses(in.target, programs)}
-		u.Outcome, u.Reason = in.stray(programs)
+		u := &Unserved{Nearest: nearestAddresses(in.target, in.view.Programs())}
+		u.Outcome, u.Reason = in.stray()
 		if !in.isAddressAndPort() {
 			u.Outcome = ""
 		}
 		return u
 	}
-	u := &Unserved{Reason: "there is no such Service", Nearest: nearestNames(in.name, programs)}
+	u := &Unserved{Reason: "there is no such Service", Nearest: nearestNames(in.name, in.view.Programs())}
 	if n := len(in.view.Inspect(in.name).Slices); n > 0 {
 		u.Reason += ", though it is the kubernetes.io/service-name label of " + screen.Count(n, "EndpointSlice")
 	}
-	if n := len(names(programs, in.hasName)); n > 1 && in.name.Namespace == "" {
+	if n := len(in.view.Names(in.hasName)); n > 1 && in.name.Namespace == "" {
 		u.Reason = fmt.Sprintf("%d namespaces have a Service of that name", n)
 	}
 	return u
 }
 
 // stray says what becomes of a connection that matches no frontend.
-func (in *explainer) stray(programs []*ruleset.Program) (Outcome, string) {
+func (in *explainer) stray() (model.Outcome, string) {
 	if in.nodePorts {
-		return Untouched, "no Service has that number in spec.ports[].nodePort"
+		return model.Untouched, "no Service has that number in spec.ports[].nodePort"
 	}
 	if in.host.Has(in.addr) {
-		return Untouched, "it is this node's address; add a port to ask about a NodePort"
+		return model.Untouched, "it is this node's address; add a port to ask about a NodePort"
 	}
 	fate := in.view.Trace(ruleset.Packet{To: model.Frontend{Addr: in.addr}})
-	outcome, reason := outcomeOf(fate), "no Service has that address, and it is not this node's"
+	outcome, reason := fate.Outcome, "no Service has that address, and it is not this node's"
 	switch fate.Cause {
 	case ruleset.UnusedPort:
 		return outcome, fmt.Sprintf("it is the ClusterIP of %s, whose spec.ports has no such port", fate.Route.Service())
@@ -155,7 +143,7 @@ func (in *explainer) stray(programs []*ruleset.Program) (Outcome, string) {
 	}
 	isTarget := func(b plan.Backend) bool { return b.Addr == in.addr }
 	endpoint := ""
-	for _, p := range programs {
+	for _, p := range in.view.Programs() {
 		if slices.ContainsFunc(p.Routes, func(r ruleset.Route) bool { return r.Addr == in.addr }) {
 			reason = fmt.Sprintf("it is an address of %s, whose spec.ports has no such port", p.Plan.Service.Name)
 		}

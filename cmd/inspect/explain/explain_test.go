@@ -50,9 +50,9 @@ func explainWeb(t *testing.T, q Query, edit func(*model.Service, *model.Endpoint
 			h.OnNodeUpdate(&model.Node{Name: "node1", IPs: []netip.Addr{ip("192.168.0.11")}})
 			h.OnServiceUpdate(svc)
 			h.OnEndpointSliceUpdate(slice)
-			h.OnServicesSynced()
-			h.OnEndpointSlicesSynced()
-			h.OnNodeSynced()
+			for _, resource := range model.RequiredResources {
+				h.OnSynced(resource)
+			}
 			return nil
 		})
 	if err != nil {
@@ -125,11 +125,11 @@ func TestTheRelayDoesNotHash(t *testing.T) {
 func TestTrafficLowersTheVerdict(t *testing.T) {
 	silent := func(addresses ...netip.AddrPort) (live []flows.Endpoint) {
 		for _, address := range addresses {
-			live = append(live, flows.Endpoint{Address: address, Protocol: "TCP", Unanswered: 7, Silent: true})
+			live = append(live, flows.Endpoint{Address: address, Protocol: model.TCP, Unanswered: 7, Silent: true})
 		}
 		return live
 	}
-	left := flows.Endpoint{Address: netip.MustParseAddrPort("10.244.9.9:8080"), Protocol: "TCP", Open: 2, Left: true}
+	left := flows.Endpoint{Address: netip.MustParseAddrPort("10.244.9.9:8080"), Protocol: model.TCP, Open: 2, Left: true}
 	for _, c := range []struct {
 		live   []flows.Endpoint
 		probes []Probe

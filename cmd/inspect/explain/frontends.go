@@ -21,12 +21,6 @@ func (q Query) Frontends() (frontends []model.Frontend) {
 	return frontends
 }
 
-// Frontend returns a as the rules know it.
-func (a Address) Frontend() model.Frontend {
-	i := slices.IndexFunc(model.Protocols[:], func(p model.Protocol) bool { return p.String() == a.Protocol })
-	return model.Frontend{Addr: a.IP, Port: a.Port, Protocol: model.Protocols[max(i, 0)]}
-}
-
 // Owners maps the destinations that the report covers to their Services.
 func (r *Report) Owners() map[model.Frontend]*Service {
 	owners := map[model.Frontend]*Service{}

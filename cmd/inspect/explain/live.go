@@ -23,8 +23,7 @@ const (
 
 // Live is what only a running daemon has.
 type Live struct {
-	// Kernel should not be the reader that syncs use.
-	Kernel      *nft.Reader
+	Kernel      nft.Reader // of its own, so that no sync waits for a query
 	Connections func(model.Name) ([]metrics.ServiceConnections, error)
 }
 
@@ -109,7 +108,7 @@ func (d *description) addLive() error {
 		return fmt.Errorf("read the counters: %w", err)
 	}
 	for _, c := range counts {
-		d.Connections = append(d.Connections, Connections{c.Port, Outcome(c.Outcome.String()), c.Count})
+		d.Connections = append(d.Connections, Connections{c.Port, c.Outcome, c.Count})
 	}
 	read := func(key rule.Element) (token uint32, left time.Duration) {
 		stored, readErr := d.live.Kernel.LookUp(rule.Table{Family: model.FamilyOf(d.from)}, key)

@@ -10,10 +10,11 @@ import (
 
 // Flows sums up the connections to a target, or to every Service if it is empty.
 func Flows(view *proxier.View, target string) (*flows.Report, error) {
-	if view.Generation() == 0 {
+	installed := view.Installed()
+	if installed.Generation == 0 {
 		return nil, ErrNotSynced
 	}
-	r, o := &flows.Report{Node: view.Facts().Node.Name, Target: target}, owners{view: view}
+	r, o := &flows.Report{Node: installed.Node.Name, Target: target}, owners{view: view}
 	if target != "" {
 		plan, err := Explain(view, nil, Query{Target: target})
 		if err != nil {

@@ -22,8 +22,8 @@ func (in *explainer) origins() []plan.Origin {
 }
 
 // address describes f, with the same fate for every client until paths says more.
-func (in *explainer) address(f plan.Frontend, outcome Outcome, reason string) Address {
-	a := Address{Kind: f.Kind.String(), IP: f.Addr, Port: f.Port, Protocol: f.Protocol.String()}
+func (in *explainer) address(f plan.Frontend, outcome model.Outcome, reason string) Address {
+	a := Address{Kind: f.Kind.String(), IP: f.Addr, Port: f.Port, Protocol: f.Protocol}
 	if f.IsNodePort() && in.addr.IsValid() {
 		a.IP = in.addr
 	}
@@ -40,14 +40,14 @@ func (d *description) route(r *ruleset.Route) Address {
 		var reason string
 		a.On, reason = d.nodePortAddresses(r.Family())
 		if reason != "" {
-			return d.address(r.Frontend, Untouched, reason)
+			return d.address(r.Frontend, model.Untouched, reason)
 		}
 	}
 	for i, origin := range d.origins() {
 		a.Paths[i] = d.path(r, ruleset.Packet{To: a.Frontend(), Origin: origin, Source: d.from})
 	}
 	if slices.ContainsFunc(a.Paths, func(p Path) bool { return p.Within != nil }) {
-		a.Paths = append(a.Paths, Path{From: "others", Outcome: Denied, Reason: rangesField + " does not list them"})
+		a.Paths = append(a.Paths, Path{From: "others", Outcome: model.Denied, Reason: rangesField + " does not list them"})
 	}
 	return a
 }
@@ -60,8 +60,7 @@ func (in *explainer) nodePortAddresses(family model.Family) (on []netip.Addr, re
 		}
 	}
 	// Offline, the host may have addresses that its Node does not list.
-	mayAnswer := in.live == nil &&
-		slices.ContainsFunc(in.host.NodePorts, func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) == family })
+	mayAnswer := in.live == nil && !slices.Contains(in.host.WithoutNodePorts(), family)
 	if len(on) == 0 && !mayAnswer {
 		reason = fmt.Sprintf("nodePortAddresses covers no %s address of this node", family)
 	}
@@ -70,15 +69,13 @@ func (in *explainer) nodePortAddresses(family model.Family) (on []netip.Addr, re
 
 const rangesField = "spec.loadBalancerSourceRanges"
 
-func outcomeOf(fate ruleset.Fate) Outcome { return Outcome(fate.Outcome.String()) }
-
 // path words the fate of one kind of client.
 func (d *description) path(r *ruleset.Route, packet ruleset.Packet) Path {
 	p := Path{From: packet.Origin.String()}
 	var clients fmt.Stringer
 	packet.Source, clients = d.sampleClient(r, packet)
 	fate := d.host.Follow(r, packet)
-	p.Outcome, p.Relayed = outcomeOf(fate), fate.Relayed
+	p.Outcome, p.Relayed = fate.Outcome, fate.Relayed
 	switch fate.Cause {
 	case ruleset.NotNodePortAddress:
 		p.Reason = fmt.Sprintf("nodePortAddresses does not cover %s", packet.To.Addr)
@@ -109,7 +106,7 @@ func (d *description) path(r *ruleset.Route, packet ruleset.Packet) Path {
 // sampleClient returns an address whose fate under source ranges all the clients
 // in question share, if there is one, and a name for those clients.
 func (in *explainer) sampleClient(r *ruleset.Route, p ruleset.Packet) (netip.Addr, fmt.Stringer) {
-	node, pods := in.facts.Node.IPs[r.Family()], in.host.PodCIDR[r.Family()]
+	node, pods := in.host.Node.IPs[r.Family()], in.host.PodCIDR[r.Family()]
 	switch {
 	case p.Source.IsValid() || r.Sources() == nil:
 	case p.Origin == plan.FromNode:

@@ -35,7 +35,7 @@ func (d *description) pool(port *plan.Port, which plan.Pool) string {
 		return name
 	}
 	svc := d.state.Program.Plan.Service
-	pool := Pool{Name: cmp.Or(port.Name, strconv.Itoa(int(port.Port))), Endpoints: port.Backends(which).Targets()}
+	pool := Pool{Name: cmp.Or(port.Name, strconv.Itoa(int(port.Port))), Protocol: port.Protocol, Endpoints: port.Backends(which).Targets()}
 	if len(svc.ClusterIPs) > 1 {
 		pool.Name += "/" + port.Family.String()
 	}
@@ -90,7 +90,7 @@ func (d *description) planAlone(port *plan.Port) string {
 	alone := &model.Service{
 		Name: d.Name, Ports: []model.ServicePort{port.ServicePort}, ClusterIPs: []netip.Addr{port.Frontends[0].Addr},
 	}
-	p, why := plan.Explain(plan.Input{Service: alone, Slices: relevant, Node: d.facts.Node})
+	p, why := plan.Explain(plan.Input{Service: alone, Slices: relevant, Node: d.host.Node})
 	switch {
 	case len(p.Ports) == 0 || p.Ports[0].HasEndpoints:
 		return "its endpoints have not reached the kernel"

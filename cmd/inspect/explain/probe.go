@@ -45,7 +45,7 @@ func (r *Report) Probe(ctx context.Context) {
 			for _, t := range pools[pool.Name] {
 				switch {
 				case started[t]:
-				case t.Protocol == model.SCTP.String():
+				case t.Protocol == model.SCTP:
 					s.note("SCTP endpoints are not probed")
 				case len(started) == maxProbes:
 					s.note("only the first %d endpoints were probed", maxProbes)
@@ -68,11 +68,11 @@ func probe(ctx context.Context, t *Traffic) Probe {
 		return NoRoute
 	}
 	dialer := net.Dialer{Timeout: probeTimeout}
-	conn, err := dialer.DialContext(ctx, strings.ToLower(t.Protocol), t.Address.String())
+	conn, err := dialer.DialContext(ctx, strings.ToLower(t.Protocol.String()), t.Address.String())
 	if err == nil {
 		defer conn.Close()
 	}
-	isUDP := t.Protocol == model.UDP.String()
+	isUDP := t.Protocol == model.UDP
 	if err == nil && isUDP {
 		err = exchangeDatagram(conn)
 	}

@@ -26,9 +26,9 @@ type Report struct {
 // Unserved is a target that no Service has.
 type Unserved struct {
 	// Outcome is empty unless the target is an address and port.
-	Outcome Outcome `json:"outcome,omitempty"`
-	Reason  string  `json:"reason"`
-	Nearest []Match `json:"nearest,omitempty"`
+	Outcome model.Outcome `json:"outcome,omitempty"`
+	Reason  string        `json:"reason"`
+	Nearest []Match       `json:"nearest,omitempty"`
 }
 
 // Match is a target that may have been meant.
@@ -54,7 +54,7 @@ type Service struct {
 	Verdict Verdict    `json:"verdict"`
 	Summary string     `json:"summary"`
 	// Outcome is set if the target is an address and port that the Service has no rules for.
-	Outcome Outcome `json:"outcome,omitempty"`
+	Outcome model.Outcome `json:"outcome,omitempty"`
 	// Pending is set while the kernel lacks the latest change to the objects.
 	Pending bool `json:"pending,omitempty"`
 
@@ -82,27 +82,19 @@ type Service struct {
 type Address struct {
 	Kind string `json:"kind"`
 	// IP is unspecified for a NodePort, which answers on the addresses in On.
-	IP       netip.Addr   `json:"ip"`
-	On       []netip.Addr `json:"on,omitempty"`
-	Port     uint16       `json:"port"`
-	Protocol string       `json:"protocol"`
-	Paths    []Path       `json:"paths"`
+	IP       netip.Addr     `json:"ip"`
+	On       []netip.Addr   `json:"on,omitempty"`
+	Port     uint16         `json:"port"`
+	Protocol model.Protocol `json:"protocol"`
+	Paths    []Path         `json:"paths"`
 }
 
-func (a Address) String() string { return netip.AddrPortFrom(a.IP, a.Port).String() + "/" + a.Protocol }
+// Frontend returns a as the rules know it.
+func (a Address) Frontend() model.Frontend {
+	return model.Frontend{Addr: a.IP, Port: a.Port, Protocol: a.Protocol}
+}
 
-// Outcome is what becomes of a new connection.
-type Outcome string
-
-// The outcomes.
-const (
-	Forwarded Outcome = "forwarded"
-	Rejected  Outcome = "rejected"
-	Dropped   Outcome = "dropped"
-	Denied    Outcome = "denied"
-	Lost      Outcome = "lost"      // the address is another Service's
-	Untouched Outcome = "untouched" // no rule acts on it
-)
+func (a Address) String() string { return a.Frontend().String() }
 
 // Path is what happens to connections from one kind of client to one address.
 type Path struct {
@@ -110,7 +102,7 @@ type Path struct {
 	From string `json:"from"`
 	// Within, if set, limits the path to clients in these ranges.
 	Within  []netip.Prefix `json:"within,omitempty"`
-	Outcome Outcome        `json:"outcome"`
+	Outcome model.Outcome  `json:"outcome"`
 	// Reason is set unless the connection is forwarded.
 	Reason string `json:"reason,omitempty"`
 
@@ -127,6 +119,7 @@ type Path struct {
 // Pool is the endpoints that some paths choose from.
 type Pool struct {
 	Name      string           `json:"name"`
+	Protocol  model.Protocol   `json:"protocol"`
 	Endpoints []netip.AddrPort `json:"endpoints"`
 	// Weights has an entry for each endpoint, unless all have the default of 100.
 	Weights []float64 `json:"weights,omitempty"`
@@ -144,9 +137,11 @@ type Unused struct {
 	SetAside bool `json:"setAside,omitempty"`
 }
 
+func (u Unused) address() netip.AddrPort { return netip.AddrPortFrom(u.IP, u.Port) }
+
 // Connections counts the new connections to a port that had one outcome.
 type Connections struct {
-	Port    string  `json:"port"`
-	Outcome Outcome `json:"outcome"`
-	Count   uint64  `json:"count"`
+	Port    string        `json:"port"`
+	Outcome model.Outcome `json:"outcome"`
+	Count   uint64        `json:"count"`
 }

@@ -56,7 +56,7 @@ func (d *description) describe() {
 	// Addresses and pools are those installed. Only the latest objects can give reasons.
 	latest, why := plan.Explain(plan.Input{
 		Service: cmp.Or(d.state.Service, installed.Service), Slices: d.state.Slices,
-		Node: d.facts.Node, Observed: installed.Observed,
+		Node: d.host.Node, Observed: installed.Observed,
 	})
 	d.Pending = d.Pending || d.state.Service == nil || !reflect.DeepEqual(latest.Ports, installed.Ports)
 	if installed.Service.Ignored != "" {
@@ -99,7 +99,7 @@ func (d *description) addAddresses() {
 				continue
 			}
 			if loss, lost := losses[f.Frontend]; lost {
-				d.Addresses = append(d.Addresses, d.address(f, Lost, loss.Problem.Message))
+				d.Addresses = append(d.Addresses, d.address(f, model.Lost, loss.Problem.Message))
 			} else if r := program.Route(f.Frontend); r != nil {
 				d.Addresses = append(d.Addresses, d.route(r))
 			}
@@ -114,7 +114,7 @@ func (s *Service) note(format string, args ...any) {
 }
 
 func (d *description) addNotes() {
-	s, p := d.facts.Settings, d.state.Program.Plan
+	s, p := d.host.Settings, d.state.Program.Plan
 	for _, a := range d.Addresses {
 		switch family := model.FamilyOf(a.IP); {
 		case !s.DetectsPods(family) && p.Service.ExternalLocal:
@@ -171,9 +171,9 @@ func firstFailure(addresses []Address) (failure string, forwarded bool) {
 	for _, a := range addresses {
 		for _, p := range groupPaths(a.Paths) {
 			fates[everyConnection(p)] = true
-			if p.Outcome == Forwarded {
+			if p.Outcome == model.Forwarded {
 				forwarded = true
-			} else if failure == "" || first.Outcome == Denied && p.Outcome != Denied { // source ranges deny on purpose
+			} else if failure == "" || first.Outcome == model.Denied && p.Outcome != model.Denied { // source ranges deny on purpose
 				first, failure = p, fmt.Sprintf("connections from %s to %s are %s: %s", p.From, a, p.Outcome, p.Reason)
 			}
 		}

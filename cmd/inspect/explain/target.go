@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
 // maxTargetLength is the length of the longest DNS name.
@@ -57,14 +58,9 @@ func (q Query) parse() (target, error) {
 // parseDestination reads IP, IP:port or port, and then /protocol.
 func parseDestination(text string) (t target, ok bool) {
 	text, protocol, hasProtocol := strings.Cut(text, "/")
-	if hasProtocol {
-		i := slices.IndexFunc(model.Protocols[:], func(p model.Protocol) bool {
-			return strings.EqualFold(p.String(), protocol)
-		})
-		if i < 0 {
-			return t, false
-		}
-		t.protocol = model.Protocols[i]
+	t.protocol, ok = model.ParseProtocol(strings.ToUpper(protocol))
+	if hasProtocol && !ok {
+		return t, false
 	}
 	t.addr, ok = model.ParseAddr(text)
 	if ok {
@@ -94,7 +90,7 @@ func parseName(text string) (t target, ok bool) {
 func (t target) isName() bool { return t.name.Name != "" }
 
 // hasName ignores the namespace.
-func (t target) hasName(svc *model.Service) bool { return svc.Name.Name == t.name.Name }
+func (t target) hasName(p *ruleset.Program) bool { return p.Plan.Service.Name.Name == t.name.Name }
 
 func (t target) isAddressAndPort() bool { return t.addr.IsValid() && t.port != 0 }
 

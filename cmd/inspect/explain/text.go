@@ -106,7 +106,7 @@ func (p printer) addressRows(s *Service) (rows []screen.Row) {
 
 func result(path Path, endpoints int, summary string) screen.Cell {
 	switch {
-	case path.Outcome == Forwarded:
+	case path.Outcome == model.Forwarded:
 	case summary == everyConnection(path):
 		return screen.Bad.Text(string(path.Outcome))
 	default:

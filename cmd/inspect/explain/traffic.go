@@ -37,11 +37,6 @@ type Traffic struct {
 // Describer fetches the pod, node and zone of a Service's endpoints.
 type Describer func(context.Context, model.Name) (map[netip.Addr]model.EndpointInfo, error)
 
-type endpointKey struct {
-	address  netip.AddrPort
-	protocol string
-}
-
 // AddTraffic adds the endpoints' names and, unless view is nil, their connections.
 // What cannot be had becomes a note, since the plan is worth showing without it.
 func (r *Report) AddTraffic(ctx context.Context, view *proxier.View, describe Describer) {
@@ -74,32 +69,21 @@ func (r *Report) AddTraffic(ctx context.Context, view *proxier.View, describe De
 	}
 }
 
-// protocols gives the protocol of each pool that some client is sent to, or would be.
-func (s *Service) protocols() map[string]string {
-	protocols := map[string]string{}
-	for _, a := range s.Addresses {
-		for _, p := range a.Paths {
-			protocols[p.Pool] = a.Protocol
-		}
-	}
-	return protocols
-}
-
 // setTraffic makes an entry for each endpoint of a pool, and for any other that has connections.
 func (s *Service) setTraffic(live []flows.Endpoint, infos map[netip.Addr]model.EndpointInfo) {
-	all, protocols := map[endpointKey]Traffic{}, s.protocols()
+	all := map[model.Frontend]Traffic{}
 	for _, pool := range s.Pools {
 		addresses := slices.Clone(pool.Endpoints)
 		for _, e := range pool.Unused {
-			addresses = append(addresses, netip.AddrPortFrom(e.IP, e.Port))
+			addresses = append(addresses, e.address())
 		}
 		for _, address := range addresses {
-			e := flows.Endpoint{Address: address, Protocol: protocols[pool.Name]}
-			all[endpointKey{e.Address, e.Protocol}] = Traffic{Endpoint: e, Listed: true}
+			e := flows.Endpoint{Address: address, Protocol: pool.Protocol}
+			all[model.FrontendAt(e.Address, e.Protocol)] = Traffic{Endpoint: e, Listed: true}
 		}
 	}
 	for _, e := range live {
-		key := endpointKey{e.Address, e.Protocol}
+		key := model.FrontendAt(e.Address, e.Protocol)
 		if listed := all[key].Listed; listed || e.Open+e.Unanswered > 0 {
 			all[key] = Traffic{Endpoint: e, Listed: listed}
 		}
@@ -114,11 +98,11 @@ func (s *Service) setTraffic(live []flows.Endpoint, infos map[netip.Addr]model.E
 
 // poolTraffic gives the traffic of each pool's endpoints in their order, and then of those that are set aside.
 func (s *Service) poolTraffic() map[string][]*Traffic {
-	index, protocols := s.trafficIndex(), s.protocols()
+	index := s.trafficIndex()
 	pools := map[string][]*Traffic{}
 	for _, pool := range s.Pools {
 		add := func(address netip.AddrPort, setAside bool) {
-			t := cmp.Or(index[endpointKey{address, protocols[pool.Name]}], &Traffic{Endpoint: flows.Endpoint{Address: address}})
+			t := cmp.Or(index[model.FrontendAt(address, pool.Protocol)], &Traffic{Endpoint: flows.Endpoint{Address: address}})
 			t.setAside = t.setAside || setAside
 			pools[pool.Name] = append(pools[pool.Name], t)
 		}
@@ -127,17 +111,17 @@ func (s *Service) poolTraffic() map[string][]*Traffic {
 		}
 		for _, e := range pool.Unused {
 			if e.SetAside {
-				add(netip.AddrPortFrom(e.IP, e.Port), true)
+				add(e.address(), true)
 			}
 		}
 	}
 	return pools
 }
 
-func (s *Service) trafficIndex() map[endpointKey]*Traffic {
-	index := map[endpointKey]*Traffic{}
+func (s *Service) trafficIndex() map[model.Frontend]*Traffic {
+	index := map[model.Frontend]*Traffic{}
 	for i, t := range s.Traffic {
-		index[endpointKey{t.Address, t.Protocol}] = &s.Traffic[i]
+		index[model.FrontendAt(t.Address, t.Protocol)] = &s.Traffic[i]
 	}
 	return index
 }

@@ -42,7 +42,7 @@ type Service struct {
 // Endpoint holds the connections that go to one place.
 type Endpoint struct {
 	Address  netip.AddrPort `json:"address"`
-	Protocol string         `json:"protocol"`
+	Protocol model.Protocol `json:"protocol"`
 	Open     int            `json:"open"`
 	// Unanswered counts those that have waited for a second or more.
 	Unanswered int `json:"unanswered"`
@@ -71,15 +71,10 @@ type tally struct {
 	dns                   bool
 }
 
-type endpointKey struct {
-	address  netip.AddrPort
-	protocol model.Protocol
-}
-
 // counter takes flows one at a time. Its memory grows with endpoints only.
 type counter struct {
 	services Services
-	tallies  map[model.Name]map[endpointKey]*tally
+	tallies  map[model.Name]map[model.Frontend]*tally
 }
 
 // Read goes through the conntrack table once.
@@ -87,7 +82,7 @@ func Read(services Services) ([]Service, error) {
 	var table conntrack.Table
 	defer table.Close()
 	timeouts := conntrack.ReadTimeouts()
-	c := counter{services, map[model.Name]map[endpointKey]*tally{}}
+	c := counter{services, map[model.Name]map[model.Frontend]*tally{}}
 	var err error
 	for _, family := range model.Families {
 		err = errors.Join(err, table.Dump(conntrack.Filter{Family: family}, func(f conntrack.Flow) error {
@@ -99,19 +94,18 @@ func Read(services Services) ([]Service, error) {
 }
 
 func (c counter) add(f conntrack.Flow, idle time.Duration) {
-	to := model.Frontend{Addr: f.Destination.Addr(), Port: f.Destination.Port(), Protocol: f.Protocol}
-	name, asked := c.services.Owner(to)
+	name, asked := c.services.Owner(model.FrontendAt(f.Destination, f.Protocol))
 	answered := f.State == conntrack.Open || f.State == conntrack.Closed
 	if !asked || !answered && idle < time.Second {
 		return
 	}
 	if c.tallies[name] == nil {
-		c.tallies[name] = map[endpointKey]*tally{}
+		c.tallies[name] = map[model.Frontend]*tally{}
 	}
-	key := endpointKey{f.Target, f.Protocol}
+	key := model.FrontendAt(f.Target, f.Protocol)
 	t := c.tallies[name][key]
 	if t == nil {
-		t = &tally{Endpoint: Endpoint{Address: f.Target, Protocol: f.Protocol.String()}, lastHeard: never, lastMissed: never}
+		t = &tally{Endpoint: Endpoint{Address: f.Target, Protocol: f.Protocol}, lastHeard: never, lastMissed: never}
 		c.tallies[name][key] = t
 	}
 	t.Untranslated = f.Target == f.Destination
@@ -151,14 +145,14 @@ func (c counter) result() []Service {
 		// Some UDP servers never reply. This one does if any endpoint has.
 		repliesToUDP := false
 		for key, t := range c.tallies[name] {
-			repliesToUDP = repliesToUDP || key.protocol == model.UDP && (t.dns || t.Open > 0)
+			repliesToUDP = repliesToUDP || key.Protocol == model.UDP && (t.dns || t.Open > 0)
 		}
 		s, listed := Service{Name: name}, c.services.Addresses(name)
 		for key, t := range c.tallies[name] {
-			isListed := listed[key.address.Addr()]
+			isListed := listed[key.Addr]
 			t.Untranslated = t.Untranslated && !isListed
 			t.Left = !isListed && !t.Untranslated && t.Open > 0
-			t.Silent = isListed && t.silent() && (key.protocol != model.UDP || repliesToUDP)
+			t.Silent = isListed && t.silent() && (key.Protocol != model.UDP || repliesToUDP)
 			s.Open += t.Open
 			s.Unanswered += t.Unanswered
 			s.Endpoints = append(s.Endpoints, t.Endpoint)

@@ -32,7 +32,7 @@ type seen struct {
 }
 
 func sumUp(protocol model.Protocol, to, target netip.AddrPort, all ...seen) Endpoint {
-	c := counter{oneService{}, map[model.Name]map[endpointKey]*tally{}}
+	c := counter{oneService{}, map[model.Name]map[model.Frontend]*tally{}}
 	for _, s := range all {
 		for range s.count {
 			c.add(conntrack.Flow{Protocol: protocol, State: s.state, Destination: to, Target: target}, s.idle*time.Second)

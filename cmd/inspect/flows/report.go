@@ -16,6 +16,18 @@ type Report struct {
 	Services []Service `json:"services"`
 }
 
+// Facts holds the endpoints that are silent or have left. All else is the node's own traffic.
+func (r *Report) Facts() (f screen.Facts) {
+	for _, s := range r.Services {
+		for _, e := range s.Endpoints {
+			if e.Left || e.Silent {
+				f.Add(s.Name, e.Address, e.Left)
+			}
+		}
+	}
+	return f
+}
+
 // Remark says what is wrong with an endpoint, or is empty.
 func (e Endpoint) Remark() string {
 	switch {

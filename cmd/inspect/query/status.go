@@ -14,6 +14,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/deadnodes"
 )
 
@@ -31,8 +32,8 @@ type Status struct {
 	// Source names the API server or the manifests.
 	Source string `json:"source"`
 	// Listed is set once the first lists have arrived.
-	Listed  bool    `json:"listed"`
-	Watches []Watch `json:"watches,omitempty"`
+	Listed  bool              `json:"listed"`
+	Watches []model.Staleness `json:"watches,omitempty"`
 
 	proxier.Totals
 	// Pending counts the Services whose changes no sync has taken yet.
@@ -59,23 +60,10 @@ func (w *Waiting) String() string {
 	return "kube-proxy was here a moment ago, and may be starting"
 }
 
-// Watch says for how long a resource has been out of touch with the API server.
-type Watch struct {
-	Resource     string  `json:"resource"`
-	StaleSeconds float64 `json:"staleSeconds"`
-}
-
 // Problem is one problem of one Service.
 type Problem struct {
 	Service model.Name `json:"service"`
 	model.Problem
-}
-
-// AddWatches fills in the watches.
-func (s *Status) AddWatches(watches []model.Staleness) {
-	for _, w := range watches {
-		s.Watches = append(s.Watches, Watch{w.Resource, w.Stale.Seconds()})
-	}
 }
 
 // AddServices fills in all that is about Services.
@@ -87,12 +75,21 @@ func (s *Status) AddServices(view *proxier.View) {
 			s.Problems = append(s.Problems, Problem{name, p})
 		}
 	}
-	for _, p := range view.Programs() {
-		if slices.ContainsFunc(p.Plan.Ports, func(port plan.Port) bool { return !port.HasEndpoints }) {
-			s.WithoutEndpoints = append(s.WithoutEndpoints, p.Plan.Service.Name)
-		}
+	s.WithoutEndpoints = view.Names(func(p *ruleset.Program) bool {
+		return slices.ContainsFunc(p.Plan.Ports, func(port plan.Port) bool { return !port.HasEndpoints })
+	})
+}
+
+// Facts holds health, version and problems, but not times or totals.
+func (s *Status) Facts() (f screen.Facts) {
+	const recently = 30 * time.Minute // how long a repair sets a node apart
+	f.Add(s.Version, s.Mode, s.Ready, s.Live, s.Healthy, s.NodeEligible, s.Listed, s.WithoutEndpoints)
+	f.Add(s.Waiting != nil, s.Time.Sub(s.LastRepair) < recently, len(s.stale()) > 0)
+	f.AddMessage(s.LastError)
+	for _, p := range s.Problems {
+		f.Add(p.Service, p.Reason)
 	}
-	slices.SortFunc(s.WithoutEndpoints, model.Name.Compare)
+	return f
 }
 
 // Print writes one screen for people or, with all, as many as it takes.
@@ -202,8 +199,8 @@ func (s *Status) pending() screen.Cell {
 
 func (s *Status) stale() (watches []string) {
 	for _, w := range s.Watches {
-		if w.StaleSeconds > 0 {
-			watches = append(watches, fmt.Sprintf("%s %v", w.Resource, rounded(time.Duration(w.StaleSeconds*float64(time.Second)))))
+		if w.Seconds > 0 {
+			watches = append(watches, fmt.Sprintf("%s %v", w.Resource, rounded(time.Duration(w.Seconds*float64(time.Second)))))
 		}
 	}
 	return watches

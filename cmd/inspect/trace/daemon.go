@@ -38,7 +38,7 @@ func Accounts(r *explain.Report) map[model.Frontend]Account {
 			}
 		}
 		for _, a := range s.Addresses {
-			translates := func(p explain.Path) bool { return p.Outcome == explain.Forwarded && !p.Relayed }
+			translates := func(p explain.Path) bool { return p.Outcome == model.Forwarded && !p.Relayed }
 			account := Account{s.Name, endpoints, slices.ContainsFunc(a.Paths, translates)}
 			f := a.Frontend()
 			for _, f.Addr = range a.On {

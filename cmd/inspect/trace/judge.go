@@ -28,16 +28,14 @@ type judge struct {
 	tableFull bool
 }
 
-func frontendOf(h header) model.Frontend {
-	return model.Frontend{Addr: h.destination.Addr(), Port: h.destination.Port(), Protocol: h.protocol}
-}
+func frontendOf(h header) model.Frontend { return model.FrontendAt(h.destination, h.protocol) }
 
 func (j judge) path(c *connection) Path {
 	first, last := c.request.first, c.request.last
 	account := j.daemon.account(frontendOf(first))
 	p := Path{
 		Count: 1, Client: first.source.Addr(), Service: account.Service,
-		Destination: first.destination, Protocol: first.protocol.String(),
+		Destination: first.destination, Protocol: first.protocol,
 		Masqueraded: last.source.Addr() != first.source.Addr(),
 	}
 	info, isEndpoint := account.Endpoints[last.destination]

@@ -46,7 +46,7 @@ type Path struct {
 	Client      netip.Addr     `json:"client"`
 	Service     model.Name     `json:"service,omitzero"`
 	Destination netip.AddrPort `json:"destination"`
-	Protocol    string         `json:"protocol"`
+	Protocol    model.Protocol `json:"protocol"`
 	// Endpoint is set if the destination was translated.
 	Endpoint    netip.AddrPort `json:"endpoint,omitzero"`
 	Pod         string         `json:"pod,omitempty"`

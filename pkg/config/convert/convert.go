@@ -1,8 +1,9 @@
-// Package convert turns API objects into the compact values of package convert.
+// Package convert turns API objects into the compact values of package model.
 // It is the only code that reads their fields, labels and annotations.
 package convert
 
 import (
+	"cmp"
 	"sync"
 
 	v1 "k8s.io/api/core/v1"
@@ -16,15 +17,7 @@ func nameOf(meta *metav1.ObjectMeta) model.Name {
 }
 
 func parseProtocol(p v1.Protocol) (model.Protocol, bool) {
-	switch p {
-	case v1.ProtocolTCP, "":
-		return model.TCP, true
-	case v1.ProtocolUDP:
-		return model.UDP, true
-	case v1.ProtocolSCTP:
-		return model.SCTP, true
-	}
-	return 0, false
+	return model.ParseProtocol(string(cmp.Or(p, v1.ProtocolTCP)))
 }
 
 func isPort(n int32) bool { return 0 < n && n < 1<<16 }

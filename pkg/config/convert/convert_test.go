@@ -162,7 +162,7 @@ func TestServiceDefaultsAndProblems(t *testing.T) {
 }
 
 func TestEndpointSlice(t *testing.T) {
-	got, leftOut := CheckEndpointSlice(parse[discoveryv1.EndpointSlice](t, `
+	got, leftOut := EndpointSlice(parse[discoveryv1.EndpointSlice](t, `
 metadata:
   {namespace: shop, name: web-1, labels: {kubernetes.io/service-name: web},
    annotations: {endpoints.kubernetes.io/last-change-trigger-time: "1970-01-01T00:00:01.5Z"}}
@@ -197,7 +197,7 @@ func TestWeight(t *testing.T) {
 	for text, want := range map[string]uint8{"1": 1, "100": 100, "0": 0, "101": 0, "300": 0, "-1": 0, "1.5": 0} {
 		in := parse[discoveryv1.EndpointSlice](t, `{addressType: IPv4, metadata: {name: a-1, labels: {kubernetes.io/service-name: a}}}`)
 		in.Annotations = map[string]string{model.WeightAnnotation: text}
-		s := EndpointSlice(in)
+		s, _ := EndpointSlice(in)
 		refused := len(s.Problems) == 1 && strings.HasPrefix(s.Problems[0].Message, `EndpointSlice "a-1": metadata.annotations[nftproxy/weight]`)
 		if s.Weight != want || refused != (want == 0) {
 			t.Errorf("%q: weight %d and problems %q, want weight %d", text, s.Weight, s.Problems, want)
@@ -211,7 +211,7 @@ func TestIgnoredSlices(t *testing.T) {
 		`addressType: FQDN, metadata: {labels: {kubernetes.io/service-name: a}}`:                                     `addressType is "FQDN", not IPv4 or IPv6`,
 		`addressType: IPv4, metadata: {labels: {kubernetes.io/service-name: a, service.kubernetes.io/headless: ""}}`: "metadata.labels has service.kubernetes.io/headless",
 	} {
-		s := EndpointSlice(parse[discoveryv1.EndpointSlice](t, "{endpoints: [{addresses: [10.0.0.1]}], "+fields+"}"))
+		s, _ := EndpointSlice(parse[discoveryv1.EndpointSlice](t, "{endpoints: [{addresses: [10.0.0.1]}], "+fields+"}"))
 		if s.Ignored != want || len(s.Endpoints) > 0 {
 			t.Errorf("%s: got %+v, want it ignored because %s", fields, s, want)
 		}
@@ -220,8 +220,9 @@ func TestIgnoredSlices(t *testing.T) {
 
 func TestRepeatedValuesAreSharedAndBounded(t *testing.T) {
 	convert := func() model.Endpoint {
-		return EndpointSlice(parse[discoveryv1.EndpointSlice](t, `{metadata: {labels: {kubernetes.io/service-name: a}}, addressType: IPv6,
-  endpoints: [{addresses: ["fd00::1"], nodeName: node-1, hints: {forZones: [{name: zone-1}]}}]}`)).Endpoints[0]
+		s, _ := EndpointSlice(parse[discoveryv1.EndpointSlice](t, `{metadata: {labels: {kubernetes.io/service-name: a}}, addressType: IPv6,
+  endpoints: [{addresses: ["fd00::1"], nodeName: node-1, hints: {forZones: [{name: zone-1}]}}]}`))
+		return s.Endpoints[0]
 	}
 	if a, b := convert(), convert(); unsafe.StringData(a.Node) != unsafe.StringData(b.Node) || a.Hints != b.Hints {
 		t.Error("two slices have their own copies of a node name or of hints")

@@ -12,16 +12,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// EndpointSlice converts an EndpointSlice. It leaves out the ports and
-// endpoints that cannot be used.
-func EndpointSlice(in *discoveryv1.EndpointSlice) *model.EndpointSlice {
-	s, _ := CheckEndpointSlice(in)
-	return s
-}
-
-// CheckEndpointSlice is [EndpointSlice] for a slice that no API server has
-// validated. It also says what it left out, naming the fields.
-func CheckEndpointSlice(in *discoveryv1.EndpointSlice) (s *model.EndpointSlice, leftOut []string) {
+// EndpointSlice converts an EndpointSlice. It leaves out the ports and endpoints
+// that cannot be used, and says why, naming the fields.
+func EndpointSlice(in *discoveryv1.EndpointSlice) (s *model.EndpointSlice, leftOut []string) {
 	s = &model.EndpointSlice{Name: nameOf(&in.ObjectMeta), Service: in.Labels[discoveryv1.LabelServiceName]}
 	if in.AddressType == discoveryv1.AddressTypeIPv6 {
 		s.Family = model.IPv6
@@ -93,14 +86,9 @@ func setEndpoints(s *model.EndpointSlice, endpoints []discoveryv1.Endpoint) (lef
 	return leftOut
 }
 
-// Described is what a slice tells a person about one address.
-type Described struct {
-	Addr netip.Addr
-	Info model.EndpointInfo
-}
-
 // DescribeEndpoints returns the endpoints that name a pod, a node or a zone.
-func DescribeEndpoints(in *discoveryv1.EndpointSlice) (described []Described) {
+func DescribeEndpoints(in *discoveryv1.EndpointSlice) map[netip.Addr]model.EndpointInfo {
+	described := map[netip.Addr]model.EndpointInfo{}
 	for _, e := range in.Endpoints {
 		if len(e.Addresses) == 0 {
 			continue
@@ -110,7 +98,7 @@ func DescribeEndpoints(in *discoveryv1.EndpointSlice) (described []Described) {
 			info.Pod = e.TargetRef.Name
 		}
 		if a, ok := model.ParseAddr(e.Addresses[0]); ok && info != (model.EndpointInfo{}) {
-			described = append(described, Described{a, info})
+			described[a] = info
 		}
 	}
 	return described

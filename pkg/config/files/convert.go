@@ -12,6 +12,7 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	kjson "sigs.k8s.io/json"
 
+	"github.com/nftproxy/nftproxy/pkg/config"
 	"github.com/nftproxy/nftproxy/pkg/config/convert"
 	"github.com/nftproxy/nftproxy/pkg/config/internal/yamljson"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -41,7 +42,7 @@ func convertService(raw []byte, name model.Name) (content, []string, error) {
 	for _, p := range s.Problems {
 		warnings = append(warnings, p.Message)
 	}
-	return content{service: s}, warnings, err
+	return content{Object: config.Object{Service: s}}, warnings, err
 }
 
 func convertSlice(raw []byte, name model.Name) (content, []string, error) {
@@ -53,7 +54,7 @@ func convertSlice(raw []byte, name model.Name) (content, []string, error) {
 	if in.AddressType == "" {
 		in.AddressType = discoveryv1.AddressType(firstFamily(in.Endpoints).String())
 	}
-	s, leftOut := convert.CheckEndpointSlice(in)
+	s, leftOut := convert.EndpointSlice(in)
 	if in.AddressType != discoveryv1.AddressTypeFQDN {
 		warnings = append(warnings, leftOut...)
 	}
@@ -66,7 +67,7 @@ func convertSlice(raw []byte, name model.Name) (content, []string, error) {
 				fmt.Sprintf("endpoints[%d].addresses: only the first is used; give each pod an endpoint of its own", i))
 		}
 	}
-	return content{slice: s, infos: convert.DescribeEndpoints(in)}, warnings, err
+	return content{config.Object{Slice: s}, convert.DescribeEndpoints(in)}, warnings, err
 }
 
 func firstFamily(endpoints []discoveryv1.Endpoint) model.Family {
@@ -91,13 +92,13 @@ func convertNode(raw []byte, _ model.Name) (content, []string, error) {
 	}
 	warnings = append(warnings, badCIDRs("spec.podCIDRs", in.Spec.PodCIDRs...)...)
 	warnings = append(warnings, badCIDRs("spec.podCIDR", in.Spec.PodCIDR)...)
-	return content{node: convert.Node(in)}, warnings, err
+	return content{Object: config.Object{Node: convert.Node(in)}}, warnings, err
 }
 
 func convertServiceCIDR(raw []byte, _ model.Name) (content, []string, error) {
 	in, warnings, err := unmarshal[networkingv1.ServiceCIDR](raw)
 	warnings = append(warnings, badCIDRs("spec.cidrs", in.Spec.CIDRs...)...)
-	return content{ranges: model.ParsePrefixes(in.Spec.CIDRs)}, warnings, err
+	return content{Object: config.Object{Ranges: model.ParsePrefixes(in.Spec.CIDRs)}}, warnings, err
 }
 
 func badCIDRs(field string, texts ...string) (warnings []string) {

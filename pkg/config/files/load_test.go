@@ -189,7 +189,7 @@ func TestFolder(t *testing.T) {
 	}
 	s, h := must(Load([]string{"dir", "dir/a.yaml", "manifest"})), recorder.New()
 	s.Deliver(h, "node-1")
-	h.Want(t, "service default/a (batch)", "service default/b (batch)", "service default/c (batch)", "synced services", "synced slices", "synced node")
+	h.Want(t, "service default/a (batch)", "service default/b (batch)", "service default/c (batch)", "synced services", "synced endpointslices", "synced nodes")
 	if len(s.Warnings) != 1 || !strings.HasPrefix(s.Warnings[0], "dir/more: ") {
 		t.Errorf("warnings %q, want one about dir/more", s.Warnings)
 	}

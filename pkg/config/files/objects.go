@@ -15,7 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kjson "sigs.k8s.io/json"
 
-	"github.com/nftproxy/nftproxy/pkg/config/convert"
+	"github.com/nftproxy/nftproxy/pkg/config"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -29,13 +29,10 @@ func (k key) String() string {
 	return fmt.Sprintf("%s %.200q", k.kind, strings.TrimPrefix(k.name.String(), "/"))
 }
 
-// content is a converted object. The field for its kind is set.
+// content is a converted object.
 type content struct {
-	service *model.Service
-	slice   *model.EndpointSlice
-	infos   []convert.Described // of the slice
-	node    *model.Node
-	ranges  []netip.Prefix // of a ServiceCIDR
+	config.Object
+	infos map[netip.Addr]model.EndpointInfo // of a slice
 }
 
 type object struct {
@@ -51,6 +48,7 @@ func (o *object) equal(other *object) bool {
 // kind is a kind of object that the proxy reads.
 type kind struct {
 	name       string
+	resource   model.Resource
 	versions   []string // with their group; the first is the current one
 	namespaced bool
 	// convert returns warnings about what it leaves out.
@@ -65,12 +63,12 @@ const (
 )
 
 var kinds = []kind{
-	{"Service", []string{"v1"}, true, convertService},
-	{"EndpointSlice", []string{"discovery.k8s.io/v1"}, true, convertSlice},
-	{nodeKind, []string{"v1"}, false, convertNode},
-	{"ServiceCIDR", []string{"networking.k8s.io/v1", "networking.k8s.io/v1beta1"}, false, convertServiceCIDR},
+	{"Service", model.Services, []string{"v1"}, true, convertService},
+	{"EndpointSlice", model.EndpointSlices, []string{"discovery.k8s.io/v1"}, true, convertSlice},
+	{nodeKind, model.Nodes, []string{"v1"}, false, convertNode},
+	{"ServiceCIDR", model.ServiceCIDRs, []string{"networking.k8s.io/v1", "networking.k8s.io/v1beta1"}, false, convertServiceCIDR},
 	// Only noted, for the warning that it is no EndpointSlice.
-	{endpointsKind, []string{"v1"}, true, func([]byte, model.Name) (content, []string, error) { return content{}, nil, nil }},
+	{endpointsKind, "", []string{"v1"}, true, func([]byte, model.Name) (content, []string, error) { return content{}, nil, nil }},
 }
 
 type typeMeta = metav1.TypeMeta
@@ -206,6 +204,7 @@ func (f *file) decodeObject(at place, k *kind, metadata, raw json.RawMessage) er
 	for _, w := range warnings {
 		f.warn(at, "%s: %s", id, w)
 	}
+	c.Resource, c.Name = k.resource, id.name
 	f.objects = append(f.objects, object{id, c, at})
 	return nil
 }

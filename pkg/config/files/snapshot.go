@@ -46,8 +46,8 @@ func (s *Snapshot) warnOfEndpoints() {
 		}
 	}
 	for _, o := range s.objects {
-		if o.slice != nil {
-			delete(unsliced, model.Name{Namespace: o.name.Namespace, Name: o.slice.Service})
+		if o.Slice != nil {
+			delete(unsliced, model.Name{Namespace: o.name.Namespace, Name: o.Slice.Service})
 		}
 	}
 	for _, name := range slices.SortedFunc(maps.Keys(unsliced), model.Name.Compare) {
@@ -59,15 +59,15 @@ func (s *Snapshot) warnOfEndpoints() {
 // Deliver tells h everything, and that it is synced. Of the Nodes, it tells only the named one.
 func (s *Snapshot) Deliver(h config.Handler, nodeName string) {
 	s.deliverChanges(new(Snapshot), h, nodeName)
-	h.OnServicesSynced()
-	h.OnEndpointSlicesSynced()
-	h.OnNodeSynced()
+	for _, resource := range model.RequiredResources {
+		h.OnSynced(resource)
+	}
 }
 
 // Node returns any Node, or nil if there is none of that name.
 func (s *Snapshot) Node(name string) *model.Node {
 	if o := s.objects[key{nodeKind, model.Name{Name: name}}]; o != nil {
-		return o.node
+		return o.Node
 	}
 	return nil
 }
@@ -76,10 +76,8 @@ func (s *Snapshot) Node(name string) *model.Node {
 func (s *Snapshot) Describe(service model.Name) map[netip.Addr]model.EndpointInfo {
 	infos := map[netip.Addr]model.EndpointInfo{}
 	for _, o := range s.objects {
-		if o.slice != nil && o.name.Namespace == service.Namespace && o.slice.Service == service.Name {
-			for _, d := range o.infos {
-				infos[d.Addr] = d.Info
-			}
+		if o.Slice != nil && o.name.Namespace == service.Namespace && o.Slice.Service == service.Name {
+			maps.Copy(infos, o.infos)
 		}
 	}
 	return infos
@@ -87,38 +85,21 @@ func (s *Snapshot) Describe(service model.Name) map[netip.Addr]model.EndpointInf
 
 // deliverChanges tells h, in one batch, how s differs from old.
 func (s *Snapshot) deliverChanges(old *Snapshot, h config.Handler, nodeName string) {
-	var changes []func()
-	for _, o := range s.missing(old) {
-		switch {
-		case o.service != nil:
-			changes = append(changes, func() { h.OnServiceDelete(o.name) })
-		case o.slice != nil:
-			changes = append(changes, func() { h.OnEndpointSliceDelete(o.name) })
-		case o.node != nil && o.node.Name == nodeName:
-			changes = append(changes, func() { h.OnNodeUpdate(nil) })
+	deliver := func(o config.Object) {
+		if o.Resource != model.Nodes || o.Name.Name == nodeName {
+			o.Deliver(h)
 		}
 	}
-	for _, o := range s.objects {
-		switch {
-		case o.equal(old.objects[o.key]):
-		case o.service != nil:
-			changes = append(changes, func() { h.OnServiceUpdate(o.service) })
-		case o.slice != nil:
-			changes = append(changes, func() { h.OnEndpointSliceUpdate(o.slice) })
-		case o.node != nil && o.node.Name == nodeName:
-			changes = append(changes, func() { h.OnNodeUpdate(o.node) })
+	h.Batch(func() {
+		for _, o := range s.missing(old) {
+			deliver(config.Object{Resource: o.Resource, Name: o.Name})
 		}
-	}
-	if ranges := s.serviceRanges(); !slices.Equal(ranges, old.serviceRanges()) {
-		changes = append(changes, func() { h.OnServiceCIDRsUpdate(ranges) })
-	}
-	if len(changes) > 0 {
-		config.InBatch(h, func() {
-			for _, tell := range changes {
-				tell()
+		for _, o := range s.objects {
+			if !o.equal(old.objects[o.key]) {
+				deliver(o.Object)
 			}
-		})
-	}
+		}
+	})
 }
 
 // keepEmptied carries over the objects of old whose files are now empty, as a
@@ -147,12 +128,4 @@ func (s *Snapshot) missing(old *Snapshot) []*object {
 		}
 	}
 	return gone
-}
-
-func (s *Snapshot) serviceRanges() []netip.Prefix {
-	var all []netip.Prefix
-	for _, o := range s.objects {
-		all = append(all, o.ranges...)
-	}
-	return model.SortedPrefixes(all)
 }

@@ -59,9 +59,9 @@ func TestWatchDeliversDifferences(t *testing.T) {
 
 	other := filepath.Join(filepath.Dir(w.path), "other.yaml")
 	write(t, other, string(must(os.ReadFile("testdata/shop.yaml"))))
-	w.Want(t, "service default/web (batch)", "slice default/web-1 (batch)", "node node-1 (batch)", "ranges [10.96.0.0/12] (batch)")
+	w.Want(t, "service default/web (batch)", "slice default/web-1 (batch)", "node node-1 (batch)", "ranges kubernetes [10.96.0.0/12] (batch)")
 	check(t, os.Remove(other))
-	w.Want(t, "no service default/web (batch)", "no slice default/web-1 (batch)", "no node (batch)", "ranges [] (batch)")
+	w.Want(t, "no service default/web (batch)", "no slice default/web-1 (batch)", "no node (batch)", "ranges kubernetes [] (batch)")
 }
 
 func TestBrokenFileLeavesTheLastGoodState(t *testing.T) {

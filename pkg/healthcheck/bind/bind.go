@@ -18,8 +18,10 @@ import (
 // retries start quickly, since a holder that is exiting lets go in a moment.
 var retries = wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Cap: 5 * time.Second, Steps: math.MaxInt}
 
-// Hooks are called on the port's own goroutine, with no lock held.
-type Hooks struct {
+// Config says how to use a port. Its functions are called on the port's own goroutine, with no lock held.
+type Config struct {
+	// DualStack makes either wildcard address cover both families.
+	DualStack bool
 	// Serve is called once, when the port is bound. It should return when the
 	// listener is closed.
 	Serve func(*net.TCPListener)
@@ -27,7 +29,7 @@ type Hooks struct {
 	Failed func(error)
 }
 
-// OncePerService returns a Failed hook that reports once to each Service that
+// OncePerService returns a [Config.Failed] that reports once to each Service that
 // owns the port: one that inherits it must hear of the failure too. Owner
 // returns the zero name for a port that is closing.
 func OncePerService(owner func() model.Name, report func(model.Name, error)) func(error) {
@@ -50,29 +52,23 @@ type Port struct {
 	listener *net.TCPListener
 }
 
-// Open listens on addr in its own family only, and keeps trying until Close. It
-// does not block, and a free port takes connections by the time it returns.
-func Open(addr netip.AddrPort, hooks Hooks) *Port {
-	if addr.Addr().Is4() {
-		return open("tcp4", addr, hooks)
+// Open listens on addr, and keeps trying until Close. It does not block, and a
+// free port takes connections by the time it returns.
+func Open(addr netip.AddrPort, c Config) *Port {
+	network := "tcp"
+	if !c.DualStack {
+		network = model.PerFamily[string]{"tcp4", "tcp6"}[model.FamilyOf(addr.Addr())]
 	}
-	return open("tcp6", addr, hooks)
-}
-
-// OpenDualStack is like [Open], but either wildcard address covers both families.
-func OpenDualStack(addr netip.AddrPort, hooks Hooks) *Port { return open("tcp", addr, hooks) }
-
-func open(network string, addr netip.AddrPort, hooks Hooks) *Port {
 	ctx, cancel := context.WithCancel(context.Background())
 	p := &Port{network: network, addr: addr, cancel: cancel}
 	listener, err := p.listen(ctx)
 	go func() {
 		if err != nil {
-			hooks.Failed(err)
-			listener = p.retry(ctx, hooks.Failed)
+			c.Failed(err)
+			listener = p.retry(ctx, c.Failed)
 		}
 		if listener != nil {
-			hooks.Serve(listener)
+			c.Serve(listener)
 		}
 	}()
 	return p

@@ -24,11 +24,11 @@ func TestRetriesBackOffUntilThePortIsFreeOrClosed(t *testing.T) {
 		start := time.Now()
 		var failures []int64
 		served := make(chan time.Duration)
-		kept := Open(addr, Hooks{
+		kept := Open(addr, Config{
 			Serve:  func(*net.TCPListener) { served <- time.Since(start) },
 			Failed: func(error) { failures = append(failures, time.Since(start).Milliseconds()) },
 		})
-		abandoned := Open(addr, Hooks{
+		abandoned := Open(addr, Config{
 			Serve:  func(*net.TCPListener) { t.Error("a closed port was bound") },
 			Failed: func(error) {},
 		})

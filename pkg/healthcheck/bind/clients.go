@@ -1,9 +1,11 @@
 package bind
 
 import (
+	"errors"
 	"math"
 	"net"
 	"net/http"
+	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -48,6 +50,22 @@ func (c *Clients) NewServer(handler http.Handler) *http.Server {
 		IdleTimeout:       90 * time.Second,
 		MaxHeaderBytes:    32 << 10,
 		ErrorLog:          klog.NewStandardLogger("WARNING"),
+	}
+}
+
+// Serve opens a port for an HTTP server of its own. So stop frees the port, and
+// also ends the connections that clients keep alive there.
+func (c *Clients) Serve(addr netip.AddrPort, handler http.Handler, config Config) (stop func()) {
+	server := c.NewServer(handler)
+	config.Serve = func(l *net.TCPListener) {
+		if err := server.Serve(l); !errors.Is(err, http.ErrServerClosed) && !errors.Is(err, net.ErrClosed) {
+			klog.ErrorS(err, "HTTP server stopped", "address", addr)
+		}
+	}
+	port := Open(addr, config)
+	return func() {
+		port.Close()
+		server.Close()
 	}
 }
 

@@ -186,19 +186,3 @@ func (l leftChains) remove(ctx context.Context, conn *iptables.Conn, id iptables
 	_, err = conn.Edit(ctx, id, slices.Concat(iptables.Builtins[:], l.fixed), l.deleteFixed)
 	return err
 }
-
-// Serving reports whether packets pass through the Service rules of kube-proxy's
-// iptables or ipvs mode. In doubt it says no.
-func Serving() bool {
-	conn := new(iptables.Conn)
-	defer conn.Close()
-	for _, backend := range iptables.Backends {
-		for _, family := range model.Families {
-			nat, _ := conn.Read(iptables.ID{Backend: backend, Family: family, Name: iptables.NAT}, iptables.Prerouting)
-			if slices.ContainsFunc(nat.Chains[iptables.Prerouting].Rules, iptables.OwnedChain{Name: servicesChain}.IsJump) {
-				return true
-			}
-		}
-	}
-	return false
-}

@@ -11,6 +11,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -100,10 +102,13 @@ func TestOnlyKubeProxysChainsGo(t *testing.T) {
 	eachBackend(t, func(t *testing.T, node *lab.Node, backend lab.Backend) {
 		wantServing := func(want bool) {
 			lab.Must(t, node.NS.Do(func() error {
-				if Serving() != want {
-					return fmt.Errorf("Serving() is not %v", want)
+				var conn iptables.Conn
+				defer conn.Close()
+				traces, err := ReadTraces(&conn, model.IPv4)
+				if traces.Loaded != want {
+					t.Errorf("the traces are %+v, want Loaded to be %v", traces, want)
 				}
-				return nil
+				return err
 			}))
 		}
 		before := node.IPTables(backend)

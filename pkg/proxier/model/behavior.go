@@ -27,20 +27,17 @@ type Behavior struct {
 }
 
 // Outcome is what becomes of a new connection to a Service.
-type Outcome uint8
+type Outcome string
 
 // The outcomes.
 const (
-	Forwarded Outcome = iota // sent to an endpoint
-	Rejected                 // there is no endpoint anywhere
-	Dropped                  // a Local policy has no endpoint on this node
-	Denied                   // the source ranges exclude the client
-	Untouched                // no rule acts on it
+	Forwarded Outcome = "forwarded" // sent to an endpoint
+	Rejected  Outcome = "rejected"  // there is no endpoint anywhere
+	Dropped   Outcome = "dropped"   // a Local policy has no endpoint on this node
+	Denied    Outcome = "denied"    // the source ranges exclude the client
+	Untouched Outcome = "untouched" // no rule acts on it
+	Lost      Outcome = "lost"      // the address is another Service's
 )
-
-func (o Outcome) String() string {
-	return [...]string{"forwarded", "rejected", "dropped", "denied", "untouched"}[o]
-}
 
 // DaemonPriority is the SO_PRIORITY of the daemon's connections to the API
 // server, by which the rules know to let them through. Its low four bits are

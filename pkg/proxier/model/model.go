@@ -118,6 +118,25 @@ func (p Protocol) String() string {
 	return fmt.Sprintf("protocol %d", uint8(p))
 }
 
+// ParseProtocol reads the API's spelling.
+func ParseProtocol(text string) (Protocol, bool) {
+	for _, p := range Protocols {
+		if p.String() == text {
+			return p, true
+		}
+	}
+	return 0, false
+}
+
+// MarshalText gives the API's spelling.
+func (p Protocol) MarshalText() ([]byte, error) { return []byte(p.String()), nil }
+
+// UnmarshalText gives zero for any other protocol than a Service's.
+func (p *Protocol) UnmarshalText(text []byte) error {
+	*p, _ = ParseProtocol(string(text))
+	return nil
+}
+
 // Frontend is a destination that clients connect to. A NodePort has the
 // unspecified address of its family, as a wildcard socket would.
 type Frontend struct {
@@ -129,6 +148,11 @@ type Frontend struct {
 // NodePort returns the frontend of a node port.
 func NodePort(family Family, protocol Protocol, port uint16) Frontend {
 	return Frontend{Addr: family.Unspecified(), Port: port, Protocol: protocol}
+}
+
+// FrontendAt returns the frontend at an address and port.
+func FrontendAt(at netip.AddrPort, protocol Protocol) Frontend {
+	return Frontend{at.Addr(), at.Port(), protocol}
 }
 
 // IsNodePort reports whether f answers on the node's own addresses.

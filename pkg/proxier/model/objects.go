@@ -5,6 +5,20 @@ import (
 	"time"
 )
 
+// Resource is a kind of object, by its name in the API.
+type Resource string
+
+// The resources that the proxy reads.
+const (
+	Services       Resource = "services"
+	EndpointSlices Resource = "endpointslices"
+	Nodes          Resource = "nodes"
+	ServiceCIDRs   Resource = "servicecidrs"
+)
+
+// RequiredResources lists the resources that the first sync waits for. A server may not offer the others.
+var RequiredResources = [...]Resource{Services, EndpointSlices, Nodes}
+
 // Annotations that the proxy reads.
 const (
 	BalanceAnnotation   = "nftproxy/balance"
@@ -135,9 +149,17 @@ type Node struct {
 	Leaving bool
 }
 
+// HealthCheck describes a Service's healthCheckNodePort. The zero value is none.
+type HealthCheck struct {
+	Port     uint16
+	Families PerFamily[bool]
+	// LocalReady counts the distinct addresses of ready endpoints on this node.
+	LocalReady PerFamily[int32]
+}
+
 // Staleness says for how long the watch of a resource has been out of touch with
-// the API server. Stale is zero while it works, and for a resource that is not offered.
+// the API server. That is zero while it works, and for a resource that is not offered.
 type Staleness struct {
-	Resource string
-	Stale    time.Duration
+	Resource Resource `json:"resource"`
+	Seconds  float64  `json:"staleSeconds"`
 }

@@ -92,19 +92,16 @@ func (c *claims) put(p *plan.Plan, add bool, affected func(model.Name)) {
 // Loss is a frontend that a Service asks for and does not get.
 type Loss struct {
 	plan.Frontend
-	Port    *plan.Port
-	Winner  model.Name
 	Problem model.Problem
 }
 
 // loss reports whether f goes to another Service.
-func (c *claims) loss(service *model.Service, port *plan.Port, f plan.Frontend) (Loss, bool) {
+func (c *claims) loss(service *model.Service, f plan.Frontend) (Loss, bool) {
 	if owner := c.clusterIPs[f.Addr]; f.Kind == plan.ExternalIP && owner != nil {
-		winner := owner.service.Name
-		return Loss{f, port, winner, model.Problem{
+		return Loss{f, model.Problem{
 			Reason:  plan.ReasonUnusableAddress,
 			Addr:    f.Addr,
-			Message: fmt.Sprintf("spec.externalIPs: %s is the ClusterIP of Service %s, and gets no rules", f.Addr, winner),
+			Message: fmt.Sprintf("spec.externalIPs: %s is the ClusterIP of Service %s, and gets no rules", f.Addr, owner.service.Name),
 		}}, true
 	}
 	winner := c.frontends[f.Frontend]
@@ -117,7 +114,7 @@ func (c *claims) loss(service *model.Service, port *plan.Port, f plan.Frontend) 
 	} else if winner.service.Created != service.Created {
 		why = "which is older"
 	}
-	return Loss{f, port, winner.service.Name, model.Problem{
+	return Loss{f, model.Problem{
 		Reason:  ReasonContested,
 		Message: fmt.Sprintf("%s %s goes to Service %s, %s", f.Kind, f.Frontend, winner.service.Name, why),
 	}}, true

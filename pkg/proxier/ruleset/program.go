@@ -28,7 +28,7 @@ func compile(p *plan.Plan, before *Program, owners *claims, coarse model.PerFami
 	for i := range p.Ports {
 		port := &p.Ports[i]
 		for _, f := range port.Frontends {
-			if loss, lost := owners.loss(p.Service, port, f); lost {
+			if loss, lost := owners.loss(p.Service, f); lost {
 				program.Losses = append(program.Losses, loss)
 				continue
 			}
@@ -74,16 +74,8 @@ func (p *Program) routes() []Route {
 	return p.Routes
 }
 
-// HealthCheck describes a Service's healthCheckNodePort. The zero value is none.
-type HealthCheck struct {
-	Port     uint16
-	Families model.PerFamily[bool]
-	// LocalReady counts the distinct addresses of ready endpoints on this node.
-	LocalReady model.PerFamily[int32]
-}
-
 // HealthCheck returns the Service's health check. A nil program has none.
-func (p *Program) HealthCheck() (check HealthCheck) {
+func (p *Program) HealthCheck() (check model.HealthCheck) {
 	if len(p.routes()) == 0 || p.Plan.Service.HealthCheckNodePort == 0 {
 		return check
 	}

@@ -130,8 +130,10 @@ func (r *Route) flags(to []rule.Element) []rule.Element {
 	add(r.outcome(r.Pool(plan.FromOutside)) == model.Rejected, rejected)
 	add(r.outcome(r.Pool(plan.FromOutside)) == model.Dropped, dropped)
 	add(r.plan.Hashed, hashed)
-	for o, set := range Counters {
-		add(r.Counts(model.Outcome(o)), set)
+	for _, o := range Counted {
+		if r.Counts(o) {
+			add(true, Counters[o])
+		}
 	}
 	for _, d := range sides {
 		if n := r.table(d).len(); n > smallPool || r.hashed(d) {

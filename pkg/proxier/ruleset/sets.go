@@ -40,10 +40,11 @@ var Allowed = &rule.Set{
 	Key: []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.FirstColumn, rule.LastColumn},
 }
 
-// Counters holds, for each [model.Outcome] at a frontend, the set whose elements count it.
-var Counters = [...]*rule.Set{
-	counterSet(model.Forwarded), counterSet(model.Rejected), counterSet(model.Dropped), counterSet(model.Denied),
-}
+// Counted lists the outcomes that a frontend can count.
+var Counted = [...]model.Outcome{model.Forwarded, model.Rejected, model.Dropped, model.Denied}
+
+// Counters holds, for each of those, the set whose elements count it.
+var Counters = counterSets()
 
 // LocalhostCounters counts, by protocol, what localhost NodePorts reject.
 var LocalhostCounters = &rule.Set{
@@ -109,15 +110,20 @@ func allSets(family model.Family) []*rule.Set {
 	sets = append(sets, external, externalLocal, rejected, dropped, hashed, restricted, Allowed, clusterIPs, equalDigits)
 	sets = append(sets, poolIDs, otherPoolIDs, timeouts, clients[family], overflowClients)
 	sets = append(sets, Attempted, Contacted, Retried, reported, Answered, LocalhostCounters)
-	return append(sets, Counters[:]...)
+	for _, o := range Counted {
+		sets = append(sets, Counters[o])
+	}
+	return sets
 }
 
 func frontendSet(name, comment string) *rule.Set {
 	return &rule.Set{Name: name, Comment: comment, Key: frontendKey}
 }
 
-func counterSet(o model.Outcome) *rule.Set {
-	return &rule.Set{
-		Name: "count-" + o.String(), Comment: "new connections that were " + o.String(), Key: frontendKey, Counters: true,
+func counterSets() map[model.Outcome]*rule.Set {
+	sets := map[model.Outcome]*rule.Set{}
+	for _, o := range Counted {
+		sets[o] = &rule.Set{Name: "count-" + string(o), Comment: "new connections that were " + string(o), Key: frontendKey, Counters: true}
 	}
+	return sets
 }

@@ -55,6 +55,13 @@ func (s *Settings) AnswersNodePorts(hostAddr netip.Addr) bool {
 	return slices.ContainsFunc(s.NodePorts, func(p netip.Prefix) bool { return p.Contains(hostAddr) })
 }
 
+// WithoutNodePorts lists the running families in which no address has NodePorts.
+func (s *Settings) WithoutNodePorts() []model.Family {
+	return slices.DeleteFunc(model.FamiliesIn(s.Families), func(family model.Family) bool {
+		return slices.ContainsFunc(s.NodePorts, func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) == family })
+	})
+}
+
 // NodePortListenAddresses returns where a server must listen to answer wherever
 // NodePorts do: at a family's wildcard, or at some of the host's addresses.
 func (s *Settings) NodePortListenAddresses(host []netip.Addr) (addresses model.PerFamily[[]netip.Addr]) {

@@ -33,6 +33,19 @@ func (routes Routes) Update(f model.Frontend, before, after *Route) {
 	}
 }
 
+// FollowNodePorts applies changes to routes that hold only NodePorts, and lists those that changed.
+func (routes Routes) FollowNodePorts(changes []Change) (changed []model.Frontend) {
+	for _, c := range changes {
+		c.Routes(func(f model.Frontend, before, after *Route) {
+			if f.IsNodePort() {
+				routes.Update(f, before, after)
+				changed = append(changed, f)
+			}
+		})
+	}
+	return changed
+}
+
 // Packet is the first packet of a connection.
 type Packet struct {
 	// To may have the unspecified address, for a NodePort wherever it answers.
@@ -194,7 +207,7 @@ func (s *Settings) masquerades(f plan.Frontend, origin plan.Origin) bool {
 
 func balance(r *Route, pool plan.Pool) Fate {
 	outcome := r.outcome(pool)
-	cause := [...]Cause{model.Rejected: NoEndpoints, model.Dropped: NoLocalEndpoints}[outcome]
+	cause := map[model.Outcome]Cause{model.Rejected: NoEndpoints, model.Dropped: NoLocalEndpoints}[outcome]
 	return Fate{Outcome: outcome, Cause: cause, Route: r, Pool: pool}
 }
 

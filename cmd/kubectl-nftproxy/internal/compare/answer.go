@@ -21,7 +21,8 @@ type Answer struct {
 	Good   bool            `json:"good"`
 	Report json.RawMessage `json:"report,omitempty"`
 	// Text is the node's own wording of Report.
-	Text string `json:"-"`
+	Text  string       `json:"-"`
+	Facts screen.Facts `json:"-"`
 	// Warnings is what the command wrote beside its report.
 	Warnings []string `json:"warnings,omitempty"`
 	// Blocker is what the plugin has against the node, whatever its report says.
@@ -44,7 +45,7 @@ func Parse(output []byte, runErr error) Answer {
 	for line := range bytes.Lines(output) {
 		var e screen.Envelope
 		if json.Unmarshal(line, &e) == nil && e.Report != nil {
-			a.Good, a.Report, a.Text = e.Good, e.Report, e.Text
+			a.Good, a.Report, a.Text, a.Facts = e.Good, e.Report, e.Text, e.Facts
 		} else if text := string(bytes.TrimSpace(line)); text != "" {
 			a.Warnings = append(a.Warnings, text)
 		}
@@ -61,23 +62,21 @@ func Parse(output []byte, runErr error) Answer {
 // Group is the answers that agree, by node name.
 type Group []Answer
 
-// Facts reduces a report to what healthy nodes have in common.
-type Facts func(node string, report json.RawMessage) ([]string, error)
+// Report is the answers of all nodes.
+type Report struct {
+	Groups []Group `json:"groups"`
+}
 
 // Sort groups answers. Skipped nodes come first, and then the larger groups, so
 // that the odd node is at the end of the output, next to the prompt.
-func Sort(answers []Answer, facts Facts) []Group {
+func Sort(answers []Answer) Report {
 	answers = slices.SortedFunc(slices.Values(answers), func(a, b Answer) int { return strings.Compare(a.Node, b.Node) })
 	var groups []Group
 	index := map[string]int{}
 	for _, a := range answers {
-		var known []string
-		if a.Report != nil {
-			var err error
-			known, err = facts(a.Node, a.Report)
-			if err != nil {
-				a = Answer{Node: a.Node, Error: "its report is of another version than this plugin: " + err.Error()}
-			}
+		known := slices.Clone(a.Facts.Exact)
+		for _, message := range a.Facts.Messages {
+			known = append(known, generic(a.Node, message))
 		}
 		slices.Sort(known)
 		key := fmt.Sprintf("%t %q %q %q %q", a.Good, a.Skipped, a.Blocker, generic(a.Node, a.Error), slices.Compact(known))
@@ -93,7 +92,7 @@ func Sort(answers []Answer, facts Facts) []Group {
 			trueFirst(a[0].Good, b[0].Good),
 			cmp.Compare(len(b), len(a)))
 	})
-	return groups
+	return Report{groups}
 }
 
 func trueFirst(a, b bool) int {

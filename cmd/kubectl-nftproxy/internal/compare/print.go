@@ -2,7 +2,6 @@ package compare
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 	"strings"
 
@@ -13,14 +12,14 @@ import (
 const maxNames = 6
 
 // Print writes each group's nodes, and the answer of the one that has most to say.
-func Print(out *screen.Screen, groups []Group, all bool) {
-	for _, g := range groups {
+func (r Report) Print(out *screen.Screen, all bool) {
+	for _, g := range r.Groups {
 		a := slices.MaxFunc(g, func(a, b Answer) int { return cmp.Compare(len(a.Text), len(b.Text)) })
 		style := screen.Heading
 		if !a.Good {
 			style = screen.Bad
 		}
-		heading := screen.Row{style.Textf("== %s: %s", screen.Count(len(g), "node"), g.names(all))}
+		heading := screen.Row{style.Textf("== %s: %s", screen.Count(len(g), "node"), screen.List(g, screen.Limit(maxNames, all)))}
 		if len(g) > 1 && a.Skipped == "" {
 			heading = append(heading, screen.Faint.Textf("(they agree; this is from %s)", a.Node))
 		}
@@ -40,13 +39,5 @@ func Print(out *screen.Screen, groups []Group, all bool) {
 	}
 }
 
-func (g Group) names(all bool) string {
-	var names []string
-	for _, a := range g {
-		names = append(names, a.Node)
-	}
-	if all || len(names) <= maxNames {
-		return strings.Join(names, ", ")
-	}
-	return fmt.Sprintf("%s and %d more", strings.Join(names[:maxNames], ", "), len(names)-maxNames)
-}
+// String gives the name of the node.
+func (a Answer) String() string { return a.Node }

@@ -5,6 +5,8 @@ import (
 	"net/http"
 	"sync/atomic"
 
+	flowtable "github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
+
 	"github.com/prometheus/client_golang/prometheus"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/klog/v2"
@@ -37,6 +39,7 @@ type daemon struct {
 	conn      *nft.Conn
 	reader    nft.Reader
 	iptables  iptables.Conn
+	flows     flowtable.Table
 	registry  *prometheus.Registry
 	metrics   *metrics.Metrics
 	health    *healthcheck.Node
@@ -48,13 +51,13 @@ type daemon struct {
 	source         atomic.Pointer[Source]
 	applied        atomic.Pointer[options.Options] // for queries
 	waiting        atomic.Pointer[query.Waiting]   // nil while serving
-	refusal        atomic.Pointer[error]           // of the configuration file
+	configError    atomic.Pointer[error]           // of the configuration file
 	metricsHandler atomic.Pointer[http.Handler]
 
 	// tampered is set when another program has changed our table.
 	tampered atomic.Bool
 
-	healthServer, metricsServer *server
+	healthServer, metricsServer *healthcheck.Server
 	stopSource                  func()
 	stopPending                 func() // gives up waiting for the last reload; nil before the first
 }
@@ -76,10 +79,9 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		}
 	}
 	d.metrics = metrics.New(d.registry, version)
-	d.metrics.SetWatchSource(func() []model.Staleness { return d.source.Load().staleness() })
 	d.health = healthcheck.NewNode(o.Proxy.SyncPeriod, d.metrics)
-	d.healthServer = newServer(d.jobs, "health", d.health.Handler())
-	d.metricsServer = newServer(d.jobs, "metrics", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	d.healthServer = healthcheck.NewServer("health", d.health.Handler())
+	d.metricsServer = healthcheck.NewServer("metrics", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		(*d.metricsHandler.Load()).ServeHTTP(w, r)
 	}))
 	d.proxier = proxier.New(proxier.Config{
@@ -90,13 +92,14 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		Warn:              func(service model.Name, uid string, p model.Problem) { d.source.Load().WarnService(service, uid, p) },
 	})
 	d.firewall, d.counters = firewall.New(), counters.New(&d.reader)
-	d.metrics.SetConnectionSource(d.counters.All)
-	d.metrics.SetLocalhostRejectionSource(d.counters.Localhost)
-	d.metrics.SetConntrackSources(host.ConntrackUse, failedInserts)
-	flows := conntrack.New(d.proxier.View, conn, d.metrics)
+	d.metrics.AddSources(metrics.Sources{
+		Watches:     func() []model.Staleness { return d.source.Load().staleness() },
+		Connections: d.counters.All, Localhost: d.counters.Localhost,
+		ConntrackUse: host.ConntrackUse, FailedInserts: d.failedInserts,
+	})
 	d.proxier.AddWorkers(
-		affinity.New(conn), d.counters, flows, d.firewall,
-		relay.NewWorker(d.metrics, d.proxier.Warn), health.New(d.health, d.proxier.Warn))
+		affinity.New(conn), d.counters, conntrack.New(d.proxier.View, conn, d.metrics), d.firewall,
+		relay.New(d.metrics, d.proxier.Warn), health.New(d.health, d.proxier.Warn))
 	d.deadNodes = d.newDeadNodes()
 	if o.Proxy.AvoidDeadNodes {
 		d.proxier.AddWorkers(d.deadNodes)
@@ -115,7 +118,13 @@ func (d *daemon) newDeadNodes() *deadnodes.Worker {
 	})
 }
 
+func (d *daemon) failedInserts() (uint64, error) {
+	stats, err := d.flows.Stats()
+	return stats.InsertFailed, err
+}
+
 func (d *daemon) close() {
+	d.flows.Close()
 	d.iptables.Close()
 	d.reader.Close()
 	d.conn.Close()
@@ -137,23 +146,30 @@ func (d *daemon) serve(flags *options.Flags) error {
 	if err != nil {
 		return err
 	}
-	d.health.SetInherited(rulesInPlace(&d.reader))
+	traces := d.traces()
+	d.health.SetInherited(d.rulesInPlace(traces))
 	d.apply(d.options)
 	d.publish(d.options)
-	d.healthServer.listen(d.options.HealthzAddress, d.options.BindAddressHardFail)
-	d.metricsServer.listen(d.options.MetricsAddress, d.options.BindAddressHardFail)
+	var fatal func(error)
+	if d.options.BindAddressHardFail {
+		fatal = d.fail
+	}
+	d.healthServer.Listen(d.options.HealthzAddress, fatal)
+	d.metricsServer.Listen(d.options.MetricsAddress, fatal)
 	d.source.Load().NodeEvent(d.options.Proxy.NodeName, v1.EventTypeNormal, "Starting", "Starting nftproxy")
 	ipvsExclude := d.options.IPVSExcludeCIDRs // a reload may replace the options
-	unopposed := make(chan struct{})
 	d.start(
-		infallible(d.proxier.Run),
-		infallible(func(ctx context.Context) { d.watchTraces(ctx, unopposed) }),
-		func(ctx context.Context) error { return monitor.Run(ctx, d.notice) },
-		infallible(func(ctx context.Context) { host.WatchAddresses(ctx, d.proxier.SetAddresses) }),
-		infallible(func(ctx context.Context) { removeLeftoversAfter(ctx, unopposed, d.firewall, ipvsExclude) }),
-		infallible(func(ctx context.Context) { d.followConfig(ctx, flags) }),
-		infallible(func(ctx context.Context) { limitGarbage(ctx, d.proxier.Synced()) }),
+		d.proxier.Run,
+		func(ctx context.Context) { d.fail(monitor.Run(ctx, d.notice)) },
+		func(ctx context.Context) { host.WatchAddresses(ctx, d.proxier.SetAddresses) },
+		func(ctx context.Context) { d.followConfig(ctx, flags) },
 	)
+	select {
+	case <-d.ctx.Done():
+	case <-d.proxier.Synced():
+		limitGarbage()
+		d.start(func(ctx context.Context) { d.takeOver(ctx, traces, ipvsExclude) })
+	}
 	<-d.ctx.Done()
 	return d.ctx.Err()
 }
@@ -179,7 +195,7 @@ func (d *daemon) publish(o *options.Options) {
 }
 
 func (d *daemon) useSource(s *Source) {
-	list := s.start(d.proxier.Tracker, d.metrics)
+	feed := s.start(d.proxier.Tracker, d.metrics)
 	d.source.Store(s)
-	d.stopSource = d.start(list...)
+	d.stopSource = d.start(feed)
 }

@@ -5,17 +5,7 @@ import (
 	"sync"
 )
 
-// A job runs until its context ends. An error ends the daemon.
-type job func(context.Context) error
-
-func infallible(run func(context.Context)) job {
-	return func(ctx context.Context) error {
-		run(ctx)
-		return nil
-	}
-}
-
-// jobs runs the daemon's goroutines.
+// jobs runs the daemon's goroutines, each until its context ends. fail ends them all.
 type jobs struct {
 	ctx     context.Context
 	fail    context.CancelCauseFunc
@@ -29,15 +19,11 @@ func newJobs(parent context.Context) *jobs {
 }
 
 // start runs jobs, and returns a function that ends them early and waits.
-func (j *jobs) start(list ...job) (stop func()) {
+func (j *jobs) start(list ...func(context.Context)) (stop func()) {
 	ctx, cancel := context.WithCancel(j.ctx)
 	var these sync.WaitGroup
 	for _, run := range list {
-		these.Go(func() {
-			if err := run(ctx); err != nil && ctx.Err() == nil {
-				j.fail(err)
-			}
-		})
+		these.Go(func() { run(ctx) })
 	}
 	j.running.Go(these.Wait)
 	return func() {

@@ -7,16 +7,13 @@ import (
 	"testing/synctest"
 )
 
-func untilStopped(ctx context.Context) error {
-	<-ctx.Done()
-	return ctx.Err()
-}
+func untilStopped(ctx context.Context) { <-ctx.Done() }
 
 func TestAFailedJobEndsTheOthers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		j, failure := newJobs(t.Context()), errors.New("broken")
 		j.start(untilStopped)
-		j.start(func(context.Context) error { return failure })
+		j.start(func(context.Context) { j.fail(failure) })
 		j.running.Wait()
 		if cause := context.Cause(j.ctx); !errors.Is(cause, failure) {
 			t.Errorf("ended with %v, want %v", cause, failure)

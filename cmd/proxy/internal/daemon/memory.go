@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"context"
 	"os"
 	"runtime/debug"
 )
@@ -11,13 +10,9 @@ import (
 // collections take two fifths of the CPU under churn with 250,000 endpoints.
 const steadyGCPercent = 25
 
-// limitGarbage applies steadyGCPercent after the first sync, unless GOGC is set.
-func limitGarbage(ctx context.Context, synced <-chan struct{}) {
-	select {
-	case <-ctx.Done():
-	case <-synced:
-		if os.Getenv("GOGC") == "" {
-			debug.SetGCPercent(steadyGCPercent)
-		}
+// limitGarbage applies steadyGCPercent, unless GOGC is set.
+func limitGarbage() {
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(steadyGCPercent)
 	}
 }

@@ -3,6 +3,7 @@ package daemon
 import (
 	"bytes"
 	"context"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -31,35 +32,35 @@ func (d *daemon) followConfig(ctx context.Context, flags *options.Flags) {
 			d.reload(next, err)
 		}
 		var limit time.Duration
-		if d.configErr() != nil {
+		if refusal(&d.configError) != "" {
 			limit = retryRefused
 		}
 		notifier.Wait(ctx, limit)
 	}
 }
 
-// configErr says why the configuration file is refused. It is nil while it is not.
-func (d *daemon) configErr() error {
-	if err := d.refusal.Load(); err != nil {
-		return *err
+// refusal says why a file is refused. It is empty while the file is in force.
+func refusal(last *atomic.Pointer[error]) string {
+	if err := last.Load(); err != nil && *err != nil {
+		return (*err).Error()
 	}
-	return nil
+	return ""
 }
 
 // reload acts on the outcome of reading the file.
 func (d *daemon) reload(next *options.Options, err error) {
-	before := d.configErr()
-	if err == nil && before == nil && bytes.Equal(next.Configz, d.options.Configz) {
+	before := refusal(&d.configError)
+	if err == nil && before == "" && bytes.Equal(next.Configz, d.options.Configz) {
 		return
 	}
 	if err == nil {
 		err = d.reconfigure(next)
 	}
-	d.refusal.Store(&err)
+	d.configError.Store(&err)
 	switch {
 	case err == nil:
 		d.metrics.ConfigRefused.Set(0)
-	case before == nil || before.Error() != err.Error():
+	case before != err.Error():
 		klog.ErrorS(err, "The new configuration is refused; the old one stays in force")
 		d.metrics.ConfigRefused.Set(1)
 		d.metrics.ConfigReloaded(err)
@@ -100,9 +101,9 @@ func (d *daemon) reconfigure(next *options.Options) (err error) {
 		d.useSource(src)
 	}
 	// A port that is taken must not end a proxy that was working.
-	d.healthServer.listen(next.HealthzAddress, false)
-	d.metricsServer.listen(next.MetricsAddress, false)
-	d.stopPending = d.start(infallible(func(ctx context.Context) { d.confirm(ctx, next, applied) }))
+	d.healthServer.Listen(next.HealthzAddress, nil)
+	d.metricsServer.Listen(next.MetricsAddress, nil)
+	d.stopPending = d.start(func(ctx context.Context) { d.confirm(ctx, next, applied) })
 	return nil
 }
 

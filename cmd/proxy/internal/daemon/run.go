@@ -72,6 +72,8 @@ func (p *process) term(ctx context.Context) error {
 		err = d.serve(p.flags)
 	}
 	d.stop()
+	d.healthServer.Close()
+	d.metricsServer.Close()
 	p.options = d.options // it may have been reloaded
 	if errors.Is(err, context.Canceled) {
 		err = context.Cause(d.ctx)

@@ -31,7 +31,6 @@ type Source struct {
 // OpenSource reads the manifests or the credentials, and connects to nothing.
 func OpenSource(o *options.Options) (*Source, error) {
 	s := &Source{NodeName: o.Proxy.NodeName}
-	s.manifestError.Store(new(error))
 	if len(o.FromFiles) > 0 {
 		manifests, err := files.Load(o.FromFiles)
 		s.manifests.Store(manifests)
@@ -68,22 +67,19 @@ func (s *Source) Describe(ctx context.Context, service model.Name) (map[netip.Ad
 	return s.manifests.Load().Describe(service), nil
 }
 
-// ManifestError says why the manifests on disk are refused. It is nil while they are in force.
-func (s *Source) ManifestError() error { return *s.manifestError.Load() }
-
-// start returns the functions that feed the tracker until their context ends.
-func (s *Source) start(tracker *proxier.Tracker, m *metrics.Metrics) []job {
+// start returns the function that feeds the tracker until its context ends.
+func (s *Source) start(tracker *proxier.Tracker, m *metrics.Metrics) func(context.Context) {
 	if s.Client == nil {
-		return []job{infallible(func(ctx context.Context) { s.followFiles(ctx, tracker, m) })}
+		return func(ctx context.Context) { s.followFiles(ctx, tracker, m) }
 	}
 	klog.InfoS("Watching the API server", "server", s.Client.Server(), "node", s.NodeName)
 	eventsCtx, stopEvents := context.WithCancel(context.Background())
 	s.Events = config.NewEvents(eventsCtx, s.Client, s.NodeName)
 	s.watcher = config.NewWatcher(s.Client, s.NodeName, tracker)
-	return []job{infallible(func(ctx context.Context) {
+	return func(ctx context.Context) {
 		defer stopEvents()
 		s.watcher.Run(ctx)
-	})}
+	}
 }
 
 func (s *Source) followFiles(ctx context.Context, tracker *proxier.Tracker, m *metrics.Metrics) {

@@ -3,12 +3,14 @@ package daemon
 import (
 	"context"
 	"net/netip"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
-	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
@@ -25,24 +27,27 @@ func Prepare(ctx context.Context, o *options.Options) {
 	}
 }
 
-// removeLeftoversAfter removes kube-proxy's leftovers once our rules do their job.
-func removeLeftoversAfter(ctx context.Context, synced <-chan struct{}, w *firewall.Worker, ipvsExclude []netip.Prefix) {
-	select {
-	case <-ctx.Done():
-	case <-synced:
-		migrate.TakeOver(ctx, ipvsExclude, w.Mark())
-		w.Recheck() // the leftovers may have been the last users of its chains
+// takeOver follows the first sync. It removes what kube-proxy has left, and watches for
+// its return. before is what kube-proxy had in the kernel before that sync.
+func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Traces], ipvsExclude []netip.Prefix) {
+	look := func(ctx context.Context) { before = d.lookForKubeProxy(ctx, before) }
+	look(ctx) // the rules of one that has just started are no leftovers
+	if ctx.Err() != nil {
+		return
 	}
+	d.start(func(ctx context.Context) {
+		migrate.TakeOver(ctx, ipvsExclude, d.firewall.Mark())
+		d.firewall.Recheck() // the leftovers may have been the last users of its chains
+	})
+	wait.UntilWithContext(ctx, look, tracePeriod) // legacy iptables announces no change
 }
 
 // rulesInPlace reports whether an earlier run's or kube-proxy's rules serve.
-func rulesInPlace(reader *nft.Reader) bool {
-	for _, family := range model.Families {
-		if serving, _ := reader.Serving(family); serving { // in doubt, say no
-			return true
-		}
-	}
-	return migrate.Serving()
+func (d *daemon) rulesInPlace(traces model.PerFamily[migrate.Traces]) bool {
+	return slices.ContainsFunc(model.Families[:], func(family model.Family) bool {
+		serving, _ := d.reader.Serving(family) // in doubt, say no
+		return serving || traces[family].Loaded
+	})
 }
 
 // inheritedAffinity reads kube-proxy's affinity records.

@@ -61,28 +61,14 @@ func (d *daemon) traces() (traces model.PerFamily[migrate.Traces]) {
 	return traces
 }
 
-// watchTraces ends the term when kube-proxy starts in iptables or ipvs mode.
-// Legacy iptables announces no change, so it polls. It closes unopposed once the
-// first sync is in and whatever kube-proxy has in the kernel is a leftover.
-func (d *daemon) watchTraces(ctx context.Context, unopposed chan<- struct{}) {
-	before := d.traces()
-	look := func(ctx context.Context) {
-		now := d.traces()
-		if suggestsKubeProxy(before, now, d.tampered.Swap(false)) {
-			d.offerPort(ctx)
-		}
-		before = now
+// lookForKubeProxy ends the term if kube-proxy has started in iptables or ipvs mode
+// since the last look, and returns what it saw.
+func (d *daemon) lookForKubeProxy(ctx context.Context, before model.PerFamily[migrate.Traces]) model.PerFamily[migrate.Traces] {
+	now := d.traces()
+	if suggestsKubeProxy(before, now, d.tampered.Swap(false)) {
+		d.offerPort(ctx)
 	}
-	select {
-	case <-ctx.Done():
-		return
-	case <-d.proxier.Synced():
-	}
-	look(ctx)
-	if ctx.Err() == nil {
-		close(unopposed)
-	}
-	wait.UntilWithContext(ctx, look, tracePeriod)
+	return now
 }
 
 // suggestsKubeProxy reports whether a trace is new. Old ones count too if our
@@ -102,7 +88,7 @@ func (d *daemon) offerPort(ctx context.Context) {
 		return
 	}
 	klog.InfoS("kube-proxy's rules have appeared; freeing the metrics port to see whether it is running")
-	d.metricsServer.whileClosed(func() {
+	d.metricsServer.WhileClosed(func() (reopen bool) {
 		err := wait.PollUntilContextTimeout(ctx, waitPeriod, bindWait, true, func(ctx context.Context) (bool, error) {
 			other, _ := migrate.FindKubeProxy(ctx, serverPorts(o)...) // the next poll tries again
 			return other != nil, nil
@@ -112,5 +98,6 @@ func (d *daemon) offerPort(ctx context.Context) {
 		} else if ctx.Err() == nil {
 			klog.InfoS("No kube-proxy took the metrics port; carrying on")
 		}
+		return ctx.Err() == nil
 	})
 }

@@ -15,12 +15,13 @@ func (w *Worker) Apply(c *workers.Commit) {
 	for _, change := range c.Changes {
 		change.Routes(w.routeChanged)
 	}
-	w.Retire(c.Replaced...)
+	w.nodePorts.FollowNodePorts(c.Changes)
+	w.retire(c.Replaced...)
 	if c.Full || c.Settings != w.last.Settings || !slices.Equal(c.Addresses, w.last.Addresses) {
 		w.retireNodePortAddresses(c)
-		for _, family := range model.FamiliesIn(c.Settings.Families) {
-			for _, protocol := range model.Protocols {
-				w.Scan(family, protocol)
+		for _, s := range w.scanners {
+			if c.Settings.Families[s.family] {
+				s.request()
 			}
 		}
 	}
@@ -28,9 +29,6 @@ func (w *Worker) Apply(c *workers.Commit) {
 }
 
 func (w *Worker) routeChanged(f model.Frontend, before, after *ruleset.Route) {
-	if f.IsNodePort() {
-		w.nodePorts.Update(f, before, after)
-	}
 	s := w.scanners[scope{f.Family(), f.Protocol}]
 	switch {
 	case after == nil:
@@ -74,7 +72,7 @@ func (w *Worker) retireNodePortAddresses(c *workers.Commit) {
 		}
 		for f := range w.nodePorts {
 			if f.Family() == model.FamilyOf(addr) {
-				w.Retire(model.Frontend{Addr: addr, Port: f.Port, Protocol: f.Protocol})
+				w.retire(model.Frontend{Addr: addr, Port: f.Port, Protocol: f.Protocol})
 			}
 		}
 	}

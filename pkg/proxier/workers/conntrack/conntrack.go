@@ -21,8 +21,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
-// Worker deletes stale flows. Scan and Retire may be called from any goroutine,
-// also before Run, and do not block.
+// Worker implements [workers.Worker].
 type Worker struct {
 	scanners map[scope]*scanner
 
@@ -62,18 +61,9 @@ func (w *Worker) Run(ctx context.Context) {
 	running.Wait()
 }
 
-// Scan asks for a scan. Call it after a commit that may have made flows stale,
-// once [Services] shows that commit: one that added a frontend, gave it its
-// first endpoint, or took an endpoint away.
-func (w *Worker) Scan(family model.Family, protocol model.Protocol) {
-	if s := w.scanners[scope{family, protocol}]; s != nil {
-		s.request()
-	}
-}
-
-// Retire asks for a scan that also deletes the translated flows of frontends
+// retire asks for a scan that also deletes the translated flows of frontends
 // that are gone, unless they are known again by then.
-func (w *Worker) Retire(frontends ...model.Frontend) {
+func (w *Worker) retire(frontends ...model.Frontend) {
 	for _, f := range frontends {
 		if s := w.scanners[scope{f.Family(), f.Protocol}]; s != nil {
 			s.request(f)

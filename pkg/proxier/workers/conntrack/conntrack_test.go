@@ -49,13 +49,13 @@ func TestAPinnedClientFollowsItsService(t *testing.T) {
 		for _, pod := range []place{podA, podB} {
 			k.nft(k.dnat(client(0), pod))
 			services.set(s.frontend(clusterIP), pod)
-			w.Scan(s.family, s.protocol)
+			w.scanners[s].request()
 			awaitDelivery("the new endpoint", pod)
 		}
 
 		k.nft("flush chain inet t services; add rule inet t services ct state new counter")
 		services.forget(s.frontend(clusterIP))
-		w.Retire(s.frontend(clusterIP))
+		w.retire(s.frontend(clusterIP))
 		awaitDelivery("the translation to end", clusterIP)
 	})
 }
@@ -110,7 +110,7 @@ func TestARepeatedSYNConnectsAndEstablishedTCPSurvives(t *testing.T) {
 
 		k.nft(k.dnat(held, podA) + k.dnat(early, podA) + k.dnat(misled, podA))
 		services.set(s.frontend(clusterIP), podA)
-		w.Scan(s.family, s.protocol)
+		w.scanners[s].request()
 		must(t, errors.Join(<-results, <-results))
 
 		_, err = heldConn.Write([]byte("?"))

@@ -236,7 +236,7 @@ func (k kernel) tracked(from place) bool { return k.list()(from) }
 
 func (k kernel) table() *kernelTable {
 	table := &kernelTable{scope: k.scope}
-	k.t.Cleanup(table.close)
+	k.t.Cleanup(table.Close)
 	return table
 }
 

@@ -27,8 +27,8 @@ type Sets interface {
 // kernelTable is one scope of the kernel's table.
 type kernelTable struct {
 	scope
-	flows conntrack.Table
-	sets  Sets
+	conntrack.Table
+	sets Sets
 
 	// The time at which the last whole dump began, and the endpoints of its flows.
 	dumped    time.Time
@@ -38,7 +38,7 @@ type kernelTable struct {
 func (t *kernelTable) dump(visit func(flow) error) error {
 	filter := conntrack.Filter{Family: t.family, Protocol: t.protocol, Unanswered: t.protocol == model.TCP}
 	began, endpoints := time.Now(), map[netip.Addr]bool{}
-	err := t.flows.Dump(filter, func(f flow) error {
+	err := t.Dump(filter, func(f flow) error {
 		if f.Target != f.Destination {
 			endpoints[f.Target.Addr()] = true
 		}
@@ -79,10 +79,6 @@ func (t *kernelTable) mayHaveAttempts(endpoint netip.Addr) chance {
 	}
 	return unlikely
 }
-
-func (t *kernelTable) get(f flow) (flow, error) { return t.flows.Get(f) }
-func (t *kernelTable) delete(f flow) error      { return t.flows.Delete(f) }
-func (t *kernelTable) close()                   { t.flows.Close() }
 
 func (*kernelTable) spent() time.Duration {
 	var used unix.Timespec

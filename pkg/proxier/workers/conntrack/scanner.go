@@ -54,13 +54,13 @@ type table interface {
 	dump(visit func(flow) error) error
 	// mayHave costs little, and may be called from any goroutine for TCP.
 	mayHave(endpoint netip.Addr) chance
-	// get reads a flow again. It and delete give errGone if it has ended.
-	get(flow) (flow, error)
-	delete(flow) error
+	// Get reads a flow again. It and Delete give errGone if it has ended.
+	Get(flow) (flow, error)
+	Delete(flow) error
 	// spent is the clock for what the other calls cost: the processor time of
 	// the calling thread. Waiting for a busy node's processors is no cost.
 	spent() time.Duration
-	close()
+	Close()
 }
 
 // scanner keeps one scope free of stale flows.
@@ -91,7 +91,7 @@ func newScanner(sc scope, t table, services Services, m *metrics.Metrics) *scann
 }
 
 func (s *scanner) run(ctx context.Context) {
-	defer s.table.close()
+	defer s.table.Close()
 	s.runner.Run(ctx)
 }
 
@@ -273,7 +273,7 @@ func (s *scanner) deleteLater(
 	case <-time.After(wait):
 	}
 	for _, then := range flows {
-		now, err := s.table.get(then)
+		now, err := s.table.Get(then)
 		if err == nil && condemned(then, now) {
 			deleted, err = append(deleted, then), s.delete(now)
 		}
@@ -285,7 +285,7 @@ func (s *scanner) deleteLater(
 }
 
 func (s *scanner) delete(f flow) error {
-	err := s.table.delete(f)
+	err := s.table.Delete(f)
 	if errors.Is(err, errGone) {
 		return nil
 	}

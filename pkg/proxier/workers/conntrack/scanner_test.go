@@ -42,7 +42,7 @@ func (f *fakeTable) dump(visit func(flow) error) error {
 	return nil
 }
 
-func (f *fakeTable) get(old flow) (flow, error) {
+func (f *fakeTable) Get(old flow) (flow, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if now, ok := f.flows[old.ID]; ok {
@@ -51,7 +51,7 @@ func (f *fakeTable) get(old flow) (flow, error) {
 	return flow{}, errGone
 }
 
-func (f *fakeTable) delete(old flow) error {
+func (f *fakeTable) Delete(old flow) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	delete(f.flows, old.ID)
@@ -70,7 +70,7 @@ func (f *fakeTable) mayHave(netip.Addr) chance {
 	return f.chance
 }
 
-func (*fakeTable) close() {}
+func (*fakeTable) Close() {}
 
 // add adds n flows that go from clusterIP to podB.
 func (f *fakeTable) add(protocol model.Protocol, n int) {
@@ -115,7 +115,7 @@ func TestAScanIsImmediateAndCatchesAPacketInFlight(t *testing.T) {
 		}
 		services.set(udp4.frontend(clusterIP), podA)
 		f.add(model.UDP, 1)
-		w.Scan(model.IPv4, model.UDP)
+		w.scanners[scope{model.IPv4, model.UDP}].request()
 		if flows, _ := f.after(0); flows != 0 {
 			t.Error("the stale flow was not deleted at once")
 		}
@@ -135,7 +135,7 @@ func TestAFlowToAnEndpointJustCommittedStays(t *testing.T) {
 		services.set(udp4.frontend(clusterIP), podA)
 		services.committed = func() { services.set(udp4.frontend(clusterIP), podA, podB) }
 		f.add(model.UDP, 1)
-		w.Scan(model.IPv4, model.UDP)
+		w.scanners[scope{model.IPv4, model.UDP}].request()
 		if flows, dumps := f.after(time.Hour); flows != 1 || dumps == 0 {
 			t.Errorf("%d flows are left after %d dumps, want the one", flows, dumps)
 		}
@@ -158,7 +158,7 @@ func TestScansAreRateLimited(t *testing.T) {
 		f := &fakeTable{reading: c.reading, waiting: c.waiting}
 		withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
 			for range 6000 {
-				w.Scan(model.IPv4, c.protocol)
+				w.scanners[scope{model.IPv4, c.protocol}].request()
 				time.Sleep(10 * time.Millisecond)
 			}
 			if _, dumps := f.after(0); dumps < c.perMinute-1 || dumps > c.perMinute+1 {
@@ -172,12 +172,12 @@ func TestARetiredFrontendOutlastsFailuresAndIsThenForgotten(t *testing.T) {
 	f := &fakeTable{failures: 3}
 	withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
 		f.add(model.UDP, 1)
-		w.Retire(udp4.frontend(clusterIP))
+		w.retire(udp4.frontend(clusterIP))
 		if flows, dumps := f.after(time.Minute); flows != 0 || dumps != 4 {
 			t.Errorf("%d flows after %d dumps, want 0 after 4", flows, dumps)
 		}
 		f.add(model.UDP, 1) // another program has the address now
-		w.Scan(model.IPv4, model.UDP)
+		w.scanners[scope{model.IPv4, model.UDP}].request()
 		if flows, _ := f.after(time.Minute); flows != 1 {
 			t.Error("a flow that is not ours was deleted")
 		}
@@ -189,7 +189,7 @@ func TestTCPAttemptsGetHalfASecondHoweverManyThereAre(t *testing.T) {
 	f := &fakeTable{}
 	withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
 		f.add(model.TCP, attempts)
-		w.Retire(tcp4.frontend(clusterIP))
+		w.retire(tcp4.frontend(clusterIP))
 		if flows, _ := f.after(499 * time.Millisecond); flows != attempts {
 			t.Errorf("%d attempts were deleted early", attempts-flows)
 		}

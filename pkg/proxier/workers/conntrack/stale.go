@@ -21,7 +21,7 @@ type Services interface {
 // stale reports whether the rules would no longer send a flow where it goes.
 // retired reports whether a frontend that is unknown now used to be ours.
 func stale(f flow, services Services, retired func(model.Frontend) bool) bool {
-	to := model.Frontend{Addr: f.Destination.Addr(), Port: f.Destination.Port(), Protocol: f.Protocol}
+	to := model.FrontendAt(f.Destination, f.Protocol)
 	translated := f.Target != f.Destination
 	route := services.Match(to)
 	if route == nil {

@@ -38,7 +38,7 @@ type Collector struct {
 	// figures and every total.
 	reading    sync.Mutex
 	generation int
-	rejections map[model.Frontend]*meter // by localhost NodePort's family and protocol
+	rejections map[element]meter // of localhost NodePorts, by family and protocol
 
 	mu        sync.Mutex
 	services  map[model.Name]*service
@@ -58,8 +58,8 @@ type series struct {
 }
 
 type element struct {
+	set      *rule.Set
 	frontend model.Frontend
-	outcome  model.Outcome
 }
 
 // meter follows one kernel counter.
@@ -74,7 +74,13 @@ func (m meter) read(count uint64) {
 
 // New returns a collector with no Services.
 func New(kernel Kernel) *Collector {
-	return &Collector{kernel: kernel, services: map[model.Name]*service{}, rejections: map[model.Frontend]*meter{}}
+	c := &Collector{kernel: kernel, services: map[model.Name]*service{}, rejections: map[element]meter{}}
+	for _, family := range model.Families {
+		for _, protocol := range model.Protocols {
+			c.rejections[element{ruleset.LocalhostCounters, model.NodePort(family, protocol, 0)}] = meter{new(uint64), new(uint64)}
+		}
+	}
+	return c
 }
 
 // Apply implements [workers.Worker].
@@ -104,8 +110,8 @@ func (c *Collector) update(change ruleset.Change) {
 	next := &service{change.Name, map[series]*uint64{}, map[element]meter{}}
 	for i := range change.New.Routes {
 		route := &change.New.Routes[i]
-		for o := range model.Outcome(len(ruleset.Counters)) {
-			s, e := series{cmp.Or(route.Port.Name, strconv.Itoa(int(route.Port.Port))), o}, element{route.Frontend.Frontend, o}
+		for _, o := range ruleset.Counted {
+			s, e := series{cmp.Or(route.Port.Name, strconv.Itoa(int(route.Port.Port))), o}, element{ruleset.Counters[o], route.Frontend.Frontend}
 			if total := cmp.Or(next.totals[s], old.totals[s]); route.Counts(o) {
 				next.totals[s] = cmp.Or(total, new(uint64))
 				next.meters[e] = meter{cmp.Or(old.meters[e].last, new(uint64)), next.totals[s]}
@@ -159,29 +165,28 @@ func (c *Collector) All() (samples []metrics.ServiceConnections, err error) {
 	return samples, err
 }
 
+// readAll dumps each set that has a counter in use.
 func (c *Collector) readAll(services []*service) (err error) {
-	var meters model.PerFamily[[len(ruleset.Counters)]map[model.Frontend]meter]
+	meters, sets := map[element]meter{}, map[element]bool{}
 	for _, s := range services {
 		for e, m := range s.meters {
-			inSet := &meters[e.frontend.Family()][e.outcome]
-			if *inSet == nil {
-				*inSet = map[model.Frontend]meter{}
-			}
-			(*inSet)[e.frontend] = m
+			meters[e] = m
+			sets[element{e.set, model.Frontend{Addr: e.frontend.Family().Unspecified()}}] = true
 		}
 	}
-	for _, family := range model.Families {
-		for outcome, inSet := range meters[family] {
-			if inSet != nil {
-				table, set := c.table(family), ruleset.Counters[outcome]
-				err = errors.Join(err, c.kernel.Counts(table, set, func(f model.Frontend, count uint64) {
-					if m, ok := inSet[f]; ok {
-						m.read(count)
-					}
-				}))
+	for e := range sets {
+		err = errors.Join(err, c.kernel.Counts(c.table(e), e.set, func(f model.Frontend, count uint64) {
+			if m, ok := meters[element{e.set, f}]; ok {
+				m.read(count)
 			}
-		}
+		}))
 	}
+	return err
+}
+
+func (c *Collector) readOne(e element, m meter) error {
+	stored, err := c.kernel.LookUp(c.table(e), rule.Element{Set: e.set, Frontend: e.frontend})
+	m.read(stored.Packets)
 	return err
 }
 
@@ -193,15 +198,12 @@ func (c *Collector) Service(name model.Name) ([]metrics.ServiceConnections, erro
 	s := cmp.Or(c.services[name], new(service))
 	c.mu.Unlock()
 	for e, m := range s.meters {
-		element := rule.Element{Set: ruleset.Counters[e.outcome], Frontend: e.frontend}
-		stored, err := c.kernel.LookUp(c.table(e.frontend.Family()), element)
-		if err != nil {
+		if err := c.readOne(e, m); err != nil {
 			return nil, err
 		}
-		m.read(stored.Packets)
 	}
 	return slices.SortedFunc(slices.Values(s.appendSamples(nil)), func(a, b metrics.ServiceConnections) int {
-		return cmp.Or(cmp.Compare(a.Port, b.Port), cmp.Compare(a.Outcome, b.Outcome))
+		return cmp.Or(cmp.Compare(a.Port, b.Port), slices.Index(ruleset.Counted[:], a.Outcome)-slices.Index(ruleset.Counted[:], b.Outcome))
 	}), nil
 }
 
@@ -223,25 +225,15 @@ func (c *Collector) readLocalhost() (samples []metrics.LocalhostRejections, err 
 	c.mu.Lock()
 	relayed := c.localhost
 	c.mu.Unlock()
-	for _, family := range model.Families {
-		if !relayed[family] {
-			continue
-		}
-		for _, protocol := range model.Protocols {
-			key := model.NodePort(family, protocol, 0)
-			stored, err := c.kernel.LookUp(c.table(family), rule.Element{Set: ruleset.LocalhostCounters, Frontend: key})
-			if err != nil {
-				return nil, err
-			}
-			m := cmp.Or(c.rejections[key], &meter{new(uint64), new(uint64)})
-			c.rejections[key] = m
-			m.read(stored.Packets)
-			samples = append(samples, metrics.LocalhostRejections{Family: family, Protocol: protocol, Packets: *m.total})
+	for e, m := range c.rejections {
+		if f := e.frontend; relayed[f.Family()] {
+			err = errors.Join(err, c.readOne(e, m))
+			samples = append(samples, metrics.LocalhostRejections{Family: f.Family(), Protocol: f.Protocol, Packets: *m.total})
 		}
 	}
-	return samples, nil
+	return samples, err
 }
 
-func (c *Collector) table(family model.Family) rule.Table {
-	return rule.Table{Family: family, Generation: c.generation}
+func (c *Collector) table(e element) rule.Table {
+	return rule.Table{Family: e.frontend.Family(), Generation: c.generation}
 }

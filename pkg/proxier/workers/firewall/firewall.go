@@ -56,8 +56,7 @@ type Worker struct {
 
 // opening is what one Service needs of the firewall beyond the fixed rules.
 type opening struct {
-	healthPort     uint16
-	healthFamilies model.PerFamily[bool]
+	health model.HealthCheck
 	// local are the external frontends that keep the client's address.
 	local []model.Frontend
 }
@@ -92,20 +91,19 @@ func (w *Worker) Apply(c *workers.Commit) {
 
 // record reports whether a Service needs other rules than before.
 func (w *Worker) record(change ruleset.Change) bool {
-	check := change.New.HealthCheck()
-	now := opening{healthPort: check.Port, healthFamilies: check.Families}
+	now := opening{health: change.New.HealthCheck()}
 	change.Routes(func(f model.Frontend, _, route *ruleset.Route) {
 		if route != nil && route.Local && route.Kind != plan.ClusterIP {
 			now.local = append(now.local, f)
 		}
 	})
 	before := w.openings[change.Name]
-	if now.healthPort == 0 && len(now.local) == 0 {
+	if now.health.Port == 0 && len(now.local) == 0 {
 		delete(w.openings, change.Name)
 	} else {
 		w.openings[change.Name] = now
 	}
-	return now.healthPort != before.healthPort || now.healthFamilies != before.healthFamilies ||
+	return now.health.Port != before.health.Port || now.health.Families != before.health.Families ||
 		w.settings.AcceptLocalPolicy && !slices.Equal(now.local, before.local)
 }
 
@@ -214,8 +212,8 @@ func (w *Worker) wanted() (*ruleset.Settings, model.PerFamily[policy]) {
 	for _, family := range model.Families {
 		p := policy{dropInvalid: w.settings.DropInvalid, mark: w.settings.Mark(), nextMark: w.nextMark}
 		for _, o := range w.openings {
-			if o.healthPort != 0 && o.healthFamilies[family] {
-				p.healthPorts = append(p.healthPorts, o.healthPort)
+			if o.health.Port != 0 && o.health.Families[family] {
+				p.healthPorts = append(p.healthPorts, o.health.Port)
 			}
 			for _, f := range o.local {
 				if w.settings.AcceptLocalPolicy && f.Family() == family {

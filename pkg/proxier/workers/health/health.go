@@ -6,7 +6,6 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/healthcheck"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
@@ -26,17 +25,9 @@ func (w *Worker) Apply(c *workers.Commit) {
 	for _, change := range c.Changes {
 		check := change.New.HealthCheck()
 		if check != change.Old.HealthCheck() {
-			w.servers.Set(change.Name, check.Port, localEndpoints(check))
+			w.servers.Set(change.Name, check)
 		}
 	}
-}
-
-func localEndpoints(check ruleset.HealthCheck) healthcheck.LocalEndpoints {
-	ready := healthcheck.LocalEndpoints{}
-	for _, family := range model.FamiliesIn(check.Families) {
-		ready[family] = int(check.LocalReady[family])
-	}
-	return ready
 }
 
 // Run implements [workers.Worker].

@@ -19,7 +19,7 @@ const maxClients = 1024
 // pool chooses endpoints for one listener. It is never empty.
 type pool struct {
 	mu      sync.Mutex
-	target  Target
+	target  target
 	clients map[netip.Addr]record
 }
 
@@ -37,17 +37,17 @@ func (p *pool) service() model.Name {
 }
 
 // set replaces the target. An endpoint that leaves loses its clients for good.
-func (p *pool) set(target Target) {
+func (p *pool) set(t target) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if target.Affinity == 0 || target.Service != p.target.Service {
+	if t.Affinity == 0 || t.Service != p.target.Service {
 		p.clients = nil
 	}
-	endpoints := target.Endpoints.Targets()
+	endpoints := t.Endpoints.Targets()
 	maps.DeleteFunc(p.clients, func(_ netip.Addr, r record) bool {
 		return p.expired(r) || !slices.Contains(endpoints, r.endpoint)
 	})
-	p.target = target
+	p.target = t
 }
 
 // pick chooses the endpoint of a new connection.

@@ -17,12 +17,12 @@ func addresses(n int) (addrs []netip.Addr) {
 	return addrs
 }
 
-func stickyTarget() Target {
-	target := Target{Service: web, Affinity: time.Minute}
+func stickyTarget() target {
+	to := target{Service: web, Affinity: time.Minute}
 	for _, addr := range addresses(4) {
-		target.Endpoints = append(target.Endpoints, backends(netip.AddrPortFrom(addr, 80))...)
+		to.Endpoints = append(to.Endpoints, backends(netip.AddrPortFrom(addr, 80))...)
 	}
-	return target
+	return to
 }
 
 func (p *pool) pickAll(clients []netip.Addr) (picks []netip.AddrPort) {
@@ -34,10 +34,10 @@ func (p *pool) pickAll(clients []netip.Addr) (picks []netip.AddrPort) {
 
 // With 64 clients, chance cannot pass for affinity.
 func TestAffinity(t *testing.T) {
-	change := func(p *pool, edit func(*Target)) {
-		target := stickyTarget()
-		edit(&target)
-		p.set(target)
+	change := func(p *pool, edit func(*target)) {
+		to := stickyTarget()
+		edit(&to)
+		p.set(to)
 	}
 	clients := addresses(64)
 	for _, c := range []struct {
@@ -52,21 +52,21 @@ func TestAffinity(t *testing.T) {
 			p.pickAll(clients)
 			time.Sleep(time.Minute - 1)
 		}, true},
-		{"endpoints reordered", func(p *pool) { change(p, func(t *Target) { slices.Reverse(t.Endpoints) }) }, true},
+		{"endpoints reordered", func(p *pool) { change(p, func(t *target) { slices.Reverse(t.Endpoints) }) }, true},
 		{"timeout raised", func(p *pool) {
-			change(p, func(t *Target) { t.Affinity = time.Hour })
+			change(p, func(t *target) { t.Affinity = time.Hour })
 			time.Sleep(30 * time.Minute)
 		}, true},
 		{"timeout raised too late", func(p *pool) {
 			time.Sleep(time.Minute)
-			change(p, func(t *Target) { t.Affinity = time.Hour })
+			change(p, func(t *target) { t.Affinity = time.Hour })
 		}, false},
 		{"timeout lowered", func(p *pool) {
-			change(p, func(t *Target) { t.Affinity = time.Second })
+			change(p, func(t *target) { t.Affinity = time.Second })
 			time.Sleep(time.Second)
 		}, false},
-		{"switched off", func(p *pool) { change(p, func(t *Target) { t.Affinity = 0 }) }, false},
-		{"another Service has the port", func(p *pool) { change(p, func(t *Target) { t.Service = api }) }, false},
+		{"switched off", func(p *pool) { change(p, func(t *target) { t.Affinity = 0 }) }, false},
+		{"another Service has the port", func(p *pool) { change(p, func(t *target) { t.Service = api }) }, false},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {

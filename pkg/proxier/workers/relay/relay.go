@@ -6,11 +6,12 @@
 package relay
 
 import (
+	"context"
 	"errors"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
-	"sync"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -20,6 +21,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/healthcheck/bind"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
 const (
@@ -32,23 +35,24 @@ const (
 	descriptorsEach = 6
 )
 
-// Target says where a NodePort's connections go.
-type Target struct {
+// target says where a NodePort's connections go.
+type target struct {
 	Service   model.Name
 	Endpoints plan.Backends
 	Affinity  time.Duration // zero without ClientIP affinity
 }
 
-// Relay holds the listeners. Its methods may be called from any goroutine, and
-// do not block.
-type Relay struct {
+// Worker implements [workers.Worker].
+type Worker struct {
 	metrics  *metrics.Metrics
-	failed   func(model.Name, error)
+	warn     workers.Warn
 	slots    chan struct{} // holds one value for each open connection
 	warnFull rate.Sometimes
 
-	mu        sync.Mutex
-	listeners map[netip.AddrPort]listener
+	// For the sync loop only, and for Run once that has ended.
+	settings  *ruleset.Settings
+	nodePorts ruleset.Routes
+	listeners map[model.Frontend]listener
 }
 
 type listener struct {
@@ -56,78 +60,80 @@ type listener struct {
 	pool *pool
 }
 
-// New returns a relay with no listeners. A port that cannot be bound is
-// retried, and reported to failed once for each Service, on another goroutine.
-func New(m *metrics.Metrics, failed func(service model.Name, err error)) *Relay {
+// New returns a worker that listens nowhere yet.
+func New(m *metrics.Metrics, warn workers.Warn) *Worker {
 	// Half of the descriptors are left to the rest of the proxy.
 	limit := min(maxConnections, bind.Descriptors()/2/descriptorsEach)
-	return &Relay{
-		metrics:   m,
-		failed:    failed,
-		slots:     make(chan struct{}, limit),
-		warnFull:  rate.Sometimes{Interval: time.Minute},
-		listeners: map[netip.AddrPort]listener{},
+	return &Worker{
+		metrics: m, warn: warn, slots: make(chan struct{}, limit), warnFull: rate.Sometimes{Interval: time.Minute},
+		nodePorts: ruleset.Routes{}, listeners: map[model.Frontend]listener{},
 	}
 }
 
-// Set relays a frontend's port on the loopback address of its family. Without
-// endpoints it is the same as Delete. Frontends other than TCP are ignored, and
-// open connections keep their endpoint.
-func (r *Relay) Set(frontend model.Frontend, target Target) {
-	if frontend.Protocol != model.TCP {
-		return
+// Run implements [workers.Worker]. Open connections go on until they or the process end.
+func (w *Worker) Run(ctx context.Context) {
+	<-ctx.Done()
+	for nodePort := range w.listeners {
+		w.set(nodePort, target{})
 	}
-	addr := netip.AddrPortFrom(model.Localhost[frontend.Family()], frontend.Port)
+}
+
+// Apply implements [workers.Worker].
+func (w *Worker) Apply(c *workers.Commit) {
+	changed := w.nodePorts.FollowNodePorts(c.Changes)
+	if c.Settings != w.settings {
+		w.settings = c.Settings
+		changed = slices.AppendSeq(changed, maps.Keys(w.nodePorts))
+	}
+	for _, nodePort := range changed {
+		var t target
+		if route := w.nodePorts[nodePort]; route != nil && w.settings.Relay[nodePort.Family()] {
+			t = target{route.Service(), route.Port.Backends(route.Pool(w.settings.RelayOrigin())), route.Affinity()}
+		}
+		w.set(nodePort, t)
+	}
+}
+
+// set relays a TCP NodePort on the loopback address of its family or, without
+// endpoints, frees that port. Open connections keep their endpoint.
+func (w *Worker) set(nodePort model.Frontend, t target) {
 	// The API forbids these addresses, and they could lead back to a relay.
-	target.Endpoints = slices.DeleteFunc(slices.Clone(target.Endpoints), func(b plan.Backend) bool {
+	t.Endpoints = slices.DeleteFunc(slices.Clone(t.Endpoints), func(b plan.Backend) bool {
 		return b.Addr.IsLoopback() || b.Addr.IsUnspecified()
 	})
-
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	l, open := r.listeners[addr]
+	l, open := w.listeners[nodePort]
 	switch {
-	case len(target.Endpoints) > 0 && open:
-		l.pool.set(target)
-	case len(target.Endpoints) > 0:
-		r.listeners[addr] = r.listen(addr, &pool{target: target})
+	case nodePort.Protocol != model.TCP:
+	case len(t.Endpoints) > 0 && open:
+		l.pool.set(t)
+	case len(t.Endpoints) > 0:
+		w.listeners[nodePort] = w.listen(nodePort, &pool{target: t})
 	case open:
 		l.port.Close()
-		delete(r.listeners, addr)
+		delete(w.listeners, nodePort)
 	}
 }
 
-// Delete frees a frontend's port, if it was relayed. Open connections go on.
-func (r *Relay) Delete(frontend model.Frontend) { r.Set(frontend, Target{}) }
-
-// Close frees every port. Open connections go on until they or the process
-// end, so that a relay can be replaced without losing one.
-func (r *Relay) Close() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, l := range r.listeners {
-		l.port.Close()
-	}
-	clear(r.listeners)
-}
-
-func (r *Relay) listen(addr netip.AddrPort, p *pool) listener {
-	family := model.FamilyOf(addr.Addr())
-	report := bind.OncePerService(p.service, r.failed)
-	return listener{pool: p, port: bind.Open(addr, bind.Hooks{
+// listen retries a port that cannot be bound, and tells each Service once.
+func (w *Worker) listen(nodePort model.Frontend, p *pool) listener {
+	family := nodePort.Family()
+	report := bind.OncePerService(p.service, func(service model.Name, err error) {
+		w.warn(service, model.Problem{Reason: "FailedToRelayLocalhostNodePort", Message: err.Error() + "; retrying"})
+	})
+	return listener{pool: p, port: bind.Open(netip.AddrPortFrom(model.Localhost[family], nodePort.Port), bind.Config{
 		Serve: func(l *net.TCPListener) {
-			r.metrics.AddRelayListeners(family, 1)
-			defer r.metrics.AddRelayListeners(family, -1)
-			r.accept(l, p)
+			w.metrics.AddRelayListeners(family, 1)
+			defer w.metrics.AddRelayListeners(family, -1)
+			w.accept(l, p)
 		},
 		Failed: func(err error) {
-			r.metrics.RelayBindFailed(family)
+			w.metrics.RelayBindFailed(family)
 			report(err)
 		},
 	})}
 }
 
-func (r *Relay) accept(l *net.TCPListener, p *pool) {
+func (w *Worker) accept(l *net.TCPListener, p *pool) {
 	for {
 		client, err := l.AcceptTCP()
 		switch {
@@ -137,22 +143,22 @@ func (r *Relay) accept(l *net.TCPListener, p *pool) {
 			klog.V(2).InfoS("Cannot accept a localhost NodePort connection", "service", p.service(), "err", err)
 			time.Sleep(acceptRetry)
 		default:
-			r.admit(client, p)
+			w.admit(client, p)
 		}
 	}
 }
 
-func (r *Relay) admit(client *net.TCPConn, p *pool) {
+func (w *Worker) admit(client *net.TCPConn, p *pool) {
 	select {
-	case r.slots <- struct{}{}:
+	case w.slots <- struct{}{}:
 		go func() {
 			forward(client, p)
-			<-r.slots
+			<-w.slots
 		}()
 	default:
-		r.warnFull.Do(func() {
+		w.warnFull.Do(func() {
 			klog.InfoS("Refusing localhost NodePort connections: too many are open",
-				"service", p.service(), "limit", cap(r.slots))
+				"service", p.service(), "limit", cap(w.slots))
 		})
 		reset(client)
 	}

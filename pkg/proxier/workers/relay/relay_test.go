@@ -2,6 +2,7 @@ package relay
 
 import (
 	"bytes"
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -45,7 +46,7 @@ func must(t *testing.T, err error) {
 
 // rig is a relay for one NodePort.
 type rig struct {
-	*Relay
+	*Worker
 	t        *testing.T
 	family   model.Family
 	registry *prometheus.Registry
@@ -54,17 +55,23 @@ type rig struct {
 
 func newRig(t *testing.T, family model.Family) *rig {
 	r := &rig{t: t, family: family, registry: prometheus.NewRegistry(), failures: make(chan model.Name, 100)}
-	r.Relay = New(metrics.New(r.registry, "test"), func(service model.Name, _ error) { r.failures <- service })
-	t.Cleanup(r.Close)
+	r.Worker = New(metrics.New(r.registry, "test"), func(service model.Name, _ model.Problem) { r.failures <- service })
+	t.Cleanup(r.stop)
 	must(t, netlink.AddrReplace(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}},
 		&netlink.Addr{IPNet: netlink.NewIPNet(podIP[family].AsSlice()), Flags: unix.IFA_F_NODAD}))
 	return r
 }
 
+func (r *rig) stop() {
+	ended, end := context.WithCancel(context.Background())
+	end()
+	r.Run(ended)
+}
+
 func (r *rig) frontend() model.Frontend { return model.NodePort(r.family, model.TCP, nodePort) }
 
 func (r *rig) relayTo(endpoints ...netip.AddrPort) {
-	r.Set(r.frontend(), Target{Service: web, Endpoints: backends(endpoints...)})
+	r.set(r.frontend(), target{Service: web, Endpoints: backends(endpoints...)})
 }
 
 func backends(endpoints ...netip.AddrPort) (list plan.Backends) {
@@ -191,7 +198,7 @@ func TestConnectionsFollowThePool(t *testing.T) {
 			if seen := r.answers(); len(seen) != 2 {
 				t.Errorf("answers from %v, want a and b", seen)
 			}
-			r.Set(r.frontend(), Target{Service: web, Endpoints: backends(a, b), Affinity: time.Hour})
+			r.set(r.frontend(), target{Service: web, Endpoints: backends(a, b), Affinity: time.Hour})
 			if seen := r.answers(); len(seen) != 1 {
 				t.Errorf("with affinity: answers from %v", seen)
 			}
@@ -215,7 +222,7 @@ func TestConnectionsFollowThePool(t *testing.T) {
 
 func TestWhatIsNotRelayed(t *testing.T) {
 	r := newRig(t, model.IPv4)
-	r.Set(model.NodePort(model.IPv4, model.UDP, nodePort), Target{Service: web, Endpoints: backends(r.named("a"))})
+	r.set(model.NodePort(model.IPv4, model.UDP, nodePort), target{Service: web, Endpoints: backends(r.named("a"))})
 	r.wantError(syscall.ECONNREFUSED)
 	for _, loop := range []string{"127.0.0.1:30080", "127.0.0.1:30081", "0.0.0.0:30080"} {
 		r.relayTo(netip.MustParseAddrPort(loop))
@@ -228,8 +235,8 @@ func TestOpenConnectionsOutliveTheirListener(t *testing.T) {
 	r.relayTo(r.named("a"))
 	conn := r.mustDial()
 	r.await("the connection", 1, func() int { return len(r.slots) })
-	r.Delete(r.frontend())
-	r.Close()
+	r.relayTo()
+	r.stop()
 	if answer, err := finish(conn); answer != "a" || err != nil {
 		t.Errorf("got %q, %v", answer, err)
 	}
@@ -304,7 +311,7 @@ func TestEveryEndingIsPassedOnAndLeaksNothing(t *testing.T) {
 		r.wantReset()
 		r.relayTo(absent)
 		r.wantReset()
-		r.Delete(r.frontend())
+		r.relayTo()
 	}
 	r.await("connections to end", 0, func() int { return len(r.slots) })
 	r.await("descriptors to close", 0, func() int { return max(openSocketsAndPipes(t)-before, 0) })
@@ -342,9 +349,9 @@ func TestATakenPortIsReportedOnceToEachService(t *testing.T) {
 	r.listen(model.Localhost[r.family], nodePort)
 	endpoints := []netip.AddrPort{r.named("a")}
 	synctest.Test(t, func(t *testing.T) {
-		defer r.Close()
+		defer r.stop()
 		for _, service := range []model.Name{web, api} {
-			r.Set(r.frontend(), Target{Service: service, Endpoints: backends(endpoints...)})
+			r.set(r.frontend(), target{Service: service, Endpoints: backends(endpoints...)})
 			time.Sleep(time.Minute)
 			if len(r.failures) != 1 || <-r.failures != service {
 				t.Errorf("want one report, for %s", service)

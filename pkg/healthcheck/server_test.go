@@ -1,7 +1,6 @@
 package healthcheck
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -62,35 +61,38 @@ func hold(t *testing.T, addr string) net.Listener {
 	return l
 }
 
-func TestServeCoversBothFamiliesAndFreesItsPort(t *testing.T) {
-	ctx, cancel := context.WithCancel(t.Context())
-	defer cancel()
-	ended := make(chan error, 1)
-	go func() {
-		ended <- Serve(ctx, "health", netip.MustParseAddrPort("0.0.0.0:10256"), newNode().Handler(), true)
-	}()
+func TestAServerCoversBothFamiliesAndFreesItsPort(t *testing.T) {
+	s := NewServer("health", newNode().Handler())
+	defer s.Close()
+	s.Listen(netip.MustParseAddrPort("0.0.0.0:10256"), nil)
 	awaitOK(t, "http://127.0.0.1:10256/livez")
 	awaitOK(t, "http://[::1]:10256/livez")
-	cancel()
-	if err := <-ended; err != nil {
-		t.Error(err)
-	}
+
+	s.Listen(netip.MustParseAddrPort("127.0.0.1:10257"), nil)
 	wantClosed(t, "127.0.0.1:10256")
+	s.WhileClosed(func() bool {
+		wantClosed(t, "127.0.0.1:10257")
+		return true
+	})
+	awaitOK(t, "http://127.0.0.1:10257/livez")
+	s.WhileClosed(func() bool { return false })
+	wantClosed(t, "127.0.0.1:10257")
 }
 
-func TestATakenPortIsFatalOnlyWithHardFail(t *testing.T) {
-	addr := netip.MustParseAddrPort("127.0.0.1:10249")
-	hold(t, addr.String())
-	if err := Serve(t.Context(), "metrics", addr, nil, true); !errors.Is(err, syscall.EADDRINUSE) || !strings.Contains(err.Error(), "metrics") {
-		t.Errorf("with hardFail: %v, want the server's name and the cause", err)
+func TestATakenPortIsReportedAndRetried(t *testing.T) {
+	addr, fatal := netip.MustParseAddrPort("127.0.0.1:10249"), make(chan error, 1)
+	holder := hold(t, addr.String())
+	s := NewServer("metrics", newNode().Handler())
+	defer s.Close()
+	s.Listen(addr, func(err error) { fatal <- err })
+	if err := <-fatal; !errors.Is(err, syscall.EADDRINUSE) || !strings.Contains(err.Error(), "metrics") {
+		t.Errorf("got %v, want the server's name and the cause", err)
 	}
-	synctest.Test(t, func(t *testing.T) {
-		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
-		defer cancel()
-		if err := Serve(ctx, "metrics", addr, nil, false); err != nil || ctx.Err() == nil {
-			t.Errorf("without hardFail: gave up with %v", err)
-		}
-	})
+
+	s.Close()
+	s.Listen(addr, nil)
+	holder.Close()
+	awaitOK(t, "http://127.0.0.1:10249/livez")
 }
 
 // pipeListener lets a server run on a fake clock.
@@ -135,7 +137,7 @@ func TestSlowClientsAreDropped(t *testing.T) {
 					}
 				}
 				defer server.Close()
-				go serve(server, listener)
+				go func() { _ = server.Serve(listener) }() // until it is closed
 				client, accepted := net.Pipe()
 				defer client.Close()
 				listener.conns <- accepted

@@ -1,4 +1,4 @@
-package main
+package cli
 
 import (
 	"encoding/json"
@@ -12,19 +12,15 @@ import (
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 )
 
-// errBadNews ends a command that has printed an answer which scripts should
-// take for a no. Other errors give exit status 1, and this one 2.
-var errBadNews = errors.New("the answer is no")
-
-// report is what a command has found.
-type report interface {
+// Report is what a command has found. One that the plugin gets from many nodes has Facts too.
+type Report interface {
 	Print(out *screen.Screen, all bool)
 }
 
-// output holds the flags that choose how a report is written.
-type output struct {
+// Output holds the flags that choose how a report is written.
+type Output struct {
 	format format
-	all    bool
+	All    bool
 }
 
 type format string
@@ -42,17 +38,18 @@ func (f *format) Set(value string) error {
 	return nil
 }
 
-func addOutputFlags(cmd *cobra.Command) *output {
-	o := &output{format: textFormat}
+// AddOutputFlags gives a command --output and --all.
+func AddOutputFlags(cmd *cobra.Command) *Output {
+	o := &Output{format: textFormat}
 	cmd.Flags().VarP(&o.format, "output", "o", "text or json")
-	cmd.Flags().BoolVar(&o.all, "all", false, "do not cut long lists short; JSON never does")
+	cmd.Flags().BoolVar(&o.All, "all", false, "do not cut long lists short; JSON never does")
 	formats := cobra.FixedCompletions([]string{string(textFormat), string(jsonFormat)}, cobra.ShellCompDirectiveNoFileComp)
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("output", formats))
 	return o
 }
 
-// write prints r, and then returns errBadNews unless good is set.
-func (o *output) write(cmd *cobra.Command, r report, good bool) (err error) {
+// Write prints r, and then returns ErrBadNews unless good is set.
+func (o *Output) Write(cmd *cobra.Command, r Report, good bool) (err error) {
 	switch o.format {
 	case jsonFormat:
 		err = screen.JSON(cmd.OutOrStdout(), r)
@@ -62,25 +59,27 @@ func (o *output) write(cmd *cobra.Command, r report, good bool) (err error) {
 		err = o.writeText(cmd.OutOrStdout(), r)
 	}
 	if err == nil && !good {
-		return errBadNews
+		return ErrBadNews
 	}
 	return err
 }
 
-func (o *output) writeText(w io.Writer, r report) error {
+func (o *Output) writeText(w io.Writer, r Report) error {
 	out := screen.New(w)
-	r.Print(out, o.all)
+	r.Print(out, o.All)
 	return out.Flush()
 }
 
-func (o *output) writeEnvelope(w io.Writer, r report, good bool) error {
-	encoded, err := json.Marshal(r)
-	if err != nil {
-		return err
-	}
+func (o *Output) writeEnvelope(w io.Writer, r Report, good bool) error {
 	var text strings.Builder
-	if err := o.writeText(&text, r); err != nil {
+	textErr := o.writeText(&text, r)
+	encoded, err := json.Marshal(r)
+	e := screen.Envelope{Good: good, Report: encoded, Text: text.String()}
+	if compared, ok := r.(interface{ Facts() screen.Facts }); ok {
+		e.Facts = compared.Facts()
+	}
+	if err := errors.Join(err, textErr); err != nil {
 		return err
 	}
-	return json.NewEncoder(w).Encode(screen.Envelope{Good: good, Report: encoded, Text: text.String()})
+	return json.NewEncoder(w).Encode(e)
 }

@@ -1,0 +1,36 @@
+package explain
+
+import (
+	"cmp"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+)
+
+// Facts holds verdicts, outcomes and the endpoints that the node knows of. Which of
+// those it uses follows from its zone and its own pods.
+func (r *Report) Facts() (f screen.Facts) {
+	if u := r.Unserved; u != nil {
+		f.AddMessage(u.Outcome, u.Reason)
+	}
+	for _, s := range r.Services {
+		f.Add(s.Name, s.Verdict)
+		f.AddMessage(s.Name, s.Intercepted)
+		if s.Verdict != OK {
+			f.AddMessage(s.Name, s.Summary)
+		}
+		for _, p := range s.Problems {
+			f.Add(s.Name, p.Reason)
+		}
+		for _, a := range s.Addresses {
+			for _, path := range a.Paths {
+				f.Add(s.Name, a, path.From, path.Outcome)
+			}
+		}
+		for _, t := range s.Traffic {
+			if t.Listed || t.Silent {
+				f.Add(s.Name, t.Address, t.Silent, cmp.Or(t.Probe, Answered))
+			}
+		}
+	}
+	return f
+}
