@@ -77,8 +77,8 @@ func (s scraped) exercise() {
 func sampleSources(v string) Sources {
 	return Sources{
 		Watches: func() []model.Staleness { return []model.Staleness{{Resource: model.Resource(v), Seconds: 1}} },
-		Connections: func() ([]ServiceConnections, error) {
-			return []ServiceConnections{{model.Name{Namespace: v, Name: v}, v, model.Forwarded, 1}}, nil
+		Connections: func() ([]model.Connections, error) {
+			return []model.Connections{{Service: model.Name{Namespace: v, Name: v}, Port: v, Outcome: model.Forwarded, Count: 1}}, nil
 		},
 		Localhost:     func() ([]LocalhostRejections, error) { return []LocalhostRejections{{model.IPv4, model.UDP, 1}}, nil },
 		ConntrackUse:  func() (int, int, error) { return 1, 2, nil },
@@ -200,10 +200,14 @@ func TestProblemsLeaveNothingBehind(t *testing.T) {
 
 func TestConnectionsAreReadAtEachScrape(t *testing.T) {
 	s := newScraped(t)
-	samples := []ServiceConnections{{web, "http", model.Forwarded, 2}, {web, "http", model.Denied, 1}, {web, "http", model.Forwarded, 3}}
+	samples := []model.Connections{
+		{Service: web, Port: "http", Outcome: model.Forwarded, Count: 2},
+		{Service: web, Port: "http", Outcome: model.Denied, Count: 1},
+		{Service: web, Port: "http", Outcome: model.Forwarded, Count: 3},
+	}
 	var err error
 	sources := sampleSources("text")
-	sources.Connections = func() ([]ServiceConnections, error) { return samples, err }
+	sources.Connections = func() ([]model.Connections, error) { return samples, err }
 	s.AddSources(sources)
 	s.want(
 		`nftproxy_service_connections_total{namespace="shop",outcome="forwarded",port="http",service="web"} 5`,

@@ -6,14 +6,6 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// ServiceConnections counts the connections to a Service port that had one outcome.
-type ServiceConnections struct {
-	Service model.Name
-	Port    string // the value of the port label
-	Outcome model.Outcome
-	Count   uint64
-}
-
 // LocalhostRejections counts packets to localhost NodePorts that were not relayed.
 type LocalhostRejections struct {
 	Family   model.Family
@@ -25,7 +17,7 @@ type LocalhostRejections struct {
 // on without that metric. Samples with the same labels are added up.
 type Sources struct {
 	Watches       func() []model.Staleness
-	Connections   func() ([]ServiceConnections, error)
+	Connections   func() ([]model.Connections, error)
 	Localhost     func() ([]LocalhostRejections, error)
 	ConntrackUse  func() (entries, limit int, err error)
 	FailedInserts func() (uint64, error)

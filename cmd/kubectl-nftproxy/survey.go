@@ -18,6 +18,7 @@ import (
 	"github.com/nftproxy/nftproxy/cmd/internal/cli"
 	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/cluster"
 	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/compare"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // question asks one node that has a proxy pod. It must return soon after ctx is done.
@@ -141,6 +142,6 @@ func (p *progress) draw() {
 	const eraseLine = "\r\x1b[K"
 	fmt.Fprint(p.w, eraseLine)
 	if p.done < p.total {
-		fmt.Fprintf(p.w, "%d of %s answered", p.done, screen.Count(p.total, "node"))
+		fmt.Fprintf(p.w, "%d of %s answered", p.done, model.Count(p.total, "node"))
 	}
 }

@@ -18,6 +18,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 )
 
 // listWatch makes the requests of one reflector, and adds to what client-go does:
@@ -75,7 +76,7 @@ func (lw *listWatch) ListWithContext(ctx context.Context, o metav1.ListOptions) 
 		if first {
 			klog.FromContext(ctx).Info("The API server does not offer this resource; going on without it", "reason", err)
 		}
-		<-after(ctx, delay())
+		_ = runner.Sleep(ctx, delay()) // the next request fails if ctx has ended
 	}
 }
 
@@ -154,20 +155,8 @@ func reconnecting[T any](ctx context.Context, c *Client, request func() (T, erro
 	delay := c.timing.reconnect.DelayFunc()
 	for {
 		result, err := request()
-		if _, unanswered := errors.AsType[*url.Error](err); !unanswered || ctx.Err() != nil {
+		if _, unanswered := errors.AsType[*url.Error](err); !unanswered || runner.Sleep(ctx, delay()) != nil {
 			return result, err
 		}
-		<-after(ctx, delay())
 	}
-}
-
-// after is like time.After, but fires at once when ctx ends.
-func after(ctx context.Context, d time.Duration) <-chan time.Time {
-	fired := make(chan time.Time)
-	ctx, cancel := context.WithTimeout(ctx, d)
-	context.AfterFunc(ctx, func() {
-		cancel()
-		close(fired)
-	})
-	return fired
 }

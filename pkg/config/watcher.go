@@ -16,6 +16,7 @@ import (
 	"k8s.io/utils/clock"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 )
 
 type timing struct {
@@ -111,7 +112,14 @@ type contextClock struct {
 	ctx context.Context
 }
 
-func (c contextClock) After(d time.Duration) <-chan time.Time { return after(c.ctx, d) }
+func (c contextClock) After(d time.Duration) <-chan time.Time {
+	fired := make(chan time.Time)
+	go func() {
+		defer close(fired)
+		_ = runner.Sleep(c.ctx, d) // either way the wait is over
+	}()
+	return fired
+}
 
 // Staleness reports on every watch. It may be called from any goroutine.
 func (w *Watcher) Staleness() []model.Staleness {

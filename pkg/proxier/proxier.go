@@ -34,7 +34,7 @@ const lostEventsPause = 10 * time.Second
 type Kernel interface {
 	Update(*rule.Delta) error
 	Load(parts iter.Seq[*rule.Delta], beforeSwitch func()) error
-	LoadStandby(parts iter.Seq[*rule.Delta], leases []rule.Record) error
+	LoadStandby(parts iter.Seq[*rule.Delta]) error
 	Generation() int
 	Replaced(frontends *rule.Set) ([]model.Frontend, error)
 	Collect() error

@@ -188,9 +188,16 @@ func (t *Tracker) OnSynced(resource model.Resource) {
 
 // Batch implements config.Handler.
 func (t *Tracker) Batch(deliver func()) {
-	t.edit(func() bool { t.batches++; return false })
-	defer t.edit(func() bool { t.batches--; return false })
+	t.countBatch(+1)
+	defer t.countBatch(-1)
 	deliver()
+}
+
+func (t *Tracker) countBatch(n int) {
+	t.edit(func() bool {
+		t.batches += n
+		return false
+	})
 }
 
 // Reset prepares for another source of objects. The rules stay as they are

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"time"
@@ -53,20 +52,17 @@ func (n *Node) watchConntrack() error {
 
 func busiestMasquerade(table *conntrack.Table) (busiest Masquerade, err error) {
 	counts := map[Masquerade]int{}
-	for _, family := range model.Families {
-		err = errors.Join(err, table.Dump(conntrack.Filter{Family: family}, func(f conntrack.Flow) error {
-			if f.ReplyTo == f.Source {
-				return nil
-			}
-			m := Masquerade{Source: f.ReplyTo.Addr(), Target: f.Target, Protocol: f.Protocol}
-			counts[m]++
-			m.Flows = counts[m]
-			if m.Flows > busiest.Flows {
-				busiest = m
-			}
-			return nil
-		}))
-	}
+	err = table.DumpAll(func(f conntrack.Flow) {
+		if f.ReplyTo == f.Source {
+			return
+		}
+		m := Masquerade{Source: f.ReplyTo.Addr(), Target: f.Target, Protocol: f.Protocol}
+		counts[m]++
+		m.Flows = counts[m]
+		if m.Flows > busiest.Flows {
+			busiest = m
+		}
+	})
 	return busiest, err
 }
 

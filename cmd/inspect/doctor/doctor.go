@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // Level says how much a finding matters.
@@ -115,7 +116,7 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 	}
 
 	verdict := screen.Good.Text("FIT")
-	totals := screen.Count(count[Fail], "failure") + ", " + screen.Count(count[Warn], "warning")
+	totals := model.Count(count[Fail], "failure") + ", " + model.Count(count[Warn], "warning")
 	if count[Unknown] > 0 {
 		verdict, totals = screen.Doubt.Text("UNSURE"), fmt.Sprintf("%s, %d unknown", totals, count[Unknown])
 	}

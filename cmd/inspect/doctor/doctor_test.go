@@ -48,9 +48,9 @@ func TestJudge(t *testing.T) {
 		"sysctl to be set": {func(n *Node, _ *Needs) { n.Untuned, n.Daemon = []host.Setting{{Have: 1, Want: 2}}, nil },
 			Note, "will set it to 2"},
 		"sysctl not set": {func(n *Node, _ *Needs) { n.Untuned = []host.Setting{{Have: 1, Want: 2}} }, Warn, "asks for 2"},
-		"no NAT": {func(n *Node, _ *Needs) { n.Refusals = []Refusal{{Feature: "NAT", Essential: true}} }, Fail,
-			"refuses NAT"},
-		"no hashing":    {func(n *Node, _ *Needs) { n.Refusals = []Refusal{{Feature: "hashing"}} }, Warn, "refuses hashing"},
+		"no NAT": {func(n *Node, _ *Needs) { n.Refusals = []Refusal{{Module: ruleset.Module{Need: ruleset.ForFamily}}} }, Fail,
+			"refuses the basic rules"},
+		"no hashing":    {func(n *Node, _ *Needs) { n.Refusals = []Refusal{{Module: ruleset.Module{Need: ruleset.ForHashing}}} }, Warn, "refuses source hashing"},
 		"unused family": {func(n *Node, _ *Needs) { n.Forwards[model.IPv6] = false }, OK, ""},
 		"used family": {func(n *Node, needs *Needs) { n.Forwards[model.IPv6], needs.Families = false, both }, Fail,
 			"ipv6.conf.all.forwarding"},
@@ -116,7 +116,9 @@ func TestJudge(t *testing.T) {
 }
 
 func TestARefusalNamesItsModule(t *testing.T) {
-	for word, want := range map[string]string{"masquerade": "nft_masq", "jhash": "nft_hash", "log group": "nft_log and nfnetlink_log", "counter": "nft_counter"} {
+	for word, want := range map[string]string{
+		"masquerade": "nft_masq", "jhash": "nft_hash", "log group": "nft_log nfnetlink_log", "counter": "nft_counter",
+	} {
 		refusals := tryFeatures(func(d *rule.Delta) error {
 			var text strings.Builder
 			if err := rule.Print(&text, d, 1); err != nil || !strings.Contains(text.String(), word) {
@@ -124,8 +126,10 @@ func TestARefusalNamesItsModule(t *testing.T) {
 			}
 			return unix.ENOENT
 		}, model.PerFamily[bool]{true, true})
-		if len(refusals) != 1 || refusals[0].Modules != want {
-			t.Errorf("a kernel without %q: got %+v, want %s", word, refusals, want)
+		var f findings
+		examination{Node: &Node{Refusals: refusals}}.features(&f)
+		if len(f.list) != 1 || !strings.Contains(f.list[0].Fix, "modprobe -a "+want+";") {
+			t.Errorf("a kernel without %q: got %+v, want %s", word, f.list, want)
 		}
 	}
 }

@@ -8,13 +8,10 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Refusal is a feature whose rules the kernel does not take.
+// Refusal is a module whose rules the kernel does not take.
 type Refusal struct {
-	Feature string
-	// Essential is set if no Service works without it.
-	Essential bool
-	Modules   string
-	Err       error
+	ruleset.Module
+	Err error
 }
 
 // tryFeatures offers the kernel a rule for each module, in transactions that try
@@ -22,11 +19,11 @@ type Refusal struct {
 func tryFeatures(try func(*rule.Delta) error, families model.PerFamily[bool]) (refusals []Refusal) {
 	for _, family := range model.FamiliesIn(families) {
 		for _, module := range ruleset.Modules(family) {
-			if slices.ContainsFunc(refusals, func(r Refusal) bool { return r.Modules == module.Name }) {
+			if slices.ContainsFunc(refusals, func(r Refusal) bool { return r.Name == module.Name }) {
 				continue
 			}
 			if err := try(module.Probe); err != nil {
-				refusals = append(refusals, Refusal{module.Need.String(), module.Need == ruleset.ForFamily, module.Name, err})
+				refusals = append(refusals, Refusal{module, err})
 			}
 		}
 	}

@@ -6,8 +6,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
 var errNoAccess = errors.New("no access to nftables")
@@ -129,11 +130,11 @@ func (e examination) capabilities(f *findings) {
 func (e examination) features(f *findings) {
 	for _, r := range e.Refusals {
 		level := Warn
-		if r.Essential {
+		if r.Need == ruleset.ForFamily {
 			level = Fail
 		}
-		f.add(level, "on the host: modprobe -a "+r.Modules+"; or use a kernel that has them",
-			"the kernel refuses %s: %v", r.Feature, r.Err)
+		f.add(level, "on the host: modprobe -a "+r.Name+"; or use a kernel that has them",
+			"the kernel refuses %s: %v", r.Need, r.Err)
 	}
 	f.unknown(e.FeaturesErr)
 	f.otherwise("the kernel takes NAT, source ranges, affinity, source hashing and counters")
@@ -169,5 +170,5 @@ func (e examination) ports(f *findings) {
 		}
 	}
 	f.unknown(e.HoldersErr)
-	f.otherwise("%s checked: free, or held by a proxy", screen.Count(len(e.needs.Ports), "port"))
+	f.otherwise("%s checked: free, or held by a proxy", model.Count(len(e.needs.Ports), "port"))
 }

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
@@ -109,7 +108,7 @@ func (e examination) hairpin(f *findings) {
 		}
 		f.add(level, `set "hairpinMode": true in the bridge plugin's configuration, and restart the pods`,
 			"hairpin is off on %s of bridge %s, such as %s, so a pod cannot reach itself through its Service",
-			screen.Count(len(b.NoHairpin), "port"), b.Name, b.NoHairpin[0])
+			model.Count(len(b.NoHairpin), "port"), b.Name, b.NoHairpin[0])
 	}
 	f.unknown(e.LinksErr)
 	f.otherwise("no bridge keeps a pod from reaching itself")

@@ -50,7 +50,7 @@ func Swap(o *options.Options, view *proxier.View) []Finding {
 	for _, w := range o.Warnings {
 		s.add(Note, "none, unless you rely on that", "%s", w)
 	}
-	s.otherwise("closes and changes nothing for %s", screen.Count(len(names), "Service"))
+	s.otherwise("closes and changes nothing for %s", model.Count(len(names), "Service"))
 	return s.list
 }
 

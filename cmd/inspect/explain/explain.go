@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -116,7 +115,7 @@ func (in *explainer) unserved() *Unserved {
 	}
 	u := &Unserved{Reason: "there is no such Service", Nearest: nearestNames(in.name, in.view.Programs())}
 	if n := len(in.view.Inspect(in.name).Slices); n > 0 {
-		u.Reason += ", though it is the kubernetes.io/service-name label of " + screen.Count(n, "EndpointSlice")
+		u.Reason += ", though it is the kubernetes.io/service-name label of " + model.Count(n, "EndpointSlice")
 	}
 	if n := len(in.view.Names(in.hasName)); n > 1 && in.name.Namespace == "" {
 		u.Reason = fmt.Sprintf("%d namespaces have a Service of that name", n)

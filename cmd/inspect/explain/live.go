@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -24,7 +23,7 @@ const (
 // Live is what only a running daemon has.
 type Live struct {
 	Kernel      nft.Reader // of its own, so that no sync waits for a query
-	Connections func(model.Name) ([]metrics.ServiceConnections, error)
+	Connections func(model.Name) ([]model.Connections, error)
 }
 
 // Agreement is the result of looking a Service's elements up in the kernel.
@@ -102,13 +101,10 @@ func (in *explainer) lookUp(t rule.Table, e ruleset.Expectation) (string, error)
 }
 
 // addLive adds the counters, and the client's affinity records.
-func (d *description) addLive() error {
-	counts, err := d.live.Connections(d.Name)
+func (d *description) addLive() (err error) {
+	d.Connections, err = d.live.Connections(d.Name)
 	if err != nil {
 		return fmt.Errorf("read the counters: %w", err)
-	}
-	for _, c := range counts {
-		d.Connections = append(d.Connections, Connections{c.Port, c.Outcome, c.Count})
 	}
 	read := func(key rule.Element) (token uint32, left time.Duration) {
 		stored, readErr := d.live.Kernel.LookUp(rule.Table{Family: model.FamilyOf(d.from)}, key)

@@ -73,9 +73,9 @@ type Service struct {
 	Traffic []Traffic `json:"traffic,omitempty"`
 
 	// The rest needs a daemon.
-	Intercepted []string      `json:"intercepted,omitempty"`
-	Kernel      *Agreement    `json:"kernel,omitempty"`
-	Connections []Connections `json:"connections,omitempty"`
+	Intercepted []string            `json:"intercepted,omitempty"`
+	Kernel      *Agreement          `json:"kernel,omitempty"`
+	Connections []model.Connections `json:"connections,omitempty"`
 }
 
 // Address is one destination of a Service port.
@@ -138,10 +138,3 @@ type Unused struct {
 }
 
 func (u Unused) address() netip.AddrPort { return netip.AddrPortFrom(u.IP, u.Port) }
-
-// Connections counts the new connections to a port that had one outcome.
-type Connections struct {
-	Port    string        `json:"port"`
-	Outcome model.Outcome `json:"outcome"`
-	Count   uint64        `json:"count"`
-}

@@ -8,7 +8,6 @@ import (
 	"reflect"
 	"slices"
 
-	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
@@ -136,7 +135,7 @@ func (d *description) healthCheck() string {
 		status = http.StatusServiceUnavailable
 	}
 	return fmt.Sprintf("spec.healthCheckNodePort %d should answer %d, for %s on this node",
-		d.state.Program.Plan.Service.HealthCheckNodePort, status, screen.Count(d.localReady(), "ready endpoint"))
+		d.state.Program.Plan.Service.HealthCheckNodePort, status, model.Count(d.localReady(), "ready endpoint"))
 }
 
 // judge puts first what most needs to be put right.

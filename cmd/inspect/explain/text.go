@@ -123,11 +123,11 @@ func result(path Path, endpoints int, summary string) screen.Cell {
 	case path.Hairpin:
 		source = "masqueraded only to itself"
 	}
-	return screen.Good.Textf("forwarded to %s (%s), %s", path.Pool, screen.Count(endpoints, "endpoint"), source)
+	return screen.Good.Textf("forwarded to %s (%s), %s", path.Pool, model.Count(endpoints, "endpoint"), source)
 }
 
 // connectionRows takes counts that are sorted by port.
-func connectionRows(counts []Connections) (rows []screen.Row) {
+func connectionRows(counts []model.Connections) (rows []screen.Row) {
 	var outcomes []string
 	for i, c := range counts {
 		outcomes = append(outcomes, fmt.Sprintf("%d %s", c.Count, c.Outcome))

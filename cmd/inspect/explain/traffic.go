@@ -180,7 +180,7 @@ func describeFaults(faulty, all []*Traffic, node string) string {
 	wholeNode := first.Node != "" && first.Node != node && !slices.ContainsFunc(faulty, elsewhere) &&
 		len(slices.DeleteFunc(slices.Clone(all), elsewhere)) == len(alike)
 
-	subject := fmt.Sprintf("%d of %s", len(alike), screen.Count(len(all), "endpoint"))
+	subject := fmt.Sprintf("%d of %s", len(alike), model.Count(len(all), "endpoint"))
 	if len(alike) == len(all) {
 		subject = "every endpoint"
 	}

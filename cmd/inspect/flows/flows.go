@@ -3,7 +3,6 @@ package flows
 
 import (
 	"cmp"
-	"errors"
 	"maps"
 	"math"
 	"net/netip"
@@ -83,13 +82,7 @@ func Read(services Services) ([]Service, error) {
 	defer table.Close()
 	timeouts := conntrack.ReadTimeouts()
 	c := counter{services, map[model.Name]map[model.Frontend]*tally{}}
-	var err error
-	for _, family := range model.Families {
-		err = errors.Join(err, table.Dump(conntrack.Filter{Family: family}, func(f conntrack.Flow) error {
-			c.add(f, timeouts.Idle(f))
-			return nil
-		}))
-	}
+	err := table.DumpAll(func(f conntrack.Flow) { c.add(f, timeouts.Idle(f)) })
 	return c.result(), err
 }
 

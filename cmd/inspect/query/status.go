@@ -110,7 +110,7 @@ func (s *Status) Print(out *screen.Screen, all bool) {
 	rows := []screen.Row{
 		row("healthz", s.health()), row("last sync", s.lastSync()), row("pending", s.pending()), row("source", s.source()),
 		row("rules", screen.Plain.Textf("%s, %s, %s",
-			screen.Count(s.Services, "Service"), screen.Count(s.Frontends, "frontend"), screen.Count(s.Endpoints, "endpoint"))),
+			model.Count(s.Services, "Service"), model.Count(s.Frontends, "frontend"), model.Count(s.Endpoints, "endpoint"))),
 		row("repairs", s.repairs()),
 	}
 	if len(s.WithoutEndpoints) > 0 {
@@ -152,9 +152,9 @@ func (s *Status) summary() string {
 	case len(s.stale()) > 0:
 		return "out of touch with the API server, and serving the last known state"
 	case len(s.SetAside) > 0:
-		return "the rules are in place, with " + screen.Count(len(s.SetAside), "node") + " set aside"
+		return "the rules are in place, with " + model.Count(len(s.SetAside), "node") + " set aside"
 	case len(s.Problems) > 0:
-		return "the rules are in place, with " + screen.Count(len(s.Problems), "problem")
+		return "the rules are in place, with " + model.Count(len(s.Problems), "problem")
 	}
 	return "the rules are in place"
 }
@@ -190,11 +190,11 @@ func (s *Status) pending() screen.Cell {
 	case s.PendingSince.IsZero() && s.Pending == 0:
 		return screen.Plain.Text("nothing")
 	case s.PendingSince.IsZero():
-		return screen.Doubt.Text(screen.Count(s.Pending, "Service"))
+		return screen.Doubt.Text(model.Count(s.Pending, "Service"))
 	case s.Pending == 0:
 		return screen.Doubt.Textf("a sync, for %v", s.since(s.PendingSince))
 	}
-	return screen.Doubt.Textf("%s, the oldest for %v", screen.Count(s.Pending, "Service"), s.since(s.PendingSince))
+	return screen.Doubt.Textf("%s, the oldest for %v", model.Count(s.Pending, "Service"), s.since(s.PendingSince))
 }
 
 func (s *Status) stale() (watches []string) {

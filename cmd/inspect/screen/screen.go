@@ -144,14 +144,6 @@ func JSON(w io.Writer, v any) error {
 	return err
 }
 
-// Count gives "1 endpoint" or "2 endpoints".
-func Count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
-}
-
 // Endpoint gives an address with its pod and node, as far as they are known.
 func Endpoint(addr netip.AddrPort, pod, node string) string {
 	switch {

@@ -118,7 +118,7 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 		subject += ", from " + screen.List(r.From, len(r.From))
 	}
 	out.Block(screen.Row{screen.Heading.Textf("%s: %s traced in %gs",
-		subject, screen.Count(r.Connections, "connection"), r.Seconds)})
+		subject, model.Count(r.Connections, "connection"), r.Seconds)})
 	if len(r.Paths) == 0 {
 		out.Block(screen.Row{screen.Doubt.Text("No new connection came through this node. Trace on the client's node, while it connects.")})
 	}

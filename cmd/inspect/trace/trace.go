@@ -203,11 +203,5 @@ func (j *judge) readConntrack(flows *conntrack.Table, before conntrack.Stats, li
 	for _, c := range list {
 		missing[[2]netip.AddrPort{c.request.first.source, c.request.first.destination}] = true
 	}
-	for _, family := range model.Families {
-		err = errors.Join(err, flows.Dump(conntrack.Filter{Family: family}, func(f conntrack.Flow) error {
-			delete(missing, [2]netip.AddrPort{f.Source, f.Destination})
-			return nil
-		}))
-	}
-	return err
+	return flows.DumpAll(func(f conntrack.Flow) { delete(missing, [2]netip.AddrPort{f.Source, f.Destination}) })
 }

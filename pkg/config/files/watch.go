@@ -29,23 +29,16 @@ const retryRead = 2 * time.Second
 // ends. It tells h what has changed, and then calls report with the snapshot in
 // force. If there is an error too, some or all of that is the last good state.
 func Watch(ctx context.Context, from *Snapshot, h config.Handler, nodeName string, report func(*Snapshot, error)) {
-	notifier := notify.New(from.paths, isManifest)
-	defer notifier.Close()
-
-	w := &watcher{good: from, handler: h, nodeName: nodeName, report: report}
-	// The first round finds what changed between Load and now.
-	for latest := from; ctx.Err() == nil; {
-		next, err := latest.reload()
-		latest = cmp.Or(next, latest)
-		var again time.Duration
-		if !notifier.Torn() {
-			again = w.consider(next, err)
-		}
-		if _, unreadable := errors.AsType[syscall.Errno](err); unreadable {
-			again = cmp.Or(again, retryRead)
-		}
-		notifier.Wait(ctx, again)
-	}
+	w, latest := &watcher{good: from, handler: h, nodeName: nodeName, report: report}, from
+	notify.Follow(ctx, from.paths, isManifest, func() (*Snapshot, error) { return latest.reload() },
+		func(next *Snapshot, err error) time.Duration {
+			latest = cmp.Or(next, latest)
+			again := w.consider(next, err)
+			if _, unreadable := errors.AsType[syscall.Errno](err); unreadable {
+				return cmp.Or(again, retryRead)
+			}
+			return again
+		})
 }
 
 type watcher struct {

@@ -114,7 +114,7 @@ func eachRuleset(visit func(iptables.ID) (int, error)) (counts []string, err err
 				}
 			}
 			if total > 0 {
-				counts = append(counts, fmt.Sprintf("%s (%s)", count(total, "iptables-"+backend.String()+" chain"), family))
+				counts = append(counts, fmt.Sprintf("%s (%s)", model.Count(total, "iptables-"+backend.String()+" chain"), family))
 			}
 		}
 	}

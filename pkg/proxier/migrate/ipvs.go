@@ -86,13 +86,13 @@ func boundAddresses(link netlink.Link) (map[netip.Addr]netlink.Addr, error) {
 
 func (l *ipvsLeftovers) describe() (found []string) {
 	if len(l.services) > 0 {
-		found = append(found, count(len(l.services), "IPVS service"))
+		found = append(found, model.Count(len(l.services), "IPVS service"))
 	}
 	if l.link != nil {
 		found = append(found, "device "+host.IPVSLinkName)
 	}
 	if len(l.sets) > 0 {
-		found = append(found, count(len(l.sets), "ipset"))
+		found = append(found, model.Count(len(l.sets), "ipset"))
 	}
 	return found
 }
@@ -117,7 +117,7 @@ func (l *ipvsLeftovers) drain(ctx context.Context, conn *iptables.Conn, mark uin
 		return false, l.masqueradeBound(ctx, conn, mark)
 	})
 	if err == nil {
-		logRemoved(count(total, "IPVS service"))
+		logRemoved(model.Count(total, "IPVS service"))
 	}
 	return err
 }
@@ -208,7 +208,7 @@ func (l *ipvsLeftovers) remove(ctx context.Context) error {
 		}
 	}
 	if len(l.services) > 0 {
-		logRemoved(count(len(l.services), "IPVS service"))
+		logRemoved(model.Count(len(l.services), "IPVS service"))
 	}
 	if err := l.removeLink(); err != nil {
 		return err
@@ -232,7 +232,7 @@ func (l *ipvsLeftovers) removeSets(ctx context.Context) (err error) {
 		err = errors.Join(err, destroyIPSet(ctx, name))
 	}
 	if err == nil && len(l.sets) > 0 {
-		logRemoved(count(len(l.sets), "ipset"))
+		logRemoved(model.Count(len(l.sets), "ipset"))
 	}
 	return err
 }

@@ -16,7 +16,6 @@ package migrate
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"time"
 
@@ -85,10 +84,3 @@ func takeOver(ctx context.Context, exclude []netip.Prefix, mark uint32) error {
 }
 
 func logRemoved(what string) { klog.InfoS("Removed what kube-proxy left", "what", what) }
-
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
-}

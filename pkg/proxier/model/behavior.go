@@ -39,6 +39,14 @@ const (
 	Lost      Outcome = "lost"      // the address is another Service's
 )
 
+// Connections counts the new connections to a Service port that had one outcome.
+type Connections struct {
+	Service Name    `json:"-"`
+	Port    string  `json:"port"` // its name, or else its number
+	Outcome Outcome `json:"outcome"`
+	Count   uint64  `json:"count"`
+}
+
 // DaemonPriority is the SO_PRIORITY of the daemon's connections to the API
 // server, by which the rules know to let them through. Its low four bits are
 // zero, so queueing disciplines treat it as the default.

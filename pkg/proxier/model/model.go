@@ -180,3 +180,11 @@ type Problem struct {
 	// Addr is the address of the Service that it is about, if it is about one.
 	Addr netip.Addr `json:"-"`
 }
+
+// Count gives "1 endpoint" or "2 endpoints".
+func Count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}

@@ -29,11 +29,9 @@ func RecordOfFormat1(mapName string, client, endpoint netip.Addr, left time.Dura
 }
 
 func newRecord(id uint32, client netip.Addr, endpoint netip.AddrPort, left time.Duration) rule.Record {
-	r := rule.Record{
-		Element: recordKeys(id, client)[0], Family: model.FamilyOf(client), Timeout: maxTimeout, Left: min(left, maxTimeout),
-	}
-	r.Token = tokenOf(endpoint)
-	return r
+	e := recordKeys(id, client)[0]
+	e.Token, e.Timeout, e.Left = tokenOf(endpoint), maxTimeout, min(left, maxTimeout)
+	return rule.Record{Object: e, Family: model.FamilyOf(client)}
 }
 
 // StickyClients returns the clients that another proxy sent to an endpoint of a
@@ -63,7 +61,7 @@ func inheritPool(svc *model.Service, port *plan.Port, pool plan.Pool, stickyClie
 	latest := map[netip.Addr]rule.Record{}
 	for _, b := range port.Backends(pool) {
 		for client, idle := range stickyClients(svc.Name, port.Name, port.Protocol, b.Target()) {
-			if left := svc.Affinity - idle; left > latest[client].Left {
+			if left := svc.Affinity - idle; left > latest[client].Object.Left {
 				latest[client] = newRecord(id, client, b.Target(), left)
 			}
 		}

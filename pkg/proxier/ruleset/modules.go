@@ -21,6 +21,7 @@ func (n Need) String() string {
 
 // Module is a kernel module that the rules use.
 type Module struct {
+	// Name may name several, with spaces between them, as modprobe -a takes them.
 	Name string
 	Need Need
 	// Probe is the least that the kernel refuses if it lacks the module.
@@ -44,12 +45,12 @@ func Modules(family model.Family) []Module {
 	return []Module{
 		{"nft_chain_nat", ForFamily, probe(&rule.Hook{NAT: true, Point: rule.Output}, rule.Return{})},
 		{"nft_ct", ForFamily, probe(nil, isNew)},
-		{"nft_nat and nft_numgen", ForFamily, probe(nil, dnat(slot(rule.Random)))},
+		{"nft_nat nft_numgen", ForFamily, probe(nil, dnat(slot(rule.Random)))},
 		{"nft_masq", ForFamily, probe(nil, rule.Masquerade{})},
 		{"nft_fib" + suffix, ForFamily, probe(nil, toHost)},
 		{"nft_reject" + suffix, ForFamily, probe(nil, rule.Reject{})},
 		{"nft_counter", ForFamily, counter},
 		{"nft_hash", ForHashing, probe(nil, dnat(slot(rule.SourceHash)))},
-		{"nft_log and nfnetlink_log", ForLogging, probe(nil, rule.Log{Group: RetryLogGroup})},
+		{"nft_log nfnetlink_log", ForLogging, probe(nil, rule.Log{Group: RetryLogGroup})},
 	}
 }

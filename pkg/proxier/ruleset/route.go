@@ -130,7 +130,7 @@ func (r *Route) flags(to []rule.Element) []rule.Element {
 	add(r.outcome(r.Pool(plan.FromOutside)) == model.Rejected, rejected)
 	add(r.outcome(r.Pool(plan.FromOutside)) == model.Dropped, dropped)
 	add(r.plan.Hashed, hashed)
-	for _, o := range Counted {
+	for _, o := range CountedOutcomes {
 		if r.Counts(o) {
 			add(true, Counters[o])
 		}

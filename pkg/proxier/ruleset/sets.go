@@ -40,8 +40,8 @@ var Allowed = &rule.Set{
 	Key: []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.FirstColumn, rule.LastColumn},
 }
 
-// Counted lists the outcomes that a frontend can count.
-var Counted = [...]model.Outcome{model.Forwarded, model.Rejected, model.Dropped, model.Denied}
+// CountedOutcomes lists the outcomes that a frontend can count.
+var CountedOutcomes = [...]model.Outcome{model.Forwarded, model.Rejected, model.Dropped, model.Denied}
 
 // Counters holds, for each of those, the set whose elements count it.
 var Counters = counterSets()
@@ -110,7 +110,7 @@ func allSets(family model.Family) []*rule.Set {
 	sets = append(sets, external, externalLocal, rejected, dropped, hashed, restricted, Allowed, clusterIPs, equalDigits)
 	sets = append(sets, poolIDs, otherPoolIDs, timeouts, clients[family], overflowClients)
 	sets = append(sets, Attempted, Contacted, Retried, reported, Answered, LocalhostCounters)
-	for _, o := range Counted {
+	for _, o := range CountedOutcomes {
 		sets = append(sets, Counters[o])
 	}
 	return sets
@@ -122,7 +122,7 @@ func frontendSet(name, comment string) *rule.Set {
 
 func counterSets() map[model.Outcome]*rule.Set {
 	sets := map[model.Outcome]*rule.Set{}
-	for _, o := range Counted {
+	for _, o := range CountedOutcomes {
 		sets[o] = &rule.Set{Name: "count-" + string(o), Comment: "new connections that were " + string(o), Key: frontendKey, Counters: true}
 	}
 	return sets

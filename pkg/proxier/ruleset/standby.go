@@ -32,10 +32,10 @@ var (
 )
 
 // Standby returns the installed rules as a standby, in the form of
-// [Step.Everything], and the records that let it serve.
-func (s *State) Standby() (iter.Seq[*rule.Delta], []rule.Record) {
+// [Step.Everything]. The last part holds the leases, with which it starts to serve.
+func (s *State) Standby() iter.Seq[*rule.Delta] {
 	step := &Step{state: s, settings: s.installedSettings}
-	var leases []rule.Record
+	var leases rule.Delta
 	var sets []setChange
 	for _, family := range model.FamiliesIn(step.settings.Families) {
 		l := layout{Settings: step.settings, family: family, features: s.uses.features.after(nil)}
@@ -44,10 +44,17 @@ func (s *State) Standby() (iter.Seq[*rule.Delta], []rule.Record) {
 		step.chains = appendChains(step.chains, family, l.chains)
 
 		sets = append(sets, setChange{Object: lease, Family: family}, setChange{Object: syncBegun, Family: family})
-		element := rule.Element{Set: lease, Frontend: model.Frontend{Addr: family.Unspecified()}}
-		leases = append(leases, rule.Record{Element: element, Family: family, Timeout: StandbyLease, Left: StandbyLease})
+		element := rule.Element{Set: lease, Frontend: model.Frontend{Addr: family.Unspecified()}, Timeout: StandbyLease, Left: StandbyLease}
+		leases.Add = append(leases.Add, rule.Record{Object: element, Family: family})
 	}
-	return step.everything(sets), leases
+	return func(yield func(*rule.Delta) bool) {
+		for part := range step.everything(sets) {
+			if !yield(part) {
+				return
+			}
+		}
+		yield(&leases)
+	}
 }
 
 // standBy changes the base chains that build wrote.

@@ -299,7 +299,7 @@ func TestStoredFormat(t *testing.T) {
 
 	client, endpoint := netip.MustParseAddr("fd00::1"), netip.MustParseAddr("fd00::2")
 	r, _ := RecordOfFormat1("clients.ns.s1.80.tcp.cluster.8080", client, endpoint, time.Minute)
-	if got, want := r.String(), "2337007152 . 64af:93af : ac80:3a6e"; got != want || r.ID != s.Prepare().Changes[0].New.Routes[0].PoolIDs()[0] {
+	if got, want := r.Object.String(), "2337007152 . 64af:93af : ac80:3a6e"; got != want || r.Object.ID != s.Prepare().Changes[0].New.Routes[0].PoolIDs()[0] {
 		t.Errorf("a record is %s, want %s with the id of its pool", got, want)
 	}
 }

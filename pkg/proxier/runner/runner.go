@@ -132,3 +132,12 @@ func (r *Runner) await(ctx context.Context, retry <-chan time.Time, notBefore ti
 	}
 	return ctx.Err() == nil
 }
+
+// Sleep waits for a time, and fails if ctx ends first.
+func Sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+	return ctx.Err()
+}

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // maxNames bounds the nodes that the heading of a group names.
@@ -19,7 +20,7 @@ func (r Report) Print(out *screen.Screen, all bool) {
 		if !a.Good {
 			style = screen.Bad
 		}
-		heading := screen.Row{style.Textf("== %s: %s", screen.Count(len(g), "node"), screen.List(g, screen.Limit(maxNames, all)))}
+		heading := screen.Row{style.Textf("== %s: %s", model.Count(len(g), "node"), screen.List(g, screen.Limit(maxNames, all)))}
 		if len(g) > 1 && a.Skipped == "" {
 			heading = append(heading, screen.Faint.Textf("(they agree; this is from %s)", a.Node))
 		}

@@ -19,23 +19,8 @@ const retryRefused = 2 * time.Second
 
 // followConfig applies each change to the configuration file in place.
 func (d *daemon) followConfig(ctx context.Context, flags *options.Flags) {
-	if d.options.ConfigFile == "" {
-		return
-	}
-	notifier := notify.New([]string{d.options.ConfigFile}, nil)
-	defer notifier.Close()
-
-	// The first round finds a change that came before the notifier.
-	for ctx.Err() == nil {
-		next, err := flags.Load()
-		if !notifier.Torn() {
-			d.reload(next, err)
-		}
-		var limit time.Duration
-		if refusal(&d.configError) != "" {
-			limit = retryRefused
-		}
-		notifier.Wait(ctx, limit)
+	if d.options.ConfigFile != "" {
+		notify.Follow(ctx, []string{d.options.ConfigFile}, nil, flags.Load, d.reload)
 	}
 }
 
@@ -47,11 +32,11 @@ func refusal(last *atomic.Pointer[error]) string {
 	return ""
 }
 
-// reload acts on the outcome of reading the file.
-func (d *daemon) reload(next *options.Options, err error) {
+// reload acts on the outcome of reading the file, and says when to read it again.
+func (d *daemon) reload(next *options.Options, err error) (again time.Duration) {
 	before := refusal(&d.configError)
 	if err == nil && before == "" && bytes.Equal(next.Configz, d.options.Configz) {
-		return
+		return 0
 	}
 	if err == nil {
 		err = d.reconfigure(next)
@@ -60,11 +45,13 @@ func (d *daemon) reload(next *options.Options, err error) {
 	switch {
 	case err == nil:
 		d.metrics.ConfigRefused.Set(0)
+		return 0
 	case before != err.Error():
 		klog.ErrorS(err, "The new configuration is refused; the old one stays in force")
 		d.metrics.ConfigRefused.Set(1)
 		d.metrics.ConfigReloaded(err)
 	}
+	return retryRefused
 }
 
 // reconfigure changes nothing if it fails.

@@ -20,6 +20,8 @@ import (
 
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 )
 
 const (
@@ -31,8 +33,28 @@ const (
 	pollInterval   = time.Second
 )
 
-// Notifier watches files and folders. It is for use by one goroutine.
-type Notifier struct {
+// Follow reads files again each time that they change, until ctx ends. The paths need
+// not exist. Where one is a folder, the entries that member accepts count too.
+//
+// The first read is at once. Its result is dropped if a file was being written
+// meanwhile, and otherwise goes to apply. That may ask for another read after a time.
+func Follow[T any](ctx context.Context, paths []string, member func(name string) bool,
+	read func() (T, error), apply func(T, error) (again time.Duration),
+) {
+	n := newNotifier(paths, member)
+	defer n.close()
+	for ctx.Err() == nil {
+		result, err := read()
+		var again time.Duration
+		if !n.beingWritten() {
+			again = apply(result, err)
+		}
+		n.wait(ctx, again)
+	}
+}
+
+// notifier watches files and folders. It is for use by one goroutine.
+type notifier struct {
 	paths  []string
 	member func(name string) bool
 
@@ -54,16 +76,13 @@ type entry struct {
 	name  string
 }
 
-// New starts to watch paths, which need not exist. Where a path is a folder, the
-// entries that member accepts are watched too. A nil member accepts none.
-func New(paths []string, member func(name string) bool) *Notifier {
-	n := &Notifier{paths: paths, member: member, buffer: make([]byte, 4096), writing: map[entry]bool{}}
+func newNotifier(paths []string, member func(name string) bool) *notifier {
+	n := &notifier{paths: paths, member: member, buffer: make([]byte, 4096), writing: map[entry]bool{}}
 	n.restart()
 	return n
 }
 
-// Close stops watching.
-func (n *Notifier) Close() {
+func (n *notifier) close() {
 	if n.file != nil {
 		n.file.Close()
 	}
@@ -71,12 +90,12 @@ func (n *Notifier) Close() {
 }
 
 // restart forgets the pending changes, and watches for the next.
-func (n *Notifier) restart() {
+func (n *notifier) restart() {
 	n.first, n.last, n.written = time.Time{}, time.Time{}, false
 	clear(n.writing)
 	err := n.rewatch()
 	if err != nil {
-		n.Close()
+		n.close()
 	}
 	switch {
 	case err != nil && !n.logged:
@@ -87,10 +106,10 @@ func (n *Notifier) restart() {
 	n.logged = err != nil
 }
 
-// Wait returns once something may have changed since New or the last Wait, and no
+// wait returns once something may have changed since the last time, and no
 // writer is halfway through a file. It also returns when ctx ends or, unless that
-// is zero, after limit. It then reports false, and the next Wait goes on from there.
-func (n *Notifier) Wait(ctx context.Context, limit time.Duration) bool {
+// is zero, after limit. It then reports false, and the next wait goes on from there.
+func (n *notifier) wait(ctx context.Context, limit time.Duration) bool {
 	if limit > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, limit)
@@ -99,10 +118,7 @@ func (n *Notifier) Wait(ctx context.Context, limit time.Duration) bool {
 	if n.file != nil {
 		n.readUntilDue(ctx)
 	} else {
-		select {
-		case <-ctx.Done():
-		case <-time.After(pollInterval):
-		}
+		_ = runner.Sleep(ctx, pollInterval) // ctx is looked at below
 	}
 	if ctx.Err() != nil {
 		return false
@@ -112,7 +128,7 @@ func (n *Notifier) Wait(ctx context.Context, limit time.Duration) bool {
 }
 
 // readUntilDue takes in events until a change is to be reported, or ctx ends.
-func (n *Notifier) readUntilDue(ctx context.Context) {
+func (n *notifier) readUntilDue(ctx context.Context) {
 	// Only the deadline can make a read of an open instance fail.
 	file := n.file
 	defer context.AfterFunc(ctx, func() { _ = file.SetReadDeadline(time.Now()) })()
@@ -126,10 +142,10 @@ func (n *Notifier) readUntilDue(ctx context.Context) {
 	}
 }
 
-// Torn reports whether a file was written in place since the last change was
+// beingWritten reports whether a file was written in place since the last change was
 // reported, so that what was read in the meantime may be a part of it. If so, the
-// next Wait reports that change.
-func (n *Notifier) Torn() bool {
+// next wait reports that change.
+func (n *notifier) beingWritten() bool {
 	if n.file == nil {
 		return slices.ContainsFunc(n.paths, n.justWritten)
 	}
@@ -143,7 +159,7 @@ func (n *Notifier) Torn() bool {
 }
 
 // justWritten stands in for the events while polling.
-func (n *Notifier) justWritten(path string) bool {
+func (n *notifier) justWritten(path string) bool {
 	files := []string{path}
 	for _, e := range n.members(path) {
 		files = append(files, filepath.Join(path, e.Name()))
@@ -155,7 +171,7 @@ func (n *Notifier) justWritten(path string) bool {
 }
 
 // due returns when to report the pending changes, or zero if there are none.
-func (n *Notifier) due() time.Time {
+func (n *notifier) due() time.Time {
 	switch {
 	case n.first.IsZero():
 		return time.Time{}
@@ -166,7 +182,7 @@ func (n *Notifier) due() time.Time {
 }
 
 // parse reads a run of struct inotify_event.
-func (n *Notifier) parse(events []byte) {
+func (n *notifier) parse(events []byte) {
 	for len(events) >= unix.SizeofInotifyEvent {
 		watch, mask := binary.NativeEndian.Uint32(events), binary.NativeEndian.Uint32(events[4:])
 		end := unix.SizeofInotifyEvent + binary.NativeEndian.Uint32(events[12:])
@@ -176,7 +192,7 @@ func (n *Notifier) parse(events []byte) {
 	}
 }
 
-func (n *Notifier) note(e entry, mask uint32) {
+func (n *notifier) note(e entry, mask uint32) {
 	switch {
 	case mask&unix.IN_Q_OVERFLOW != 0:
 		clear(n.writing) // the events that close them may be lost
@@ -195,7 +211,7 @@ func (n *Notifier) note(e entry, mask uint32) {
 	}
 }
 
-func (n *Notifier) wants(e entry) bool {
+func (n *notifier) wants(e entry) bool {
 	i := n.watches[e.watch]
 	return i != nil && (i.names[e.name] || i.members && n.member(e.name))
 }

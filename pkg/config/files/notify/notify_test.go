@@ -14,24 +14,24 @@ func sh(t *testing.T, script string) {
 	}
 }
 
-func start(t *testing.T, setup, path string) *Notifier {
+func start(t *testing.T, setup, path string) *notifier {
 	t.Chdir(t.TempDir())
 	sh(t, setup)
-	n := New([]string{path}, func(name string) bool { return strings.HasSuffix(name, ".yaml") })
-	t.Cleanup(n.Close)
+	n := newNotifier([]string{path}, func(name string) bool { return strings.HasSuffix(name, ".yaml") })
+	t.Cleanup(n.close)
 	return n
 }
 
-func wantChange(t *testing.T, n *Notifier) {
+func wantChange(t *testing.T, n *notifier) {
 	t.Helper()
-	if !n.Wait(t.Context(), abandonedAfter/2) {
+	if !n.wait(t.Context(), abandonedAfter/2) {
 		t.Fatal("no change was reported")
 	}
 }
 
-func wantNone(t *testing.T, n *Notifier) {
+func wantNone(t *testing.T, n *notifier) {
 	t.Helper()
-	if n.Wait(t.Context(), 5*quiet) {
+	if n.wait(t.Context(), 5*quiet) {
 		t.Fatal("a change was reported")
 	}
 }
@@ -61,7 +61,7 @@ func TestChanges(t *testing.T) {
 			n := start(t, tc.setup, tc.path)
 			for range 3 {
 				sh(t, tc.change)
-				n.Torn() // takes in every event, so that none is left for the next round
+				n.beingWritten() // takes in every event, so that none is left for the next round
 				wantChange(t, n)
 			}
 			if len(n.writing) > 0 || len(n.watches) > 12 {
@@ -79,21 +79,21 @@ func TestOtherFilesAndReadingAreNoChange(t *testing.T) {
 
 func TestOpenWriterIsWaitedFor(t *testing.T) {
 	n := start(t, "echo >a", "a")
-	if n.Torn() {
-		t.Error("torn before any write")
+	if n.beingWritten() {
+		t.Error("being written before any write")
 	}
 	f, err := os.Create("a")
 	if err != nil {
 		t.Fatal(err)
 	}
-	if !n.Torn() {
-		t.Error("not torn after a truncation")
+	if !n.beingWritten() {
+		t.Error("not being written after a truncation")
 	}
 	wantNone(t, n)
 	f.Close()
 	wantChange(t, n)
-	if n.Torn() {
-		t.Error("still torn after the change was reported")
+	if n.beingWritten() {
+		t.Error("still being written after the change was reported")
 	}
 }
 

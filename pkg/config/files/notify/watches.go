@@ -22,11 +22,11 @@ const (
 // interest says which events of one watch matter.
 type interest struct {
 	names   map[string]bool
-	members bool // whatever Notifier.member accepts
+	members bool // whatever notifier.member accepts
 }
 
 // rewatch moves the watches to where the paths lead now.
-func (n *Notifier) rewatch() error {
+func (n *notifier) rewatch() error {
 	if n.file == nil {
 		fd, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
 		if err != nil {
@@ -49,7 +49,7 @@ func (n *Notifier) rewatch() error {
 	return nil
 }
 
-func (n *Notifier) watchPath(path string) error {
+func (n *notifier) watchPath(path string) error {
 	target, err := n.follow(".", path)
 	if err != nil || target == "" {
 		return err
@@ -70,14 +70,14 @@ func (n *Notifier) watchPath(path string) error {
 	return nil
 }
 
-func (n *Notifier) members(folder string) []fs.DirEntry {
+func (n *notifier) members(folder string) []fs.DirEntry {
 	entries, _ := os.ReadDir(folder) // none if it is a file
 	return slices.DeleteFunc(entries, func(e fs.DirEntry) bool { return n.member == nil || !n.member(e.Name()) })
 }
 
 // follow resolves path from dir as the kernel does, and watches each name on the
 // way before it looks at it. It returns "" if the path leads nowhere.
-func (n *Notifier) follow(dir, path string) (string, error) {
+func (n *notifier) follow(dir, path string) (string, error) {
 	for links := 0; path != "" && links <= maxLinks; {
 		if filepath.IsAbs(path) {
 			dir = "/"
@@ -110,7 +110,7 @@ func (n *Notifier) follow(dir, path string) (string, error) {
 
 // add watches name in path. What is missing or unreadable is passed over: whoever
 // reads the files reports it.
-func (n *Notifier) add(path, name string, events uint32) (*interest, error) {
+func (n *notifier) add(path, name string, events uint32) (*interest, error) {
 	watch, err := unix.InotifyAddWatch(n.fd, path, events|unix.IN_MASK_ADD|unix.IN_EXCL_UNLINK)
 	switch {
 	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR), errors.Is(err, unix.EACCES):

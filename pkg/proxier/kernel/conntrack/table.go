@@ -72,6 +72,17 @@ func (t *Table) Dump(filter Filter, visit func(Flow) error) error {
 	return stopped
 }
 
+// DumpAll calls visit for every flow of both families.
+func (t *Table) DumpAll(visit func(Flow)) (err error) {
+	for _, family := range model.Families {
+		err = errors.Join(err, t.Dump(Filter{Family: family}, func(f Flow) error {
+			visit(f)
+			return nil
+		}))
+	}
+	return err
+}
+
 // matches is needed because kernels before 5.15 do not filter by status.
 func (filter Filter) matches(f Flow) bool {
 	return !filter.Unanswered || f.State == Unanswered

@@ -200,7 +200,7 @@ func (b *batch) elementMessage(kind int, t rule.Table, group []*rule.Change[rule
 		s.mixed = s.mixed || c.Service != s.service
 	}
 	var flags uint16
-	if adding {
+	if adding && !set.Dynamic {
 		// An element that is there already shows that our picture is wrong.
 		flags = unix.NLM_F_CREATE | unix.NLM_F_EXCL
 	}

@@ -137,19 +137,17 @@ func Unsupported(err error) bool {
 	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT)
 }
 
-// LoadStandby replaces the standby tables. They start to serve with their
-// leases, which are written last. The next Load deletes them.
-func (c *Conn) LoadStandby(parts iter.Seq[*rule.Delta], leases []rule.Record) error {
+// LoadStandby replaces the standby tables. The next Load deletes them.
+func (c *Conn) LoadStandby(parts iter.Seq[*rule.Delta]) error {
 	b := c.stages(rule.StandbyTableName)
-	for _, lease := range leases {
-		b.addTable(lease.Family)
-		b.deleteTable(lease.Family, b.table)
-		b.addTable(lease.Family)
-	}
 	for part := range parts {
+		for _, family := range model.FamiliesIn(familiesOf(part)) { // only the first part has chains
+			b.addTable(family)
+			b.deleteTable(family, b.table)
+			b.addTable(family)
+		}
 		b.delta(1, part)
 	}
-	b.records(unix.NFT_MSG_NEWSETELEM, leases, true)
 	return b.commit()
 }
 

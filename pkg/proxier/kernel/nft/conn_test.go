@@ -268,13 +268,13 @@ func TestRecordsOutliveALoadAndCanBeRetimed(t *testing.T) {
 		r.must(errors.Join(r.loadAll(), r.Collect()))
 
 		r.must(r.ns.Do(func() error {
-			return r.Retime(family, kept.Set, func(old rule.Record) time.Duration { return 2 * max(old.Left-time.Minute, 0) })
+			return r.Retime(family, kept.Object.Set, func(old rule.Element) time.Duration { return 2 * max(old.Left-time.Minute, 0) })
 		}))
-		got, err := r.LookUp(rule.Table{Family: family}, kept.Element)
-		other, endedErr := r.LookUp(rule.Table{Family: family}, ended.Element)
+		got, err := r.LookUp(rule.Table{Family: family}, kept.Object)
+		other, endedErr := r.LookUp(rule.Table{Family: family}, ended.Object)
 		stays := other.Left > 0
 		r.must(errors.Join(err, endedErr))
-		if got.Token != kept.Token || got.Left.Round(10*time.Minute) != 2*time.Hour || stays {
+		if got.Token != kept.Object.Token || got.Left.Round(10*time.Minute) != 2*time.Hour || stays {
 			t.Errorf("%s: the record is %v with %v left, and the other stays: %t", family, got, got.Left, stays)
 		}
 	}

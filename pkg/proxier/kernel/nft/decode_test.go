@@ -35,7 +35,7 @@ func FuzzDecode(f *testing.F) {
 			for _, element := range a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 				key := element.Get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
 				packets(element)
-				clientRecord(model.IPv4, nil, key, element)
+				clientRecord(nil, key, element)
 				if frontend, ok := frontendOf(key, model.IPv6); ok && !frontend.Addr.Is6() {
 					t.Errorf("frontend %v", frontend)
 				}

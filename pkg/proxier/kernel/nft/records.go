@@ -60,7 +60,7 @@ func (c *Conn) AddRecords(records []rule.Record) error {
 	var err error
 	for range dumpAttempts {
 		b := c.stages(rule.TableName)
-		b.records(unix.NFT_MSG_NEWSETELEM, c.absent(records), true)
+		b.elements(unix.NFT_MSG_NEWSETELEM, 0, c.absent(records))
 		err = b.commit()
 		if !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.EEXIST) {
 			break
@@ -77,14 +77,15 @@ func (c *Conn) absent(records []rule.Record) (list []rule.Record) {
 	}
 	taken := map[setKey]map[string]bool{}
 	for _, r := range records {
-		keys := taken[setKey{r.Family, r.Set.Name}]
+		e, set := &r.Object, setKey{r.Family, r.Object.Set.Name}
+		keys := taken[set]
 		if keys == nil {
 			keys = map[string]bool{}
-			taken[setKey{r.Family, r.Set.Name}] = keys
+			taken[set] = keys
 			// A key that this misses makes the write fail.
-			_ = c.eachElement(r.Family, r.Set.Name, func(key, _ netfilter.Attributes) { keys[string(key)] = true })
+			_ = c.eachElement(r.Family, set.name, func(key, _ netfilter.Attributes) { keys[string(key)] = true })
 		}
-		if key := string(bytesOf(&r.Element, r.Set.Key)); !keys[key] && r.Left >= time.Millisecond {
+		if key := string(bytesOf(e, e.Set.Key)); !keys[key] && e.Left >= time.Millisecond {
 			keys[key] = true
 			list = append(list, r)
 		}
@@ -95,24 +96,31 @@ func (c *Conn) absent(records []rule.Record) (list []rule.Record) {
 // Retime gives each record of a map of clients the time that left returns for
 // it. It may be called from any goroutine, and fails if a packet gives one of
 // those clients another token meanwhile.
-func (c *Conn) Retime(family model.Family, set *rule.Set, left func(rule.Record) time.Duration) error {
+func (c *Conn) Retime(family model.Family, set *rule.Set, left func(rule.Element) time.Duration) error {
 	// The dump can take seconds, which a load must not wait for.
 	var reader Reader
 	defer reader.Close()
-	var changed []rule.Record
+	var changed []rule.Element
 	dumpErr := reader.eachElement(family, set.Name, func(key, element netfilter.Attributes) {
-		if r, ok := clientRecord(family, set, key, element); ok && left(r) != r.Left {
-			r.Left = left(r)
-			changed = append(changed, r)
+		if e, ok := clientRecord(set, key, element); ok && left(e) != e.Left {
+			e.Left = left(e)
+			changed = append(changed, e)
 		}
 	})
 
 	b := c.transaction()
 	for chunk := range slices.Chunk(changed, perMessage) {
+		var d rule.Delta
+		for _, e := range chunk {
+			if e.Left > 0 {
+				d.Add = append(d.Add, rule.Record{Object: e, Family: family})
+			}
+			e.Left = 0
+			d.Delete = append(d.Delete, rule.Record{Object: e, Family: family})
+		}
 		// Deleting a record that has just expired would fail them all, so each is added first.
-		b.records(unix.NFT_MSG_NEWSETELEM, chunk, false)
-		b.records(unix.NFT_MSG_DELSETELEM, chunk, false)
-		b.records(unix.NFT_MSG_NEWSETELEM, slices.DeleteFunc(chunk, func(r rule.Record) bool { return r.Left == 0 }), true)
+		b.elements(unix.NFT_MSG_NEWSETELEM, 0, d.Delete)
+		b.delta(0, &d)
 		if err := b.commit(); err != nil {
 			return err
 		}
@@ -121,40 +129,14 @@ func (c *Conn) Retime(family model.Family, set *rule.Set, left func(rule.Record)
 }
 
 // clientRecord reads a key of an IPv4 address or a hash, and an id.
-func clientRecord(family model.Family, set *rule.Set, key, element netfilter.Attributes) (rule.Record, bool) {
+func clientRecord(set *rule.Set, key, element netfilter.Attributes) (rule.Element, bool) {
 	value := valueOf(element)
 	if len(key) != 8 || len(value) != 4 {
-		return rule.Record{}, false
+		return rule.Element{}, false
 	}
-	e := rule.Element{
+	return rule.Element{
 		Set: set, Frontend: model.Frontend{Addr: key[:4].Addr()}, Number: native.Uint32(key),
 		ID: native.Uint32(key[4:]), Token: native.Uint32(value),
-	}
-	timeout := milliseconds(element.Get(unix.NFTA_SET_ELEM_TIMEOUT))
-	return rule.Record{Element: e, Family: family, Timeout: timeout, Left: timeLeft(element)}, true
-}
-
-// records adds or deletes records, as kind says.
-func (b *batch) records(kind int, records []rule.Record, timed bool) {
-	for len(records) > 0 {
-		first := records[0]
-		group := records[:min(len(records), perMessage)]
-		inOtherSet := func(r rule.Record) bool { return r.Set != first.Set || r.Family != first.Family }
-		if i := slices.IndexFunc(group, inOtherSet); i >= 0 {
-			group = group[:i]
-		}
-		records = records[len(group):]
-		b.add(subject{kind: kind, family: first.Family, name: first.Set.Name}, 0, func() {
-			list := b.Nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
-			for _, r := range group {
-				element := openElement(&b.Encoder, &r.Element, kind == unix.NFT_MSG_NEWSETELEM)
-				if timed {
-					b.Uint64(unix.NFTA_SET_ELEM_TIMEOUT, uint64(r.Timeout.Milliseconds()))
-					b.Uint64(unix.NFTA_SET_ELEM_EXPIRATION, uint64(r.Left.Milliseconds()))
-				}
-				b.Close(element)
-			}
-			b.Close(list)
-		})
-	}
+		Timeout: milliseconds(element.Get(unix.NFTA_SET_ELEM_TIMEOUT)), Left: timeLeft(element),
+	}, true
 }

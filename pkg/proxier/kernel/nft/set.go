@@ -107,6 +107,10 @@ func openElement(e *netfilter.Encoder, el *rule.Element, whole bool) int {
 	case el.Comment != "":
 		e.Bytes(unix.NFTA_SET_ELEM_USERDATA, userData(nil).text(elementComment, el.Comment))
 	}
+	if whole && el.Left > 0 {
+		e.Uint64(unix.NFTA_SET_ELEM_TIMEOUT, uint64(el.Timeout.Milliseconds()))
+		e.Uint64(unix.NFTA_SET_ELEM_EXPIRATION, uint64(el.Left.Milliseconds()))
+	}
 	return start
 }
 

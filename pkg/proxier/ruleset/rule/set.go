@@ -114,6 +114,8 @@ type Element struct {
 	Range             netip.Prefix
 	Target            netip.AddrPort
 	Comment           string
+	// Left, if not zero, is the time until it expires, which must not exceed Timeout.
+	Timeout, Left time.Duration
 }
 
 // Addr returns the value of a column that holds an address.
@@ -141,12 +143,7 @@ func LastAddr(p netip.Prefix) netip.Addr {
 }
 
 // Record is an element of a [Set.Dynamic] set.
-type Record struct {
-	Element
-	Family model.Family
-	// Left is the time until it expires, which must not exceed Timeout.
-	Timeout, Left time.Duration
-}
+type Record = Change[Element]
 
 // Delta is a change to both families' tables. Its parts apply in field order.
 type Delta struct {

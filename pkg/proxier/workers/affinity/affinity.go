@@ -25,7 +25,7 @@ const lastRetry = 30 * time.Second
 
 // Kernel changes the time that records have left.
 type Kernel interface {
-	Retime(family model.Family, set *rule.Set, left func(rule.Record) time.Duration) error
+	Retime(family model.Family, set *rule.Set, left func(rule.Element) time.Duration) error
 }
 
 type pool struct {
@@ -87,7 +87,7 @@ func (w *Worker) retime(context.Context) (failures error) {
 
 	for _, family := range model.Families {
 		for _, set := range ruleset.ClientMaps(family) {
-			failures = errors.Join(failures, w.kernel.Retime(family, set, func(r rule.Record) time.Duration {
+			failures = errors.Join(failures, w.kernel.Retime(family, set, func(r rule.Element) time.Duration {
 				if c, ok := changes[pool{family, r.ID}]; ok {
 					return c.left(r.Left)
 				}

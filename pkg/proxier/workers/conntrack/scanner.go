@@ -267,10 +267,8 @@ func (s *scanner) deleteLater(
 	if len(flows) == 0 {
 		return nil, nil
 	}
-	select {
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	case <-time.After(wait):
+	if err := runner.Sleep(ctx, wait); err != nil {
+		return nil, err
 	}
 	for _, then := range flows {
 		now, err := s.table.Get(then)

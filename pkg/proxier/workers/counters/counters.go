@@ -110,7 +110,7 @@ func (c *Collector) update(change ruleset.Change) {
 	next := &service{change.Name, map[series]*uint64{}, map[element]meter{}}
 	for i := range change.New.Routes {
 		route := &change.New.Routes[i]
-		for _, o := range ruleset.Counted {
+		for _, o := range ruleset.CountedOutcomes {
 			s, e := series{cmp.Or(route.Port.Name, strconv.Itoa(int(route.Port.Port))), o}, element{ruleset.Counters[o], route.Frontend.Frontend}
 			if total := cmp.Or(next.totals[s], old.totals[s]); route.Counts(o) {
 				next.totals[s] = cmp.Or(total, new(uint64))
@@ -154,7 +154,7 @@ func (c *Collector) snapshot() []*service {
 }
 
 // All reads every counter, and returns the totals.
-func (c *Collector) All() (samples []metrics.ServiceConnections, err error) {
+func (c *Collector) All() (samples []model.Connections, err error) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
 	services := c.snapshot()
@@ -191,7 +191,7 @@ func (c *Collector) readOne(e element, m meter) error {
 }
 
 // Service is All for one Service, sorted by port and outcome.
-func (c *Collector) Service(name model.Name) ([]metrics.ServiceConnections, error) {
+func (c *Collector) Service(name model.Name) ([]model.Connections, error) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
 	c.mu.Lock()
@@ -202,14 +202,14 @@ func (c *Collector) Service(name model.Name) ([]metrics.ServiceConnections, erro
 			return nil, err
 		}
 	}
-	return slices.SortedFunc(slices.Values(s.appendSamples(nil)), func(a, b metrics.ServiceConnections) int {
-		return cmp.Or(cmp.Compare(a.Port, b.Port), slices.Index(ruleset.Counted[:], a.Outcome)-slices.Index(ruleset.Counted[:], b.Outcome))
+	return slices.SortedFunc(slices.Values(s.appendSamples(nil)), func(a, b model.Connections) int {
+		return cmp.Or(cmp.Compare(a.Port, b.Port), slices.Index(ruleset.CountedOutcomes[:], a.Outcome)-slices.Index(ruleset.CountedOutcomes[:], b.Outcome))
 	}), nil
 }
 
-func (s *service) appendSamples(to []metrics.ServiceConnections) []metrics.ServiceConnections {
+func (s *service) appendSamples(to []model.Connections) []model.Connections {
 	for key, total := range s.totals {
-		to = append(to, metrics.ServiceConnections{Service: s.name, Port: key.port, Outcome: key.outcome, Count: *total})
+		to = append(to, model.Connections{Service: s.name, Port: key.port, Outcome: key.outcome, Count: *total})
 	}
 	return to
 }

@@ -11,6 +11,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 )
 
 const (
@@ -84,12 +86,10 @@ func (w *Worker) gather(ctx context.Context, c check, addrs []netip.Addr) (evide
 	defer cancel()
 	later := func(f func() error) {
 		others.Go(func() error {
-			select {
-			case <-ctx.Done():
-				return ctx.Err()
-			case <-time.After(headStart):
-				return f()
+			if err := runner.Sleep(ctx, headStart); err != nil {
+				return err
 			}
+			return f()
 		})
 	}
 

@@ -133,12 +133,7 @@ func (w *Worker) Run(ctx context.Context) {
 	var running sync.WaitGroup
 	defer running.Wait()
 	running.Go(func() { w.runner.Run(ctx) })
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(min(max(minPoll, pollShare*time.Duration(w.took.Load())), maxPoll)):
-		}
+	for runner.Sleep(ctx, min(max(minPoll, pollShare*time.Duration(w.took.Load())), maxPoll)) == nil {
 		if iptables.LegacyLoaded() {
 			w.Recheck()
 		}
