@@ -7,13 +7,14 @@ import (
 	"testing"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/test/lab"
 )
 
 func TestNewClient(t *testing.T) {
 	t.Setenv("KUBERNETES_SERVICE_HOST", "")
 	write := func(content string) string {
 		path := filepath.Join(t.TempDir(), "kubeconfig")
-		check(t, os.WriteFile(path, []byte(content), 0o600))
+		lab.Must(t, os.WriteFile(path, []byte(content), 0o600))
 		return path
 	}
 	const context = "current-context: c\ncontexts: [{name: c, context: {cluster: c}}]\n"

@@ -34,7 +34,7 @@ import (
 
 func realClient(t testing.TB, o options.Client) *Client {
 	c, err := NewClient(o)
-	check(t, err)
+	lab.Must(t, err)
 	return c
 }
 
@@ -59,7 +59,7 @@ func follow(t *testing.T, c *cluster.Cluster, o options.Client) (*Watcher, func(
 	return w, func(what string, services ...lab.Service) {
 		t.Helper()
 		start := time.Now()
-		check(t, lab.Poll(2*time.Minute, func() error {
+		lab.Must(t, lab.Poll(2*time.Minute, func() error {
 			got, fresh := h.State(), recorder.New()
 			for _, s := range services {
 				slice := got.Slices[model.Name{Namespace: "default", Name: s.Name + "-ipv4"}]
@@ -94,7 +94,7 @@ type relay struct {
 
 func newRelay(t *testing.T, to netip.AddrPort) *relay {
 	listener, err := net.Listen("tcp", net.JoinHostPort(to.Addr().String(), "0"))
-	check(t, err)
+	lab.Must(t, err)
 	context.AfterFunc(t.Context(), func() { listener.Close() })
 	r := &relay{url: "https://" + listener.Addr().String()}
 	go func() {
@@ -183,14 +183,14 @@ func TestRealServerGoesSilent(t *testing.T) {
 
 	// These need no more rights than kube-proxy has.
 	node, err := client.Node(t.Context(), "node-1")
-	check(t, err)
+	lab.Must(t, err)
 	absent, err := client.Node(t.Context(), "node-2")
-	check(t, err)
+	lab.Must(t, err)
 	if node == nil || node.Name != "node-1" || absent != nil {
 		t.Errorf("got Nodes %v and %v, want node-1 and none", node, absent)
 	}
 	infos, err := client.Describe(t.Context(), model.Name{Namespace: "default", Name: s.Name})
-	check(t, err)
+	lab.Must(t, err)
 	if got, want := fmt.Sprint(infos), "map[10.128.0.2:{pod-1 node-1 zone-1}]"; got != want {
 		t.Errorf("the endpoints are %s, want %s", got, want)
 	}
@@ -210,7 +210,7 @@ func TestRealServerIsRestored(t *testing.T) {
 	var backend atomic.Pointer[httputil.ReverseProxy]
 	use := func(c *cluster.Cluster) {
 		transport, err := rest.TransportFor(c.RESTConfig())
-		check(t, err)
+		lab.Must(t, err)
 		proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "https", Host: c.Addr.String()})
 		proxy.Transport, proxy.FlushInterval = transport, -1
 		backend.Store(proxy)

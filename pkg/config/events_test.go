@@ -13,6 +13,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/test/lab"
 )
 
 var web = model.Name{Namespace: "shop", Name: "web"}
@@ -20,7 +21,7 @@ var web = model.Name{Namespace: "shop", Name: "web"}
 func nextEvent(t *testing.T, s *fakeServer, want string) (*request, *v1.Event) {
 	t.Helper()
 	r, ev := s.next("events"), new(v1.Event)
-	check(t, json.NewDecoder(r.Body).Decode(ev))
+	lab.Must(t, json.NewDecoder(r.Body).Decode(ev))
 	about := ev.InvolvedObject
 	if got := fmt.Sprintf("%s %s %s %s %s/%s %s", r.URL.Path, ev.Type, ev.Reason, about.Kind, about.Name, about.UID, ev.Source.Host); got != want {
 		t.Fatalf("got  %s\nwant %s", got, want)

@@ -32,6 +32,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/recorder"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
@@ -93,15 +94,15 @@ func (s *fakeServer) client(o options.Client) *Client {
 	s.t.Helper()
 	dir := s.t.TempDir()
 	o.Kubeconfig = filepath.Join(dir, "kubeconfig")
-	check(s.t, os.WriteFile(filepath.Join(dir, "ca"), pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: s.Certificate().Raw}), 0o600))
-	check(s.t, os.WriteFile(o.Kubeconfig, fmt.Appendf(nil, `current-context: c
+	lab.Must(s.t, os.WriteFile(filepath.Join(dir, "ca"), pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: s.Certificate().Raw}), 0o600))
+	lab.Must(s.t, os.WriteFile(o.Kubeconfig, fmt.Appendf(nil, `current-context: c
 contexts: [{name: c, context: {cluster: c, user: u}}]
 clusters: [{name: c, cluster: {server: %q, certificate-authority: ca}}]
 users: [{name: u, user: {token: secret}}]
 `, s.URL), 0o600))
 	o.QPS = cmp.Or(o.QPS, -1)
 	c, err := NewClient(o)
-	check(s.t, err)
+	lab.Must(s.t, err)
 	return c
 }
 
@@ -166,7 +167,7 @@ func (r *request) encode(o runtime.Object) []byte {
 		o.GetObjectKind().SetGroupVersionKind(kinds[0])
 	}
 	var b bytes.Buffer
-	check(r.t, encoder.Encode(o, &b))
+	lab.Must(r.t, encoder.Encode(o, &b))
 	return b.Bytes()
 }
 
@@ -195,7 +196,7 @@ func (r *request) event(kind watch.EventType, o runtime.Object) *request {
 		return r.write(http.StatusOK, r.encode(event))
 	}
 	frame, err := event.Marshal()
-	check(r.t, err)
+	lab.Must(r.t, err)
 	return r.write(http.StatusOK, append(binary.BigEndian.AppendUint32(nil, uint32(len(frame))), frame...))
 }
 
@@ -239,13 +240,6 @@ func eventually(t *testing.T, what string, holds func() bool) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting until %s", what)
 		}
-	}
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }
 

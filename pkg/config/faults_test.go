@@ -18,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/test/lab"
 )
 
 func realTiming(t *timing) { *t = defaultTiming }
@@ -84,8 +85,8 @@ func TestSlowListIsCompressedAndNotCut(t *testing.T) {
 	var packed bytes.Buffer
 	packer := gzip.NewWriter(&packed)
 	_, err := packer.Write(r.encode(serviceList("10", services...)))
-	check(t, err)
-	check(t, packer.Close())
+	lab.Must(t, err)
+	lab.Must(t, packer.Close())
 
 	r.writer.Header().Set("Content-Encoding", "gzip")
 	for part := range slices.Chunk(packed.Bytes(), packed.Len()/40) {
@@ -116,7 +117,7 @@ func TestRefusedConnectionResumesTheWatch(t *testing.T) {
 		t.Errorf("want one complaint in the log:\n%s", log)
 	}
 	listener, err := net.Listen("tcp", s.Listener.Addr().String())
-	check(t, err)
+	lab.Must(t, err)
 	t.Cleanup(func() { listener.Close() })
 	back := &http.Server{Handler: s.Config.Handler, TLSConfig: s.TLS.Clone()}
 	go func() { _ = back.ServeTLS(listener, "", "") }() // until the listener closes

@@ -20,6 +20,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/recorder"
 )
 
@@ -168,7 +169,7 @@ func TestListIsConvertedAsItArrives(t *testing.T) {
 		r.write(http.StatusOK, whole[:half])
 		eventually(t, "the first item is decoded", func() bool { return len(names) == 1 })
 		r.write(http.StatusOK, whole[half:]).end()
-		check(t, <-result)
+		lab.Must(t, <-result)
 		if got := <-names + " " + <-names; got != "first last" {
 			t.Errorf("got %s", got)
 		}
@@ -252,7 +253,7 @@ func TestList(t *testing.T) {
 	s.list("endpointslices", "0").reply(sliceList("1"))
 	s.list("nodes", "0").reply(&v1.NodeList{ListMeta: metav1.ListMeta{ResourceVersion: "1"}})
 	s.list("servicecidrs", "0").refuse(forbidden)
-	check(t, <-result)
+	lab.Must(t, <-result)
 	h.Want(t, "service ns/a", "synced services", "synced endpointslices", "synced nodes")
 
 	go func() { result <- List(t.Context(), c, "node-1", h) }()

@@ -20,7 +20,7 @@ func TestMain(m *testing.M) { sandbox.Main(m) }
 
 func TestServedMeansEveryAddress(t *testing.T) {
 	size, err := parseShape("20x3+ports=2+ranges=3+nodeports+weighted")
-	check(t, err)
+	lab.Must(t, err)
 	n, w := newNetwork(t), newWorkload(size)
 	files := lab.NewFiles(t, append(w.objects(), n.node.Object())...)
 	p := launch(n, peers[0], files.Flag())
@@ -41,7 +41,7 @@ func TestServedMeansEveryAddress(t *testing.T) {
 // A change that showed before it was written would be measured as instant.
 func TestChangesShowOnlyOnceWritten(t *testing.T) {
 	size, err := parseShape("1x150+affinity+hashed")
-	check(t, err)
+	lab.Must(t, err)
 	n, w := newNetwork(t), newWorkload(size)
 	files := lab.NewFiles(t, append(w.objects(), n.node.Object())...)
 	p := launch(n, peers[0], files.Flag())
@@ -93,7 +93,7 @@ func TestCatalogueGrowsTenfold(t *testing.T) {
 		var sizes []int
 		for _, name := range []clusterName{s.usual, s.large} {
 			size, err := parseShape(string(name))
-			check(t, err)
+			lab.Must(t, err)
 			sizes = append(sizes, size.services*size.endpoints*max(size.traits[flows], 1))
 		}
 		if sizes[1] != 10*sizes[0] {
@@ -104,7 +104,7 @@ func TestCatalogueGrowsTenfold(t *testing.T) {
 
 func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 	out := filepath.Join(t.TempDir(), "page")
-	check(t, os.WriteFile(out+".md", []byte("intro\n"+tablesBegin+"stale\n"+tablesEnd+"method\n"), 0o600))
+	lab.Must(t, os.WriteFile(out+".md", []byte("intro\n"+tablesBegin+"stale\n"+tablesEnd+"method\n"), 0o600))
 	type samples = map[figure][]float64
 	for name, r := range (runs{
 		floor:    {Samples: samples{growPool: {.003}, addService: {.04}}},
@@ -113,14 +113,14 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 		iptables: {Exceeded: map[figure]float64{coldStart: 300}},
 	}) {
 		all, err := loadResults(out)
-		check(t, err)
-		check(t, all.claim("this machine"))
+		lab.Must(t, err)
+		lab.Must(t, all.claim("this machine"))
 		all.put("5000x50", name, r)
-		check(t, all.save(out))
+		lab.Must(t, all.save(out))
 	}
 
 	page, err := os.ReadFile(out + ".md")
-	check(t, err)
+	lab.Must(t, err)
 	for _, want := range []string{
 		"intro\n", "method\n",
 		"| Start |  | 2.0 s | 200 s | over 300 s |",
@@ -136,17 +136,17 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 	}
 
 	svg, err := os.ReadFile(out + ".svg")
-	check(t, err)
+	lab.Must(t, err)
 	var chart struct {
 		Text []string `xml:"text"`
 	}
-	check(t, xml.Unmarshal(svg, &chart))
+	lab.Must(t, xml.Unmarshal(svg, &chart))
 	if !slices.Contains(chart.Text, "2.0 s") || !slices.Contains(chart.Text, "over 300 s") {
 		t.Errorf("the chart says %q", chart.Text)
 	}
 
 	all, err := loadResults(out)
-	check(t, err)
+	lab.Must(t, err)
 	for _, want := range []string{
 		"| 2.0 s | 200 s | 100x | 10x | met |",
 		"| 1.0 s | 8.0 s | 8.00x | 10x | MISSED |",

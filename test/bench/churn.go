@@ -59,7 +59,7 @@ func (tr *trial) churn() {
 	before := usageOf(tr.proxy.Pid()).cpu
 
 	var writes errgroup.Group
-	defer func() { check(tr.t, writes.Wait()) }()
+	defer func() { lab.Must(tr.t, writes.Wait()) }()
 	pending := make(chan sent, len(updates))
 	writes.Go(func() error { return tr.write(updates, pending) })
 	for canary := range pending {

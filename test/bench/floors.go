@@ -45,10 +45,10 @@ func (tr *trial) floors() {
 // newClient has a connection of its own from the node, and a proxy's rights.
 func (tr *trial) newClient() *http.Client {
 	config, err := clientcmd.BuildConfigFromFlags("", tr.api.Kubeconfig)
-	check(tr.t, err)
+	lab.Must(tr.t, err)
 	config.Dial, config.DisableCompression, config.Timeout = tr.net.node.DialContext, true, tr.limit
 	client, err := rest.HTTPClientFor(config)
-	check(tr.t, err)
+	lab.Must(tr.t, err)
 	return client
 }
 
@@ -83,7 +83,7 @@ func (tr *trial) download() {
 			return err
 		})
 	}
-	check(tr.t, lists.Wait())
+	lab.Must(tr.t, lists.Wait())
 	tr.note(coldStart, time.Since(start).Seconds())
 }
 
@@ -96,7 +96,7 @@ func (tr *trial) timeEvent(c change) {
 	var list metav1.List
 	tr.api.Read(path+"?limit=1", &list)
 	events, err := tr.get(tr.newClient(), path+"?watch=true&resourceVersion="+list.ResourceVersion)
-	check(tr.t, err)
+	lab.Must(tr.t, err)
 	defer events.Close()
 	time.Sleep(tr.quietSpell())
 
@@ -105,8 +105,8 @@ func (tr *trial) timeEvent(c change) {
 	start := time.Now()
 	request.Go(func() { c.write(c.object) })
 	var size uint32
-	check(tr.t, binary.Read(events, binary.BigEndian, &size))
+	lab.Must(tr.t, binary.Read(events, binary.BigEndian, &size))
 	_, err = io.CopyN(io.Discard, events, int64(size))
-	check(tr.t, err)
+	lab.Must(tr.t, err)
 	tr.note(c.figure, time.Since(start).Seconds())
 }

@@ -68,14 +68,14 @@ func parseList[T any](text string, parse func(string) (T, error)) (list []T, err
 
 func (s *settings) run(t lab.TB) {
 	all, err := loadResults(s.out)
-	check(t, err)
+	lab.Must(t, err)
 	if len(s.shapes) > 0 {
-		check(t, all.claim(describeMachine(t)))
+		lab.Must(t, all.claim(describeMachine(t)))
 	}
 	for _, shape := range s.shapes {
 		within(t, func(t lab.TB) { s.measure(t, shape, all) })
 	}
-	check(t, all.save(s.out))
+	lab.Must(t, all.save(s.out))
 	fmt.Printf("%s\nWrote %[2]s.json, %[2]s.md and %[2]s.svg\n", all.tables()+all.verdicts(), s.out)
 }
 
@@ -94,7 +94,7 @@ func (s *settings) measure(t lab.TB, shape shape, all *results) {
 			tr.run()
 		})
 		all.put(shape.name, p.name, r)
-		check(t, all.save(s.out))
+		lab.Must(t, all.save(s.out))
 	}
 }
 
@@ -102,11 +102,5 @@ func (s *settings) measure(t lab.TB, shape shape, all *results) {
 func within(t lab.TB, f func(lab.TB)) {
 	if !lab.Run(f) {
 		t.Fatalf("stopped")
-	}
-}
-
-func check(t lab.TB, err error) {
-	if err != nil {
-		t.Fatalf("%v", err)
 	}
 }

@@ -38,7 +38,7 @@ func newNetwork(t lab.TB) *network {
 		n.node.Run("ip", "route", "add", prefix.String(), "via", farm.IP[f].String())
 		farm.Run("ip", "route", "add", "local", prefix.String(), "dev", "lo")
 	}
-	check(t, farm.NS.Do(func() error {
+	lab.Must(t, farm.NS.Do(func() error {
 		n.listener, n.datagrams = n.bind(unix.SOCK_STREAM), n.bind(unix.SOCK_DGRAM)
 		return errors.Join(
 			unix.Listen(n.listener, unix.SOMAXCONN),
@@ -49,15 +49,15 @@ func newNetwork(t lab.TB) *network {
 
 func (n *network) bind(kind int) int {
 	fd, err := unix.Socket(unix.AF_INET6, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	check(n.t, err)
+	lab.Must(n.t, err)
 	n.t.Cleanup(func() { unix.Close(fd) })
-	check(n.t, unix.Bind(fd, &unix.SockaddrInet6{Port: endpointPort}))
+	lab.Must(n.t, unix.Bind(fd, &unix.SockaddrInet6{Port: endpointPort}))
 	return fd
 }
 
 // asClient runs f, which may call reaches, in the client's namespace.
 func (n *network) asClient(f func()) {
-	check(n.t, n.client.NS.Do(func() error {
+	lab.Must(n.t, n.client.NS.Do(func() error {
 		f()
 		return nil
 	}))
@@ -92,12 +92,12 @@ func sockaddr(to netip.AddrPort) (domain int, addr unix.Sockaddr) {
 func (n *network) dial(kind int, to netip.AddrPort) int {
 	domain, addr := sockaddr(to)
 	fd, err := unix.Socket(domain, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	check(n.t, err)
+	lab.Must(n.t, err)
 	if err := unix.Connect(fd, addr); !errors.Is(err, unix.EINPROGRESS) {
-		check(n.t, err)
+		lab.Must(n.t, err)
 	}
 	if kind == unix.SOCK_DGRAM {
-		check(n.t, unix.Send(fd, []byte("?"), 0))
+		lab.Must(n.t, unix.Send(fd, []byte("?"), 0))
 	}
 	return fd
 }
@@ -106,10 +106,10 @@ func (n *network) dial(kind int, to netip.AddrPort) int {
 // that it holds no port.
 func (n *network) accept() netip.Addr {
 	fd, _, err := unix.Accept4(n.listener, unix.SOCK_CLOEXEC)
-	check(n.t, err)
+	lab.Must(n.t, err)
 	defer unix.Close(fd)
 	name, err := unix.Getsockname(fd)
-	check(n.t, cmp.Or(err, unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})))
+	lab.Must(n.t, cmp.Or(err, unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})))
 	return netip.AddrFrom16(name.(*unix.SockaddrInet6).Addr).Unmap()
 }
 
@@ -117,7 +117,7 @@ func (n *network) accept() netip.Addr {
 func (n *network) receive() netip.Addr {
 	control := make([]byte, unix.CmsgSpace(unix.SizeofInet6Pktinfo))
 	_, _, _, _, err := unix.Recvmsg(n.datagrams, make([]byte, 1), control, 0)
-	check(n.t, err)
+	lab.Must(n.t, err)
 	return netip.AddrFrom16([16]byte(control[unix.CmsgLen(0):])).Unmap()
 }
 

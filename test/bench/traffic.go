@@ -81,15 +81,15 @@ func (n *network) tripRate(t target) float64 {
 		n.t.Fatalf("a connection to %s was lost", t.to)
 	}
 	server, _, err := unix.Accept4(n.listener, unix.SOCK_CLOEXEC)
-	check(n.t, err)
+	lab.Must(n.t, err)
 	defer unix.Close(server)
-	check(n.t, unix.SetNonblock(client, false))
+	lab.Must(n.t, unix.SetNonblock(client, false))
 
 	ends, message, start := [2]int{client, server}, make([]byte, 1), time.Now()
 	for i := range 2 * roundTrips {
 		_, writeErr := unix.Write(ends[i%2], message)
 		_, readErr := unix.Read(ends[1-i%2], message)
-		check(n.t, cmp.Or(writeErr, readErr))
+		lab.Must(n.t, cmp.Or(writeErr, readErr))
 	}
 	return roundTrips / time.Since(start).Seconds()
 }
@@ -103,11 +103,11 @@ func (n *network) openFlows(targets []target, count int) {
 		for port, sent := uint16(1024), 0; sent < count; port++ {
 			domain, source := sockaddr(netip.AddrPortFrom(n.client.IP[lab.FamilyOf(targets[0].to.Addr())], port))
 			fd, err := unix.Socket(domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-			check(n.t, cmp.Or(err, unix.Bind(fd, source)))
+			lab.Must(n.t, cmp.Or(err, unix.Bind(fd, source)))
 			for _, t := range targets {
 				if t.protocol == lab.UDP && sent < count {
 					_, to := sockaddr(t.to)
-					check(n.t, unix.Sendto(fd, []byte("?"), 0, to))
+					lab.Must(n.t, unix.Sendto(fd, []byte("?"), 0, to))
 					sent++
 				}
 			}
@@ -118,7 +118,7 @@ func (n *network) openFlows(targets []target, count int) {
 		n.receive()
 	}
 	held, err := strconv.Atoi(n.node.ReadSysctl("net.netfilter.nf_conntrack_count"))
-	check(n.t, err)
+	lab.Must(n.t, err)
 	if held < count {
 		n.t.Fatalf("conntrack holds %d flows of %d: choose fewer than nf_conntrack_max", held, count)
 	}
@@ -127,5 +127,5 @@ func (n *network) openFlows(targets []target, count int) {
 // forgetFlows empties the node's conntrack table, so that no proxy pays for the
 // benchmark's earlier connections.
 func (n *network) forgetFlows() {
-	check(n.t, n.node.NS.Do(func() error { return netlink.ConntrackTableFlush(netlink.ConntrackTable) }))
+	lab.Must(n.t, n.node.NS.Do(func() error { return netlink.ConntrackTableFlush(netlink.ConntrackTable) }))
 }

@@ -183,7 +183,7 @@ func (tr *trial) extras() {
 		return func() { node.Run(tr.peer.path(tr.t), args...) }
 	}
 	awaitCalm(tr.t, tr.calm)
-	timed(scrape, func() { check(tr.t, node.WantStatus(lab.MetricsURL+"/metrics", http.StatusOK)) })
+	timed(scrape, func() { lab.Must(tr.t, node.WantStatus(lab.MetricsURL+"/metrics", http.StatusOK)) })
 	timed(explainLive, command("explain", subject))
 	timed(explainFiles, command("explain", subject, files.Flag(), hostnameFlag))
 	timed(render, command("render", files.Flag(), hostnameFlag))

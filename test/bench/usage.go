@@ -110,9 +110,9 @@ func awaitCalm(t lab.TB, limit time.Duration) {
 	const window = 200 * time.Millisecond
 	idle := func() time.Duration {
 		uptime, err := os.ReadFile("/proc/uptime")
-		check(t, err)
+		lab.Must(t, err)
 		seconds, err := time.ParseDuration(strings.Fields(string(uptime))[1] + "s")
-		check(t, err)
+		lab.Must(t, err)
 		return seconds
 	}
 	if limit == 0 {
@@ -134,7 +134,7 @@ func awaitCalm(t lab.TB, limit time.Duration) {
 
 func describeMachine(t lab.TB) string {
 	var name unix.Utsname
-	check(t, unix.Uname(&name))
+	lab.Must(t, unix.Uname(&name))
 	return fmt.Sprintf("%d cores (%s, %s), %.0f GiB, Linux %s",
 		runtime.NumCPU(), procValue("/proc/cpuinfo", "model name"), runtime.GOARCH,
 		sumSizes("/proc/meminfo", "MemTotal")/(1<<30), unix.ByteSliceToString(name.Release[:]))

@@ -21,6 +21,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/nftproxy/nftproxy/test/cluster"
+	"github.com/nftproxy/nftproxy/test/lab"
 )
 
 // goRunner stands in for Kubernetes' program of that name, which starts a child and passes signals on to it.
@@ -44,19 +45,19 @@ func pushBase(t *testing.T) string {
 	}, libraries...)...)
 
 	layer, err := tarball.LayerFromFile(archive)
-	check(t, err)
+	lab.Must(t, err)
 	base, err := mutate.ConfigFile(empty.Image, &oci.ConfigFile{
 		OS: "linux", Architecture: runtime.GOARCH, Config: oci.Config{Env: []string{"PATH=/usr/local/bin:/bin"}},
 	})
-	check(t, err)
+	lab.Must(t, err)
 	base, err = mutate.AppendLayers(base, layer)
-	check(t, err)
+	lab.Must(t, err)
 
 	server := httptest.NewServer(registry.New(registry.Logger(log.New(io.Discard, "", 0))))
 	t.Cleanup(server.Close)
 	tag, err := name.NewTag(server.Listener.Addr().String() + "/kube-proxy:v1")
-	check(t, err)
-	check(t, remote.Write(tag, base))
+	lab.Must(t, err)
+	lab.Must(t, remote.Write(tag, base))
 	return tag.Name()
 }
 

@@ -43,7 +43,7 @@ func testConfigurations(t *testing.T, c *cluster.Cluster) {
 			s.wantServed()
 
 			response, err := s.Get(localURL(want.MetricsAddress, "/configz"))
-			check(t, err)
+			lab.Must(t, err)
 			if strings.TrimSpace(response.Body) != string(want.Configz) {
 				t.Errorf("/configz is %s, want %s", response.Body, want.Configz)
 			}
@@ -95,12 +95,12 @@ func pointAt(t *testing.T, c *cluster.Cluster, args []string) []string {
 func pointFileAt(t *testing.T, c *cluster.Cluster, path string) string {
 	t.Helper()
 	config := decode[object](t, readText(t, path))
-	check(t, unstructured.SetNestedField(config, int64(0), "conntrack", "maxPerCore"))
+	lab.Must(t, unstructured.SetNestedField(config, int64(0), "conntrack", "maxPerCore"))
 	if kubeconfig, _, _ := unstructured.NestedString(config, "clientConnection", "kubeconfig"); kubeconfig != "" {
-		check(t, unstructured.SetNestedField(config, c.Kubeconfig, "clientConnection", "kubeconfig"))
+		lab.Must(t, unstructured.SetNestedField(config, c.Kubeconfig, "clientConnection", "kubeconfig"))
 	}
 	text, err := yaml.Marshal(config)
-	check(t, err)
+	lab.Must(t, err)
 	return file(t, string(text))
 }
 
@@ -109,9 +109,9 @@ func load(t *testing.T, args []string) *options.Options {
 	t.Helper()
 	flags, set := options.NewFlags(), pflag.NewFlagSet("sample", pflag.ContinueOnError)
 	flags.AddTo(set)
-	check(t, set.Parse(append([]string{"--hostname-override=worker", "--conntrack-max-per-core=0"}, args...)))
+	lab.Must(t, set.Parse(append([]string{"--hostname-override=worker", "--conntrack-max-per-core=0"}, args...)))
 	o, err := flags.Load()
-	check(t, err)
+	lab.Must(t, err)
 	return o
 }
 

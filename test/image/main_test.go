@@ -66,13 +66,6 @@ func (s site) wantServed() {
 	}
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // run runs a program, which must succeed, and returns its output.
 func run(t *testing.T, tool string, args ...string) string {
 	t.Helper()
@@ -86,7 +79,7 @@ func run(t *testing.T, tool string, args ...string) string {
 func readText(t *testing.T, path string) string {
 	t.Helper()
 	text, err := os.ReadFile(path)
-	check(t, err)
+	lab.Must(t, err)
 	return string(text)
 }
 
@@ -95,7 +88,7 @@ func folder(t *testing.T, files map[string]string) string {
 	t.Helper()
 	dir := t.TempDir()
 	for name, text := range files {
-		check(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
+		lab.Must(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
 	}
 	return dir
 }
@@ -107,6 +100,6 @@ func file(t *testing.T, text string) string {
 
 func decode[T any](t *testing.T, text string) (value T) {
 	t.Helper()
-	check(t, yaml.Unmarshal([]byte(text), &value))
+	lab.Must(t, yaml.Unmarshal([]byte(text), &value))
 	return value
 }

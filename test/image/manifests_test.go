@@ -88,7 +88,7 @@ func testPrivileged(t *testing.T, c *cluster.Cluster, image image) {
 	// NFTProxySyncStale takes a request that is newer than the last sync for a waiting change.
 	process.Await(lab.Patience, func() error {
 		m, err := s.Scrape(lab.MetricsURL + "/metrics")
-		check(t, err)
+		lab.Must(t, err)
 		const rules = "kubeproxy_sync_proxy_rules_"
 		if queued, synced := m.Sum(rules+"last_queued_timestamp_seconds"), m.Sum(rules+"last_timestamp_seconds"); queued == 0 || queued > synced {
 			return fmt.Errorf("an idle proxy queued at %f and synced at %f", queued, synced)
@@ -136,7 +136,7 @@ config:
 	}
 	process.Await(lab.Patience, func() error {
 		m, err := s.Scrape(lab.MetricsURL + "/metrics")
-		check(t, err)
+		lab.Must(t, err)
 		if m.Sum("nftproxy_service_connections_total", `namespace="default"`, `service="web"`, `outcome="forwarded"`) == 0 {
 			return errors.New("the dashboard would not show the Service as busy")
 		}
@@ -148,7 +148,7 @@ config:
 	c.Kubectl("apply", "-f", file(t, chart("primary, localhost")))
 	project(t, p.volumes["config"], configMap(t, c, "nftproxy"))
 	s.AwaitPod(lab.TCP, lab.Loopback.At(lab.IPv4, nodePort), "web")
-	check(t, held.Ask().WantPod("web"))
+	lab.Must(t, held.Ask().WantPod("web"))
 }
 
 // testTrialPatch checks that each Linux node is given exactly one of the two proxies.
@@ -170,7 +170,7 @@ spec:
 	ours, theirs := nodeSelector(t, podSpec(t, c, "nftproxy")), nodeSelector(t, podSpec(t, c, "kube-proxy"))
 	for label, onTrial := range map[string]bool{"": false, ",nftproxy/enabled=false": false, ",nftproxy/enabled=true": true} {
 		node, err := labels.ConvertSelectorToLabelsMap("kubernetes.io/os=linux" + label)
-		check(t, err)
+		lab.Must(t, err)
 		if ours.Matches(node) != onTrial || theirs.Matches(node) == onTrial {
 			t.Errorf("a node with %s, where nftproxy selects %s and kube-proxy %s", node, ours, theirs)
 		}
@@ -187,6 +187,6 @@ func nodeSelector(t *testing.T, spec v1.PodSpec) labels.Selector {
 		}
 	}
 	selector, err := labels.Parse(text)
-	check(t, err)
+	lab.Must(t, err)
 	return selector
 }

@@ -88,7 +88,7 @@ func (p pod) start(t *testing.T, c v1.Container) *lab.Process {
 			"readonlyPaths": readOnly,
 		},
 	})
-	check(t, err)
+	lab.Must(t, err)
 
 	runc, id := []string{"--rootless=true", "--root=" + t.TempDir()}, "nftproxy-test-"+rand.Text()
 	bundle := folder(t, map[string]string{"config.json": string(spec)})
@@ -148,12 +148,12 @@ func capabilities(security *v1.SecurityContext) (granted []string) {
 func project(t *testing.T, dir string, files map[string]string) {
 	t.Helper()
 	revision := ".." + rand.Text()
-	check(t, os.CopyFS(filepath.Join(dir, revision), os.DirFS(folder(t, files))))
-	check(t, os.Symlink(revision, filepath.Join(dir, "..new")))
-	check(t, os.Rename(filepath.Join(dir, "..new"), filepath.Join(dir, "..data")))
+	lab.Must(t, os.CopyFS(filepath.Join(dir, revision), os.DirFS(folder(t, files))))
+	lab.Must(t, os.Symlink(revision, filepath.Join(dir, "..new")))
+	lab.Must(t, os.Rename(filepath.Join(dir, "..new"), filepath.Join(dir, "..data")))
 	for name := range files {
 		if err := os.Symlink("..data/"+name, filepath.Join(dir, name)); !os.IsExist(err) {
-			check(t, err)
+			lab.Must(t, err)
 		}
 	}
 }

@@ -149,7 +149,8 @@ func (tr *Traffic) record(sent time.Time, o Outcome) {
 		r.ByPod[o.Pod]++
 		return
 	}
-	if r.Lost++; r.Lost <= 10 {
+	r.Lost++
+	if r.Lost <= 10 {
 		r.Losses = append(r.Losses, fmt.Sprint(sent.Format("15:04:05.000 "), o))
 	}
 }

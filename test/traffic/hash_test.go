@@ -168,12 +168,14 @@ func TestRemovingAPodMovesFewOtherClients(t *testing.T) {
 		others, moved := 0, 0
 		for i, pod := range with {
 			if pod != pool[3].Pod {
-				if others++; without[i] != pod {
+				others++
+				if without[i] != pod {
 					moved++
 				}
 			}
 		}
-		if t.Logf("%s: %d of the other pods' %d clients moved", f, moved, others); moved*100 >= 3*others || others == clients {
+		t.Logf("%s: %d of the other pods' %d clients moved", f, moved, others)
+		if moved*100 >= 3*others || others == clients {
 			t.Fail()
 		}
 	}

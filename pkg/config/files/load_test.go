@@ -16,6 +16,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/recorder"
 )
 
@@ -26,17 +27,10 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func write(t testing.TB, path, content string) {
 	t.Helper()
-	check(t, os.MkdirAll(filepath.Dir(path), 0o755))
-	check(t, os.WriteFile(path, []byte(content), 0o644))
+	lab.Must(t, os.MkdirAll(filepath.Dir(path), 0o755))
+	lab.Must(t, os.WriteFile(path, []byte(content), 0o644))
 }
 
 // service returns a document of four lines.
@@ -111,7 +105,7 @@ func TestEveryFormGivesTheSameObjects(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s, err := loadText(t, content)
-			check(t, err)
+			lab.Must(t, err)
 			if got := stateOf(s); !reflect.DeepEqual(got, shop) || len(s.Warnings) > 0 {
 				t.Errorf("got %+v with warnings %q", got, s.Warnings)
 			}
@@ -172,7 +166,7 @@ func TestWarningsSayWhatIsNotUsed(t *testing.T) {
 		"{kind: ServiceCIDR, metadata: {name: a}, spec: {cidrs: [nothing]}}": `spec.cidrs: "nothing" is not a CIDR`,
 	} {
 		s, err := loadText(t, content)
-		check(t, err)
+		lab.Must(t, err)
 		if len(s.Warnings) != min(len(want), 1) || !strings.Contains(strings.Join(s.Warnings, ""), want) {
 			t.Errorf("%q\ngot  %q\nwant %s", content, s.Warnings, want)
 		}
@@ -198,8 +192,8 @@ func TestFolder(t *testing.T) {
 func TestUnreadableFiles(t *testing.T) {
 	t.Chdir(t.TempDir())
 	write(t, "huge", "")
-	check(t, os.Truncate("huge", MaxFileSize+1))
-	check(t, unix.Mkfifo("pipe", 0o600))
+	lab.Must(t, os.Truncate("huge", MaxFileSize+1))
+	lab.Must(t, unix.Mkfifo("pipe", 0o600))
 	for path, want := range map[string]string{
 		"absent": "absent: no such file or directory",
 		"huge":   "huge: 134217729 bytes is over the limit of 128 MiB for one file: split it into several",

@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/recorder"
 )
 
@@ -35,7 +36,7 @@ func watch(t *testing.T) *watched {
 		Watch(t.Context(), from, w, "node-1", func(_ *Snapshot, err error) { w.reports <- err })
 	}()
 	t.Cleanup(func() { <-done })
-	check(t, w.report())
+	lab.Must(t, w.report())
 	w.Want(t, "service default/b (batch)") // changed before the watch began
 	return w
 }
@@ -60,7 +61,7 @@ func TestWatchDeliversDifferences(t *testing.T) {
 	other := filepath.Join(filepath.Dir(w.path), "other.yaml")
 	write(t, other, string(must(os.ReadFile("testdata/shop.yaml"))))
 	w.Want(t, "service default/web (batch)", "slice default/web-1 (batch)", "node node-1 (batch)", "ranges kubernetes [10.96.0.0/12] (batch)")
-	check(t, os.Remove(other))
+	lab.Must(t, os.Remove(other))
 	w.Want(t, "no service default/web (batch)", "no slice default/web-1 (batch)", "no node (batch)", "ranges kubernetes [] (batch)")
 }
 
@@ -72,7 +73,7 @@ func TestBrokenFileLeavesTheLastGoodState(t *testing.T) {
 		t.Fatal("a broken file was reported as good")
 	}
 	write(t, w.path, service("a", 80)+service("b", 80))
-	check(t, w.report())
+	lab.Must(t, w.report())
 	w.Want(t)
 }
 
@@ -103,9 +104,9 @@ func TestEmptiedFileKeepsItsObjects(t *testing.T) {
 			if w.report() == nil {
 				t.Error("the empty file is no longer reported")
 			}
-			check(t, tc.remove(w.path))
+			lab.Must(t, tc.remove(w.path))
 			w.Want(t, "no service default/b (batch)")
-			check(t, w.report())
+			lab.Must(t, w.report())
 		})
 	}
 }
@@ -119,8 +120,8 @@ func TestSlowWriterDropsNothing(t *testing.T) {
 		time.Sleep(lossGrace + removalGrace) // the pause is the input
 		must(f.WriteString(part))
 	}
-	check(t, f.Close())
-	check(t, w.report())
+	lab.Must(t, f.Close())
+	lab.Must(t, w.report())
 	w.Want(t, "service default/a (batch)")
 }
 

@@ -83,12 +83,14 @@ func (t *Table) DumpAll(visit func(Flow)) (err error) {
 	return err
 }
 
-// matches is needed because kernels before 5.15 do not filter by status.
+// matches is needed because kernels before 5.15 do not filter by status:
+// https://git.kernel.org/torvalds/c/9344988d2979
 func (filter Filter) matches(f Flow) bool {
 	return !filter.Unanswered || f.State == Unanswered
 }
 
-// encode leaves addresses to the caller: older kernels invert the match of IPv6 ones.
+// encode leaves addresses to the caller: many kernels invert the match of IPv6 ones. See
+// ctnetlink_filter_match_tuple in net/netfilter/nf_conntrack_netlink.c.
 func (filter Filter) encode(e *netfilter.Encoder) {
 	if filter.Protocol != 0 {
 		tuple := e.Nest(nl.CTA_TUPLE_ORIG)

@@ -16,17 +16,11 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
 
 func TestMain(m *testing.M) { sandbox.Main(m) }
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // newTable gives an empty table. Port 1 is translated to 2, requests to port 3
 // are dropped, and so are the replies of port 4.
@@ -40,7 +34,7 @@ func newTable(t testing.TB) *Table {
 	if out, err := nft.CombinedOutput(); err != nil {
 		t.Fatalf("nft: %v\n%s", err, out)
 	}
-	must(t, netlink.ConntrackTableFlush(netlink.ConntrackTable))
+	lab.Must(t, netlink.ConntrackTableFlush(netlink.ConntrackTable))
 	table := &Table{}
 	t.Cleanup(table.Close)
 	return table
@@ -48,17 +42,17 @@ func newTable(t testing.TB) *Table {
 
 func send(t testing.TB, to string) netip.AddrPort {
 	conn, err := net.Dial("udp", to)
-	must(t, err)
+	lab.Must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	_, err = conn.Write(nil)
-	must(t, err)
+	lab.Must(t, err)
 	return conn.LocalAddr().(*net.UDPAddr).AddrPort()
 }
 
 // attempt sends a SYN, and does not wait.
 func attempt(t testing.TB, port int) {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_NONBLOCK, 0)
-	must(t, err)
+	lab.Must(t, err)
 	t.Cleanup(func() { _ = unix.Close(fd) })
 	if err := unix.Connect(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}, Port: port}); !errors.Is(err, unix.EINPROGRESS) {
 		t.Fatal(err)
@@ -67,13 +61,13 @@ func attempt(t testing.TB, port int) {
 
 func listen(t testing.TB, address string) net.Listener {
 	l, err := net.Listen("tcp", address)
-	must(t, err)
+	lab.Must(t, err)
 	t.Cleanup(func() { _ = l.Close() })
 	return l
 }
 
 func dump(t testing.TB, table *Table, filter Filter) (flows []Flow) {
-	must(t, table.Dump(filter, func(f Flow) error {
+	lab.Must(t, table.Dump(filter, func(f Flow) error {
 		flows = append(flows, f.Clone())
 		return nil
 	}))
@@ -101,7 +95,7 @@ func TestTCPStates(t *testing.T) {
 	table := newTable(t)
 	listen(t, "127.0.0.1:2")
 	open, err := net.Dial("tcp", "127.0.0.1:2")
-	must(t, err)
+	lab.Must(t, err)
 	defer open.Close()
 	attempt(t, 3)
 	listen(t, "127.0.0.1:4")
@@ -109,12 +103,12 @@ func TestTCPStates(t *testing.T) {
 
 	server := listen(t, "127.0.0.1:5")
 	closed, err := net.Dial("tcp", "127.0.0.1:5")
-	must(t, err)
+	lab.Must(t, err)
 	accepted, err := server.Accept()
-	must(t, err)
-	must(t, closed.Close())
+	lab.Must(t, err)
+	lab.Must(t, closed.Close())
 	_, err = io.ReadAll(accepted)
-	must(t, errors.Join(err, accepted.Close()))
+	lab.Must(t, errors.Join(err, accepted.Close()))
 
 	got := map[uint16]State{}
 	for _, f := range dump(t, table, Filter{}) {
@@ -142,8 +136,8 @@ func TestDeleteSparesOtherFlows(t *testing.T) {
 		t.Errorf("deleting an earlier flow with the same tuple: %v, want %v", err, ErrGone)
 	}
 	now, err := table.Get(f)
-	must(t, err)
-	must(t, table.Delete(now))
+	lab.Must(t, err)
+	lab.Must(t, table.Delete(now))
 	if _, err := table.Get(f); !errors.Is(err, ErrGone) {
 		t.Errorf("reading a deleted flow: %v, want %v", err, ErrGone)
 	}
@@ -158,7 +152,7 @@ func TestAFlowCostsNoAllocation(t *testing.T) {
 	seen := 0
 	allocations := testing.AllocsPerRun(1, func() {
 		seen = 0
-		must(t, table.Dump(Filter{}, func(Flow) error {
+		lab.Must(t, table.Dump(Filter{}, func(Flow) error {
 			seen++
 			return nil
 		}))
@@ -174,7 +168,7 @@ func FuzzDecodeFlow(f *testing.F) {
 	send(f, "[::1]:1")
 	attempt(f, 3)
 	header := netfilter.Header{Type: netfilter.Conntrack(nl.IPCTNL_MSG_CT_GET), Flags: unix.NLM_F_DUMP}
-	must(f, table.dumps.Do(header, nil, func(m netfilter.Message) {
+	lab.Must(f, table.dumps.Do(header, nil, func(m netfilter.Message) {
 		for length := len(m.Attributes()); length >= 0; length -= 7 {
 			f.Add(bytes.Clone([]byte(m.Attributes()[:length])))
 		}

@@ -35,7 +35,7 @@ func startWatcher(t *testing.T, setUp string) watcher {
 			return nil
 		})
 	}()
-	t.Cleanup(func() { cancel(); check(t, <-done) })
+	t.Cleanup(func() { cancel(); lab.Must(t, <-done) })
 	return w
 }
 

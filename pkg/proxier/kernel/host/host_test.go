@@ -10,30 +10,24 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
 
 func TestMain(m *testing.M) { sandbox.Main(m) }
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // isolated runs the rest of the test in a new network namespace. Goroutines that
 // it starts are not there.
 func isolated(t *testing.T) *sandbox.NetNS {
 	t.Helper()
 	ns, err := sandbox.NewNetNS()
-	check(t, err)
+	lab.Must(t, err)
 	home, err := os.Open("/proc/thread-self/ns/net")
-	check(t, err)
+	lab.Must(t, err)
 	runtime.LockOSThread()
-	check(t, unix.Setns(ns.Fd(), unix.CLONE_NEWNET))
+	lab.Must(t, unix.Setns(ns.Fd(), unix.CLONE_NEWNET))
 	t.Cleanup(func() {
-		check(t, unix.Setns(int(home.Fd()), unix.CLONE_NEWNET))
+		lab.Must(t, unix.Setns(int(home.Fd()), unix.CLONE_NEWNET))
 		runtime.UnlockOSThread()
 		home.Close()
 		ns.Close()
@@ -61,18 +55,18 @@ func wantError(t *testing.T, err error, text string) {
 }
 
 func TestCheck(t *testing.T) {
-	check(t, Check())
+	lab.Must(t, Check())
 
 	runtime.LockOSThread() // capabilities belong to a thread
 	defer runtime.UnlockOSThread()
 	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 	var all [2]unix.CapUserData
-	check(t, unix.Capget(&header, &all[0]))
+	lab.Must(t, unix.Capget(&header, &all[0]))
 	fewer := all
 	fewer[0].Effective &^= 1 << unix.CAP_NET_ADMIN
-	check(t, unix.Capset(&header, &fewer[0]))
+	lab.Must(t, unix.Capset(&header, &fewer[0]))
 	err := Check()
-	check(t, unix.Capset(&header, &all[0]))
+	lab.Must(t, unix.Capset(&header, &all[0]))
 	wantError(t, err, "needs CAP_NET_ADMIN")
 }
 
@@ -83,7 +77,7 @@ func TestKernelWithoutSubsystem(t *testing.T) {
 
 func TestKernelVersion(t *testing.T) {
 	for _, release := range []string{"5.10.0", "5.14.0-427.el9.x86_64", "6.1.0-59-amd64", "6.0-rc1", "10.2"} {
-		check(t, checkRelease(release))
+		lab.Must(t, checkRelease(release))
 	}
 	for _, release := range []string{"5.9.16", "5.4.0-200-generic", "4.18.0-553.el8", "unknown"} {
 		wantError(t, checkRelease(release), release)
@@ -99,7 +93,7 @@ func TestOldKernelCanBeVouchedFor(t *testing.T) {
 	}
 	wantError(t, Check(), "kernel 2.6.")
 	t.Setenv(SkipKernelCheckEnv, "1")
-	check(t, Check())
+	lab.Must(t, Check())
 }
 
 func TestFamilies(t *testing.T) {
@@ -115,6 +109,6 @@ func TestFamilies(t *testing.T) {
 
 	isolated(t)
 	want(Families(), true, true)
-	check(t, machine.write(disable, 1))
+	lab.Must(t, machine.write(disable, 1))
 	want(Families(), true, false)
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/test/lab"
 )
 
 const (
@@ -19,8 +20,8 @@ func fakeRoot(t *testing.T, files map[string]string) root {
 	t.Helper()
 	r := root(t.TempDir())
 	for file, content := range files {
-		check(t, os.MkdirAll(filepath.Dir(r.path(file)), 0o755))
-		check(t, os.WriteFile(r.path(file), []byte(content+"\n"), 0o644))
+		lab.Must(t, os.MkdirAll(filepath.Dir(r.path(file)), 0o755))
+		lab.Must(t, os.WriteFile(r.path(file), []byte(content+"\n"), 0o644))
 	}
 	return r
 }
@@ -101,9 +102,9 @@ func TestNamespaceSettings(t *testing.T) {
 func TestOOMScoreAdj(t *testing.T) {
 	const file = "proc/self/oom_score_adj"
 	have, err := machine.read(file)
-	check(t, err)
+	lab.Must(t, err)
 	raised := min(have+1, 1000)
-	check(t, SetOOMScoreAdj(raised))
+	lab.Must(t, SetOOMScoreAdj(raised))
 	machine.want(t, file, raised)
 	wantError(t, SetOOMScoreAdj(1001), file)
 }

@@ -19,7 +19,7 @@ var nftVerdicts = map[Target]expr.VerdictKind{
 // encodeRule writes a rule as iptables 1.8.7 does: native expressions for the
 // addresses, the protocol and the verdict, and xt extensions for the rest. Later
 // releases write native matches for marks and ports, which 1.8.7 silently leaves
-// out of its listing; restoring that gives a bare "-j ACCEPT".
+// out of its listing; restoring that gives a bare "-j ACCEPT": https://issues.k8s.io/112477
 func encodeRule(b *netfilter.Batch, family model.Family, r Rule) {
 	const register = netfilter.Register
 	var list []expr.Any

@@ -204,7 +204,7 @@ func (c *Conn) remove(family model.Family, stale inventory) error {
 		b.delete(unix.NFT_MSG_DELRULE, family, name)
 	}
 	for name, s := range stale.sets {
-		// Older kernels release a deleted map's chains only later.
+		// Older kernels release a deleted map's chains only later: https://git.kernel.org/torvalds/c/628bd3e49cba
 		if s.dataType == unix.NFT_DATA_VERDICT {
 			b.delete(unix.NFT_MSG_DELSETELEM, family, name)
 		}

@@ -24,7 +24,7 @@ func (k kernel) startWorker(t *testing.T, services Services) *Worker {
 
 func (k kernel) listenUDP(p place) *net.UDPConn {
 	conn, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(p.in(k.family)))
-	must(k.t, err)
+	lab.Must(k.t, err)
 	k.t.Cleanup(func() { conn.Close() })
 	return conn
 }
@@ -39,7 +39,7 @@ func TestAPinnedClientFollowsItsService(t *testing.T) {
 			defer receiver.Close()
 			lab.Eventually(t, what, func() error {
 				_, sendErr := pinned.WriteToUDPAddrPort([]byte("?"), clusterIP.in(s.family))
-				must(t, errors.Join(sendErr, receiver.SetReadDeadline(time.Now().Add(10*time.Millisecond))))
+				lab.Must(t, errors.Join(sendErr, receiver.SetReadDeadline(time.Now().Add(10*time.Millisecond))))
 				_, err := receiver.Read(make([]byte, 1))
 				return err
 			})
@@ -62,7 +62,7 @@ func TestAPinnedClientFollowsItsService(t *testing.T) {
 
 func (k kernel) listenTCP(p place) net.Listener {
 	listener, err := net.Listen("tcp", p.in(k.family).String())
-	must(k.t, err)
+	lab.Must(k.t, err)
 	k.t.Cleanup(func() { listener.Close() })
 	return listener
 }
@@ -84,10 +84,10 @@ func TestARepeatedSYNConnectsAndEstablishedTCPSurvives(t *testing.T) {
 
 		k.nft(k.dnat(held, podB) + k.dnat(misled, podB))
 		heldConn, err := k.dialTCP(held)
-		must(t, err)
+		lab.Must(t, err)
 		defer heldConn.Close()
 		server, err := leaving.Accept()
-		must(t, err)
+		lab.Must(t, err)
 		defer server.Close()
 
 		k.nft("insert rule inet t arrivals tcp flags syn / syn,ack " + k.ip() + " daddr != " + podA.in(s.family).Addr().String() + " drop")
@@ -111,10 +111,10 @@ func TestARepeatedSYNConnectsAndEstablishedTCPSurvives(t *testing.T) {
 		k.nft(k.dnat(held, podA) + k.dnat(early, podA) + k.dnat(misled, podA))
 		services.set(s.frontend(clusterIP), podA)
 		w.scanners[s].request()
-		must(t, errors.Join(<-results, <-results))
+		lab.Must(t, errors.Join(<-results, <-results))
 
 		_, err = heldConn.Write([]byte("?"))
-		must(t, errors.Join(err, server.SetReadDeadline(time.Now().Add(lab.Patience))))
+		lab.Must(t, errors.Join(err, server.SetReadDeadline(time.Now().Add(lab.Patience))))
 		if _, err := io.ReadFull(server, make([]byte, 1)); err != nil {
 			t.Errorf("the established connection: %v", err)
 		}

@@ -21,17 +21,11 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
 
 func TestMain(m *testing.M) { sandbox.Main(m) }
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // place is an address and port that exists in both families.
 type place struct {
@@ -147,12 +141,12 @@ type kernel struct {
 }
 
 func newKernel(t testing.TB, s scope) kernel {
-	must(t, sandbox.Check())
+	lab.Must(t, sandbox.Check())
 	k := kernel{s, t}
 	for _, cidr := range []string{"10.0.0.0/8", "fd00::/16"} {
 		dst, err := netlink.ParseIPNet(cidr)
-		must(t, err)
-		must(t, netlink.RouteReplace(&netlink.Route{
+		lab.Must(t, err)
+		lab.Must(t, netlink.RouteReplace(&netlink.Route{
 			LinkIndex: 1, Dst: dst, Type: unix.RTN_LOCAL, Table: unix.RT_TABLE_LOCAL, Scope: netlink.SCOPE_HOST,
 		}))
 	}
@@ -163,12 +157,12 @@ func newKernel(t testing.TB, s scope) kernel {
 			chain services { type nat hook output priority -100; ct state new counter; }
 			chain arrivals { type filter hook input priority 0; policy drop; }
 		}`)
-	t.Cleanup(func() { must(t, netlink.ConntrackTableFlush(netlink.ConntrackTable)) })
+	t.Cleanup(func() { lab.Must(t, netlink.ConntrackTableFlush(netlink.ConntrackTable)) })
 	return k
 }
 
 func (k kernel) sysctl(name, value string) {
-	must(k.t, os.WriteFile("/proc/sys/net/"+name, []byte(value), 0))
+	lab.Must(k.t, os.WriteFile("/proc/sys/net/"+name, []byte(value), 0))
 }
 
 func (k kernel) nft(script string) {
@@ -211,10 +205,10 @@ func (k kernel) send(from, to netip.AddrPort, flags byte) {
 		packet = append(packet, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 20, 0, 0, 0, 1, 0, 0, 8, 0, 0, 1, 0, 1, 0, 0, 0, 1)
 	}
 	conn, err := net.ListenIP(fmt.Sprintf("ip:%d", k.protocol), &net.IPAddr{IP: from.Addr().AsSlice()})
-	must(k.t, err)
+	lab.Must(k.t, err)
 	defer conn.Close()
 	_, err = conn.WriteToIP(packet, &net.IPAddr{IP: to.Addr().AsSlice()})
-	must(k.t, err)
+	lab.Must(k.t, err)
 }
 
 // begin sends the first packet of a flow.
@@ -224,7 +218,7 @@ func (k kernel) begin(from, to place) { k.send(from.in(k.family), to.in(k.family
 // whether a client had a flow.
 func (k kernel) list() func(from place) bool {
 	flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, model.PerFamily[netlink.InetFamily]{unix.AF_INET, unix.AF_INET6}[k.family])
-	must(k.t, err)
+	lab.Must(k.t, err)
 	return func(from place) bool {
 		return slices.ContainsFunc(flows, func(f *netlink.ConntrackFlow) bool {
 			return f.Forward.Protocol == uint8(k.protocol) && f.Forward.SrcIP.Equal(from.in(k.family).Addr().AsSlice())
@@ -245,6 +239,6 @@ func (k kernel) scan(t table, services Services, retired ...model.Frontend) int 
 	m, deleted := newMetrics()
 	s := newScanner(k.scope, t, services, m)
 	s.request(retired...)
-	must(k.t, s.scan(context.Background()))
+	lab.Must(k.t, s.scan(context.Background()))
 	return deleted()
 }

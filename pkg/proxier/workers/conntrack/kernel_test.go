@@ -13,6 +13,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/test/lab"
 )
 
 var onlyTCP = []model.Protocol{model.TCP}
@@ -116,7 +117,8 @@ func TestLoopbackIsNeverANodePortAddress(t *testing.T) {
 		services.set(s.frontend(nodeIP), podA)
 		loopback := model.PerFamily[netip.Addr]{netip.MustParseAddr("127.0.0.1"), netip.IPv6Loopback()}[s.family]
 		k.send(client(0).in(s.family), netip.AddrPortFrom(loopback, nodeIP.port), syn)
-		if k.scan(k.table(), services); !k.tracked(client(0)) {
+		k.scan(k.table(), services)
+		if !k.tracked(client(0)) {
 			t.Error("a connection to the relay was deleted")
 		}
 	})
@@ -198,9 +200,9 @@ func (k kernel) flood(to place, n int) {
 
 func (k kernel) readNumber(sysctl string) int {
 	text, err := os.ReadFile("/proc/sys/net/netfilter/" + sysctl)
-	must(k.t, err)
+	lab.Must(k.t, err)
 	n, err := strconv.Atoi(strings.TrimSpace(string(text)))
-	must(k.t, err)
+	lab.Must(k.t, err)
 	return n
 }
 
@@ -239,7 +241,8 @@ type heapWatcher struct {
 
 func (w *heapWatcher) dump(visit func(flow) error) error {
 	return w.table.dump(func(f flow) error {
-		if w.flows++; w.flows%1000 == 0 {
+		w.flows++
+		if w.flows%1000 == 0 {
 			w.peak = max(w.peak, liveHeap())
 		}
 		return visit(f)
@@ -262,12 +265,12 @@ func BenchmarkScanAmongUnrelatedFlows(b *testing.B) {
 			m, _ := newMetrics()
 			scanner := newScanner(s, k.table(), services, m)
 			for b.Loop() {
-				must(b, scanner.scan(b.Context()))
+				lab.Must(b, scanner.scan(b.Context()))
 			}
 
 			watcher, before := &heapWatcher{table: scanner.table}, liveHeap()
 			scanner.table = watcher
-			must(b, scanner.scan(b.Context()))
+			lab.Must(b, scanner.scan(b.Context()))
 			growth := watcher.peak - before
 			b.ReportMetric(float64(growth)/1024, "heap-KiB")
 			if watcher.flows != flows || growth > 1<<20 {
@@ -318,7 +321,7 @@ func TestAnEndpointMayHaveFlowsThatWereDumpedOrNotedSince(t *testing.T) {
 		k.begin(from, clusterIP)
 		check("before any dump", unused, true)
 
-		must(t, table.dump(func(flow) error { return nil }))
+		lab.Must(t, table.dump(func(flow) error { return nil }))
 		check("with a flow in the dump", used, true)
 		check("with no flow", unused, false)
 		noted[ruleset.Contacted] = time.Minute

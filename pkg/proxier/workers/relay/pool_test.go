@@ -93,7 +93,8 @@ func TestAClientMovesOnceAndStaysMoved(t *testing.T) {
 			t.Errorf("%s left, and a client of %s went to %s", gone, before[i], during[i])
 		}
 	}
-	if p.set(stickyTarget()); !slices.Equal(during, p.pickAll(clients)) {
+	p.set(stickyTarget())
+	if !slices.Equal(during, p.pickAll(clients)) {
 		t.Error("clients moved when the endpoint came back")
 	}
 }

@@ -37,13 +37,6 @@ var (
 	podIP    = model.PerFamily[netip.Addr]{netip.MustParseAddr("10.244.0.1"), netip.MustParseAddr("fd00::1")}
 )
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // rig is a relay for one NodePort.
 type rig struct {
 	*Worker
@@ -57,7 +50,7 @@ func newRig(t *testing.T, family model.Family) *rig {
 	r := &rig{t: t, family: family, registry: prometheus.NewRegistry(), failures: make(chan model.Name, 100)}
 	r.Worker = New(metrics.New(r.registry, "test"), func(service model.Name, _ model.Problem) { r.failures <- service })
 	t.Cleanup(r.stop)
-	must(t, netlink.AddrReplace(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}},
+	lab.Must(t, netlink.AddrReplace(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}},
 		&netlink.Addr{IPNet: netlink.NewIPNet(podIP[family].AsSlice()), Flags: unix.IFA_F_NODAD}))
 	return r
 }
@@ -83,7 +76,7 @@ func backends(endpoints ...netip.AddrPort) (list plan.Backends) {
 
 func (r *rig) listen(addr netip.Addr, port uint16) *net.TCPListener {
 	l, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(addr, port)))
-	must(r.t, err)
+	lab.Must(r.t, err)
 	r.t.Cleanup(func() { l.Close() })
 	return l
 }
@@ -123,7 +116,7 @@ func (r *rig) dial() (*net.TCPConn, error) {
 func (r *rig) mustDial() *net.TCPConn {
 	r.t.Helper()
 	conn, err := r.dial()
-	must(r.t, err)
+	lab.Must(r.t, err)
 	return conn
 }
 
@@ -148,7 +141,7 @@ func (r *rig) answers() map[string]bool {
 	seen := map[string]bool{}
 	for range 50 {
 		answer, err := r.ask()
-		must(r.t, err)
+		lab.Must(r.t, err)
 		seen[answer] = true
 	}
 	return seen
@@ -163,7 +156,7 @@ func (r *rig) wantError(want error) {
 
 func (r *rig) metric(suffix string) (sum float64) {
 	families, err := r.registry.Gather()
-	must(r.t, err)
+	lab.Must(r.t, err)
 	for _, f := range families {
 		if f.GetName() == "kubeproxy_nftables_localhost_nodeport_"+suffix {
 			for _, m := range f.GetMetric() {
@@ -251,7 +244,7 @@ func TestHalfClose(t *testing.T) {
 		r.relayTo(r.named(""))
 		conn := r.mustDial()
 		_, err := conn.Write(payload)
-		must(t, err)
+		lab.Must(t, err)
 		if answer, err := finish(conn); answer != string(payload) || err != nil {
 			t.Errorf("got %d bytes of %d, %v", len(answer), len(payload), err)
 		}
@@ -266,7 +259,7 @@ func TestHalfClose(t *testing.T) {
 		conn := r.mustDial()
 		_, readErr := io.ReadAll(conn)
 		_, writeErr := conn.Write(payload)
-		must(t, errors.Join(readErr, writeErr, conn.Close()))
+		lab.Must(t, errors.Join(readErr, writeErr, conn.Close()))
 		if got := <-received; !bytes.Equal(got, payload) {
 			t.Errorf("got %d bytes of %d", len(got), len(payload))
 		}
@@ -289,7 +282,7 @@ func (r *rig) wantReset() {
 func openSocketsAndPipes(t *testing.T) (n int) {
 	runtime.GC() // io.Copy keeps spare pipes in a sync.Pool
 	entries, err := os.ReadDir("/proc/self/fd")
-	must(t, err)
+	lab.Must(t, err)
 	for _, entry := range entries {
 		if target, _ := os.Readlink("/proc/self/fd/" + entry.Name()); strings.HasPrefix(target, "socket:") || strings.HasPrefix(target, "pipe:") {
 			n++
@@ -306,7 +299,7 @@ func TestEveryEndingIsPassedOnAndLeaksNothing(t *testing.T) {
 		r.relayTo(good)
 		reset(r.mustDial())
 		_, err := r.ask()
-		must(t, err)
+		lab.Must(t, err)
 		r.relayTo(crashing)
 		r.wantReset()
 		r.relayTo(absent)
@@ -324,10 +317,10 @@ func TestConnectionsPastTheLimitAreRefused(t *testing.T) {
 	first := r.mustDial()
 	r.wantReset()
 	_, err := finish(first)
-	must(t, err)
+	lab.Must(t, err)
 	r.await("the slot", 0, func() int { return len(r.slots) })
 	_, err = r.ask()
-	must(t, err)
+	lab.Must(t, err)
 }
 
 func TestATakenPortIsBoundWithNoFurtherChange(t *testing.T) {
@@ -341,7 +334,7 @@ func TestATakenPortIsBoundWithNoFurtherChange(t *testing.T) {
 	holder.Close()
 	r.awaitListeners(1)
 	_, err := r.ask()
-	must(t, err)
+	lab.Must(t, err)
 }
 
 func TestATakenPortIsReportedOnceToEachService(t *testing.T) {
