@@ -92,9 +92,9 @@ func TestAStuckProxyFailsEveryService(t *testing.T) {
 
 func TestEachFamilyHasItsOwnCount(t *testing.T) {
 	s := newServices(t)
-	s.Set(web, both(30000, 2, 0))
-	wantAnswer(t, "127.0.0.1:30000", 200, web, 2)
-	wantAnswer(t, "[::1]:30000", 503, web, 0)
+	s.Set(web, both(30002, 2, 0))
+	wantAnswer(t, "127.0.0.1:30002", 200, web, 2)
+	wantAnswer(t, "[::1]:30002", 503, web, 0)
 }
 
 func TestASingleStackServiceAnswersInBothFamilies(t *testing.T) {

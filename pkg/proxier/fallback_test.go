@@ -125,7 +125,7 @@ func TestNewOptionsCountOnlyOnceTheyApply(t *testing.T) {
 	n.listed()
 	n.mustSync(t)
 	<-applied
-	if !n.View.Host().Settings.MasqueradeAll {
+	if !n.View.Host().MasqueradeAll {
 		t.Error("the options did not apply")
 	}
 }

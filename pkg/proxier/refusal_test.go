@@ -177,7 +177,7 @@ func TestAKernelThatLacksAModuleOfOneFamilyServesTheOther(t *testing.T) {
 	s := balancer(1, n.a)
 	n.apply(s)
 	n.want(s.ClusterIP, "a")
-	if families := n.View.Host().Settings.Families; families != (model.PerFamily[bool]{true, false}) || !n.health.Snapshot().Ready {
+	if families := n.View.Host().Families; families != (model.PerFamily[bool]{true, false}) || !n.health.Snapshot().Ready {
 		t.Errorf("families %v, and health %+v", families, n.health.Snapshot())
 	}
 }

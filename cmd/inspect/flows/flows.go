@@ -58,7 +58,7 @@ type Endpoint struct {
 
 // Compare orders endpoints by address and protocol.
 func (e Endpoint) Compare(o Endpoint) int {
-	return cmp.Or(e.Address.Compare(o.Address), cmp.Compare(e.Protocol, o.Protocol))
+	return cmp.Or(e.Address.Compare(o.Address), cmp.Compare(e.Protocol.String(), o.Protocol.String()))
 }
 
 // tally is the evidence on one endpoint.

@@ -16,7 +16,8 @@ type Envelope struct {
 	Good   bool            `json:"good"`
 	Report json.RawMessage `json:"report"`
 	Text   string          `json:"text"`
-	Facts  Facts           `json:"facts"`
+	// Facts is nil for a report that cannot be compared.
+	Facts *Facts `json:"facts,omitempty"`
 }
 
 // Facts is the part of a report that healthy nodes have in common, in any order.

@@ -76,7 +76,7 @@ func (o *Output) writeEnvelope(w io.Writer, r Report, good bool) error {
 	encoded, err := json.Marshal(r)
 	e := screen.Envelope{Good: good, Report: encoded, Text: text.String()}
 	if compared, ok := r.(interface{ Facts() screen.Facts }); ok {
-		e.Facts = compared.Facts()
+		e.Facts = new(compared.Facts())
 	}
 	if err := errors.Join(err, textErr); err != nil {
 		return err

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -113,7 +114,14 @@ func readBytes(path string) ([]byte, error) {
 		return nil, fmt.Errorf("%d bytes is over the limit of %d MiB for one file: split it into several",
 			info.Size(), MaxFileSize>>20)
 	}
-	return os.ReadFile(path)
+	r, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer r.Close()
+	content := make([]byte, info.Size())
+	_, err = io.ReadFull(r, content)
+	return content, err
 }
 
 // pathError names the file once, and not the system call.

@@ -3,6 +3,7 @@ package migrate
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -32,10 +33,10 @@ func (t Traces) NewSince(before Traces) bool {
 func ReadTraces(conn *iptables.Conn, family model.Family) (t Traces, err error) {
 	for _, backend := range iptables.Backends {
 		mangle, mangleErr := conn.Read(iptables.ID{Backend: backend, Family: family, Name: iptables.Mangle}, canaryChain)
-		nat, natErr := conn.Read(iptables.ID{Backend: backend, Family: family, Name: iptables.NAT}, servicesChain)
+		nat, natErr := conn.Read(iptables.ID{Backend: backend, Family: family, Name: iptables.NAT}, iptables.Prerouting, servicesChain)
 		t.Started = t.Started || mangle.Has(canaryChain)
-		services := nat.Chains[servicesChain]
-		t.Loaded = t.Loaded || len(services.Rules) > 0 && services.References > 0
+		hooked := slices.ContainsFunc(nat.Chains[iptables.Prerouting].Rules, iptables.OwnedChain{Name: servicesChain}.IsJump)
+		t.Loaded = t.Loaded || hooked && len(nat.Chains[servicesChain].Rules) > 0
 		err = errors.Join(err, mangleErr, natErr)
 	}
 	return t, err

@@ -21,8 +21,8 @@ type Answer struct {
 	Good   bool            `json:"good"`
 	Report json.RawMessage `json:"report,omitempty"`
 	// Text is the node's own wording of Report.
-	Text  string       `json:"-"`
-	Facts screen.Facts `json:"-"`
+	Text  string        `json:"-"`
+	Facts *screen.Facts `json:"-"`
 	// Warnings is what the command wrote beside its report.
 	Warnings []string `json:"warnings,omitempty"`
 	// Blocker is what the plugin has against the node, whatever its report says.
@@ -74,12 +74,7 @@ func Sort(answers []Answer) Report {
 	var groups []Group
 	index := map[string]int{}
 	for _, a := range answers {
-		known := slices.Clone(a.Facts.Exact)
-		for _, message := range a.Facts.Messages {
-			known = append(known, generic(a.Node, message))
-		}
-		slices.Sort(known)
-		key := fmt.Sprintf("%t %q %q %q %q", a.Good, a.Skipped, a.Blocker, generic(a.Node, a.Error), slices.Compact(known))
+		key := fmt.Sprintf("%t %q %q %q %q", a.Good, a.Skipped, a.Blocker, generic(a.Node, a.Error), a.facts())
 		if _, found := index[key]; !found {
 			index[key] = len(groups)
 			groups = append(groups, nil)
@@ -93,6 +88,21 @@ func Sort(answers []Answer) Report {
 			cmp.Compare(len(b), len(a)))
 	})
 	return Report{groups}
+}
+
+// facts is what must be equal for reports to agree. One without facts agrees with no other.
+func (a Answer) facts() (known []string) {
+	switch {
+	case a.Facts != nil:
+		known = slices.Clone(a.Facts.Exact)
+		for _, message := range a.Facts.Messages {
+			known = append(known, generic(a.Node, message))
+		}
+	case a.Report != nil:
+		known = []string{a.Node}
+	}
+	slices.Sort(known)
+	return slices.Compact(known)
 }
 
 func trueFirst(a, b bool) int {

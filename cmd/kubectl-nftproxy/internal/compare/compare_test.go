@@ -26,10 +26,11 @@ func TestNodesWithoutAReport(t *testing.T) {
 		{Node: "n2", Error: "dial tcp 10.0.0.22:10250: no route to host"},
 		{Node: "n3", Error: "pod kube-proxy-x7k2p is not running: ImagePullBackOff"},
 		{Node: "n4", Error: "pod kube-proxy-9qzbd is not running: ImagePullBackOff"},
+		{Node: "n5", Good: true, Report: json.RawMessage(`{}`)}, // no facts, so it agrees with no other
 		{Node: "n6", Good: true, Report: json.RawMessage(`{}`)},
 		{Node: "n7", Good: true, Skipped: "kube-proxy runs here"},
 	})
-	if got, want := nodesOf(groups), "n7 | n6 | n1, n2 | n3, n4"; got != want {
+	if got, want := nodesOf(groups), "n7 | n5 | n6 | n1, n2 | n3, n4"; got != want {
 		t.Fatalf("got %s, want %s", got, want)
 	}
 }

@@ -15,19 +15,19 @@ import (
 func factsOf[T any, P interface {
 	*T
 	Facts() screen.Facts
-}](t *testing.T, text string) screen.Facts {
+}](t *testing.T, text string) *screen.Facts {
 	decoder, report := json.NewDecoder(strings.NewReader(text)), P(new(T))
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(report); err != nil {
 		t.Fatalf("%s: %v", text, err)
 	}
-	return report.Facts()
+	return new(report.Facts())
 }
 
 // Each case has two reports of healthy nodes, and edits that make a third differ from the first.
 var reports = []struct {
 	name  string
-	facts func(*testing.T, string) screen.Facts
+	facts func(*testing.T, string) *screen.Facts
 	a, b  string
 	odd   map[string]string
 }{{

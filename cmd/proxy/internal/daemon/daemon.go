@@ -123,6 +123,11 @@ func (d *daemon) failedInserts() (uint64, error) {
 	return stats.InsertFailed, err
 }
 
+func (d *daemon) closePorts() {
+	d.healthServer.Close()
+	d.metricsServer.Close()
+}
+
 func (d *daemon) close() {
 	d.flows.Close()
 	d.iptables.Close()

@@ -64,6 +64,7 @@ func (p *process) term(ctx context.Context) error {
 		return err
 	}
 	defer d.close()
+	context.AfterFunc(d.ctx, d.closePorts) // at once, whereas a load runs to its end
 
 	// Reading starts before the wait, so that a takeover is quick.
 	d.useSource(src)
@@ -72,8 +73,7 @@ func (p *process) term(ctx context.Context) error {
 		err = d.serve(p.flags)
 	}
 	d.stop()
-	d.healthServer.Close()
-	d.metricsServer.Close()
+	d.closePorts()        // a reload may have opened one since
 	p.options = d.options // it may have been reloaded
 	if errors.Is(err, context.Canceled) {
 		err = context.Cause(d.ctx)

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"net"
 	"sync"
 	"syscall"
 
@@ -32,18 +33,22 @@ var ErrInterrupted = errors.New("the kernel's state changed during a dump")
 // turns, so a user that must not wait needs its own. Closing one waits for any
 // nftables commit, so keep it between uses.
 type Socket struct {
-	mu   sync.Mutex
-	conn *netlink.Conn // nil until it is open
-	raw  syscall.RawConn
-	seq  uint32
-	in   []byte // made by the first request
+	mu     sync.Mutex
+	conn   *netlink.Conn // nil until it is open
+	raw    syscall.RawConn
+	closed bool
+	seq    uint32
+	in     []byte // made by the first request
 }
 
 // Open opens the socket now, unless it is open.
 func (s *Socket) Open() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.conn != nil {
+	switch {
+	case s.closed:
+		return net.ErrClosed
+	case s.conn != nil:
 		return nil
 	}
 	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
@@ -62,10 +67,11 @@ func (s *Socket) Open() error {
 	return nil
 }
 
-// Close makes later requests on an open socket fail.
+// Close makes later requests fail.
 func (s *Socket) Close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.closed = true
 	if s.conn != nil {
 		s.conn.Close()
 	}
