@@ -29,6 +29,7 @@ type resource struct {
 }
 
 func resources(nodeName string) []resource {
+	ownNode := fields.OneTermEqualSelector(metav1.ObjectNameField, nodeName).String()
 	return []resource{
 		// There is no selector, so that explain can say why a Service is ignored.
 		withType(resource{name: model.Services, api: coreAPI}, func(in *v1.Service) Object {
@@ -40,7 +41,7 @@ func resources(nodeName string) []resource {
 				s, _ := convert.EndpointSlice(in) // the server has refused all that is worth a warning
 				return Object{Name: s.Name, Slice: s}
 			}),
-		withType(resource{name: model.Nodes, api: coreAPI, fieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, nodeName).String()},
+		withType(resource{name: model.Nodes, api: coreAPI, fieldSelector: ownNode},
 			func(in *v1.Node) Object { return Object{Name: model.Name{Name: in.Name}, Node: convert.Node(in)} }),
 		withType(resource{name: model.ServiceCIDRs, api: networkingAPI}, func(in *networkingv1.ServiceCIDR) Object {
 			return Object{Name: model.Name{Name: in.Name}, Ranges: model.ParsePrefixes(in.Spec.CIDRs)}

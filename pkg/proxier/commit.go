@@ -29,7 +29,7 @@ func (p *Proxier) commitAndPublish() (full bool, err error) {
 			return full, nil
 		case refused && l.planner.Refuse(refusal):
 		case refused && !full:
-			// The kernel will not even take a Service's rules away. A load deletes nothing.
+			// Even removing the Service's elements failed. A full load deletes no element.
 			l.state = outOfSync
 		default:
 			return full, err

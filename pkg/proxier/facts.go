@@ -10,9 +10,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
-// Host is what the rules depend on that neither the cluster nor the
+// HostFeatures is what the rules depend on that neither the cluster nor the
 // configuration says.
-type Host struct {
+type HostFeatures struct {
 	Families     model.PerFamily[bool]
 	TCPBeLiberal bool
 
@@ -26,7 +26,7 @@ type Facts struct {
 }
 
 // GatherFacts combines the configuration with the Node, which may be nil.
-func GatherFacts(o options.Proxy, host Host, node *model.Node, serviceCIDRs []netip.Prefix) Facts {
+func GatherFacts(o options.Proxy, host HostFeatures, node *model.Node, serviceCIDRs []netip.Prefix) Facts {
 	if node == nil {
 		node = new(model.Node)
 	}

@@ -46,7 +46,7 @@ func TestModel(t *testing.T) {
 				r.kernel.refuse = func(e rule.Change[rule.Element]) bool { return *e.Service == culprit }
 			case "edit":
 				if edit := rapid.SampledFrom(edits).Draw(rt, "edit"); ns.Command("nft", edit).Run() == nil {
-					r.Notice(nft.Notice{Ours: true})
+					r.Notice(nft.Notice{OurTable: true})
 				}
 			default:
 				w.change(rt, r, action)
@@ -73,7 +73,7 @@ func TestModel(t *testing.T) {
 		if diff := cmp.Diff(fresh.View.Summary(), r.View.Summary(), cmp.AllowUnexported(Totals{}), cmpopts.EquateComparable(netip.Addr{})); diff != "" {
 			rt.Fatalf("the view differs from a fresh start (-fresh +history):\n%s", diff)
 		}
-		if got, want := len(r.View.routes), r.View.installed.Totals.Frontends; got != want {
+		if got, want := len(r.View.frontends), r.View.installed.Totals.Frontends; got != want {
 			rt.Fatalf("the view has %d routes for %d frontends", got, want)
 		}
 	})

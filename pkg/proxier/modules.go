@@ -45,7 +45,7 @@ func (p *Proxier) findMissingModules() bool {
 }
 
 // host returns the host, less what its kernel cannot do.
-func (l *loop) host() Host {
+func (l *loop) host() HostFeatures {
 	host := l.in.host
 	for _, m := range l.missing {
 		switch m.need {

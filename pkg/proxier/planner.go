@@ -22,7 +22,7 @@ type planner struct {
 func newPlanner() *planner { return &planner{Admission: admit.New()} }
 
 // absorb plans what has changed. It reports false if the tracker is not ready.
-func (p *planner) absorb(t *Tracker, o options.Proxy, host Host, now time.Time) ([]trigger, bool) {
+func (p *planner) absorb(t *Tracker, o options.Proxy, host HostFeatures, now time.Time) ([]trigger, bool) {
 	t.replan(p.ramps.Due(now))
 	changed, triggers, ok := t.take(func(node *model.Node, serviceCIDRs []netip.Prefix) bool {
 		return p.learn(GatherFacts(o, host, node, serviceCIDRs))

@@ -18,7 +18,7 @@ import (
 const firstGeneration = 1
 
 // AnyHost is the host of a preview that may be for another machine.
-var AnyHost = Host{Families: model.PerFamily[bool]{true, true}}
+var AnyHost = HostFeatures{Families: model.PerFamily[bool]{true, true}}
 
 // Preview is what a proxy would install. It comes from the daemon's own code,
 // and touches no kernel.
@@ -28,7 +28,7 @@ type Preview struct {
 }
 
 // NewPreview plans the objects that deliver gives to its handler.
-func NewPreview(o options.Proxy, host Host, deliver func(config.Handler) error) (*Preview, error) {
+func NewPreview(o options.Proxy, host HostFeatures, deliver func(config.Handler) error) (*Preview, error) {
 	tracker := newTracker(metrics.New(prometheus.NewRegistry(), ""), func() {}, func(*model.Node) {})
 	if err := deliver(tracker); err != nil {
 		return nil, err

@@ -37,7 +37,7 @@ type Kernel interface {
 	LoadStandby(parts iter.Seq[*rule.Delta]) error
 	Generation() int
 	Replaced(frontends *rule.Set) ([]model.Frontend, error)
-	Collect() error
+	DeleteStale() error
 	Try(*rule.Delta) error
 	AddrRecords(prefix string, visit func(nft.AddrRecord)) error
 	AddRecords([]rule.Record) error
@@ -46,7 +46,7 @@ type Kernel interface {
 // Config is what a [Proxier] is made of.
 type Config struct {
 	Options options.Proxy
-	Host    Host
+	Host    HostFeatures
 
 	Kernel  Kernel
 	Metrics *metrics.Metrics
@@ -86,7 +86,7 @@ type Proxier struct {
 // inbox holds what other goroutines have for the loop.
 type inbox struct {
 	options   options.Proxy
-	host      Host
+	host      HostFeatures
 	addresses []netip.Addr
 	repair    metrics.RepairReason // empty if none is needed
 	culprit   string
@@ -163,7 +163,7 @@ func (p *Proxier) post(write func(*inbox)) {
 
 // Configure changes the settings in place. The host's families must stay the same.
 // The channel is closed once the kernel's rules follow them.
-func (p *Proxier) Configure(o options.Proxy, host Host) <-chan struct{} {
+func (p *Proxier) Configure(o options.Proxy, host HostFeatures) <-chan struct{} {
 	p.health.SetSyncPeriod(o.SyncPeriod)
 	applied := make(chan struct{})
 	p.post(func(in *inbox) { in.options, in.host, in.awaiting = o, host, append(in.awaiting, applied) })
@@ -188,7 +188,7 @@ func (p *Proxier) SetDeadNodes(nodes []string) {
 // Notice takes word of another program's commit.
 func (p *Proxier) Notice(n nft.Notice) {
 	switch {
-	case n.Ours:
+	case n.OurTable:
 		p.post(func(in *inbox) { in.repair, in.culprit = metrics.ForeignWrite, n.Process })
 	case n.Lost:
 		p.repairInCase()

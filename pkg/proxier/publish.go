@@ -55,6 +55,6 @@ func (p *Proxier) tellWorkers(c workers.Commit) {
 	}
 }
 
-func hasEndpoints(p *ruleset.Program) bool {
+func hasEndpoints(p *ruleset.ServiceRules) bool {
 	return p != nil && slices.ContainsFunc(p.Plan.Ports, func(port plan.Port) bool { return port.HasEndpoints })
 }

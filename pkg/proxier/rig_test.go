@@ -142,11 +142,11 @@ var padding = func() []rule.Change[*rule.Chain] {
 	return []rule.Change[*rule.Chain]{{Object: c}}
 }()
 
-func (k *faultyKernel) Collect() error {
+func (k *faultyKernel) DeleteStale() error {
 	if k.fault == failsCleanup {
 		return errInjected
 	}
-	return k.Conn.Collect()
+	return k.Conn.DeleteStale()
 }
 
 func (k *faultyKernel) Try(d *rule.Delta) error {

@@ -87,12 +87,12 @@ func (p *Proxier) sync(ctx context.Context) error {
 	}
 	if err != nil {
 		klog.ErrorS(err, "Sync failed, and will be retried; the last good rules keep serving")
-		return errors.Join(err, p.kernel.Collect()) // a failed load must not keep its memory
+		return errors.Join(err, p.kernel.DeleteStale()) // a failed load must not keep its memory
 	}
 	if complete {
 		p.succeeded(full, time.Since(began))
 	}
-	err = errors.Join(p.tidy(full), p.retryDegraded())
+	err = errors.Join(p.cleanUp(full), p.retryDegraded())
 	p.setAlarm()
 	return err
 }
@@ -160,8 +160,8 @@ func (p *Proxier) succeeded(full bool, took time.Duration) {
 	}
 }
 
-// tidy does what can wait until the new rules serve.
-func (p *Proxier) tidy(full bool) error {
+// cleanUp does what can wait until the new rules serve.
+func (p *Proxier) cleanUp(full bool) error {
 	if full {
 		// Only the old rules know of Services deleted while nobody was running,
 		// and of frontends that another program put there.
@@ -170,10 +170,10 @@ func (p *Proxier) tidy(full bool) error {
 			klog.ErrorS(err, "Cannot read all of the earlier rules, so flows of Services that have gone may linger")
 		}
 		// No lock is needed: only this goroutine changes the view.
-		replaced = slices.DeleteFunc(replaced, func(f model.Frontend) bool { return p.View.routes[f] != nil })
+		replaced = slices.DeleteFunc(replaced, func(f model.Frontend) bool { return p.View.frontends[f] != nil })
 		p.tellWorkers(workers.Commit{Replaced: replaced})
 	}
-	err := p.kernel.Collect()
+	err := p.kernel.DeleteStale()
 	if err != nil {
 		p.metrics.CleanupFailed()
 		klog.ErrorS(err, "Cannot delete unused chains and sets yet, and will retry")

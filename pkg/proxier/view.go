@@ -20,8 +20,8 @@ type View struct {
 
 	mu        sync.RWMutex
 	installed Installed
-	programs  map[model.Name]*ruleset.Program
-	routes    ruleset.Routes
+	services  map[model.Name]*ruleset.ServiceRules
+	frontends ruleset.RulesByFrontend
 	problems  map[model.Name][]model.Problem
 }
 
@@ -45,12 +45,12 @@ type Totals struct {
 	noLocalInternal, noLocalExternal model.PerFamily[int]
 }
 
-func (t *Totals) add(p *ruleset.Program, sign int) {
-	if p == nil || len(p.Routes) == 0 {
+func (t *Totals) add(p *ruleset.ServiceRules, sign int) {
+	if p == nil || len(p.Frontends) == 0 {
 		return
 	}
 	t.Services += sign
-	t.Frontends += sign * len(p.Routes)
+	t.Frontends += sign * len(p.Frontends)
 	t.Endpoints += sign * int(p.Plan.Endpoints[model.IPv4]+p.Plan.Endpoints[model.IPv6])
 	for i := range p.Plan.Ports {
 		port := &p.Plan.Ports[i]
@@ -69,7 +69,7 @@ func (t *Totals) add(p *ruleset.Program, sign int) {
 func newView(t *Tracker) *View {
 	return &View{
 		tracker: t, installed: Installed{Host: ruleset.Host{Settings: new(ruleset.Settings)}},
-		programs: map[model.Name]*ruleset.Program{}, routes: ruleset.Routes{}, problems: map[model.Name][]model.Problem{},
+		services: map[model.Name]*ruleset.ServiceRules{}, frontends: ruleset.RulesByFrontend{}, problems: map[model.Name][]model.Problem{},
 	}
 }
 
@@ -90,11 +90,11 @@ func (v *View) publish(changes []ruleset.Change, p *planner, addresses []netip.A
 	for _, c := range changes {
 		v.installed.Totals.add(c.Old, -1)
 		v.installed.Totals.add(c.New, +1)
-		c.Routes(v.routes.Update)
+		c.Frontends(v.frontends.Update)
 		if c.New == nil {
-			delete(v.programs, c.Name)
+			delete(v.services, c.Name)
 		} else {
-			v.programs[c.Name] = c.New
+			v.services[c.Name] = c.New
 		}
 		before, after := v.problems[c.Name], p.Problems(c)
 		if !slices.Equal(before, after) {
@@ -123,14 +123,14 @@ func (v *View) Host() ruleset.Host { return v.Installed().Host }
 func (v *View) Trace(p ruleset.Packet) ruleset.Fate {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	return v.installed.Trace(v.routes, p)
+	return v.installed.Trace(v.frontends, p)
 }
 
-// Match returns the route that a destination is translated by, or nil.
-func (v *View) Match(to model.Frontend) *ruleset.Route {
+// Match returns the frontend that a destination is translated by, or nil.
+func (v *View) Match(to model.Frontend) *ruleset.FrontendRules {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	return v.installed.Match(v.routes, to)
+	return v.installed.Match(v.frontends, to)
 }
 
 // Node returns the proxy's own Node, or nil if there has been none.
@@ -140,16 +140,16 @@ func (v *View) Node() *model.Node {
 	return v.tracker.node
 }
 
-// Programs returns what each Service has installed, ignored Services too, in no order.
-func (v *View) Programs() []*ruleset.Program {
+// Services returns what each Service has installed, ignored Services too, in no order.
+func (v *View) Services() []*ruleset.ServiceRules {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	return slices.AppendSeq(make([]*ruleset.Program, 0, len(v.programs)), maps.Values(v.programs))
+	return slices.AppendSeq(make([]*ruleset.ServiceRules, 0, len(v.services)), maps.Values(v.services))
 }
 
 // Names lists the Services that keep accepts, in order. A nil keep accepts all.
-func (v *View) Names(keep func(*ruleset.Program) bool) (names []model.Name) {
-	for _, p := range v.Programs() {
+func (v *View) Names(keep func(*ruleset.ServiceRules) bool) (names []model.Name) {
+	for _, p := range v.Services() {
 		if keep == nil || keep(p) {
 			names = append(names, p.Plan.Service.Name)
 		}
@@ -160,11 +160,11 @@ func (v *View) Names(keep func(*ruleset.Program) bool) (names []model.Name) {
 
 // Inspection is all that is known of one Service.
 type Inspection struct {
-	// Objects are the latest. With Pending they are newer than Program.
+	// Objects are the latest. With Pending they are newer than Rules.
 	Objects
 	Pending bool
-	// Program is nil if the Service has not been synced.
-	Program    *ruleset.Program
+	// Rules is nil if the Service has not been synced.
+	Rules      *ruleset.ServiceRules
 	Generation int
 	Problems   []model.Problem
 }
@@ -174,7 +174,7 @@ func (v *View) Inspect(name model.Name) Inspection {
 	objects, pending := v.tracker.get(name)
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	return Inspection{objects, pending, v.programs[name], v.installed.Generation, v.problems[name]}
+	return Inspection{objects, pending, v.services[name], v.installed.Generation, v.problems[name]}
 }
 
 // Summary is the state of all Services.

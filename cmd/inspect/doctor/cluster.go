@@ -25,7 +25,8 @@ func (e examination) node(f *findings) {
 		f.add(Note, "add one, if the zone or the node's addresses matter",
 			"there is no Node %q, though endpoints name it", n.NodeName)
 	case n.Node == nil:
-		f.add(Fail, fix, "there is no Node %q, so no endpoint counts as local, and Local traffic policies drop every connection", n.NodeName)
+		f.add(Fail, fix,
+			"there is no Node %q, so no endpoint counts as local, and Local traffic policies drop every connection", n.NodeName)
 	case len(n.Node.IPs) > 0 && e.LinksErr == nil && !slices.ContainsFunc(n.Node.IPs, e.hasAddress):
 		f.add(Warn, fix, "Node %q has the address %s, which this host has not; it may be another machine's",
 			n.NodeName, n.Node.IPs[0])

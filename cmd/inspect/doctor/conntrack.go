@@ -114,6 +114,7 @@ func (e examination) sourcePorts(f *findings) {
 			level = Fail
 		}
 		f.add(level, "widen the port range of any SNAT rule; nftproxy trace shows which connections are lost",
-			"new connections are being lost, as when masquerading finds no free source port: insert_failed rose by %d in a second", e.InsertsFailing)
+			"new connections are being lost, as when masquerading finds no free source port: insert_failed rose by %d in a second",
+			e.InsertsFailing)
 	}
 }

@@ -99,17 +99,17 @@ func (n *Needs) addNode(ctx context.Context, objects *Objects) {
 }
 
 func (n *Needs) addServices(view *proxier.View) {
-	for _, p := range view.Programs() {
+	for _, p := range view.Services() {
 		svc := p.Plan.Service
 		n.ClusterIPs = append(n.ClusterIPs, svc.ClusterIPs...)
-		for i := range p.Routes {
-			r := &p.Routes[i]
+		for i := range p.Frontends {
+			r := &p.Frontends[i]
 			n.Families[r.Family()] = true
 			if r.IsNodePort() && r.Protocol == model.TCP {
 				n.Ports = append(n.Ports, Port{Use: NodePort, Number: r.Frontend.Port, Service: svc.Name})
 			}
 		}
-		if svc.HealthCheckNodePort != 0 && len(p.Routes) > 0 {
+		if svc.HealthCheckNodePort != 0 && len(p.Frontends) > 0 {
 			n.Ports = append(n.Ports, Port{Use: ServiceHealth, Number: svc.HealthCheckNodePort, Service: svc.Name})
 		}
 		for _, slice := range view.Inspect(svc.Name).Slices {

@@ -45,7 +45,7 @@ func Swap(o *options.Options, view *proxier.View) []Finding {
 	if o.Proxy.Mode == options.ModeIPVS {
 		s.add(Note, "none, unless something pings them", "ClusterIPs no longer answer ping")
 		s.about(Note, "none: each client chooses again once", "IPVS's affinity records are not carried over",
-			func(p *ruleset.Program) bool { return p.Plan.Service.Affinity > 0 })
+			func(p *ruleset.ServiceRules) bool { return p.Plan.Service.Affinity > 0 })
 	}
 	for _, w := range o.Warnings {
 		s.add(Note, "none, unless you rely on that", "%s", w)
@@ -55,7 +55,7 @@ func Swap(o *options.Options, view *proxier.View) []Finding {
 }
 
 // about adds a finding if it affects any Service.
-func (s *swap) about(level Level, fix, message string, affects func(*ruleset.Program) bool) {
+func (s *swap) about(level Level, fix, message string, affects func(*ruleset.ServiceRules) bool) {
 	if names := s.view.Names(affects); len(names) > 0 {
 		s.add(level, fix, "%s: %s", screen.List(names, maxNames), message)
 	}
@@ -63,9 +63,9 @@ func (s *swap) about(level Level, fix, message string, affects func(*ruleset.Pro
 
 func (s *swap) nodePorts() {
 	for _, family := range s.view.Host().WithoutNodePorts() {
-		isNodePort := func(r ruleset.Route) bool { return r.IsNodePort() && r.Family() == family }
+		isNodePort := func(r ruleset.FrontendRules) bool { return r.IsNodePort() && r.Family() == family }
 		s.about(Warn, "kube-proxy answers on every address then; add a range of that family to nodePortAddresses",
 			family.String()+" NodePorts close, because nodePortAddresses gives that family no address",
-			func(p *ruleset.Program) bool { return slices.ContainsFunc(p.Routes, isNodePort) })
+			func(p *ruleset.ServiceRules) bool { return slices.ContainsFunc(p.Frontends, isNodePort) })
 	}
 }

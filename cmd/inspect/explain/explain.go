@@ -79,17 +79,17 @@ func (in *explainer) find() []model.Name {
 		}
 		return nil
 	}
-	wants := func(p *ruleset.Program) bool { return in.isWantedBy(p.Plan.Service, in.nodePorts) }
+	wants := func(p *ruleset.ServiceRules) bool { return in.isWantedBy(p.Plan.Service, in.nodePorts) }
 	found := in.view.Names(wants)
 	// As in the rules, an address of a Service comes before a NodePort.
 	if len(found) == 0 && in.port != 0 && (!in.addr.IsValid() || in.addr.IsUnspecified() || in.host.Has(in.addr)) {
 		in.nodePorts = true
 		found = in.view.Names(wants)
 	}
-	asked := func(r ruleset.Route) bool { return in.asks(r.Frontend.Frontend) }
+	asked := func(r ruleset.FrontendRules) bool { return in.asks(r.Key()) }
 	var owners, others []model.Name
 	for _, name := range found {
-		if p := in.view.Inspect(name).Program; p != nil && slices.ContainsFunc(p.Routes, asked) {
+		if p := in.view.Inspect(name).Rules; p != nil && slices.ContainsFunc(p.Frontends, asked) {
 			owners = append(owners, name)
 		} else {
 			others = append(others, name)
@@ -106,14 +106,14 @@ func (in *explainer) asks(f model.Frontend) bool {
 // unserved describes a target that no Service has.
 func (in *explainer) unserved() *Unserved {
 	if !in.isName() {
-		u := &Unserved{Nearest: nearestAddresses(in.target, in.view.Programs())}
+		u := &Unserved{Nearest: nearestAddresses(in.target, in.view.Services())}
 		u.Outcome, u.Reason = in.stray()
 		if !in.isAddressAndPort() {
 			u.Outcome = ""
 		}
 		return u
 	}
-	u := &Unserved{Reason: "there is no such Service", Nearest: nearestNames(in.name, in.view.Programs())}
+	u := &Unserved{Reason: "there is no such Service", Nearest: nearestNames(in.name, in.view.Services())}
 	if n := len(in.view.Inspect(in.name).Slices); n > 0 {
 		u.Reason += ", though it is the kubernetes.io/service-name label of " + model.Count(n, "EndpointSlice")
 	}
@@ -135,15 +135,15 @@ func (in *explainer) stray() (model.Outcome, string) {
 	outcome, reason := fate.Outcome, "no Service has that address, and it is not this node's"
 	switch fate.Cause {
 	case ruleset.UnusedPort:
-		return outcome, fmt.Sprintf("it is the ClusterIP of %s, whose spec.ports has no such port", fate.Route.Service())
+		return outcome, fmt.Sprintf("it is the ClusterIP of %s, whose spec.ports has no such port", fate.Frontend.Service())
 	case ruleset.UnusedAddress:
 		i := slices.IndexFunc(in.host.ServiceCIDRs, func(p netip.Prefix) bool { return p.Contains(in.addr) })
 		reason = fmt.Sprintf("no Service has that address, which is in the ServiceCIDR %s", in.host.ServiceCIDRs[max(i, 0)])
 	}
 	isTarget := func(b plan.Backend) bool { return b.Addr == in.addr }
 	endpoint := ""
-	for _, p := range in.view.Programs() {
-		if slices.ContainsFunc(p.Routes, func(r ruleset.Route) bool { return r.Addr == in.addr }) {
+	for _, p := range in.view.Services() {
+		if slices.ContainsFunc(p.Frontends, func(r ruleset.FrontendRules) bool { return r.Addr == in.addr }) {
 			reason = fmt.Sprintf("it is an address of %s, whose spec.ports has no such port", p.Plan.Service.Name)
 		}
 		if slices.ContainsFunc(p.Plan.Ports, func(port plan.Port) bool { return slices.ContainsFunc(port.Serving, isTarget) }) {

@@ -46,7 +46,7 @@ func explainWeb(t *testing.T, q Query, edit func(*model.Service, *model.Endpoint
 	}
 	o.NodePorts.Relay[model.IPv4] = true
 	preview, err := proxier.NewPreview(o,
-		proxier.Host{Families: model.PerFamily[bool]{true, true}}, func(h config.Handler) error {
+		proxier.HostFeatures{Families: model.PerFamily[bool]{true, true}}, func(h config.Handler) error {
 			h.OnNodeUpdate(&model.Node{Name: "node1", IPs: []netip.Addr{ip("192.168.0.11")}})
 			h.OnServiceUpdate(svc)
 			h.OnEndpointSliceUpdate(slice)

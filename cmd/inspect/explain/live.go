@@ -41,7 +41,7 @@ type Agreement struct {
 func (in *explainer) inspect(name model.Name) (proxier.Inspection, *Agreement, error) {
 	state := in.view.Inspect(name)
 	for check := 1; ; check++ {
-		if in.live == nil || state.Program == nil || len(state.Program.Routes) == 0 {
+		if in.live == nil || state.Rules == nil || len(state.Rules.Frontends) == 0 {
 			return state, nil, nil
 		}
 		a, err := in.compare(state)
@@ -50,7 +50,7 @@ func (in *explainer) inspect(name model.Name) (proxier.Inspection, *Agreement, e
 		}
 		in.view.CatchUp() // a commit may not have shown in the view yet
 		next := in.view.Inspect(name)
-		if next.Program == state.Program && next.Generation == state.Generation {
+		if next.Rules == state.Rules && next.Generation == state.Generation {
 			return next, a, nil
 		}
 		if check == maxChecks {
@@ -63,7 +63,7 @@ func (in *explainer) inspect(name model.Name) (proxier.Inspection, *Agreement, e
 func (in *explainer) compare(state proxier.Inspection) (*Agreement, error) {
 	a := new(Agreement)
 	var seen model.PerFamily[bool]
-	for e := range state.Program.Expectations(func(r *ruleset.Route) bool { return in.asks(r.Frontend.Frontend) }) {
+	for e := range state.Rules.Expectations(func(r *ruleset.FrontendRules) bool { return in.asks(r.Key()) }) {
 		a.Partial = a.Lookups == maxLookups
 		if a.Partial {
 			break
@@ -112,12 +112,12 @@ func (d *description) addLive() (err error) {
 		return stored.Token, stored.Left
 	}
 	var stuckTo []netip.Addr
-	for i := range d.state.Program.Routes {
-		r := &d.state.Program.Routes[i]
-		if !d.from.IsValid() || !d.asks(r.Frontend.Frontend) {
+	for i := range d.state.Rules.Frontends {
+		r := &d.state.Rules.Frontends[i]
+		if !d.from.IsValid() || !d.asks(r.Key()) {
 			continue
 		}
-		fate := d.host.Follow(r, ruleset.Packet{To: r.Frontend.Frontend, Origin: d.origins()[0], Source: d.from})
+		fate := d.host.Follow(r, ruleset.Packet{To: r.Key(), Origin: d.origins()[0], Source: d.from})
 		if endpoint, left, ok := r.Recall(fate.Pool, d.from, read); ok && !slices.Contains(stuckTo, endpoint.Addr()) {
 			stuckTo = append(stuckTo, endpoint.Addr())
 			d.note("spec.sessionAffinity keeps %s with %s, until it has been idle for another %v",

@@ -47,9 +47,9 @@ func (s shortlist) matches() (list []Match) {
 	return list
 }
 
-func nearestNames(name model.Name, programs []*ruleset.Program) []Match {
+func nearestNames(name model.Name, services []*ruleset.ServiceRules) []Match {
 	var best shortlist
-	for _, p := range programs {
+	for _, p := range services {
 		other := p.Plan.Service.Name
 		c := candidate{distance: edits(name.Name, other.Name), service: other}
 		if strings.Contains(other.Name, name.Name) {
@@ -63,11 +63,11 @@ func nearestNames(name model.Name, programs []*ruleset.Program) []Match {
 	return best.matches()
 }
 
-func nearestAddresses(t target, programs []*ruleset.Program) []Match {
+func nearestAddresses(t target, services []*ruleset.ServiceRules) []Match {
 	var best shortlist
-	for _, p := range programs {
-		for i := range p.Routes {
-			f := p.Routes[i].Frontend.Frontend
+	for _, p := range services {
+		for i := range p.Frontends {
+			f := p.Frontends[i].Key()
 			c := candidate{service: p.Plan.Service.Name, frontend: f}
 			if t.port != 0 && t.port != f.Port {
 				c.distance, c.tieBreak = 2, max(int(t.port)-int(f.Port), int(f.Port)-int(t.port))

@@ -34,11 +34,11 @@ type owners struct {
 }
 
 func (o owners) Owner(destination model.Frontend) (model.Name, bool) {
-	route := o.view.Match(destination)
-	if route == nil || o.only != nil && o.only[route.Frontend.Frontend] == nil && o.only[destination] == nil {
+	rules := o.view.Match(destination)
+	if rules == nil || o.only != nil && o.only[rules.Key()] == nil && o.only[destination] == nil {
 		return model.Name{}, false
 	}
-	return route.Service(), true
+	return rules.Service(), true
 }
 
 func (o owners) Addresses(name model.Name) map[netip.Addr]bool {

@@ -33,8 +33,8 @@ func (in *explainer) address(f plan.Frontend, outcome model.Outcome, reason stri
 	return a
 }
 
-// route describes a frontend that the Service has.
-func (d *description) route(r *ruleset.Route) Address {
+// frontend describes a frontend that the Service has.
+func (d *description) frontend(r *ruleset.FrontendRules) Address {
 	a := d.address(r.Frontend, "", "")
 	if a.IP.IsUnspecified() {
 		var reason string
@@ -70,7 +70,7 @@ func (in *explainer) nodePortAddresses(family model.Family) (on []netip.Addr, re
 const rangesField = "spec.loadBalancerSourceRanges"
 
 // path words the fate of one kind of client.
-func (d *description) path(r *ruleset.Route, packet ruleset.Packet) Path {
+func (d *description) path(r *ruleset.FrontendRules, packet ruleset.Packet) Path {
 	p := Path{From: packet.Origin.String()}
 	var clients fmt.Stringer
 	packet.Source, clients = d.sampleClient(r, packet)
@@ -105,7 +105,7 @@ func (d *description) path(r *ruleset.Route, packet ruleset.Packet) Path {
 
 // sampleClient returns an address whose fate under source ranges all the clients
 // in question share, if there is one, and a name for those clients.
-func (in *explainer) sampleClient(r *ruleset.Route, p ruleset.Packet) (netip.Addr, fmt.Stringer) {
+func (in *explainer) sampleClient(r *ruleset.FrontendRules, p ruleset.Packet) (netip.Addr, fmt.Stringer) {
 	node, pods := in.host.Node.IPs[r.Family()], in.host.PodCIDR[r.Family()]
 	switch {
 	case p.Source.IsValid() || r.Sources() == nil:
@@ -118,7 +118,7 @@ func (in *explainer) sampleClient(r *ruleset.Route, p ruleset.Packet) (netip.Add
 }
 
 func (in *explainer) masquerade(p *Path, fate ruleset.Fate, origin plan.Origin) {
-	pool := fate.Route.Port.Backends(fate.Pool)
+	pool := fate.Frontend.Port.Backends(fate.Pool)
 	onHost := func(b plan.Backend) bool { return in.host.Has(b.Addr) }
 	switch {
 	case !fate.SNAT:

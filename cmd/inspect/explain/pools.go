@@ -34,7 +34,7 @@ func (d *description) pool(port *plan.Port, which plan.Pool) string {
 	if name, listed := d.poolNames[key]; listed {
 		return name
 	}
-	svc := d.state.Program.Plan.Service
+	svc := d.state.Rules.Plan.Service
 	pool := Pool{Name: cmp.Or(port.Name, strconv.Itoa(int(port.Port))), Protocol: port.Protocol, Endpoints: port.Backends(which).Targets()}
 	if len(svc.ClusterIPs) > 1 {
 		pool.Name += "/" + port.Family.String()

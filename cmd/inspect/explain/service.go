@@ -34,9 +34,9 @@ func (in *explainer) service(name model.Name) (*Service, error) {
 	}
 	s := &Service{Name: name, Pending: state.Pending, Problems: state.Problems, Kernel: agreement}
 	switch {
-	case state.Program == nil && state.Service == nil:
+	case state.Rules == nil && state.Service == nil:
 		return nil, nil
-	case state.Program == nil:
+	case state.Rules == nil:
 		s.Verdict, s.Summary, s.Pending = Failing, "it has no rules yet, because no sync has succeeded since it appeared", true
 		return s, nil
 	}
@@ -51,7 +51,7 @@ func (in *explainer) service(name model.Name) (*Service, error) {
 }
 
 func (d *description) describe() {
-	installed := d.state.Program.Plan
+	installed := d.state.Rules.Plan
 	// Addresses and pools are those installed. Only the latest objects can give reasons.
 	latest, why := plan.Explain(plan.Input{
 		Service: cmp.Or(d.state.Service, installed.Service), Slices: d.state.Slices,
@@ -87,20 +87,20 @@ func (d *description) onlyRelayed() bool {
 
 // addAddresses keeps the order of the Service's spec.
 func (d *description) addAddresses() {
-	program := d.state.Program
+	rules := d.state.Rules
 	losses := map[model.Frontend]ruleset.Loss{}
-	for _, loss := range program.Losses {
-		losses[loss.Frontend.Frontend] = loss
+	for _, loss := range rules.Losses {
+		losses[loss.Key()] = loss
 	}
-	for i := range program.Plan.Ports {
-		for _, f := range program.Plan.Ports[i].Frontends {
+	for i := range rules.Plan.Ports {
+		for _, f := range rules.Plan.Ports[i].Frontends {
 			if !d.asks(f.Frontend) {
 				continue
 			}
 			if loss, lost := losses[f.Frontend]; lost {
 				d.Addresses = append(d.Addresses, d.address(f, model.Lost, loss.Problem.Message))
-			} else if r := program.Route(f.Frontend); r != nil {
-				d.Addresses = append(d.Addresses, d.route(r))
+			} else if r := rules.Frontend(f.Frontend); r != nil {
+				d.Addresses = append(d.Addresses, d.frontend(r))
 			}
 		}
 	}
@@ -113,7 +113,7 @@ func (s *Service) note(format string, args ...any) {
 }
 
 func (d *description) addNotes() {
-	s, p := d.host.Settings, d.state.Program.Plan
+	s, p := d.host.Settings, d.state.Rules.Plan
 	for _, a := range d.Addresses {
 		switch family := model.FamilyOf(a.IP); {
 		case !s.DetectsPods(family) && p.Service.ExternalLocal:
@@ -122,12 +122,12 @@ func (d *description) addNotes() {
 			d.note("%s counts as a pod if its packets come in on an interface that matches %q", d.from, s.PodInterface)
 		}
 	}
-	if p.Service.HealthCheckNodePort != 0 && len(d.state.Program.Routes) > 0 {
+	if p.Service.HealthCheckNodePort != 0 && len(d.state.Rules.Frontends) > 0 {
 		d.note("%s", d.healthCheck())
 	}
 }
 
-func (d *description) localReady() int { return int(slices.Max(d.state.Program.Plan.LocalReady[:])) }
+func (d *description) localReady() int { return int(slices.Max(d.state.Rules.Plan.LocalReady[:])) }
 
 func (d *description) healthCheck() string {
 	status := http.StatusOK
@@ -135,7 +135,7 @@ func (d *description) healthCheck() string {
 		status = http.StatusServiceUnavailable
 	}
 	return fmt.Sprintf("spec.healthCheckNodePort %d should answer %d, for %s on this node",
-		d.state.Program.Plan.Service.HealthCheckNodePort, status, model.Count(d.localReady(), "ready endpoint"))
+		d.state.Rules.Plan.Service.HealthCheckNodePort, status, model.Count(d.localReady(), "ready endpoint"))
 }
 
 // judge puts first what most needs to be put right.
@@ -189,15 +189,15 @@ func everyConnection(p Path) string {
 
 // judgeNoAddress says why nothing that the query asks about has rules.
 func (d *description) judgeNoAddress() (Verdict, string) {
-	program := d.state.Program
-	if d.nodePorts && d.port == program.Plan.Service.HealthCheckNodePort && len(program.Routes) > 0 {
+	rules := d.state.Rules
+	if d.nodePorts && d.port == rules.Plan.Service.HealthCheckNodePort && len(rules.Frontends) > 0 {
 		if d.localReady() == 0 {
 			return Failing, d.healthCheck()
 		}
 		return OK, d.healthCheck()
 	}
 	about := func(addrs ...netip.Addr) bool {
-		return len(program.Routes) == 0 || d.addr.IsValid() && slices.Contains(addrs, d.addr)
+		return len(rules.Frontends) == 0 || d.addr.IsValid() && slices.Contains(addrs, d.addr)
 	}
 	for _, p := range slices.Backward(d.Problems) {
 		if about(p.Addr) {

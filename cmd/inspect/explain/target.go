@@ -90,7 +90,7 @@ func parseName(text string) (t target, ok bool) {
 func (t target) isName() bool { return t.name.Name != "" }
 
 // hasName ignores the namespace.
-func (t target) hasName(p *ruleset.Program) bool { return p.Plan.Service.Name.Name == t.name.Name }
+func (t target) hasName(p *ruleset.ServiceRules) bool { return p.Plan.Service.Name.Name == t.name.Name }
 
 func (t target) isAddressAndPort() bool { return t.addr.IsValid() && t.port != 0 }
 

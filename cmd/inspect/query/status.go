@@ -42,7 +42,7 @@ type Status struct {
 	// WithoutEndpoints lists the Services that reject connections to some port.
 	WithoutEndpoints []model.Name `json:"withoutEndpoints,omitempty"`
 	// SetAside lists the nodes that get no new connections, because they seem dead.
-	SetAside []deadnodes.Verdict `json:"setAside,omitempty"`
+	SetAside []deadnodes.DeadNode `json:"setAside,omitempty"`
 }
 
 // Waiting says why a daemon does not serve.
@@ -75,7 +75,7 @@ func (s *Status) AddServices(view *proxier.View) {
 			s.Problems = append(s.Problems, Problem{name, p})
 		}
 	}
-	s.WithoutEndpoints = view.Names(func(p *ruleset.Program) bool {
+	s.WithoutEndpoints = view.Names(func(p *ruleset.ServiceRules) bool {
 		return slices.ContainsFunc(p.Plan.Ports, func(port plan.Port) bool { return !port.HasEndpoints })
 	})
 }

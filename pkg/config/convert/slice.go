@@ -70,8 +70,8 @@ func setEndpoints(s *model.EndpointSlice, endpoints []discoveryv1.Endpoint) (lef
 		}
 		a, ok := model.ParseAddr(in.Addresses[0])
 		if !ok || model.FamilyOf(a) != s.Family {
-			leftOut = append(leftOut,
-				fmt.Sprintf("endpoints[%d].addresses: %.64q is not an %s address, so the endpoint is not used", i, in.Addresses[0], s.Family))
+			leftOut = append(leftOut, fmt.Sprintf("endpoints[%d].addresses: %.64q is not an %s address, so the endpoint is not used",
+				i, in.Addresses[0], s.Family))
 			continue
 		}
 		s.Endpoints = append(s.Endpoints, model.Endpoint{

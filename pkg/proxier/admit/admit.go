@@ -77,7 +77,7 @@ func (a *Admission) Refuse(r *rule.Refusal) bool {
 }
 
 func (d *degradation) stepDown(
-	current *plan.Plan, installed *ruleset.Program, refused *rule.Set,
+	current *plan.Plan, installed *ruleset.ServiceRules, refused *rule.Set,
 ) (next *plan.Plan, consequence string) {
 	const closed = "its load balancer addresses admit nobody"
 	switch {

@@ -104,7 +104,7 @@ func TestOnlyKubeProxysChainsGo(t *testing.T) {
 			lab.Must(t, node.NS.Do(func() error {
 				var conn iptables.Conn
 				defer conn.Close()
-				traces, err := ReadTraces(&conn, model.IPv4)
+				traces, err := ReadFootprint(&conn, model.IPv4)
 				if traces.Loaded != want {
 					t.Errorf("the traces are %+v, want Loaded to be %v", traces, want)
 				}

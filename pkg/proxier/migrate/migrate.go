@@ -3,7 +3,7 @@
 //
 // A takeover goes in this order, so that no connection fails:
 //
-//  1. [ReadTraces] says whether its rules carry traffic while the proxy starts.
+//  1. [ReadFootprint] says whether its rules carry traffic while the proxy starts.
 //  2. [ReadAffinity] reads its affinity records, for the first load.
 //  3. The proxy's own rules go in, and come first for new connections.
 //  4. [TakeOver] removes its iptables chains. Connections that they translated

@@ -112,7 +112,7 @@ func readyElseDraining(all []candidate, in selector) selector {
 	return func(c candidate) string { return cmp.Or(in(c), condition(c)) }
 }
 
-// clusterPool applies hints to the living only, so that a zone can spill over.
+// clusterPool ignores dead nodes when it matches hints, so a dead zone falls back to the others.
 func clusterPool(all []candidate, node Node, alive selector) selector {
 	nodes := func(h *model.Hints) []string { return h.Nodes }
 	if hinted := byHint(all, alive, nodes, node.Name, "hints.forNodes does not name this node"); hinted != nil {

@@ -32,6 +32,9 @@ type Frontend struct {
 	Local bool
 }
 
+// Key returns the address, protocol and port by which the rules find f.
+func (f Frontend) Key() model.Frontend { return f.Frontend }
+
 // Origin is where a connection comes from, as the rules can tell.
 type Origin uint8
 

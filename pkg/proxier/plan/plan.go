@@ -116,7 +116,7 @@ func build(in Input, why *Reasons) *Plan {
 	p.Hashed = svc.Balance == model.BalanceSourceHash || svc.Balance == "" && in.Node.DefaultBalance == model.BalanceSourceHash
 
 	b := builder{in, p, why}
-	b.surveySlices()
+	b.countEndpoints()
 	why.leftOut(in)
 	p.Ports = make([]Port, 0, len(svc.Ports)*len(svc.ClusterIPs))
 	for _, clusterIP := range svc.ClusterIPs {
@@ -127,7 +127,7 @@ func build(in Input, why *Reasons) *Plan {
 	return p
 }
 
-func (b *builder) surveySlices() {
+func (b *builder) countEndpoints() {
 	weighted := b.Service.SlowStart > 0
 	var problems []model.Problem
 	for _, s := range b.Slices {

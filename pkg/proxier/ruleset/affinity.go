@@ -14,8 +14,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Affinity takes three lookups, with the packet's priority as the variable
-// between them:
+// Affinity takes three lookups, with the packet's meta priority as the variable
+// between them. It is zero afterwards.
 //
 //	frontend           -> id of its pool  (pool-ids)
 //	client and id      -> token           (clients, which packets write)
@@ -66,7 +66,7 @@ var (
 	}
 	overflowClients = clientsMap("overflow-clients", hashedClientKey, maxOverflow)
 
-	priority      = rule.Field{Source: rule.Priority}
+	priority      = rule.Field{Source: rule.MetaPriority}
 	resetPriority = rule.SetPriority{}
 	tokenOfPacket = rule.Key{{Source: rule.DestHash, N: math.MaxUint32}}
 )
@@ -98,21 +98,21 @@ func clientsTiers(family model.Family) [2]clientsTier {
 	}
 }
 
-// loadPoolID matches a frontend with affinity. Where there is an outside, the
-// other pool is the Local one.
-func loadPoolID(d side, s scope) rule.LoadPriority {
-	return rule.LoadPriority{Key: s.key(), Map: [...]*rule.Set{poolIDs, otherPoolIDs}[d]}
+// loadPoolID puts a pool's id in meta priority, and matches only a frontend with
+// affinity. The id of an outside pool is in other-pool-ids.
+func loadPoolID(role poolRole, s scope) rule.LoadPriority {
+	return rule.LoadPriority{Key: s.key(), Map: [...]*rule.Set{poolIDs, otherPoolIDs}[role]}
 }
 
 // recall repeats a client's recorded choice, or forgets it if that endpoint is
 // not in the pool.
-func (l *layout) recall(name string, d side, s scope) {
+func (l *layout) recall(name string, role poolRole, s scope) {
 	var rules []rule.Rule
 	for _, tier := range clientsTiers(l.family) {
 		rules = append(rules,
-			when(!l.NoHash, loadPoolID(d, s), rule.LoadPriority{Key: tier.key, Map: tier.set},
-				rule.DNAT{Key: s.key(priority), Map: pools[d].tokens}),
-			when(!l.NoHash, loadPoolID(d, s), rule.Write{Op: rule.Delete, Set: tier.set, Key: tier.key, Value: rule.Key{priority}}))
+			when(!l.NoHash, loadPoolID(role, s), rule.LoadPriority{Key: tier.key, Map: tier.set},
+				rule.DNAT{Key: s.key(priority), Map: pools[role].tokens}),
+			when(!l.NoHash, loadPoolID(role, s), rule.Write{Op: rule.Delete, Set: tier.set, Key: tier.key, Value: rule.Key{priority}}))
 	}
 	l.chain(name, append(rules, rule.Rule{resetPriority})...)
 }
@@ -224,7 +224,7 @@ func recordKeys(id uint32, client netip.Addr) [2]rule.Element {
 
 // Recall does what the rules do for a client of one pool, given a way to read
 // the kernel's records. It reports false if the client would be balanced anew.
-func (r *Route) Recall(
+func (r *FrontendRules) Recall(
 	pool plan.Pool, client netip.Addr, read func(rule.Element) (token uint32, left time.Duration),
 ) (endpoint netip.AddrPort, left time.Duration, ok bool) {
 	if r.Affinity() == 0 {

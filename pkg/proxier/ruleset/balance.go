@@ -16,8 +16,8 @@ const (
 	draws = 20
 )
 
-func gotoBalance(d side, s scope) rule.Goto {
-	return rule.Goto{Chain: d.prefix() + "balance" + s.suffix}
+func gotoBalance(role poolRole, s scope) rule.Goto {
+	return rule.Goto{Chain: role.prefix() + "balance" + s.suffix}
 }
 
 // balance chooses an endpoint. Each step that finds none leaves it to the next,
@@ -29,21 +29,21 @@ func gotoBalance(d side, s scope) rule.Goto {
 // The kernel checks each new element of a map against every rule that names the
 // map, and each new rule against every element. So those rules are few, and are
 // in chains that never change.
-func (l *layout) balance(d side, s scope) {
-	name := func(base string) string { return d.prefix() + base + s.suffix }
+func (l *layout) balance(role poolRole, s scope) {
+	name := func(base string) string { return role.prefix() + base + s.suffix }
 	l.chain(name("balance"),
 		when(l.uses(counting), s.notIn(rejected), s.in(Counters[model.Forwarded])),
-		when(l.uses(affinityTimeout), loadPoolID(d, s), rule.Jump{Chain: name("recall")}),
-		rule.Rule{s.in(pools[d].large), rule.Jump{Chain: name("pick-large")}},
+		when(l.uses(affinityTimeout), loadPoolID(role, s), rule.Jump{Chain: name("recall")}),
+		rule.Rule{s.in(pools[role].large), rule.Jump{Chain: name("pick-large")}},
 		rule.Rule{rule.Goto{Chain: name("pick-small")}})
-	l.recall(name("recall"), d, s)
+	l.recall(name("recall"), role, s)
 
 	draw := func(slots uint32) rule.DNAT {
-		return rule.DNAT{Key: s.key(rule.Field{Source: rule.Random, N: slots}), Map: pools[d].backendsOf(s != byAddress)}
+		return rule.DNAT{Key: s.key(rule.Field{Source: rule.Random, N: slots}), Map: pools[role].backendsOf(s != byAddress)}
 	}
-	hasSize := func(size uint32) rule.In { return rule.In{Key: s.key(constant(size)), Set: pools[d].sizes} }
+	hasSize := func(size uint32) rule.In { return rule.In{Key: s.key(constant(size)), Set: pools[role].sizes} }
 
-	// The count reaches the pool's size, where no draw can miss.
+	// Try mod 8 down to mod 1. A hit is certain once the modulus is the pool's size.
 	var small []rule.Rule
 	for slots := uint32(smallPool); slots > 0; slots-- {
 		small = append(small, rule.Rule{draw(slots)})
@@ -57,7 +57,7 @@ func (l *layout) balance(d side, s scope) {
 
 	var large, byHash []rule.Rule
 	for size := uint32(2); size <= buckets.MaxSize; size *= 2 {
-		bucket := rule.DNAT{Key: s.key(rule.Field{Source: rule.SourceHash, N: size}), Map: pools[d].buckets}
+		bucket := rule.DNAT{Key: s.key(rule.Field{Source: rule.SourceHash, N: size}), Map: pools[role].buckets}
 		byHash = append(byHash, when(!l.NoHash, hasSize(size), bucket))
 		if size > smallPool {
 			large = append(large, rule.Rule{hasSize(size), draw(size)}, rule.Rule{hasSize(size), rule.Return{}})

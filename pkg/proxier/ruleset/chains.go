@@ -16,11 +16,11 @@ func (l *layout) build() []*rule.Chain {
 	l.hooks()
 	l.sourceRanges()
 	l.services()
-	l.chain("remote-pod", l.onNodePorts(gotoBalance(outside, l.byNodePort()).Chain)...)
+	l.chain("remote-pod", l.onNodePorts(gotoBalance(outsidePool, l.byNodePort()).Chain)...)
 	for _, s := range [...]scope{byAddress, l.byNodePort()} {
 		l.external(s)
-		l.balance(inside, s)
-		l.balance(outside, s)
+		l.balance(defaultPool, s)
+		l.balance(outsidePool, s)
 		l.noEndpoints(s)
 	}
 	l.unserved()
@@ -33,8 +33,8 @@ func (l *layout) build() []*rule.Chain {
 // hooks writes the base chains. They have kube-proxy's names, so that it
 // replaces them when it takes over again in nftables mode.
 func (l *layout) hooks() {
-	// Of two chains with one priority the newer runs first, so a lead is needed
-	// to come before iptables whenever it starts.
+	// At equal priority the newest chain runs first. A lower number keeps ours
+	// ahead of iptables, even if that starts later.
 	var lead int32
 	if l.NATFirst {
 		lead = 5
@@ -113,7 +113,7 @@ func (l *layout) services() {
 		when(l.uses(counting), byAddress.in(dropped), rule.Return{}),
 		when(l.MasqueradeAll, l.mark()),
 		when(!l.MasqueradeAll && possible, stranger, l.mark()),
-		rule.Rule{gotoBalance(inside, byAddress)})
+		rule.Rule{gotoBalance(defaultPool, byAddress)})
 }
 
 func (l *layout) routesLoopback() bool { return l.RouteLocalnet && l.family == model.IPv4 }
@@ -130,15 +130,15 @@ func (l *layout) onNodePorts(chain string) []rule.Rule {
 
 // external applies externalTrafficPolicy.
 func (l *layout) external(s scope) {
-	cluster := gotoBalance(inside, s)
+	cluster := gotoBalance(defaultPool, s)
 	l.chain("external"+s.suffix,
-		// It may go on to a real load balancer or a hostPort, and must not be marked for that.
+		// Without endpoints it stays unmarked, as it may go on to a real load balancer or a hostPort.
 		when(!l.StrictFilter, s.in(rejected), rule.Return{}),
 		rule.Rule{s.notIn(externalLocal), l.mark(), cluster},
 		when(l.DetectsPods(l.family), append(l.fromPod(), cluster)...),
 		rule.Rule{fromHost, l.mark(), cluster},
 		when(l.uses(counting), s.in(dropped), rule.Return{}),
-		rule.Rule{gotoBalance(outside, s)})
+		rule.Rule{gotoBalance(outsidePool, s)})
 }
 
 // jumpForRemotePods gives a local endpoint, if there is one, to another node's pod
@@ -170,7 +170,8 @@ func (l *layout) unserved() {
 		when(!l.StrictFilter, byAddress.in(external), noEndpoints),
 	}
 	if localhost := model.Localhost[l.family]; l.Relay[l.family] {
-		input = append(input, to(netip.PrefixFrom(localhost, localhost.BitLen()), l.byNodePort().in(Frontends), rule.Goto{Chain: "localhost"}))
+		input = append(input,
+			to(netip.PrefixFrom(localhost, localhost.BitLen()), l.byNodePort().in(Frontends), rule.Goto{Chain: "localhost"}))
 	}
 	l.chain("unserved-input", append(input, l.onNodePorts("no-endpoints-nodeport")...)...)
 	l.chain("localhost",

@@ -35,7 +35,7 @@ func (step *Step) NeedsLoad() bool {
 func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 	return func(yield func(*rule.Delta) bool) {
 		s := step.state
-		// Until the last part, the rules serve the features of both sides.
+		// Until the last part, the rules serve the features of before and after.
 		chains := s.chains
 		put := func(next []chainChange) (changed []chainChange) {
 			changed, chains = changedChains(chains, next), next
@@ -48,7 +48,7 @@ func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 		}}
 
 		step.sharedElements(&w, timeouts)
-		step.routes(&w)
+		step.frontends(&w)
 		step.sharedElements(&w, clusterIPs)
 		w.PutChains = put(step.chains)
 		if !w.stopped && !w.Empty() {
@@ -92,34 +92,34 @@ func changedChains(before, after []chainChange) (changed []chainChange) {
 	return changed
 }
 
-// routes writes the frontends that change. One that passes to another Service
+// frontends writes the frontends that change. One that passes to another Service
 // does so in one go.
-func (step *Step) routes(w *writer) {
-	released := map[model.Frontend]*Route{}
+func (step *Step) frontends(w *writer) {
+	released := map[model.Frontend]*FrontendRules{}
 	var order []model.Frontend
 	for _, c := range step.Changes {
-		c.Routes(func(f model.Frontend, before, after *Route) {
+		c.Frontends(func(f model.Frontend, before, after *FrontendRules) {
 			if after == nil {
 				released[f], order = before, append(order, f)
 			}
 		})
 	}
 	for _, c := range step.Changes {
-		c.Routes(func(f model.Frontend, before, after *Route) {
+		c.Frontends(func(f model.Frontend, before, after *FrontendRules) {
 			if after == nil {
 				return
 			}
 			w.endPartAt(partSize)
 			if previous := released[f]; previous != nil {
-				w.route(f, previous, nil)
+				w.frontend(f, previous, nil)
 				delete(released, f)
 			}
-			w.route(f, before, after)
+			w.frontend(f, before, after)
 		})
 	}
 	for _, f := range order {
 		w.endPartAt(partSize)
-		w.route(f, released[f], nil)
+		w.frontend(f, released[f], nil)
 	}
 }
 
@@ -145,7 +145,7 @@ func (step *Step) Everything() iter.Seq[*rule.Delta] { return step.everything(ni
 
 func (step *Step) everything(moreSets []setChange) iter.Seq[*rule.Delta] {
 	return func(yield func(*rule.Delta) bool) {
-		programs := step.programs()
+		all := step.services()
 		skeleton := rule.Delta{AddSets: slices.Clone(moreSets), PutChains: step.chains}
 		w := writer{yield: yield}
 		for _, family := range model.FamiliesIn(step.settings.Families) {
@@ -159,10 +159,10 @@ func (step *Step) everything(moreSets []setChange) iter.Seq[*rule.Delta] {
 		if !yield(&skeleton) {
 			return
 		}
-		for _, p := range programs {
-			for i := 0; i < len(p.Routes) && !w.stopped; i++ {
+		for _, p := range all {
+			for i := 0; i < len(p.Frontends) && !w.stopped; i++ {
 				w.endPartAt(partSize)
-				w.route(p.Routes[i].Frontend.Frontend, nil, &p.Routes[i])
+				w.frontend(p.Frontends[i].Key(), nil, &p.Frontends[i])
 			}
 		}
 		shared := step.state.uses.elements.after(step.uses.elements)
@@ -175,31 +175,31 @@ func (step *Step) everything(moreSets []setChange) iter.Seq[*rule.Delta] {
 	}
 }
 
-// programs returns every program as it is after the step.
-func (step *Step) programs() []*Program {
+// services returns the rules of every Service as they are after the step.
+func (step *Step) services() []*ServiceRules {
 	s := step.state
-	programs := make([]*Program, 0, max(len(s.installed), len(step.Changes)))
+	all := make([]*ServiceRules, 0, max(len(s.installed), len(step.Changes)))
 	for _, c := range step.Changes {
 		if c.New != nil {
-			programs = append(programs, c.New)
+			all = append(all, c.New)
 		}
 	}
 	for name, p := range s.installed {
 		_, changed := slices.BinarySearchFunc(step.Changes, name, func(c Change, n model.Name) int { return c.Name.Compare(n) })
 		if !changed {
-			programs = append(programs, p)
+			all = append(all, p)
 		}
 	}
-	return programs
+	return all
 }
 
-// writer collects the differences between routes, and hands them on in parts.
+// writer collects the differences between frontends, and hands them on in parts.
 type writer struct {
 	rule.Delta
 	yield   func(*rule.Delta) bool
 	stopped bool
 
-	oldFlags, newFlags []rule.Element // scratch
+	oldMemberships, newMemberships []rule.Element // scratch
 }
 
 func (w *writer) endPartAt(elements int) {
@@ -209,20 +209,20 @@ func (w *writer) endPartAt(elements int) {
 	}
 }
 
-// route writes what a frontend's flags will refer to, then the flags, and then
-// deletes what they referred to. A part may therefore end anywhere in between.
-func (w *writer) route(f model.Frontend, before, after *Route) {
-	d := routeDiff{w, f, before, after}
+// frontend adds a frontend's new endpoints and ranges, then changes the memberships that
+// lead to them, and then deletes the old ones. A part may therefore end anywhere in between.
+func (w *writer) frontend(f model.Frontend, before, after *FrontendRules) {
+	d := frontendDiff{w, f, before, after}
 	d.contents(true)
 
-	w.oldFlags, w.newFlags = before.flags(w.oldFlags[:0]), after.flags(w.newFlags[:0])
-	for _, e := range w.oldFlags {
-		if !slices.Contains(w.newFlags, e) {
+	w.oldMemberships, w.newMemberships = before.memberships(w.oldMemberships[:0]), after.memberships(w.newMemberships[:0])
+	for _, e := range w.oldMemberships {
+		if !slices.Contains(w.newMemberships, e) {
 			d.delete(e)
 		}
 	}
-	for _, e := range w.newFlags {
-		if !slices.Contains(w.oldFlags, e) {
+	for _, e := range w.newMemberships {
+		if !slices.Contains(w.oldMemberships, e) {
 			d.add(e)
 		}
 	}
@@ -232,29 +232,28 @@ func (w *writer) route(f model.Frontend, before, after *Route) {
 	}
 }
 
-// routeDiff is one frontend before and after a step. Either route may be nil.
-type routeDiff struct {
+// frontendDiff is one frontend before and after a step. Either may be nil.
+type frontendDiff struct {
 	*writer
-	frontend      model.Frontend
-	before, after *Route
+	key           model.Frontend
+	before, after *FrontendRules
 }
 
-func (d routeDiff) add(e rule.Element)    { d.Add = append(d.Add, d.change(e, d.after)) }
-func (d routeDiff) delete(e rule.Element) { d.Delete = append(d.Delete, d.change(e, d.before)) }
+func (d frontendDiff) add(e rule.Element)    { d.Add = append(d.Add, d.change(e, d.after)) }
+func (d frontendDiff) delete(e rule.Element) { d.Delete = append(d.Delete, d.change(e, d.before)) }
 
-func (d routeDiff) change(e rule.Element, owner *Route) elementChange {
-	e.Frontend = d.frontend
-	return elementChange{Object: e, Family: d.frontend.Family(), Service: &owner.plan.Service.Name}
+func (d frontendDiff) change(e rule.Element, owner *FrontendRules) elementChange {
+	e.Frontend = d.key
+	return elementChange{Object: e, Family: d.key.Family(), Service: &owner.plan.Service.Name}
 }
 
-// contents writes the elements that are new or get another value or, without
-// adding, those that go.
-func (d routeDiff) contents(adding bool) {
-	route, other := d.before, d.after
+// contents writes the new and changed elements if adding, and otherwise deletes the removed ones.
+func (d frontendDiff) contents(adding bool) {
+	own, other := d.before, d.after
 	if adding {
-		route, other = d.after, d.before
+		own, other = d.after, d.before
 	}
-	// write takes an element of route, and what other maps its key to, if anything.
+	// write takes an element of own, and what other maps its key to, if anything.
 	write := func(e rule.Element, otherTarget netip.AddrPort, otherHas bool) {
 		if otherHas && (!adding || otherTarget == e.Target) {
 			return
@@ -271,27 +270,27 @@ func (d routeDiff) contents(adding bool) {
 		}
 	}
 
-	for _, r := range route.ranges() {
+	for _, r := range own.ranges() {
 		_, found := slices.BinarySearchFunc(other.ranges(), r, netip.Prefix.Compare)
 		write(rule.Element{Set: Allowed, Range: r}, netip.AddrPort{}, found)
 	}
-	table := func(set *rule.Set, own, others slots) {
-		for slot := range own.len() {
+	table := func(set *rule.Set, ownSlots, others slots) {
+		for slot := range ownSlots.len() {
 			var otherTarget netip.AddrPort
 			if slot < others.len() {
 				otherTarget = others.target(slot)
 			}
-			if target := own.target(slot); target != otherTarget {
+			if target := ownSlots.target(slot); target != otherTarget {
 				write(rule.Element{Set: set, Number: uint32(slot), Target: target}, otherTarget, otherTarget.IsValid())
 			}
 		}
 	}
-	for _, s := range sides {
-		table(pools[s].backendsOf(d.frontend.IsNodePort()), route.slots(s), other.slots(s))
-		table(pools[s].buckets, route.buckets(s), other.buckets(s))
+	for _, s := range poolRoles {
+		table(pools[s].backendsOf(d.key.IsNodePort()), own.slots(s), other.slots(s))
+		table(pools[s].buckets, own.buckets(s), other.buckets(s))
 
 		otherTokens := other.tokens(s)
-		for _, t := range route.tokens(s) {
+		for _, t := range own.tokens(s) {
 			var otherTarget netip.AddrPort
 			i, found := slices.BinarySearchFunc(otherTokens, t.value, func(o token, value uint32) int {
 				return cmp.Compare(o.value, value)
@@ -299,7 +298,7 @@ func (d routeDiff) contents(adding bool) {
 			if found {
 				otherTarget = other.backends(s)[otherTokens[i].backend].Target()
 			}
-			write(rule.Element{Set: pools[s].tokens, Token: t.value, Target: route.backends(s)[t.backend].Target()},
+			write(rule.Element{Set: pools[s].tokens, Token: t.value, Target: own.backends(s)[t.backend].Target()},
 				otherTarget, found)
 		}
 	}

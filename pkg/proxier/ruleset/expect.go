@@ -17,14 +17,14 @@ type Expectation struct {
 }
 
 // Expectations lists what the kernel's sets must say if p is installed. It
-// covers the routes that keep accepts, and the elements that p shares.
-func (p *Program) Expectations(keep func(*Route) bool) iter.Seq[Expectation] {
+// covers the frontends that keep accepts, and the elements that p shares.
+func (p *ServiceRules) Expectations(keep func(*FrontendRules) bool) iter.Seq[Expectation] {
 	return func(yield func(Expectation) bool) {
-		for i := range p.Routes {
-			if !keep(&p.Routes[i]) {
+		for i := range p.Frontends {
+			if !keep(&p.Frontends[i]) {
 				continue
 			}
-			for _, e := range p.Routes[i].expectations() {
+			for _, e := range p.Frontends[i].expectations() {
 				if !yield(e) {
 					return
 				}
@@ -40,15 +40,15 @@ func (p *Program) Expectations(keep func(*Route) bool) iter.Seq[Expectation] {
 	}
 }
 
-func (r *Route) expectations() (list []Expectation) {
-	f, flags := r.Frontend.Frontend, r.flags(nil)
+func (r *FrontendRules) expectations() (list []Expectation) {
+	f, memberships := r.Key(), r.memberships(nil)
 	for _, set := range allSets(f.Family()) {
-		if slices.Equal(set.Key, frontendKey) && !slices.ContainsFunc(flags, func(e rule.Element) bool { return e.Set == set }) {
+		if slices.Equal(set.Key, frontendKey) && !slices.ContainsFunc(memberships, func(e rule.Element) bool { return e.Set == set }) {
 			list = append(list, Expectation{rule.Element{Set: set, Frontend: f}, f.Family(), true})
 		}
 	}
-	for _, d := range sides {
-		pastTheEnd := rule.Element{Set: pools[d].backendsOf(f.IsNodePort()), Frontend: f, Number: uint32(r.slots(d).len())}
+	for _, role := range poolRoles {
+		pastTheEnd := rule.Element{Set: pools[role].backendsOf(f.IsNodePort()), Frontend: f, Number: uint32(r.slots(role).len())}
 		list = append(list, Expectation{pastTheEnd, f.Family(), true})
 	}
 	w := writer{yield: func(d *rule.Delta) bool {
@@ -57,7 +57,7 @@ func (r *Route) expectations() (list []Expectation) {
 		}
 		return true
 	}}
-	w.route(f, nil, r)
+	w.frontend(f, nil, r)
 	w.endPartAt(0)
 	return list
 }

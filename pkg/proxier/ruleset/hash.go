@@ -45,8 +45,8 @@ func need(p *plan.Plan, family model.Family, atLeast int) int {
 	tables := 0
 	for i := range p.Ports {
 		for _, f := range p.Ports[i].Frontends {
-			for _, d := range sides {
-				if _, has := poolOf(f, d); has && f.Family() == family {
+			for _, role := range poolRoles {
+				if _, has := poolOf(f, role); has && f.Family() == family {
 					tables++
 				}
 			}

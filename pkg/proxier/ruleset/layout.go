@@ -94,7 +94,7 @@ var (
 
 	isNew       = rule.Conn{Flag: rule.New}
 	firstPacket = rule.Conn{Flag: rule.Confirmed, Not: true}
-	translated  = rule.Conn{Flag: rule.Translated}
+	translated  = rule.Conn{Flag: rule.DNATed}
 	fromHost    = rule.IsLocal{Field: rule.SourceAddr}
 	toHost      = rule.IsLocal{Field: rule.DestAddr}
 )

@@ -33,12 +33,12 @@ func Modules(family model.Family) []Module {
 	probe := func(hook *rule.Hook, statements ...rule.Statement) *rule.Delta {
 		chain := &rule.Chain{Name: "probe", Hook: hook, Rules: []rule.Rule{statements}}
 		return &rule.Delta{
-			AddSets:   []setChange{{Object: pools[inside].backends, Family: family}},
+			AddSets:   []setChange{{Object: pools[defaultPool].backends, Family: family}},
 			PutChains: []chainChange{{Object: chain, Family: family}},
 		}
 	}
 	slot := func(source rule.FieldSource) rule.Key { return byAddress.key(rule.Field{Source: source, N: 2}) }
-	dnat := func(slot rule.Key) rule.DNAT { return rule.DNAT{Key: slot, Map: pools[inside].backends} }
+	dnat := func(slot rule.Key) rule.DNAT { return rule.DNAT{Key: slot, Map: pools[defaultPool].backends} }
 	counter := probe(nil, rule.Return{})
 	counter.AddSets[0].Object = LocalhostCounters
 	suffix := model.PerFamily[string]{"_ipv4", "_ipv6"}[family]

@@ -51,7 +51,7 @@ func (l *layout) observe() {
 		return rule.Write{Op: rule.Update, Set: set, Key: rule.Key{addr}, Timeout: timeout}
 	}
 	tcp, udp := rule.IsProtocol{Protocol: model.TCP}, rule.IsProtocol{Protocol: model.UDP}
-	again := rule.Rule{rule.Conn{Flag: rule.Confirmed}, rule.Conn{Flag: rule.Answered, Not: true}}
+	again := rule.Rule{rule.Conn{Flag: rule.Confirmed}, rule.Conn{Flag: rule.SeenReply, Not: true}}
 	retried := rule.Goto{Chain: "retried"}
 	l.chain("observe",
 		rule.Rule{firstPacket, tcp, note(Attempted, daddr, AttemptedTimeout), rule.Return{}},

@@ -52,20 +52,20 @@ var LocalhostCounters = &rule.Set{
 	Key: []rule.Column{rule.ProtocolColumn}, Counters: true,
 }
 
-// A side is the clients that share a frontend's pool. A frontend has an outside
-// only if externalTrafficPolicy gives outside clients a pool of their own.
-type side uint8
+// poolRole says whom a frontend's pool serves. The default pool serves everybody, unless
+// externalTrafficPolicy: Local gives clients from outside the cluster a pool of their own.
+type poolRole uint8
 
 const (
-	inside side = iota
-	outside
+	defaultPool poolRole = iota
+	outsidePool
 )
 
-var sides = [...]side{inside, outside}
+var poolRoles = [...]poolRole{defaultPool, outsidePool}
 
-func (s side) prefix() string { return [...]string{"", "outside-"}[s] }
+func (s poolRole) prefix() string { return [...]string{"", "outside-"}[s] }
 
-// poolSets are the sets that hold the pools of one side.
+// poolSets are the sets that hold the pools of one role.
 type poolSets struct{ backends, nodePortBackends, buckets, large, sizes, tokens *rule.Set }
 
 // backendsOf returns the map of slots. NodePorts have their own, which halves
@@ -77,9 +77,9 @@ func (p poolSets) backendsOf(nodePort bool) *rule.Set {
 	return p.backends
 }
 
-var pools = [len(sides)]poolSets{newPoolSets(inside), newPoolSets(outside)}
+var pools = [len(poolRoles)]poolSets{newPoolSets(defaultPool), newPoolSets(outsidePool)}
 
-func newPoolSets(s side) poolSets {
+func newPoolSets(s poolRole) poolSets {
 	return poolSets{
 		backends: &rule.Set{
 			Name: s.prefix() + "backends", Comment: "frontend and slot to endpoint", Key: slotKey, Value: targetValue,

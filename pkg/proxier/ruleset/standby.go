@@ -114,7 +114,7 @@ func (l *layout) handoverToIPVS() handover {
 				rule.Write{Op: rule.Update, Set: syncBegun, Key: l.leaseKey(), Timeout: StandbyLease},
 				rule.Write{Op: rule.Update, Set: lease, Key: l.leaseKey(), Timeout: ipvsSyncTime},
 			}),
-			// The node sends to an address of its own from that address.
+			// With a ClusterIP on kube-ipvs0, the node takes it as its source too, so masquerade.
 			slices.Concat(isClusterIP, rule.Rule{toHost, fromHost, l.mark()}),
 		},
 	}

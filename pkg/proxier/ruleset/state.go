@@ -26,7 +26,7 @@ type State struct {
 	// The others want what they have installed.
 	dirty map[model.Name]*plan.Plan
 
-	installed         map[model.Name]*Program
+	installed         map[model.Name]*ServiceRules
 	uses              uses
 	installedSettings *Settings
 	chains            []chainChange // nil if they are in doubt
@@ -38,7 +38,7 @@ func NewState() *State {
 		settings:          new(Settings),
 		claims:            claims{registry[model.Frontend]{}, registry[netip.Addr]{}, registry[netip.Addr]{}},
 		dirty:             map[model.Name]*plan.Plan{},
-		installed:         map[model.Name]*Program{},
+		installed:         map[model.Name]*ServiceRules{},
 		uses:              newUses(),
 		installedSettings: new(Settings),
 	}
@@ -76,26 +76,26 @@ func (s *State) Wanted(name model.Name) *plan.Plan {
 	return p
 }
 
-// Installed returns a Service's program as of the last finished step, or nil.
-func (s *State) Installed(name model.Name) *Program { return s.installed[name] }
+// Installed returns a Service's rules as of the last finished step, or nil.
+func (s *State) Installed(name model.Name) *ServiceRules { return s.installed[name] }
 
-// Change is one Service before and after a [Step]. Either side may be nil.
+// Change is one Service before and after a [Step]. Either may be nil.
 type Change struct {
 	Name     model.Name
-	Old, New *Program
+	Old, New *ServiceRules
 }
 
-// Routes calls visit for each frontend of either side. The side that lacks it is nil.
-func (c Change) Routes(visit func(f model.Frontend, before, after *Route)) {
-	old, next := c.Old.routes(), c.New.routes()
+// Frontends calls visit for each frontend, old or new. Where it is missing, its rules are nil.
+func (c Change) Frontends(visit func(f model.Frontend, before, after *FrontendRules)) {
+	old, next := c.Old.frontends(), c.New.frontends()
 	for i := range old {
-		if f := old[i].Frontend.Frontend; c.New.Route(f) == nil {
+		if f := old[i].Key(); c.New.Frontend(f) == nil {
 			visit(f, &old[i], nil)
 		}
 	}
 	for i := range next {
-		f := next[i].Frontend.Frontend
-		visit(f, c.Old.Route(f), &next[i])
+		f := next[i].Key()
+		visit(f, c.Old.Frontend(f), &next[i])
 	}
 }
 

@@ -196,9 +196,9 @@ func TestAContestedAddressHasOneOwnerInAnyOrder(t *testing.T) {
 		for i, winner := range ranking {
 			for _, svc := range ranking[i:] {
 				p := s.Installed(svc.Name)
-				owns := p.Route(model.Frontend{Addr: shared[0], Port: 80, Protocol: model.TCP}) != nil
-				if owns != (svc == winner) || len(p.Routes)+len(p.Problems()) != 2 {
-					t.Fatalf("%s should win, but %s has routes %v and problems %v", winner.Name, svc.Name, p.Routes, p.Problems())
+				owns := p.Frontend(model.Frontend{Addr: shared[0], Port: 80, Protocol: model.TCP}) != nil
+				if owns != (svc == winner) || len(p.Frontends)+len(p.Problems()) != 2 {
+					t.Fatalf("%s should win, but %s has routes %v and problems %v", winner.Name, svc.Name, p.Frontends, p.Problems())
 				}
 			}
 			s.Put(winner.Name, nil)
@@ -210,7 +210,7 @@ func TestAContestedAddressHasOneOwnerInAnyOrder(t *testing.T) {
 func TestAnExternalIPYieldsToAClusterIPOnEveryPort(t *testing.T) {
 	s, thief, owner := newState(), service(1), service(2)
 	thief.ExternalIPs, thief.Ports[0].Port = owner.ClusterIPs, 443
-	routes := func() int { return len(s.Installed(thief.Name).Routes) }
+	routes := func() int { return len(s.Installed(thief.Name).Frontends) }
 	install(s, planOf(thief, "n", 1))
 	before := routes()
 	install(s, planOf(owner, "n", 1))
@@ -236,7 +236,7 @@ func TestPastTheHashBudgetTheNewestAreCoarseOnAllNodes(t *testing.T) {
 			var got []int
 			for n := 7; n <= 9; n++ {
 				p := s.Installed(service(n).Name)
-				got = append(got, p.Routes[0].table(inside).len(), len(p.Problems()))
+				got = append(got, p.Frontends[0].table(defaultPool).len(), len(p.Problems()))
 			}
 			if fmt.Sprint(got) != sizes {
 				t.Errorf("%s, the newest Services have buckets and problems %v, want %s", when, got, sizes)
@@ -269,7 +269,7 @@ func TestAServiceThatBreaksTheHashBudgetAloneCoarsensAlone(t *testing.T) {
 		greedy.ExternalIPs = append(greedy.ExternalIPs, ip(203, 0, n))
 	}
 	install(s, planOf(modest, "n", 1, 2), planOf(greedy, "n", 1, 2))
-	buckets := func(svc *model.Service) int { return s.Installed(svc.Name).Routes[0].table(inside).len() }
+	buckets := func(svc *model.Service) int { return s.Installed(svc.Name).Frontends[0].table(defaultPool).len() }
 	if buckets(modest) != 1024 || buckets(greedy) != 128 {
 		t.Errorf("tables of %d and %d buckets, want 1024 and 128", buckets(modest), buckets(greedy))
 	}
@@ -299,7 +299,7 @@ func TestStoredFormat(t *testing.T) {
 
 	client, endpoint := netip.MustParseAddr("fd00::1"), netip.MustParseAddr("fd00::2")
 	r, _ := RecordOfFormat1("clients.ns.s1.80.tcp.cluster.8080", client, endpoint, time.Minute)
-	if got, want := r.Object.String(), "2337007152 . 64af:93af : ac80:3a6e"; got != want || r.Object.ID != s.Prepare().Changes[0].New.Routes[0].PoolIDs()[0] {
+	if got, want := r.Object.String(), "2337007152 . 64af:93af : ac80:3a6e"; got != want || r.Object.ID != s.Prepare().Changes[0].New.Frontends[0].PoolIDs()[0] {
 		t.Errorf("a record is %s, want %s with the id of its pool", got, want)
 	}
 }

@@ -20,25 +20,25 @@ type Host struct {
 	Addresses []netip.Addr
 }
 
-// Routes holds the installed route of each frontend.
-type Routes map[model.Frontend]*Route
+// RulesByFrontend holds the installed rules of each frontend.
+type RulesByFrontend map[model.Frontend]*FrontendRules
 
-// Update applies one visit of [Change.Routes]. A frontend can pass between two
+// Update applies one visit of [Change.Frontends]. A frontend can pass between two
 // Services of one step, in either order.
-func (routes Routes) Update(f model.Frontend, before, after *Route) {
+func (all RulesByFrontend) Update(f model.Frontend, before, after *FrontendRules) {
 	if after != nil {
-		routes[f] = after
-	} else if routes[f] == before {
-		delete(routes, f)
+		all[f] = after
+	} else if all[f] == before {
+		delete(all, f)
 	}
 }
 
-// FollowNodePorts applies changes to routes that hold only NodePorts, and lists those that changed.
-func (routes Routes) FollowNodePorts(changes []Change) (changed []model.Frontend) {
+// FollowNodePorts applies changes to a map that holds only NodePorts, and lists those that changed.
+func (all RulesByFrontend) FollowNodePorts(changes []Change) (changed []model.Frontend) {
 	for _, c := range changes {
-		c.Routes(func(f model.Frontend, before, after *Route) {
+		c.Frontends(func(f model.Frontend, before, after *FrontendRules) {
 			if f.IsNodePort() {
-				routes.Update(f, before, after)
+				all.Update(f, before, after)
 				changed = append(changed, f)
 			}
 		})
@@ -60,8 +60,8 @@ type Fate struct {
 	Outcome model.Outcome
 	// Cause is set unless the packet is forwarded.
 	Cause Cause
-	// Route is the frontend that the outcome is about, if there is one.
-	Route *Route
+	// Frontend is the one that the outcome is about, if there is one.
+	Frontend *FrontendRules
 	// Pool is the one that an admitted packet is sent to.
 	Pool plan.Pool
 	// SNAT says that the source is hidden if the endpoint is not the host itself.
@@ -118,19 +118,19 @@ func (h Host) Frontends(to model.Frontend) [2]model.Frontend {
 	return [2]model.Frontend{to}
 }
 
-// Match returns the route that the kernel translates a destination by, or nil.
-func (h Host) Match(routes Routes, to model.Frontend) *Route {
+// Match returns the frontend that the kernel translates a destination by, or nil.
+func (h Host) Match(all RulesByFrontend, to model.Frontend) *FrontendRules {
 	frontends := h.Frontends(to)
-	return cmp.Or(routes[frontends[0]], routes[frontends[1]])
+	return cmp.Or(all[frontends[0]], all[frontends[1]])
 }
 
 // Trace follows a packet through the rules.
-func (h Host) Trace(routes Routes, p Packet) Fate {
-	if r := h.Match(routes, p.To); r != nil {
+func (h Host) Trace(all RulesByFrontend, p Packet) Fate {
+	if r := h.Match(all, p.To); r != nil {
 		return h.Follow(r, p)
 	}
 	if h.Has(p.To.Addr) {
-		if r := routes[model.NodePort(p.To.Family(), p.To.Protocol, p.To.Port)]; r != nil {
+		if r := all[model.NodePort(p.To.Family(), p.To.Protocol, p.To.Port)]; r != nil {
 			return h.Follow(r, p)
 		}
 		return Fate{Outcome: model.Untouched, Cause: NoFrontend}
@@ -139,9 +139,9 @@ func (h Host) Trace(routes Routes, p Packet) Fate {
 	if slices.ContainsFunc(h.ServiceCIDRs, func(cidr netip.Prefix) bool { return cidr.Contains(p.To.Addr) }) {
 		fate = Fate{Outcome: model.Dropped, Cause: UnusedAddress}
 	}
-	for f, r := range routes {
+	for f, r := range all {
 		if f.Addr == p.To.Addr && r.Kind == plan.ClusterIP {
-			fate = Fate{Outcome: model.Rejected, Cause: UnusedPort, Route: r}
+			fate = Fate{Outcome: model.Rejected, Cause: UnusedPort, Frontend: r}
 		}
 	}
 	if !h.StrictFilter {
@@ -150,8 +150,8 @@ func (h Host) Trace(routes Routes, p Packet) Fate {
 	return fate
 }
 
-// Follow is Trace for a packet that is known to be meant for a route.
-func (h Host) Follow(r *Route, p Packet) Fate {
+// Follow is Trace for a packet that is known to be meant for a frontend.
+func (h Host) Follow(r *FrontendRules, p Packet) Fate {
 	if r.IsNodePort() && !p.To.IsNodePort() && !h.AnswersNodePorts(p.To.Addr) {
 		return h.followRelay(r, p)
 	}
@@ -160,7 +160,7 @@ func (h Host) Follow(r *Route, p Packet) Fate {
 	}
 	denied := p.Source.IsValid() && !r.Sources().Admits(p.Source) || r.Sources() != nil && len(r.Sources().Allowed) == 0
 	if denied && h.ChecksSources(r) {
-		return Fate{Outcome: model.Denied, Cause: SourceRanges, Route: r}
+		return Fate{Outcome: model.Denied, Cause: SourceRanges, Frontend: r}
 	}
 
 	if r.IsNodePort() && r.Local && h.isRemotePod(p) && len(r.Port.Local) > 0 {
@@ -176,13 +176,13 @@ func (h Host) Follow(r *Route, p Packet) Fate {
 	return fate
 }
 
-// ChecksSources reports whether a route's source ranges are in force.
-func (s *Settings) ChecksSources(r *Route) bool {
+// ChecksSources reports whether a frontend's source ranges are in force.
+func (s *Settings) ChecksSources(r *FrontendRules) bool {
 	return r.Sources() != nil && (s.StrictFilter || r.Port.HasEndpoints)
 }
 
 // stops reports whether iptables mode has a verdict for a packet that found no endpoint.
-func (h Host) stops(r *Route, p Packet) bool {
+func (h Host) stops(r *FrontendRules, p Packet) bool {
 	if r.Kind == plan.ClusterIP {
 		return p.Origin == plan.FromNode || !h.Has(r.Addr)
 	}
@@ -205,19 +205,19 @@ func (s *Settings) masquerades(f plan.Frontend, origin plan.Origin) bool {
 	return true
 }
 
-func balance(r *Route, pool plan.Pool) Fate {
+func balance(r *FrontendRules, pool plan.Pool) Fate {
 	outcome := r.outcome(pool)
 	cause := map[model.Outcome]Cause{model.Rejected: NoEndpoints, model.Dropped: NoLocalEndpoints}[outcome]
-	return Fate{Outcome: outcome, Cause: cause, Route: r, Pool: pool}
+	return Fate{Outcome: outcome, Cause: cause, Frontend: r, Pool: pool}
 }
 
 // followRelay handles a NodePort on an address where the kernel does not serve it.
-func (h Host) followRelay(r *Route, p Packet) Fate {
+func (h Host) followRelay(r *FrontendRules, p Packet) Fate {
 	switch {
 	case !h.Relay[r.Family()] || p.To.Addr != model.Localhost[r.Family()]:
-		return Fate{Outcome: model.Untouched, Cause: NotNodePortAddress, Route: r}
+		return Fate{Outcome: model.Untouched, Cause: NotNodePortAddress, Frontend: r}
 	case r.Protocol != model.TCP:
-		return Fate{Outcome: model.Rejected, Cause: NotRelayed, Route: r}
+		return Fate{Outcome: model.Rejected, Cause: NotRelayed, Frontend: r}
 	}
 	fate := balance(r, r.Pool(h.RelayOrigin()))
 	if fate.Outcome == model.Dropped {

@@ -37,10 +37,10 @@ type uses struct {
 func newUses() uses { return uses{counts[sharedElement]{}, counts[feature]{}} }
 
 // add counts what p uses, n times.
-func (u uses) add(p *Program, n int32) {
+func (u uses) add(p *ServiceRules, n int32) {
 	var counted *plan.Sources // which all ports of a family share
-	for i := range p.routes() {
-		r := &p.Routes[i]
+	for i := range p.frontends() {
+		r := &p.Frontends[i]
 		family := r.Family()
 		if r.Kind == plan.ClusterIP {
 			u.elements.add(sharedElement{addr: r.Addr}, n)

@@ -29,7 +29,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/relay"
 )
 
-// daemon connects the parts of one term.
+// daemon connects the parts of the proxy, for one wait and the serving that follows.
 type daemon struct {
 	*jobs
 	version  string
@@ -85,7 +85,7 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		(*d.metricsHandler.Load()).ServeHTTP(w, r)
 	}))
 	d.proxier = proxier.New(proxier.Config{
-		Options: o.Proxy, Host: proxier.Host{Families: d.families},
+		Options: o.Proxy, Host: proxier.HostFeatures{Families: d.families},
 		Kernel:  conn,
 		Metrics: d.metrics, Health: d.health,
 		InheritedAffinity: inheritedAffinity,
@@ -109,12 +109,12 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 
 func (d *daemon) newDeadNodes() *deadnodes.Worker {
 	return deadnodes.New(deadnodes.Config{
-		Self:      func() string { return d.applied.Load().Proxy.NodeName },
-		Endpoints: d.proxier.Tracker.Endpoints,
-		Node:      func(ctx context.Context, name string) (*model.Node, error) { return d.source.Load().Node(ctx, name) },
-		SetAside:  d.proxier.SetDeadNodes,
-		Event:     func(node, kind, reason, message string) { d.source.Load().NodeEvent(node, kind, reason, message) },
-		Metrics:   d.metrics,
+		Self:         func() string { return d.applied.Load().Proxy.NodeName },
+		Endpoints:    d.proxier.Tracker.Endpoints,
+		Node:         func(ctx context.Context, name string) (*model.Node, error) { return d.source.Load().Node(ctx, name) },
+		SetDeadNodes: d.proxier.SetDeadNodes,
+		Event:        func(node, kind, reason, message string) { d.source.Load().NodeEvent(node, kind, reason, message) },
+		Metrics:      d.metrics,
 	})
 }
 
@@ -151,8 +151,8 @@ func (d *daemon) serve(flags *options.Flags) error {
 	if err != nil {
 		return err
 	}
-	traces := d.traces()
-	d.health.SetInherited(d.rulesInPlace(traces))
+	footprints := d.footprints()
+	d.health.SetInherited(d.rulesInPlace(footprints))
 	d.apply(d.options)
 	d.publish(d.options)
 	var fatal func(error)
@@ -173,7 +173,7 @@ func (d *daemon) serve(flags *options.Flags) error {
 	case <-d.ctx.Done():
 	case <-d.proxier.Synced():
 		limitGarbage()
-		d.start(func(ctx context.Context) { d.takeOver(ctx, traces, ipvsExclude) })
+		d.start(func(ctx context.Context) { d.takeOver(ctx, footprints, ipvsExclude) })
 	}
 	<-d.ctx.Done()
 	return d.ctx.Err()
@@ -186,7 +186,7 @@ func (d *daemon) apply(o *options.Options) <-chan struct{} {
 	if err := host.SetOOMScoreAdj(o.OOMScoreAdj); err != nil {
 		klog.V(1).InfoS("Cannot set oom_score_adj", "err", err)
 	}
-	return d.proxier.Configure(o.Proxy, proxier.Host{Families: d.families, TCPBeLiberal: host.TCPBeLiberal()})
+	return d.proxier.Configure(o.Proxy, proxier.HostFeatures{Families: d.families, TCPBeLiberal: host.TCPBeLiberal()})
 }
 
 // publish shows o as the options in force, to queries and on the metrics port.

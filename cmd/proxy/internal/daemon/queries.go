@@ -53,7 +53,7 @@ func (d *daemon) status(context.Context, struct{}) (*query.Status, error) {
 	s := &query.Status{
 		Version: d.version, Node: o.Proxy.NodeName, Mode: o.Proxy.Mode, Source: strings.Join(o.FromFiles, ", "),
 		Snapshot: d.health.Snapshot(), History: d.proxier.History(), Time: time.Now(),
-		Waiting: d.waiting.Load(), SetAside: d.deadNodes.Verdicts(), Watches: src.staleness(),
+		Waiting: d.waiting.Load(), SetAside: d.deadNodes.DeadNodes(), Watches: src.staleness(),
 	}
 	if src.Client != nil {
 		s.Source = src.Client.Server()

@@ -1,6 +1,6 @@
 // Package daemon starts the parts of a running proxy, and connects them.
 //
-// The process holds the instance lock from first to last, and works in terms:
+// The process holds the instance lock from first to last, and alternates:
 //
 //	        no kube-proxy, or it stayed away
 //	waiting ────────────────────────────────▶ serving
@@ -8,7 +8,7 @@
 //	           kube-proxy's rules appeared
 //
 // While it waits it reads objects and answers queries, but adds no rule and
-// binds no port. Each term builds its parts anew, so serving always starts as
+// binds no port. Each wait builds the daemon anew, so serving always starts as
 // after a restart.
 package daemon
 
@@ -24,7 +24,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 )
 
-// process is what lasts from one term to the next.
+// process is what lasts from one daemon to the next.
 type process struct {
 	version string
 	flags   *options.Flags
@@ -40,11 +40,11 @@ func Run(ctx context.Context, version string, flags *options.Flags, o *options.O
 	p := &process{version: version, flags: flags, options: o}
 	defer p.lock.Release()
 
-	err := p.term(ctx)
+	err := p.waitAndServe(ctx)
 	for errors.Is(err, errGiveWay) && ctx.Err() == nil {
 		klog.InfoS("Giving way to kube-proxy, which has started in this network namespace; the ports are free")
 		p.gaveWay = true
-		err = p.term(ctx)
+		err = p.waitAndServe(ctx)
 	}
 	if ctx.Err() != nil {
 		klog.InfoS("Stopping; the rules stay in place")
@@ -53,8 +53,8 @@ func Run(ctx context.Context, version string, flags *options.Flags, o *options.O
 	return err
 }
 
-// term waits, and then serves. When it returns, nothing of it is running.
-func (p *process) term(ctx context.Context) error {
+// waitAndServe runs one daemon. When it returns, nothing of it is running.
+func (p *process) waitAndServe(ctx context.Context) error {
 	src, err := OpenSource(p.options)
 	if err != nil {
 		return err
@@ -92,7 +92,8 @@ func (p *process) wait(d *daemon) error {
 		}
 	}
 	d.serveQueries()
-	return waiter{rival: &liveKubeProxy{d: d, second: p.gaveWay}, report: d.setWaiting}.outlast(d.ctx, patience)
+	k := &liveKubeProxy{d: d, second: p.gaveWay}
+	return waiter{k.find, k.makeWay, d.setWaiting}.untilGone(d.ctx, patience)
 }
 
 func logWaiting(reason string) {

@@ -29,9 +29,9 @@ func Prepare(ctx context.Context, o *options.Options) {
 
 // takeOver follows the first sync. It removes what kube-proxy has left, and watches for
 // its return. before is what kube-proxy had in the kernel before that sync.
-func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Traces], ipvsExclude []netip.Prefix) {
+func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Footprint], ipvsExclude []netip.Prefix) {
 	look := func(ctx context.Context) { before = d.lookForKubeProxy(ctx, before) }
-	look(ctx) // the rules of one that has just started are no leftovers
+	look(ctx) // check for a live one before deleting its rules
 	if ctx.Err() != nil {
 		return
 	}
@@ -39,14 +39,14 @@ func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Tr
 		migrate.TakeOver(ctx, ipvsExclude, d.firewall.Mark())
 		d.firewall.Recheck() // the leftovers may have been the last users of its chains
 	})
-	wait.UntilWithContext(ctx, look, tracePeriod) // legacy iptables announces no change
+	wait.UntilWithContext(ctx, look, footprintPeriod) // legacy iptables announces no change
 }
 
 // rulesInPlace reports whether an earlier run's or kube-proxy's rules serve.
-func (d *daemon) rulesInPlace(traces model.PerFamily[migrate.Traces]) bool {
+func (d *daemon) rulesInPlace(footprints model.PerFamily[migrate.Footprint]) bool {
 	return slices.ContainsFunc(model.Families[:], func(family model.Family) bool {
 		serving, _ := d.reader.Serving(family) // in doubt, say no
-		return serving || traces[family].Loaded
+		return serving || footprints[family].Loaded
 	})
 }
 

@@ -18,28 +18,22 @@ const (
 	waitPeriod = 500 * time.Millisecond
 )
 
-// rival is kube-proxy, as the waiter sees it.
-type rival interface {
-	// find returns nil if it is not running.
-	find(context.Context) (*migrate.KubeProxy, error)
-	// makeWay is called again and again while it runs.
-	makeWay(context.Context)
-}
-
 // waiter keeps nftproxy out of kube-proxy's way.
 type waiter struct {
-	rival rival
+	// find returns nil if kube-proxy is not running, and makeWay is called again and again while it is.
+	find    func(context.Context) (*migrate.KubeProxy, error)
+	makeWay func(context.Context)
 	// report is called when the reason to wait changes, and with nil at the end.
 	report func(*query.Waiting)
 }
 
-// outlast returns once kube-proxy has not shown itself within patience, or has
+// untilGone returns once kube-proxy has not shown itself within patience, or has
 // shown itself and then stayed away for restartGrace.
-func (w waiter) outlast(ctx context.Context, patience time.Duration) error {
+func (w waiter) untilGone(ctx context.Context, patience time.Duration) error {
 	var last query.Waiting
 	deadline := time.Now().Add(patience)
 	return wait.PollUntilContextCancel(ctx, waitPeriod, true, func(ctx context.Context) (bool, error) {
-		other, err := w.rival.find(ctx)
+		other, err := w.find(ctx)
 		if err != nil {
 			return false, err
 		}
@@ -58,7 +52,7 @@ func (w waiter) outlast(ctx context.Context, patience time.Duration) error {
 			w.report(&now)
 		}
 		if other != nil {
-			w.rival.makeWay(ctx)
+			w.makeWay(ctx)
 		}
 		return false, nil
 	})

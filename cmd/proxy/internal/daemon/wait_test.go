@@ -14,15 +14,15 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// scriptedRival runs during spans of seconds since its start.
-type scriptedRival struct {
+// scriptedKubeProxy runs during spans of seconds since its start.
+type scriptedKubeProxy struct {
 	start   time.Time
 	spans   [][2]float64
 	process migrate.KubeProxy
 	madeWay bool
 }
 
-func (r *scriptedRival) find(context.Context) (*migrate.KubeProxy, error) {
+func (r *scriptedKubeProxy) find(context.Context) (*migrate.KubeProxy, error) {
 	now := time.Since(r.start).Seconds()
 	if slices.ContainsFunc(r.spans, func(s [2]float64) bool { return s[0] <= now && now <= s[1] }) {
 		return &r.process, nil
@@ -30,9 +30,9 @@ func (r *scriptedRival) find(context.Context) (*migrate.KubeProxy, error) {
 	return nil, nil
 }
 
-func (r *scriptedRival) makeWay(context.Context) { r.madeWay = true }
+func (r *scriptedKubeProxy) makeWay(context.Context) { r.madeWay = true }
 
-func TestOutlast(t *testing.T) {
+func TestUntilGone(t *testing.T) {
 	for name, c := range map[string]struct {
 		patience time.Duration
 		spans    [][2]float64
@@ -47,9 +47,9 @@ func TestOutlast(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				r := &scriptedRival{start: time.Now(), spans: c.spans}
+				r := &scriptedKubeProxy{start: time.Now(), spans: c.spans}
 				var got []string
-				w := waiter{rival: r, report: func(w *query.Waiting) {
+				w := waiter{find: r.find, makeWay: r.makeWay, report: func(w *query.Waiting) {
 					state := "running"
 					if w == nil {
 						state = "serve"
@@ -58,7 +58,7 @@ func TestOutlast(t *testing.T) {
 					}
 					got = append(got, fmt.Sprint(time.Since(r.start), " ", state))
 				}}
-				if err := w.outlast(t.Context(), c.patience); err != nil || fmt.Sprint(got) != c.want {
+				if err := w.untilGone(t.Context(), c.patience); err != nil || fmt.Sprint(got) != c.want {
 					t.Errorf("got %v, %v; want %s", got, err, c.want)
 				}
 				if r.madeWay != (len(c.spans) > 0) {
@@ -69,19 +69,20 @@ func TestOutlast(t *testing.T) {
 	}
 }
 
-func TestOutlastEndsWithItsContext(t *testing.T) {
+func TestUntilGoneEndsWithItsContext(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		time.AfterFunc(time.Minute, cancel)
-		w := waiter{rival: &scriptedRival{start: time.Now(), spans: [][2]float64{{0, 3600}}}, report: func(*query.Waiting) {}}
-		if err := w.outlast(ctx, 0); !errors.Is(err, context.Canceled) {
+		r := &scriptedKubeProxy{start: time.Now(), spans: [][2]float64{{0, 3600}}}
+		w := waiter{r.find, r.makeWay, func(*query.Waiting) {}}
+		if err := w.untilGone(ctx, 0); !errors.Is(err, context.Canceled) {
 			t.Errorf("got %v, want %v", err, context.Canceled)
 		}
 	})
 }
 
 func TestSuggestsKubeProxy(t *testing.T) {
-	type traces = model.PerFamily[migrate.Traces]
+	type traces = model.PerFamily[migrate.Footprint]
 	none, canary := traces{}, traces{model.IPv6: {Started: true}}
 	all := traces{model.IPv6: {Started: true, Loaded: true}}
 	for name, c := range map[string]struct {

@@ -28,7 +28,7 @@ func (d *daemon) standBy(givingWay bool) {
 	}
 }
 
-// liveKubeProxy is the rival of a real node.
+// liveKubeProxy finds a running kube-proxy, and makes way for it.
 type liveKubeProxy struct {
 	d *daemon
 	// second says that it started while we held the ports.
@@ -67,10 +67,10 @@ func (k *liveKubeProxy) makeWay(ctx context.Context) {
 }
 
 func (k *liveKubeProxy) clear(ctx context.Context, family model.Family) error {
-	traces, _ := migrate.ReadTraces(&k.d.iptables, family) // what cannot be read is waited for
+	footprint, _ := migrate.ReadFootprint(&k.d.iptables, family) // what cannot be read is waited for
 	nftablesMode := k.d.nftablesModeServes(family)
 	overdue := time.Since(k.since) > ruleset.StandbyLease // it may never serve this family
-	if !traces.Loaded && !nftablesMode && !overdue {
+	if !footprint.Loaded && !nftablesMode && !overdue {
 		return nil
 	}
 	err := errors.Join(k.d.conn.Withdraw(family), k.d.conn.DeleteStandby(family))
@@ -78,7 +78,7 @@ func (k *liveKubeProxy) clear(ctx context.Context, family model.Family) error {
 		// The other modes have made the fixed iptables chains their own.
 		err = errors.Join(err, firewall.Remove(ctx))
 	}
-	if k.second && traces.Started {
+	if k.second && footprint.Started {
 		// It tries a taken healthCheckNodePort again only when it syncs.
 		err = errors.Join(err, migrate.RequestSync(ctx, &k.d.iptables, family))
 	}

@@ -14,33 +14,32 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// kube-proxy never waits, so nftproxy has to notice one that starts second. That
-// one cannot bind its ports, and its process is in another pod. It shows by what
-// it writes to the kernel, and proves to be alive by taking a port that we free:
-// a saved ruleset that is loaded again has the same rules.
+// kube-proxy never waits, so nftproxy has to notice one that starts second. It is in
+// another pod and cannot bind its ports, so only its rules show. Those could also be a
+// saved ruleset that was loaded again, so we free the metrics port, and see who takes it.
 
 const (
-	tracePeriod = 2 * time.Second
+	footprintPeriod = 2 * time.Second
 	// bindWait covers the 5 s after which kube-proxy tries a taken port again.
 	bindWait = 7 * time.Second
 )
 
-// errGiveWay ends a term of serving.
+// errGiveWay ends serving.
 var errGiveWay = errors.New("kube-proxy has started")
 
 // notice takes word of another program's commit to nftables.
 func (d *daemon) notice(n nft.Notice) {
 	// nftables mode shares our table. A repair would delete its rules, and it
 	// would not find out until its next change, so this cannot wait for proof.
-	if (n.Ours || n.Lost && d.synced()) && slices.ContainsFunc(model.FamiliesIn(d.families), d.nftablesModeServes) {
+	if (n.OurTable || n.Lost && d.synced()) && slices.ContainsFunc(model.FamiliesIn(d.families), d.nftablesModeServes) {
 		d.fail(errGiveWay)
 		return
 	}
-	if n.Ours {
+	if n.OurTable {
 		d.tampered.Store(true)
 	}
 	d.proxier.Notice(n)
-	if n.Filter || n.Lost {
+	if n.IPTables || n.Lost {
 		d.firewall.Recheck()
 	}
 }
@@ -52,28 +51,28 @@ func (d *daemon) nftablesModeServes(family model.Family) bool {
 	return serves
 }
 
-// traces reads as none what cannot be read. Without access to legacy iptables
-// that is so for good, and doctor reports it.
-func (d *daemon) traces() (traces model.PerFamily[migrate.Traces]) {
+// footprints counts a read error as no rules of kube-proxy's. Without access to
+// legacy iptables that lasts, and doctor reports it.
+func (d *daemon) footprints() (footprints model.PerFamily[migrate.Footprint]) {
 	for _, family := range model.FamiliesIn(d.families) {
-		traces[family], _ = migrate.ReadTraces(&d.iptables, family)
+		footprints[family], _ = migrate.ReadFootprint(&d.iptables, family)
 	}
-	return traces
+	return footprints
 }
 
-// lookForKubeProxy ends the term if kube-proxy has started in iptables or ipvs mode
+// lookForKubeProxy ends serving if kube-proxy has started in iptables or ipvs mode
 // since the last look, and returns what it saw.
-func (d *daemon) lookForKubeProxy(ctx context.Context, before model.PerFamily[migrate.Traces]) model.PerFamily[migrate.Traces] {
-	now := d.traces()
+func (d *daemon) lookForKubeProxy(ctx context.Context, before model.PerFamily[migrate.Footprint]) model.PerFamily[migrate.Footprint] {
+	now := d.footprints()
 	if suggestsKubeProxy(before, now, d.tampered.Swap(false)) {
 		d.offerPort(ctx)
 	}
 	return now
 }
 
-// suggestsKubeProxy reports whether a trace is new. Old ones count too if our
+// suggestsKubeProxy reports whether a footprint has grown. An old one counts too if our
 // table was tampered with, since both modes start by deleting it.
-func suggestsKubeProxy(before, now model.PerFamily[migrate.Traces], tampered bool) bool {
+func suggestsKubeProxy(before, now model.PerFamily[migrate.Footprint], tampered bool) bool {
 	return slices.ContainsFunc(model.Families[:], func(family model.Family) bool {
 		return now[family].NewSince(before[family]) || tampered && now[family].Any()
 	})

@@ -127,7 +127,7 @@ func (n nft) edit(ctx context.Context, id ID, chains []string, plan Plan) (chang
 func (n nft) commitSome(id ID, t nftTable, changes []Change) (count int, err error) {
 	for range maxAttempts {
 		var b netfilter.Batch
-		b.Generation, err = n.socket.Generation()
+		b.GenID, err = n.socket.GenID()
 		if err != nil {
 			return 0, err
 		}

@@ -11,9 +11,9 @@ import (
 // Batch is an nftables transaction. The zero value is an empty one.
 type Batch struct {
 	Encoder
-	// Generation, if not zero, makes the commit fail with ERESTART unless that
-	// is still the kernel's [Socket.Generation]. Set it before the first Add.
-	Generation uint32
+	// GenID, if not zero, makes the commit fail with ERESTART unless that
+	// is still the kernel's [Socket.GenID]. Set it before the first Add.
+	GenID uint32
 
 	offsets []int
 	err     error // of the encoding
@@ -40,8 +40,8 @@ var (
 func (b *Batch) Add(t Table, operation int, flags uint16, name string, fill func()) {
 	if len(b.Buf) == 0 {
 		start := b.begin(Header{Type: unix.NFNL_MSG_BATCH_BEGIN, Resource: unix.NFNL_SUBSYS_NFTABLES})
-		if b.Generation != 0 {
-			b.Uint32(unix.NFNL_BATCH_GENID, b.Generation)
+		if b.GenID != 0 {
+			b.Uint32(unix.NFNL_BATCH_GENID, b.GenID)
 		}
 		b.end(start)
 	}

@@ -68,8 +68,8 @@ func (s *Socket) ask(t Table, operation int, flags uint16, name string, fill fun
 	return err
 }
 
-// Generation reads the nftables generation id, which a commit to any table raises.
-func (s *Socket) Generation() (id uint32, err error) {
+// GenID reads the nftables generation id, which a commit to any table raises.
+func (s *Socket) GenID() (id uint32, err error) {
 	err = s.Do(Header{Type: NFTables(unix.NFT_MSG_GETGEN)}, nil, func(m Message) {
 		id = uint32(m.Attributes().Get(unix.NFTA_GEN_ID).Number())
 	})

@@ -13,11 +13,11 @@ func TestMain(m *testing.M) { sandbox.Main(m) }
 
 func TestAClosedSocketStaysClosed(t *testing.T) {
 	var used, unused Socket
-	_, err := used.Generation()
+	_, err := used.GenID()
 	lab.Must(t, err)
 	for _, s := range []*Socket{&used, &unused} {
 		s.Close()
-		if _, err := s.Generation(); !errors.Is(err, net.ErrClosed) {
+		if _, err := s.GenID(); !errors.Is(err, net.ErrClosed) {
 			t.Errorf("got %v, want %v", err, net.ErrClosed)
 		}
 	}

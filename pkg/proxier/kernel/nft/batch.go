@@ -21,9 +21,9 @@ type batch struct {
 	netfilter.Batch
 	socket *netfilter.Socket
 	table  string
-	// stageAt, if positive, is the size at which the batch commits what it has.
+	// chunkSize, if positive, is the size at which the batch commits what it has.
 	// With zero it is one transaction.
-	stageAt int
+	chunkSize int
 	// byService keeps each Service's elements in messages of their own.
 	byService bool
 
@@ -65,7 +65,7 @@ func (f *failure) Unwrap() error { return f.err }
 
 // add appends a message, which is about the batch's table unless s names another.
 func (b *batch) add(s subject, flags uint16, fill func()) {
-	if b.stageAt > 0 && len(b.Buf) >= b.stageAt {
+	if b.chunkSize > 0 && len(b.Buf) >= b.chunkSize {
 		b.err = b.commit()
 	}
 	if b.err != nil {

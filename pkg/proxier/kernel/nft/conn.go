@@ -32,22 +32,22 @@ var (
 
 const (
 	sendBuffer = 4 << 20
-	// stageSize keeps each hold of the kernel's lock to a few milliseconds, and
+	// maxChunk keeps each hold of the kernel's lock to a few milliseconds, and
 	// fits the default buffer, which is all that a rootless node may have.
-	stageSize = 128 << 10
+	maxChunk = 128 << 10
 )
 
 // Conn writes the tables of the network namespace that it was opened in. It is
 // for one goroutine at a time, but for the methods that say otherwise.
 type Conn struct {
 	Reader
-	writer  netfilter.Socket
-	stageAt int
-	monitor *Monitor // nil if there is none
+	writer    netfilter.Socket
+	chunkSize int
+	monitor   *Monitor // nil if there is none
 
 	generation int             // the one that serves
 	dynamic    map[string]bool // its sets that have no generation
-	garbage    bool            // the tables may hold something else
+	hasStale   bool            // the tables may hold something else
 	byService  bool            // the last load was refused, so look for the Service at fault
 }
 
@@ -58,7 +58,7 @@ func Open() (*Conn, error) {
 		c.Close()
 		return nil, err
 	}
-	c.stageAt = min(stageSize, c.writer.GrowSendBuffer(sendBuffer)/2)
+	c.chunkSize = min(maxChunk, c.writer.GrowSendBuffer(sendBuffer)/2)
 	return c, nil
 }
 
@@ -76,8 +76,8 @@ func (c *Conn) Generation() int { return c.generation }
 
 func (c *Conn) transaction() *batch { return &batch{socket: &c.writer, table: rule.TableName} }
 
-func (c *Conn) stages(table string) *batch {
-	return &batch{socket: &c.writer, table: table, stageAt: c.stageAt}
+func (c *Conn) chunked(table string) *batch {
+	return &batch{socket: &c.writer, table: table, chunkSize: c.chunkSize}
 }
 
 // Update applies d as one transaction. The error is a [*rule.Refusal] if one
@@ -139,7 +139,7 @@ func Unsupported(err error) bool {
 
 // LoadStandby replaces the standby tables. The next Load deletes them.
 func (c *Conn) LoadStandby(parts iter.Seq[*rule.Delta]) error {
-	b := c.stages(rule.StandbyTableName)
+	b := c.chunked(rule.StandbyTableName)
 	for part := range parts {
 		for _, family := range model.FamiliesIn(familiesOf(part)) { // only the first part has chains
 			b.addTable(family)

@@ -106,7 +106,7 @@ func (r *rig) update() error {
 
 // missing counts the elements of a Service that the kernel lacks.
 func (r *rig) missing(n int) (count int) {
-	for e := range r.state.Installed(name(n)).Expectations(func(*ruleset.Route) bool { return true }) {
+	for e := range r.state.Installed(name(n)).Expectations(func(*ruleset.FrontendRules) bool { return true }) {
 		stored, err := r.LookUp(rule.Table{Family: e.Family, Generation: r.Generation()}, e.Element)
 		r.must(err)
 		if !stored.Same && !e.Absent {
@@ -129,7 +129,7 @@ func spoil(p *plan.Plan) {
 
 func TestALargeLoadFitsTheDefaultBuffer(t *testing.T) {
 	r := newRig(t)
-	r.stageAt = r.writer.GrowSendBuffer(106496) / 2
+	r.chunkSize = r.writer.GrowSendBuffer(106496) / 2
 	r.put(1, 5000, 0)
 	r.must(r.loadAll())
 	if n := r.missing(1); n != 0 {
@@ -200,7 +200,7 @@ func TestFailedLoadsLeaveTheOldRulesAndDoNotPileUp(t *testing.T) {
 		t.Errorf("generations %v, or the first is not whole and serving", g)
 	}
 	r.put(2, 1, 0)
-	r.must(errors.Join(r.loadAll(), r.Collect()))
+	r.must(errors.Join(r.loadAll(), r.DeleteStale()))
 	if g := r.generations(); !slices.Equal(g, []int{r.Generation()}) {
 		t.Errorf("generations %v are left, and %d serves", g, r.Generation())
 	}
@@ -224,7 +224,7 @@ func TestALoadReplacesAnythingInOurTables(t *testing.T) {
 			want := lines()
 			r.must(errors.Join(r.Cleanup(), r.Cleanup()))
 			r.nft("table ip kube-proxy { " + junk + " }")
-			r.must(errors.Join(r.loadAll(), r.Collect()))
+			r.must(errors.Join(r.loadAll(), r.DeleteStale()))
 			if !slices.Equal(lines(), want) {
 				t.Errorf("the ruleset is not as after a fresh start:\n%s", r.nft("list table ip kube-proxy"))
 			}
@@ -265,7 +265,7 @@ func TestRecordsOutliveALoadAndCanBeRetimed(t *testing.T) {
 		kept, ended := record(1, 100, time.Hour), record(2, 100, time.Minute)
 		r.must(r.AddRecords([]rule.Record{kept, ended}))
 		r.must(r.AddRecords([]rule.Record{record(1, 101, time.Hour)})) // the kernel's own comes first
-		r.must(errors.Join(r.loadAll(), r.Collect()))
+		r.must(errors.Join(r.loadAll(), r.DeleteStale()))
 
 		r.must(r.ns.Do(func() error {
 			return r.Retime(family, kept.Object.Set, func(old rule.Element) time.Duration { return 2 * max(old.Left-time.Minute, 0) })
@@ -348,11 +348,11 @@ func TestTheMonitorHearsOnlyOthersWhoMatter(t *testing.T) {
 		r.nft("flush chain ip kube-proxy nat-output")
 	}) {
 		got = append(got, n)
-		if n.Ours {
+		if n.OurTable {
 			break
 		}
 	}
-	if want := []Notice{{Filter: true, Process: "nft"}, {Ours: true, Process: "nft"}}; !slices.Equal(got, want) {
+	if want := []Notice{{IPTables: true, Process: "nft"}, {OurTable: true, Process: "nft"}}; !slices.Equal(got, want) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 }

@@ -14,7 +14,7 @@ import (
 
 // connBits has the bit of each flag, from linux/netfilter/nf_conntrack_common.h.
 var connBits = [...]uint32{
-	rule.New: expr.CtStateBitNEW, rule.Answered: 1 << 1, rule.Assured: 1 << 2, rule.Confirmed: 1 << 3, rule.Translated: 1 << 5,
+	rule.New: expr.CtStateBitNEW, rule.SeenReply: 1 << 1, rule.Assured: 1 << 2, rule.Confirmed: 1 << 3, rule.DNATed: 1 << 5,
 }
 
 const first = netfilter.Register
@@ -34,12 +34,6 @@ func (c *compiler) emit(expressions ...expr.Any) {
 }
 
 func (c *compiler) statement(statement rule.Statement) {
-	if !c.match(statement) {
-		c.action(statement)
-	}
-}
-
-func (c *compiler) match(statement rule.Statement) bool {
 	switch s := statement.(type) {
 	case rule.In:
 		c.key(s.Key...)
@@ -76,7 +70,7 @@ func (c *compiler) match(statement rule.Statement) bool {
 	case rule.IsReply:
 		c.emit(&expr.Ct{Key: expr.CtKeyDIRECTION, Register: first}, netfilter.Compare([]byte{1}, false))
 	case rule.HasPriority:
-		c.key(rule.Field{Source: rule.Priority})
+		c.key(rule.Field{Source: rule.MetaPriority})
 		if s.Mask != 0 {
 			c.emit(netfilter.And(first, word(s.Mask)))
 		}
@@ -84,14 +78,6 @@ func (c *compiler) match(statement rule.Statement) bool {
 	case rule.HasMark:
 		c.emit(&expr.Meta{Key: expr.MetaKeyMARK, Register: first}, netfilter.And(first, word(s.Bit)),
 			netfilter.Compare(word(0), true))
-	default:
-		return false
-	}
-	return true
-}
-
-func (c *compiler) action(statement rule.Statement) {
-	switch s := statement.(type) {
 	case rule.SetMark:
 		c.mark(^s.Bit, s.Bit)
 	case rule.FlipMark:
@@ -189,7 +175,7 @@ func (c *compiler) field(f rule.Field, register uint32) {
 		c.emit(&expr.Numgen{Register: register, Type: unix.NFT_NG_RANDOM, Modulus: f.N})
 	case rule.Constant:
 		c.emit(&expr.Numgen{Register: register, Type: unix.NFT_NG_RANDOM, Modulus: 1, Offset: f.N})
-	case rule.Priority:
+	case rule.MetaPriority:
 		c.emit(&expr.Meta{Key: expr.MetaKeyPRIORITY, Register: register})
 	case rule.SourceHash:
 		c.hash(register, f.N, rule.Field{Source: rule.SourceAddr})

@@ -59,7 +59,8 @@ func (t inventory) noteSet(a netfilter.Attributes) {
 	number := func(kind uint16) uint32 { return uint32(a.Get(kind).Number()) }
 	if flags := number(unix.NFTA_SET_FLAGS); flags&unix.NFT_SET_ANONYMOUS == 0 {
 		t.sets[a.Get(unix.NFTA_SET_NAME).String()] = shape{
-			flags, number(unix.NFTA_SET_KEY_TYPE), number(unix.NFTA_SET_KEY_LEN), number(unix.NFTA_SET_DATA_TYPE), number(unix.NFTA_SET_DATA_LEN),
+			flags, number(unix.NFTA_SET_KEY_TYPE), number(unix.NFTA_SET_KEY_LEN),
+			number(unix.NFTA_SET_DATA_TYPE), number(unix.NFTA_SET_DATA_LEN),
 		}
 	}
 }

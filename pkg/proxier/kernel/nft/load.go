@@ -20,7 +20,8 @@ const grace = 20 * time.Millisecond
 // Load replaces whatever the tables hold, dynamic sets aside. It trusts nothing
 // that it remembers. A new generation is filled in small transactions while the
 // old rules serve, and a last one points the base chains at it. So after any
-// error but [ErrOutOfSync], the old rules are as they were.
+// error but [ErrOutOfSync], the old rules are as they were, unless their
+// table had an object of the wrong kind under one of our names.
 //
 // The first part has all sets and chains. beforeSwitch is called when they are filled.
 func (c *Conn) Load(parts iter.Seq[*rule.Delta], beforeSwitch func()) error {
@@ -46,7 +47,7 @@ type loader struct {
 
 func (c *Conn) load(parts iter.Seq[*rule.Delta], muted bool, beforeSwitch func()) error {
 	l := &loader{Conn: c}
-	c.garbage = true
+	c.hasStale = true
 	if err := l.fill(parts, muted); err != nil {
 		return err
 	}
@@ -58,13 +59,13 @@ func (c *Conn) load(parts iter.Seq[*rule.Delta], muted bool, beforeSwitch func()
 	for _, s := range l.skeleton.AddSets {
 		c.dynamic[s.Object.Name] = s.Object.Dynamic
 	}
-	c.garbage = slices.ContainsFunc(l.found[:], func(t inventory) bool { return t.exists })
+	c.hasStale = slices.ContainsFunc(l.found[:], func(t inventory) bool { return t.exists })
 	return nil
 }
 
 // fill writes all but the base chains.
 func (l *loader) fill(parts iter.Seq[*rule.Delta], muted bool) (err error) {
-	b := l.stages(rule.TableName)
+	b := l.chunked(rule.TableName)
 	b.byService = l.byService
 	var m *mute
 	defer func() { err = cmp.Or(m.end(), err) }()
@@ -107,8 +108,8 @@ func (l *loader) prepare() error {
 	b := l.transaction()
 	for _, family := range model.Families {
 		// Other writers can interrupt every dump. What that hides makes a
-		// transaction fail, or is found by Collect.
-		found, err := l.survey(family)
+		// transaction fail, or is found by DeleteStale.
+		found, err := l.dropUnfinished(family)
 		if err != nil && !errors.Is(err, netfilter.ErrInterrupted) {
 			return err
 		}
@@ -128,9 +129,9 @@ func (l *loader) prepare() error {
 	return b.commit()
 }
 
-// survey lists a table, after removing generations that loads left unfinished:
+// dropUnfinished lists a table, after removing generations that loads left unfinished:
 // a proxy that keeps failing must not fill the kernel with them.
-func (l *loader) survey(family model.Family) (inventory, error) {
+func (l *loader) dropUnfinished(family model.Family) (inventory, error) {
 	found, err := l.inventory(family)
 	if err != nil || len(found.generations()) == 0 {
 		return found, err
@@ -149,7 +150,7 @@ func (l *loader) survey(family model.Family) (inventory, error) {
 	if abandoned.empty() {
 		return found, nil
 	}
-	_ = l.remove(family, abandoned) // what stays keeps its number, and Collect tries again
+	_ = l.remove(family, abandoned) // what stays keeps its number, and DeleteStale tries again
 	return l.inventory(family)
 }
 
@@ -177,11 +178,11 @@ func (l *loader) switchOver() error {
 	return b.commit()
 }
 
-// Collect deletes what loads have put out of use: other generations, and objects
+// DeleteStale deletes what loads have put out of use: other generations, and objects
 // that are not ours. After an error it should be called again; with nothing to
 // do it costs nothing.
-func (c *Conn) Collect() error {
-	if !c.garbage || c.generation == 0 {
+func (c *Conn) DeleteStale() error {
+	if !c.hasStale || c.generation == 0 {
 		return nil
 	}
 	time.Sleep(grace)
@@ -193,13 +194,13 @@ func (c *Conn) Collect() error {
 			return generation != c.generation && !c.dynamic[name]
 		})))
 	}
-	c.garbage = failures != nil
+	c.hasStale = failures != nil
 	return failures
 }
 
 // remove takes references away before what they refer to.
 func (c *Conn) remove(family model.Family, stale inventory) error {
-	b := c.stages(rule.TableName)
+	b := c.chunked(rule.TableName)
 	for name := range stale.chains {
 		b.delete(unix.NFT_MSG_DELRULE, family, name)
 	}

@@ -16,9 +16,9 @@ const monitorBuffer = 16 << 20
 
 // Notice tells of commits by others.
 type Notice struct {
-	// Ours is set if they touched our tables, and Filter if they touched a table
+	// OurTable is set if they touched one of ours, and IPTables if they touched a table
 	// of iptables that has rules of ours or of kubelet's.
-	Ours, Filter bool
+	OurTable, IPTables bool
 	// Lost is set if notices overflowed, so that anything may have happened.
 	Lost bool
 	// Process is the name of the writer, if the kernel gave one.
@@ -52,14 +52,14 @@ func (m *Monitor) Run(ctx context.Context, report func(Notice)) error {
 // generation of the ruleset.
 func (n *Notice) note(m netfilter.Message, report func(Notice)) {
 	if m.Type == netfilter.NFTables(unix.NFT_MSG_NEWGEN) {
-		if n.Ours || n.Filter {
+		if n.OurTable || n.IPTables {
 			n.Process = m.Attributes().Get(unix.NFTA_GEN_PROC_NAME).String()
 			report(*n)
 		}
 		*n = Notice{}
 	} else if _, ok := m.Family(); ok {
 		table := m.Attributes().Get(netfilter.AttrTable).String()
-		n.Ours = n.Ours || table == rule.TableName
-		n.Filter = n.Filter || table == "filter" || table == "nat" || table == "mangle"
+		n.OurTable = n.OurTable || table == rule.TableName
+		n.IPTables = n.IPTables || table == "filter" || table == "nat" || table == "mangle"
 	}
 }

@@ -14,7 +14,7 @@ var errDisturbed = errors.New("another program committed during the load")
 
 // mute unsubscribes the monitor while a batch writes elements. If anybody
 // listens, the kernel builds a notice of each one, which doubles the cost of a
-// load. Its count of commits shows whether there was anything else to hear. A
+// load. The generation id then shows whether others committed meanwhile. A
 // nil mute does nothing.
 type mute struct {
 	conn  *Conn
@@ -29,7 +29,7 @@ func (c *Conn) mute(b *batch, family model.Family) (*mute, error) {
 	if err := b.commit(); err != nil {
 		return nil, err
 	}
-	count, err := c.socket.Generation()
+	count, err := c.socket.GenID()
 	if err != nil {
 		return nil, fmt.Errorf("count the commits to nftables: %w", err)
 	}
@@ -48,7 +48,7 @@ func (m *mute) check() error {
 	if m == nil {
 		return nil
 	}
-	count, err := m.conn.socket.Generation()
+	count, err := m.conn.socket.GenID()
 	if err == nil && count-m.batch.commits != m.others {
 		return errDisturbed
 	}

@@ -43,7 +43,7 @@ func TestAWriteThatMutingHidesIsMadeGood(t *testing.T) {
 				}
 				r.nft("add table ip filter")
 			}) {
-				if want := (Notice{Filter: true, Process: "nft"}); n != want {
+				if want := (Notice{IPTables: true, Process: "nft"}); n != want {
 					t.Errorf("the first notice is %+v, want %+v", n, want)
 				}
 				break

@@ -132,10 +132,10 @@ func packets(element netfilter.Attributes) uint64 {
 }
 
 // Replaced lists the frontends of the rules that the last Load replaced. Call it
-// before Collect. frontends is where we keep ours. Another proxy's are in any
+// before DeleteStale. frontends is where we keep ours. Another proxy's are in any
 // set with the same key, or with that key less the address.
 func (c *Conn) Replaced(frontends *rule.Set) (list []model.Frontend, failures error) {
-	if !c.garbage {
+	if !c.hasStale {
 		return nil, nil
 	}
 	for _, family := range model.Families {

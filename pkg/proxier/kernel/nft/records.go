@@ -59,7 +59,7 @@ func (c *Conn) AddRecords(records []rule.Record) error {
 	// A packet may write a key between our look and our write.
 	var err error
 	for range dumpAttempts {
-		b := c.stages(rule.TableName)
+		b := c.chunked(rule.TableName)
 		b.elements(unix.NFT_MSG_NEWSETELEM, 0, c.absent(records))
 		err = b.commit()
 		if !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.EEXIST) {

@@ -53,7 +53,7 @@ func datatype(c rule.Column, family model.Family) nftables.SetDatatype {
 	case rule.Random:
 		// nft 1.0.2 and older abort on an integer here. Later ones go by the user data.
 		return nftables.TypeMark
-	case rule.Priority:
+	case rule.MetaPriority:
 		return nftables.TypeClassID
 	}
 	return model.PerFamily[nftables.SetDatatype]{nftables.TypeIPAddr, nftables.TypeIP6Addr}[family]

@@ -59,7 +59,7 @@ func typeof(columns []rule.Column, family model.Family) userData {
 		switch field := c.Field(); {
 		case field.Source == rule.Protocol:
 			part = expression(exprMeta, words(unix.NFT_META_L4PROTO))
-		case field.Source == rule.Priority:
+		case field.Source == rule.MetaPriority:
 			part = expression(exprMeta, words(unix.NFT_META_PRIORITY))
 		case field.Source == rule.DestPort:
 			part = expression(exprPayload, words(headerTransport, fieldDestPort))

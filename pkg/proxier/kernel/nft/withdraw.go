@@ -31,7 +31,7 @@ func (c *Conn) withdraw(family model.Family) error {
 	}
 	// kube-proxy's first rules may come in between this look and the deletion.
 	b := c.transaction()
-	b.Generation, err = c.writer.Generation()
+	b.GenID, err = c.writer.GenID()
 	if err != nil {
 		return err
 	}

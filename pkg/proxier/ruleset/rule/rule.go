@@ -81,7 +81,7 @@ const (
 	Constant                            // numgen random mod 1 offset N: nft has no literals in a key
 	SourceHash                          // jhash ip saddr mod N
 	DestHash                            // jhash ip daddr . th dport mod N
-	Priority                            // meta priority
+	MetaPriority                        // meta priority
 )
 
 // IsAddr reports whether the field is an IP address.
@@ -96,11 +96,11 @@ type ConnFlag uint8
 
 // The connection flags that rules test.
 const (
-	New        ConnFlag = iota // ct state new
-	Translated                 // ct status dnat
-	Confirmed                  // ct status confirmed: not the first packet
-	Answered                   // ct status seen-reply
-	Assured                    // ct status assured: past its handshake
+	New       ConnFlag = iota // ct state new
+	DNATed                    // ct status dnat
+	Confirmed                 // ct status confirmed: not the first packet
+	SeenReply                 // ct status seen-reply
+	Assured                   // ct status assured: past its handshake
 )
 
 // Matches.

@@ -100,7 +100,7 @@ func (c Column) Field() Field {
 	case NumberColumn:
 		return Field{Source: Random, N: 1}
 	case IDColumn, TokenColumn:
-		return Field{Source: Priority}
+		return Field{Source: MetaPriority}
 	default:
 		return Field{Source: DestAddr}
 	}

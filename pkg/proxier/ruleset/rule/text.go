@@ -127,7 +127,7 @@ func (t Table) columnType(c Column) string {
 		return "inet_proto"
 	case DestPort:
 		return "inet_service"
-	case Priority:
+	case MetaPriority:
 		return "classid"
 	default:
 		return strings.ToLower(t.Family.String()) + "_addr"

@@ -64,7 +64,7 @@ func (w *Worker) Apply(c *workers.Commit) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, change := range c.Changes {
-		change.Routes(func(f model.Frontend, before, after *ruleset.Route) {
+		change.Frontends(func(f model.Frontend, before, after *ruleset.FrontendRules) {
 			if before == nil || after == nil || before.Affinity() == 0 || before.Affinity() == after.Affinity() {
 				return
 			}

@@ -13,7 +13,7 @@ import (
 // Apply implements [workers.Worker]. It asks for the scans that a commit calls for.
 func (w *Worker) Apply(c *workers.Commit) {
 	for _, change := range c.Changes {
-		change.Routes(w.routeChanged)
+		change.Frontends(w.frontendChanged)
 	}
 	w.nodePorts.FollowNodePorts(c.Changes)
 	w.retire(c.Replaced...)
@@ -28,7 +28,7 @@ func (w *Worker) Apply(c *workers.Commit) {
 	w.last = workers.Commit{Settings: c.Settings, Addresses: c.Addresses}
 }
 
-func (w *Worker) routeChanged(f model.Frontend, before, after *ruleset.Route) {
+func (w *Worker) frontendChanged(f model.Frontend, before, after *ruleset.FrontendRules) {
 	s := w.scanners[scope{f.Family(), f.Protocol}]
 	switch {
 	case after == nil:

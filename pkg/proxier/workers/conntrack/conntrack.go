@@ -27,7 +27,7 @@ type Worker struct {
 
 	// For Apply only.
 	last      workers.Commit
-	nodePorts ruleset.Routes
+	nodePorts ruleset.RulesByFrontend
 }
 
 // scope is the part of the conntrack table that one scan reads.
@@ -42,7 +42,7 @@ func New(services Services, sets Sets, m *metrics.Metrics) *Worker {
 }
 
 func newWorker(services Services, m *metrics.Metrics, open func(scope) table) *Worker {
-	w := &Worker{scanners: map[scope]*scanner{}, nodePorts: ruleset.Routes{}}
+	w := &Worker{scanners: map[scope]*scanner{}, nodePorts: ruleset.RulesByFrontend{}}
 	for _, family := range model.Families {
 		for _, protocol := range model.Protocols {
 			s := scope{family, protocol}

@@ -70,12 +70,12 @@ func eachScope(t *testing.T, protocols []model.Protocol, test func(*testing.T, s
 // state stands in for the sync loop.
 type state struct {
 	mu     sync.Mutex
-	routes ruleset.Routes
+	routes ruleset.RulesByFrontend
 	// committed, if not nil, shows a commit that the kernel has already.
 	committed func()
 }
 
-func newState() *state { return &state{routes: ruleset.Routes{}} }
+func newState() *state { return &state{routes: ruleset.RulesByFrontend{}} }
 
 func (s *state) set(f model.Frontend, pods ...place) {
 	s.mu.Lock()
@@ -84,7 +84,7 @@ func (s *state) set(f model.Frontend, pods ...place) {
 	for _, pod := range pods {
 		port.Serving = append(port.Serving, plan.Backend{Addr: pod.in(f.Family()).Addr(), Port: pod.port})
 	}
-	s.routes[f] = &ruleset.Route{Frontend: plan.Frontend{Frontend: f}, Port: port}
+	s.routes[f] = &ruleset.FrontendRules{Frontend: plan.Frontend{Frontend: f}, Port: port}
 }
 
 func (s *state) forget(f model.Frontend) {
@@ -93,7 +93,7 @@ func (s *state) forget(f model.Frontend) {
 	delete(s.routes, f)
 }
 
-func (s *state) Match(to model.Frontend) *ruleset.Route {
+func (s *state) Match(to model.Frontend) *ruleset.FrontendRules {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.Host().Match(s.routes, to)

@@ -50,7 +50,7 @@ func (t *kernelTable) dump(visit func(flow) error) error {
 	return err
 }
 
-// mayHave says possible in doubt.
+// mayHave assumes that there are flows if it cannot tell.
 func (t *kernelTable) mayHave(endpoint netip.Addr) chance {
 	if t.protocol == model.TCP {
 		return t.mayHaveAttempts(endpoint)

@@ -41,8 +41,8 @@ type chance uint8
 
 const (
 	impossible chance = iota
-	// unlikely is an endpoint that has answered since its last first SYN. A client
-	// that it passed over shows by repeating its own.
+	// unlikely is an endpoint that has replied since the latest initial SYN. A client
+	// that it did not answer will retransmit, and be noticed then.
 	unlikely
 	possible
 )

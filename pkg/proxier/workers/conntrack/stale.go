@@ -11,8 +11,8 @@ import (
 // Services describes the rules that are in the kernel now. It is asked about
 // each flow, from several goroutines and while the sync loop runs.
 type Services interface {
-	// Match returns the route that a destination is translated by, or nil.
-	Match(model.Frontend) *ruleset.Route
+	// Match returns the frontend that a destination is translated by, or nil.
+	Match(model.Frontend) *ruleset.FrontendRules
 	Host() ruleset.Host
 	// CatchUp waits until the answers cover every commit that has begun.
 	CatchUp()
@@ -23,16 +23,16 @@ type Services interface {
 func stale(f flow, services Services, retired func(model.Frontend) bool) bool {
 	to := model.FrontendAt(f.Destination, f.Protocol)
 	translated := f.Target != f.Destination
-	route := services.Match(to)
-	if route == nil {
+	rules := services.Match(to)
+	if rules == nil {
 		frontends := services.Host().Frontends(to)
 		return translated && slices.ContainsFunc(frontends[:], retired)
 	}
-	if i, serving := route.Port.Serving.Index(f.Target); serving {
+	if i, serving := rules.Port.Serving.Index(f.Target); serving {
 		// An association outlasts a short outage, but a busy UDP client would
 		// stay with a dead node for good.
-		return route.Port.Serving[i].SetAside && (f.Protocol == model.UDP || f.State == conntrack.Unanswered)
+		return rules.Port.Serving[i].SetAside && (f.Protocol == model.UDP || f.State == conntrack.Unanswered)
 	}
 	// An untranslated flow to a NodePort may belong to a socket on the host.
-	return translated || !route.IsNodePort() || len(route.Port.Serving) > 0
+	return translated || !rules.IsNodePort() || len(rules.Port.Serving) > 0
 }

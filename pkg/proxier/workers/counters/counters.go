@@ -108,11 +108,11 @@ func (c *Collector) update(change ruleset.Change) {
 	}
 	old := cmp.Or(c.services[change.Name], new(service))
 	next := &service{change.Name, map[series]*uint64{}, map[element]meter{}}
-	for i := range change.New.Routes {
-		route := &change.New.Routes[i]
+	for i := range change.New.Frontends {
+		rules := &change.New.Frontends[i]
 		for _, o := range ruleset.CountedOutcomes {
-			s, e := series{cmp.Or(route.Port.Name, strconv.Itoa(int(route.Port.Port))), o}, element{ruleset.Counters[o], route.Frontend.Frontend}
-			if total := cmp.Or(next.totals[s], old.totals[s]); route.Counts(o) {
+			s, e := series{cmp.Or(rules.Port.Name, strconv.Itoa(int(rules.Port.Port))), o}, element{ruleset.Counters[o], rules.Key()}
+			if total := cmp.Or(next.totals[s], old.totals[s]); rules.Counts(o) {
 				next.totals[s] = cmp.Or(total, new(uint64))
 				next.meters[e] = meter{cmp.Or(old.meters[e].last, new(uint64)), next.totals[s]}
 			} else if total != nil {
@@ -202,8 +202,9 @@ func (c *Collector) Service(name model.Name) ([]model.Connections, error) {
 			return nil, err
 		}
 	}
+	rank := func(o model.Outcome) int { return slices.Index(ruleset.CountedOutcomes[:], o) }
 	return slices.SortedFunc(slices.Values(s.appendSamples(nil)), func(a, b model.Connections) int {
-		return cmp.Or(cmp.Compare(a.Port, b.Port), slices.Index(ruleset.CountedOutcomes[:], a.Outcome)-slices.Index(ruleset.CountedOutcomes[:], b.Outcome))
+		return cmp.Or(cmp.Compare(a.Port, b.Port), rank(a.Outcome)-rank(b.Outcome))
 	}), nil
 }
 

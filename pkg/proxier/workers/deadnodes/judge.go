@@ -11,14 +11,14 @@ const (
 	// size of the cluster. So all nodes together check one 500 times a second at most.
 	minRecheck, recheckPerNode = time.Second, 2 * time.Millisecond
 
-	// maxAside ends a verdict that the control plane has not confirmed. It needs
+	// maxAside ends a finding that the control plane has not confirmed. It needs
 	// under a minute to take a dead node's pods out of service.
 	maxAside = 2 * time.Minute
 	// doubtTime is how long a node that was silent along with most others counts as silent.
 	doubtTime = 4 * time.Second
 
 	// A probe waits minWindow, or three round trips of a node known to be far
-	// away. With the second that a SYN takes to be repeated, that is within two.
+	// away. With the second before a SYN is repeated, detection takes under two seconds.
 	minWindow, maxWindow = 700 * time.Millisecond, 6 * time.Second
 )
 

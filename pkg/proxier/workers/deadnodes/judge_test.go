@@ -113,7 +113,7 @@ func TestSurvey(t *testing.T) {
 		endpoints = append(endpoints, model.Endpoint{Addr: addr, Node: node})
 		suspects[addr] = i <= 2
 	}
-	s := surveyNodes(slices.Values(endpoints), "self", suspects)
+	s := indexNodes(slices.Values(endpoints), "self", suspects)
 	if got := fmt.Sprint(s.suspects); got != "map[a:10.0.0.3]" || len(s.nodes) != 7 {
 		t.Errorf("suspects %s among %v", got, s.nodes)
 	}

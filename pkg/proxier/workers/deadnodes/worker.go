@@ -38,7 +38,7 @@ const (
 
 	// checksPerSecond bounds the probes, sockets and API requests of one daemon.
 	checksPerSecond = 10
-	// A survey of all endpoints is followed by a rest that is restFactor times as long.
+	// A walk through all endpoints is followed by a rest that is restFactor times as long.
 	restFactor = 20
 	// prefetchPause separates the searches for new nodes.
 	prefetchPause = 30 * time.Second
@@ -53,10 +53,10 @@ type Config struct {
 	// Node fetches a Node, or nil if there is none.
 	Node func(ctx context.Context, name string) (*model.Node, error)
 
-	// SetAside takes the sorted list of nodes to avoid. Like Event it must not block.
-	SetAside func(nodes []string)
-	Event    func(node, eventType, reason, message string)
-	Metrics  *metrics.Metrics
+	// SetDeadNodes takes the sorted list of nodes to avoid. Like Event it must not block.
+	SetDeadNodes func(nodes []string)
+	Event        func(node, eventType, reason, message string)
+	Metrics      *metrics.Metrics
 }
 
 // Worker implements [workers.Worker].
@@ -71,7 +71,7 @@ type Worker struct {
 	mu       sync.Mutex
 	suspects map[netip.Addr]bool
 	ledger   *ledger
-	verdicts map[string]Verdict // of the dead nodes
+	dead     map[string]DeadNode // of the dead nodes
 	aside    []string
 }
 
@@ -83,7 +83,7 @@ func New(c Config) *Worker {
 		limit:     rate.NewLimiter(checksPerSecond, checksPerSecond),
 		suspects:  map[netip.Addr]bool{},
 		ledger:    newLedger(),
-		verdicts:  map[string]Verdict{},
+		dead:      map[string]DeadNode{},
 	}
 	for f := range dead + 1 {
 		c.Metrics.NodesChecked(f.String(), 0)
@@ -139,7 +139,7 @@ func (w *Worker) checkSuspects(ctx context.Context) error {
 	if len(suspects) == 0 {
 		return nil
 	}
-	s := surveyNodes(w.Endpoints, w.Self(), suspects)
+	s := indexNodes(w.Endpoints, w.Self(), suspects)
 	w.directory.keep(s.has)
 
 	w.mu.Lock()

@@ -105,15 +105,15 @@ var relevantChains = map[string][]string{
 	iptables.Mangle: {hintChain},
 }
 
-// survey holds the relevant chains of every table.
-type survey map[iptables.ID]iptables.Table
+// tables holds the relevant chains of every table.
+type tables map[iptables.ID]iptables.Table
 
-func (s survey) table(backend iptables.Backend, family model.Family, name string) iptables.Table {
+func (s tables) table(backend iptables.Backend, family model.Family, name string) iptables.Table {
 	return s[iptables.ID{Backend: backend, Family: family, Name: name}]
 }
 
 // holder returns the first back end that has a chain in either family.
-func (s survey) holder(table, chain string) (iptables.Backend, bool) {
+func (s tables) holder(table, chain string) (iptables.Backend, bool) {
 	for _, backend := range iptables.Backends {
 		for _, family := range model.Families {
 			if s.table(backend, family, table).Has(chain) {
@@ -126,7 +126,7 @@ func (s survey) holder(table, chain string) (iptables.Backend, bool) {
 
 // home returns the back end that kube-proxy would use: kubelet's. Until kubelet
 // has said, it is the one that has the chains already, or else iptables-nft.
-func (s survey) home() (backend iptables.Backend, hinted bool) {
+func (s tables) home() (backend iptables.Backend, hinted bool) {
 	backend, hinted = s.holder(iptables.Mangle, hintChain)
 	if !hinted {
 		backend, _ = s.holder(iptables.Filter, ForwardChain)
@@ -149,7 +149,7 @@ type edit struct {
 
 // keep decides where a family's chains go. They are always at home. A packet must
 // pass both back ends, so they are also in the other one while it has a firewall.
-func (s survey) keep(family model.Family, p policy) (edits []edit) {
+func (s tables) keep(family model.Family, p policy) (edits []edit) {
 	home, hinted := s.home()
 	// An exception that is put before KUBE-FORWARD holds only in its own back end,
 	// so invalid packets are dropped in just one: where the exceptions can be.
@@ -194,7 +194,7 @@ func remove(family model.Family) (edits []edit) {
 }
 
 // keepGuard needs only one back end, since a drop in either is final.
-func (s survey) keepGuard() edit {
+func (s tables) keepGuard() edit {
 	home, _ := s.home()
 	return edit{iptables.ID{Backend: home, Family: model.IPv4, Name: iptables.Filter}, guard.Ensure}
 }

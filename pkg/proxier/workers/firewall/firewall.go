@@ -92,8 +92,8 @@ func (w *Worker) Apply(c *workers.Commit) {
 // record reports whether a Service needs other rules than before.
 func (w *Worker) record(change ruleset.Change) bool {
 	now := opening{health: change.New.HealthCheck()}
-	change.Routes(func(f model.Frontend, _, route *ruleset.Route) {
-		if route != nil && route.Local && route.Kind != plan.ClusterIP {
+	change.Frontends(func(f model.Frontend, _, rules *ruleset.FrontendRules) {
+		if rules != nil && rules.Local && rules.Kind != plan.ClusterIP {
 			now.local = append(now.local, f)
 		}
 	})

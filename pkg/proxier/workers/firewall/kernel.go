@@ -16,18 +16,18 @@ import (
 // cannot be read or written does not hold up the others.
 type pass struct {
 	conn *iptables.Conn
-	survey
+	tables
 	err error
 }
 
 func newPass(conn *iptables.Conn) *pass {
-	p := &pass{conn: conn, survey: survey{}}
+	p := &pass{conn: conn, tables: tables{}}
 	for _, backend := range iptables.Backends {
 		for _, family := range model.Families {
 			for _, name := range []string{iptables.Filter, iptables.NAT, iptables.Mangle} {
 				id := iptables.ID{Backend: backend, Family: family, Name: name}
 				table, err := conn.Read(id, relevantChains[name]...)
-				p.survey[id] = table
+				p.tables[id] = table
 				p.fail(err)
 			}
 		}
@@ -41,7 +41,7 @@ func (p *pass) fail(err error) { p.err = errors.Join(p.err, err) }
 func (p *pass) apply(ctx context.Context, edits ...edit) (ok bool) {
 	ok = true
 	for _, e := range edits {
-		if len(e.plan(p.survey[e.table])) == 0 {
+		if len(e.plan(p.tables[e.table])) == 0 {
 			continue
 		}
 		changed, err := p.conn.Edit(ctx, e.table, relevantChains[e.table.Name], e.plan)
@@ -95,7 +95,7 @@ func Remove(ctx context.Context) error {
 }
 
 // guarded reports whether the guard is intact in either back end.
-func (s survey) guarded() bool {
+func (s tables) guarded() bool {
 	for _, backend := range iptables.Backends {
 		if len(guard.Ensure(s.table(backend, model.IPv4, iptables.Filter))) == 0 {
 			return true

@@ -51,7 +51,7 @@ type Worker struct {
 
 	// For the sync loop only, and for Run once that has ended.
 	settings  *ruleset.Settings
-	nodePorts ruleset.Routes
+	nodePorts ruleset.RulesByFrontend
 	listeners map[model.Frontend]listener
 }
 
@@ -66,7 +66,7 @@ func New(m *metrics.Metrics, warn workers.Warn) *Worker {
 	limit := min(maxConnections, bind.Descriptors()/2/descriptorsEach)
 	return &Worker{
 		metrics: m, warn: warn, slots: make(chan struct{}, limit), warnFull: rate.Sometimes{Interval: time.Minute},
-		nodePorts: ruleset.Routes{}, listeners: map[model.Frontend]listener{},
+		nodePorts: ruleset.RulesByFrontend{}, listeners: map[model.Frontend]listener{},
 	}
 }
 
@@ -87,8 +87,8 @@ func (w *Worker) Apply(c *workers.Commit) {
 	}
 	for _, nodePort := range changed {
 		var t target
-		if route := w.nodePorts[nodePort]; route != nil && w.settings.Relay[nodePort.Family()] {
-			t = target{route.Service(), route.Port.Backends(route.Pool(w.settings.RelayOrigin())), route.Affinity()}
+		if rules := w.nodePorts[nodePort]; rules != nil && w.settings.Relay[nodePort.Family()] {
+			t = target{rules.Service(), rules.Port.Backends(rules.Pool(w.settings.RelayOrigin())), rules.Affinity()}
 		}
 		w.set(nodePort, t)
 	}

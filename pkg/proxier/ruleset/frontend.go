@@ -10,24 +10,24 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Route is a frontend that a Service owns, as the kernel has it.
-type Route struct {
+// FrontendRules is what the kernel has for one frontend of a Service.
+type FrontendRules struct {
 	plan.Frontend
 	Port *plan.Port
 
 	plan *plan.Plan
 	// order is nil while each pool fills its slots in its own order, as most do.
-	order *[len(sides)][]uint16
+	order *[len(poolRoles)][]uint16
 }
 
-// Service returns the name of the route's owner.
-func (r *Route) Service() model.Name { return r.plan.Service.Name }
+// Service returns the name of the frontend's owner.
+func (r *FrontendRules) Service() model.Name { return r.plan.Service.Name }
 
 // Affinity returns how long a client sticks to an endpoint, or zero.
-func (r *Route) Affinity() time.Duration { return r.plan.Service.Affinity }
+func (r *FrontendRules) Affinity() time.Duration { return r.plan.Service.Affinity }
 
-// Sources returns the clients that the route admits; nil admits everybody.
-func (r *Route) Sources() *plan.Sources {
+// Sources returns the clients that the frontend admits; nil admits everybody.
+func (r *FrontendRules) Sources() *plan.Sources {
 	if r.Kind != plan.LoadBalancer {
 		return nil
 	}
@@ -35,7 +35,7 @@ func (r *Route) Sources() *plan.Sources {
 }
 
 // outcome says what becomes of an admitted connection that is sent to a pool.
-func (r *Route) outcome(pool plan.Pool) model.Outcome {
+func (r *FrontendRules) outcome(pool plan.Pool) model.Outcome {
 	switch {
 	case !r.Port.HasEndpoints:
 		return model.Rejected
@@ -45,79 +45,79 @@ func (r *Route) outcome(pool plan.Pool) model.Outcome {
 	return model.Forwarded
 }
 
-// Counts reports whether the route has a counter for an outcome. That depends
+// Counts reports whether the frontend has a counter for an outcome. That depends
 // on the Service alone, so that no change of endpoints resets a counter.
-func (r *Route) Counts(o model.Outcome) bool {
+func (r *FrontendRules) Counts(o model.Outcome) bool {
 	return r.plan.Counted && (o != model.Dropped || r.Local) && (o != model.Denied || r.Sources() != nil)
 }
 
-// poolOf returns the pool that serves one side of f, if f has that side.
-func poolOf(f plan.Frontend, d side) (pool plan.Pool, has bool) {
-	if d == outside {
+// poolOf returns the pool that has a role for f, if any has.
+func poolOf(f plan.Frontend, role poolRole) (pool plan.Pool, has bool) {
+	if role == outsidePool {
 		return plan.LocalPool, f.Local && f.Kind != plan.ClusterIP
 	}
 	return f.Pool(plan.FromPod), true
 }
 
-// The methods below take a nil route for one with no elements.
+// The methods below take nil for a frontend with no elements.
 
-func (r *Route) backends(d side) plan.Backends {
+func (r *FrontendRules) backends(role poolRole) plan.Backends {
 	if r == nil {
 		return nil
 	}
-	pool, has := poolOf(r.Frontend, d)
+	pool, has := poolOf(r.Frontend, role)
 	if !has {
 		return nil
 	}
 	return r.Port.Backends(pool)
 }
 
-func (r *Route) hashed(d side) bool { return len(r.backends(d)) > 1 && r.plan.Hashed }
+func (r *FrontendRules) hashed(role poolRole) bool { return len(r.backends(role)) > 1 && r.plan.Hashed }
 
 // table returns the slots of a pool or, if it is hashed, its buckets.
-func (r *Route) table(d side) slots {
+func (r *FrontendRules) table(role poolRole) slots {
 	if r == nil || r.order == nil {
-		return slots{pool: r.backends(d)}
+		return slots{pool: r.backends(role)}
 	}
-	return slots{r.backends(d), r.order[d]}
+	return slots{r.backends(role), r.order[role]}
 }
 
 // slots returns what the backends map holds. A hashed pool keeps one endpoint
 // there, for a packet whose lookups straddle a commit.
-func (r *Route) slots(d side) slots {
-	if r.hashed(d) {
-		return slots{pool: r.backends(d)[:1]}
+func (r *FrontendRules) slots(role poolRole) slots {
+	if r.hashed(role) {
+		return slots{pool: r.backends(role)[:1]}
 	}
-	return r.table(d)
+	return r.table(role)
 }
 
-func (r *Route) buckets(d side) slots {
-	if r.hashed(d) {
-		return r.table(d)
+func (r *FrontendRules) buckets(role poolRole) slots {
+	if r.hashed(role) {
+		return r.table(role)
 	}
 	return slots{}
 }
 
-func (r *Route) tokens(d side) []token {
+func (r *FrontendRules) tokens(role poolRole) []token {
 	if r == nil || r.Affinity() == 0 {
 		return nil
 	}
-	return tokensOf(r.backends(d))
+	return tokensOf(r.backends(role))
 }
 
-func (r *Route) ranges() []netip.Prefix {
+func (r *FrontendRules) ranges() []netip.Prefix {
 	if r == nil || r.Sources() == nil {
 		return nil
 	}
 	return r.Sources().Allowed
 }
 
-// flags appends the elements of which a frontend has at most one in each set.
-func (r *Route) flags(to []rule.Element) []rule.Element {
+// memberships appends the elements of which a frontend has at most one in each set.
+func (r *FrontendRules) memberships(to []rule.Element) []rule.Element {
 	if r == nil {
 		return to
 	}
-	f := r.Frontend.Frontend
+	f := r.Key()
 	add := func(condition bool, set *rule.Set) {
 		if condition {
 			to = append(to, rule.Element{Set: set, Frontend: f})
@@ -135,10 +135,10 @@ func (r *Route) flags(to []rule.Element) []rule.Element {
 			add(true, Counters[o])
 		}
 	}
-	for _, d := range sides {
-		if n := r.table(d).len(); n > smallPool || r.hashed(d) {
-			add(true, pools[d].large)
-			to = append(to, rule.Element{Set: pools[d].sizes, Frontend: f, Number: 1 << bits.Len(uint(n-1))})
+	for _, role := range poolRoles {
+		if n := r.table(role).len(); n > smallPool || r.hashed(role) {
+			add(true, pools[role].large)
+			to = append(to, rule.Element{Set: pools[role].sizes, Frontend: f, Number: 1 << bits.Len(uint(n-1))})
 		}
 	}
 	for i, id := range r.PoolIDs() {
@@ -147,9 +147,9 @@ func (r *Route) flags(to []rule.Element) []rule.Element {
 	return to
 }
 
-// PoolIDs returns, with affinity, the id of the inside's pool, and that of the
+// PoolIDs returns, with affinity, the id of the default pool, and that of the
 // port's other pool if it has two.
-func (r *Route) PoolIDs() []uint32 {
+func (r *FrontendRules) PoolIDs() []uint32 {
 	if r.Affinity() == 0 {
 		return nil
 	}

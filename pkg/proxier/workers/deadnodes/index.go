@@ -17,17 +17,17 @@ const (
 	smallCluster = 32
 )
 
-// survey is what the endpoints say about nodes. It is made on suspicion, so that
+// nodeIndex is what the endpoints say about nodes. It is made on suspicion, so that
 // no index has to be kept up while all is well.
-type survey struct {
+type nodeIndex struct {
 	self  string
 	nodes map[string]bool // those with endpoints, and this one
 	// suspects gives each suspected node one of its suspected endpoints.
 	suspects map[string]netip.Addr
 }
 
-func surveyNodes(endpoints iter.Seq[model.Endpoint], self string, suspects map[netip.Addr]bool) survey {
-	s := survey{self: self, nodes: map[string]bool{self: true}, suspects: map[string]netip.Addr{}}
+func indexNodes(endpoints iter.Seq[model.Endpoint], self string, suspects map[netip.Addr]bool) nodeIndex {
+	s := nodeIndex{self: self, nodes: map[string]bool{self: true}, suspects: map[string]netip.Addr{}}
 	for e := range endpoints {
 		if e.Node == "" || e.Node == self {
 			continue
@@ -40,10 +40,10 @@ func surveyNodes(endpoints iter.Seq[model.Endpoint], self string, suspects map[n
 	return s
 }
 
-func (s survey) has(node string) bool { return s.nodes[node] }
+func (s nodeIndex) has(node string) bool { return s.nodes[node] }
 
 // witnesses picks at random, so that no node is the witness of all.
-func (s survey) witnesses(suspect string) []string {
+func (s nodeIndex) witnesses(suspect string) []string {
 	others := slices.DeleteFunc(slices.Collect(maps.Keys(s.nodes)), func(n string) bool { return n == suspect || n == s.self })
 	rand.Shuffle(len(others), func(i, j int) { others[i], others[j] = others[j], others[i] })
 	return append(others[:min(len(others), maxWitnesses)], s.self)

@@ -11,9 +11,9 @@ import (
 
 const canaryChain = "KUBE-PROXY-CANARY"
 
-// Traces are the marks of kube-proxy's iptables and ipvs modes in one family. A
+// Footprint is what kube-proxy's iptables and ipvs modes have in the kernel, in one family. A
 // kube-proxy that starts while nftproxy holds its ports shows by nothing else.
-type Traces struct {
+type Footprint struct {
 	// Started says that its canary chain is there, which iptables mode makes
 	// before it binds a port.
 	Started bool
@@ -21,25 +21,25 @@ type Traces struct {
 	Loaded bool
 }
 
-// Any reports whether there is a trace at all.
-func (t Traces) Any() bool { return t.Started || t.Loaded }
+// Any reports whether there is anything at all.
+func (f Footprint) Any() bool { return f.Started || f.Loaded }
 
-// NewSince reports whether t has a trace that before lacks.
-func (t Traces) NewSince(before Traces) bool {
-	return t.Started && !before.Started || t.Loaded && !before.Loaded
+// NewSince reports whether f has something that before lacks.
+func (f Footprint) NewSince(before Footprint) bool {
+	return f.Started && !before.Started || f.Loaded && !before.Loaded
 }
 
-// ReadTraces looks in both back ends. It is cheap unless kube-proxy's rules are there.
-func ReadTraces(conn *iptables.Conn, family model.Family) (t Traces, err error) {
+// ReadFootprint looks in both back ends. It is cheap unless kube-proxy's rules are there.
+func ReadFootprint(conn *iptables.Conn, family model.Family) (f Footprint, err error) {
 	for _, backend := range iptables.Backends {
 		mangle, mangleErr := conn.Read(iptables.ID{Backend: backend, Family: family, Name: iptables.Mangle}, canaryChain)
 		nat, natErr := conn.Read(iptables.ID{Backend: backend, Family: family, Name: iptables.NAT}, iptables.Prerouting, servicesChain)
-		t.Started = t.Started || mangle.Has(canaryChain)
+		f.Started = f.Started || mangle.Has(canaryChain)
 		hooked := slices.ContainsFunc(nat.Chains[iptables.Prerouting].Rules, iptables.OwnedChain{Name: servicesChain}.IsJump)
-		t.Loaded = t.Loaded || hooked && len(nat.Chains[servicesChain].Rules) > 0
+		f.Loaded = f.Loaded || hooked && len(nat.Chains[servicesChain].Rules) > 0
 		err = errors.Join(err, mangleErr, natErr)
 	}
-	return t, err
+	return f, err
 }
 
 // RequestSync has a kube-proxy in iptables mode sync within its syncPeriod, by

@@ -15,19 +15,19 @@ const (
 	ReasonBackInUse = "NodeBackInUse"
 )
 
-// Verdict says why a node is set aside.
-type Verdict struct {
+// DeadNode says why a node is set aside.
+type DeadNode struct {
 	Node     string    `json:"node"`
 	Since    time.Time `json:"since"`
 	Evidence string    `json:"evidence"`
 }
 
-// Verdicts lists the nodes that are set aside, by name.
-func (w *Worker) Verdicts() (list []Verdict) {
+// DeadNodes lists the nodes that are set aside, by name.
+func (w *Worker) DeadNodes() (list []DeadNode) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, node := range w.aside {
-		list = append(list, w.verdicts[node])
+		list = append(list, w.dead[node])
 	}
 	return list
 }
@@ -39,9 +39,9 @@ func (w *Worker) conclude(node string, f finding, roundTrip time.Duration, reaso
 	defer w.mu.Unlock()
 	now := time.Now()
 	w.ledger.record(node, f, roundTrip)
-	delete(w.verdicts, node)
+	delete(w.dead, node)
 	if f == dead {
-		w.verdicts[node] = Verdict{Node: node, Since: now, Evidence: reason}
+		w.dead[node] = DeadNode{Node: node, Since: now, Evidence: reason}
 	}
 	w.publish(now, node, reason)
 }
@@ -54,10 +54,10 @@ func (w *Worker) publish(now time.Time, node, reason string) {
 	if slices.Equal(before, w.aside) {
 		return
 	}
-	w.SetAside(w.aside)
+	w.SetDeadNodes(w.aside)
 	for _, name := range w.aside {
 		if !slices.Contains(before, name) {
-			w.announceAside(w.verdicts[name])
+			w.announceAside(w.dead[name])
 		}
 	}
 	for _, name := range before {
@@ -71,7 +71,7 @@ func (w *Worker) publish(now time.Time, node, reason string) {
 	}
 }
 
-func (w *Worker) announceAside(v Verdict) {
+func (w *Worker) announceAside(v DeadNode) {
 	w.Metrics.SetNodeAside(v.Node, true)
 	klog.InfoS("Setting aside a node that seems dead", "node", v.Node, "evidence", v.Evidence)
 	w.Event(v.Node, v1.EventTypeWarning, ReasonSetAside,

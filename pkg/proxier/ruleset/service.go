@@ -1,0 +1,106 @@
+package ruleset
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+)
+
+// ServiceRules is what the kernel has for one Service. It is never modified, and may
+// be shared between goroutines.
+type ServiceRules struct {
+	Plan *plan.Plan
+	// Frontends is sorted.
+	Frontends []FrontendRules
+	Losses    []Loss
+	// Coarse is set if a source-hash table was made smaller to fit the budget.
+	Coarse bool
+}
+
+// compile turns a plan into rules that differ as little as they can from
+// those before, which may be nil.
+func compile(p *plan.Plan, before *ServiceRules, owners *claims, coarse model.PerFamily[bool]) *ServiceRules {
+	rules := &ServiceRules{Plan: p, Coarse: slices.Contains(coarse[:], true)}
+	tables := &hashTables{coarse: coarse}
+	for i := range p.Ports {
+		port := &p.Ports[i]
+		for _, f := range port.Frontends {
+			if loss, lost := owners.loss(p.Service, f); lost {
+				rules.Losses = append(rules.Losses, loss)
+				continue
+			}
+			r := FrontendRules{Frontend: f, Port: port, plan: p}
+			r.fillSlots(before.Frontend(f.Frontend), tables)
+			rules.Frontends = append(rules.Frontends, r)
+		}
+	}
+	// Two ports of a hand-written Service may have one NodePort; the first gets it.
+	slices.SortStableFunc(rules.Frontends, func(a, b FrontendRules) int { return a.Compare(b.Key()) })
+	rules.Frontends = slices.CompactFunc(rules.Frontends, func(a, b FrontendRules) bool { return a.Key() == b.Key() })
+	return rules
+}
+
+func (r *FrontendRules) fillSlots(before *FrontendRules, tables *hashTables) {
+	for _, role := range poolRoles {
+		var order []uint16
+		if r.plan.Hashed {
+			order = tables.order(r.backends(role), int(r.Port.MaxSlots))
+		} else {
+			order = arrange(r.backends(role), int(r.Port.MaxSlots), before.slots(role))
+		}
+		if order != nil {
+			r.order = cmp.Or(r.order, new([len(poolRoles)][]uint16))
+			r.order[role] = order
+		}
+	}
+}
+
+// Frontend returns the rules of a frontend, or nil. A nil p has none.
+func (p *ServiceRules) Frontend(f model.Frontend) *FrontendRules {
+	all := p.frontends()
+	if i, found := slices.BinarySearchFunc(all, f, func(r FrontendRules, f model.Frontend) int { return r.Compare(f) }); found {
+		return &all[i]
+	}
+	return nil
+}
+
+func (p *ServiceRules) frontends() []FrontendRules {
+	if p == nil {
+		return nil
+	}
+	return p.Frontends
+}
+
+// HealthCheck returns the Service's health check. A nil p has none.
+func (p *ServiceRules) HealthCheck() (check model.HealthCheck) {
+	if len(p.frontends()) == 0 || p.Plan.Service.HealthCheckNodePort == 0 {
+		return check
+	}
+	check.Port, check.LocalReady = p.Plan.Service.HealthCheckNodePort, p.Plan.LocalReady
+	for i := range p.Plan.Ports {
+		check.Families[p.Plan.Ports[i].Family] = true
+	}
+	return check
+}
+
+// Problems lists what the Service's owner should hear of.
+func (p *ServiceRules) Problems() []model.Problem {
+	if p == nil {
+		return nil
+	}
+	problems := slices.Clip(p.Plan.Problems)
+	const maxLosses = 16 // each problem is an event
+	for _, loss := range p.Losses[:min(len(p.Losses), maxLosses)] {
+		if !slices.Contains(problems, loss.Problem) {
+			problems = append(problems, loss.Problem)
+		}
+	}
+	if p.Coarse {
+		problems = append(problems, model.Problem{Reason: ReasonHashBudget, Message: fmt.Sprintf(
+			"source-hash Services need more than %d buckets in all, so this one has a smaller table and less even shares", HashBudget)})
+	}
+	return problems
+}
