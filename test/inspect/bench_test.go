@@ -3,8 +3,6 @@ package inspect
 import (
 	"encoding/json"
 	"fmt"
-	"net"
-	"net/netip"
 	"testing"
 	"time"
 
@@ -27,7 +25,8 @@ func BenchmarkAt100000Flows(b *testing.B) {
 	daemon := node.StartProxy(lab.NFTProxy, lab.NewFiles(b, append(s.Objects(), node.Object())...).Flag())
 	node.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "600")
 	for range clients {
-		lab.Must(b, sendFromPorts(node.AddPod("client").Host, s.ClusterIP.At(lab.IPv4, lab.ServicePort), 1024, perClient))
+		client := node.AddPod("client")
+		client.Flood(client.IP.At(lab.IPv4, 1024), s.ClusterIP.At(lab.IPv4, lab.ServicePort), perClient)
 	}
 	var commandsUsed time.Duration
 	run := func(args ...string) []byte {
@@ -63,19 +62,4 @@ func processorTime(b *testing.B, pid int) time.Duration {
 	stat, err := process.Stat()
 	lab.Must(b, err)
 	return time.Duration(stat.CPUTime() * float64(time.Second))
-}
-
-// sendFromPorts sends an empty UDP datagram over IPv4 from each of some ports.
-func sendFromPorts(from *lab.Host, to netip.AddrPort, first, count int) error {
-	return from.NS.Do(func() error {
-		conn, err := net.DialIP("ip4:udp", nil, &net.IPAddr{IP: to.Addr().AsSlice()})
-		if err != nil {
-			return err
-		}
-		defer conn.Close()
-		for port := first; port < first+count && err == nil; port++ {
-			_, err = conn.Write([]byte{byte(port >> 8), byte(port), byte(to.Port() >> 8), byte(to.Port()), 0, 8, 0, 0})
-		}
-		return err
-	})
 }

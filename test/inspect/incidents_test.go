@@ -56,7 +56,7 @@ func (i *incident) exhaustPorts() {
 	i.Outside.AwaitPod(lab.UDP, i.to, "a")
 	i.Node.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "600")
 	i.A.Mute()
-	i.Must(sendFromPorts(i.Outside, i.to, 1024, 1<<16-1024))
+	i.Outside.Flood(i.Outside.IP.At(lab.IPv4, 1024), i.to, 1<<16-1024)
 	keepConnecting(i.Rig, i.Client, lab.UDP, i.to)
 }
 

@@ -3,9 +3,7 @@
 package soak
 
 import (
-	"encoding/binary"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"strconv"
@@ -25,18 +23,7 @@ func (s *site) flood(from *lab.Host, to netip.AddrPort, n int) {
 	for first := 0; first < n; first += portsEach {
 		source := from.IP.Add(10 + first/portsEach)[lab.IPv4]
 		from.AddAddr(source)
-		var conn *net.IPConn
-		lab.Must(s.T, from.NS.Do(func() (err error) {
-			conn, err = net.ListenIP("ip4:udp", &net.IPAddr{IP: source.AsSlice()})
-			return err
-		}))
-		for i := range min(portsEach, n-first) {
-			header, err := binary.Append(nil, binary.BigEndian, [4]uint16{uint16(10_000 + i), to.Port(), 8, 0})
-			lab.Must(s.T, err)
-			_, err = conn.WriteToIP(header, &net.IPAddr{IP: to.Addr().AsSlice()})
-			lab.Must(s.T, err)
-		}
-		conn.Close()
+		from.Flood(netip.AddrPortFrom(source, 10_000), to, min(portsEach, n-first))
 	}
 	if got := s.flows(to); got != n {
 		s.Fatalf("%d flows were opened, want %d (nf_conntrack_max is %s)", got, n, conntrackMax())
