@@ -206,9 +206,14 @@ func (s *Settings) masquerades(f plan.Frontend, origin plan.Origin) bool {
 }
 
 func balance(r *FrontendRules, pool plan.Pool) Fate {
-	outcome := r.outcome(pool)
-	cause := map[model.Outcome]Cause{model.Rejected: NoEndpoints, model.Dropped: NoLocalEndpoints}[outcome]
-	return Fate{Outcome: outcome, Cause: cause, Frontend: r, Pool: pool}
+	fate := Fate{Outcome: r.outcome(pool), Frontend: r, Pool: pool}
+	switch fate.Outcome {
+	case model.Rejected:
+		fate.Cause = NoEndpoints
+	case model.Dropped:
+		fate.Cause = NoLocalEndpoints
+	}
+	return fate
 }
 
 // followRelay handles a NodePort on an address where the kernel does not serve it.

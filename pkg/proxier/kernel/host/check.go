@@ -3,7 +3,6 @@
 package host
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -36,7 +35,12 @@ func (u *Unfit) Error() string {
 }
 
 // Check returns an [Unfit] if nftproxy cannot work here. It changes nothing.
-func Check() error { return cmp.Or(CheckRelease(), CheckAccess()) }
+func Check() error {
+	if err := CheckRelease(); err != nil {
+		return err
+	}
+	return CheckAccess()
+}
 
 // CheckRelease is the part of Check that is about the kernel's version.
 func CheckRelease() error {

@@ -9,7 +9,6 @@
 package nft
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"iter"
@@ -129,7 +128,10 @@ func (c *Conn) Try(d *rule.Delta) error {
 		b.addTable(family)
 	}
 	b.delta(1, d)
-	return cmp.Or(b.err, b.describe(c.writer.Check(&b.Batch)))
+	if b.err != nil {
+		return b.err
+	}
+	return b.describe(c.writer.Check(&b.Batch))
 }
 
 // Unsupported reports whether an error may mean that the kernel lacks a module.
