@@ -50,17 +50,6 @@ func wantClosed(t *testing.T, addr string) {
 	}
 }
 
-// hold takes a port, as another program would.
-func hold(t *testing.T, addr string) net.Listener {
-	t.Helper()
-	l, err := net.Listen("tcp", addr)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { l.Close() })
-	return l
-}
-
 func TestAServerCoversBothFamiliesAndFreesItsPort(t *testing.T) {
 	s := NewServer("health", newNode().Handler())
 	defer s.Close()
@@ -81,7 +70,7 @@ func TestAServerCoversBothFamiliesAndFreesItsPort(t *testing.T) {
 
 func TestATakenPortIsReportedAndRetried(t *testing.T) {
 	addr, fatal := netip.MustParseAddrPort("127.0.0.1:10249"), make(chan error, 1)
-	holder := hold(t, addr.String())
+	holder := lab.Listen(t, addr.String())
 	s := NewServer("metrics", newNode().Handler())
 	defer s.Close()
 	s.Listen(addr, func(err error) { fatal <- err })

@@ -195,7 +195,7 @@ func withFailures(t *testing.T) (*Services, chan model.Name) {
 }
 
 func TestATakenPortIsBoundWithNoFurtherChange(t *testing.T) {
-	holder := hold(t, "127.0.0.1:30000")
+	holder := lab.Listen(t, "127.0.0.1:30000")
 	s, failures := withFailures(t)
 	s.Set(web, v4(30000, 1))
 	s.Set(api, v4(30001, 1))
@@ -208,7 +208,7 @@ func TestATakenPortIsBoundWithNoFurtherChange(t *testing.T) {
 }
 
 func TestATakenPortIsReportedOnceToEachService(t *testing.T) {
-	hold(t, "127.0.0.1:30000")
+	lab.Listen(t, "127.0.0.1:30000")
 	synctest.Test(t, func(t *testing.T) {
 		s, failures := withFailures(t)
 		s.Set(web, v4(30000, 1))

@@ -53,6 +53,15 @@ func (h *Host) Serve(name string, addrs ...netip.AddrPort) *Server {
 	return s
 }
 
+// Listen holds a TCP port in the caller's own network namespace until the test ends.
+func Listen(t TB, address string) net.Listener {
+	t.Helper()
+	l, err := net.Listen("tcp", address)
+	Must(t, err)
+	t.Cleanup(func() { l.Close() })
+	return l
+}
+
 // Listen opens a TCP port until the lab ends. Accept gives up after [Patience].
 func (h *Host) Listen(address string) (l net.Listener) {
 	h.t.Helper()

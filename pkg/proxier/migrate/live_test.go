@@ -7,19 +7,10 @@ import (
 	"testing"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
+	"github.com/nftproxy/nftproxy/test/lab"
 )
 
 const healthBody = `{"lastUpdated": "2025-01-01T00:00:00Z","currentTime": "2025-01-01T00:00:01Z"}`
-
-func listenOn(t *testing.T, addr string) net.Listener {
-	t.Helper()
-	l, err := net.Listen("tcp", addr)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { l.Close() })
-	return l
-}
 
 // servePage serves one page until the listener is closed.
 func servePage(l net.Listener, path, body string) {
@@ -45,7 +36,7 @@ func TestKubeProxyIsKnownByEitherServer(t *testing.T) {
 		{"127.0.0.9:20249", "/proxyMode", "ipvs", "ipvs"},
 	} {
 		t.Run(c.addr, func(t *testing.T) {
-			l := listenOn(t, c.addr)
+			l := lab.Listen(t, c.addr)
 			servePage(l, c.path, c.body)
 			found := findInProcess(t, 20249)
 			if found == nil || found.Mode != c.mode || !found.Alive() {
@@ -55,7 +46,7 @@ func TestKubeProxyIsKnownByEitherServer(t *testing.T) {
 				t.Errorf("found %v, %v; want this process's own servers left out", own, err)
 			}
 			l.Close()
-			listenOn(t, c.addr)
+			lab.Listen(t, c.addr)
 			if found.Alive() {
 				t.Error("the next holder of its port passes for it")
 			}
@@ -64,9 +55,9 @@ func TestKubeProxyIsKnownByEitherServer(t *testing.T) {
 }
 
 func TestOtherServersAreNotKubeProxy(t *testing.T) {
-	servePage(listenOn(t, ":10249"), "/", "ok")
-	listenOn(t, ":10256") // silent
-	servePage(listenOn(t, ":8080"), "/proxyMode", "iptables")
+	servePage(lab.Listen(t, ":10249"), "/", "ok")
+	lab.Listen(t, ":10256") // silent
+	servePage(lab.Listen(t, ":8080"), "/proxyMode", "iptables")
 	if found := findInProcess(t); found != nil {
 		t.Errorf("found %v", found)
 	}

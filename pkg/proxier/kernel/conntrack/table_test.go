@@ -59,13 +59,6 @@ func attempt(t testing.TB, port int) {
 	}
 }
 
-func listen(t testing.TB, address string) net.Listener {
-	l, err := net.Listen("tcp", address)
-	lab.Must(t, err)
-	t.Cleanup(func() { _ = l.Close() })
-	return l
-}
-
 func dump(t testing.TB, table *Table, filter Filter) (flows []Flow) {
 	lab.Must(t, table.Dump(filter, func(f Flow) error {
 		flows = append(flows, f.Clone())
@@ -93,15 +86,15 @@ func TestDumpFiltersAndDecodes(t *testing.T) {
 
 func TestTCPStates(t *testing.T) {
 	table := newTable(t)
-	listen(t, "127.0.0.1:2")
+	lab.Listen(t, "127.0.0.1:2")
 	open, err := net.Dial("tcp", "127.0.0.1:2")
 	lab.Must(t, err)
 	defer open.Close()
 	attempt(t, 3)
-	listen(t, "127.0.0.1:4")
+	lab.Listen(t, "127.0.0.1:4")
 	attempt(t, 4)
 
-	server := listen(t, "127.0.0.1:5")
+	server := lab.Listen(t, "127.0.0.1:5")
 	closed, err := net.Dial("tcp", "127.0.0.1:5")
 	lab.Must(t, err)
 	accepted, err := server.Accept()

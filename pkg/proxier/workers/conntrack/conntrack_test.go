@@ -61,10 +61,7 @@ func TestAPinnedClientFollowsItsService(t *testing.T) {
 }
 
 func (k kernel) listenTCP(p place) net.Listener {
-	listener, err := net.Listen("tcp", p.in(k.family).String())
-	lab.Must(k.t, err)
-	k.t.Cleanup(func() { listener.Close() })
-	return listener
+	return lab.Listen(k.t, p.in(k.family).String())
 }
 
 func (k kernel) dialTCP(from place) (net.Conn, error) {
