@@ -93,7 +93,9 @@ func (p *Proxier) sync(ctx context.Context) error {
 		p.succeeded(full, time.Since(began))
 	}
 	err = errors.Join(p.cleanUp(full), p.retryDegraded())
-	p.setAlarm()
+	if complete { // or else an overdue alarm would ring again and again; the end of the list wakes the loop
+		p.setAlarm()
+	}
 	return err
 }
 
