@@ -33,7 +33,7 @@ var (
 // Metrics is the set of all metrics. Those without labels are fields, and the
 // others are recorded through methods.
 type Metrics struct {
-	ServiceChanges         prometheus.Counter // kube-proxy adds one for each running family
+	serviceChanges         prometheus.Counter
 	ServiceChangesPending  prometheus.Gauge
 	EndpointChanges        prometheus.Counter
 	EndpointChangesPending prometheus.Gauge
@@ -91,7 +91,7 @@ func (m *Metrics) defineSync(b builder) {
 		"Time from the cause of an EndpointSlice change to its rules.", programmingBuckets, familyLabel)
 	m.lastSync = b.gauge(rules+"last_timestamp_seconds", "Unix time of the last successful sync.", familyLabel)
 	m.lastQueued = b.gauge(rules+"last_queued_timestamp_seconds", "Unix time of the last request for a sync.", familyLabel)
-	m.ServiceChanges = b.counter(rules+"service_changes_total", "Service events received.").WithLabelValues()
+	m.serviceChanges = b.counter(rules+"service_changes_total", "Service events received.").WithLabelValues()
 	m.ServiceChangesPending = b.gauge(rules+"service_changes_pending", "Service changes that await a sync.").WithLabelValues()
 	m.EndpointChanges = b.counter(rules+"endpoint_changes_total", "EndpointSlice events received.").WithLabelValues()
 	m.EndpointChangesPending = b.gauge(rules+"endpoint_changes_pending",

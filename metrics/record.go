@@ -28,6 +28,9 @@ func (m *Metrics) SetFamilies(families ...model.Family) {
 	m.SyncQueued()
 }
 
+// ServiceChanged records a Service event. kube-proxy counts it once for each family.
+func (m *Metrics) ServiceChanged() { m.serviceChanges.Add(float64(len(*m.families.Load()))) }
+
 // SyncQueued records a request for a sync.
 func (m *Metrics) SyncQueued() {
 	for _, family := range *m.families.Load() {

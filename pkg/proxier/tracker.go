@@ -88,7 +88,7 @@ func (t *Tracker) OnServiceUpdate(svc *model.Service) { t.setService(svc.Name, s
 func (t *Tracker) OnServiceDelete(name model.Name) { t.setService(name, nil) }
 
 func (t *Tracker) setService(name model.Name, svc *model.Service) {
-	t.metrics.ServiceChanges.Inc()
+	t.metrics.ServiceChanged()
 	t.edit(func() bool {
 		o := t.objects[name]
 		if reflect.DeepEqual(o.Service, svc) {
