@@ -1,0 +1,8 @@
+//go:build mips || mips64 || ppc64 || s390x
+
+package rule
+
+// The kernel hashes words in the machine's byte order, and hash.go computes the
+// results of a little-endian one. Elsewhere the tokens that the daemon writes would
+// not be those that packets look up. So this line stops such a build, with its text.
+var _ int = "nftproxy runs only on little-endian machines"
