@@ -30,7 +30,7 @@ The exit status is 2 if the node is unfit.`,
 		Example: `  nftproxy doctor
   nftproxy doctor --config /var/lib/kube-proxy/config.conf --hostname-override node-1
   nftproxy doctor --from-files dump.yaml --proxy-mode ipvs -o json`,
-		Args:              cobra.NoArgs,
+		Args:              onlyEmptyArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
 	out, flags := cli.AddOutputFlags(cmd), addOfflineFlags(cmd)

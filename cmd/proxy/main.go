@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"runtime/debug"
+	"slices"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -45,13 +46,19 @@ func newRootCommand() *cobra.Command {
   nftproxy --kubeconfig=kubeconfig --cluster-cidr=10.244.0.0/16
   nftproxy --from-files=manifests/
   nftproxy --cleanup`,
-		Args: cobra.NoArgs,
+		Args: onlyEmptyArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return runRoot(cmd, flags) },
 	}
 	flags.AddTo(root.Flags())
 	root.AddCommand(newExplainCommand(), newTraceCommand(), newFlowsCommand(),
 		newStatusCommand(), newDoctorCommand(), newRenderCommand())
 	return root
+}
+
+// onlyEmptyArgs ignores empty arguments, as kube-proxy does. A template leaves
+// one where an optional flag is unset.
+func onlyEmptyArgs(cmd *cobra.Command, args []string) error {
+	return cobra.NoArgs(cmd, slices.DeleteFunc(slices.Clone(args), func(arg string) bool { return arg == "" }))
 }
 
 func runRoot(cmd *cobra.Command, flags *options.Flags) error {

@@ -10,7 +10,7 @@ func newRenderCommand() *cobra.Command {
 nft -f. It needs no privileges, and does not touch the kernel.`,
 		Example: `  nftproxy render --from-files manifests/ --hostname-override node-1
   nftproxy render --kubeconfig ~/.kube/config --hostname-override node-1 --cluster-cidr 10.244.0.0/16`,
-		Args:              cobra.NoArgs,
+		Args:              onlyEmptyArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
 	flags := addOfflineFlags(cmd)

@@ -103,6 +103,21 @@ func TestOnlyNetAdminIsNeeded(t *testing.T) {
 	r.Node.AwaitPod(lab.TCP, lab.Loopback.At(lab.IPv4, svc.NodePort()), "a")
 }
 
+// A template leaves an empty argument where an optional flag is unset.
+func TestEmptyArgumentsAreIgnored(t *testing.T) {
+	r := lab.NewRig(t)
+	svc := lab.NewService(1, r.A)
+	r.Apply(svc)
+	r.Start("", "--cluster-cidr", "", "--masquerade-all", "")
+	awaitMasquerade(r, svc, true)
+	// These take the same flags, and the plugin's preflight gives doctor those of kube-proxy's pod.
+	for _, command := range []string{"doctor", "render"} {
+		if got := r.Command(append([]string{command}, r.Args("")...)...); got.Stdout == "" {
+			t.Errorf("%s gave %+v", command, got)
+		}
+	}
+}
+
 func TestWriteConfigTo(t *testing.T) {
 	r := lab.NewRig(t)
 	path := filepath.Join(t.TempDir(), "config.yaml")
@@ -151,6 +166,7 @@ func TestRefusalChangesNothing(t *testing.T) {
 		{nil, []string{files, "--iptables-masquerade-bit=32", "--cluster-cidr=pods"}, []string{"masqueradeBit", "31", "clusterCIDR", `"pods"`}},
 		{nil, []string{files, "--iptables-sync-period=30"}, []string{"--iptables-sync-period", "unit"}},
 		{nil, []string{files, "--masquerade"}, []string{"--masquerade", "--help"}},
+		{nil, []string{files, "", "stray"}, []string{`"stray"`}},
 		{nil, []string{files, bad.Flag()}, []string{bad.Path, "mode", "nodePortAddresses", `"eth0"`}},
 		{nil, []string{"--config=missing.yaml"}, []string{"missing.yaml", "no such file"}},
 		{nil, []string{"--kubeconfig=missing.conf"}, []string{"missing.conf", "no such file"}},
