@@ -34,6 +34,7 @@ func TestShipping(t *testing.T) {
 	showCgroups(t)
 	t.Run("privileged", func(t *testing.T) { testPrivileged(t, c, image) })
 	t.Run("unprivileged", func(t *testing.T) { testUnprivileged(t, c, image) })
+	t.Run("no xtables lock", func(t *testing.T) { testWithoutXtablesLock(t, c, image) })
 	t.Run("base", func(t *testing.T) { testBase(t, c) })
 	t.Run("trial patch", func(t *testing.T) { testTrialPatch(t, c) })
 	t.Run("configurations", func(t *testing.T) { testConfigurations(t, c) })
@@ -43,6 +44,7 @@ func TestShipping(t *testing.T) {
 type site struct {
 	*lab.Node
 	client  *lab.Pod
+	outside *lab.Host
 	service lab.Service
 }
 
@@ -51,8 +53,9 @@ const nodePort = 30080
 // newSite makes a lab. All labs have the same addresses, so they can share the objects.
 func newSite(t *testing.T, c *cluster.Cluster) site {
 	t.Helper()
-	node := lab.New(t).AddNode("worker")
-	s := site{Node: node, client: node.AddPod("client"), service: lab.Service{
+	l := lab.New(t)
+	node := l.AddNode("worker")
+	s := site{Node: node, client: node.AddPod("client"), outside: l.AddClient("outside", node), service: lab.Service{
 		Name: "web", ClusterIP: lab.ClusterIP(1), Ports: []lab.Port{{NodePort: nodePort}}, Endpoints: lab.Endpoints(node.AddPod("web")),
 	}}
 	c.Apply(append(s.service.Objects(), node.Object())...)

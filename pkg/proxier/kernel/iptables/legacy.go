@@ -10,11 +10,13 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -93,11 +95,11 @@ func (l legacy) edit(ctx context.Context, id ID, chains []string, plan Plan) (ch
 	if err != nil || len(plan(t)) == 0 {
 		return false, err
 	}
-	lock, err := lockXtables(ctx)
+	unlock, err := lockXtables(ctx)
 	if err != nil {
 		return false, err
 	}
-	defer lock.Close()
+	defer unlock()
 	b, err := readBlob(id)
 	if err != nil {
 		return false, err
@@ -113,13 +115,27 @@ func (l legacy) edit(ctx context.Context, id ID, chains []string, plan Plan) (ch
 	return err == nil, err
 }
 
+var logNoLock = sync.OnceFunc(func() {
+	klog.InfoS("Writing legacy iptables without the xtables lock; mount it from the host to take turns with other writers",
+		"path", defaultLockPath)
+})
+
+const defaultLockPath = "/run/xtables.lock"
+
 // lockXtables takes the lock that every writer of legacy tables must hold, or one
-// would undo another's change. Closing the file releases it.
-func lockXtables(ctx context.Context) (*os.File, error) {
+// would undo another's change.
+func lockXtables(ctx context.Context) (unlock func(), err error) {
 	const interval, patience = 10 * time.Millisecond, 5 * time.Second
-	path := cmp.Or(os.Getenv("XTABLES_LOCKFILE"), "/run/xtables.lock")
+	path := cmp.Or(os.Getenv("XTABLES_LOCKFILE"), defaultLockPath)
 	file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, 0o600)
-	if err != nil {
+	switch {
+	case path == defaultLockPath && (errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EROFS)):
+		// The container mounts no lock, as on RKE2. kube-proxy then locks a file of its
+		// own container, which keeps nobody out either. The kernel still refuses our
+		// write if the table has gained or lost a rule since we read it.
+		logNoLock()
+		return func() {}, nil
+	case err != nil:
 		return nil, fmt.Errorf("%w: a container must mount that file from the host", err)
 	}
 	err = wait.PollUntilContextTimeout(ctx, interval, patience, true, func(context.Context) (bool, error) {
@@ -132,7 +148,7 @@ func lockXtables(ctx context.Context) (*os.File, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("wait for another program to release %s: %w", path, err), file.Close())
 	}
-	return file, nil
+	return func() { file.Close() }, nil
 }
 
 // LegacyLoaded reports whether any legacy table is in use. It is cheap.
