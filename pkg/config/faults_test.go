@@ -72,7 +72,7 @@ func TestSlowListIsCompressedAndNotCut(t *testing.T) {
 	const limit = 3 * time.Second
 	s := newFakeServer(t, true)
 	_, h, _ := run(t, s.client(options.Client{}), func(t *timing) {
-		t.maxHeaderWait, t.maxSilence, t.maxPingedSilence = limit, limit, limit
+		t.maxHeaderWait, t.maxSilence = limit, limit
 	})
 	r := s.list("services", "0")
 	if got := r.Header.Get("Accept-Encoding"); got != "gzip" {
@@ -168,25 +168,53 @@ func TestBrokenWatchResumes(t *testing.T) {
 	h.Want(t, "service ns/c", "no service ns/c")
 }
 
+const silenceLimit = 2 * time.Second
+
+func impatient(t *timing) { t.maxHeaderWait, t.maxSilence = silenceLimit, silenceLimit }
+
 func TestSilentServerIsGivenUp(t *testing.T) {
 	t.Parallel()
 	for name, http2 := range map[string]bool{"HTTP1": false, "HTTP2": true} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			const limit = 2 * time.Second
 			s := newFakeServer(t, http2)
-			_, h, _ := run(t, s.client(options.Client{}), func(t *timing) {
-				t.maxHeaderWait, t.maxSilence, t.maxPingedSilence = limit, limit, limit
-			})
+			_, h, _ := run(t, s.client(options.Client{}), impatient)
 			s.list("services", "0").write(http.StatusOK, []byte("k8s"))
 			listServices(t, s, h)
-			s.watch("services", "10").open()
 			s.watch("services", "10") // not even a header
 			s.watch("services", "10").event(watch.Deleted, service("b", "11"))
 			s.wantHistoryCheck("11")
 			h.Want(t, "no service ns/b")
 		})
 	}
+}
+
+func TestQuietWatchLastsOverHTTP2(t *testing.T) {
+	t.Parallel()
+	s := newFakeServer(t, true)
+	_, h, _ := run(t, s.client(options.Client{}), impatient)
+	listServices(t, s, h)
+	w := s.watch("services", "10").open()
+	select {
+	case <-w.Context().Done():
+		t.Fatal("the client has cut a watch on a live connection")
+	case <-time.After(2 * silenceLimit):
+	}
+	w.event(watch.Deleted, service("b", "11"))
+	h.Want(t, "no service ns/b")
+}
+
+// A check of the history would hold up the event, since nobody answers it.
+func TestQuietWatchIsResumedWithoutAListOverHTTP1(t *testing.T) {
+	t.Parallel()
+	s := newFakeServer(t, false)
+	_, h, _ := run(t, s.client(options.Client{}), impatient)
+	listServices(t, s, h)
+	s.watch("services", "10").open()
+	s.watch("services", "10").event(watch.Deleted, service("b", "11")).end()
+	s.watch("services", "11").open()
+	h.Want(t, "no service ns/b")
+	s.wantHistoryCheck("11") // this time it was the server that hung up
 }
 
 func TestStopsWhileBackingOff(t *testing.T) {

@@ -9,7 +9,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/go-logr/logr"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metainternalversion "k8s.io/apimachinery/pkg/apis/meta/internalversion"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/resourceversion"
@@ -32,6 +34,8 @@ type listWatch struct {
 	client *Client
 	lost   atomic.Pointer[time.Time] // nil while in touch
 
+	// preloaded is the reflector's first list, if it was fetched ahead.
+	preloaded *metainternalversion.List
 	// interrupted is set if the server may have restarted since the last list.
 	interrupted bool
 	// restored is set from when etcd is found to be behind us, until the next list.
@@ -63,8 +67,25 @@ func (lw *listWatch) unavailable(err error) bool {
 	return !slices.Contains(model.RequiredResources[:], lw.name) && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err))
 }
 
+// listOnce makes one attempt at a list. It returns nil for an optional resource that the server does not offer.
+func (lw *listWatch) listOnce(ctx context.Context) (*metainternalversion.List, error) {
+	ctx = klog.NewContext(ctx, logr.Discard()) // the caller reports the error
+	list, err := lw.list(ctx, lw.request(metav1.ListOptions{ResourceVersion: anyVersion}))
+	switch {
+	case lw.unavailable(err):
+		return nil, nil
+	case err != nil:
+		return nil, fmt.Errorf("list %s from %s: %w", lw.name, lw.client.Server(), withRemedy(err))
+	}
+	return list, nil
+}
+
 // ListWithContext waits for an optional resource until the server offers it.
 func (lw *listWatch) ListWithContext(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
+	if list := lw.preloaded; list != nil {
+		lw.preloaded = nil
+		return list, nil
+	}
 	delay := lw.client.timing.unavailable.DelayFunc()
 	for first := true; ; first = false {
 		list, err := reconnecting(ctx, lw.client, func() (runtime.Object, error) { return lw.list(ctx, lw.request(o)) })
@@ -101,8 +122,9 @@ func (lw *listWatch) WatchWithContext(ctx context.Context, o metav1.ListOptions)
 
 func (lw *listWatch) openWatch(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
 	o.Watch = true
-	expiry := time.Now().Add(time.Duration(*o.TimeoutSeconds) * time.Second)
-	w, err := lw.request(o).Watch(ctx)
+	note := &watchNote{timeout: time.Duration(*o.TimeoutSeconds) * time.Second}
+	expiry := time.Now().Add(note.timeout)
+	w, err := lw.request(o).Watch(context.WithValue(ctx, watchNoteKey{}, note))
 	if err != nil {
 		lw.interrupted = true
 		return nil, err
@@ -116,7 +138,7 @@ func (lw *listWatch) openWatch(ctx context.Context, o metav1.ListOptions) (watch
 	}
 	return stopHook{w, func() {
 		lw.loseTouch()
-		lw.interrupted = time.Now().Before(expiry)
+		lw.interrupted = time.Now().Before(expiry) && !note.cut.Load()
 	}}, nil
 }
 

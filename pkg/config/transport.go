@@ -52,6 +52,16 @@ func setOption(conn syscall.RawConn, level, option, value int) error {
 
 var errSilent = errors.New("the server has gone silent")
 
+// watchNote is what a watch and the transport tell each other, through the request's context.
+type watchNote struct {
+	// timeout is the time after which the server ends the watch.
+	timeout time.Duration
+	// cut is set if the transport has ended it, for its silence.
+	cut atomic.Bool
+}
+
+type watchNoteKey struct{}
+
 // transport ends a request once the server has sent nothing for too long, which
 // TCP cannot see behind a load balancer. It also logs an outage, as client-go
 // retries most failed connections without a word.
@@ -66,8 +76,11 @@ func (t *transport) WrappedRoundTripper() http.RoundTripper { return t.next }
 
 func (t *transport) RoundTrip(request *http.Request) (*http.Response, error) {
 	ctx, cancel := context.WithCancelCause(request.Context())
+	note, _ := ctx.Value(watchNoteKey{}).(*watchNote)
+	note = cmp.Or(note, new(watchNote))
 	b := &body{ReadCloser: http.NoBody, ctx: ctx, cancel: cancel, maxSilence: t.timing.maxSilence}
 	b.watchdog = time.AfterFunc(t.timing.maxHeaderWait, func() {
+		note.cut.Store(true)
 		// The next attempt must not pick up a connection that died with this one.
 		utilnet.CloseIdleConnectionsFor(t.next)
 		cancel(errSilent)
@@ -84,7 +97,9 @@ func (t *transport) RoundTrip(request *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	if response.ProtoMajor >= 2 {
-		b.maxSilence = t.timing.maxPingedSilence
+		// A watch of an idle cluster gets nothing, not even bookmarks. Over HTTP/2 that is
+		// no cause for doubt, since client-go's pings find a dead connection within 45 s.
+		b.maxSilence += note.timeout
 	}
 	b.ReadCloser = response.Body
 	response.Body = b

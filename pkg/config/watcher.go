@@ -2,14 +2,12 @@ package config
 
 import (
 	"context"
-	"fmt"
 	"math"
+	"slices"
 	"sync"
 	"time"
 
-	"github.com/go-logr/logr"
 	"golang.org/x/sync/errgroup"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
@@ -29,18 +27,16 @@ type timing struct {
 	refused *wait.Backoff
 	// staleAfter is how long the next watch may take to open, before the state counts as stale.
 	staleAfter time.Duration
-	// How long the server may send nothing. Over HTTP/2, client-go's pings find a dead
-	// connection within 45 s, so the limit there is only for a single dead request.
-	maxHeaderWait, maxSilence, maxPingedSilence time.Duration
+	// How long the server may send nothing, before its answer and within it.
+	maxHeaderWait, maxSilence time.Duration
 }
 
 var defaultTiming = timing{
-	reconnect:        doubling(100*time.Millisecond, 2*time.Second),
-	unavailable:      doubling(time.Second, 150*time.Second),
-	staleAfter:       time.Second,
-	maxHeaderWait:    time.Minute, // the server's own limit for a request
-	maxSilence:       40 * time.Second,
-	maxPingedSilence: 90 * time.Second, // bookmarks come once a minute
+	reconnect:     doubling(100*time.Millisecond, 2*time.Second),
+	unavailable:   doubling(time.Second, 150*time.Second),
+	staleAfter:    time.Second,
+	maxHeaderWait: time.Minute, // the server's own limit for a request
+	maxSilence:    40 * time.Second,
 }
 
 // doubling returns delays from first up to last, each made up to twice as long by jitter.
@@ -50,16 +46,12 @@ func doubling(first, last time.Duration) wait.Backoff {
 
 // List tells h the cluster's present state, once.
 func List(ctx context.Context, client *Client, nodeName string, h Handler) error {
-	g, ctx := errgroup.WithContext(klog.NewContext(ctx, logr.Discard())) // the caller reports the error
+	g, ctx := errgroup.WithContext(ctx)
 	for _, r := range resources(nodeName) {
 		g.Go(func() error {
-			lw := &listWatch{resource: r, client: client}
-			list, err := r.list(ctx, lw.request(metav1.ListOptions{ResourceVersion: anyVersion}))
-			switch {
-			case lw.unavailable(err):
-				return nil
-			case err != nil:
-				return fmt.Errorf("list %s from %s: %w", r.name, client.Server(), withRemedy(err))
+			list, err := (&listWatch{resource: r, client: client}).listOnce(ctx)
+			if list == nil {
+				return err
 			}
 			for _, item := range list.Items {
 				item.(*Object).Deliver(h)
@@ -87,6 +79,18 @@ func NewWatcher(client *Client, nodeName string, h Handler) *Watcher {
 		w.sources = append(w.sources, lw)
 	}
 	return w
+}
+
+// Preload fetches the first lists ahead of Run, which then delivers them without
+// waiting for the server. It tells the handler nothing, and gives up at the first error.
+func (w *Watcher) Preload(ctx context.Context) (err error) {
+	// The small lists come first, so that a failed attempt costs the server little.
+	for _, lw := range slices.Backward(w.sources) {
+		if lw.preloaded, err = lw.listOnce(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Run lists and watches until ctx ends. It logs failures, and never gives up.

@@ -263,3 +263,22 @@ func TestList(t *testing.T) {
 		t.Errorf("got %v, want %s", err, want)
 	}
 }
+
+func TestPreloadedListsAreNotFetchedAgain(t *testing.T) {
+	s := newFakeServer(t, true)
+	h, result := recorder.New(), make(chan error, 1)
+	w := NewWatcher(s.client(options.Client{}), "node-1", h)
+	go func() { result <- w.Preload(t.Context()) }()
+	s.list("servicecidrs", "0").refuse(notFound)
+	s.list("nodes", "0").reply(&v1.NodeList{ListMeta: metav1.ListMeta{ResourceVersion: "1"}})
+	s.list("endpointslices", "0").reply(sliceList("1"))
+	s.list("services", "0").reply(serviceList("10", service("a", "1")))
+	lab.Must(t, <-result)
+	h.Want(t)
+
+	background(t, w.Run)
+	h.Want(t, "service ns/a (batch)", "synced services", "synced endpointslices", "synced nodes")
+	s.watch("services", "10").refuse(expired)
+	s.list("services", "10").reply(serviceList("20"))
+	h.Want(t, "no service ns/a (batch)")
+}

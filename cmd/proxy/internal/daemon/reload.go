@@ -3,9 +3,11 @@ package daemon
 import (
 	"bytes"
 	"context"
+	"math"
 	"sync/atomic"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/config/files/notify"
@@ -13,15 +15,28 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 )
 
-// retryRefused is the time after which a refused configuration is tried again. The
-// cause may lie outside the file, as with a kubeconfig that is yet to be written.
-const retryRefused = 2 * time.Second
+// retryRefused paces the attempts at a refused configuration. The cause may lie outside
+// the file, as with a kubeconfig that is yet to be written. An attempt may ask the API
+// server for lists, and every node has the same file, so they slow down and spread out.
+var retryRefused = wait.Backoff{Duration: time.Second, Factor: 2, Jitter: 1, Cap: 30 * time.Second, Steps: math.MaxInt}
 
-// followConfig applies each change to the configuration file in place.
+// reloader applies each change to the configuration file in place.
+type reloader struct {
+	*daemon
+	// refused tells the file that is refused from others: it is its settings or, if
+	// they cannot be read, the reason. It is empty while the file is in force.
+	refused string
+	pause   wait.DelayFunc // between attempts at that file
+}
+
 func (d *daemon) followConfig(ctx context.Context, flags *options.Flags) {
-	if d.options.ConfigFile != "" {
-		notify.Follow(ctx, []string{d.options.ConfigFile}, nil, flags.Load, d.reload)
+	if d.options.ConfigFile == "" {
+		return
 	}
+	r := &reloader{daemon: d}
+	notify.Follow(ctx, []string{d.options.ConfigFile}, nil, flags.Load, func(next *options.Options, err error) time.Duration {
+		return r.reload(ctx, next, err)
+	})
 }
 
 // refusal says why a file is refused. It is empty while the file is in force.
@@ -33,34 +48,52 @@ func refusal(last *atomic.Pointer[error]) string {
 }
 
 // reload acts on the outcome of reading the file, and says when to read it again.
-func (d *daemon) reload(next *options.Options, err error) (again time.Duration) {
-	before := refusal(&d.configError)
-	if err == nil && before == "" && bytes.Equal(next.Configz, d.options.Configz) {
+func (r *reloader) reload(ctx context.Context, next *options.Options, err error) (again time.Duration) {
+	if err != nil {
+		return r.refuse(err.Error(), err)
+	}
+	if r.refused == "" && bytes.Equal(next.Configz, r.options.Configz) {
 		return 0
 	}
-	if err == nil {
-		err = d.reconfigure(next)
-	}
-	d.configError.Store(&err)
-	switch {
-	case err == nil:
-		d.metrics.ConfigRefused.Set(0)
+	err = r.reconfigure(ctx, next)
+	if ctx.Err() != nil {
 		return 0
-	case before != err.Error():
+	}
+	if err != nil {
+		return r.refuse(string(next.Configz), err)
+	}
+	r.refused = ""
+	r.configError.Store(nil)
+	r.metrics.ConfigRefused.Set(0)
+	return 0
+}
+
+// refuse counts each refused file once, and logs each new reason.
+func (r *reloader) refuse(file string, err error) (again time.Duration) {
+	if refusal(&r.configError) != err.Error() {
 		klog.ErrorS(err, "The new configuration is refused; the old one stays in force")
-		d.metrics.ConfigRefused.Set(1)
-		d.metrics.ConfigReloaded(err)
 	}
-	return retryRefused
+	r.configError.Store(&err)
+	if file != r.refused {
+		r.refused, r.pause = file, retryRefused.DelayFunc()
+		r.metrics.ConfigRefused.Set(1)
+		r.metrics.ConfigReloaded(err)
+	}
+	return r.pause()
 }
 
 // reconfigure changes nothing if it fails.
-func (d *daemon) reconfigure(next *options.Options) (err error) {
+func (d *daemon) reconfigure(ctx context.Context, next *options.Options) (err error) {
 	old := d.options
 	var src *Source
 	if next.Client != old.Client || next.Proxy.NodeName != old.Proxy.NodeName {
 		src, err = OpenSource(next)
 		if err != nil {
+			return err
+		}
+		// The old source goes on meanwhile. Were it stopped for one that never lists,
+		// the rules would freeze, and the health checks of every node would fail.
+		if err := src.preload(ctx, d.proxier.Tracker); err != nil {
 			return err
 		}
 	}
@@ -94,8 +127,7 @@ func (d *daemon) reconfigure(next *options.Options) (err error) {
 	return nil
 }
 
-// confirm reports a reload once the rules follow it. With a new source, that waits
-// until it has listed everything, which it may never do.
+// confirm reports a reload once the rules follow it.
 func (d *daemon) confirm(ctx context.Context, o *options.Options, applied <-chan struct{}) {
 	overdue := time.After(o.Proxy.SyncPeriod)
 	for {

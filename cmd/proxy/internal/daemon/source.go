@@ -67,6 +67,15 @@ func (s *Source) Describe(ctx context.Context, service model.Name) (map[netip.Ad
 	return s.manifests.Load().Describe(service), nil
 }
 
+// preload lists the objects ahead of start, and fails if the server does not give them.
+func (s *Source) preload(ctx context.Context, tracker *proxier.Tracker) error {
+	if s.Client == nil {
+		return nil
+	}
+	s.watcher = config.NewWatcher(s.Client, s.NodeName, tracker)
+	return s.watcher.Preload(ctx)
+}
+
 // start returns the function that feeds the tracker until its context ends.
 func (s *Source) start(tracker *proxier.Tracker, m *metrics.Metrics) func(context.Context) {
 	if s.Client == nil {
@@ -75,7 +84,9 @@ func (s *Source) start(tracker *proxier.Tracker, m *metrics.Metrics) func(contex
 	klog.InfoS("Watching the API server", "server", s.Client.Server(), "node", s.NodeName)
 	eventsCtx, stopEvents := context.WithCancel(context.Background())
 	s.Events = config.NewEvents(eventsCtx, s.Client, s.NodeName)
-	s.watcher = config.NewWatcher(s.Client, s.NodeName, tracker)
+	if s.watcher == nil {
+		s.watcher = config.NewWatcher(s.Client, s.NodeName, tracker)
+	}
 	return func(ctx context.Context) {
 		defer stopEvents()
 		s.watcher.Run(ctx)
