@@ -2,7 +2,7 @@ version: "2"
 run:
   timeout: 10m
   allow-parallel-runners: true
-  build-tags: [e2e, release, soak, vm]
+  build-tags: [e2e, metallb, release, soak, vm]
 linters:
   default: standard
   enable: [bodyclose, copyloopvar, errorlint, gocritic, misspell, nolintlint, unconvert, unparam, usestdlibvars]

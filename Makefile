@@ -29,7 +29,7 @@ test: build ## Run the unit tests and the real-kernel tests, in namespaces
 lint: ## Run golangci-lint, shellcheck, and go vet with every build tag
 	@hack/install-tools.sh golangci-lint shellcheck
 	$(STATIC) golangci-lint run ./...
-	$(STATIC) $(GO) vet -tags e2e,release,soak,vm ./...
+	$(STATIC) $(GO) vet -tags e2e,metallb,release,soak,vm ./...
 	shellcheck --external-sources --source-path=test/conformance .ci/run hack/*.sh test/conformance/*.sh test/conformance/*/*.sh
 	@# The other two programs are a few lines over Kubernetes, which takes minutes to analyse.
 	cd test/conformance && golangci-lint fmt --diff && $(STATIC) golangci-lint run ./cmd/balancer ./cmd/probe
@@ -70,6 +70,16 @@ help: ## List these targets
 .PHONY: test-oldkernel
 test-oldkernel: build ## Run the real-kernel tests on Debian's kernel under qemu (PKG=./pkg/... RUN=pattern)
 	@$(WITH_BINARY) GO=$(GO) test/vm/run.sh $(PKG)
+
+.PHONY: test-metallb
+METALLB = go.universe.tf/metallb@v0.16.2
+test-metallb: build .tools/metallb/crds ## Swap and roll back beside MetalLB's speaker, which takes minutes to build
+	@hack/install-tools.sh
+	$(WITH_BINARY) METALLB_DIR=$(CURDIR)/.tools/metallb $(STATIC) $(GO) test -tags e2e,metallb -count=1 -run TestBesideMetalLB ./test/dropin
+
+.tools/metallb/crds:
+	$(STATIC) GOBIN=$(CURDIR)/$(@D) $(GO) install $(subst @,/speaker@,$(METALLB))
+	cp -R --no-preserve=mode "$$($(GO) list -m -f '{{.Dir}}' $(METALLB))/config/crd/bases" $@
 
 .PHONY: bench
 bench: build .tools/bin/kube-proxy-1.37 .tools/etcd-3.5/bin/etcd ## Measure nftproxy beside kube-proxy (BENCH='-sizes=10000x2 -peers=nftproxy'; BENCH=-help lists the flags)

@@ -9,6 +9,9 @@
 #
 # nft-debian11, -debian12 and -debian13 are that release's nft. Each brings the
 # release's ip{,6}tables-{nft,legacy}{,-save,-restore}, with the same suffix.
+#
+# firewalls-root prints a folder with firewalld, ufw and all that they need. Tests
+# run them there with chroot, so nothing can start them on the machine itself.
 set -euo pipefail
 
 hack=$(cd "$(dirname "$0")" && pwd)
@@ -17,8 +20,8 @@ PATH=$PATH:/usr/sbin:/sbin${KUBEBUILDER_ASSETS:+:$KUBEBUILDER_ASSETS}:$tools/bin
 kubernetes=1.34.3
 
 # PROGRAM, and where it comes from: apt installs a Debian package, deb only
-# unpacks one, suite unpacks the netfilter tools of a Debian release, and conda
-# takes a package from conda-forge.
+# unpacks one, suite unpacks the netfilter tools of a Debian release, firewalls
+# its firewalls, and conda takes a package from conda-forge.
 declare -A sources=(
 	[make]=apt:make
 	[gcc]=apt:build-essential
@@ -38,6 +41,7 @@ declare -A sources=(
 	[nft-debian11]=suite:11/bullseye
 	[nft-debian12]=suite:12/bookworm
 	[nft-debian13]=suite:13/trixie
+	[firewalls-root]=firewalls:bookworm
 	[kube-apiserver]=conda:kubernetes-server=$kubernetes
 	[kube-proxy]=conda:kubernetes-node=$kubernetes
 	[kubectl]=conda:kubernetes-client=$kubernetes
@@ -102,6 +106,22 @@ install_suite() {
 	done
 }
 
+install_firewalls() {
+	local root=$tools/firewalls program
+	"$hack/unpack-debian.sh" "$1" "$root" firewalld ufw netbase dash coreutils findutils grep sed
+	find "$root" -type f -perm /6000 -exec chmod ug-s {} +
+	mkdir -p "$root"/{dev,proc,run,tmp}
+	for program in ip{,6}tables{,-save,-restore}; do
+		ln -sf "/etc/alternatives/$program" "$root/usr/sbin/"
+	done
+	cat >"$tools/bin/firewalls-root" <<-'END'
+		#!/bin/sh
+		self=$(/bin/readlink -f "$0")
+		echo "${self%/bin/*}/firewalls"
+	END
+	chmod +x "$tools/bin/firewalls-root"
+}
+
 install_conda() {
 	local verb=create
 	[[ -d $tools/conda/conda-meta ]] && verb=install
@@ -123,8 +143,8 @@ done
 if [[ -v programs[conda] ]] && ! have micromamba; then
 	die "missing${programs[conda]}: put them on PATH, or install micromamba and run this again"
 fi
-if [[ -v programs[apt] || -v programs[deb] || -v programs[suite] ]]; then
-	have apt-get || die "missing${programs[apt]-}${programs[deb]-}${programs[suite]-}: install them yourself"
+if [[ -v programs[apt] || -v programs[deb] || -v programs[suite] || -v programs[firewalls] ]]; then
+	have apt-get || die "missing${programs[apt]-}${programs[deb]-}${programs[suite]-}${programs[firewalls]-}: install them yourself"
 	apt_get update
 fi
 
