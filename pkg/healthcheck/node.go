@@ -27,6 +27,7 @@ type Node struct {
 	families  []model.Family
 	node      *model.Node
 	inherited bool
+	unserved  bool
 	started   bool      // a sync has begun
 	queued    time.Time // the oldest change that no sync has taken
 	taken     time.Time // the oldest change taken by syncs that have not succeeded
@@ -62,11 +63,19 @@ func (n *Node) SetNode(node *model.Node) {
 }
 
 // SetInherited records whether the rules of an earlier run, or of kube-proxy,
-// are serving. It matters only until the first sync is in.
+// are serving. It matters only until ours have taken their place.
 func (n *Node) SetInherited(inherited bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.inherited = inherited
+}
+
+// SetUnserved records whether a family that has Services is without our rules. A
+// restart would not cure that, so the proxy stays live. Call it before SyncSucceeded.
+func (n *Node) SetUnserved(unserved bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.unserved = unserved
 }
 
 // Queued records that a change awaits a sync. Call it before waking the loop.
@@ -96,6 +105,7 @@ func (n *Node) SyncSucceeded() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.taken, n.synced = time.Time{}, time.Now()
+	n.inherited = n.inherited && n.unserved
 }
 
 // Snapshot is the proxy's health at one moment.
@@ -112,6 +122,7 @@ type Snapshot struct {
 	PendingSince time.Time `json:"pendingSince,omitzero"` // of the oldest unapplied change
 
 	Families []model.Family `json:"-"`
+	unserved bool
 }
 
 // Snapshot returns the present health.
@@ -119,13 +130,14 @@ func (n *Node) Snapshot() Snapshot {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	s := Snapshot{
-		Inherited:    n.inherited && n.synced.IsZero(),
+		Inherited:    n.inherited && (n.synced.IsZero() || n.unserved),
+		unserved:     n.unserved,
 		LastSync:     n.synced,
 		PendingSince: cmp.Or(n.taken, n.queued),
 		Families:     n.families,
 	}
 	s.Live = s.PendingSince.IsZero() || time.Since(s.PendingSince) < n.timeout
-	s.Ready = s.Live && !n.synced.IsZero()
+	s.Ready = s.Live && !n.synced.IsZero() && !n.unserved
 	// A restart must not take a working node out of its load balancers just
 	// because the Node has not been listed yet.
 	s.NodeEligible = s.Inherited
@@ -138,6 +150,9 @@ func (n *Node) Snapshot() Snapshot {
 
 // serving reports whether there are rules, and they are not known to be stale.
 func (s Snapshot) serving() bool { return s.Ready || s.Live && s.Inherited }
+
+// forwarding is serving for a healthCheckNodePort, which opens while the first sync ends.
+func (s Snapshot) forwarding() bool { return s.Live && (s.Inherited || !s.unserved) }
 
 // Handler serves /healthz, /livez and /readyz.
 func (n *Node) Handler() http.Handler {

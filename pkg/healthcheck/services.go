@@ -189,7 +189,7 @@ func (s *Services) answer(w http.ResponseWriter, addr netip.AddrPort) {
 	c := s.owner(addr.Port())
 	a := serviceAnswer{
 		LocalEndpoints:      c.readyIn(model.FamilyOf(addr.Addr())),
-		ServiceProxyHealthy: s.node.Snapshot().Live,
+		ServiceProxyHealthy: s.node.Snapshot().forwarding(),
 	}
 	a.Service.Namespace, a.Service.Name = c.service.Namespace, c.service.Name
 	w.Header().Set("X-Load-Balancing-Endpoint-Weight", strconv.Itoa(a.LocalEndpoints))

@@ -3,7 +3,6 @@ package proxier
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"k8s.io/klog/v2"
 
@@ -26,7 +25,12 @@ func (p *Proxier) commitAndPublish() (full bool, err error) {
 		case err == nil:
 			step.Finish()
 			p.publish(step.Changes, full)
-			return full, nil
+			err = p.retireOldRules()
+			if full {
+				p.inheritAffinity(step)
+				l.table = l.planner.Settings().Table()
+			}
+			return full, err
 		case refused && l.planner.Refuse(refusal):
 		case refused && !full:
 			// Even removing the Service's elements failed. A full load deletes no element.
@@ -87,14 +91,6 @@ func (p *Proxier) update(step *ruleset.Step) (err error) {
 }
 
 func (p *Proxier) load(step *ruleset.Step) error {
-	// Records are taken over before the switch, so that no client moves, and
-	// after it, for those that the old rules wrote in between.
-	first := p.kernel.Generation() == 0
-	inherit := func() {
-		if first {
-			p.inheritAffinity(step)
-		}
-	}
 	elements := 0
 	err := p.kernel.Load(func(yield func(*rule.Delta) bool) {
 		elements = 0
@@ -104,41 +100,9 @@ func (p *Proxier) load(step *ruleset.Step) error {
 				return
 			}
 		}
-	}, inherit)
-	if err != nil {
-		return err
+	}, func() { p.inheritAffinity(step) })
+	if err == nil {
+		p.metrics.ElementsWritten.Add(float64(elements))
 	}
-	inherit()
-	p.metrics.ElementsWritten.Add(float64(elements))
-	return nil
-}
-
-// inheritAffinity copies the affinity records of stored format 1, and those of
-// kube-proxy, into our maps.
-func (p *Proxier) inheritAffinity(step *ruleset.Step) {
-	var records []rule.Record
-	err := p.kernel.AddrRecords(ruleset.Format1MapPrefix, func(old nft.AddrRecord) {
-		if r, ok := ruleset.RecordOfFormat1(old.Set, old.Key, old.Value, old.Left); ok {
-			records = append(records, r)
-		}
-	})
-	if p.inheritedAffinity != nil {
-		records = append(records, step.Inherit(p.inheritedAffinity())...)
-	}
-	families := p.loop.planner.Settings().Families
-	records = slices.DeleteFunc(records, func(r rule.Record) bool { return !families[r.Family] })
-	if err := errors.Join(err, p.kernel.AddRecords(records)); err != nil {
-		klog.ErrorS(err, "Cannot take over all affinity records, so some clients may get another endpoint")
-	}
-}
-
-// StandBy leaves a copy of the rules that serves for a while if kube-proxy
-// deletes the originals, as it does in the modes that need NAT first. It reports
-// whether it did. Call it after Run has returned.
-func (p *Proxier) StandBy() (bool, error) {
-	if p.kernel.Generation() == 0 || !p.View.Host().NATFirst {
-		return false, nil
-	}
-	err := p.kernel.LoadStandby(p.loop.planner.Standby())
-	return err == nil, err
+	return err
 }

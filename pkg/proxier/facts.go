@@ -16,7 +16,8 @@ type HostFeatures struct {
 	Families     model.PerFamily[bool]
 	TCPBeLiberal bool
 
-	noHash, noLog bool // the kernel lacks the module
+	lacks     []ruleset.Lack
+	addresses []netip.Addr
 }
 
 // Facts is everything besides the Services that shapes the rules.
@@ -31,7 +32,7 @@ func GatherFacts(o options.Proxy, host HostFeatures, node *model.Node, serviceCI
 		node = new(model.Node)
 	}
 	n := plan.Node{
-		Name: o.NodeName, Zone: node.Zone, Families: host.Families,
+		Name: o.NodeName, Zone: node.Zone,
 		ExternalIPs: o.ExternalIPs, DefaultBalance: o.DefaultBalance, CountAll: o.ServiceMetrics,
 	}
 	for _, ip := range append(slices.Clip(node.IPs), o.BindAddress) {
@@ -44,11 +45,18 @@ func GatherFacts(o options.Proxy, host HostFeatures, node *model.Node, serviceCI
 		Families: host.Families, MasqueradeAll: o.MasqueradeAll, MasqueradeBit: o.MasqueradeBit,
 		NodePorts: slices.Clone(o.NodePorts.CIDRs), ServiceCIDRs: serviceCIDRs,
 		Behavior: o.Behavior, RouteLocalnet: o.NodePorts.RouteLocalnet,
-		ReportRetries: o.AvoidDeadNodes && !host.noLog, NoHash: host.noHash,
+		ReportRetries: o.AvoidDeadNodes,
+	}
+	s.DoWithout(host.lacks)
+	n.Families = s.Families
+	for _, addr := range host.addresses {
+		if s.NoFIB[model.FamilyOf(addr)] {
+			s.LocalAddresses = append(s.LocalAddresses, addr)
+		}
 	}
 	s.DropInvalid = s.DropInvalid && !host.TCPBeLiberal
 	for _, family := range model.Families {
-		s.Relay[family] = o.NodePorts.Relay[family] && host.Families[family]
+		s.Relay[family] = o.NodePorts.Relay[family] && s.Families[family]
 		if ip := n.IPs[family]; o.NodePorts.Primary && ip.IsValid() {
 			s.NodePorts = append(s.NodePorts, netip.PrefixFrom(ip, ip.BitLen()))
 		}

@@ -204,7 +204,7 @@ func (w *world) change(t *rapid.T, r *rig, action string) {
 	case "configure":
 		o := &w.options
 		o.MasqueradeAll, o.ServiceMetrics, o.NodePorts.Primary = sometimes(t, "all"), sometimes(t, "metrics"), sometimes(t, "primary")
-		o.Behavior = rapid.SampledFrom([]model.Behavior{{StrictFilter: true}, {NATFirst: true}}).Draw(t, "mode")
+		o.Behavior = rapid.SampledFrom([]model.Behavior{{StrictFilter: true}, {Gated: true}}).Draw(t, "mode")
 		r.Configure(*o, AnyHost)
 	}
 }

@@ -10,52 +10,39 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
-// missingModule is a kernel module that one family's rules have to do without.
-type missingModule struct {
-	family model.Family
-	need   ruleset.Need
-}
-
 // findMissingModules looks for the cause of a load that the kernel did not
 // support. It reports whether there is anything new to do without.
 func (p *Proxier) findMissingModules() bool {
 	l := &p.loop
-	known := l.missing
-	for _, family := range model.FamiliesIn(l.host().Families) {
-		for _, module := range ruleset.Modules(family) {
-			missing := missingModule{family, module.Need}
-			if slices.Contains(l.missing, missing) || slices.Contains(l.missing, missingModule{family, ruleset.ForFamily}) {
-				continue
-			}
-			if err := p.kernel.Try(module.Probe); nft.Unsupported(err) {
-				klog.ErrorS(err, "The kernel lacks a module: load it, and restart", "module", module.Name, "family", family,
-					"neededFor", module.Need)
-				l.missing = append(l.missing, missing)
-			}
-		}
-	}
-	families := model.FamiliesIn(l.host().Families)
-	if len(families) == 0 {
-		l.missing = known // nothing can be served, so keep trying everything
+	lacks := slices.DeleteFunc(ruleset.FindLacks(p.kernel.Try, l.in.host.Families), func(lack ruleset.Lack) bool {
+		return !nft.Unsupported(lack.Err)
+	})
+	if len(lacks) <= len(l.lacks) {
 		return false
 	}
-	p.metrics.SetFamilies(families...)
-	p.health.SetFamilies(families...)
-	return len(l.missing) > len(known)
-}
-
-// host returns the host, less what its kernel cannot do.
-func (l *loop) host() HostFeatures {
-	host := l.in.host
-	for _, m := range l.missing {
-		switch m.need {
-		case ruleset.ForFamily:
-			host.Families[m.family] = false
-		case ruleset.ForHashing:
-			host.noHash = true
-		case ruleset.ForLogging:
-			host.noLog = true
+	for _, lack := range lacks {
+		if lack.Need == ruleset.ForAddresses {
+			klog.InfoS("The kernel lacks a module, so the rules go by the daemon's list of the host's addresses", "module", lack.Name)
+		} else {
+			klog.ErrorS(lack.Err, "The kernel lacks a module: load it, and restart",
+				"module", lack.Name, "family", lack.Family, "neededFor", lack.Need)
 		}
 	}
+	left := ruleset.Settings{Families: l.in.host.Families}
+	left.DoWithout(lacks)
+	families := model.FamiliesIn(left.Families)
+	if len(families) == 0 {
+		return false // nothing can be served, so keep trying everything
+	}
+	l.lacks = lacks
+	p.metrics.SetFamilies(families...)
+	p.health.SetFamilies(families...)
+	return true
+}
+
+// host returns the host, with what the loop has learnt of it.
+func (l *loop) host() HostFeatures {
+	host := l.in.host
+	host.lacks, host.addresses = l.lacks, l.in.addresses
 	return host
 }

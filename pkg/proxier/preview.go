@@ -1,6 +1,7 @@
 package proxier
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"time"
@@ -47,6 +48,7 @@ func NewPreview(o options.Proxy, host HostFeatures, deliver func(config.Handler)
 func (p *Preview) Render(w io.Writer) error {
 	var all rule.Delta
 	for part := range p.planner.Prepare().Everything() {
+		all.Table = cmp.Or(all.Table, part.Table)
 		all.AddSets = append(all.AddSets, part.AddSets...)
 		all.PutChains = append(all.PutChains, part.PutChains...)
 		all.Add = append(all.Add, part.Add...)

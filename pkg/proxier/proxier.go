@@ -34,13 +34,14 @@ const lostEventsPause = 10 * time.Second
 type Kernel interface {
 	Update(*rule.Delta) error
 	Load(parts iter.Seq[*rule.Delta], beforeSwitch func()) error
-	LoadStandby(parts iter.Seq[*rule.Delta]) error
 	Generation() int
 	Replaced(frontends *rule.Set) ([]model.Frontend, error)
+	Retire(model.Family) (bool, error)
 	DeleteStale() error
 	Try(*rule.Delta) error
 	AddrRecords(prefix string, visit func(nft.AddrRecord)) error
-	AddRecords([]rule.Record) error
+	Elements(rule.Table, *rule.Set, func(rule.Element)) error
+	AddRecords(rule.TableName, []rule.Record) error
 }
 
 // Config is what a [Proxier] is made of.
@@ -79,6 +80,8 @@ type Proxier struct {
 	mu      sync.Mutex
 	inbox   inbox
 	history History
+	// closed says why a family's gate is not in iptables.
+	closed model.PerFamily[error]
 	// lostAt is when the last repair for lost events was due.
 	lostAt time.Time
 }
@@ -100,6 +103,8 @@ type History struct {
 	LastRepair time.Time `json:"lastRepair,omitzero"`
 	// LastError is that of the last sync, if it failed.
 	LastError string `json:"lastError,omitempty"`
+	// Unserved says why a family that has Services gets no rules.
+	Unserved string `json:"unserved,omitempty"`
 }
 
 // New returns a proxier that writes nothing until it runs and its tracker has synced.

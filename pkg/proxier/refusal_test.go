@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -19,6 +20,7 @@ import (
 type node struct {
 	*rig
 	t      *testing.T
+	host   *lab.Node
 	client *lab.Host
 	a, b   lab.Endpoint
 }
@@ -29,7 +31,7 @@ func newNode(t *testing.T) *node {
 	n := l.AddNode("here")
 	r := newRig(t, n.NS, defaultOptions())
 	r.listed()
-	return &node{r, t, l.AddClient("client", n), n.AddPod("a").Endpoint(), n.AddPod("b").Endpoint()}
+	return &node{r, t, n, l.AddClient("client", n), n.AddPod("a").Endpoint(), n.AddPod("b").Endpoint()}
 }
 
 func balancer(n int, endpoints ...lab.Endpoint) lab.Service {
@@ -174,11 +176,62 @@ func TestAKernelWithoutHashingChoosesAtRandom(t *testing.T) {
 func TestAKernelThatLacksAModuleOfOneFamilyServesTheOther(t *testing.T) {
 	n := newNode(t)
 	n.kernel.lacks = "dnat ip6"
+	const kubeProxys = "table ip6 kube-proxy { chain services { }; }"
+	n.host.NFT(kubeProxys)
 	s := balancer(1, n.a)
 	n.apply(s)
 	n.want(s.ClusterIP, "a")
 	if families := n.View.Host().Families; families != (model.PerFamily[bool]{true, false}) || !n.health.Snapshot().Ready {
 		t.Errorf("families %v, and health %+v", families, n.health.Snapshot())
+	}
+
+	s.ClusterIP = lab.ClusterIP(1)
+	n.apply(s)
+	if health := n.health.Snapshot(); health.Ready || !health.Live || !strings.Contains(n.History().Unserved, "IPv6 is not served") {
+		t.Errorf("with an IPv6 Service, the health is %+v, and the history %+v", health, n.History())
+	}
+	n.host.NFT("list chain ip6 kube-proxy services")
+}
+
+func TestAKernelWithoutFIBGoesByTheDaemonsAddresses(t *testing.T) {
+	n := newNode(t)
+	n.kernel.lacks = "fib "
+	s := balancer(1, n.a)
+	s.ClusterIP, s.Ports = lab.ClusterIP(1), []lab.Port{{NodePort: 30080}}
+	o := defaultOptions()
+	o.NodePorts.CIDRs = append(o.NodePorts.CIDRs, netip.MustParsePrefix("::/0"))
+	n.Configure(o, AnyHost)
+	slice, _ := convert.EndpointSlice(s.Slice(lab.IPv6))
+	n.Tracker.OnEndpointSliceUpdate(slice)
+	for _, step := range [][2]lab.IPs{{n.host.IP, n.host.SecondIP}, {n.host.SecondIP, n.host.IP}} {
+		listed, unlisted := step[0], step[1]
+		n.SetAddresses(listed[:])
+		n.apply(s)
+		for _, f := range lab.Families {
+			lab.Must(t, n.client.Connect(lab.TCP, listed.At(f, 30080)).WantPod("a"))
+			lab.Must(t, n.client.Connect(lab.TCP, unlisted.At(f, 30080)).Want(lab.Refused))
+		}
+	}
+	if !n.health.Snapshot().Ready {
+		t.Errorf("health %+v", n.health.Snapshot())
+	}
+}
+
+// The runner would rest after a sync that fails, and so delay every change.
+func TestAFailedCleanUpFailsNoSync(t *testing.T) {
+	n := newNode(t)
+	n.kernel.fault = failsCleanup
+	s := balancer(1, n.a)
+	n.apply(s)
+	n.loop.cleanUpAt = n.loop.cleanUpAt.Add(time.Hour) // however slow the machine is
+	n.apply(s)
+	if n.kernel.cleanUps != 1 || n.loop.cleanUpAt.IsZero() {
+		t.Errorf("%d clean-ups were tried, and the next is due at %v", n.kernel.cleanUps, n.loop.cleanUpAt)
+	}
+	n.kernel.fault, n.loop.cleanUpAt = noFault, time.Now()
+	n.apply(s)
+	if n.kernel.cleanUps != 2 || !n.loop.cleanUpAt.IsZero() {
+		t.Errorf("%d clean-ups were tried, and another is due at %v", n.kernel.cleanUps, n.loop.cleanUpAt)
 	}
 }
 

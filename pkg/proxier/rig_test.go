@@ -69,7 +69,7 @@ type faultyKernel struct {
 	// lacks is the text of a statement for which the kernel has no module.
 	lacks string
 
-	loads, updates int
+	loads, updates, cleanUps int
 	// unexpected holds real failures of updates, which a load would cover up.
 	unexpected error
 }
@@ -143,6 +143,7 @@ var padding = func() []rule.Change[*rule.Chain] {
 }()
 
 func (k *faultyKernel) DeleteStale() error {
+	k.cleanUps++
 	if k.fault == failsCleanup {
 		return errInjected
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"maps"
-	"runtime/debug"
 	"slices"
 	"time"
 
@@ -13,7 +12,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
-	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
 // The loop is in one of three states:
@@ -51,9 +50,13 @@ type loop struct {
 	state   state
 	planner *planner
 	in      inbox // as last read
-	// missing holds the kernel modules that a load has found to be missing.
-	missing  []missingModule
-	triggers []trigger // of changes that are not in the kernel yet
+	// lacks holds the kernel modules that a load has found to be missing.
+	lacks    []ruleset.Lack
+	triggers []trigger      // of changes that are not in the kernel yet
+	table    rule.TableName // of the last load
+
+	cleanUpAt    time.Time // zero if there is nothing to clean up
+	cleanUpPause time.Duration
 
 	toRetry    []model.Name // what is left of a round of retries
 	retryAt    time.Time    // when the next round starts; zero if none is planned
@@ -89,10 +92,15 @@ func (p *Proxier) sync(ctx context.Context) error {
 		klog.ErrorS(err, "Sync failed, and will be retried; the last good rules keep serving")
 		return errors.Join(err, p.kernel.DeleteStale()) // a failed load must not keep its memory
 	}
+	p.reportUnserved()
 	if complete {
 		p.succeeded(full, time.Since(began))
 	}
-	err = errors.Join(p.cleanUp(full), p.retryDegraded())
+	if full {
+		p.afterLoad()
+	}
+	p.cleanUp()
+	err = p.retryDegraded()
 	if complete { // or else an overdue alarm would ring again and again; the end of the list wakes the loop
 		p.setAlarm()
 	}
@@ -162,30 +170,6 @@ func (p *Proxier) succeeded(full bool, took time.Duration) {
 	}
 }
 
-// cleanUp does what can wait until the new rules serve.
-func (p *Proxier) cleanUp(full bool) error {
-	if full {
-		// Only the old rules know of Services deleted while nobody was running,
-		// and of frontends that another program put there.
-		replaced, err := p.kernel.Replaced(ruleset.Frontends)
-		if err != nil {
-			klog.ErrorS(err, "Cannot read all of the earlier rules, so flows of Services that have gone may linger")
-		}
-		// No lock is needed: only this goroutine changes the view.
-		replaced = slices.DeleteFunc(replaced, func(f model.Frontend) bool { return p.View.frontends[f] != nil })
-		p.tellWorkers(workers.Commit{Replaced: replaced})
-	}
-	err := p.kernel.DeleteStale()
-	if err != nil {
-		p.metrics.CleanupFailed()
-		klog.ErrorS(err, "Cannot delete unused chains and sets yet, and will retry")
-	}
-	if full {
-		go debug.FreeOSMemory() // a load's garbage is several times what stays
-	}
-	return err
-}
-
 // retryDegraded gives a few refused Services another try, in a commit of their
 // own. Rounds of such tries come less often each time.
 func (p *Proxier) retryDegraded() error {
@@ -213,10 +197,10 @@ func (p *Proxier) retryDegraded() error {
 	return err
 }
 
-// setAlarm asks for a sync when a retry or a step of a slow start is due.
+// setAlarm asks for a sync when a retry, a clean-up or a step of a slow start is due.
 func (p *Proxier) setAlarm() {
 	l := &p.loop
-	due := slices.DeleteFunc([]time.Time{l.retryAt, l.planner.ramps.Next()}, time.Time.IsZero)
+	due := slices.DeleteFunc([]time.Time{l.retryAt, l.cleanUpAt, l.planner.ramps.Next()}, time.Time.IsZero)
 	if l.alarm != nil {
 		l.alarm.Stop()
 	}

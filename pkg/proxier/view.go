@@ -43,10 +43,18 @@ type Totals struct {
 
 	// Service ports with a Local policy whose endpoints are all elsewhere.
 	noLocalInternal, noLocalExternal model.PerFamily[int]
+	// byFamily counts the Services that have a ClusterIP in each family, with rules or without.
+	byFamily model.PerFamily[int]
 }
 
 func (t *Totals) add(p *ruleset.ServiceRules, sign int) {
-	if p == nil || len(p.Frontends) == 0 {
+	if p == nil {
+		return
+	}
+	for _, ip := range p.Plan.Service.ClusterIPs {
+		t.byFamily[model.FamilyOf(ip)] += sign
+	}
+	if len(p.Frontends) == 0 {
 		return
 	}
 	t.Services += sign

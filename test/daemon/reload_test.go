@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -123,6 +124,9 @@ func TestEmptiedManifestKeepsItsServices(t *testing.T) {
 }
 
 // A closed firewall accepts by the mark, so its rules and ours must change together.
+// markMatch finds the test for the masquerade mark, which KUBE-FORWARD and KUBE-POSTROUTING each have.
+var markMatch = regexp.MustCompile(`-m mark (! )?--mark `)
+
 func TestReloadBehindClosedFirewall(t *testing.T) {
 	r := lab.NewRig(t)
 	r.Node.Restore(lab.IPTablesNFT, lab.ClosedFirewall)
@@ -137,7 +141,7 @@ func TestReloadBehindClosedFirewall(t *testing.T) {
 		config.Reload(fmt.Sprintf("iptables: {masqueradeBit: %d}", bit), "success")
 		p.Await(lab.Patience, func() error {
 			rules := strings.Join(r.Node.IPTables(lab.IPTablesNFT), "\n")
-			if n := len(lab.Families); strings.Count(rules, "--mark ") != n || strings.Count(rules, fmt.Sprintf("--mark %#x/", 1<<bit)) != n {
+			if n := len(lab.Families); len(markMatch.FindAllString(rules, -1)) != 2*n || strings.Count(rules, fmt.Sprintf("--mark %#x/", 1<<bit)) != 2*n {
 				return errors.New(rules)
 			}
 			return nil

@@ -47,7 +47,7 @@ var servingGeneration = regexp.MustCompile(`jump services\.(\d+)`)
 
 func currentGeneration(r *lab.Rig) string {
 	r.Helper()
-	return servingGeneration.FindStringSubmatch(r.Node.NFT("list chain ip kube-proxy nat-output"))[1]
+	return servingGeneration.FindStringSubmatch(r.Node.NFTListing())[1]
 }
 
 func TestOutsideEditsAreRepaired(t *testing.T) {
@@ -145,8 +145,8 @@ func TestOtherTablesAndIdleTimeCauseNoWrite(t *testing.T) {
 func commitToOtherTables(ctx context.Context, kernel *nftables.Conn, commits int) error {
 	tables := []*nftables.Table{
 		{Family: nftables.TableFamilyIPv4, Name: "filter"},
-		{Family: nftables.TableFamilyIPv6, Name: "kube-proxy-not"},
-		{Family: nftables.TableFamilyINet, Name: "kube-proxy"},
+		{Family: nftables.TableFamilyIPv6, Name: "nftproxy-not"},
+		{Family: nftables.TableFamilyINet, Name: "nftproxy"},
 	}
 	tick := time.Tick(time.Second / 100)
 	for i := 0; i < commits && ctx.Err() == nil; i++ {
@@ -169,7 +169,7 @@ func TestLoadsSucceedBesideABusyNeighbour(t *testing.T) {
 	r.Start()
 
 	flusher := dialKernel(r)
-	flusher.FlushChain(&nftables.Chain{Table: &nftables.Table{Family: nftables.TableFamilyIPv4, Name: "kube-proxy"}, Name: "nat-prerouting"})
+	flusher.FlushChain(&nftables.Chain{Table: &nftables.Table{Family: nftables.TableFamilyIPv4, Name: "nftproxy"}, Name: "nat-prerouting"})
 	r.Must(flusher.Flush())
 	r.AwaitPod(r.Client, r.Frontends(s), "a")
 	s.Endpoints = lab.Endpoints(r.B)
@@ -196,7 +196,7 @@ func TestFailedSyncsAreRetriedAndShowInHealth(t *testing.T) {
 	commands, err := nft.StdinPipe()
 	r.Must(err)
 	owner := r.Node.Start("nft", nft)
-	_, err = io.WriteString(commands, "delete table ip6 kube-proxy; add table ip6 kube-proxy { flags owner; }\n")
+	_, err = io.WriteString(commands, "delete table ip6 nftproxy; add table ip6 nftproxy { flags owner; }\n")
 	r.Must(err)
 
 	r.AwaitMetricAbove(2, "kubeproxy_sync_proxy_rules_nftables_sync_failures_total", `ip_family="IPv6"`)
@@ -246,7 +246,7 @@ table inet firewall {
 table ip nat {
 	chain services { meta mark set numgen inc mod 2 offset 7; }
 }
-table inet kube-proxy {
+table inet nftproxy {
 	chain nat-prerouting { counter; }
 }
 `
@@ -262,7 +262,7 @@ func TestNoToolsAreNeededAndForeignTablesStay(t *testing.T) {
 	r.WantPod(r.Outside, r.Frontends(s), "a")
 	s.Endpoints = lab.Endpoints(r.B)
 	r.Apply(s)
-	r.Node.NFT("delete table ip kube-proxy")
+	r.Node.NFT("delete table ip nftproxy")
 	r.AwaitPod(r.Outside, r.Frontends(s), "b")
 
 	r.Proxy.Stop()

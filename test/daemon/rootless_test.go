@@ -47,7 +47,7 @@ func TestAUserNamespaceWithDefaultBuffersIsEnough(t *testing.T) {
 			kernel.AddChain(&nftables.Chain{Table: busy, Name: fmt.Sprint("chain-", i)})
 			r.Must(kernel.Flush())
 		}
-		r.Node.NFT("delete table ip kube-proxy")
+		r.Node.NFT("delete table ip nftproxy")
 	})
 	r.AwaitPod(r.Outside, r.Frontends(s), "a")
 	r.AwaitMetric(1, lab.RepairsMetric, `reason="lost_events"`)

@@ -39,14 +39,13 @@ func (w *world) expected(p path, timeout time.Duration) result {
 func (w *world) excused(p path, our, their result) bool {
 	switch {
 	case p.to == loadBalancerIP && len(p.service.SourceRanges) > 0 && their.pod == captor:
-		// Source ranges apply before any DNAT, so a neighbour's rule does not get round them.
+		// A neighbour's rule that comes after the proxy's does not get a client round the source ranges.
 		return our.verdict == lab.Dropped
 	case w.remotePodDialsLocal(p) && w.neighbours.hasFirewall():
 		// The reference is another client, which the firewall may treat in another way.
 		return our.blocked() != their.blocked()
 	}
-	// A firewall in front of kube-proxy's chains has the first word on a connection that has no endpoint.
-	return w.neighbours.firewallInFront() && our.blocked() && !their.forwarded()
+	return false
 }
 
 func (p path) hasPort() bool {

@@ -14,23 +14,21 @@ import (
 // externalIPs and load balancer addresses, and $CAPTOR a pod's address and port.
 type shape struct {
 	name, table, rules string
-	// translates marks rules that would take a Service's connections if they came first.
-	translates bool
 }
 
 var natShapes = []shape{
 	{"hostPorts", "nat", `:HOSTPORTS -
 $ADD PREROUTING -m addrtype --dst-type LOCAL -j HOSTPORTS
 -A HOSTPORTS -p tcp --dport 30000:32767 -j DNAT --to-destination $CAPTOR
--A HOSTPORTS -p udp --dport 30000:32767 -j DNAT --to-destination $CAPTOR`, true},
+-A HOSTPORTS -p udp --dport 30000:32767 -j DNAT --to-destination $CAPTOR`},
 	{"interception", "nat", `:INTERCEPT -
 $ADD PREROUTING -j INTERCEPT
 $ADD OUTPUT -j INTERCEPT
--A INTERCEPT -d $EXTERNAL -p tcp -j DNAT --to-destination $CAPTOR`, true},
-	{"masquerading of pods", "nat", `$ADD POSTROUTING -s $PODS ! -d $PODS -j MASQUERADE`, false},
-	{"masquerading to pods", "nat", `$ADD POSTROUTING ! -s $PODS -d $PODS -j MASQUERADE`, false},
+-A INTERCEPT -d $EXTERNAL -p tcp -j DNAT --to-destination $CAPTOR`},
+	{"masquerading of pods", "nat", `$ADD POSTROUTING -s $PODS ! -d $PODS -j MASQUERADE`},
+	{"masquerading to pods", "nat", `$ADD POSTROUTING ! -s $PODS -d $PODS -j MASQUERADE`},
 	{"marks", "mangle", `$ADD PREROUTING -j MARK --set-xmark 0x10080/0x10080
-$ADD OUTPUT -j MARK --set-xmark 0x10080/0x10080`, false},
+$ADD OUTPUT -j MARK --set-xmark 0x10080/0x10080`},
 }
 
 // zone is a chain that every firewall has. It lets in answers, IPv6 neighbour discovery and the API server.
@@ -43,10 +41,10 @@ $ADD FORWARD -j ZONE
 `
 
 var firewallShapes = []shape{
-	{"a drop policy", "filter", ":INPUT DROP\n:FORWARD DROP\n" + zone, false},
-	{"a drop policy that lets pods out", "filter", ":FORWARD DROP\n" + zone + "-A ZONE -s $PODS -j ACCEPT", false},
-	{"a chain that ends in a drop", "filter", zone + "-A ZONE -i veth+ -j RETURN\n-A ZONE -j DROP", false},
-	{"a rejection of new connections", "filter", zone + "-A ZONE -i eth0 -m conntrack --ctstate NEW -j REJECT", false},
+	{"a drop policy", "filter", ":INPUT DROP\n:FORWARD DROP\n" + zone},
+	{"a drop policy that lets pods out", "filter", ":FORWARD DROP\n" + zone + "-A ZONE -s $PODS -j ACCEPT"},
+	{"a chain that ends in a drop", "filter", zone + "-A ZONE -i veth+ -j RETURN\n-A ZONE -j DROP"},
+	{"a rejection of new connections", "filter", zone + "-A ZONE -i eth0 -m conntrack --ctstate NEW -j REJECT"},
 }
 
 type neighbour struct {
@@ -83,16 +81,6 @@ func (ns neighbours) hasFirewall() bool {
 	return slices.ContainsFunc(ns.list, func(n neighbour) bool { return n.table == "filter" })
 }
 
-func (ns neighbours) firewallInFront() bool {
-	return slices.ContainsFunc(ns.list, func(n neighbour) bool { return n.table == "filter" && n.inserts && n.late })
-}
-
-// isLate reports whether the neighbour starts after the proxy of net. nftproxy translates first in any order, so
-// the reference for a DNAT rule is a kube-proxy that has put its own rules in front of it.
-func (n neighbour) isLate(net *network) bool {
-	return n.late && (net.program == lab.NFTProxy || !n.translates || !n.inserts)
-}
-
 func (ns neighbours) startBefore(net *network) {
 	if ns.backend != "" {
 		net.node.UseIPTables(ns.backend)
@@ -104,7 +92,7 @@ func (ns neighbours) startAfter(net *network) { ns.start(net, true) }
 
 func (ns neighbours) start(net *network, late bool) {
 	for _, n := range ns.list {
-		if n.isLate(net) != late {
+		if n.late != late {
 			continue
 		}
 		for _, f := range lab.Families {

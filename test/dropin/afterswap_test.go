@@ -40,7 +40,7 @@ func TestAfterASwap(t *testing.T) {
 func (n *node) awaitNoKubeProxyRules() {
 	n.Helper()
 	lab.Eventually(n, "kube-proxy's rules to go", func() error {
-		return lab.Ruleset(n.Node.IPTables(n.backend)).Matching("-A KUBE-SERVICES").Want(nil)
+		return lab.Ruleset(n.Node.IPTables(n.backend)).Matching(":KUBE-SEP-").Want(nil)
 	})
 }
 

@@ -1,14 +1,19 @@
 package dropin
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/test/lab"
 )
@@ -154,24 +159,67 @@ func TestChainsAreInPlaceWhenTheNodeIsReady(t *testing.T) {
 	})
 }
 
-func TestAFirewallInEitherBackEnd(t *testing.T) {
+func TestPluginsFindTheMarkChainBeforeKubeletHasRun(t *testing.T) {
 	t.Parallel()
-	t.Run("that is not kubelet's", func(t *testing.T) {
-		eachIPTablesNode(t, func(n *iptablesNode) {
-			n.startBare()
-			n.closeFirewall(n.otherBackend(), "a drop policy")
-			n.wantOnlyServicesOpen()
-		})
-	})
 	for _, backend := range lab.Backends {
-		t.Run("before kubelet has run, in "+string(backend), func(t *testing.T) {
+		t.Run(string(backend), func(t *testing.T) {
 			n := newIPTablesNode(lab.NewRig(t), backend, 1, 2)
 			n.startBare()
-			n.closeFirewall(backend, "a drop policy")
-			n.wantOnlyServicesOpen()
+			n.filter("-A FORWARD -j ACCEPT")
 			n.awaitMarkChain()
 			n.wantHostPortHairpin()
 		})
+	}
+}
+
+// Format 2 kept accept rules in any back end that had a firewall.
+func TestAnUpgradeTakesOurRulesOutOfTheOtherBackEnd(t *testing.T) {
+	eachIPTablesNode(t, func(n *iptablesNode) {
+		n.closeFirewall(n.otherBackend(), "a drop policy")
+		n.StartProgram(lab.Format2)
+		n.wantOnlyServicesOpen()
+		n.Proxy.Stop()
+		n.startBare()
+		n.WantNoPod(n.Outside, n.Node.IP.Both(n.web.NodePort()))
+		n.Command("doctor").Want(2, "accept forwarded Service traffic")
+	})
+}
+
+// A firewall's reload deletes kubelet's hint too, and kubelet takes a minute to write it again.
+func TestChainsStayInTheirBackEndThroughAFlush(t *testing.T) {
+	eachIPTablesNode(t, func(n *iptablesNode) {
+		n.startBare()
+		want := n.rulesWith(n.backend, "-A ")
+		n.Frozen(func() {
+			n.Node.Restore(n.backend, "*mangle\n-F\n-X\nCOMMIT\n*filter\n-F\n-X\nCOMMIT\n*nat\n-F\n-X\nCOMMIT\n")
+		})
+		n.awaitRules(n.backend, "-A ", want)
+		n.WantPod(n.Outside, n.Frontends(n.web), "a")
+	})
+}
+
+// Another program holds the lock of legacy iptables, which is in need of repair.
+func TestNoChangeWaitsForTheIPTablesLock(t *testing.T) {
+	n := newIPTablesNode(lab.NewRig(t), lab.IPTablesLegacy, 1, 2)
+	n.Node.Restore(n.backend, kubeletHint)
+	path := n.File("xtables.lock", "")
+	n.StartUnder([]string{"env", "XTABLES_LOCKFILE=" + path})
+	lock, err := os.Open(path)
+	n.Must(err)
+	defer lock.Close()
+	n.Must(unix.Flock(int(lock.Fd()), unix.LOCK_EX))
+	n.filter("-F KUBE-FORWARD")
+
+	cidr := lab.ServiceCIDRObject()
+	cidr.Name, cidr.Spec.CIDRs = "more", []string{"10.200.0.0/16"}
+	n.web.Endpoints = lab.Endpoints(n.B)
+	n.Store.Apply(append(n.web.Objects(), cidr)...)
+	n.AwaitPod(n.Client, n.Frontends(n.web), "b")
+	n.web.Endpoints = lab.Endpoints(n.C)
+	n.Apply(n.web)
+	n.AwaitPod(n.Client, n.Frontends(n.web), "c")
+	if strings.Contains(n.Proxy.Log(), "release "+path) {
+		t.Error("the changes came only after a pass had given up on the lock")
 	}
 }
 
@@ -184,6 +232,7 @@ func TestChainsFollowKubeletsHint(t *testing.T) {
 	slices.Sort(want)
 	n.awaitRules(lab.IPTablesLegacy, "KUBE-", want)
 	n.awaitRules(lab.IPTablesNFT, "KUBE-FORWARD", nil)
+	n.WantPod(n.Outside, n.Frontends(n.web), "a")
 }
 
 func (n *iptablesNode) awaitMarkChain() {
@@ -305,7 +354,7 @@ func TestOldIPTablesSavesAndRestoresWithoutOpeningAnything(t *testing.T) {
 func TestTheReleasedVersionsAcceptRulesAreTakenOver(t *testing.T) {
 	n := newIPTablesNode(lab.NewRig(t), lab.IPTablesNFT, 1, 2)
 	n.closeFirewall(n.backend, "a drop policy")
-	n.StartProgram(lab.Released)
+	n.StartProgram(lab.Format1)
 	n.AwaitPod(n.Outside, n.Node.IP.Both(n.web.NodePort()), "a")
 	load := n.NewLoad()
 	for _, to := range n.Node.IP.Both(n.web.NodePort()) {
@@ -316,7 +365,7 @@ func TestTheReleasedVersionsAcceptRulesAreTakenOver(t *testing.T) {
 	n.Proxy.Stop()
 	n.startBare()
 	load.WantNoLoss("upgrade")
-	n.awaitRules(n.backend, "nftproxy", nil)
+	n.awaitRules(n.backend, "NFTPROXY", nil)
 	if jumps := n.rulesWith(n.backend, "-j KUBE-FORWARD"); len(jumps) != len(lab.Families) {
 		n.Errorf("want one jump in each family, and there are %q", jumps)
 	}
@@ -404,18 +453,42 @@ func TestLoopbackIsGuarded(t *testing.T) {
 	})
 }
 
-func TestRouteLocalnetStaysOffWithoutAGuard(t *testing.T) {
+// nft lists kubelet's form of the guard without its negation.
+func TestTheGuardSurvivesASavedRuleset(t *testing.T) {
+	t.Parallel()
+	for _, nft := range oldNFT {
+		t.Run(nft, func(t *testing.T) {
+			n := newIPTablesNode(lab.NewRig(t), lab.IPTablesNFT, 1, 2)
+			answers := n.loopbackProbe()
+			n.startBare()
+			n.Proxy.Kill()
+			saved := ""
+			for _, table := range []string{"filter", "nat"} {
+				saved += "delete table ip " + table + "\n" + n.Node.Run(lab.Tool(n, nft), "list", "table", "ip", table)
+			}
+			n.Node.Feed(saved, lab.Tool(n, nft), "-f", "-")
+			if answers() {
+				t.Error("a neighbour reaches loopback")
+			}
+			n.WantPod(n.Node.Host, []netip.AddrPort{lab.Loopback.At(lab.IPv4, n.web.NodePort())}, "a")
+			n.WantPod(n.Outside, n.Frontends(n.web), "a")
+		})
+	}
+}
+
+func TestANodeWhoseIPTablesCannotBeWrittenIsNotReady(t *testing.T) {
 	n := newIPTablesNode(lab.NewRig(t), lab.IPTablesLegacy, 1, 2)
 	n.Node.Restore(n.backend, kubeletHint)
 	noLock := []string{"env", "XTABLES_LOCKFILE=/nowhere/xtables.lock"}
-	n.StartUnder(noLock)
-	n.WantLoggedOnce("Cannot set up iptables")
-	n.WantPod(n.Client, n.Frontends(n.web), "a")
+	proxy := n.Node.Start("nftproxy", exec.Command(noLock[0], slices.Concat(noLock[1:], []string{lab.NFTProxy.Path(t)}, n.Args())...))
+	n.AwaitCommand("IPv4 is not served", "status")
+	n.Must(n.Health(http.StatusOK, http.StatusServiceUnavailable, http.StatusServiceUnavailable))
+	n.Command("doctor").Want(2, "/nowhere/xtables.lock")
 	if n.Node.ReadSysctl(routeLocalnet) != "0" {
 		t.Error("route_localnet is on, though the guard could not be written")
 	}
 
-	n.Proxy.Stop()
+	proxy.Stop()
 	n.Node.Sysctl(routeLocalnet, "1")
 	n.RunDaemon(noLock, "--cleanup").Want(1, "/nowhere/xtables.lock")
 	if n.Node.ReadSysctl(routeLocalnet) != "0" {
@@ -423,9 +496,32 @@ func TestRouteLocalnetStaysOffWithoutAGuard(t *testing.T) {
 	}
 }
 
+// The old rules, of either proxy, must serve for as long as the gate cannot be written.
+func TestTheOldRulesStayUntilTheGateIsIn(t *testing.T) {
+	n := newIPTablesNode(lab.NewRig(t), lab.IPTablesLegacy, 1, 2)
+	n.Node.Restore(n.backend, kubeletHint)
+	n.StartProgram(lab.Format2).Stop()
+	load := n.StartLoad(n.web)
+	path := filepath.Join(t.TempDir(), "missing", "folders", "xtables.lock")
+	n.Must(os.WriteFile(filepath.Dir(filepath.Dir(path)), nil, 0o600))
+	n.Node.Start("nftproxy", exec.Command("env", slices.Concat([]string{"XTABLES_LOCKFILE=" + path, lab.NFTProxy.Path(t)}, n.Args())...))
+	n.AwaitCommand("IPv6 is not served", "status")
+	n.Must(n.Health(http.StatusOK, http.StatusServiceUnavailable, http.StatusOK))
+	load.Flow()
+
+	n.Must(errors.Join(os.Remove(filepath.Dir(filepath.Dir(path))), os.MkdirAll(filepath.Dir(path), 0o700)))
+	lab.Eventually(t, "the takeover", func() error {
+		if got := proxyTables(n.Rig); got != "ip nftproxy, ip6 nftproxy" {
+			return fmt.Errorf("the tables are %s", got)
+		}
+		return n.Health(http.StatusOK, http.StatusOK, http.StatusOK)
+	})
+	load.WantNoLoss("the late takeover")
+}
+
 func TestInitOnlySetsTheModesSysctls(t *testing.T) {
 	t.Parallel()
-	for mode, want := range map[string]string{lab.IPTablesMode: "1 0 4", lab.IPVSMode: "0 1 0", lab.NFTablesMode: "0 0 0"} {
+	for mode, want := range map[string]string{lab.IPTablesMode: "1 0 7", lab.IPVSMode: "0 1 0", lab.NFTablesMode: "0 0 0"} {
 		t.Run(mode, func(t *testing.T) {
 			n := newIPTablesNode(lab.NewRig(t), lab.IPTablesNFT, 1, 2)
 			n.Node.Sysctl("net.ipv4.ip_forward", "0")

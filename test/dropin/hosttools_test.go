@@ -24,7 +24,7 @@ func TestTheHostsNFTListsOurRules(t *testing.T) {
 		r.Choices(services[:3]...) // for affinity records
 		wantListed(r, services)
 	})
-	t.Run("iptables rules and the standby", func(t *testing.T) {
+	t.Run("iptables mode", func(t *testing.T) {
 		r := lab.NewRig(t, lab.IPTablesMode)
 		services := smallFeatures(r)[:6]
 		r.Apply(services...)
@@ -36,6 +36,9 @@ func TestTheHostsNFTListsOurRules(t *testing.T) {
 // noMapUpdates is what nft before 1.1 says of a rule that records affinity, which it then gives as text.
 // 0.9.8 says it on its standard output.
 const noMapUpdates = "warning: stmt ops map have no json callback\n"
+
+// aboutIPTables matches what nft says of kube-proxy's chains too. It finds the MASQUERADE of only one family.
+var aboutIPTables = regexp.MustCompile(`is managed by iptables-nft|XT target MASQUERADE not found`)
 
 func wantListed(r *lab.Rig, services []lab.Service) {
 	r.Helper()
@@ -57,7 +60,7 @@ func listWith(r *lab.Rig, nft string, services []lab.Service) (text string) {
 		got := r.Exec(lab.Tool(r, nft), args...)
 		// nft only remarks on the tables of iptables. It complains of what it cannot decode.
 		for line := range strings.Lines(got.Stderr) {
-			if line != noMapUpdates && !strings.Contains(line, "is managed by iptables-nft") {
+			if line != noMapUpdates && !aboutIPTables.MatchString(line) {
 				r.Errorf("%s %q says %s", nft, args, line)
 			}
 		}
@@ -66,7 +69,7 @@ func listWith(r *lab.Rig, nft string, services []lab.Service) (text string) {
 		}
 		return strings.ReplaceAll(got.Stdout, noMapUpdates, "")
 	}
-	if tables := list("list", "tables"); !strings.Contains(tables, "table ip6 kube-proxy") {
+	if tables := list("list", "tables"); !proxyTable.MatchString(tables) {
 		r.Errorf("%s lists the tables\n%s", nft, tables)
 	}
 	text, asJSON := list("list", "ruleset"), list("--json", "list", "ruleset")

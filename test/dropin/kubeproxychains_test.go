@@ -4,6 +4,7 @@ package dropin
 
 import (
 	"net/netip"
+	"regexp"
 	"slices"
 	"testing"
 	"time"
@@ -32,21 +33,32 @@ func TestSwapOnEitherBackEnd(t *testing.T) {
 		run(string(backend)+" with plugins", backend, (*iptablesNode).swapBesidePlugins)
 		run(string(backend)+" with affinity", backend, func(n *iptablesNode) { n.swapWithAffinity(lab.IPTablesMode) })
 	}
+	run("kube-proxy in another back end than kubelet", lab.IPTablesLegacy, func(n *iptablesNode) {
+		n.Node.Restore(n.backend, "*mangle\n-X KUBE-IPTABLES-HINT\nCOMMIT\n")
+		n.Node.Restore(n.otherBackend(), kubeletHint)
+		n.swapBehindFirewall("a drop policy")
+	})
 	run("nftables with affinity", lab.IPTablesNFT, func(n *iptablesNode) { n.swapWithAffinity(lab.NFTablesMode) })
 }
 
 func (n *iptablesNode) awaitNoLeftovers() {
 	n.Helper()
-	for _, text := range []string{"KUBE-SERVICES", "KUBE-SEP-", "KUBE-PROXY-"} {
+	for _, text := range []string{"filter :KUBE-SERVICES", "KUBE-SEP-", "KUBE-PROXY-CANARY"} {
 		n.awaitRules(n.backend, text, nil)
 	}
+}
+
+var builtinRule = regexp.MustCompile(`-A (PREROUTING|INPUT|FORWARD|OUTPUT|POSTROUTING) `)
+
+func (n *iptablesNode) builtinRules() lab.Ruleset {
+	return slices.DeleteFunc(n.Node.IPTables(n.backend), func(line string) bool { return !builtinRule.MatchString(line) })
 }
 
 func (n *iptablesNode) swapBehindFirewall(shape string) {
 	n.closeFirewall(n.backend, shape)
 	n.StartProgram(lab.KubeProxy)
 	n.wantOnlyServicesOpen()
-	jumps := n.rulesWith(n.backend, "-j KUBE-FORWARD")
+	jumps := n.builtinRules()
 	load := n.NewLoad()
 	for _, to := range n.Node.IP.Both(n.web.NodePort()) {
 		load.Add(n.Outside, to, lab.TCP, lab.UDP)
@@ -58,13 +70,14 @@ func (n *iptablesNode) swapBehindFirewall(shape string) {
 	n.startBare()
 	n.awaitNoLeftovers()
 	n.wantOnlyServicesOpen()
-	load.WantNoLoss("swap")
 	n.WantQuietLog()
+	n.Proxy.Restart()
+	load.WantNoLoss("swap")
 
 	// kube-proxy takes the jumps for its own again.
 	n.Proxy.Stop()
 	n.StartProgram(lab.KubeProxy)
-	n.awaitRules(n.backend, "-j KUBE-FORWARD", jumps)
+	n.Must(n.builtinRules().Want(jumps))
 	n.wantOnlyServicesOpen()
 }
 

@@ -8,6 +8,6 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	_, _ = lab.BuildReleased() // the tests that need it report a failure
+	_, _ = lab.BuildReleases() // the tests that need it report a failure
 	sandbox.Main(m)
 }

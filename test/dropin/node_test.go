@@ -34,7 +34,7 @@ type checks struct {
 }
 
 func nodeCases() []nodeCase {
-	return slices.Concat(orderCases, passCases, localhostCases, everyModeCases, neighbourCases)
+	return slices.Concat(orderCases, gateCases, passCases, localhostCases, everyModeCases, neighbourCases)
 }
 
 // node is a rig with an iptables back end.

@@ -162,6 +162,9 @@ func (s *swap) relieve(kubeProxy *lab.Proxy, l *lab.Load) *lab.Proxy {
 	s.Node.Sysctl(establishedTimeout, "7777")
 	p := s.launch(lab.NFTProxy)
 	p.AwaitLog("kube-proxy is running in this network namespace")
+	if s.mode == "iptables" {
+		p.AwaitLog(`no rule of nftproxy's is left" family="IPv6"`)
+	}
 	s.wantFollowed()
 
 	if ours := ourChains.FindString(s.baseChains()); ours != "" || s.Node.ReadSysctl(establishedTimeout) != "7777" {
@@ -201,7 +204,7 @@ func (s *swap) rollBack(nftproxy *lab.Proxy) *lab.Proxy {
 	for _, f := range lab.Families {
 		s.Must(s.Outside.Probe(lab.TCP, s.Node.IP.At(f, gone.NodePort())).Want(s.closedPort()))
 	}
-	if ours := ourChains.FindString(s.baseChains()); ours != "" {
+	if ours := ourChains.FindString(s.baseChains()); ours != "" && s.mode == "nftables" {
 		s.Errorf("a base chain still has %q", ours)
 	}
 	if i := slices.IndexFunc(s.Node.IPTables(lab.IPTablesNFT), func(line string) bool { return strings.Contains(line, "nftproxy") }); i >= 0 {
@@ -223,11 +226,9 @@ func (s *swap) closedPort() lab.Verdict {
 // ourChains matches a jump to a chain of nftproxy, whose names end in a generation.
 var ourChains = regexp.MustCompile(`(jump|goto) [a-z-]+\.\d+`)
 
-var standbyTable = regexp.MustCompile(`(?ms)^table ip6? nftproxy-standby .*?^}`)
-
-// baseChains lists the chains that packets enter by, but for the standby's, which stay when its lease has ended.
+// baseChains lists the chains that packets enter by.
 func (s *swap) baseChains() string {
-	chains := strings.Split(standbyTable.ReplaceAllString(s.Node.NFTListing(), ""), "\tchain ")
+	chains := strings.Split(s.Node.NFTListing(), "\tchain ")
 	return strings.Join(slices.DeleteFunc(chains, func(chain string) bool { return !strings.Contains(chain, " hook ") }), "")
 }
 
@@ -300,7 +301,7 @@ func (s *swap) checkLeftovers() error {
 		return fmt.Errorf("%s is left", name)
 	}
 	accepts := s.mode == "iptables"
-	gates := regexp.MustCompile(`filter .*KUBE-(FORWARD|NODEPORTS)|nat (:|-A )KUBE-MARK-MASQ`)
+	gates := regexp.MustCompile(`filter .*KUBE-(FORWARD|NODEPORTS|PROXY-FIREWALL)|nat .*KUBE-(MARK-MASQ|SERVICES|POSTROUTING)`)
 	got := slices.DeleteFunc(s.Node.IPTables(lab.IPTablesNFT), func(line string) bool {
 		// KUBE-FIREWALL guards route_localnet, and kubelet has it too.
 		return strings.Contains(line, "KUBE-FIREWALL") || accepts && gates.MatchString(line)

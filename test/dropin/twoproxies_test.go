@@ -6,10 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -35,72 +33,40 @@ func TestTwoProxies(t *testing.T) {
 			play(p)
 		})
 	}
-	run("second in nftables mode", func(p *twoProxies) { p.kubeProxySecond("nftables", lab.IPTablesNFT) })
-	run("second in iptables mode", func(p *twoProxies) { p.kubeProxySecond("iptables", lab.IPTablesNFT) })
-	run("second with legacy iptables", func(p *twoProxies) { p.kubeProxySecond("iptables", lab.IPTablesLegacy) })
+	run("second in nftables mode", func(p *twoProxies) { p.kubeProxySecond(lab.NFTablesMode, lab.IPTablesNFT) })
+	run("second in iptables mode", func(p *twoProxies) { p.kubeProxySecond(lab.IPTablesMode, lab.IPTablesNFT) })
+	run("second with legacy iptables", func(p *twoProxies) { p.kubeProxySecond(lab.IPTablesMode, lab.IPTablesLegacy) })
 	run("second and slow, while nftproxy is killed", (*twoProxies).killedWhileWaiting)
 	run("first, and restarting", (*twoProxies).kubeProxyFirst)
 }
 
-// launchKubeProxy gives kube-proxy the iptables of one back end. With legacy it gets no nft either, like an
-// old image, and so leaves our table in place.
-func (p *twoProxies) launchKubeProxy(mode string, backend lab.Backend, flags ...string) *lab.Proxy {
+func (p *twoProxies) launchKubeProxy(flags ...string) *lab.Proxy {
 	p.Helper()
-	cmd := exec.Command(lab.KubeProxy.Path(p), p.Args(append(flags, "--proxy-mode="+mode)...)...)
-	if backend == lab.IPTablesLegacy {
-		bin := p.TempDir()
-		for _, f := range lab.Families {
-			for _, suffix := range []string{"", "-save", "-restore"} {
-				name := strings.TrimSuffix(backend.Tool(f), "-legacy") + suffix
-				p.Must(os.Symlink(lab.Tool(p, backend.Tool(f)+suffix), filepath.Join(bin, name)))
-			}
-		}
-		cmd.Env = append(os.Environ(), "PATH="+bin)
-	}
-	return &lab.Proxy{Process: p.Node.Start("kube-proxy", cmd), Program: lab.KubeProxy, Node: p.Node}
+	return p.Node.LaunchProxy(lab.KubeProxy, slices.Concat([]string{p.Store.Flag(), "--cluster-cidr=" + lab.ClusterCIDR.String()}, p.Flags, flags)...)
 }
 
 func (p *twoProxies) kubeProxySecond(mode string, backend lab.Backend) {
-	// A network plugin keeps NAT hooked, and with it the connections that are open.
-	p.Node.Restore(backend, "*nat\n-A POSTROUTING -o plugin0 -j MASQUERADE\nCOMMIT\n")
-	nftproxy := p.Start()
-	held := p.Client.Hold(p.steady.ClusterIP.At(lab.IPv4, lab.ServicePort))
-
-	var load *lab.Load
-	deletesOurTable := mode == "iptables" && backend == lab.IPTablesNFT
-	if !deletesOurTable {
-		load = p.StartLoad(p.steady)
-	}
-	kubeProxy := p.launchKubeProxy(mode, backend, "--iptables-sync-period=5s", "--v=2")
-	if deletesOurTable {
-		// Until our repair is in, there are no rules for new connections.
-		nftproxy.AwaitLog("freeing the metrics port")
-		p.AwaitPod(p.Outside, p.Frontends(p.steady), "a", "b")
-		load = p.StartLoad(p.steady)
-	}
+	p.Node.UseIPTables(backend)
+	nftproxy := p.Start(mode)
+	load := p.StartLoad(p.steady)
+	kubeProxy := p.launchKubeProxy(mode, "--iptables-sync-period=5s")
 
 	nftproxy.AwaitLog("Giving way to kube-proxy")
 	p.AwaitCommand("kube-proxy is running in this network namespace", "status")
 	p.Command("status").Want(2, "NOT READY")
 	p.awaitOnlyKubeProxy(kubeProxy)
-	load.WantNoLoss("giving way")
-	p.Must(held.AskWithin(lab.Patience).WantPod(held.First.Pod))
-	if mode == "iptables" {
-		kubeProxy.AwaitLog("Reloading after iptables flush") // so it binds its health check ports with no change
-	}
-	if !deletesOurTable { // which may make a repair fail
-		p.WantQuietLog()
-	}
+	p.WantQuietLog()
 
 	nftproxy.Kill()
 	p.wantMoves()
+	load.WantNoLoss("giving way")
 }
 
 // killedWhileWaiting has a kube-proxy whose first lists take many seconds.
 func (p *twoProxies) killedWhileWaiting() {
 	nftproxy := p.Start()
 	load := p.StartLoad(p.steady)
-	kubeProxy := p.launchKubeProxy("iptables", lab.IPTablesLegacy, "--kube-api-qps=0.25", "--kube-api-burst=1")
+	kubeProxy := p.launchKubeProxy("--kube-api-qps=0.25", "--kube-api-burst=1")
 	nftproxy.AwaitLog("Giving way to kube-proxy")
 	nftproxy.Kill()
 	p.Logf("kube-proxy, as nftproxy was killed: %v", kubeProxy.Ready())
@@ -110,10 +76,11 @@ func (p *twoProxies) killedWhileWaiting() {
 	load.WantNoLoss("kube-proxy's slow start")
 }
 
-// kubeProxyFirst also leaves a table of an earlier nftproxy in place, whose rules hide kube-proxy's.
+// kubeProxyFirst also has a table of an earlier nftproxy in place.
 func (p *twoProxies) kubeProxyFirst() {
+	p.Node.UseIPTables(lab.IPTablesLegacy)
 	p.Start().Kill()
-	kubeProxy := p.launchKubeProxy("iptables", lab.IPTablesLegacy)
+	kubeProxy := p.launchKubeProxy("--iptables-sync-period=5s")
 	kubeProxy.AwaitReady()
 	load := p.StartLoad(p.steady)
 
@@ -122,13 +89,12 @@ func (p *twoProxies) kubeProxyFirst() {
 	p.Command("status").Want(2, "NOT READY")
 	p.awaitOnlyKubeProxy(kubeProxy)
 
+	// kubelet restarts a container that keeps failing only after a back-off.
 	kubeProxy.Kill()
-	p.AwaitCommand("may be starting", "status")
-	kubeProxy = p.launchKubeProxy("iptables", lab.IPTablesLegacy)
+	nftproxy.AwaitReady()
+	p.wantMoves()
+	kubeProxy.Relaunch()
 	p.awaitOnlyKubeProxy(kubeProxy)
-	if strings.Contains(nftproxy.Log(), "taking over") {
-		p.Error("nftproxy took over while kube-proxy restarted")
-	}
 
 	nftproxy.Stop()
 	p.awaitOnlyKubeProxy(kubeProxy)
@@ -141,7 +107,7 @@ var ourObjects = regexp.MustCompile(`table \S+ nftproxy\S*|(chain|set|map) [a-z0
 // awaitOnlyKubeProxy waits until kube-proxy has all ports, and nothing of nftproxy's is in the kernel.
 func (p *twoProxies) awaitOnlyKubeProxy(kubeProxy *lab.Proxy) {
 	p.Helper()
-	kubeProxy.Await(2*lab.Patience, func() error {
+	kubeProxy.Await(3*lab.Patience, func() error {
 		if name := ourObjects.FindString(p.Node.NFTListing()); name != "" {
 			return fmt.Errorf("%s is left", name)
 		}

@@ -1,6 +1,10 @@
 package dropin
 
 import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -20,15 +24,28 @@ func TestUpgradeKeepsConnectionsAndAffinity(t *testing.T) {
 		"iptables mode behind a firewall": {lab.IPTablesMode, lab.ClosedFirewall + localAccepted},
 		"nftables mode":                   {lab.NFTablesMode, ""},
 	} {
-		t.Run(name, func(t *testing.T) {
-			r := lab.NewRig(t, c.mode)
-			r.Node.Restore(lab.IPTablesNFT, c.firewall)
-			upgrade(r)
-		})
+		for _, release := range lab.Releases {
+			t.Run(name+" from "+string(release), func(t *testing.T) {
+				r := lab.NewRig(t, c.mode)
+				r.Node.Restore(lab.IPTablesNFT, c.firewall)
+				upgrade(r, release)
+				want := map[string]string{lab.IPTablesMode: "nftproxy", lab.NFTablesMode: "kube-proxy"}[c.mode]
+				if got := proxyTables(r); got != "ip "+want+", ip6 "+want {
+					t.Errorf("the tables are %s", got)
+				}
+			})
+		}
 	}
 }
 
-func upgrade(r *lab.Rig) {
+var proxyTable = regexp.MustCompile(`ip6? \S*proxy\S*`)
+
+// proxyTables lists the tables of either proxy.
+func proxyTables(r *lab.Rig) string {
+	return strings.Join(slices.Sorted(slices.Values(proxyTable.FindAllString(r.Node.NFT("list tables"), -1))), ", ")
+}
+
+func upgrade(r *lab.Rig, release lab.Program) {
 	web := lab.NewService(1, r.A, r.B, r.C)
 	web.SourceRanges = []string{"192.168.0.0/24", "fd00::/64"}
 	sticky := lab.NewService(2, r.A, r.B, r.C)
@@ -41,7 +58,7 @@ func upgrade(r *lab.Rig) {
 	hashed.Ports = hashed.Ports[:1]
 	hashed.Annotations = map[string]string{model.BalanceAnnotation: string(model.BalanceSourceHash)}
 	r.Apply(web, sticky, local, hashed)
-	r.StartProgram(lab.Released)
+	r.StartProgram(release)
 	r.AwaitPod(r.Outside, r.Frontends(web), "a", "b", "c")
 
 	chosen := r.Choices(sticky, local, hashed)
@@ -74,4 +91,27 @@ func upgrade(r *lab.Rig) {
 	sticky.Endpoints = lab.Endpoints(newcomer)
 	r.Apply(sticky)
 	r.AwaitPod(r.Client, r.Frontends(sticky), "newcomer")
+}
+
+func TestAChangeOfModeKeepsConnectionsAndAffinity(t *testing.T) {
+	r := lab.NewRig(t)
+	web, sticky := lab.NewService(1, r.A, r.B), lab.NewService(2, r.A, r.B, r.C)
+	sticky.AffinitySeconds = 600
+	r.Apply(web, sticky)
+	config := r.NewConfig("mode: iptables", lab.RenameOver)
+	r.Start(config.Flag())
+	chosen, load := r.Choices(sticky), r.StartLoad(web)
+	for _, step := range []struct{ mode, table string }{{"nftables", "kube-proxy"}, {"ipvs", "nftproxy"}} {
+		config.Reload("mode: "+step.mode, "success")
+		r.WantChoices("in mode "+step.mode, chosen, sticky)
+		lab.Eventually(t, "the other table to go", func() error {
+			if got := proxyTables(r); got != "ip "+step.table+", ip6 "+step.table {
+				return fmt.Errorf("the tables are %s", got)
+			}
+			return nil
+		})
+		load.Flow()
+	}
+	load.WantNoLoss("the changes of mode")
+	r.WantQuietLog()
 }

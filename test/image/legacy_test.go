@@ -5,6 +5,8 @@ package image
 import (
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -20,6 +22,7 @@ import (
 func testWithoutXtablesLock(t *testing.T, c *cluster.Cluster, image image) {
 	for _, readOnly := range []bool{false, true} {
 		t.Run(fmt.Sprint("read-only root ", readOnly), func(t *testing.T) {
+			lab.Must(t, os.RemoveAll(filepath.Join(image.rootfs, "run"))) // earlier pods have left their mount point
 			s := newSite(t, c)
 			s.UseIPTables(lab.IPTablesLegacy)
 			s.Restore(lab.IPTablesLegacy, lab.ClosedFirewall)

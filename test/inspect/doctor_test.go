@@ -48,14 +48,17 @@ func TestDoctorReadsAFirewallsExceptions(t *testing.T) {
 	r.Node.NFT("delete table inet firewalld")
 
 	// The proxy's own accept rules leave the traffic of pods to the network plugin.
-	for _, tool := range []string{"iptables-nft", "iptables-legacy -w"} {
-		shell(r, tool+" -P FORWARD DROP")
-		r.Client.AwaitVerdict(lab.TCP, to, lab.Dropped)
-		r.AwaitCommand("FAIL firewall nftproxy accepts only masqueraded traffic", "doctor")
-		shell(r, tool+" -A FORWARD -s 10.244.0.0/16 -j ACCEPT")
-		r.Client.AwaitPod(lab.TCP, to, "a")
-		r.Command("doctor").Want(0, "FIT 0 failures, 0 warnings", "nftproxy keeps accept rules before")
-	}
+	shell(r, "iptables-nft -P FORWARD DROP")
+	r.Client.AwaitVerdict(lab.TCP, to, lab.Dropped)
+	r.AwaitCommand("FAIL firewall nftproxy accepts only masqueraded traffic", "doctor")
+	shell(r, "iptables-nft -A FORWARD -s 10.244.0.0/16 -j ACCEPT")
+	r.Client.AwaitPod(lab.TCP, to, "a")
+	r.Command("doctor").Want(0, "FIT 0 failures, 0 warnings", "nftproxy keeps accept rules before")
+
+	// Like kube-proxy, it has none in the back end that kubelet does not use.
+	shell(r, "iptables-legacy -w -P FORWARD DROP")
+	r.Command("doctor").Want(badNews, "nothing accepts forwarded Service traffic", "iptables-legacy")
+	shell(r, "iptables-legacy -w -P FORWARD ACCEPT")
 	shell(r, "iptables-nft -I FORWARD -m conntrack --ctstate NEW -j REJECT")
 	r.Command("doctor").Want(badNews, "come too late, after iptables-nft table filter, chain FORWARD, rule 1")
 }
@@ -150,7 +153,7 @@ func TestDoctorKnowsWhoseThePortsAre(t *testing.T) {
 
 func TestDoctorFindsLeftoversAndChangesNothing(t *testing.T) {
 	r := lab.NewRig(t, lab.NFTablesMode)
-	shell(r, "iptables-nft -t nat -N KUBE-SERVICES; iptables-nft -t nat -N KUBE-POSTROUTING; iptables-legacy -w -t nat -N KUBE-POSTROUTING")
+	shell(r, "iptables-nft -t nat -N KUBE-NODEPORTS; iptables-nft -t nat -N KUBE-SVC-1; iptables-legacy -w -t nat -N KUBE-SVC-1")
 	state := func() string {
 		return r.Node.Run("sh", "-c",
 			"nft list ruleset; iptables-legacy -w -t nat -S; cat /proc/net/ip*_tables_names /proc/sys/net/netfilter/nf_conntrack_tcp_*")

@@ -25,7 +25,7 @@ func everyFeature(r *lab.Rig) (objects []lab.Object) {
 	for i, s := range []lab.Service{
 		{Name: "plain", Endpoints: lab.Endpoints(r.A, r.B)},
 		{Name: "empty", Annotations: counted},
-		{Name: "large", Endpoints: many, ExternalLocal: true},
+		{Name: "large", Endpoints: many, ExternalLocal: true, HealthCheckNodePort: 31000},
 		{Name: "elsewhere", Endpoints: []lab.Endpoint{remote}, InternalLocal: true, ExternalLocal: true, Annotations: counted},
 		{Name: "sticky", Endpoints: []lab.Endpoint{r.A.Endpoint(), remote}, ExternalLocal: true, AffinitySeconds: 600},
 		{Name: "hashed", Endpoints: lab.Endpoints(r.A, r.B), ExternalLocal: true, Annotations: hashed},
@@ -54,7 +54,8 @@ var (
 func listing(t *testing.T, h *lab.Host) map[string][]string {
 	objects := map[string][]string{}
 	for _, family := range []string{"ip", "ip6"} {
-		for _, m := range nftObject.FindAllStringSubmatch(h.Run(lab.Tool(t, "nft"), "list", "table", family, "kube-proxy"), -1) {
+		table := regexp.MustCompile(`table ` + family + ` \S*proxy`).FindString(h.Run(lab.Tool(t, "nft"), "list", "tables"))
+		for _, m := range nftObject.FindAllStringSubmatch(h.NFT("list "+table), -1) {
 			var elements []string
 			if list := nftElements.FindStringSubmatch(m[2]); list != nil {
 				for e := range strings.SplitSeq(list[1], ",") {
@@ -62,7 +63,7 @@ func listing(t *testing.T, h *lab.Host) map[string][]string {
 				}
 			}
 			slices.Sort(elements)
-			objects[family+" "+m[1]] = append(strings.Split(nftElements.ReplaceAllString(m[2], ""), "\n"), elements...)
+			objects[table+" "+m[1]] = append(strings.Split(nftElements.ReplaceAllString(m[2], ""), "\n"), elements...)
 		}
 	}
 	return objects
@@ -96,7 +97,8 @@ func TestRenderLoadsAsTheDaemonsRuleset(t *testing.T) {
 			}
 			for object, lines := range daemon {
 				isSet := strings.HasPrefix(strings.TrimSpace(lines[1]), "type") && !strings.Contains(lines[1], "hook")
-				if isSet && !strings.Contains(strings.Join(lines, ""), "flags dynamic") && strings.TrimSpace(lines[len(lines)-1]) == "" {
+				unneeded := strings.Contains(object, "host-addresses") // but on a kernel without fib
+				if isSet && !unneeded && !strings.Contains(strings.Join(lines, ""), "flags dynamic") && strings.TrimSpace(lines[len(lines)-1]) == "" {
 					t.Errorf("no Service uses %s, so its elements are not compared", object)
 				}
 			}

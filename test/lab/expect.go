@@ -122,12 +122,13 @@ func (r *Rig) AffinityRecords(s Service) (left []time.Duration) {
 	return left
 }
 
-// AwaitAffinityTimeout waits until a Service has affinity records, and all of
-// them have most of its timeout left.
+// AwaitAffinityTimeout makes the connections of [Rig.Choices] until a Service has
+// affinity records, and all of them have most of its timeout left.
 func (r *Rig) AwaitAffinityTimeout(s Service) {
 	r.Helper()
 	timeout := time.Duration(s.AffinitySeconds) * time.Second
 	Eventually(r, "the new timeout", func() error {
+		r.Choices(s)
 		left := r.AffinityRecords(s)
 		if len(left) == 0 || slices.Max(left) > timeout || slices.Min(left) < timeout*2/3 {
 			return fmt.Errorf("the records have %v left, of %v", left, timeout)

@@ -18,14 +18,15 @@ type Program string
 const (
 	// NFTProxy is $NFTPROXY_BIN, or else is built from this tree on first use.
 	NFTProxy Program = "nftproxy"
-	// Released is the last release of nftproxy: $NFTPROXY_RELEASED_BIN, or else see [BuildReleased].
-	Released Program = "released nftproxy"
+	// Format1 and Format2 are the releases that stored those formats, by commit. See [BuildReleases].
+	Format1 Program = "5fd04f0"
+	Format2 Program = "80b6e41"
 	// KubeProxy is on PATH.
 	KubeProxy Program = "kube-proxy"
 )
 
-// releasedCommit is the version whose kernel state an upgrade must take over.
-const releasedCommit = "5fd04f0"
+// Releases lists the versions whose kernel state an upgrade must take over.
+var Releases = []Program{Format1, Format2}
 
 // Path returns the program's file.
 func (p Program) Path(t TB) string {
@@ -33,13 +34,18 @@ func (p Program) Path(t TB) string {
 	if p == KubeProxy {
 		return Tool(t, string(p))
 	}
-	build := buildCurrent
-	if p == Released {
-		build = BuildReleased
+	if p == NFTProxy {
+		path, err := buildCurrent()
+		Must(t, err)
+		return path
 	}
-	path, err := build()
+	folder, err := BuildReleases()
 	Must(t, err)
-	return path
+	return p.in(folder)
+}
+
+func (p Program) in(folder string) string {
+	return filepath.Join(folder, string(p), "nftproxy")
 }
 
 var buildCurrent = sync.OnceValues(func() (string, error) {
@@ -61,24 +67,27 @@ var buildCurrent = sync.OnceValues(func() (string, error) {
 	return path, err
 })
 
-// BuildReleased returns the file of [Released], which it builds from git and keeps in the user's cache folder.
-// The build may download modules, and a sandbox has no network, so TestMain calls it before entering one.
-var BuildReleased = sync.OnceValues(func() (string, error) {
-	if path := os.Getenv("NFTPROXY_RELEASED_BIN"); path != "" {
-		return exec.LookPath(path)
+// BuildReleases returns the folder of the [Releases], which it builds from git as COMMIT/nftproxy. That is
+// $NFTPROXY_RELEASES, or else one in the user's cache folder. A build may download modules, and a
+// sandbox has no network, so TestMain calls it before entering one.
+var BuildReleases = sync.OnceValues(func() (folder string, err error) {
+	folder = os.Getenv("NFTPROXY_RELEASES")
+	if folder == "" {
+		folder, err = os.UserCacheDir()
+		folder = filepath.Join(folder, "nftproxy-tests")
 	}
-	cache, err := os.UserCacheDir()
 	if err != nil {
 		return "", err
 	}
-	path := filepath.Join(cache, "nftproxy-tests", releasedCommit, "nftproxy")
-	if _, err := os.Stat(path); err == nil {
-		return path, nil
+	for _, release := range Releases {
+		if _, err := os.Stat(release.in(folder)); err == nil {
+			continue
+		}
+		if err := buildCommit(string(release), release.in(folder)); err != nil {
+			return "", fmt.Errorf("building commit %s as %s: %w", release, release.in(folder), err)
+		}
 	}
-	if err := buildCommit(releasedCommit, path); err != nil {
-		return "", fmt.Errorf("building commit %s (NFTPROXY_RELEASED_BIN can name a binary of it): %w", releasedCommit, err)
-	}
-	return path, nil
+	return folder, nil
 })
 
 func buildCommit(commit, path string) error {

@@ -34,7 +34,7 @@ func TestAFloodedServiceTakesNoAffinityFromOthers(t *testing.T) {
 		}
 	}
 	wantOnePod("")
-	if !strings.Contains(s.node.NFT("list map ip kube-proxy overflow-clients"), "expires") {
+	if !strings.Contains(s.node.NFT("list map ip nftproxy overflow-clients"), "expires") {
 		t.Error("the client's record did not overflow, so the map was not full")
 	}
 
@@ -46,12 +46,12 @@ func TestAFloodedServiceTakesNoAffinityFromOthers(t *testing.T) {
 
 // fillRecords fills the map of clients with those of some other Service.
 func (s *site) fillRecords() {
-	size := regexp.MustCompile(`size (\d+)`).FindStringSubmatch(s.node.NFT("list map ip kube-proxy clients"))
+	size := regexp.MustCompile(`size (\d+)`).FindStringSubmatch(s.node.NFT("list map ip nftproxy clients"))
 	capacity, err := strconv.Atoi(size[1])
 	lab.Must(s.T, err)
 	var script strings.Builder
 	for i := range capacity {
 		fmt.Fprintf(&script, "%s . 1:1 timeout 1h : 2:2,\n", crowdEndpoint(i).IP[lab.IPv4])
 	}
-	s.node.NFT("add element ip kube-proxy clients {\n" + script.String() + "}\n")
+	s.node.NFT("add element ip nftproxy clients {\n" + script.String() + "}\n")
 }

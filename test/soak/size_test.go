@@ -162,7 +162,7 @@ func TestManyServicesNeedNoChainsAndStallNoLink(t *testing.T) {
 	s := newSite(t, absentServices(0, n, 2)...)
 	longestStall := s.churnLinks()
 	proxy := startProxy(s.node, s.flags...)
-	for _, script := range []string{"flush chain ip kube-proxy nat-prerouting", "flush ruleset"} {
+	for _, script := range []string{"flush chain ip nftproxy nat-prerouting", "flush ruleset"} {
 		s.node.Run(lab.Tool(t, "nft"), script)
 		s.change()
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
-func TestANewAffinityTimeoutAppliesToOldClients(t *testing.T) {
+func TestANewAffinityTimeoutAppliesFromEachClientsNextConnection(t *testing.T) {
 	r := lab.NewRig(t)
 	const short = 3 * time.Second
 	lengthened, shortened := lab.NewService(1, r.A, r.B), lab.NewService(2, r.A, r.B)
@@ -22,6 +22,13 @@ func TestANewAffinityTimeoutAppliesToOldClients(t *testing.T) {
 	lengthened.AffinitySeconds, shortened.AffinitySeconds = 600, int32(short.Seconds())
 	r.Apply(lengthened, shortened)
 	r.AwaitAffinityTimeout(lengthened)
+	lab.Eventually(t, "the shorter timeout", func() error {
+		r.Choices(shortened)
+		if left := r.AffinityRecords(shortened); len(left) > 0 && slices.Max(left) > short {
+			return fmt.Errorf("the records have %v left", left)
+		}
+		return nil
+	})
 	if records := r.AffinityRecords(lengthened); len(records) != len(kept) {
 		t.Errorf("%d of %d records are left", len(records), len(kept))
 	}

@@ -75,8 +75,8 @@ func TestStickyClientsMoveWithTheCommit(t *testing.T) {
 // A real flood takes a million clients, so here the maps are made small.
 func TestClientsStickWhenTheirMapIsFull(t *testing.T) {
 	r := lab.NewRig(t)
-	r.Node.NFT(`table ip kube-proxy { map clients { type ipv4_addr . classid : classid; flags dynamic,timeout; size 2; }; }
-		table ip6 kube-proxy { map clients { type mark . classid : classid; flags dynamic,timeout; size 2; }; }`)
+	r.Node.NFT(`table ip nftproxy { map clients { type ipv4_addr . classid : classid; flags dynamic,timeout; size 2; }; }
+		table ip6 nftproxy { map clients { type mark . classid : classid; flags dynamic,timeout; size 2; }; }`)
 	routeCrowd(r)
 	flooded, other := lab.NewService(1, r.A, r.B, r.C), lab.NewService(2, r.A, r.B, r.C)
 	flooded.AffinitySeconds, other.AffinitySeconds = 600, 600

@@ -103,7 +103,7 @@ func TestEachOutcomeIsCountedExactly(t *testing.T) {
 
 	// No scrape comes between these connections and the repair.
 	connectEach(r, 1, pod, lab.UDP, svc.ClusterIP, 53, lab.Rejected)
-	r.Node.NFT("add chain ip kube-proxy stray")
+	r.Node.NFT("add chain ip nftproxy stray")
 	r.Proxy.Await(lab.Patience, func() error {
 		if loads := strings.Count(r.Proxy.Log(), "Loaded all rules"); loads != 2 {
 			return fmt.Errorf("%d loads", loads)

@@ -14,7 +14,7 @@ import (
 )
 
 // lasting matches what stays of kube-proxy's chains in ipvs mode.
-var lasting = regexp.MustCompile(`KUBE-(FORWARD|NODEPORTS|MARK-MASQ)`)
+var lasting = regexp.MustCompile(`KUBE-(FORWARD|NODEPORTS|MARK-MASQ|SERVICES|POSTROUTING|PROXY-FIREWALL)`)
 
 // ipvsMode serves Services through IPVS, and returns a function that ends it and leaves its state.
 type ipvsMode func(*lab.Rig, ...lab.Service) (stop func())

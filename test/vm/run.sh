@@ -56,12 +56,6 @@ unpack_kernel() {
 	release=$(ls "$kernel/lib/modules")
 }
 
-# Prints where package lab keeps the last release, once a test outside the guest has built it.
-released() {
-	local built=("${XDG_CACHE_HOME:-$HOME/.cache}"/nftproxy-tests/*/nftproxy)
-	echo "${built[0]}"
-}
-
 # Writes $work/tests, which the guest runs.
 build_tests() {
 	local package dir binary flags=("-test.run=${RUN:-}" -test.timeout=60m) more
@@ -69,8 +63,8 @@ build_tests() {
 	{
 		printf 'export PATH=%q NFTPROXY_BIN=%q\n' "$PATH:/usr/sbin:/sbin" "$work/nftproxy"
 		printf 'export KUBEBUILDER_ASSETS=%q\n' "${KUBEBUILDER_ASSETS:-}"
-		# The guest has no network, and would take minutes to build it.
-		printf 'export NFTPROXY_RELEASED_BIN=%q\n' "${NFTPROXY_RELEASED_BIN:-$(released)}"
+		# The guest has no network, and would take minutes to build the releases. A test outside it leaves them here.
+		printf 'export NFTPROXY_RELEASES=%q\n' "${NFTPROXY_RELEASES:-${XDG_CACHE_HOME:-$HOME/.cache}/nftproxy-tests}"
 		echo 'status=0'
 	} >"$work/tests"
 	if [ -n "${NFTPROXY_BIN:-}" ] && [ "$arch" = "$("$GO" env GOHOSTARCH)" ]; then

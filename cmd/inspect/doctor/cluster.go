@@ -91,6 +91,14 @@ func (e examination) routes(f *findings) {
 			}
 		}
 	}
+	for _, addr := range e.Unrouted {
+		if e.needs.Settings.IPVS && !e.serving() {
+			f.add(Note, "none: in ipvs mode nftproxy adds routes", "this host has no route to %s", addr)
+		} else if e.Families[model.FamilyOf(addr)] {
+			f.add(Fail, "add a default route, or a route to the ServiceCIDR by any interface",
+				"this host has no route to %s, so its own connections to Services fail before any rule sees them", addr)
+		}
+	}
 	f.unknown(e.NetworksErr)
 	if len(e.needs.Settings.ServiceCIDRs) == 0 && len(f.list) == 0 {
 		f.add(Note, "compare the cluster's Service range with ip route", "not checked: no ServiceCIDR is known")

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
@@ -30,6 +31,9 @@ func TestJudge(t *testing.T) {
 			n.Networks = []host.Network{{Prefix: netip.MustParsePrefix(prefix), Gateway: gateway}}
 		}
 	}
+	lack := func(family model.Family, need ruleset.Need) []ruleset.Lack {
+		return []ruleset.Lack{{Module: ruleset.Module{Need: need}, Family: family}}
+	}
 	router, elsewhere := netip.MustParseAddr("192.168.0.1"), []netip.Prefix{netip.MustParsePrefix("10.9.0.0/24")}
 	for name, c := range map[string]struct {
 		edit    func(*Node, *Needs)
@@ -48,9 +52,12 @@ func TestJudge(t *testing.T) {
 		"sysctl to be set": {func(n *Node, _ *Needs) { n.Untuned, n.Daemon = []host.Setting{{Have: 1, Want: 2}}, nil },
 			Note, "will set it to 2"},
 		"sysctl not set": {func(n *Node, _ *Needs) { n.Untuned = []host.Setting{{Have: 1, Want: 2}} }, Warn, "asks for 2"},
-		"no NAT": {func(n *Node, _ *Needs) { n.Refusals = []Refusal{{Module: ruleset.Module{Need: ruleset.ForFamily}}} }, Fail,
+		"no NAT": {func(n *Node, _ *Needs) { n.Lacks = lack(model.IPv4, ruleset.ForFamily) }, Fail,
 			"refuses the basic rules"},
-		"no hashing": {func(n *Node, _ *Needs) { n.Refusals = []Refusal{{Module: ruleset.Module{Need: ruleset.ForHashing}}} },
+		"no NAT in an unused family":        {func(n *Node, _ *Needs) { n.Lacks = lack(model.IPv6, ruleset.ForFamily) }, OK, ""},
+		"no fib":                            {func(n *Node, _ *Needs) { n.Lacks = lack(model.IPv4, ruleset.ForAddresses) }, Note, "local address"},
+		"a NAT chain at iptables' priority": {func(n *Node, _ *Needs) { n.Ties = []string{"mine"} }, Note, "mine runs before"},
+		"no hashing": {func(n *Node, _ *Needs) { n.Lacks = lack(model.IPv4, ruleset.ForHashing) },
 			Warn, "refuses source hashing"},
 		"unused family": {func(n *Node, _ *Needs) { n.Forwards[model.IPv6] = false }, OK, ""},
 		"used family": {func(n *Node, needs *Needs) { n.Forwards[model.IPv6], needs.Families = false, both }, Fail,
@@ -88,8 +95,10 @@ func TestJudge(t *testing.T) {
 		"route to a ClusterIP":  {route("10.96.0.1/32", router), OK, ""},
 		"wider route":           {route("10.0.0.0/8", router), OK, ""},
 		"wider link":            {route("10.0.0.0/8", netip.Addr{}), Warn, "overlaps the route to 10.0.0.0/8"},
-		"Calico, before a swap": {func(n *Node, _ *Needs) { n.Calico, n.Daemon = true, nil }, Warn, "Calico 3.32"},
-		"Calico, afterwards":    {func(n *Node, _ *Needs) { n.Calico = true }, OK, ""},
+		"Calico, before a swap": {func(n *Node, _ *Needs) { n.Calico, n.Daemon = true, nil }, OK, ""},
+		"Calico, before nftables mode": {func(n *Node, needs *Needs) { n.Calico, n.Daemon, needs.Settings.Gated = true, nil, false },
+			Warn, "Calico 3.32"},
+		"Calico, afterwards": {func(n *Node, _ *Needs) { n.Calico = true }, OK, ""},
 	} {
 		node := &Node{
 			Daemon: &Daemon{Synced: true}, Families: both, Forwards: both,
@@ -100,7 +109,7 @@ func TestJudge(t *testing.T) {
 			HasObjects: true, NeedsNode: true, Node: &model.Node{IPs: node.Addresses},
 			LocalPods: []netip.Addr{netip.MustParseAddr("10.244.1.2")}, ClusterIPs: []netip.Addr{netip.MustParseAddr("10.96.0.1")},
 		}
-		needs.Settings.IPTablesChains = true
+		needs.Settings.Gated = true
 		c.edit(node, &needs)
 		report := NewReport("", Judge(node, needs))
 		got := slices.DeleteFunc(report.Findings, func(f Finding) bool {
@@ -116,20 +125,29 @@ func TestJudge(t *testing.T) {
 	}
 }
 
-func TestARefusalNamesItsModule(t *testing.T) {
+func TestARefusalNamesItsCause(t *testing.T) {
 	for word, want := range map[string]string{
-		"masquerade": "nft_masq", "jhash": "nft_hash", "log group": "nft_log nfnetlink_log", "counter": "nft_counter",
+		"masquerade": "modprobe -a nft_masq;", "jhash": "modprobe -a nft_hash;", "log group": "modprobe -a nft_log nfnetlink_log;",
+		"counter": "modprobe -a nft_counter;", "fib ": "none:", "iptables": "xt_connmark",
+		"delete @": "a newer kernel", // Linux 4.18 has the module, but not this operation of it
 	} {
-		refusals := tryFeatures(func(d *rule.Delta) error {
-			var text strings.Builder
-			if err := rule.Print(&text, d, 1); err != nil || !strings.Contains(text.String(), word) {
-				return err
+		refuse := func(text string) error {
+			if strings.Contains(text, word) {
+				return unix.ENOENT
 			}
-			return unix.ENOENT
-		}, model.PerFamily[bool]{true, true})
+			return nil
+		}
+		trial := kernelTrial{
+			nftables: func(d *rule.Delta) error {
+				var text strings.Builder
+				return cmp.Or(rule.Print(&text, d, 1), refuse(text.String()))
+			},
+			iptables: func(model.Family) error { return refuse("iptables") },
+		}
+		settings, ipv4 := ruleset.Settings{Behavior: model.Behavior{Gated: true}}, model.PerFamily[bool]{model.IPv4: true}
 		var f findings
-		examination{Node: &Node{Refusals: refusals}}.features(&f)
-		if len(f.list) != 1 || !strings.Contains(f.list[0].Fix, "modprobe -a "+want+";") {
+		examination{&Node{Lacks: trial.lacks(settings, ipv4)}, Needs{Families: ipv4}}.features(&f)
+		if len(f.list) != 1 || !strings.Contains(f.list[0].Fix, want) {
 			t.Errorf("a kernel without %q: got %+v, want %s", word, f.list, want)
 		}
 	}

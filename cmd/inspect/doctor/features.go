@@ -3,29 +3,57 @@ package doctor
 import (
 	"slices"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Refusal is a module whose rules the kernel does not take.
-type Refusal struct {
-	ruleset.Module
-	Err error
+// kernelTrial offers the kernel rules, in transactions that are never committed.
+type kernelTrial struct {
+	nftables func(*rule.Delta) error
+	iptables func(model.Family) error
 }
 
-// tryFeatures offers the kernel a rule for each module, in transactions that try
-// never commits. The daemon does the same when a load fails.
-func tryFeatures(try func(*rule.Delta) error, families model.PerFamily[bool]) (refusals []Refusal) {
-	for _, family := range model.FamiliesIn(families) {
-		for _, module := range ruleset.Modules(family) {
-			if slices.ContainsFunc(refusals, func(r Refusal) bool { return r.Name == module.Name }) {
-				continue
-			}
-			if err := try(module.Probe); err != nil {
-				refusals = append(refusals, Refusal{module, err})
-			}
+// lacks looks for missing modules as the daemon does when a load fails. It then tries the very
+// chains that the daemon would write without those, since a module can lack what they use of it.
+func (t kernelTrial) lacks(settings ruleset.Settings, families model.PerFamily[bool]) []ruleset.Lack {
+	lacks := ruleset.FindLacks(t.nftables, families)
+	settings.Families = families
+	settings.DoWithout(lacks)
+	for _, family := range model.FamiliesIn(settings.Families) {
+		if err := t.nftables(settings.AllChains(family)); err != nil {
+			lacks = append(lacks, ruleset.Lack{Family: family, Err: err})
+		}
+		if !settings.Gated {
+			continue
+		}
+		if err := t.iptables(family); err != nil {
+			modules := ruleset.Module{Name: "nft_compat " + iptables.Modules[family]}
+			lacks = append(lacks, ruleset.Lack{Module: modules, Family: family, Err: err})
 		}
 	}
-	return refusals
+	return lacks
+}
+
+func (e examination) features(f *findings) {
+	var named []string
+	for _, lack := range e.Lacks {
+		level, fix := Warn, "on the host: modprobe -a "+lack.Name+"; or use a kernel that has them"
+		switch {
+		case e.severity(lack.Family) == OK, slices.Contains(named, lack.Name):
+			continue
+		case lack.Need == ruleset.ForAddresses:
+			level, fix = Note, "none: nftproxy lists the host's addresses itself"
+		case lack.Need == ruleset.ForFamily:
+			level = e.severity(lack.Family)
+		}
+		if lack.Name == "" {
+			fix = "use a newer kernel, or keep kube-proxy"
+		}
+		named = append(named, lack.Name)
+		f.add(level, fix, "the kernel refuses %s for %s: %v", lack.Need, lack.Family, lack.Err)
+	}
+	f.unknown(e.FeaturesErr)
+	f.otherwise("the kernel takes NAT, source ranges, affinity, source hashing and counters")
 }

@@ -26,30 +26,37 @@ type Barrier struct {
 	Exceptions bool
 	// PodsPass is set if it is sure to let pods' connections pass.
 	PodsPass bool
-	// Managed is set for the chains of iptables to which the proxy can add accept rules. Accepting says
+	// Managed is set for the chains of iptables, in kubelet's back end, to which the proxy can add accept rules. Accepting says
 	// that the jump to such rules comes before Rule, and Shadowed that it comes after.
 	Managed, Accepting, Shadowed bool
 }
+
+// iptablesDNAT is the priority at which iptables translates destinations.
+const iptablesDNAT = -100
 
 // surveyFirewalls follows a Service's connection through every other program's forward chain,
 // and a health check through every input chain.
 func (n *Node) surveyFirewalls(needs Needs) (err error) {
 	reader := foreign.NewReader()
 	defer reader.Close()
+	home := firewall.Home()
 	for _, family := range model.Families {
 		chains, listErr := reader.BaseChains(family)
 		err = errors.Join(err, listErr)
 		for _, c := range chains {
-			isOurs := c.Table.Name == rule.TableName || c.Table.Name == rule.StandbyTableName
+			isOurs := rule.TableName(c.Table.Name).Ours()
 			if !isOurs && (c.Point == unix.NF_INET_FORWARD || c.Point == unix.NF_INET_LOCAL_IN) {
-				err = errors.Join(err, n.surveyChain(reader, c, family, needs))
+				err = errors.Join(err, n.surveyChain(reader, c, family, home, needs))
+			}
+			if !isOurs && c.Type == iptables.NAT && c.Priority == iptablesDNAT && c.Table.IPTables() == "" {
+				n.Ties = append(n.Ties, c.String())
 			}
 		}
 	}
 	return err
 }
 
-func (n *Node) surveyChain(reader *foreign.Reader, c foreign.BaseChain, family model.Family, needs Needs) error {
+func (n *Node) surveyChain(reader *foreign.Reader, c foreign.BaseChain, family model.Family, home iptables.Backend, needs Needs) error {
 	b := Barrier{Family: family, Forward: c.Point == unix.NF_INET_FORWARD}
 	packet, ours := foreign.Packet{Family: family, Translated: true}, firewall.ForwardChain
 	if !b.Forward {
@@ -69,7 +76,7 @@ func (n *Node) surveyChain(reader *foreign.Reader, c foreign.BaseChain, family m
 		return err
 	}
 	b.Rule, b.List, b.Exceptions = fate.Rule.String(), fate.Rule.Chain.ListCommand(), fate.Exceptions
-	b.Managed = c.Table.IPTables() != "" && c.Table.Name == iptables.Filter
+	b.Managed = c.Table.IPTables() != "" && c.Table.Name == iptables.Filter && c.Table.Legacy == (home == iptables.Legacy)
 	b.Accepting = slices.Contains(fate.Visited, ours)
 	rules, err := reader.Rules(c.Chain)
 	b.Shadowed = !b.Accepting && slices.ContainsFunc(rules, func(r foreign.Rule) bool { return r.Target == ours })
@@ -79,6 +86,16 @@ func (n *Node) surveyChain(reader *foreign.Reader, c foreign.BaseChain, family m
 	b.PodsPass = fromPod.Rule == nil
 	n.Barriers = append(n.Barriers, b)
 	return errors.Join(err, podErr)
+}
+
+// natOrder has a finding only where it matters.
+func (e examination) natOrder(f *findings) {
+	for _, chain := range e.Ties {
+		if e.needs.Settings.Gated {
+			f.add(Note, "if it must not take connections to Services, give it a priority above -99",
+				"%s runs before Services are translated; under kube-proxy it does so only if it is newer than iptables' chain", chain)
+		}
+	}
 }
 
 func (e examination) firewall(f *findings) {
@@ -98,7 +115,7 @@ func (e examination) barrier(f *findings, b Barrier) {
 	}
 	const confirm = "; nftproxy trace shows whether real connections pass"
 	fix := fmt.Sprintf("accept %s before that (%s)", traffic, b.List)
-	opened := b.Managed && e.needs.Settings.IPTablesChains
+	opened := b.Managed && e.needs.Settings.Gated
 	if b.Managed && !opened {
 		fix += ", or set mode: iptables, in which nftproxy adds the rules"
 	}

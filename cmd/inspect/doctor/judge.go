@@ -8,7 +8,6 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
 var errNoAccess = errors.New("no access to nftables")
@@ -39,6 +38,7 @@ func Judge(node *Node, needs Needs) (all []Finding) {
 		{"hairpin", e.hairpin, false},
 		{"conntrack", e.conntrack, false},
 		{"firewall", e.firewall, true},
+		{"nat", e.natOrder, true},
 		{"leftovers", e.leftovers, true},
 		{"ports", e.ports, false},
 		{"calico", e.calico, false},
@@ -111,9 +111,9 @@ func (e examination) calico(f *findings) {
 	hasLinks := slices.ContainsFunc(e.Networks, func(n host.Network) bool {
 		return strings.HasPrefix(n.Interface, "cali") || strings.HasSuffix(n.Interface, ".calico")
 	})
-	if (e.Calico || hasLinks) && !e.serving() && !e.TableServes {
-		f.add(Warn, "to keep Calico on iptables, set nftablesMode: Disabled in its FelixConfiguration before the swap",
-			"Calico 3.32 and later follow the proxy: a swap also moves them to their nftables data plane")
+	if (e.Calico || hasLinks) && !e.serving() && !e.TableServes && !e.needs.Settings.Gated {
+		f.add(Warn, "to keep Calico on iptables, keep mode: iptables, or set nftablesMode: Disabled in its FelixConfiguration before the swap",
+			"Calico 3.32 and later follow the proxy: nftables mode also moves them to their nftables data plane")
 	}
 }
 
@@ -125,19 +125,6 @@ func (e examination) kernel(f *findings) {
 func (e examination) capabilities(f *findings) {
 	f.failWith(e.AccessErr)
 	f.otherwise("nftables answers, and CAP_NET_ADMIN is held")
-}
-
-func (e examination) features(f *findings) {
-	for _, r := range e.Refusals {
-		level := Warn
-		if r.Need == ruleset.ForFamily {
-			level = Fail
-		}
-		f.add(level, "on the host: modprobe -a "+r.Name+"; or use a kernel that has them",
-			"the kernel refuses %s: %v", r.Need, r.Err)
-	}
-	f.unknown(e.FeaturesErr)
-	f.otherwise("the kernel takes NAT, source ranges, affinity, source hashing and counters")
 }
 
 func (e examination) leftovers(f *findings) {

@@ -13,6 +13,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
 // Daemon is what a running nftproxy tells the doctor.
@@ -41,7 +44,9 @@ type Node struct {
 	Bridges            []host.Bridge
 	LinksErr           error
 
-	Networks    []host.Network
+	Networks []host.Network
+	// Unrouted holds, for each family, a Service address to which the host has no route.
+	Unrouted    []netip.Addr
 	NetworksErr error
 
 	Flows, FlowLimit int
@@ -55,10 +60,12 @@ type Node struct {
 	HoldersErr error
 
 	// The rest is read only with access to nftables.
-	Refusals    []Refusal
+	Lacks       []ruleset.Lack
 	FeaturesErr error
 
-	Barriers    []Barrier
+	Barriers []Barrier
+	// Ties names the NAT chains of nftables that have the priority of iptables'.
+	Ties        []string
 	Calico      bool // its chains are in the firewall
 	BarriersErr error
 
@@ -85,6 +92,7 @@ func Observe(ctx context.Context, needs Needs, daemon *Daemon, daemonErr error) 
 		n.KubeProxy, n.DaemonErr = migrate.FindKubeProxy(ctx, needs.port(HealthServer), needs.port(MetricsServer))
 	}
 	n.Networks, n.NetworksErr = host.Networks()
+	n.Unrouted = unrouted(needs)
 	for _, family := range model.Families {
 		n.Forwards[family] = host.Forwards(family)
 	}
@@ -102,23 +110,38 @@ func Observe(ctx context.Context, needs Needs, daemon *Daemon, daemonErr error) 
 			n.ConntrackErr = n.watchConntrack()
 		}
 		n.BarriersErr = n.surveyFirewalls(needs)
-		n.Leftovers, n.LeftoversErr = migrate.Find(needs.OthersIPVS)
-		n.FeaturesErr = n.tryKernel()
+		n.Leftovers, n.LeftoversErr = migrate.Find(needs.OthersIPVS, needs.Settings.IPVS)
+		n.FeaturesErr = n.tryKernel(needs)
 	}
 	return n
 }
 
-func (n *Node) tryKernel() error {
+// unrouted asks about one address of each family, as they nearly always share a route.
+func unrouted(needs Needs) (list []netip.Addr) {
+	candidates := slices.SortedFunc(slices.Values(needs.ClusterIPs), netip.Addr.Compare)
+	for _, cidr := range needs.Settings.ServiceCIDRs {
+		candidates = append(candidates, cidr.Addr().Next())
+	}
+	for _, family := range model.FamiliesIn(needs.Families) {
+		i := slices.IndexFunc(candidates, func(a netip.Addr) bool { return model.FamilyOf(a) == family })
+		if i >= 0 && host.RouteTo(candidates[i]).Err != nil {
+			list = append(list, candidates[i])
+		}
+	}
+	return list
+}
+
+func (n *Node) tryKernel(needs Needs) error {
 	conn, err := nft.Open()
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
 	for _, family := range model.Families {
-		serves, err := conn.Serving(family)
+		serves, _, err := conn.Serving(rule.SharedTable, family)
 		n.TableServes, n.LeftoversErr = n.TableServes || serves, errors.Join(n.LeftoversErr, err)
 	}
-	n.Refusals = tryFeatures(conn.Try, n.Families)
+	n.Lacks = kernelTrial{conn.Try, firewall.Try}.lacks(*needs.Settings, n.Families)
 	return nil
 }
 

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -11,6 +12,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
 // maxIntercepts bounds the addresses that are followed through other programs' rules.
@@ -61,15 +63,16 @@ func (s *Service) intercept(reader *foreign.Reader, chains []foreign.BaseChain, 
 	packet := foreign.Packet{
 		Family: f.Family(), Protocol: f.Protocol, Source: from, Destination: netip.AddrPortFrom(f.Addr, f.Port),
 	}
+	isOurs := func(c foreign.BaseChain) bool { return rule.TableName(c.Table.Name).Ours() }
 	for _, hook := range []uint32{unix.NF_INET_PRE_ROUTING, unix.NF_INET_LOCAL_OUT} {
 		ours := slices.IndexFunc(chains, func(c foreign.BaseChain) bool {
-			return c.Point == hook && c.Type == "nat" && c.Table.Name == rule.TableName
+			return c.Point == hook && isOurs(c) && strings.HasPrefix(c.Name, "nat-")
 		})
 		for _, c := range chains {
-			if ours < 0 || c.Point != hook || c.Priority > chains[ours].Priority || c.Table.Name == rule.TableName {
+			if ours < 0 || c.Point != hook || c.Priority > chains[ours].Priority || isOurs(c) {
 				continue
 			}
-			fate, err := reader.Fate(c, packet)
+			fate, err := reader.FateBefore(c, packet, firewall.GateChain)
 			if err != nil {
 				return err
 			}

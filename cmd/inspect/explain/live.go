@@ -63,6 +63,7 @@ func (in *explainer) inspect(name model.Name) (proxier.Inspection, *Agreement, e
 func (in *explainer) compare(state proxier.Inspection) (*Agreement, error) {
 	a := new(Agreement)
 	var seen model.PerFamily[bool]
+	table := in.view.Host().Table()
 	for e := range state.Rules.Expectations(func(r *ruleset.FrontendRules) bool { return in.asks(r.Key()) }) {
 		a.Partial = a.Lookups == maxLookups
 		if a.Partial {
@@ -71,14 +72,14 @@ func (in *explainer) compare(state proxier.Inspection) (*Agreement, error) {
 		a.Lookups++
 		if !seen[e.Family] {
 			seen[e.Family] = true
-			if serving, err := in.live.Kernel.Serving(e.Family); err != nil {
+			if serving, _, err := in.live.Kernel.Serving(table, e.Family); err != nil {
 				return nil, err
 			} else if !serving {
 				a.Differences = append(a.Differences,
 					fmt.Sprintf("the %s table is missing, dormant or not hooked in", e.Family))
 			}
 		}
-		if difference, err := in.lookUp(rule.Table{Family: e.Family, Generation: state.Generation}, e); err != nil {
+		if difference, err := in.lookUp(rule.Table{Name: table, Family: e.Family, Generation: state.Generation}, e); err != nil {
 			return nil, err
 		} else if difference != "" {
 			a.Differences = append(a.Differences, difference)
@@ -107,7 +108,7 @@ func (d *description) addLive() (err error) {
 		return fmt.Errorf("read the counters: %w", err)
 	}
 	read := func(key rule.Element) (token uint32, left time.Duration) {
-		stored, readErr := d.live.Kernel.LookUp(rule.Table{Family: model.FamilyOf(d.from)}, key)
+		stored, readErr := d.live.Kernel.LookUp(rule.Table{Name: d.host.Table(), Family: model.FamilyOf(d.from)}, key)
 		err = errors.Join(err, readErr)
 		return stored.Token, stored.Left
 	}

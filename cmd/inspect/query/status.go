@@ -86,6 +86,7 @@ func (s *Status) Facts() (f screen.Facts) {
 	f.Add(s.Version, s.Mode, s.Ready, s.Live, s.Healthy, s.NodeEligible, s.Listed, s.WithoutEndpoints)
 	f.Add(s.Waiting != nil, s.Time.Sub(s.LastRepair) < recently, len(s.stale()) > 0)
 	f.AddMessage(s.LastError)
+	f.AddMessage(s.Unserved)
 	for _, p := range s.Problems {
 		f.Add(p.Service, p.Reason)
 	}
@@ -141,6 +142,8 @@ func (s *Status) summary() string {
 		return "waiting: " + s.Waiting.String()
 	case s.LastError != "":
 		return "syncs are failing: " + s.LastError
+	case s.Unserved != "":
+		return s.Unserved
 	case !s.Listed && s.Inherited:
 		return "waiting for the first lists of objects; earlier rules serve meanwhile"
 	case !s.Listed:

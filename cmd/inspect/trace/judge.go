@@ -11,6 +11,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
 // judge says what became of connections. What it knows of the node is read when the trace has ended.
@@ -56,7 +57,10 @@ func (j judge) path(c *connection) Path {
 	return p
 }
 
-func isOurs(s step) bool { return s.chain.Table.Name == rule.TableName }
+func isOurs(s step) bool { return rule.TableName(s.chain.Table.Name).Ours() }
+
+// refusesForUs reports whether a step is in the chain of iptables that carries out our refusals.
+func refusesForUs(s step) bool { return s.chain.Name == firewall.RefusalChain }
 
 // diversion gives the zero Result unless the request was kept from the proxy's translation.
 func (j judge) diversion(request *packet, account Account, isEndpoint bool) Result {
@@ -114,13 +118,13 @@ func (j judge) stop(p *packet, account Account) Result {
 	const verdictMask = 0xff // the rest is a queue's number, or an errno
 	s := p.steps[len(p.steps)-1]
 	switch verdict := s.verdict & verdictMask; {
-	case verdict == netfilter.VerdictDrop && isOurs(s) && p.reached == postrouting:
+	case verdict == netfilter.VerdictDrop && (isOurs(s) || s.chain.Name == firewall.MasqueradeChain) && p.reached == postrouting:
 		return Result{
 			Outcome: Lost,
 			Summary: "masquerading failed",
 			Fix:     "check that the outgoing interface has an address of that IP family",
 		}
-	case verdict == netfilter.VerdictDrop && isOurs(s) && j.daemon.Node != "": // or the table is kube-proxy's
+	case verdict == netfilter.VerdictDrop && (isOurs(s) || refusesForUs(s)) && j.daemon.Node != "": // or the rule is kube-proxy's
 		return Result{Outcome: Dropped, Summary: "stopped by nftproxy", ours: s}
 	case verdict == netfilter.VerdictDrop && j.rule(s).Action == foreign.Reject:
 		return blame(Dropped, "rejected by %s", j.rule(s))

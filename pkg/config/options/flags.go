@@ -121,6 +121,8 @@ func (f *Flags) defineTraffic() {
 		"`way` to choose endpoints for Services with no annotation: random or source-hash (default: random)")
 	fs.StringVar(&c.IPVS.Scheduler, f.field("ipvs-scheduler", "ipvs.scheduler"), "",
 		"in ipvs mode, the `name` sh selects source-hash")
+	fs.BoolVar(&c.IPVS.StrictARP, f.field("ipvs-strict-arp", "ipvs.strictARP"), false,
+		"in ipvs mode, answer no ARP for Service addresses")
 	fs.BoolVar(&f.serviceMetrics, "service-metrics", false, "count connections for every Service, not only annotated ones")
 	fs.BoolVar(&f.avoidDeadNodes, "avoid-dead-nodes", true, "send no new connections to a node that has stopped answering")
 
@@ -193,7 +195,6 @@ func (f *Flags) defineUnused() {
 		fs.DurationVar(&c.ConfigSyncPeriod.Duration, f.field("config-sync-period", "configSyncPeriod"), c.ConfigSyncPeriod.Duration, "")
 		fs.StringVar(&c.ShowHiddenMetricsForVersion, f.field("show-hidden-metrics-for-version", "showHiddenMetricsForVersion"), "", "")
 		fs.StringVar(&c.PortRange, f.field("proxy-port-range", "portRange"), "", "")
-		fs.BoolVar(&c.IPVS.StrictARP, f.field("ipvs-strict-arp", "ipvs.strictARP"), false, "")
 		fs.DurationVar(&c.IPVS.TCPTimeout.Duration, f.field("ipvs-tcp-timeout", "ipvs.tcpTimeout"), 0, "")
 		fs.DurationVar(&c.IPVS.TCPFinTimeout.Duration, f.field("ipvs-tcpfin-timeout", "ipvs.tcpFinTimeout"), 0, "")
 		fs.DurationVar(&c.IPVS.UDPTimeout.Duration, f.field("ipvs-udp-timeout", "ipvs.udpTimeout"), 0, "")

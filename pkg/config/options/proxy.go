@@ -36,6 +36,7 @@ func (f *Flags) proxy(cfg *v1alpha1.KubeProxyConfiguration, r *report) Proxy {
 		AvoidDeadNodes: f.avoidDeadNodes,
 	}
 	p.Behavior = behaviors[p.Mode]
+	p.Behavior.AnswerARP = p.Behavior.AnswerARP && !cfg.IPVS.StrictARP
 	if p.Mode != ModeNFTables {
 		r.warn("mode is %s: its settings and defaults apply, but the rules are written with nftables", p.Mode)
 	}

@@ -25,7 +25,8 @@ var samples = map[string]struct {
 		o.Proxy.MasqueradeAll, o.Proxy.MasqueradeBit = true, 12
 		o.Proxy.SyncPeriod, o.Proxy.MinSyncPeriod = 45*time.Second, 2*time.Second
 		o.Proxy.DefaultBalance, o.Profiling, o.Client.QPS = model.BalanceSourceHash, true, 20
-	}, warnings: []string{"settings that have no effect: ipvs.strictARP"}},
+		o.Proxy.Behavior.AnswerARP = false
+	}},
 	"outdated": {want: func(o *Options) {
 		inMode(o, ModeIPVS)
 		o.Proxy.BindAddress, o.MetricsAddress = netip.MustParseAddr("192.168.0.11"), netip.MustParseAddrPort("0.0.0.0:10249")

@@ -19,8 +19,8 @@ const (
 )
 
 var behaviors = map[Mode]model.Behavior{
-	ModeIPTables: {NATFirst: true, IPTablesChains: true, DropInvalid: true, LocalhostIsNode: true},
-	ModeIPVS:     {NATFirst: true, IPTablesChains: true, AcceptLocalPolicy: true, IPForward: true, IPVS: true},
+	ModeIPTables: {Gated: true, DropInvalid: true, LocalhostIsNode: true},
+	ModeIPVS:     {Gated: true, AcceptLocalPolicy: true, IPForward: true, IPVS: true, AnswerARP: true},
 	ModeNFTables: {StrictFilter: true},
 }
 

@@ -80,7 +80,7 @@ func (f *Flags) withoutEffect(cfg *v1alpha1.KubeProxyConfiguration) map[string]b
 		"ipvs.syncPeriod":    mode != ModeIPVS && ipvs.SyncPeriod != def.IPVS.SyncPeriod,
 		"ipvs.minSyncPeriod": mode != ModeIPVS && ipvs.MinSyncPeriod.Duration != 0,
 		"ipvs.scheduler":     ipvs.Scheduler != "" && !f.schedulerApplies(cfg),
-		"ipvs.strictARP":     ipvs.StrictARP,
+		"ipvs.strictARP":     mode != ModeIPVS && ipvs.StrictARP,
 		"ipvs.tcpTimeout":    ipvs.TCPTimeout.Duration != 0,
 		"ipvs.tcpFinTimeout": ipvs.TCPFinTimeout.Duration != 0,
 		"ipvs.udpTimeout":    ipvs.UDPTimeout.Duration != 0,

@@ -9,27 +9,28 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
 const (
-	servicesChain = "KUBE-SERVICES"
+	nodePortChain, ipvsNodePortChain = "KUBE-NODEPORTS", "KUBE-NODE-PORT"
 	// ipvsInputChain keeps clients from the host's own ports on Service addresses.
 	ipvsInputChain  = "KUBE-IPVS-FILTER"
 	ipvsOutputChain = "KUBE-IPVS-OUT-FILTER"
 )
 
 // fixedChains lists, for each table, the chains that kube-proxy's iptables and
-// ipvs modes make whatever the Services are.
+// ipvs modes make whatever the Services are, but for those that package firewall keeps.
 var fixedChains = map[string][]string{
-	iptables.NAT: {
-		servicesChain, "KUBE-NODEPORTS", "KUBE-POSTROUTING", "KUBE-PROXY-CANARY", "KUBE-NODE-PORT", "KUBE-LOAD-BALANCER",
-	},
+	iptables.NAT: {nodePortChain, ipvsNodePortChain, canaryChain, "KUBE-LOAD-BALANCER"},
 	iptables.Filter: {
-		servicesChain, "KUBE-EXTERNAL-SERVICES", "KUBE-PROXY-FIREWALL", "KUBE-PROXY-CANARY", "KUBE-NODE-PORT",
+		"KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES", canaryChain, ipvsNodePortChain,
 		"KUBE-SOURCE-RANGES-FIREWALL", ipvsInputChain, ipvsOutputChain,
 	},
-	iptables.Mangle: {"KUBE-PROXY-CANARY"},
+	iptables.Mangle: {canaryChain},
 }
+
+var bothFamilies = model.PerFamily[bool]{true, true}
 
 // drainChains stay for as long as IPVS has connections.
 var drainChains = []string{ipvsInputChain, ipvsOutputChain}
@@ -86,7 +87,7 @@ func (l leftChains) deleteFixed(t iptables.Table) (changes []iptables.Change) {
 	return changes
 }
 
-// removable reports whether a removal has work to do, given the built-in chains.
+// removable reports whether a removal has work to do, given the built-in chains and KUBE-SERVICES.
 // What an earlier one had to spare is neither hooked in nor unused.
 func (l leftChains) removable(uses map[string]int, builtins iptables.Table) bool {
 	hooked := func(r iptables.Rule) bool { return slices.Contains(l.fixed, r.Chain) }
@@ -95,15 +96,15 @@ func (l leftChains) removable(uses map[string]int, builtins iptables.Table) bool
 			return true
 		}
 	}
-	return slices.ContainsFunc(l.all(), func(name string) bool { return uses[name] == 0 })
+	return firewall.HasKubeProxyRules(builtins) || slices.ContainsFunc(l.all(), func(name string) bool { return uses[name] == 0 })
 }
 
 // eachRuleset adds up what visit counts in the tables of each back end and
 // family. It goes to nat first, so that nothing is translated once its filters
 // have gone.
-func eachRuleset(visit func(iptables.ID) (int, error)) (counts []string, err error) {
+func eachRuleset(families model.PerFamily[bool], visit func(iptables.ID) (int, error)) (counts []string, err error) {
 	for _, backend := range iptables.Backends {
-		for _, family := range model.Families {
+		for _, family := range model.FamiliesIn(families) {
 			total := 0
 			for _, table := range []string{iptables.NAT, iptables.Filter, iptables.Mangle} {
 				n, failure := visit(iptables.ID{Backend: backend, Family: family, Name: table})
@@ -122,13 +123,13 @@ func eachRuleset(visit func(iptables.ID) (int, error)) (counts []string, err err
 }
 
 func findChains(conn *iptables.Conn) ([]string, error) {
-	return eachRuleset(func(id iptables.ID) (int, error) {
+	return eachRuleset(bothFamilies, func(id iptables.ID) (int, error) {
 		uses, err := conn.Uses(id)
 		left := classify(id.Name, uses, nil)
 		if err != nil || len(left.all()) == 0 {
 			return 0, err
 		}
-		builtins, err := conn.Read(id, iptables.Builtins[:]...)
+		builtins, err := conn.Read(id, append(iptables.Builtins[:], firewall.GateChain)...)
 		if err != nil || !left.removable(uses, builtins) {
 			return 0, err
 		}
@@ -138,8 +139,8 @@ func findChains(conn *iptables.Conn) ([]string, error) {
 
 // removeChains deletes kube-proxy's chains but for keep. One that another program
 // jumps to is emptied instead.
-func removeChains(ctx context.Context, conn *iptables.Conn, keep []string) error {
-	removed, err := eachRuleset(func(id iptables.ID) (int, error) { return clearTable(ctx, conn, id, keep) })
+func removeChains(ctx context.Context, conn *iptables.Conn, families model.PerFamily[bool], keep []string) error {
+	removed, err := eachRuleset(families, func(id iptables.ID) (int, error) { return clearTable(ctx, conn, id, keep) })
 	for _, what := range removed {
 		logRemoved(what)
 	}

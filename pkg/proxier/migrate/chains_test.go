@@ -13,6 +13,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -84,7 +85,7 @@ func eachBackend(t *testing.T, test func(*testing.T, *lab.Node, lab.Backend)) {
 func wantFound(t *testing.T, node *lab.Node, exclude []netip.Prefix, want ...string) {
 	t.Helper()
 	lab.Must(t, node.NS.Do(func() error {
-		got, err := Find(exclude)
+		got, err := Find(exclude, false)
 		if !slices.Equal(got, want) {
 			t.Errorf("found %q, want %q", got, want)
 		}
@@ -92,9 +93,29 @@ func wantFound(t *testing.T, node *lab.Node, exclude []netip.Prefix, want ...str
 	}))
 }
 
+// takeOver does what the daemon does in nftables mode, where the firewall worker comes first.
+func takeOver(ctx context.Context, exclude []netip.Prefix, families ...model.Family) error {
+	s := Successor{Exclude: exclude, Mark: 0x4000, Binds: func(netip.Addr) bool { return false }}
+	var conn iptables.Conn
+	defer conn.Close()
+	for _, family := range families {
+		s.Families[family] = true
+		for _, backend := range iptables.Backends {
+			for _, name := range []string{firewall.GateChain, firewall.MasqueradeChain} {
+				chain := iptables.OwnedChain{Name: name, Hooks: iptables.Builtins[:]}
+				id := iptables.ID{Backend: backend, Family: family, Name: iptables.NAT}
+				if _, err := conn.Edit(ctx, id, chain.Chains(), chain.Remove); err != nil {
+					return err
+				}
+			}
+		}
+	}
+	return s.takeOver(ctx)
+}
+
 func takeOverAll(t *testing.T, node *lab.Node, exclude []netip.Prefix) {
 	t.Helper()
-	lab.Must(t, node.NS.Do(func() error { return takeOver(t.Context(), exclude, 0x4000) }))
+	lab.Must(t, node.NS.Do(func() error { return takeOver(t.Context(), exclude, model.Families[:]...) }))
 	wantFound(t, node, exclude)
 }
 
@@ -105,8 +126,8 @@ func TestOnlyKubeProxysChainsGo(t *testing.T) {
 				var conn iptables.Conn
 				defer conn.Close()
 				traces, err := ReadFootprint(&conn, model.IPv4)
-				if traces.Loaded != want {
-					t.Errorf("the traces are %+v, want Loaded to be %v", traces, want)
+				if traces.Serving != want {
+					t.Errorf("the traces are %+v, want Serving to be %v", traces, want)
 				}
 				return err
 			}))
@@ -116,7 +137,7 @@ func TestOnlyKubeProxysChainsGo(t *testing.T) {
 		wantServing(false)
 
 		leave(node, backend, 400)
-		chains := "804 iptables-" + string(backend) + " chains"
+		chains := "802 iptables-" + string(backend) + " chains"
 		wantFound(t, node, nil, chains+" (IPv4)", chains+" (IPv6)")
 		wantServing(true)
 
@@ -125,6 +146,16 @@ func TestOnlyKubeProxysChainsGo(t *testing.T) {
 		if diff := cmp.Diff(before, node.IPTables(backend)); diff != "" {
 			t.Errorf("rules (-want +got):\n%s", diff)
 		}
+	})
+}
+
+func TestAFamilyThatIsNotServedKeepsKubeProxysChains(t *testing.T) {
+	eachBackend(t, func(t *testing.T, node *lab.Node, backend lab.Backend) {
+		leave(node, backend, 2)
+		want := lab.Ruleset(node.IPTables(backend)).Matching("IPv6 ")
+		lab.Must(t, node.NS.Do(func() error { return takeOver(t.Context(), nil, model.IPv4) }))
+		wantFound(t, node, nil, "6 iptables-"+string(backend)+" chains (IPv6)")
+		lab.Must(t, lab.Ruleset(node.IPTables(backend)).Matching("IPv6 ").Want(want))
 	})
 }
 
@@ -163,7 +194,7 @@ func TestInterruptedRemovalResumes(t *testing.T) {
 	before := node.IPTables(lab.IPTablesNFT)
 	for commits := range 4 {
 		leave(node, lab.IPTablesNFT, 2)
-		err := node.NS.Do(func() error { return takeOver(&expiring{t.Context(), commits}, nil, 0) })
+		err := node.NS.Do(func() error { return takeOver(&expiring{t.Context(), commits}, nil, model.Families[:]...) })
 		if !errors.Is(err, context.Canceled) {
 			t.Fatalf("after %d commits, got %v", commits, err)
 		}
@@ -221,7 +252,7 @@ func BenchmarkRemove20000ChainsOfEachFamily(b *testing.B) {
 				b.StopTimer()
 				leave(node, backend, 10_000)
 				b.StartTimer()
-				lab.Must(b, node.NS.Do(func() error { return takeOver(b.Context(), nil, 0) }))
+				lab.Must(b, node.NS.Do(func() error { return takeOver(b.Context(), nil, model.Families[:]...) }))
 			}
 		})
 	}

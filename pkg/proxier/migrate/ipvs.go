@@ -7,6 +7,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/vishvananda/netlink"
@@ -29,11 +30,25 @@ type ipvsLeftovers struct {
 	link     netlink.Link // kube-ipvs0, or nil
 	bound    map[netip.Addr]netlink.Addr
 	sets     []string
+	// stays reports whether an address must stay bound.
+	stays func(netip.Addr) bool
+}
+
+// spare leaves out what serves a family that the successor does not, and the addresses that it wants.
+func (l *ipvsLeftovers) spare(s Successor) {
+	l.services = slices.DeleteFunc(l.services, func(v virtualService) bool { return !s.Families[v.Family()] })
+	l.sets = slices.DeleteFunc(l.sets, func(name string) bool {
+		if strings.HasPrefix(name, "KUBE-6-") {
+			return !s.Families[model.IPv6]
+		}
+		return !s.Families[model.IPv4]
+	})
+	l.stays = func(addr netip.Addr) bool { return !s.Families[model.FamilyOf(addr)] || s.Binds(addr) }
 }
 
 // findIPVS returns nothing after an error.
 func findIPVS(exclude []netip.Prefix) (*ipvsLeftovers, error) {
-	none := new(ipvsLeftovers)
+	none := &ipvsLeftovers{stays: func(netip.Addr) bool { return false }}
 	link, err := host.IPVSLink()
 	if err != nil {
 		return none, err
@@ -66,7 +81,7 @@ func findIPVS(exclude []netip.Prefix) (*ipvsLeftovers, error) {
 		_, isBound := bound[s.Addr]
 		return !isBound || slices.ContainsFunc(exclude, func(p netip.Prefix) bool { return p.Contains(s.Addr) })
 	}
-	return &ipvsLeftovers{slices.DeleteFunc(services, others), link, bound, sets}, nil
+	return &ipvsLeftovers{slices.DeleteFunc(services, others), link, bound, sets, none.stays}, nil
 }
 
 func boundAddresses(link netlink.Link) (map[netip.Addr]netlink.Addr, error) {
@@ -99,7 +114,7 @@ func (l *ipvsLeftovers) describe() (found []string) {
 
 // drain deletes each service, and then its address, once its connections have ended.
 // New ones never reach IPVS, because DNAT comes before it.
-func (l *ipvsLeftovers) drain(ctx context.Context, conn *iptables.Conn, mark uint32) error {
+func (l *ipvsLeftovers) drain(ctx context.Context, conn *iptables.Conn, s Successor) error {
 	total, announced := len(l.services), false
 	err := wait.PollUntilContextCancel(ctx, drainPeriod, true, func(ctx context.Context) (done bool, err error) {
 		connections, err := l.deleteIdleServices()
@@ -114,7 +129,7 @@ func (l *ipvsLeftovers) drain(ctx context.Context, conn *iptables.Conn, mark uin
 		if err := l.unbindUnused(); err != nil {
 			return false, err
 		}
-		return false, l.masqueradeBound(ctx, conn, mark)
+		return false, l.masqueradeBound(ctx, conn, s)
 	})
 	if err == nil {
 		logRemoved(model.Count(total, "IPVS service"))
@@ -154,7 +169,7 @@ func (l *ipvsLeftovers) unbindUnused() error {
 		used[s.Addr] = true
 	}
 	for addr, binding := range l.bound {
-		if used[addr] {
+		if used[addr] || l.stays(addr) {
 			continue
 		}
 		err := netlink.AddrDel(l.link, &binding)
@@ -170,15 +185,15 @@ func (l *ipvsLeftovers) unbindUnused() error {
 // bound. The kernel gives them that address as their source too, and a pod on
 // another node could not answer it. The rules go in one of kube-proxy's chains,
 // which it refills after a rollback.
-func (l *ipvsLeftovers) masqueradeBound(ctx context.Context, conn *iptables.Conn, mark uint32) error {
-	for _, family := range model.Families {
+func (l *ipvsLeftovers) masqueradeBound(ctx context.Context, conn *iptables.Conn, s Successor) error {
+	for _, family := range model.FamiliesIn(s.Families) {
 		chain := iptables.OwnedChain{
 			Name: ipvsOutputChain, Hooks: []string{iptables.Output}, JumpComment: "kubernetes ipvs access filter",
 		}
 		for _, addr := range slices.SortedFunc(maps.Keys(l.bound), netip.Addr.Compare) {
 			if model.FamilyOf(addr) == family {
 				match := iptables.Match{Source: netip.PrefixFrom(addr, addr.BitLen()), States: iptables.New}
-				chain.Rules = append(chain.Rules, iptables.Rule{Match: match, Target: iptables.SetMark, Bits: mark})
+				chain.Rules = append(chain.Rules, iptables.Rule{Match: match, Target: iptables.SetMark, Bits: s.Mark})
 			}
 		}
 		id := iptables.ID{Backend: iptables.Legacy, Family: family, Name: iptables.Filter}
@@ -216,9 +231,13 @@ func (l *ipvsLeftovers) remove(ctx context.Context) error {
 	return l.removeSets(ctx)
 }
 
+// removeLink deletes the device or, if some of its addresses stay, the others.
 func (l *ipvsLeftovers) removeLink() error {
 	if l.link == nil {
 		return nil
+	}
+	if slices.ContainsFunc(slices.Collect(maps.Keys(l.bound)), l.stays) {
+		return l.unbindUnused()
 	}
 	if err := netlink.LinkDel(l.link); err != nil {
 		return fmt.Errorf("delete %s: %w", host.IPVSLinkName, err)

@@ -1,16 +1,15 @@
-// Package migrate holds all that knows kube-proxy: how to tell that it runs, what
-// it leaves on a node, and how that is taken over and removed.
+// Package migrate knows kube-proxy: how to tell that it runs, what it leaves on a
+// node, and how that is taken over and removed. Package daemon decides when to give
+// way to one, and package firewall keeps the chains that both proxies have.
 //
 // A takeover goes in this order, so that no connection fails:
 //
 //  1. [ReadFootprint] says whether its rules carry traffic while the proxy starts.
 //  2. [ReadAffinity] reads its affinity records, for the first load.
-//  3. The proxy's own rules go in, and come first for new connections.
+//  3. The proxy's own rules go in, and one transaction sends new connections to them.
 //  4. [TakeOver] removes its iptables chains. Connections that they translated
 //     carry on, because conntrack holds the translation.
 //  5. IPVS keeps that state itself, so its services go as their connections end.
-//
-// The fixed chains that others rely on are package firewall's, and no leftovers.
 package migrate
 
 import (
@@ -23,37 +22,54 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // Find describes kube-proxy's leftovers, for example "12 iptables-nft chains". It
 // changes nothing, and loads no kernel module. After an error the list is partial.
 //
 // An IPVS service in one of exclude, which is ipvs.excludeCIDRs, counts only if
-// kube-proxy's own ipsets list its very address and port.
-func Find(exclude []netip.Prefix) ([]string, error) {
+// kube-proxy's own ipsets list its very address and port. In ipvs mode the
+// device kube-ipvs0 may be ours, and does not count.
+func Find(exclude []netip.Prefix, ipvsMode bool) ([]string, error) {
 	conn := new(iptables.Conn)
 	defer conn.Close()
 	chains, chainsErr := findChains(conn)
 	ipvs, ipvsErr := findIPVS(exclude)
+	if ipvsMode {
+		ipvs.link = nil
+	}
 	return append(chains, ipvs.describe()...), errors.Join(chainsErr, ipvsErr)
 }
 
 // Remove deletes all leftovers at once, which cuts the connections that IPVS carries.
+// The chains of package firewall may lead to them, and must go first.
 func Remove(ctx context.Context, exclude []netip.Prefix) error {
 	conn := new(iptables.Conn)
 	defer conn.Close()
 	ipvs, err := findIPVS(exclude)
 	// Chains go before ipsets, which cannot while a rule uses them.
-	return errors.Join(err, removeChains(ctx, conn, nil), ipvs.remove(ctx))
+	return errors.Join(err, removeChains(ctx, conn, bothFamilies, nil), ipvs.remove(ctx))
 }
 
-// TakeOver removes the leftovers without cutting a connection. Call it once the
-// proxy's own rules are in; mark is their masquerade mark. It returns when all is
-// gone or ctx ends, and the next call resumes.
-func TakeOver(ctx context.Context, exclude []netip.Prefix, mark uint32) {
+// Successor is what a takeover must know of the proxy.
+type Successor struct {
+	// Families holds those in which its rules serve. kube-proxy's stay in the others.
+	Families model.PerFamily[bool]
+	// Mark is its masquerade mark.
+	Mark uint32
+	// Exclude is as for [Find].
+	Exclude []netip.Prefix
+	// Binds reports whether it wants an address to stay on kube-ipvs0.
+	Binds func(netip.Addr) bool
+}
+
+// TakeOver removes the leftovers without cutting a connection. It returns when
+// all is gone or ctx ends, and the next call resumes.
+func TakeOver(ctx context.Context, s Successor) {
 	backoff := wait.Backoff{Duration: time.Second, Factor: 4, Steps: 5, Cap: 5 * time.Minute}
 	_ = backoff.DelayFunc().Until(ctx, true, true, func(ctx context.Context) (bool, error) { // fails only with ctx
-		err := takeOver(ctx, exclude, mark)
+		err := s.takeOver(ctx)
 		if err != nil && ctx.Err() == nil {
 			klog.ErrorS(err, "Cannot remove all of kube-proxy's leftovers, and will keep trying")
 		}
@@ -61,18 +77,19 @@ func TakeOver(ctx context.Context, exclude []netip.Prefix, mark uint32) {
 	})
 }
 
-func takeOver(ctx context.Context, exclude []netip.Prefix, mark uint32) error {
+func (s Successor) takeOver(ctx context.Context) error {
 	conn := new(iptables.Conn)
 	defer conn.Close()
-	ipvs, err := findIPVS(exclude)
+	ipvs, err := findIPVS(s.Exclude)
 	if err != nil {
-		return errors.Join(err, removeChains(ctx, conn, drainChains))
+		return errors.Join(err, removeChains(ctx, conn, s.Families, drainChains))
 	}
+	ipvs.spare(s)
 	if len(ipvs.services) > 0 {
-		if err := removeChains(ctx, conn, drainChains); err != nil {
+		if err := removeChains(ctx, conn, s.Families, drainChains); err != nil {
 			return err
 		}
-		if err := ipvs.drain(ctx, conn, mark); err != nil {
+		if err := ipvs.drain(ctx, conn, s); err != nil {
 			return err
 		}
 	}
@@ -80,7 +97,7 @@ func takeOver(ctx context.Context, exclude []netip.Prefix, mark uint32) error {
 	if err := ipvs.removeLink(); err != nil {
 		return err
 	}
-	return errors.Join(removeChains(ctx, conn, nil), ipvs.removeSets(ctx))
+	return errors.Join(removeChains(ctx, conn, s.Families, nil), ipvs.removeSets(ctx))
 }
 
 func logRemoved(what string) { klog.InfoS("Removed what kube-proxy left", "what", what) }

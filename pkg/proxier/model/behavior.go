@@ -2,12 +2,9 @@ package model
 
 // Behavior holds the ways in which kube-proxy's modes differ on a node.
 type Behavior struct {
-	// NATFirst runs Service translation and masquerading before the NAT rules
-	// of other programs, which expect that of iptables and ipvs modes.
-	NATFirst bool
-	// IPTablesChains keeps KUBE-FORWARD, KUBE-NODEPORTS and KUBE-MARK-MASQ in
-	// iptables, for host firewalls and network plugins.
-	IPTablesChains bool
+	// Gated says that packets reach the rules by way of kube-proxy's fixed chains in
+	// iptables, as [Tag] describes. Host firewalls and network plugins rely on those too.
+	Gated bool
 	// DropInvalid has KUBE-FORWARD drop packets that conntrack finds invalid.
 	DropInvalid bool
 	// AcceptLocalPolicy has KUBE-FORWARD accept the external traffic of Services
@@ -15,8 +12,10 @@ type Behavior struct {
 	AcceptLocalPolicy bool
 	// IPForward turns on net.ipv4.ip_forward.
 	IPForward bool
-	// IPVS says that a kube-proxy which takes over will serve through IPVS.
+	// IPVS says that Service addresses may be the node's own, on kube-ipvs0.
 	IPVS bool
+	// AnswerARP has the node answer ARP for external addresses, as ipvs mode does without strictARP.
+	AnswerARP bool
 	// StrictFilter stops what the other modes let go on: traffic to an unused
 	// port of a ClusterIP or an unused address of a ServiceCIDR, and the node's
 	// own traffic to an external address that has no endpoints.

@@ -8,12 +8,12 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// The priorities at which iptables, and kube-proxy in any mode, translate.
-const dnatPriority, snatPriority = -100, 100
-
 // build writes every chain. testdata/golden.nft shows the result.
 func (l *layout) build() []*rule.Chain {
 	l.hooks()
+	if l.Gated {
+		l.gate()
+	}
 	l.sourceRanges()
 	l.services()
 	l.chain("remote-pod", l.onNodePorts(gotoBalance(outsidePool, l.byNodePort()).Chain)...)
@@ -26,63 +26,14 @@ func (l *layout) build() []*rule.Chain {
 	l.unserved()
 	l.record()
 	l.observe()
-	l.masquerade()
+	l.hairpin()
 	return l.chains
-}
-
-// hooks writes the base chains. They have kube-proxy's names, so that it
-// replaces them when it takes over again in nftables mode.
-func (l *layout) hooks() {
-	// At equal priority the newest chain runs first. A lower number keeps ours
-	// ahead of iptables, even if that starts later.
-	var lead int32
-	if l.NATFirst {
-		lead = 5
-	}
-
-	ranges := when(l.uses(restricting), isNew, byAddress.in(restricted), rule.Jump{Chain: "source-ranges"})
-	l.filterHook("filter-prerouting-pre-dnat", rule.Prerouting, -110, ranges)
-	l.filterHook("filter-output-pre-dnat", rule.Output, -110, ranges)
-
-	services := rule.Rule{rule.Jump{Chain: "services"}}
-	l.natHook("nat-prerouting", rule.Prerouting, dnatPriority-lead,
-		// Localhost NodePorts are not for neighbours.
-		when(l.routesLoopback(), to(model.Loopback[l.family], rule.Return{})...),
-		l.jumpForRemotePods(),
-		services)
-	l.natHook("nat-output", rule.Output, dnatPriority-lead,
-		// Only a ClusterIP needs our help to reach the API server. Any other
-		// frontend could lead the daemon away from it.
-		fromDaemon(byAddress.notIn(Frontends), rule.Return{}),
-		fromDaemon(byAddress.in(external), rule.Return{}),
-		services)
-
-	// These follow DNAT, so what is still untranslated found no endpoint.
-	afterDNAT := func(name string, point rule.HookPoint, unserved string) {
-		l.filterHook(name, point, -lead,
-			rule.Rule{rule.Conn{Flag: rule.Assured}, rule.Return{}},
-			when(l.uses(affinityTimeout), firstPacket, rule.Jump{Chain: "record"}),
-			// A firewall accepts by the mark, so it is set before iptables' FORWARD chain.
-			when(point == rule.Forward, firstPacket, translated, rule.Jump{Chain: "hairpin"}),
-			rule.Rule{translated, rule.Goto{Chain: "observe"}},
-			rule.Rule{isNew, rule.Goto{Chain: unserved}})
-	}
-	afterDNAT("filter-input", rule.Input, "unserved-input")
-	afterDNAT("filter-forward", rule.Forward, "unserved")
-	afterDNAT("filter-output", rule.Output, "unserved-output")
-
-	l.natHook("nat-postrouting", rule.Postrouting, snatPriority-lead, rule.Rule{rule.Jump{Chain: "masquerading"}})
-}
-
-// fromDaemon limits a rule to the daemon's own connections to the API server.
-func fromDaemon(statements ...rule.Statement) rule.Rule {
-	return append(rule.Rule{rule.HasPriority{Value: model.DaemonPriority}, fromHost}, statements...)
 }
 
 // sourceRanges tries each length of range that some Service has.
 func (l *layout) sourceRanges() {
 	rules := []rule.Rule{
-		fromDaemon(rule.Return{}),
+		l.fromDaemon(rule.Return{}),
 		when(!l.StrictFilter, byAddress.in(rejected), rule.Return{}),
 	}
 	zero := l.family.Unspecified()
@@ -94,18 +45,13 @@ func (l *layout) sourceRanges() {
 		}
 		rules = append(rules, rule.Rule{rule.In{Key: byAddress.key(first, last), Set: Allowed}, rule.Return{}})
 	}
-	rules = append(rules, when(l.uses(counting), byAddress.in(Counters[model.Denied])), rule.Rule{rule.Drop{}})
+	rules = append(rules, when(l.uses(counting), byAddress.in(Counters[model.Denied])), rule.Rule{l.drop()})
 	l.chain("source-ranges", rules...)
 }
 
 // services finds the frontend, and handles ClusterIPs.
 func (l *layout) services() {
-	unspecified := l.family.Unspecified()
-	l.chain("services", slices.Concat([]rule.Rule{
-		// Such a packet would pass for a NodePort on any address.
-		to(netip.PrefixFrom(unspecified, unspecified.BitLen()), rule.Return{}),
-		{byAddress.in(Frontends), rule.Goto{Chain: "frontend"}},
-	}, l.onNodePorts("external-nodeport"))...)
+	l.chain("services", l.findFrontend("frontend", "external-nodeport")...)
 
 	stranger, possible := l.notFromPod()
 	l.chain("frontend",
@@ -116,14 +62,23 @@ func (l *layout) services() {
 		rule.Rule{gotoBalance(defaultPool, byAddress)})
 }
 
+// findFrontend sends packets for Service addresses to one chain, and those for NodePorts to another.
+func (l *layout) findFrontend(addressChain, nodePortChain string) []rule.Rule {
+	unspecified := l.family.Unspecified()
+	return slices.Concat([]rule.Rule{
+		// Such a packet would pass for a NodePort on any address.
+		to(netip.PrefixFrom(unspecified, unspecified.BitLen()), rule.Return{}),
+		{byAddress.in(Frontends), rule.Goto{Chain: addressChain}},
+	}, l.onNodePorts(nodePortChain))
+}
+
 func (l *layout) routesLoopback() bool { return l.RouteLocalnet && l.family == model.IPv4 }
 
-// onNodePorts sends packets for NodePorts to a chain. The kernel says which
-// addresses are the host's, so a new one needs no new rule.
+// onNodePorts sends packets for NodePorts to a chain.
 func (l *layout) onNodePorts(chain string) []rule.Rule {
 	rules := []rule.Rule{when(!l.routesLoopback(), to(model.Loopback[l.family], rule.Return{})...)}
 	for _, p := range l.ofFamily(l.NodePorts) {
-		rules = append(rules, to(p, l.byNodePort().in(Frontends), toHost, rule.Goto{Chain: chain}))
+		rules = append(rules, to(p, l.byNodePort().in(Frontends), l.toHost(), rule.Goto{Chain: chain}))
 	}
 	return rules
 }
@@ -136,7 +91,7 @@ func (l *layout) external(s scope) {
 		when(!l.StrictFilter, s.in(rejected), rule.Return{}),
 		rule.Rule{s.notIn(externalLocal), l.mark(), cluster},
 		when(l.DetectsPods(l.family), append(l.fromPod(), cluster)...),
-		rule.Rule{fromHost, l.mark(), cluster},
+		rule.Rule{l.fromHost(), l.mark(), cluster},
 		when(l.uses(counting), s.in(dropped), rule.Return{}),
 		rule.Rule{gotoBalance(outsidePool, s)})
 }
@@ -147,7 +102,7 @@ func (l *layout) external(s scope) {
 // such a pod comes in on the interface that has the address.
 func (l *layout) jumpForRemotePods() rule.Rule {
 	s := l.byNodePort()
-	return when(l.PodCIDR[l.family].IsValid(), append(l.fromPod(),
+	return when(l.PodCIDR[l.family].IsValid() && !l.NoFIB[l.family], append(l.fromPod(),
 		s.in(externalLocal), s.notIn(dropped), rule.IsLocal{Field: rule.DestAddr, OnInput: true}, byAddress.notIn(Frontends),
 		rule.Jump{Chain: "remote-pod"})...)
 }
@@ -155,9 +110,9 @@ func (l *layout) jumpForRemotePods() rule.Rule {
 func (l *layout) noEndpoints(s scope) {
 	l.chain("no-endpoints"+s.suffix,
 		when(l.uses(counting), s.in(rejected), s.in(Counters[model.Rejected])),
-		rule.Rule{s.in(rejected), rule.Reject{}},
+		rule.Rule{s.in(rejected), l.reject()},
 		when(l.uses(counting), s.in(dropped), s.in(Counters[model.Dropped])),
-		rule.Rule{s.in(dropped), rule.Drop{}})
+		rule.Rule{s.in(dropped), l.drop()})
 }
 
 // unserved judges new connections that were not translated. One to a frontend
@@ -165,7 +120,7 @@ func (l *layout) noEndpoints(s scope) {
 func (l *layout) unserved() {
 	noEndpoints := rule.Goto{Chain: "no-endpoints"}
 	input := []rule.Rule{
-		fromDaemon(rule.Return{}),
+		l.fromDaemon(rule.Return{}),
 		when(l.StrictFilter, byAddress.in(Frontends), noEndpoints),
 		when(!l.StrictFilter, byAddress.in(external), noEndpoints),
 	}
@@ -176,10 +131,10 @@ func (l *layout) unserved() {
 	l.chain("unserved-input", append(input, l.onNodePorts("no-endpoints-nodeport")...)...)
 	l.chain("localhost",
 		rule.Rule{rule.IsProtocol{Protocol: model.TCP}, l.byNodePort().notIn(rejected), rule.Return{}},
-		rule.Rule{rule.In{Key: rule.Key{{Source: rule.Protocol}}, Set: LocalhostCounters}, rule.Reject{}})
+		rule.Rule{rule.In{Key: rule.Key{{Source: rule.Protocol}}, Set: LocalhostCounters}, l.reject()})
 
 	l.chain("unserved-output",
-		fromDaemon(rule.Return{}),
+		l.fromDaemon(rule.Return{}),
 		// The address may be that of a real load balancer.
 		when(!l.StrictFilter, byAddress.in(external), rule.Return{}),
 		rule.Rule{rule.Goto{Chain: "unserved"}})
@@ -196,13 +151,9 @@ func (l *layout) unserved() {
 	l.chain("unserved", leaving...)
 }
 
-func (l *layout) masquerade() {
-	l.chain("masquerading",
-		// The mark is cleared so that a tunnel's outer packet does not inherit it.
-		rule.Rule{rule.HasMark{Bit: l.Mark()}, rule.FlipMark{Bit: l.Mark()}, rule.Masquerade{}})
-
-	// nftables cannot compare two fields, so an endpoint that is sent to itself is
-	// found digit by digit. That needs no knowledge of which endpoints are local.
+// hairpin marks an endpoint that is sent to itself. nftables cannot compare two fields, so
+// that is found digit by digit, which needs no knowledge of which endpoints are local.
+func (l *layout) hairpin() {
 	var rules []rule.Rule
 	for position := range l.family.Unspecified().BitLen() / 4 {
 		mask := digit(l.family, position, 0xf)

@@ -23,11 +23,11 @@ type (
 // frontends, unless one alone makes it twice as large.
 const partSize = 2048
 
-// NeedsLoad reports whether the step moves hooks or changes families, which no
+// NeedsLoad reports whether the step moves the rules to another table or changes families, which no
 // difference can do.
 func (step *Step) NeedsLoad() bool {
 	before := step.state.installedSettings
-	return before.NATFirst != step.settings.NATFirst || before.Families != step.settings.Families
+	return before.Table() != step.settings.Table() || before.Families != step.settings.Families
 }
 
 // Deltas yields what the step changes, one transaction at a time. After each,
@@ -50,6 +50,7 @@ func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 		step.sharedElements(&w, timeouts)
 		step.frontends(&w)
 		step.sharedElements(&w, clusterIPs)
+		step.nodeElements(&w)
 		w.PutChains = put(step.chains)
 		if !w.stopped && !w.Empty() {
 			yield(&w.Delta)
@@ -141,12 +142,10 @@ func (step *Step) sharedElements(w *writer, set *rule.Set) {
 
 // Everything builds the whole ruleset from nothing. The first part has all sets
 // and chains, and the others have elements. A part is valid until the next.
-func (step *Step) Everything() iter.Seq[*rule.Delta] { return step.everything(nil) }
-
-func (step *Step) everything(moreSets []setChange) iter.Seq[*rule.Delta] {
+func (step *Step) Everything() iter.Seq[*rule.Delta] {
 	return func(yield func(*rule.Delta) bool) {
 		all := step.services()
-		skeleton := rule.Delta{AddSets: slices.Clone(moreSets), PutChains: step.chains}
+		skeleton := rule.Delta{Table: step.settings.Table(), PutChains: step.chains}
 		w := writer{yield: yield}
 		for _, family := range model.FamiliesIn(step.settings.Families) {
 			for _, set := range allSets(family) {
@@ -159,7 +158,9 @@ func (step *Step) everything(moreSets []setChange) iter.Seq[*rule.Delta] {
 		if !yield(&skeleton) {
 			return
 		}
+		w.replace(nil, step.settings.elements())
 		for _, p := range all {
+			w.replace(nil, p.healthElements())
 			for i := 0; i < len(p.Frontends) && !w.stopped; i++ {
 				w.endPartAt(partSize)
 				w.frontend(p.Frontends[i].Key(), nil, &p.Frontends[i])

@@ -27,14 +27,14 @@ func TestGolden(t *testing.T) {
 	balancer.ExternalLocal, balancer.Counted = true, true
 	sticky.Affinity = time.Hour
 
-	for name, behavior := range map[string]model.Behavior{"golden": {NATFirst: true}, "golden-nftables-mode": {StrictFilter: true}} {
+	for name, behavior := range map[string]model.Behavior{"golden": {Gated: true}, "golden-nftables-mode": {StrictFilter: true}} {
 		s := NewState()
 		s.Configure(&Settings{
 			Behavior: behavior, Families: ipv4Only, MasqueradeBit: 14, ReportRetries: true,
 			PodCIDR:       model.PerFamily[netip.Prefix]{netip.MustParsePrefix("10.244.0.0/16")},
 			NodePorts:     []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0")},
 			ServiceCIDRs:  []netip.Prefix{netip.MustParsePrefix("10.96.0.0/12")},
-			RouteLocalnet: behavior.NATFirst, Relay: model.PerFamily[bool]{behavior.StrictFilter},
+			RouteLocalnet: behavior.Gated, Relay: model.PerFamily[bool]{behavior.StrictFilter},
 		})
 		for _, p := range []*plan.Plan{planOf(plain, "n", span(1, 10)...), planOf(balancer, "n", 1), planOf(sticky, "n", 1, 2)} {
 			s.Put(p.Service.Name, p)
@@ -46,10 +46,11 @@ func TestGolden(t *testing.T) {
 		}
 		if behavior.StrictFilter { // only the chains that differ
 			all = rule.Delta{PutChains: changedChains(buildChains(&Settings{
-				Behavior: model.Behavior{NATFirst: true}, Families: ipv4Only, MasqueradeBit: 14, ReportRetries: true,
+				Behavior: model.Behavior{Gated: true}, Families: ipv4Only, MasqueradeBit: 14, ReportRetries: true,
 				PodCIDR: s.settings.PodCIDR, NodePorts: s.settings.NodePorts, RouteLocalnet: true,
 			}, s.Prepare().uses.features.after(nil)), all.PutChains)}
 		}
+		all.Table = s.settings.Table()
 		var got bytes.Buffer
 		path := filepath.Join("testdata", name+".nft")
 		err := rule.Print(&got, &all, 1)

@@ -23,6 +23,7 @@ const (
 	restricting                 // source ranges, even none
 	rangeLength                 // source ranges of n bits
 	affinityTimeout             // affinity of n seconds
+	featureKinds                // how many there are
 )
 
 // layout writes the chains of one family. They are always the same chains, but
@@ -95,8 +96,6 @@ var (
 	isNew       = rule.Conn{Flag: rule.New}
 	firstPacket = rule.Conn{Flag: rule.Confirmed, Not: true}
 	translated  = rule.Conn{Flag: rule.DNATed}
-	fromHost    = rule.IsLocal{Field: rule.SourceAddr}
-	toHost      = rule.IsLocal{Field: rule.DestAddr}
 )
 
 func constant(n uint32) rule.Field { return rule.Field{Source: rule.Constant, N: n} }

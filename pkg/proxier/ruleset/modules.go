@@ -10,13 +10,14 @@ type Need uint8
 
 // The needs.
 const (
-	ForFamily  Need = iota // any rule of the IP family
-	ForHashing             // source hashing and session affinity
-	ForLogging             // noticing dead nodes
+	ForFamily    Need = iota // any rule of the IP family
+	ForHashing               // source hashing and session affinity
+	ForLogging               // noticing dead nodes
+	ForAddresses             // telling the host's addresses, for which the daemon's list stands in
 )
 
 func (n Need) String() string {
-	return [...]string{"the basic rules", "source hashing and session affinity", "avoiding dead nodes"}[n]
+	return [...]string{"the basic rules", "source hashing and session affinity", "avoiding dead nodes", "the test for a local address"}[n]
 }
 
 // Module is a kernel module that the rules use.
@@ -47,10 +48,64 @@ func Modules(family model.Family) []Module {
 		{"nft_ct", ForFamily, probe(nil, isNew)},
 		{"nft_nat nft_numgen", ForFamily, probe(nil, dnat(slot(rule.Random)))},
 		{"nft_masq", ForFamily, probe(nil, rule.Masquerade{})},
-		{"nft_fib" + suffix, ForFamily, probe(nil, toHost)},
 		{"nft_reject" + suffix, ForFamily, probe(nil, rule.Reject{})},
 		{"nft_counter", ForFamily, counter},
 		{"nft_hash", ForHashing, probe(nil, dnat(slot(rule.SourceHash)))},
 		{"nft_log nfnetlink_log", ForLogging, probe(nil, rule.Log{Group: RetryLogGroup})},
+		{"nft_fib" + suffix, ForAddresses, probe(nil, rule.IsLocal{Field: rule.DestAddr})},
 	}
+}
+
+// Lack is a module that the kernel refuses in one family.
+type Lack struct {
+	Module
+	Family model.Family
+	Err    error
+}
+
+// FindLacks offers the kernel a rule for each module. try must commit nothing.
+func FindLacks(try func(*rule.Delta) error, families model.PerFamily[bool]) (lacks []Lack) {
+	for _, family := range model.FamiliesIn(families) {
+		for _, module := range Modules(family) {
+			if err := try(module.Probe); err != nil {
+				lacks = append(lacks, Lack{module, family, err})
+			}
+		}
+	}
+	return lacks
+}
+
+// DoWithout changes the settings so that the rules need none of the modules.
+func (s *Settings) DoWithout(lacks []Lack) {
+	for _, lack := range lacks {
+		if lack.Need == ForFamily {
+			s.Families[lack.Family] = false
+		}
+	}
+	for _, lack := range lacks {
+		if !s.Families[lack.Family] {
+			continue // its other probes may fail for the same cause
+		}
+		s.NoHash = s.NoHash || lack.Need == ForHashing
+		s.ReportRetries = s.ReportRetries && lack.Need != ForLogging
+		s.NoFIB[lack.Family] = s.NoFIB[lack.Family] || lack.Need == ForAddresses
+	}
+}
+
+// AllChains returns one family's sets and chains as they are when Services use every feature.
+func (s *Settings) AllChains(family model.Family) *rule.Delta {
+	l := layout{Settings: s, family: family}
+	for kind := range featureKinds {
+		if kind != affinityTimeout || !s.NoHash {
+			l.features = append(l.features, feature{family: family, kind: kind, n: 8})
+		}
+	}
+	d := new(rule.Delta)
+	for _, set := range allSets(family) {
+		d.AddSets = append(d.AddSets, setChange{Object: set, Family: family})
+	}
+	for _, c := range l.build() {
+		d.PutChains = append(d.PutChains, chainChange{Object: c, Family: family})
+	}
+	return d
 }

@@ -113,7 +113,7 @@ func allSets(family model.Family) []*rule.Set {
 	for _, o := range CountedOutcomes {
 		sets = append(sets, Counters[o])
 	}
-	return sets
+	return append(sets, nodeSets...)
 }
 
 func frontendSet(name, comment string) *rule.Set {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
 // Settings is what the chains depend on.
@@ -37,6 +38,18 @@ type Settings struct {
 	ReportRetries bool
 	// NoHash is set if the kernel cannot hash.
 	NoHash bool
+	// NoFIB is set for a family in which the kernel cannot tell the rules which addresses are the
+	// host's. LocalAddresses lists them for such families.
+	NoFIB          model.PerFamily[bool]
+	LocalAddresses []netip.Addr
+}
+
+// Table returns the name of the table that holds the rules.
+func (s *Settings) Table() rule.TableName {
+	if s.Gated {
+		return rule.OwnTable
+	}
+	return rule.SharedTable
 }
 
 // Mark returns the packet mark that asks for masquerading.

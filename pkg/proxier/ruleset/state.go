@@ -141,16 +141,11 @@ func (step *Step) changesFeatures() bool {
 func buildChains(settings *Settings, features []feature) (chains []chainChange) {
 	for _, family := range model.FamiliesIn(settings.Families) {
 		l := layout{Settings: settings, family: family, features: features}
-		chains = appendChains(chains, family, l.build())
+		for _, c := range l.build() {
+			chains = append(chains, chainChange{Object: c, Family: family})
+		}
 	}
 	return chains
-}
-
-func appendChains(to []chainChange, family model.Family, chains []*rule.Chain) []chainChange {
-	for _, c := range chains {
-		to = append(to, chainChange{Object: c, Family: family})
-	}
-	return to
 }
 
 // Finish records that the step is in the kernel.

@@ -192,7 +192,8 @@ func (h Host) stops(r *FrontendRules, p Packet) bool {
 // isRemotePod goes by the Node's pod CIDR, where the rules go by the input interface.
 func (h Host) isRemotePod(p Packet) bool {
 	family := p.To.Family()
-	return h.PodCIDR[family].Contains(p.Source) && h.NodeCIDR[family].IsValid() && !h.NodeCIDR[family].Contains(p.Source)
+	return !h.NoFIB[family] && h.PodCIDR[family].Contains(p.Source) &&
+		h.NodeCIDR[family].IsValid() && !h.NodeCIDR[family].Contains(p.Source)
 }
 
 func (s *Settings) masquerades(f plan.Frontend, origin plan.Origin) bool {

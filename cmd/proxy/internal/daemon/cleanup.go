@@ -9,7 +9,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/ipvsaddr"
 )
 
 // Cleanup removes everything of ours and of kube-proxy's.
@@ -31,5 +33,10 @@ func Cleanup(ctx context.Context, o *options.Options) error {
 		return err
 	}
 	defer conn.Close()
-	return errors.Join(conn.Cleanup(), migrate.Remove(ctx, o.IPVSExcludeCIDRs), firewall.Remove(ctx))
+	// Some of the fixed chains lead to kube-proxy's leftovers, and those lead to another, so there are two rounds.
+	if err := firewall.Remove(ctx, model.Families[:]...); err != nil {
+		return errors.Join(err, conn.Cleanup())
+	}
+	return errors.Join(conn.Cleanup(), ipvsaddr.RemoveRoutes(), migrate.Remove(ctx, o.IPVSExcludeCIDRs),
+		firewall.Remove(ctx, model.Families[:]...))
 }

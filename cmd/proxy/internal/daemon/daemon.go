@@ -3,6 +3,7 @@ package daemon
 import (
 	"context"
 	"net/http"
+	"net/netip"
 	"sync/atomic"
 
 	flowtable "github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
@@ -20,12 +21,13 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/workers/affinity"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/counters"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/deadnodes"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/health"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/ipvsaddr"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/relay"
 )
 
@@ -36,26 +38,25 @@ type daemon struct {
 	options  *options.Options // after start-up, for the reloading goroutine only
 	families model.PerFamily[bool]
 
-	conn      *nft.Conn
-	reader    nft.Reader
-	iptables  iptables.Conn
-	flows     flowtable.Table
-	registry  *prometheus.Registry
-	metrics   *metrics.Metrics
-	health    *healthcheck.Node
-	proxier   *proxier.Proxier
-	firewall  *firewall.Worker
-	counters  *counters.Collector
-	deadNodes *deadnodes.Worker
+	conn          *nft.Conn
+	reader        nft.Reader
+	iptables      iptables.Conn
+	flows         flowtable.Table
+	registry      *prometheus.Registry
+	metrics       *metrics.Metrics
+	health        *healthcheck.Node
+	proxier       *proxier.Proxier
+	firewall      *firewall.Worker
+	counters      *counters.Collector
+	deadNodes     *deadnodes.Worker
+	ipvsAddresses *ipvsaddr.Worker
+	healthPorts   *health.Worker
 
 	source         atomic.Pointer[Source]
 	applied        atomic.Pointer[options.Options] // for queries
 	waiting        atomic.Pointer[query.Waiting]   // nil while serving
 	configError    atomic.Pointer[error]           // of the configuration file
 	metricsHandler atomic.Pointer[http.Handler]
-
-	// tampered is set when another program has changed our table.
-	tampered atomic.Bool
 
 	healthServer, metricsServer *healthcheck.Server
 	stopSource                  func()
@@ -91,15 +92,20 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		InheritedAffinity: inheritedAffinity,
 		Warn:              func(service model.Name, uid string, p model.Problem) { d.source.Load().WarnService(service, uid, p) },
 	})
-	d.firewall, d.counters = firewall.New(), counters.New(&d.reader)
+	d.firewall, d.counters = firewall.New(d.proxier.SetGates), counters.New(&d.reader)
+	d.ipvsAddresses = ipvsaddr.New(ipvsaddr.Config{
+		Services: d.proxier.View.Services, Shield: d.firewall.Shield,
+		NodeIPs: func() model.PerFamily[netip.Addr] { return d.proxier.View.Installed().Node.IPs },
+	})
+	d.healthPorts = health.New(d.health, d.proxier.Warn)
 	d.metrics.AddSources(metrics.Sources{
 		Watches:     func() []model.Staleness { return d.source.Load().staleness() },
 		Connections: d.counters.All, Localhost: d.counters.Localhost,
 		ConntrackUse: host.ConntrackUse, FailedInserts: d.failedInserts,
 	})
 	d.proxier.AddWorkers(
-		affinity.New(conn), d.counters, conntrack.New(d.proxier.View, conn, d.metrics), d.firewall,
-		relay.New(d.metrics, d.proxier.Warn), health.New(d.health, d.proxier.Warn))
+		d.counters, conntrack.New(d.proxier.View, conn, d.metrics), d.firewall,
+		relay.New(d.metrics, d.proxier.Warn), d.healthPorts, d.ipvsAddresses)
 	d.deadNodes = d.newDeadNodes()
 	if o.Proxy.AvoidDeadNodes {
 		d.proxier.AddWorkers(d.deadNodes)
@@ -112,6 +118,7 @@ func (d *daemon) newDeadNodes() *deadnodes.Worker {
 		Self:         func() string { return d.applied.Load().Proxy.NodeName },
 		Endpoints:    d.proxier.Tracker.Endpoints,
 		Node:         func(ctx context.Context, name string) (*model.Node, error) { return d.source.Load().Node(ctx, name) },
+		Table:        func() rule.TableName { return d.proxier.View.Host().Table() },
 		SetDeadNodes: d.proxier.SetDeadNodes,
 		Event:        func(node, kind, reason, message string) { d.source.Load().NodeEvent(node, kind, reason, message) },
 		Metrics:      d.metrics,
@@ -152,7 +159,7 @@ func (d *daemon) serve(flags *options.Flags) error {
 		return err
 	}
 	footprints := d.footprints()
-	d.health.SetInherited(d.rulesInPlace(footprints))
+	d.resume(footprints)
 	d.apply(d.options)
 	d.publish(d.options)
 	var fatal func(error)

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -63,11 +64,11 @@ func (d *daemon) status(context.Context, struct{}) (*query.Status, error) {
 }
 
 func (d *daemon) doctor(ctx context.Context, _ struct{}) (_ *doctor.Daemon, err error) {
-	src, view := d.source.Load(), d.proxier.View
+	src, view, history := d.source.Load(), d.proxier.View, d.proxier.History()
 	answer := &doctor.Daemon{
 		Synced:      view.Installed().Generation != 0,
 		Stale:       slices.ContainsFunc(src.staleness(), func(w model.Staleness) bool { return w.Seconds > 0 }),
-		SyncError:   d.proxier.History().LastError,
+		SyncError:   cmp.Or(history.LastError, history.Unserved),
 		ConfigError: refusal(&d.configError), ManifestError: refusal(&src.manifestError),
 	}
 	if waiting := d.waiting.Load(); waiting != nil {

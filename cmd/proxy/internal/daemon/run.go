@@ -16,6 +16,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"k8s.io/klog/v2"
 
@@ -23,6 +24,10 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 )
+
+// stopPatience is how long the parts get to stop. A load or a dump of a large cluster takes longer,
+// and the exit cuts it off. That is as safe as a crash: each transaction leaves rules that serve.
+const stopPatience = 500 * time.Millisecond
 
 // process is what lasts from one daemon to the next.
 type process struct {
@@ -33,22 +38,35 @@ type process struct {
 	gaveWay bool // and so holds the lock
 }
 
-// Run is the proxy. It returns when ctx ends, and leaves the rules in place.
+// Run is the proxy. It returns when ctx ends, and leaves the rules in place. The process must then exit.
 func Run(ctx context.Context, version string, flags *options.Flags, o *options.Options) error {
 	klog.InfoS("Starting nftproxy", "version", version, "kernel", host.KernelRelease())
 	Warn(o.Warnings, nil)
 	p := &process{version: version, flags: flags, options: o}
-	defer p.lock.Release()
+	ended := make(chan error, 1)
+	go func() { ended <- p.run(ctx) }()
+	select {
+	case err := <-ended:
+		if ctx.Err() == nil {
+			return err
+		}
+	case <-ctx.Done():
+		select {
+		case <-ended:
+		case <-time.After(stopPatience):
+		}
+	}
+	klog.InfoS("Stopping; the rules stay in place")
+	return nil
+}
 
+func (p *process) run(ctx context.Context) error {
+	defer p.lock.Release()
 	err := p.waitAndServe(ctx)
 	for errors.Is(err, errGiveWay) && ctx.Err() == nil {
 		klog.InfoS("Giving way to kube-proxy, which has started in this network namespace; the ports are free")
 		p.gaveWay = true
 		err = p.waitAndServe(ctx)
-	}
-	if ctx.Err() != nil {
-		klog.InfoS("Stopping; the rules stay in place")
-		return nil
 	}
 	return err
 }
@@ -78,12 +96,11 @@ func (p *process) waitAndServe(ctx context.Context) error {
 	if errors.Is(err, context.Canceled) {
 		err = context.Cause(d.ctx)
 	}
-	d.standBy(errors.Is(err, errGiveWay))
 	return err
 }
 
 func (p *process) wait(d *daemon) error {
-	patience := restartGrace // a kube-proxy that started second has yet to try its ports again
+	patience := bindWait // a kube-proxy that started second has yet to try its ports again
 	if !p.gaveWay {
 		patience = 0
 		// The lock comes first: without it, another nftproxy's servers would pass for kube-proxy's.

@@ -2,11 +2,12 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/util/wait"
-
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
@@ -14,6 +15,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
@@ -30,24 +32,70 @@ func Prepare(ctx context.Context, o *options.Options) {
 // takeOver follows the first sync. It removes what kube-proxy has left, and watches for
 // its return. before is what kube-proxy had in the kernel before that sync.
 func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Footprint], ipvsExclude []netip.Prefix) {
-	look := func(ctx context.Context) { before = d.lookForKubeProxy(ctx, before) }
-	look(ctx) // check for a live one before deleting its rules
-	if ctx.Err() != nil {
-		return
-	}
-	d.start(func(ctx context.Context) {
-		migrate.TakeOver(ctx, ipvsExclude, d.firewall.Mark())
-		d.firewall.Recheck() // the leftovers may have been the last users of its chains
-	})
-	wait.UntilWithContext(ctx, look, footprintPeriod) // legacy iptables announces no change
+	var seen atomic.Pointer[model.PerFamily[migrate.Footprint]]
+	seen.Store(&before)
+	var cleared model.PerFamily[bool] // the families whose leftovers are gone or going
+	stop := func() {}
+	wait.UntilWithContext(ctx, func(ctx context.Context) { // legacy iptables announces no change
+		now := d.footprints()
+		last := seen.Swap(&now)
+		if slices.ContainsFunc(model.Families[:], func(f model.Family) bool { return now[f].NewSince(last[f]) }) {
+			stop() // a live kube-proxy must keep its rules
+			d.offerPort(ctx)
+			cleared = model.PerFamily[bool]{}
+			seen.Store(new(d.footprints()))
+		}
+		if served := d.proxier.Served(); served != cleared && ctx.Err() == nil {
+			stop()
+			cleared = served
+			stop = d.start(func(ctx context.Context) {
+				migrate.TakeOver(ctx, migrate.Successor{
+					Families: served, Mark: d.firewall.Mark(), Exclude: ipvsExclude, Binds: d.ipvsAddresses.Binds,
+				})
+				seen.Store(new(d.footprints())) // so that what was removed is news if it comes back
+				d.firewall.Recheck()            // the leftovers may have been the last users of its chains
+				d.ipvsAddresses.Recheck()
+			})
+		}
+	}, footprintPeriod)
 }
 
-// rulesInPlace reports whether an earlier run's or kube-proxy's rules serve.
-func (d *daemon) rulesInPlace(footprints model.PerFamily[migrate.Footprint]) bool {
-	return slices.ContainsFunc(model.Families[:], func(family model.Family) bool {
-		serving, _ := d.reader.Serving(family) // in doubt, say no
-		return serving || footprints[family].Loaded
-	})
+// resume looks at the rules that serve until the first sync, and answers health checks for them.
+func (d *daemon) resume(footprints model.PerFamily[migrate.Footprint]) {
+	var stored ruleset.StoredHealth
+	var err error
+	inherited := false
+	for _, family := range model.FamiliesIn(d.families) {
+		table, serving := d.servingTable(family, footprints[family])
+		inherited = inherited || serving || footprints[family].Serving
+		for _, set := range []*rule.Set{ruleset.HealthChecks, ruleset.NodePortRanges} {
+			if serving {
+				err = errors.Join(err, d.reader.Elements(table, set, func(e rule.Element) { stored.Add(family, e) }))
+			}
+		}
+		if footprints[family].Serving && !footprints[family].Gate {
+			// kube-proxy has served since our table last did, so the affinity records there are out of date.
+			err = errors.Join(err, d.conn.DeleteOwnTable(family))
+		}
+	}
+	d.health.SetInherited(inherited)
+	addresses, addressErr := host.Addresses()
+	d.proxier.SetAddresses(addresses) // the first load must not be without them
+	d.healthPorts.Resume(stored, addresses)
+	if err := errors.Join(err, addressErr); err != nil {
+		klog.ErrorS(err, "Cannot take stock of the earlier rules")
+	}
+}
+
+// servingTable finds the nftables table, ours or kube-proxy's, that packets reach. In doubt it finds none.
+func (d *daemon) servingTable(family model.Family, footprint migrate.Footprint) (rule.Table, bool) {
+	for _, name := range []rule.TableName{rule.SharedTable, rule.OwnTable} {
+		serving, generation, _ := d.reader.Serving(name, family)
+		if serving && (name == rule.SharedTable || footprint.Gate) {
+			return rule.Table{Name: name, Family: family, Generation: generation}, true
+		}
+	}
+	return rule.Table{}, false
 }
 
 // inheritedAffinity reads kube-proxy's affinity records.

@@ -11,11 +11,11 @@ import (
 )
 
 const (
-	// restartGrace is how long kube-proxy may be away before nftproxy takes over.
-	// The kubelet restarts a container at once, and the next time after 10 s.
-	restartGrace = 15 * time.Second
+	// restartGrace is how long kube-proxy may be away before nftproxy takes over. It is short,
+	// as the health ports are shut meanwhile. One that comes back later loses no connection.
+	restartGrace = 1250 * time.Millisecond
 
-	waitPeriod = 500 * time.Millisecond
+	waitPeriod = 250 * time.Millisecond
 )
 
 // waiter keeps nftproxy out of kube-proxy's way.

@@ -11,7 +11,6 @@ import (
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/query"
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
-	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // scriptedKubeProxy runs during spans of seconds since its start.
@@ -39,11 +38,11 @@ func TestUntilGone(t *testing.T) {
 		want     string
 	}{
 		"an ordinary swap is immediate": {0, nil, "[0s serve]"},
-		"it stops for good":             {0, [][2]float64{{0, 60}}, "[0s running 1m0.5s expected 1m15s serve]"},
-		"it restarts": {0, [][2]float64{{0, 1}, {12, 13}},
-			"[0s running 1.5s expected 12s running 13.5s expected 28s serve]"},
-		"it binds late": {restartGrace, [][2]float64{{5, 6}}, "[0s expected 5s running 6.5s expected 21s serve]"},
-		"a false alarm": {restartGrace, nil, "[0s expected 15s serve]"},
+		"it stops for good":             {0, [][2]float64{{0, 60}}, "[0s running 1m0.25s expected 1m1.25s serve]"},
+		"it restarts": {0, [][2]float64{{0, 1}, {2, 3}},
+			"[0s running 1.25s expected 2s running 3.25s expected 4.25s serve]"},
+		"it binds late": {bindWait, [][2]float64{{5, 6}}, "[0s expected 5s running 6.25s expected 7.25s serve]"},
+		"a false alarm": {bindWait, nil, "[0s expected 7s serve]"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -79,26 +78,4 @@ func TestUntilGoneEndsWithItsContext(t *testing.T) {
 			t.Errorf("got %v, want %v", err, context.Canceled)
 		}
 	})
-}
-
-func TestSuggestsKubeProxy(t *testing.T) {
-	type traces = model.PerFamily[migrate.Footprint]
-	none, canary := traces{}, traces{model.IPv6: {Started: true}}
-	all := traces{model.IPv6: {Started: true, Loaded: true}}
-	for name, c := range map[string]struct {
-		before, now    traces
-		tampered, want bool
-	}{
-		"nothing":                     {none, none, false, false},
-		"a flushed ruleset":           {none, none, true, false},
-		"leftovers that stay":         {all, all, false, false},
-		"leftovers that go":           {all, canary, false, false},
-		"a start":                     {none, canary, false, true},
-		"a first sync":                {canary, all, false, true},
-		"a start on top of leftovers": {all, all, true, true},
-	} {
-		if got := suggestsKubeProxy(c.before, c.now, c.tampered); got != c.want {
-			t.Errorf("%s: got %v", name, got)
-		}
-	}
 }

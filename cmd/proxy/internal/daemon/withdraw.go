@@ -3,30 +3,13 @@ package daemon
 import (
 	"context"
 	"errors"
-	"time"
 
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
-
-// standBy leaves a copy of the rules that serves while a kube-proxy loads, and
-// then ends by itself. If one is known to be loading, only the copy stays, so
-// that nothing hides kube-proxy's rules should this process be killed.
-func (d *daemon) standBy(givingWay bool) {
-	written, err := d.proxier.StandBy()
-	if err != nil {
-		klog.ErrorS(err, "Cannot leave standby rules; if kube-proxy starts now, Services are down until its first sync")
-	}
-	if written && givingWay {
-		for _, family := range model.FamiliesIn(d.families) {
-			_ = d.conn.Withdraw(family) // makeWay tries again, and reports a failure
-		}
-	}
-}
 
 // liveKubeProxy finds a running kube-proxy, and makes way for it.
 type liveKubeProxy struct {
@@ -35,8 +18,8 @@ type liveKubeProxy struct {
 	second bool
 
 	found *migrate.KubeProxy
-	// since is when it was first found, and cleared holds the families that have no rule of ours.
-	since     time.Time
+	// asked is set once it has been asked to sync, and cleared holds the families that have no rule of ours.
+	asked     bool
 	cleared   model.PerFamily[bool]
 	complaint string
 }
@@ -49,17 +32,19 @@ func (k *liveKubeProxy) find(ctx context.Context) (_ *migrate.KubeProxy, err err
 }
 
 // makeWay removes our rules from each family as soon as kube-proxy's are in.
-// Nothing keeps them up to date any more, and they would hide those.
+// Nothing keeps them up to date any more.
 func (k *liveKubeProxy) makeWay(ctx context.Context) {
-	if k.since.IsZero() {
-		k.since = time.Now()
-	}
 	var failure error
 	for _, family := range model.FamiliesIn(k.d.families) {
+		if k.second && !k.asked {
+			// Only a sync brings its rules back in the gate's place, and has it try a taken healthCheckNodePort again.
+			failure = errors.Join(failure, migrate.RequestSync(ctx, &k.d.iptables, family))
+		}
 		if !k.cleared[family] {
 			failure = errors.Join(failure, k.clear(ctx, family))
 		}
 	}
+	k.asked = k.asked || failure == nil
 	if failure != nil && failure.Error() != k.complaint {
 		k.complaint = failure.Error()
 		klog.ErrorS(failure, "Cannot remove nftproxy's rules beside kube-proxy, and will keep trying")
@@ -69,18 +54,13 @@ func (k *liveKubeProxy) makeWay(ctx context.Context) {
 func (k *liveKubeProxy) clear(ctx context.Context, family model.Family) error {
 	footprint, _ := migrate.ReadFootprint(&k.d.iptables, family) // what cannot be read is waited for
 	nftablesMode := k.d.nftablesModeServes(family)
-	overdue := time.Since(k.since) > ruleset.StandbyLease // it may never serve this family
-	if !footprint.Loaded && !nftablesMode && !overdue {
+	if !footprint.Serving && !nftablesMode {
 		return nil
 	}
-	err := errors.Join(k.d.conn.Withdraw(family), k.d.conn.DeleteStandby(family))
-	if nftablesMode {
+	err := k.d.conn.Withdraw(family)
+	if !footprint.Serving {
 		// The other modes have made the fixed iptables chains their own.
-		err = errors.Join(err, firewall.Remove(ctx))
-	}
-	if k.second && footprint.Started {
-		// It tries a taken healthCheckNodePort again only when it syncs.
-		err = errors.Join(err, migrate.RequestSync(ctx, &k.d.iptables, family))
+		err = errors.Join(err, firewall.Remove(ctx, family))
 	}
 	if err == nil {
 		k.cleared[family] = true

@@ -17,6 +17,9 @@ import (
 // kube-proxy never waits, so nftproxy has to notice one that starts second. It is in
 // another pod and cannot bind its ports, so only its rules show. Those could also be a
 // saved ruleset that was loaded again, so we free the metrics port, and see who takes it.
+//
+// In iptables and ipvs modes we put the gate back meanwhile, in case the rules are stale ones.
+// Either proxy's rules are whole and current then, so it does not matter whose are in.
 
 const (
 	footprintPeriod = 2 * time.Second
@@ -34,9 +37,6 @@ func (d *daemon) notice(n nft.Notice) {
 	if (n.OurTable || n.Lost && d.synced()) && slices.ContainsFunc(model.FamiliesIn(d.families), d.nftablesModeServes) {
 		d.fail(errGiveWay)
 		return
-	}
-	if n.OurTable {
-		d.tampered.Store(true)
 	}
 	d.proxier.Notice(n)
 	if n.IPTables || n.Lost {
@@ -58,24 +58,6 @@ func (d *daemon) footprints() (footprints model.PerFamily[migrate.Footprint]) {
 		footprints[family], _ = migrate.ReadFootprint(&d.iptables, family)
 	}
 	return footprints
-}
-
-// lookForKubeProxy ends serving if kube-proxy has started in iptables or ipvs mode
-// since the last look, and returns what it saw.
-func (d *daemon) lookForKubeProxy(ctx context.Context, before model.PerFamily[migrate.Footprint]) model.PerFamily[migrate.Footprint] {
-	now := d.footprints()
-	if suggestsKubeProxy(before, now, d.tampered.Swap(false)) {
-		d.offerPort(ctx)
-	}
-	return now
-}
-
-// suggestsKubeProxy reports whether a footprint has grown. An old one counts too if our
-// table was tampered with, since both modes start by deleting it.
-func suggestsKubeProxy(before, now model.PerFamily[migrate.Footprint], tampered bool) bool {
-	return slices.ContainsFunc(model.Families[:], func(family model.Family) bool {
-		return now[family].NewSince(before[family]) || tampered && now[family].Any()
-	})
 }
 
 // offerPort frees the metrics port for a while, and gives way if kube-proxy

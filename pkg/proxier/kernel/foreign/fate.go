@@ -16,7 +16,16 @@ type Fate struct {
 // Fate follows a packet through a base chain, and the chains that it jumps to.
 // The chains named in skip are taken to be empty.
 func (r *Reader) Fate(c BaseChain, p Packet, skip ...string) (Fate, error) {
-	w := walk{reader: r, packet: p, skip: skip, accepts: map[Chain]bool{}}
+	return walk{reader: r, packet: p, skip: skip}.from(c)
+}
+
+// FateBefore is Fate up to where the packet enters the chain named end, if it does.
+func (r *Reader) FateBefore(c BaseChain, p Packet, end string) (Fate, error) {
+	return walk{reader: r, packet: p, end: end}.from(c)
+}
+
+func (w walk) from(c BaseChain) (Fate, error) {
+	w.accepts = map[Chain]bool{}
 	decided := w.chain(c.Chain)
 	if !decided && c.DropPolicy {
 		policy := DropPolicy(c.Chain)
@@ -30,6 +39,7 @@ type walk struct {
 	reader  *Reader
 	packet  Packet
 	skip    []string
+	end     string
 	accepts map[Chain]bool // whether each chain may accept the packet
 	err     error
 }
@@ -69,6 +79,9 @@ func (w *walk) candidates(c Chain) (rules []Rule, certain []bool) {
 // chain reports whether the packet got a verdict. The kernel allows no loops.
 func (w *walk) chain(c Chain) (decided bool) {
 	w.Visited = append(w.Visited, c.Name)
+	if c.Name == w.end {
+		return true
+	}
 	rules, certain := w.candidates(c)
 	returned := false // some packets have left the chain, and so escape its later rules
 	for i, r := range rules {

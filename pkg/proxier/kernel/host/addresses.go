@@ -83,6 +83,9 @@ func followAddresses(ctx context.Context, report func([]netip.Addr)) error {
 			if !open {
 				return nil
 			}
+			if link, _ := IPVSLink(); link != nil { // it may be newer than the list
+				set.ipvsLink = link.Attrs().Index
+			}
 			changed := set.update(u.LinkIndex, u.LinkAddress, u.NewAddr)
 			if changed && settled == nil {
 				settled = time.After(settleTime)
@@ -148,8 +151,7 @@ func (s addressSet) update(link int, network net.IPNet, present bool) bool {
 	if !addr.IsValid() || link == s.ipvsLink || addr.Is6() && addr.IsLinkLocalUnicast() {
 		return false
 	}
-	bits, _ := network.Mask.Size()
-	key := assignment{link, netip.PrefixFrom(addr, bits)}
+	key := assignment{link, PrefixOf(&network)}
 	_, had := s.all[key]
 	if present {
 		s.all[key] = struct{}{}

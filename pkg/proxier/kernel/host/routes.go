@@ -3,6 +3,7 @@ package host
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 
@@ -50,7 +51,7 @@ func RouteTo(addr netip.Addr) Route {
 	}
 	matched, err := netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{FIBMatch: true})
 	if err == nil && len(matched) > 0 {
-		r.Default = prefixOf(matched[0]).Bits() <= 0
+		r.Default = PrefixOf(matched[0].Dst).Bits() <= 0
 	}
 	neighbours, _ := netlink.NeighList(routes[0].LinkIndex, netlink.FAMILY_ALL) // without them, none is blamed
 	r.Unresolved = slices.ContainsFunc(neighbours, func(n netlink.Neigh) bool {
@@ -79,18 +80,18 @@ func Networks() (networks []Network, err error) {
 		names[link.Attrs().Index] = link.Attrs().Name
 	}
 	for _, r := range routes {
-		if r.Type == unix.RTN_UNICAST && prefixOf(r).Bits() > 0 {
-			networks = append(networks, Network{prefixOf(r), names[r.LinkIndex], model.AddrOf(r.Gw)})
+		if r.Type == unix.RTN_UNICAST && PrefixOf(r.Dst).Bits() > 0 {
+			networks = append(networks, Network{PrefixOf(r.Dst), names[r.LinkIndex], model.AddrOf(r.Gw)})
 		}
 	}
 	return networks, nil
 }
 
-// prefixOf may give the zero Prefix for a default route.
-func prefixOf(r netlink.Route) netip.Prefix {
-	if r.Dst == nil {
+// PrefixOf converts what package netlink gives. It keeps the host bits.
+func PrefixOf(network *net.IPNet) netip.Prefix {
+	if network == nil {
 		return netip.Prefix{}
 	}
-	bits, _ := r.Dst.Mask.Size()
-	return netip.PrefixFrom(model.AddrOf(r.Dst.IP), bits)
+	bits, _ := network.Mask.Size()
+	return netip.PrefixFrom(model.AddrOf(network.IP), bits)
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // maxAttempts bounds how often a step is repeated because of other writers.
@@ -61,6 +62,12 @@ func (c *Conn) Edit(ctx context.Context, id ID, chains []string, plan Plan) (cha
 		return err
 	})
 	return changed, annotate("edit", id, err)
+}
+
+// Try reports whether iptables-nft would take rules, which must not jump, in a table. It commits nothing.
+func (c *Conn) Try(family model.Family, table string, rules []Rule) error {
+	id := ID{NFT, family, table}
+	return annotate("try", id, nft{&c.socket}.try(id, rules))
 }
 
 func annotate(verb string, id ID, err error) error {

@@ -174,7 +174,7 @@ func (e entry) rule() (r Rule) {
 	verdict, isStandard := e.verdict()
 	switch {
 	case !isStandard:
-		r.readTarget(e.target())
+		r.readTarget(e.family, e.target())
 	case e.jump != "" && flags&flagGoto[e.family] != 0:
 		r.Target, r.Chain = Goto, e.jump
 	case e.jump != "":
@@ -197,8 +197,8 @@ func (e entry) rule() (r Rule) {
 
 // newEntry encodes a rule. A jump gets its offset when the table is laid out.
 func newEntry(family model.Family, r Rule) entry {
-	if r.Target == SetMark {
-		return buildEntry(family, r, r.markTarget())
+	if target, ok := r.targetExtension(family); ok {
+		return buildEntry(family, r, target)
 	}
 	return buildEntry(family, r, extension{name: standardTarget, data: aligned(legacyVerdicts[r.Target])})
 }

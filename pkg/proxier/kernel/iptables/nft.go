@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 const (
@@ -151,12 +152,38 @@ func (n nft) commitSome(id ID, t nftTable, changes []Change) (count int, err err
 			return 0, errConflict
 		case errors.Is(err, unix.ENOENT) && slices.ContainsFunc(changes[:count], Change.addsRule):
 			return 0, fmt.Errorf("%w: it changed meanwhile, or the kernel lacks one of the modules "+
-				"nft_compat, xt_comment, xt_conntrack, xt_mark and xt_tcpudp", err)
+				"nft_compat "+Modules[id.Family], err)
 		default:
 			return count, err
 		}
 	}
 	return 0, errConflict
+}
+
+// Modules names the kernel modules that our rules use in either back end.
+var Modules = model.PerFamily[string]{commonModules + " ipt_REJECT", commonModules + " ip6t_REJECT"}
+
+const commonModules = "xt_comment xt_connmark xt_conntrack xt_mark xt_MASQUERADE xt_tcpudp"
+
+// builtinHook returns the hook that iptables-nft gives a built-in chain of table filter or nat.
+func builtinHook(table string, point uint32) netfilter.Hook {
+	hook := netfilter.Hook{Type: table, Point: point}
+	if table == NAT {
+		hook.Priority = [...]int32{-100, 100, 0, -100, 100}[point]
+	}
+	return hook
+}
+
+// try is [Conn.Try].
+func (n nft) try(id ID, rules []Rule) error {
+	const chain = "nftproxy-probe"
+	var b netfilter.Batch
+	b.Add(id.nftables(), unix.NFT_MSG_NEWTABLE, unix.NLM_F_CREATE, "", nil)
+	nftTable{}.encode(&b, id, AddChain(chain))
+	for _, r := range rules {
+		nftTable{}.encode(&b, id, InsertRule(chain, 0, r))
+	}
+	return n.socket.Check(&b)
 }
 
 func (c Change) addsRule() bool { return c.op == insertRule }
@@ -167,7 +194,7 @@ func (t nftTable) encode(b *netfilter.Batch, id ID, c Change) {
 	case addChain:
 		b.Add(table, unix.NFT_MSG_NEWCHAIN, unix.NLM_F_CREATE|unix.NLM_F_EXCL, c.chain, func() {
 			if point := slices.Index(Builtins[:], c.chain); point >= 0 {
-				b.Hook(netfilter.Hook{Type: "filter", Point: uint32(point)})
+				b.Hook(builtinHook(id.Name, uint32(point)))
 			}
 		})
 	case deleteChain:

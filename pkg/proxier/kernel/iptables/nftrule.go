@@ -39,8 +39,7 @@ func encodeRule(b *netfilter.Batch, family model.Family, r Rule) {
 		list = append(list, &expr.Match{Name: m.name, Rev: uint32(m.revision), Info: (*xt.Unknown)(&m.data)})
 	}
 	var target expr.Any = &expr.Verdict{Kind: nftVerdicts[r.Target], Chain: r.Chain}
-	if r.Target == SetMark {
-		t := r.markTarget()
+	if t, ok := r.targetExtension(family); ok {
 		target = &expr.Target{Name: t.name, Rev: uint32(t.revision), Info: (*xt.Unknown)(&t.data)}
 	}
 	b.Rule(family, append(list, &expr.Counter{}, target))
@@ -97,7 +96,7 @@ func (d *ruleDecoder) expression(name string, data netfilter.Attributes) {
 	case "match":
 		d.readMatch(d.family, decodeExtension(data))
 	case "target":
-		d.readTarget(decodeExtension(data))
+		d.readTarget(d.family, decodeExtension(data))
 	case "meta":
 		d.field, d.mask = unknownField, nil
 		if data.Get(unix.NFTA_META_KEY).Number() == unix.NFT_META_L4PROTO {

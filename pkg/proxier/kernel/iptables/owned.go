@@ -2,6 +2,9 @@ package iptables
 
 import "slices"
 
+// maxReplaced rules, with a flush before them, are sure to fit one transaction.
+const maxReplaced = 16
+
 // OwnedChain is a user-defined chain whose every rule is ours.
 type OwnedChain struct {
 	Name  string
@@ -9,6 +12,8 @@ type OwnedChain struct {
 	// Hooks are the built-in chains that jump to it.
 	Hooks       []string
 	JumpComment string
+	// JumpMatch, if set, limits the jumps that are added.
+	JumpMatch Match
 }
 
 // Chains lists what Ensure and Remove must see of the table.
@@ -32,21 +37,23 @@ func (o OwnedChain) Ensure(t Table) (changes []Change) {
 }
 
 func (o OwnedChain) ensureJump(hook string, rules []Rule) []Change {
-	jump := Rule{Comment: o.JumpComment, Target: Jump, Chain: o.Name}
-	i := slices.IndexFunc(rules, o.IsJump)
+	jump := Rule{Match: o.JumpMatch, Comment: o.JumpComment, Target: Jump, Chain: o.Name}
+	// Loading the output of "nft list" turns a match into a form that iptables cannot read.
+	garbled := Rule{Match: Match{Unknown: true}, Target: Jump, Chain: o.Name}
+	i := slices.IndexFunc(rules, func(r Rule) bool { return o.IsJump(r) || r == garbled && o.JumpMatch != Match{} })
 	switch {
 	case i < 0:
 		return []Change{InsertRule(hook, 0, jump)}
 	case rules[i].Comment == "" && !slices.Contains(rules, jump):
-		// Loading the output of "nft list" loses the comment, by which kube-proxy knows its jump.
+		// It also loses the comment, by which kube-proxy knows its jump.
 		return []Change{InsertRule(hook, i, jump), DeleteRule(hook, i)}
 	}
 	return nil
 }
 
-// IsJump reports whether r sends every packet through the chain.
+// IsJump reports whether r sends all the packets through the chain that it must see.
 func (o OwnedChain) IsJump(r Rule) bool {
-	return r.Target == Jump && r.Chain == o.Name && r.Match == Match{}
+	return r.Target == Jump && r.Chain == o.Name && (r.Match == Match{} || r.Match == o.JumpMatch)
 }
 
 // rewrite keeps the rules that are right and in order, with their counters. It
@@ -72,7 +79,19 @@ func (o OwnedChain) rewrite(have []Rule) []Change {
 	for _, missing := range o.Rules[next:] {
 		insertions = append(insertions, InsertRule(o.Name, len(have), missing))
 	}
+	if len(deletions) == len(have) && len(have) > 0 && len(o.Rules) <= maxReplaced {
+		return o.replace(len(have))
+	}
 	return append(insertions, deletions...)
+}
+
+// replace puts all rules in the place of the chain's, which may be thousands of kube-proxy's.
+func (o OwnedChain) replace(present int) []Change {
+	changes := []Change{FlushChain(o.Name)}
+	for _, r := range o.Rules {
+		changes = append(changes, InsertRule(o.Name, present, r))
+	}
+	return changes
 }
 
 // Remove is the [Plan] that deletes the chain and the jumps from its hooks. If

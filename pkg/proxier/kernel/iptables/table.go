@@ -92,7 +92,7 @@ type Rule struct {
 	Target  Target
 	// Chain is where Jump and Goto lead.
 	Chain string
-	// Bits are what SetMark sets.
+	// Bits are what SetMark sets, and what FlipMark and FlipConnMark invert.
 	Bits uint32
 }
 
@@ -103,6 +103,8 @@ type Match struct {
 	Destination netip.Prefix
 	TCPPort     uint16 // the destination port
 	Mark        uint32 // bits that must all be set
+	NotMark     bool   // inverts Mark
+	Tag         model.Tag
 
 	States    State
 	NotStates bool // inverts States
@@ -130,7 +132,8 @@ const (
 // Target is what a rule does to the packets that it matches.
 type Target uint8
 
-// The targets. Reject and Goto are only ever read.
+// The targets. Goto is only ever read. Reject is written with ICMP port-unreachable, and
+// Masquerade with fully random ports.
 const (
 	UnknownTarget Target = iota
 	Accept
@@ -140,6 +143,9 @@ const (
 	Jump
 	Goto
 	SetMark
+	FlipMark
+	FlipConnMark
+	Masquerade
 )
 
 // Change is one step of an edit. Indexes count the rules of the chain as it was
@@ -162,7 +168,7 @@ const (
 )
 
 // AddChain makes a chain that is missing, and its table if need be. Of the
-// built-in chains it can make those of table filter.
+// built-in chains it can make those of tables filter and nat.
 func AddChain(chain string) Change { return Change{op: addChain, chain: chain} }
 
 // FlushChain deletes all the rules of a chain.

@@ -30,9 +30,15 @@ type (
 		_                             [4]uint8
 	}
 
-	markInfo struct { // xt_mark_mtinfo1
+	markInfo struct { // xt_mark_mtinfo1 and xt_connmark_mtinfo1
 		mark, mask uint32
-		_          [4]uint8
+		inverted   uint8
+		_          [3]uint8
+	}
+
+	connmarkTargetInfo struct { // xt_connmark_tginfo2, in the mode that sets
+		mark, mask, packetMask uint32
+		_                      [4]uint8
 	}
 
 	markTargetInfo struct{ mark, mask uint32 } // xt_mark_tginfo2
@@ -49,6 +55,14 @@ type (
 		_, originalPortHigh, _, _  uint16
 	}
 )
+
+// What REJECT and MASQUERADE are told. The latter takes nf_nat_ipv4_multi_range_compat or nf_nat_range.
+var (
+	portUnreachable = model.PerFamily[uint32]{3, 4}
+	masqueradeInfo  = model.PerFamily[[]byte]{aligned([5]uint32{1, fullyRandom}), aligned([10]uint32{fullyRandom})}
+)
+
+const fullyRandom = unix.NF_NAT_RANGE_PROTO_RANDOM_FULLY
 
 // Flags of conntrackInfo.
 const (
@@ -76,22 +90,33 @@ func aligned[T any](v T) []byte {
 // matches returns r's conditions other than its addresses and protocol. The order
 // is that of kubelet's and kube-proxy's commands, because "iptables -C" heeds it.
 func (r Rule) matches() (list []extension) {
-	if r.Comment != "" {
-		var text commentInfo
-		copy(text[:len(text)-1], r.Comment)
-		list = append(list, extension{"comment", 0, text[:]})
-	}
 	if r.TCPPort != 0 {
 		info := tcpInfo{sourcePorts: [2]uint16{0, math.MaxUint16}, destinationPorts: [2]uint16{r.TCPPort, r.TCPPort}}
 		list = append(list, extension{"tcp", 0, aligned(info)})
 	}
 	if r.Mark != 0 {
-		list = append(list, extension{"mark", 1, aligned(markInfo{mark: r.Mark, mask: r.Mark})})
+		info := markInfo{mark: r.Mark, mask: r.Mark}
+		if r.NotMark {
+			info.inverted = 1
+		}
+		list = append(list, extension{"mark", 1, aligned(info)})
+	}
+	if r.Tag != model.NoTag {
+		list = append(list, extension{"connmark", 1, aligned(markInfo{mark: uint32(r.Tag), mask: model.TagMask})})
 	}
 	if r.States != 0 {
 		list = append(list, extension{"conntrack", 3, aligned(r.conntrack())})
 	}
-	return list
+	if r.Comment == "" {
+		return list
+	}
+	var text commentInfo
+	copy(text[:len(text)-1], r.Comment)
+	comment := extension{"comment", 0, text[:]}
+	if r.Target == Jump {
+		return append(list, comment)
+	}
+	return slices.Insert(list, 0, comment)
 }
 
 func (m Match) conntrack() conntrackInfo {
@@ -112,8 +137,21 @@ func (m Match) conntrack() conntrackInfo {
 	return info
 }
 
-func (r Rule) markTarget() extension {
-	return extension{"MARK", 2, aligned(markTargetInfo{r.Bits, r.Bits})}
+// targetExtension reports false if r's target is a plain verdict.
+func (r Rule) targetExtension(family model.Family) (extension, bool) {
+	switch r.Target {
+	case SetMark:
+		return extension{"MARK", 2, aligned(markTargetInfo{r.Bits, r.Bits})}, true
+	case FlipMark:
+		return extension{"MARK", 2, aligned(markTargetInfo{r.Bits, 0})}, true
+	case FlipConnMark:
+		return extension{"CONNMARK", 2, aligned(connmarkTargetInfo{mark: r.Bits, packetMask: math.MaxUint32})}, true
+	case Reject:
+		return extension{"REJECT", 0, aligned(portUnreachable[family])}, true
+	case Masquerade:
+		return extension{"MASQUERADE", 0, masqueradeInfo[family]}, true
+	}
+	return extension{}, false
 }
 
 func (e extension) equal(o extension) bool {
@@ -133,7 +171,11 @@ func (r *Rule) readMatch(family model.Family, e extension) {
 		r.TCPPort = load[tcpInfo](e.data).destinationPorts[0]
 	case "mark":
 		repeated = r.Mark != 0
-		r.Mark = load[markInfo](e.data).mark
+		info := load[markInfo](e.data)
+		r.Mark, r.NotMark = info.mark, info.inverted != 0
+	case "connmark":
+		repeated = r.Tag != model.NoTag
+		r.Tag = model.Tag(load[markInfo](e.data).mark)
 	case "conntrack":
 		repeated = r.States != 0
 		r.readConntrack(family, load[conntrackInfo](e.data))
@@ -158,13 +200,18 @@ func (m *Match) readConntrack(family model.Family, info conntrackInfo) {
 }
 
 // readTarget sets r's target from an extension.
-func (r *Rule) readTarget(e extension) {
-	mark := Rule{Bits: load[markTargetInfo](e.data).mark}
-	switch {
-	case e.name == "REJECT":
+func (r *Rule) readTarget(family model.Family, e extension) {
+	if e.name == "REJECT" {
 		r.Target = Reject
-	case e.equal(mark.markTarget()):
-		r.Target, r.Bits = SetMark, mark.Bits
+		return
+	}
+	value := load[uint32](e.data)
+	for _, c := range []Rule{
+		{Target: SetMark, Bits: value}, {Target: FlipMark, Bits: value}, {Target: FlipConnMark, Bits: value}, {Target: Masquerade},
+	} {
+		if written, _ := c.targetExtension(family); e.equal(written) {
+			r.Target, r.Bits = c.Target, c.Bits
+		}
 	}
 }
 

@@ -20,7 +20,7 @@ const perMessage = 128
 type batch struct {
 	netfilter.Batch
 	socket *netfilter.Socket
-	table  string
+	table  rule.TableName
 	// chunkSize, if positive, is the size at which the batch commits what it has.
 	// With zero it is one transaction.
 	chunkSize int
@@ -35,7 +35,7 @@ type batch struct {
 // subject says what a message is about, in case the kernel refuses it.
 type subject struct {
 	kind    int
-	table   string
+	table   rule.TableName
 	family  model.Family
 	name    string // of a chain or a set
 	set     *rule.Set
@@ -58,7 +58,7 @@ var verbs = map[int]string{
 }
 
 func (f *failure) Error() string {
-	return fmt.Sprintf("%s %s (%s): %v", verbs[f.kind], cmp.Or(f.name, f.table), f.family, f.err)
+	return fmt.Sprintf("%s %s (%s): %v", verbs[f.kind], cmp.Or(f.name, string(f.table)), f.family, f.err)
 }
 
 func (f *failure) Unwrap() error { return f.err }
@@ -72,7 +72,7 @@ func (b *batch) add(s subject, flags uint16, fill func()) {
 		return
 	}
 	s.table = cmp.Or(s.table, b.table)
-	b.Add(netfilter.TableOf(s.family, s.table), s.kind, flags, s.name, fill)
+	b.Add(tableOf(s.family, s.table), s.kind, flags, s.name, fill)
 	b.subjects = append(b.subjects, s)
 }
 
@@ -105,14 +105,14 @@ func (b *batch) addTable(family model.Family) {
 	b.add(subject{kind: unix.NFT_MSG_NEWTABLE, family: family}, unix.NLM_F_CREATE, nil)
 }
 
-// putTable also wakes a dormant table.
-func (b *batch) putTable(family model.Family) {
-	b.add(subject{kind: unix.NFT_MSG_NEWTABLE, family: family}, unix.NLM_F_CREATE, func() {
-		b.Uint32(unix.NFTA_TABLE_FLAGS, 0)
+// putTable adds a table, or sets the flags of one that exists.
+func (b *batch) putTable(family model.Family, table rule.TableName, flags uint32) {
+	b.add(subject{kind: unix.NFT_MSG_NEWTABLE, family: family, table: table}, unix.NLM_F_CREATE, func() {
+		b.Uint32(unix.NFTA_TABLE_FLAGS, flags)
 	})
 }
 
-func (b *batch) deleteTable(family model.Family, table string) {
+func (b *batch) deleteTable(family model.Family, table rule.TableName) {
 	b.add(subject{kind: unix.NFT_MSG_DELTABLE, family: family, table: table}, 0, nil)
 }
 

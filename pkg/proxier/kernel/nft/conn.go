@@ -11,7 +11,6 @@ package nft
 import (
 	"errors"
 	"fmt"
-	"iter"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -44,10 +43,11 @@ type Conn struct {
 	chunkSize int
 	monitor   *Monitor // nil if there is none
 
-	generation int             // the one that serves
-	dynamic    map[string]bool // its sets that have no generation
-	hasStale   bool            // the tables may hold something else
-	byService  bool            // the last load was refused, so look for the Service at fault
+	// serving is what the last successful Load made. Its Family means nothing.
+	serving   rule.Table
+	skeleton  *rule.Delta
+	stale     model.PerFamily[stale]
+	byService bool // the last load was refused, so look for the Service at fault
 }
 
 // Open changes nothing in the kernel.
@@ -71,11 +71,13 @@ func (c *Conn) Close() {
 }
 
 // Generation returns the generation that the last successful Load made.
-func (c *Conn) Generation() int { return c.generation }
+func (c *Conn) Generation() int { return c.serving.Generation }
 
-func (c *Conn) transaction() *batch { return &batch{socket: &c.writer, table: rule.TableName} }
+func (c *Conn) transaction(table rule.TableName) *batch {
+	return &batch{socket: &c.writer, table: table}
+}
 
-func (c *Conn) chunked(table string) *batch {
+func (c *Conn) chunked(table rule.TableName) *batch {
 	return &batch{socket: &c.writer, table: table, chunkSize: c.chunkSize}
 }
 
@@ -83,9 +85,9 @@ func (c *Conn) chunked(table string) *batch {
 // Service is at fault.
 func (c *Conn) Update(d *rule.Delta) error {
 	apply := func(byService bool) error {
-		b := c.transaction()
+		b := c.transaction(c.serving.Name)
 		b.byService = byService
-		b.delta(c.generation, d)
+		b.delta(c.serving.Generation, d)
 		return b.commit()
 	}
 	err := apply(false)
@@ -137,48 +139,6 @@ func (c *Conn) Try(d *rule.Delta) error {
 // Unsupported reports whether an error may mean that the kernel lacks a module.
 func Unsupported(err error) bool {
 	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT)
-}
-
-// LoadStandby replaces the standby tables. The next Load deletes them.
-func (c *Conn) LoadStandby(parts iter.Seq[*rule.Delta]) error {
-	b := c.chunked(rule.StandbyTableName)
-	for part := range parts {
-		for _, family := range model.FamiliesIn(familiesOf(part)) { // only the first part has chains
-			b.addTable(family)
-			b.deleteTable(family, b.table)
-			b.addTable(family)
-		}
-		b.delta(1, part)
-	}
-	return b.commit()
-}
-
-// DeleteStandby deletes a family's standby table, if it exists.
-func (c *Conn) DeleteStandby(family model.Family) error {
-	b := c.transaction()
-	return errors.Join(c.deleteIfPresent(b, rule.StandbyTableName, family), b.commit())
-}
-
-// Cleanup deletes all our tables.
-func (c *Conn) Cleanup() error {
-	b := c.transaction()
-	for _, family := range model.Families {
-		for _, table := range []string{rule.TableName, rule.StandbyTableName} {
-			if err := c.deleteIfPresent(b, table, family); err != nil {
-				return err
-			}
-		}
-	}
-	return b.commit()
-}
-
-// deleteIfPresent adds the deletion of any table to b.
-func (c *Conn) deleteIfPresent(b *batch, table string, family model.Family) error {
-	found, err := c.table(table, family)
-	if found.exists {
-		b.deleteTable(family, table)
-	}
-	return err
 }
 
 func familiesOf(d *rule.Delta) (families model.PerFamily[bool]) {

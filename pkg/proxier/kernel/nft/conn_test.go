@@ -1,12 +1,14 @@
 package nft
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"iter"
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -107,7 +109,7 @@ func (r *rig) update() error {
 // missing counts the elements of a Service that the kernel lacks.
 func (r *rig) missing(n int) (count int) {
 	for e := range r.state.Installed(name(n)).Expectations(func(*ruleset.FrontendRules) bool { return true }) {
-		stored, err := r.LookUp(rule.Table{Family: e.Family, Generation: r.Generation()}, e.Element)
+		stored, err := r.LookUp(rule.Table{Name: rule.SharedTable, Family: e.Family, Generation: r.Generation()}, e.Element)
 		r.must(err)
 		if !stored.Same && !e.Absent {
 			count++
@@ -117,7 +119,7 @@ func (r *rig) missing(n int) (count int) {
 }
 
 func (r *rig) generations() []int {
-	found, err := r.inventory(model.IPv4)
+	found, err := r.inventory(rule.SharedTable, model.IPv4)
 	r.must(err)
 	return slices.Sorted(slices.Values(found.generations()))
 }
@@ -249,7 +251,7 @@ func TestReplacedFrontends(t *testing.T) {
 	}
 }
 
-func TestRecordsOutliveALoadAndCanBeRetimed(t *testing.T) {
+func TestRecordsOutliveALoad(t *testing.T) {
 	r := newRig(t)
 	r.must(r.loadAll())
 	for _, family := range model.Families {
@@ -262,20 +264,15 @@ func TestRecordsOutliveALoadAndCanBeRetimed(t *testing.T) {
 			record, _ := ruleset.RecordOfFormat1("clients.pool.8080", addr(client), addr(endpoint), left)
 			return record
 		}
-		kept, ended := record(1, 100, time.Hour), record(2, 100, time.Minute)
-		r.must(r.AddRecords([]rule.Record{kept, ended}))
-		r.must(r.AddRecords([]rule.Record{record(1, 101, time.Hour)})) // the kernel's own comes first
+		kept := record(1, 100, time.Hour)
+		r.must(r.AddRecords(rule.SharedTable, []rule.Record{kept}))
+		r.must(r.AddRecords(rule.SharedTable, []rule.Record{record(1, 101, time.Hour)})) // the kernel's own comes first
 		r.must(errors.Join(r.loadAll(), r.DeleteStale()))
 
-		r.must(r.ns.Do(func() error {
-			return r.Retime(family, kept.Object.Set, func(old rule.Element) time.Duration { return 2 * max(old.Left-time.Minute, 0) })
-		}))
-		got, err := r.LookUp(rule.Table{Family: family}, kept.Object)
-		other, endedErr := r.LookUp(rule.Table{Family: family}, ended.Object)
-		stays := other.Left > 0
-		r.must(errors.Join(err, endedErr))
-		if got.Token != kept.Object.Token || got.Left.Round(10*time.Minute) != 2*time.Hour || stays {
-			t.Errorf("%s: the record is %v with %v left, and the other stays: %t", family, got, got.Left, stays)
+		var got []rule.Element
+		r.must(r.Elements(rule.Table{Name: rule.SharedTable, Family: family}, kept.Object.Set, func(e rule.Element) { got = append(got, e) }))
+		if len(got) != 1 || got[0].Key() != kept.Object.Key() || got[0].Token != kept.Object.Token || got[0].Left.Round(10*time.Minute) != time.Hour {
+			t.Errorf("%s: the records are %+v, want %+v", family, got, kept.Object)
 		}
 	}
 }
@@ -296,6 +293,38 @@ func TestTryCommitsNothing(t *testing.T) {
 	}
 }
 
+func TestTheOldGenerationGoesThoughEveryDumpIsInterrupted(t *testing.T) {
+	r := newRig(t)
+	var chains strings.Builder
+	for i := range 3000 { // listed before ours, in many datagrams
+		fmt.Fprintf(&chains, "add chain ip busy c%d;", i)
+	}
+	r.nft("add table ip busy;" + chains.String())
+	r.put(1, 1, time.Hour)
+	r.must(r.loadAll())
+
+	var other netfilter.Socket
+	r.must(r.ns.Do(other.Open))
+	defer other.Close()
+	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
+	var committing sync.WaitGroup
+	committing.Go(func() {
+		for i := 0; ctx.Err() == nil && i < 100_000; i++ {
+			b := &batch{socket: &other, table: rule.TableName(fmt.Sprint("other", i%2))}
+			b.addTable(model.IPv6)
+			b.deleteTable(model.IPv6, b.table)
+			_ = b.commit()
+		}
+	})
+	r.must(r.loadAll())
+	t.Log("The clean-up says:", r.DeleteStale())
+	stop()
+	committing.Wait()
+	if g := r.generations(); !slices.Equal(g, []int{r.Generation()}) {
+		t.Errorf("generations %v are left, and %d serves", g, r.Generation())
+	}
+}
+
 func TestAnInterruptedDumpDoesNotPassForAWholeOne(t *testing.T) {
 	r := newRig(t)
 	var chains strings.Builder
@@ -304,7 +333,7 @@ func TestAnInterruptedDumpDoesNotPassForAWholeOne(t *testing.T) {
 	}
 	r.nft("table ip kube-proxy { " + chains.String() + " }")
 	commits := 0
-	err := r.list(model.IPv4, unix.NFT_MSG_GETCHAIN, "", func(a netfilter.Attributes) {
+	err := r.list(rule.SharedTable, model.IPv4, unix.NFT_MSG_GETCHAIN, "", func(a netfilter.Attributes) {
 		if a.Get(unix.NFTA_CHAIN_NAME).String() == "c0" {
 			commits++
 			r.nft(fmt.Sprint("add table ip other", commits))

@@ -18,7 +18,7 @@ func FuzzDecode(f *testing.F) {
 	state := ruleset.NewState()
 	state.Configure(&ruleset.Settings{Families: bothFamilies})
 	for part := range state.Prepare().Everything() {
-		b := &batch{table: rule.TableName}
+		b := &batch{table: rule.OwnTable}
 		b.delta(1, part)
 		f.Add(b.Buf[:min(len(b.Buf), 16<<10)])
 	}
@@ -35,7 +35,7 @@ func FuzzDecode(f *testing.F) {
 			for _, element := range a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 				key := element.Get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
 				packets(element)
-				clientRecord(nil, key, element)
+				decodeElement(ruleset.HealthChecks, model.IPv6, element)
 				if frontend, ok := frontendOf(key, model.IPv6); ok && !frontend.Addr.Is6() {
 					t.Errorf("frontend %v", frontend)
 				}

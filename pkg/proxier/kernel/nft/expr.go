@@ -78,6 +78,13 @@ func (c *compiler) statement(statement rule.Statement) {
 	case rule.HasMark:
 		c.emit(&expr.Meta{Key: expr.MetaKeyMARK, Register: first}, netfilter.And(first, word(s.Bit)),
 			netfilter.Compare(word(0), true))
+	case rule.HasTag:
+		c.emit(&expr.Ct{Key: expr.CtKeyMARK, Register: first}, netfilter.And(first, word(s.Tag.Mask())),
+			netfilter.Compare(word(uint32(s.Tag)), false))
+	case rule.SetTag:
+		c.emit(&expr.Ct{Key: expr.CtKeyMARK, Register: first},
+			&expr.Bitwise{SourceRegister: first, DestRegister: first, Len: 4, Mask: word(^uint32(model.TagMask)), Xor: word(uint32(s.Tag))},
+			&expr.Ct{Key: expr.CtKeyMARK, Register: first, SourceRegister: true})
 	case rule.SetMark:
 		c.mark(^s.Bit, s.Bit)
 	case rule.FlipMark:
@@ -110,6 +117,8 @@ func (c *compiler) statement(statement rule.Statement) {
 		c.emit(&expr.Verdict{Kind: expr.VerdictGoto, Chain: c.table.Qualify(s.Chain)})
 	case rule.Return:
 		c.emit(&expr.Verdict{Kind: expr.VerdictReturn})
+	case rule.Accept:
+		c.emit(&expr.Verdict{Kind: expr.VerdictAccept})
 	case rule.Drop:
 		c.emit(&expr.Verdict{Kind: expr.VerdictDrop})
 	case rule.Reject:

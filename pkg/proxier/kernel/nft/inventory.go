@@ -23,10 +23,10 @@ type inventory struct {
 	sets            map[string]shape
 }
 
-func (r *Reader) table(name string, family model.Family) (inventory, error) {
+func (r *Reader) table(name rule.TableName, family model.Family) (inventory, error) {
 	var t inventory
 	// A dump, because asking for a family that the kernel lacks may be an error.
-	err := r.listIn(netfilter.TableOf(family, name), unix.NFT_MSG_GETTABLE, "", func(a netfilter.Attributes) {
+	err := r.list(name, family, unix.NFT_MSG_GETTABLE, "", func(a netfilter.Attributes) {
 		t.exists, t.dormant = true, netfilter.Dormant(a)
 	})
 	if err != nil && !t.exists {
@@ -35,18 +35,43 @@ func (r *Reader) table(name string, family model.Family) (inventory, error) {
 	return t, nil
 }
 
-// inventory is not whole if the error is [netfilter.ErrInterrupted].
-func (r *Reader) inventory(family model.Family) (inventory, error) {
-	t, err := r.table(rule.TableName, family)
+// sets is [Reader.inventory] without the chains.
+func (r *Reader) sets(name rule.TableName, family model.Family) (inventory, error) {
+	t, err := r.table(name, family)
 	if !t.exists {
 		return t, err
 	}
 	t.chains, t.sets = map[string]netfilter.Hook{}, map[string]shape{}
-	err = errors.Join(r.list(family, unix.NFT_MSG_GETCHAIN, "", t.noteChain), r.list(family, unix.NFT_MSG_GETSET, "", t.noteSet))
-	if err != nil {
-		return t, fmt.Errorf("list the %s table: %w", family, err)
+	if err := r.list(name, family, unix.NFT_MSG_GETSET, "", t.noteSet); err != nil {
+		return t, fmt.Errorf("list the sets of table %s (%s): %w", name, family, err)
 	}
 	return t, nil
+}
+
+// inventory is not whole if the error is [netfilter.ErrInterrupted]. That is common beside a large
+// and busy ruleset, since the kernel walks the chains of all tables, and any commit interrupts it.
+func (r *Reader) inventory(name rule.TableName, family model.Family) (inventory, error) {
+	t, setsErr := r.sets(name, family)
+	if !t.exists {
+		return t, setsErr
+	}
+	if err := r.list(name, family, unix.NFT_MSG_GETCHAIN, "", t.noteChain); err != nil {
+		return t, fmt.Errorf("list the chains of table %s (%s): %w", name, family, err)
+	}
+	return t, setsErr
+}
+
+// askByName adds to an inventory that is not whole the chains that the skeleton has in any generation.
+func (r *Reader) askByName(t inventory, family model.Family, skeleton *rule.Delta) (err error) {
+	for _, generation := range t.generations() {
+		for _, c := range skeleton.PutChains {
+			name := rule.Table{Generation: generation}.ChainName(c.Object)
+			if _, known := t.chains[name]; !known && c.Family == family {
+				err = errors.Join(err, r.socket.Get(tableOf(family, skeleton.Table), unix.NFT_MSG_GETCHAIN, name, nil, t.noteChain))
+			}
+		}
+	}
+	return err
 }
 
 func (t inventory) noteChain(a netfilter.Attributes) {
@@ -98,9 +123,9 @@ func (t inventory) obstructs(family model.Family, skeleton *rule.Delta) bool {
 }
 
 // jumpedTo lists the chains that the rules of the named chains go on to.
-func (r *Reader) jumpedTo(family model.Family, chains ...string) (targets []string, err error) {
+func (r *Reader) jumpedTo(table rule.TableName, family model.Family, chains ...string) (targets []string, err error) {
 	for _, chain := range chains {
-		err := r.list(family, unix.NFT_MSG_GETRULE, chain, func(a netfilter.Attributes) {
+		err := r.list(table, family, unix.NFT_MSG_GETRULE, chain, func(a netfilter.Attributes) {
 			if _, target, _ := netfilter.Verdict(a); target != "" {
 				targets = append(targets, target)
 			}

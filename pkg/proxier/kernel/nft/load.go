@@ -5,7 +5,6 @@ import (
 	"errors"
 	"iter"
 	"slices"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -14,10 +13,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// grace lets packets leave the old chains before those are emptied.
-const grace = 20 * time.Millisecond
-
-// Load replaces whatever the tables hold, dynamic sets aside. It trusts nothing
+// Load replaces whatever the tables that its first part names hold,
+// dynamic sets aside. It trusts nothing
 // that it remembers. A new generation is filled in small transactions while the
 // old rules serve, and a last one points the base chains at it. So after any
 // error but [ErrOutOfSync], the old rules are as they were, unless their
@@ -40,14 +37,16 @@ func (c *Conn) Load(parts iter.Seq[*rule.Delta], beforeSwitch func()) error {
 // loader is one attempt at a load.
 type loader struct {
 	*Conn
-	found      model.PerFamily[inventory]
+	found      model.PerFamily[stale]
 	generation int
 	skeleton   *rule.Delta
 }
 
 func (c *Conn) load(parts iter.Seq[*rule.Delta], muted bool, beforeSwitch func()) error {
 	l := &loader{Conn: c}
-	c.hasStale = true
+	for _, family := range model.Families {
+		c.stale[family].unlisted = true // should the load fail, nobody knows how far it got
+	}
 	if err := l.fill(parts, muted); err != nil {
 		return err
 	}
@@ -55,17 +54,14 @@ func (c *Conn) load(parts iter.Seq[*rule.Delta], muted bool, beforeSwitch func()
 	if err := l.switchOver(); err != nil {
 		return err
 	}
-	c.generation, c.dynamic = l.generation, map[string]bool{}
-	for _, s := range l.skeleton.AddSets {
-		c.dynamic[s.Object.Name] = s.Object.Dynamic
-	}
-	c.hasStale = slices.ContainsFunc(l.found[:], func(t inventory) bool { return t.exists })
+	c.serving, c.skeleton = rule.Table{Name: l.skeleton.Table, Generation: l.generation}, l.skeleton
+	c.stale = l.found
 	return nil
 }
 
 // fill writes all but the base chains.
 func (l *loader) fill(parts iter.Seq[*rule.Delta], muted bool) (err error) {
-	b := l.chunked(rule.TableName)
+	b := l.chunked("") // the first part names the table
 	b.byService = l.byService
 	var m *mute
 	defer func() { err = cmp.Or(m.end(), err) }()
@@ -77,7 +73,7 @@ func (l *loader) fill(parts iter.Seq[*rule.Delta], muted bool) (err error) {
 			}
 			continue
 		}
-		l.skeleton = part
+		l.skeleton, b.table = part, part.Table
 		if err := l.prepare(); err != nil {
 			return err
 		}
@@ -103,42 +99,55 @@ func chainsOf(skeleton *rule.Delta, base bool) []rule.Change[*rule.Chain] {
 	})
 }
 
-// prepare makes sure of the tables, and chooses a generation that is free.
+// prepare makes sure of the tables, and chooses a generation that is free. It leaves a family
+// that the skeleton lacks alone: what is there, such as kube-proxy's rules, is all that it has.
 func (l *loader) prepare() error {
-	b := l.transaction()
-	for _, family := range model.Families {
-		// Other writers can interrupt every dump. What that hides makes a
-		// transaction fail, or is found by DeleteStale.
+	b := l.transaction(l.skeleton.Table)
+	var taken []int
+	for _, family := range model.FamiliesIn(familiesOf(l.skeleton)) {
 		found, err := l.dropUnfinished(family)
-		if err != nil && !errors.Is(err, netfilter.ErrInterrupted) {
+		if err != nil {
 			return err
 		}
 		if found.obstructs(family, l.skeleton) {
 			b.deleteTable(family, b.table)
-			found = inventory{}
+			found = stale{}
 		}
-		if familiesOf(l.skeleton)[family] && (!found.exists || found.dormant) {
-			b.putTable(family)
+		if !found.exists || found.dormant {
+			b.putTable(family, b.table, 0)
 		}
-		l.found[family] = found
+		found.tables, err = l.tablesBut(b.table, family)
+		if err != nil {
+			return err
+		}
+		l.found[family], taken = found, append(taken, found.generations()...)
 	}
-	taken := slices.Concat(l.found[model.IPv4].generations(), l.found[model.IPv6].generations())
 	for l.generation = 1; slices.Contains(taken, l.generation); {
 		l.generation++
 	}
 	return b.commit()
 }
 
+// survey lists a table. Other writers can interrupt every dump. Our own chains are then found by
+// name, and what else is hidden makes a transaction fail, or is found by DeleteStale.
+func (l *loader) survey(family model.Family) (stale, error) {
+	found, err := l.inventory(l.skeleton.Table, family)
+	if !errors.Is(err, netfilter.ErrInterrupted) {
+		return stale{inventory: found}, err
+	}
+	return stale{inventory: found, unlisted: true}, l.askByName(found, family, l.skeleton)
+}
+
 // dropUnfinished lists a table, after removing generations that loads left unfinished:
 // a proxy that keeps failing must not fill the kernel with them.
-func (l *loader) dropUnfinished(family model.Family) (inventory, error) {
-	found, err := l.inventory(family)
+func (l *loader) dropUnfinished(family model.Family) (stale, error) {
+	found, err := l.survey(family)
 	if err != nil || len(found.generations()) == 0 {
 		return found, err
 	}
-	serving, err := l.jumpedTo(family, "nat-prerouting", "nat-output")
-	if err != nil {
-		return found, err
+	serving, err := l.jumpedTo(l.skeleton.Table, family, "nat-prerouting", "nat-output")
+	if errors.Is(err, netfilter.ErrInterrupted) {
+		return found, nil
 	}
 	abandoned := found.only(func(name string) bool {
 		_, generation := rule.GenerationOf(name)
@@ -147,23 +156,16 @@ func (l *loader) dropUnfinished(family model.Family) (inventory, error) {
 			return g == generation
 		})
 	})
-	if abandoned.empty() {
-		return found, nil
+	if err != nil || abandoned.empty() {
+		return found, err
 	}
-	_ = l.remove(family, abandoned) // what stays keeps its number, and DeleteStale tries again
-	return l.inventory(family)
+	_ = l.remove(l.skeleton.Table, family, abandoned) // what stays keeps its number, and DeleteStale tries again
+	return l.survey(family)
 }
 
 func (l *loader) switchOver() error {
-	b, base := l.transaction(), chainsOf(l.skeleton, true)
+	b, base := l.transaction(l.skeleton.Table), chainsOf(l.skeleton, true)
 	for _, family := range model.Families {
-		if err := l.deleteIfPresent(b, rule.StandbyTableName, family); err != nil {
-			return err
-		}
-		if !familiesOf(l.skeleton)[family] && l.found[family].exists {
-			b.deleteTable(family, b.table)
-			continue
-		}
 		for name, hook := range l.found[family].chains {
 			// A base chain that stays is flushed in place, which keeps NAT hooked.
 			if hook.Type != "" && !slices.ContainsFunc(base, func(c rule.Change[*rule.Chain]) bool {
@@ -175,47 +177,5 @@ func (l *loader) switchOver() error {
 		}
 	}
 	b.putChains(l.generation, base)
-	return b.commit()
-}
-
-// DeleteStale deletes what loads have put out of use: other generations, and objects
-// that are not ours. After an error it should be called again; with nothing to
-// do it costs nothing.
-func (c *Conn) DeleteStale() error {
-	if !c.hasStale || c.generation == 0 {
-		return nil
-	}
-	time.Sleep(grace)
-	var failures error
-	for _, family := range model.Families {
-		found, listErr := c.inventory(family)
-		failures = errors.Join(failures, listErr, c.remove(family, found.only(func(name string) bool {
-			_, generation := rule.GenerationOf(name)
-			return generation != c.generation && !c.dynamic[name]
-		})))
-	}
-	c.hasStale = failures != nil
-	return failures
-}
-
-// remove takes references away before what they refer to.
-func (c *Conn) remove(family model.Family, stale inventory) error {
-	b := c.chunked(rule.TableName)
-	for name := range stale.chains {
-		b.delete(unix.NFT_MSG_DELRULE, family, name)
-	}
-	for name, s := range stale.sets {
-		// Older kernels release a deleted map's chains only later: https://git.kernel.org/torvalds/c/628bd3e49cba
-		if s.dataType == unix.NFT_DATA_VERDICT {
-			b.delete(unix.NFT_MSG_DELSETELEM, family, name)
-		}
-		b.delete(unix.NFT_MSG_DELSET, family, name)
-	}
-	if err := b.commit(); err != nil {
-		return err
-	}
-	for name := range stale.chains {
-		b.delete(unix.NFT_MSG_DELCHAIN, family, name)
-	}
 	return b.commit()
 }

@@ -59,7 +59,7 @@ func (n *Notice) note(m netfilter.Message, report func(Notice)) {
 		*n = Notice{}
 	} else if _, ok := m.Family(); ok {
 		table := m.Attributes().Get(netfilter.AttrTable).String()
-		n.OurTable = n.OurTable || table == rule.TableName
+		n.OurTable = n.OurTable || rule.TableName(table).Ours()
 		n.IPTables = n.IPTables || table == "filter" || table == "nat" || table == "mangle"
 	}
 }

@@ -35,7 +35,7 @@ func (c *Conn) mute(b *batch, family model.Family) (*mute, error) {
 	}
 	// A commit is counted before its notices are sent. This changes nothing, but
 	// waits for the lock that such a commit holds.
-	barrier := c.transaction()
+	barrier := c.transaction(b.table)
 	barrier.addTable(family)
 	if err := barrier.commit(); err != nil {
 		return nil, err

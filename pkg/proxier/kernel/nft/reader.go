@@ -25,24 +25,30 @@ type Reader struct{ socket netfilter.Socket }
 // Close releases the reader's socket.
 func (r *Reader) Close() { r.socket.Close() }
 
-// list is [netfilter.Socket.List] for our table. It may visit an answer more than once.
-func (r *Reader) list(family model.Family, operation int, name string, visit func(netfilter.Attributes)) error {
-	return r.listIn(netfilter.TableOf(family, rule.TableName), operation, name, visit)
+func tableOf(family model.Family, name rule.TableName) netfilter.Table {
+	return netfilter.TableOf(family, string(name))
 }
 
-func (r *Reader) listIn(t netfilter.Table, operation int, name string, visit func(netfilter.Attributes)) error {
-	return netfilter.Repeat(dumpAttempts, netfilter.ErrInterrupted, func() error { return r.socket.List(t, operation, name, visit) })
+// list is [netfilter.Socket.List], but may visit an answer more than once.
+func (r *Reader) list(table rule.TableName, family model.Family, operation int, name string, visit func(netfilter.Attributes)) error {
+	return netfilter.Repeat(dumpAttempts, netfilter.ErrInterrupted, func() error {
+		return r.socket.List(tableOf(family, table), operation, name, visit)
+	})
 }
 
-// Serving reports whether a family's table, ours or kube-proxy's, sends packets
-// to Services.
-func (r *Reader) Serving(family model.Family) (bool, error) {
-	t, err := r.table(rule.TableName, family)
+// Serving reports whether a table sends packets to Services. The generation is
+// zero if the rules are kube-proxy's, or of stored format 1.
+func (r *Reader) Serving(table rule.TableName, family model.Family) (serving bool, generation int, err error) {
+	t, err := r.table(table, family)
 	if !t.exists || t.dormant {
-		return false, err
+		return false, 0, err
 	}
-	targets, err := r.jumpedTo(family, "nat-prerouting")
-	return len(targets) > 0, err
+	targets, err := r.jumpedTo(table, family, "nat-prerouting")
+	if len(targets) == 0 {
+		return false, 0, err
+	}
+	_, generation = rule.GenerationOf(targets[0])
+	return true, generation, nil
 }
 
 // Stored is what the kernel holds under the key of an element. It is zero if that is nothing.
@@ -59,7 +65,7 @@ type Stored struct {
 
 // LookUp reads the element that has e's key. A dynamic set needs no generation.
 func (r *Reader) LookUp(t rule.Table, e rule.Element) (s Stored, err error) {
-	table := netfilter.TableOf(t.Family, rule.TableName)
+	table := tableOf(t.Family, t.Name)
 	err = r.socket.Get(table, unix.NFT_MSG_GETSETELEM, t.SetName(e.Set), func(q *netfilter.Encoder) {
 		list := q.Nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
 		q.Close(openElement(q, &e, false), list)
@@ -75,8 +81,8 @@ func (r *Reader) LookUp(t rule.Table, e rule.Element) (s Stored, err error) {
 }
 
 // TimeLeft returns how long an address stays in a dynamic set of addresses, or zero if it is not there.
-func (r *Reader) TimeLeft(set *rule.Set, addr netip.Addr) (time.Duration, error) {
-	s, err := r.LookUp(rule.Table{Family: model.FamilyOf(addr)}, rule.Element{Set: set, Frontend: model.Frontend{Addr: addr}})
+func (r *Reader) TimeLeft(table rule.TableName, set *rule.Set, addr netip.Addr) (time.Duration, error) {
+	s, err := r.LookUp(rule.Table{Name: table, Family: model.FamilyOf(addr)}, rule.Element{Set: set, Frontend: model.Frontend{Addr: addr}})
 	return s.Left, err
 }
 
@@ -86,12 +92,12 @@ func valueOf(element netfilter.Attributes) netfilter.Attributes {
 
 // eachElement visits each element of a set once. A dump during which the set's
 // hash table is resized repeats some elements and misses as many, unflagged.
-func (r *Reader) eachElement(family model.Family, set string, visit func(key, element netfilter.Attributes)) error {
+func (r *Reader) eachElement(table rule.TableName, family model.Family, set string, visit func(key, element netfilter.Attributes)) error {
 	seenIn := map[string]int{}
 	var err error
 	for attempt := 1; attempt <= dumpAttempts; attempt++ {
 		repeated := false
-		err = r.list(family, unix.NFT_MSG_GETSETELEM, set, func(a netfilter.Attributes) {
+		err = r.list(table, family, unix.NFT_MSG_GETSETELEM, set, func(a netfilter.Attributes) {
 			for _, element := range a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 				key := element.Get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
 				if seenIn[string(key)] == 0 {
@@ -113,10 +119,19 @@ func (r *Reader) eachElement(family model.Family, set string, visit func(key, el
 	return nil
 }
 
+// Elements visits the elements of a set. One that does not exist has none.
+func (r *Reader) Elements(t rule.Table, set *rule.Set, visit func(rule.Element)) error {
+	return r.eachElement(t.Name, t.Family, t.SetName(set), func(_, element netfilter.Attributes) {
+		if e, ok := decodeElement(set, t.Family, element); ok {
+			visit(e)
+		}
+	})
+}
+
 // Counts reads the counters of a set of frontends. On a busy node it may pass some
 // over, which costs nothing but delay, as counters keep counting.
 func (r *Reader) Counts(t rule.Table, set *rule.Set, visit func(f model.Frontend, packets uint64)) error {
-	err := r.eachElement(t.Family, t.SetName(set), func(key, element netfilter.Attributes) {
+	err := r.eachElement(t.Name, t.Family, t.SetName(set), func(key, element netfilter.Attributes) {
 		if f, ok := frontendOf(key, t.Family); ok {
 			visit(f, packets(element))
 		}
@@ -129,31 +144,4 @@ func (r *Reader) Counts(t rule.Table, set *rule.Set, visit func(f model.Frontend
 
 func packets(element netfilter.Attributes) uint64 {
 	return element.Get(unix.NFTA_SET_ELEM_EXPR, unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS).Number()
-}
-
-// Replaced lists the frontends of the rules that the last Load replaced. Call it
-// before DeleteStale. frontends is where we keep ours. Another proxy's are in any
-// set with the same key, or with that key less the address.
-func (c *Conn) Replaced(frontends *rule.Set) (list []model.Frontend, failures error) {
-	if !c.hasStale {
-		return nil, nil
-	}
-	for _, family := range model.Families {
-		found, err := c.inventory(family)
-		failures = errors.Join(failures, err)
-		addressKey, _ := concatenate(frontends.Key, family)
-		nodePortKey, _ := concatenate(frontends.Key[1:], family)
-		for set, s := range found.sets {
-			name, generation := rule.GenerationOf(set)
-			ours := name == frontends.Name && generation != c.generation
-			if ours || generation == 0 && (s.keyType == addressKey || s.keyType == nodePortKey) {
-				failures = errors.Join(failures, c.eachElement(family, set, func(key, _ netfilter.Attributes) {
-					if f, ok := frontendOf(key, family); ok {
-						list = append(list, f)
-					}
-				}))
-			}
-		}
-	}
-	return list, failures
 }

@@ -164,3 +164,43 @@ func frontendOf(key []byte, family model.Family) (model.Frontend, bool) {
 	}
 	return model.Frontend{Addr: addr, Protocol: model.Protocol(key[0]), Port: big.Uint16(key[4:])}, true
 }
+
+// decodeElement undoes [openElement]. It reports false if the set has another shape than ours.
+func decodeElement(set *rule.Set, family model.Family, element netfilter.Attributes) (rule.Element, bool) {
+	e := rule.Element{
+		Set: set, Comment: userData(element.Get(unix.NFTA_SET_ELEM_USERDATA)).comment(),
+		Timeout: milliseconds(element.Get(unix.NFTA_SET_ELEM_TIMEOUT)), Left: timeLeft(element),
+	}
+	key := element.Get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
+	ok := decodeColumns(&e, family, key, set.Key) && decodeColumns(&e, family, valueOf(element), set.Value)
+	return e, ok
+}
+
+// decodeColumns knows the columns of the sets that outlast a run.
+func decodeColumns(e *rule.Element, family model.Family, data []byte, columns []rule.Column) bool {
+	for _, c := range columns {
+		size := 4
+		if c == rule.AddrColumn {
+			size = int(netfilter.AddrLen[family])
+		}
+		if len(data) < size {
+			return false
+		}
+		switch c {
+		case rule.AddrColumn:
+			e.Frontend.Addr, _ = netip.AddrFromSlice(data[:size])
+		case rule.PortColumn:
+			e.Frontend.Port = big.Uint16(data)
+		case rule.NumberColumn:
+			e.Number = native.Uint32(data)
+		case rule.IDColumn:
+			e.ID = native.Uint32(data)
+		case rule.TokenColumn:
+			e.Token = native.Uint32(data)
+		default:
+			return false
+		}
+		data = data[size:]
+	}
+	return len(data) == 0
+}

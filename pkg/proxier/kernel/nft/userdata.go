@@ -33,6 +33,14 @@ func (u userData) put(kind int, value []byte) userData {
 
 func (u userData) text(kind int, s string) userData { return u.put(kind, append([]byte(s), 0)) }
 
+// comment reads that of an element, which is all that we or nft store beside one.
+func (u userData) comment() string {
+	if len(u) < 2 || u[0] != elementComment {
+		return ""
+	}
+	return unix.ByteSliceToString(u[2:])
+}
+
 func setUserData(s *rule.Set, family model.Family) (u userData) {
 	if len(s.Key) == 1 {
 		u = u.put(setKeyOrder, word(orderBigEndian))

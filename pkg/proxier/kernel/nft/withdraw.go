@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"errors"
 	"slices"
 	"strings"
 
@@ -11,26 +12,28 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// KubeProxyServes reports whether the table's base chains lead to the rules of
+// KubeProxyServes reports whether the shared table's base chains lead to the rules of
 // kube-proxy's nftables mode.
 func (r *Reader) KubeProxyServes(family model.Family) (bool, error) {
-	targets, err := r.jumpedTo(family, "nat-prerouting")
+	targets, err := r.jumpedTo(rule.SharedTable, family, "nat-prerouting")
 	return slices.Contains(targets, "services"), err
 }
 
-// Withdraw removes our rules from a family's table. If kube-proxy's serve from
-// the same table they stay, and otherwise the table goes.
+// Withdraw removes our rules from a family. Our tables go, but for the shared one
+// if kube-proxy's rules serve from it.
 func (c *Conn) Withdraw(family model.Family) error {
-	return netfilter.Repeat(dumpAttempts, unix.ERESTART, func() error { return c.withdraw(family) })
+	unshared, err := c.tablesBut(rule.SharedTable, family)
+	return errors.Join(err, c.deleteTables(family, unshared...),
+		netfilter.Repeat(dumpAttempts, unix.ERESTART, func() error { return c.withdraw(family) }))
 }
 
 func (c *Conn) withdraw(family model.Family) error {
-	found, err := c.inventory(family)
+	found, err := c.inventory(rule.SharedTable, family)
 	if err != nil || !found.exists {
 		return err
 	}
 	// kube-proxy's first rules may come in between this look and the deletion.
-	b := c.transaction()
+	b := c.transaction(rule.SharedTable)
 	b.GenID, err = c.writer.GenID()
 	if err != nil {
 		return err
@@ -40,7 +43,7 @@ func (c *Conn) withdraw(family model.Family) error {
 		return err
 	}
 	if shared {
-		return c.remove(family, found.only(func(name string) bool {
+		return c.remove(b.table, family, found.only(func(name string) bool {
 			_, generation := rule.GenerationOf(name)
 			// Each of kube-proxy's dynamic sets has a slash in its name.
 			return generation != 0 || found.sets[name].flags&unix.NFT_SET_TIMEOUT != 0 && !strings.Contains(name, "/")

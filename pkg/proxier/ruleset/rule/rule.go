@@ -142,6 +142,8 @@ type (
 	IsReply struct{}
 	// HasMark matches when a bit of the packet mark is set.
 	HasMark struct{ Bit uint32 }
+	// HasTag matches the tag in the connection mark.
+	HasTag struct{ Tag model.Tag }
 	// HasPriority matches the packet's priority or, with a Mask, those bits of it.
 	HasPriority struct{ Value, Mask uint32 }
 )
@@ -152,6 +154,8 @@ type (
 	SetMark struct{ Bit uint32 }
 	// FlipMark inverts a bit of the packet mark.
 	FlipMark struct{ Bit uint32 }
+	// SetTag replaces the tag in the connection mark.
+	SetTag struct{ Tag model.Tag }
 	// SetPriority sets the packet's priority.
 	SetPriority struct{ Value uint32 }
 	// LoadPriority sets the packet's priority to what Map holds for Key, and
@@ -187,6 +191,8 @@ type (
 	Goto struct{ Chain string }
 	// Return leaves the chain.
 	Return struct{}
+	// Accept leaves the base chain. Other base chains still see the packet.
+	Accept struct{}
 	// Drop discards the packet.
 	Drop struct{}
 	// Reject answers with ICMP port-unreachable.

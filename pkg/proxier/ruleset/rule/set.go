@@ -10,17 +10,25 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// TableName is the name of the table in each family. It is kube-proxy's, so
-// that either proxy replaces the other's rules, and CNIs that look there for
-// the proxy's mode find it.
-const TableName = "kube-proxy"
+// TableName is the name of a table, which is the same in both families.
+type TableName string
 
-// StandbyTableName is the table that serves while kube-proxy starts up again.
-const StandbyTableName = "nftproxy-standby"
+// The tables that can hold the rules.
+const (
+	// SharedTable is that of kube-proxy's nftables mode. In that mode it is ours too, so that either
+	// proxy replaces the other's rules, and Calico finds it when it looks for the proxy's mode.
+	SharedTable TableName = "kube-proxy"
+	// OwnTable is for the other modes, in which kube-proxy deletes SharedTable as it starts.
+	OwnTable TableName = "nftproxy"
+)
+
+// Ours reports whether a table of this name holds the rules in some mode.
+func (n TableName) Ours() bool { return n == SharedTable || n == OwnTable }
 
 // Table is one generation of one family's table. A load fills a new generation
 // beside the one that serves, and then points the base chains at it.
 type Table struct {
+	Name       TableName
 	Family     model.Family
 	Generation int
 }
@@ -147,6 +155,8 @@ type Record = Change[Element]
 
 // Delta is a change to both families' tables. Its parts apply in field order.
 type Delta struct {
+	// Table is set in the first part of a load. Other deltas go where the last load went.
+	Table   TableName
 	AddSets []Change[*Set]
 	// PutChains are created if they are missing, and their rules replaced.
 	PutChains   []Change[*Chain]

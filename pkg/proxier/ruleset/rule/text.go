@@ -17,7 +17,7 @@ func Print(w io.Writer, d *Delta, generation int) error {
 	out := bufio.NewWriter(w)
 	for _, family := range model.Families {
 		if slices.ContainsFunc(d.PutChains, func(c Change[*Chain]) bool { return c.Family == family }) {
-			Table{family, generation}.write(out, d)
+			Table{d.Table, family, generation}.write(out, d)
 		}
 	}
 	return out.Flush()
@@ -30,7 +30,7 @@ func (t Table) write(out *bufio.Writer, d *Delta) {
 			elements[e.Object.Set] = append(elements[e.Object.Set], e.Object.String())
 		}
 	}
-	fmt.Fprintf(out, "table %s %s {\n", t.ip(), TableName)
+	fmt.Fprintf(out, "table %s %s {\n", t.ip(), t.Name)
 	for _, s := range d.AddSets {
 		if s.Family == t.Family {
 			t.writeSet(out, s.Object, elements[s.Object])
@@ -240,6 +240,14 @@ func (s HasPriority) text(Table) string {
 	return "meta priority " + priorityText(s.Value)
 }
 
+func (s HasTag) text(Table) string {
+	return fmt.Sprintf("ct mark & %#x == %#x", s.Tag.Mask(), uint32(s.Tag))
+}
+
+func (s SetTag) text(Table) string {
+	return fmt.Sprintf("ct mark set ct mark & %#x | %#x", ^uint32(model.TagMask), uint32(s.Tag))
+}
+
 func (s SetPriority) text(Table) string { return "meta priority set " + priorityText(s.Value) }
 func (s Log) text(Table) string         { return fmt.Sprintf("log group %d snaplen %d", s.Group, s.SnapLen) }
 func (IsReply) text(Table) string       { return "ct direction reply" }
@@ -251,6 +259,7 @@ func (Masquerade) text(Table) string    { return "masquerade fully-random" }
 func (s Jump) text(t Table) string      { return "jump " + t.Qualify(s.Chain) }
 func (s Goto) text(t Table) string      { return "goto " + t.Qualify(s.Chain) }
 func (Return) text(Table) string        { return "return" }
+func (Accept) text(Table) string        { return "accept" }
 func (Drop) text(Table) string          { return "drop" }
 func (Reject) text(Table) string        { return "reject" }
 

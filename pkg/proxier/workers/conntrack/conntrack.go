@@ -18,6 +18,7 @@ import (
 	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
@@ -38,7 +39,8 @@ type scope struct {
 
 // New returns a worker for the network namespace of the process.
 func New(services Services, sets Sets, m *metrics.Metrics) *Worker {
-	return newWorker(services, m, func(s scope) table { return &kernelTable{scope: s, sets: sets} })
+	holder := func() rule.TableName { return services.Host().Table() }
+	return newWorker(services, m, func(s scope) table { return &kernelTable{scope: s, sets: sets, holder: holder} })
 }
 
 func newWorker(services Services, m *metrics.Metrics, open func(scope) table) *Worker {

@@ -21,6 +21,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
@@ -229,7 +230,7 @@ func (k kernel) list() func(from place) bool {
 func (k kernel) tracked(from place) bool { return k.list()(from) }
 
 func (k kernel) table() *kernelTable {
-	table := &kernelTable{scope: k.scope}
+	table := &kernelTable{scope: k.scope, holder: func() rule.TableName { return rule.OwnTable }}
 	k.t.Cleanup(table.Close)
 	return table
 }

@@ -21,7 +21,7 @@ var errGone = conntrack.ErrGone
 
 // Sets reads the sets that packets fill.
 type Sets interface {
-	TimeLeft(*rule.Set, netip.Addr) (time.Duration, error)
+	TimeLeft(rule.TableName, *rule.Set, netip.Addr) (time.Duration, error)
 }
 
 // kernelTable is one scope of the kernel's table.
@@ -29,6 +29,8 @@ type kernelTable struct {
 	scope
 	conntrack.Table
 	sets Sets
+	// holder names the nftables table that has those sets now.
+	holder func() rule.TableName
 
 	// The time at which the last whole dump began, and the endpoints of its flows.
 	dumped    time.Time
@@ -56,7 +58,7 @@ func (t *kernelTable) mayHave(endpoint netip.Addr) chance {
 		return t.mayHaveAttempts(endpoint)
 	}
 	// A flow can last for ever, but the last dump saw it or the rules have noted it since.
-	left, err := t.sets.TimeLeft(ruleset.Contacted, endpoint)
+	left, err := t.sets.TimeLeft(t.holder(), ruleset.Contacted, endpoint)
 	if left > 0 || err != nil || t.endpoints[endpoint] || time.Since(t.dumped) > ruleset.ContactedTimeout-time.Minute {
 		return possible
 	}
@@ -65,15 +67,15 @@ func (t *kernelTable) mayHave(endpoint netip.Addr) chance {
 
 func (t *kernelTable) mayHaveAttempts(endpoint netip.Addr) chance {
 	// In this order, an attempt cannot pass from one set to the other unseen.
-	attempted, attemptedErr := t.sets.TimeLeft(ruleset.Attempted, endpoint)
-	retried, retriedErr := t.sets.TimeLeft(ruleset.Retried, endpoint)
+	attempted, attemptedErr := t.sets.TimeLeft(t.holder(), ruleset.Attempted, endpoint)
+	retried, retriedErr := t.sets.TimeLeft(t.holder(), ruleset.Retried, endpoint)
 	switch {
 	case retried > 0 || attemptedErr != nil || retriedErr != nil:
 		return possible
 	case attempted == 0:
 		return impossible
 	}
-	answered, err := t.sets.TimeLeft(ruleset.Answered, endpoint)
+	answered, err := t.sets.TimeLeft(t.holder(), ruleset.Answered, endpoint)
 	if err != nil || ruleset.AnsweredTimeout-answered > ruleset.AttemptedTimeout-attempted+clockTick {
 		return possible
 	}

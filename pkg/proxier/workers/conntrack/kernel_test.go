@@ -283,7 +283,9 @@ func BenchmarkScanAmongUnrelatedFlows(b *testing.B) {
 // notedSets gives every endpoint the same time left in each set.
 type notedSets map[*rule.Set]time.Duration
 
-func (s notedSets) TimeLeft(set *rule.Set, _ netip.Addr) (time.Duration, error) { return s[set], nil }
+func (s notedSets) TimeLeft(_ rule.TableName, set *rule.Set, _ netip.Addr) (time.Duration, error) {
+	return s[set], nil
+}
 
 func TestAnAttemptIsInDoubtUntilItsEndpointAnswers(t *testing.T) {
 	const attempted, answered = ruleset.AttemptedTimeout - time.Second, ruleset.AnsweredTimeout - time.Second
@@ -298,7 +300,7 @@ func TestAnAttemptIsInDoubtUntilItsEndpointAnswers(t *testing.T) {
 		"a repeated SYN":   {notedSets{ruleset.Attempted: attempted, ruleset.Answered: answered, ruleset.Retried: time.Minute}, possible},
 		"a patient client": {notedSets{ruleset.Retried: time.Minute}, possible},
 	} {
-		table := kernelTable{scope: tcp4, sets: c.noted}
+		table := kernelTable{scope: tcp4, sets: c.noted, holder: func() rule.TableName { return rule.OwnTable }}
 		if got := table.mayHave(podA.in(model.IPv4).Addr()); got != c.want {
 			t.Errorf("%s: got chance %d, want %d", name, got, c.want)
 		}

@@ -34,10 +34,10 @@ type Kernel interface {
 type Collector struct {
 	kernel Kernel
 
-	// reading is held across each reading, and guards generation, every meter's
+	// reading is held across each reading, and guards loaded, every meter's
 	// figures and every total.
 	reading    sync.Mutex
-	generation int
+	loaded     rule.Table        // its name and generation
 	rejections map[element]meter // of localhost NodePorts, by family and protocol
 
 	mu        sync.Mutex
@@ -86,7 +86,7 @@ func New(kernel Kernel) *Collector {
 // Apply implements [workers.Worker].
 func (c *Collector) Apply(commit *workers.Commit) {
 	if commit.Full {
-		c.reloaded(commit.Generation)
+		c.reloaded(rule.Table{Name: commit.Settings.Table(), Generation: commit.Generation})
 	}
 	for _, change := range commit.Changes {
 		c.update(change)
@@ -125,18 +125,18 @@ func (c *Collector) update(change ruleset.Change) {
 
 // reloaded takes a last reading of the old generation, and moves on to the new
 // one, whose counters start at zero.
-func (c *Collector) reloaded(generation int) {
+func (c *Collector) reloaded(loaded rule.Table) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
 	services := c.snapshot()
 	// If the new generation has the old one's number, the old sets were deleted.
-	if c.generation != 0 && c.generation != generation {
+	if c.loaded.Generation != 0 && c.loaded != loaded {
 		_, err := c.readLocalhost()
 		if err := errors.Join(err, c.readAll(services)); err != nil {
 			klog.ErrorS(err, "Connections since the last scrape go uncounted")
 		}
 	}
-	c.generation = generation
+	c.loaded = loaded
 	for _, s := range services {
 		for _, m := range s.meters {
 			*m.last = 0
@@ -236,5 +236,5 @@ func (c *Collector) readLocalhost() (samples []metrics.LocalhostRejections, err 
 }
 
 func (c *Collector) table(e element) rule.Table {
-	return rule.Table{Family: e.frontend.Family(), Generation: c.generation}
+	return rule.Table{Name: c.loaded.Name, Family: e.frontend.Family(), Generation: c.loaded.Generation}
 }

@@ -48,6 +48,6 @@ func parseRetry(packet []byte) (retry, bool) {
 
 // answeredWithin reports whether an endpoint has lately replied to a new connection.
 func (w *Worker) answeredWithin(endpoint netip.Addr, d time.Duration) (bool, error) {
-	left, err := w.reader.TimeLeft(ruleset.Answered, endpoint)
+	left, err := w.reader.TimeLeft(w.Table(), ruleset.Answered, endpoint)
 	return left > 0 && ruleset.AnsweredTimeout-left <= d, err
 }

@@ -26,6 +26,7 @@ import (
 	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
@@ -53,6 +54,8 @@ type Config struct {
 	// Node fetches a Node, or nil if there is none.
 	Node func(ctx context.Context, name string) (*model.Node, error)
 
+	// Table names the table that holds the rules now.
+	Table func() rule.TableName
 	// SetDeadNodes takes the sorted list of nodes to avoid. Like Event it must not block.
 	SetDeadNodes func(nodes []string)
 	Event        func(node, eventType, reason, message string)

@@ -1,8 +1,7 @@
 package firewall
 
 import (
-	"slices"
-	"strings"
+	"net/netip"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -17,12 +16,15 @@ const (
 	HealthChain = "KUBE-NODEPORTS"
 	// MarkChain, in table nat, lets others such as the portmap plugin ask for masquerading.
 	MarkChain = "KUBE-MARK-MASQ"
+	// GateChain, in table nat, lets connections through to our rules. [model.Tag] gives the model.
+	GateChain = "KUBE-SERVICES"
+	// RefusalChain, in table filter, rejects and drops on behalf of our rules. Of the chains
+	// that could, it is the one that kube-proxy rewrites in both iptables and ipvs modes.
+	RefusalChain = "KUBE-PROXY-FIREWALL"
+	// MasqueradeChain, in table nat, masquerades what has the mark.
+	MasqueradeChain = "KUBE-POSTROUTING"
 	// GuardChain, in table filter, keeps neighbours from loopback. kubelet writes it too.
 	GuardChain = "KUBE-FIREWALL"
-
-	// hintChain is how kubelet tells which back end the host uses:
-	// https://github.com/kubernetes-sigs/iptables-wrappers
-	hintChain = "KUBE-IPTABLES-HINT"
 )
 
 // policy is what one family's chains hold.
@@ -33,10 +35,79 @@ type policy struct {
 	healthPorts    []uint16
 	// unmarked are the frontends whose traffic is accepted though it has no mark.
 	unmarked []model.Frontend
+	// shielded are the addresses at which the node's own ports must not answer.
+	shielded []netip.Addr
+	// inherited says that the chains are in the back end that kube-proxy had them in.
+	inherited bool
 }
 
 func accept(comment string, match iptables.Match) iptables.Rule {
 	return iptables.Rule{Match: match, Comment: comment, Target: iptables.Accept}
+}
+
+// The comments of the gate. A later run learns from the second which back end to stay in.
+const gateComment, inheritedGateComment = "nftproxy translates these", "nftproxy translates these, in kube-proxy's place"
+
+func (p policy) gateChain() iptables.OwnedChain {
+	comment := gateComment
+	if p.inherited {
+		comment = inheritedGateComment
+	}
+	return iptables.OwnedChain{
+		Name: GateChain, Hooks: []string{iptables.Prerouting, iptables.Output}, JumpComment: "kubernetes service portals",
+		Rules: []iptables.Rule{
+			// It inverts bits, because nft lists a rule that sets the connection mark under a mask as one that does nothing.
+			{Match: iptables.Match{Tag: model.TagServe}, Target: iptables.FlipConnMark, Bits: uint32(model.TagServe ^ model.TagPassed)},
+			accept(comment, iptables.Match{Tag: model.TagPassed}),
+			// A client outside the source ranges must not get in by a later rule, such as a hostPort's.
+			accept("", iptables.Match{Tag: model.TagDrop}),
+		},
+	}
+}
+
+func (p policy) refusalChain() iptables.OwnedChain {
+	rules := []iptables.Rule{
+		{Match: iptables.Match{Tag: model.TagReject}, Comment: "has no endpoints", Target: iptables.Reject},
+		{Match: iptables.Match{Tag: model.TagDrop}, Comment: "has no local endpoints, or denies this source", Target: iptables.Drop},
+	}
+	for _, addr := range p.shielded {
+		to := iptables.Match{Destination: netip.PrefixFrom(addr, addr.BitLen()), States: iptables.New}
+		rules = append(rules, iptables.Rule{Match: to, Comment: "is no port of a Service", Target: iptables.Reject})
+	}
+	return iptables.OwnedChain{
+		Name: RefusalChain, Rules: rules, Hooks: []string{iptables.Input, iptables.Forward, iptables.Output},
+		JumpComment: "kubernetes load balancer firewall", JumpMatch: iptables.Match{States: iptables.New},
+	}
+}
+
+func (p policy) masqueradeChain() iptables.OwnedChain {
+	var rules []iptables.Rule
+	if next := (iptables.Match{Mark: p.nextMark}); p.changesMark() {
+		rules = append(rules,
+			iptables.Rule{Match: next, Target: iptables.SetMark, Bits: p.mark},
+			iptables.Rule{Match: next, Target: iptables.FlipMark, Bits: p.nextMark})
+	}
+	rules = append(rules,
+		iptables.Rule{Match: iptables.Match{Mark: p.mark, NotMark: true}, Target: iptables.Return},
+		// The mark is cleared so that a tunnel's outer packet does not inherit it.
+		iptables.Rule{Target: iptables.FlipMark, Bits: p.mark},
+		iptables.Rule{Comment: "kubernetes service traffic requiring SNAT", Target: iptables.Masquerade})
+	return iptables.OwnedChain{
+		Name: MasqueradeChain, Rules: rules, Hooks: []string{iptables.Postrouting}, JumpComment: "kubernetes postrouting rules",
+	}
+}
+
+func (p policy) changesMark() bool { return p.nextMark != 0 && p.nextMark != p.mark }
+
+// filterChains lists the chains of table filter. A missing jump goes first in its hook, so on a
+// new node KUBE-FORWARD comes first, and spares established packets the other jump.
+func (p policy) filterChains() []iptables.OwnedChain {
+	return []iptables.OwnedChain{p.refusalChain(), p.forwardChain(), p.healthChain()}
+}
+
+// natChains lists the chains of table nat that have jumps. The gate is last, since it needs the others.
+func (p policy) natChains() []iptables.OwnedChain {
+	return []iptables.OwnedChain{p.masqueradeChain(), p.gateChain()}
 }
 
 func (p policy) forwardChain() iptables.OwnedChain {
@@ -50,7 +121,7 @@ func (p policy) forwardChain() iptables.OwnedChain {
 		rules = append(rules, iptables.Rule{Match: iptables.Match{States: iptables.Invalid}, Target: iptables.Drop})
 	}
 	rules = append(rules, accept(comment, iptables.Match{Mark: p.mark}))
-	if p.nextMark != 0 && p.nextMark != p.mark {
+	if p.changesMark() {
 		rules = append(rules, accept(comment, iptables.Match{Mark: p.nextMark}))
 	}
 	for _, frontend := range p.unmarked {
@@ -83,118 +154,25 @@ func removeMarkChain(t iptables.Table) []iptables.Change {
 
 var loopback = model.Loopback[model.IPv4]
 
-// guard closes the hole that route_localnet opens. It must stay the very rule that
-// kubelet writes: https://github.com/kubernetes/kubernetes/issues/90259
+// guard closes the hole that route_localnet opens: https://github.com/kubernetes/kubernetes/issues/90259
+//
+// The last rule is the very one that kubelet writes, or kubelet would add it. nft lists that rule
+// as "ct status dnat drop", with no negation, so a ruleset that was saved with nft and loaded again
+// would let neighbours in. The rules before it say the same in a way that every tool keeps.
 var guard = iptables.OwnedChain{
 	Name:  GuardChain,
 	Hooks: []string{iptables.Input, iptables.Output},
-	Rules: []iptables.Rule{{
-		Comment: "block incoming localnet connections",
-		Match: iptables.Match{
-			Source: loopback, NotSource: true, Destination: loopback,
-			States: iptables.Related | iptables.Established | iptables.DNAT, NotStates: true,
+	Rules: []iptables.Rule{
+		{Match: iptables.Match{Destination: loopback, States: iptables.Related | iptables.Established}, Target: iptables.Return},
+		{Match: iptables.Match{Destination: loopback, States: iptables.DNAT}, Target: iptables.Return},
+		{Match: iptables.Match{Source: loopback, NotSource: true, Destination: loopback}, Target: iptables.Drop},
+		{
+			Comment: "block incoming localnet connections",
+			Match: iptables.Match{
+				Source: loopback, NotSource: true, Destination: loopback,
+				States: iptables.Related | iptables.Established | iptables.DNAT, NotStates: true,
+			},
+			Target: iptables.Drop,
 		},
-		Target: iptables.Drop,
-	}},
-}
-
-// relevantChains lists all that the decisions here look at, by table.
-var relevantChains = map[string][]string{
-	iptables.Filter: {iptables.Input, iptables.Forward, iptables.Output, ForwardChain, HealthChain, GuardChain},
-	iptables.NAT:    {MarkChain},
-	iptables.Mangle: {hintChain},
-}
-
-// tables holds the relevant chains of every table.
-type tables map[iptables.ID]iptables.Table
-
-func (s tables) table(backend iptables.Backend, family model.Family, name string) iptables.Table {
-	return s[iptables.ID{Backend: backend, Family: family, Name: name}]
-}
-
-// holder returns the first back end that has a chain in either family.
-func (s tables) holder(table, chain string) (iptables.Backend, bool) {
-	for _, backend := range iptables.Backends {
-		for _, family := range model.Families {
-			if s.table(backend, family, table).Has(chain) {
-				return backend, true
-			}
-		}
-	}
-	return iptables.NFT, false
-}
-
-// home returns the back end that kube-proxy would use: kubelet's. Until kubelet
-// has said, it is the one that has the chains already, or else iptables-nft.
-func (s tables) home() (backend iptables.Backend, hinted bool) {
-	backend, hinted = s.holder(iptables.Mangle, hintChain)
-	if !hinted {
-		backend, _ = s.holder(iptables.Filter, ForwardChain)
-	}
-	return backend, hinted
-}
-
-// firewalled reports whether anyone but Kubernetes filters in a built-in chain.
-func firewalled(filter iptables.Table, hook string) bool {
-	chain := filter.Chains[hook]
-	foreign := func(r iptables.Rule) bool { return !strings.HasPrefix(r.Chain, "KUBE-") }
-	return chain.DropPolicy || slices.ContainsFunc(chain.Rules, foreign)
-}
-
-// edit is a plan for one table.
-type edit struct {
-	table iptables.ID
-	plan  iptables.Plan
-}
-
-// keep decides where a family's chains go. They are always at home. A packet must
-// pass both back ends, so they are also in the other one while it has a firewall.
-func (s tables) keep(family model.Family, p policy) (edits []edit) {
-	home, hinted := s.home()
-	// An exception that is put before KUBE-FORWARD holds only in its own back end,
-	// so invalid packets are dropped in just one: where the exceptions can be.
-	dropper := home
-	for _, backend := range iptables.Backends {
-		if !firewalled(s.table(dropper, family, iptables.Filter), iptables.Forward) &&
-			firewalled(s.table(backend, family, iptables.Filter), iptables.Forward) {
-			dropper = backend
-		}
-	}
-
-	for _, backend := range iptables.Backends {
-		filter := iptables.ID{Backend: backend, Family: family, Name: iptables.Filter}
-		here := p
-		here.dropInvalid = p.dropInvalid && backend == dropper
-		if backend == home || firewalled(s[filter], iptables.Forward) || firewalled(s[filter], iptables.Input) {
-			edits = append(edits, edit{filter, here.forwardChain().Ensure}, edit{filter, here.healthChain().Ensure})
-		} else {
-			edits = append(edits, edit{filter, here.forwardChain().Remove}, edit{filter, here.healthChain().Remove})
-		}
-
-		// Plugins use the host's back end. Without the hint, it may be any that is in use.
-		nat := iptables.ID{Backend: backend, Family: family, Name: iptables.NAT}
-		inUse := s[nat].Exists || s[filter].Exists
-		if backend == home || s[nat].Has(MarkChain) || !hinted && inUse {
-			edits = append(edits, edit{nat, p.markChain().Ensure})
-		}
-	}
-	return edits
-}
-
-// remove takes a family's chains out of both back ends, but for the guard.
-func remove(family model.Family) (edits []edit) {
-	for _, backend := range iptables.Backends {
-		filter := iptables.ID{Backend: backend, Family: family, Name: iptables.Filter}
-		nat := iptables.ID{Backend: backend, Family: family, Name: iptables.NAT}
-		edits = append(edits,
-			edit{filter, policy{}.forwardChain().Remove}, edit{filter, policy{}.healthChain().Remove},
-			edit{nat, removeMarkChain})
-	}
-	return edits
-}
-
-// keepGuard needs only one back end, since a drop in either is final.
-func (s tables) keepGuard() edit {
-	home, _ := s.home()
-	return edit{iptables.ID{Backend: home, Family: model.IPv4, Name: iptables.Filter}, guard.Ensure}
+	},
 }

@@ -1,19 +1,26 @@
 // Package firewall keeps what kube-proxy's iptables and ipvs modes keep outside
-// their Service rules: the fixed iptables chains that host firewalls and network
-// plugins rely on, and the sysctls.
+// their Service rules: the fixed iptables chains, and the sysctls.
 //
-// The accept rules cannot be in the proxy's own table, because a packet must pass
-// every table: only a rule in the firewall's own chain gets it past the firewall.
+// Three of the chains are the gate by which packets reach our rules; see [model.Tag].
+// Two accept Service traffic. Those cannot be in the proxy's own table, because a packet
+// must pass every table: only a rule in the firewall's own chain gets it past the firewall.
+//
+// The worker makes passes. Each reads the chains in both back ends, and edits what differs.
+// One follows every commit that needs other rules, and every write to iptables by another
+// program. The sync loop waits for a pass only if its rules would not work without it.
 package firewall
 
 import (
 	"context"
 	"errors"
+	"fmt"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
@@ -39,16 +46,20 @@ const (
 // Worker implements [workers.Worker]. It writes nothing before the first commit,
 // so the rules of an earlier run serve until then.
 type Worker struct {
+	// report takes, after each pass, why each family has no gate.
+	report func(model.PerFamily[error])
 	runner *runner.Runner
 	took   atomic.Int64 // the last pass, as a time.Duration
 
 	mu       sync.Mutex
 	settings *ruleset.Settings
 	nextMark uint32
+	shielded []netip.Addr
 	openings map[model.Name]opening
 
-	passMu    sync.Mutex
+	passing   *semaphore.Weighted // held for a pass; unlike a mutex, it can be given up on
 	conn      iptables.Conn
+	last      *pass
 	sysctls   Sysctls // what has been turned on
 	removed   bool    // no chain is wanted, and none is left
 	lastError string
@@ -61,19 +72,19 @@ type opening struct {
 	local []model.Frontend
 }
 
-// New returns a worker. It does not touch the kernel.
-func New() *Worker {
-	w := &Worker{openings: map[model.Name]opening{}}
+// New returns a worker. It does not touch the kernel. report must not block.
+func New(report func(closed model.PerFamily[error])) *Worker {
+	w := &Worker{report: report, passing: semaphore.NewWeighted(1), openings: map[model.Name]opening{}}
 	pause := func(_, took time.Duration) time.Duration { return min(max(minPause, 10*took), maxPause) }
 	w.runner = runner.NewPaced(w.sync, pause, maxPoll)
 	return w
 }
 
-// Apply implements [workers.Worker]. New settings, the first included, are in
-// the kernel when it returns, so the node is not ready without its chains.
+// Apply implements [workers.Worker]. The first commit, and one with another mode or mark,
+// has its chains in the kernel or reported missing when it returns.
 func (w *Worker) Apply(c *workers.Commit) {
 	w.mu.Lock()
-	reconfigured := c.Settings != w.settings
+	before := w.settings
 	w.settings = c.Settings
 	changed := false
 	for _, change := range c.Changes {
@@ -81,12 +92,24 @@ func (w *Worker) Apply(c *workers.Commit) {
 	}
 	w.mu.Unlock()
 
-	if reconfigured {
+	if before == nil || basisOf(before) != basisOf(c.Settings) {
 		_ = w.syncNow() // a failure is logged, and the runner retries
 	}
-	if reconfigured || changed || c.Full { // the monitor is muted during a load
+	if before != c.Settings || changed || c.Full { // the monitor is muted during a load
 		w.Recheck()
 	}
+}
+
+// basis is the part of the settings that the chains and sysctls depend on.
+type basis struct {
+	model.Behavior
+	families      model.PerFamily[bool]
+	mark          uint32
+	routeLocalnet bool
+}
+
+func basisOf(s *ruleset.Settings) basis {
+	return basis{s.Behavior, s.Families, s.Mark(), s.RouteLocalnet}
 }
 
 // record reports whether a Service needs other rules than before.
@@ -112,6 +135,15 @@ func (w *Worker) record(change ruleset.Change) bool {
 func (w *Worker) Expect(mark uint32) error {
 	w.mu.Lock()
 	w.nextMark = mark
+	w.mu.Unlock()
+	return w.syncNow()
+}
+
+// Shield rejects new connections to the node at these addresses, which are its own only for the
+// sake of ARP. Connections to their Services are translated before. The rules are in when it returns.
+func (w *Worker) Shield(addresses []netip.Addr) error {
+	w.mu.Lock()
+	w.shielded = addresses
 	w.mu.Unlock()
 	return w.syncNow()
 }
@@ -148,8 +180,13 @@ func (w *Worker) syncNow() error {
 
 // sync makes one pass, and logs a failure once.
 func (w *Worker) sync(ctx context.Context) error {
-	w.passMu.Lock()
-	defer w.passMu.Unlock()
+	if err := w.passing.Acquire(ctx, 1); err != nil {
+		// The gates may be missing. The pass that is in the way, or the next, will tell.
+		err = fmt.Errorf("wait for an earlier edit of iptables: %w", err)
+		w.report(model.PerFamily[error]{err, err})
+		return err
+	}
+	defer w.passing.Release(1)
 	err := w.reconcile(ctx)
 	if err == nil {
 		w.lastError = ""
@@ -164,27 +201,30 @@ func (w *Worker) reconcile(ctx context.Context) error {
 	settings, policies := w.wanted()
 	// Once the chains are gone they are left to others, but a guard is kept for
 	// good, because route_localnet stays on.
-	if settings == nil || !settings.IPTablesChains && w.removed && !w.sysctls.RouteLocalnet {
+	if settings == nil || !settings.Gated && w.removed && !w.sysctls.RouteLocalnet {
+		w.report(model.PerFamily[error]{})
 		return nil
 	}
 	began := time.Now()
-	p := newPass(&w.conn)
+	p := newPass(&w.conn, w.last)
 	w.took.Store(int64(time.Since(began)))
+	w.last = p
 
+	// The pass keeps each error.
 	if w.sysctls.RouteLocalnet {
-		p.apply(ctx, p.keepGuard())
+		_ = p.apply(ctx, p.home.keepGuard())
 	}
-	for _, family := range model.Families {
-		switch {
-		case settings.IPTablesChains && settings.Families[family]:
-			p.apply(ctx, p.keep(family, policies[family])...)
-		case !settings.IPTablesChains && !w.removed:
-			p.apply(ctx, remove(family)...)
+	var closed model.PerFamily[error]
+	for _, family := range model.FamiliesIn(settings.Families) {
+		if settings.Gated {
+			closed[family] = p.keep(ctx, family, policies[family])
+		} else if !w.removed {
+			_ = p.apply(ctx, remove(family)...)
 		}
 	}
+	w.report(closed)
 	// kube-proxy's leftovers refer to MarkChain, so it goes in a later pass.
-	_, marks := p.holder(iptables.NAT, MarkChain)
-	w.removed = !settings.IPTablesChains && p.err == nil && !marks
+	w.removed = !settings.Gated && p.err == nil && len(p.holders(iptables.NAT, MarkChain)) == 0
 
 	// As under kube-proxy, an administrator who turns a sysctl off again has the last word.
 	p.turnOn(ctx, Sysctls{
@@ -215,6 +255,9 @@ func (w *Worker) wanted() (*ruleset.Settings, model.PerFamily[policy]) {
 					p.unmarked = append(p.unmarked, f)
 				}
 			}
+		}
+		if family == model.IPv4 {
+			p.shielded = w.shielded
 		}
 		slices.Sort(p.healthPorts)
 		p.healthPorts = slices.Compact(p.healthPorts)

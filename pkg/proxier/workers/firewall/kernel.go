@@ -1,9 +1,11 @@
 package firewall
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"k8s.io/klog/v2"
 
@@ -17,41 +19,96 @@ import (
 type pass struct {
 	conn *iptables.Conn
 	tables
-	err error
+	home home
+	err  error
 }
 
-func newPass(conn *iptables.Conn) *pass {
+// newPass takes a table that cannot be read to be as last shows it. last may be nil.
+func newPass(conn *iptables.Conn, last *pass) *pass {
+	last = cmp.Or(last, new(pass))
 	p := &pass{conn: conn, tables: tables{}}
 	for _, backend := range iptables.Backends {
 		for _, family := range model.Families {
 			for _, name := range []string{iptables.Filter, iptables.NAT, iptables.Mangle} {
 				id := iptables.ID{Backend: backend, Family: family, Name: name}
 				table, err := conn.Read(id, relevantChains[name]...)
+				if err != nil {
+					table = last.tables[id]
+				}
 				p.tables[id] = table
 				p.fail(err)
 			}
 		}
 	}
+	p.home = p.tables.home(last.home)
 	return p
 }
 
 func (p *pass) fail(err error) { p.err = errors.Join(p.err, err) }
 
-// apply reports whether all the edits are in.
-func (p *pass) apply(ctx context.Context, edits ...edit) (ok bool) {
-	ok = true
+func (p *pass) pending(e edit) bool { return len(e.plan(p.tables[e.table])) > 0 }
+
+// apply stops at the first edit that fails.
+func (p *pass) apply(ctx context.Context, edits ...edit) error {
 	for _, e := range edits {
-		if len(e.plan(p.tables[e.table])) == 0 {
+		if !p.pending(e) {
 			continue
 		}
 		changed, err := p.conn.Edit(ctx, e.table, relevantChains[e.table.Name], e.plan)
 		if changed {
 			klog.V(2).InfoS("Updated iptables", "table", e.table)
 		}
-		p.fail(err)
-		ok = ok && err == nil
+		if err != nil {
+			p.fail(err)
+			return err
+		}
 	}
-	return ok
+	return nil
+}
+
+// keep puts a family's chains in their home. It fails if that leaves the family without its gate.
+// Whatever served before, in either back end, then stays.
+func (p *pass) keep(ctx context.Context, family model.Family, wanted policy) error {
+	wanted.inherited = p.home.reason == byKubeProxy
+	filter, nat := tablesOf(p.home.backend, family)
+	err := p.apply(ctx, slices.Concat(
+		editsOf(filter, wanted.filterChains(), iptables.OwnedChain.Ensure),
+		editsOf(nat, wanted.natChains(), iptables.OwnedChain.Ensure))...)
+	if err != nil && !HasGate(p.tables[nat]) {
+		return err
+	}
+	// Failures from here on are the pass's, and are tried again.
+	_ = p.apply(ctx, p.keepMarkChains(p.home, family, wanted)...)
+	for _, backend := range iptables.Backends {
+		if backend != p.home.backend {
+			_ = p.apply(ctx, leave(backend, family)...)
+		}
+	}
+	return nil
+}
+
+// Home returns the back end that a [Worker] would keep its chains in.
+func Home() iptables.Backend {
+	conn := new(iptables.Conn)
+	defer conn.Close()
+	return newPass(conn, nil).home.backend
+}
+
+// Try reports whether iptables-nft would take a family's rules. It commits nothing.
+func Try(family model.Family) error {
+	conn := new(iptables.Conn)
+	defer conn.Close()
+	p := policy{mark: 1, dropInvalid: true, healthPorts: []uint16{1}}
+	rules := func(chains []iptables.OwnedChain) (all []iptables.Rule) {
+		for _, chain := range chains {
+			all = append(all, chain.Rules...)
+		}
+		return all
+	}
+	if Home() == iptables.Legacy {
+		return nil // it has no trial
+	}
+	return cmp.Or(conn.Try(family, iptables.Filter, rules(p.filterChains())), conn.Try(family, iptables.NAT, rules(p.natChains())))
 }
 
 // Sysctls says which kernel settings a mode turns on.
@@ -59,7 +116,7 @@ type Sysctls struct{ RouteLocalnet, IPForward bool }
 
 // turnOn never opens loopback before the guard is in.
 func (p *pass) turnOn(ctx context.Context, s Sysctls) {
-	if s.RouteLocalnet && p.apply(ctx, p.keepGuard()) {
+	if s.RouteLocalnet && p.apply(ctx, p.home.keepGuard()) == nil {
 		if err := host.RouteLocalnet.Set(true); err != nil {
 			p.fail(fmt.Errorf("localhost NodePorts need route_localnet: %w", err))
 		}
@@ -73,7 +130,7 @@ func (p *pass) turnOn(ctx context.Context, s Sysctls) {
 func Prepare(ctx context.Context, s Sysctls) error {
 	conn := new(iptables.Conn)
 	defer conn.Close()
-	p := newPass(conn)
+	p := newPass(conn, nil)
 	p.turnOn(ctx, s)
 	return p.err
 }
@@ -81,15 +138,15 @@ func Prepare(ctx context.Context, s Sysctls) error {
 // Remove deletes the chains that a [Worker] keeps. It leaves route_localnet as it
 // is, because connections and other programs may rely on it. If that is on, it
 // sees that the guard is in, and only failing that turns it off.
-func Remove(ctx context.Context) error {
+func Remove(ctx context.Context, families ...model.Family) error {
 	conn := new(iptables.Conn)
 	defer conn.Close()
-	p := newPass(conn)
-	if host.RouteLocalnet.On() && !p.guarded() && !p.apply(ctx, p.keepGuard()) {
+	p := newPass(conn, nil)
+	if host.RouteLocalnet.On() && !p.guarded() && p.apply(ctx, p.home.keepGuard()) != nil {
 		p.fail(host.RouteLocalnet.Set(false))
 	}
-	for _, family := range model.Families {
-		p.apply(ctx, remove(family)...)
+	for _, family := range families {
+		_ = p.apply(ctx, remove(family)...) // the pass keeps the error
 	}
 	return p.err
 }

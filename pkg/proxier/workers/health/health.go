@@ -3,20 +3,36 @@ package health
 
 import (
 	"context"
+	"net/netip"
 
 	"github.com/nftproxy/nftproxy/pkg/healthcheck"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
 // Worker implements [workers.Worker].
-type Worker struct{ servers *healthcheck.Services }
+type Worker struct {
+	servers *healthcheck.Services
+	// resumed holds the checks of an earlier run, until the first commit.
+	resumed map[model.Name]model.HealthCheck
+}
 
 // New returns a worker that listens nowhere yet.
 func New(node *healthcheck.Node, warn workers.Warn) *Worker {
-	return &Worker{healthcheck.NewServices(node, func(service model.Name, err error) {
+	return &Worker{servers: healthcheck.NewServices(node, func(service model.Name, err error) {
 		warn(service, model.Problem{Reason: "FailedToStartServiceHealthcheck", Message: err.Error() + "; retrying"})
 	})}
+}
+
+// Resume answers as an earlier run did, whose rules still serve. Otherwise a load balancer would
+// drop the node for as long as the API server is out of reach. Call it before the first commit.
+func (w *Worker) Resume(stored ruleset.StoredHealth, hostAddresses []netip.Addr) {
+	w.resumed = stored.Checks
+	w.servers.SetAddresses(stored.Settings.NodePortListenAddresses(hostAddresses))
+	for service, check := range stored.Checks {
+		w.servers.Set(service, check)
+	}
 }
 
 // Apply implements [workers.Worker].
@@ -26,8 +42,13 @@ func (w *Worker) Apply(c *workers.Commit) {
 		check := change.New.HealthCheck()
 		if check != change.Old.HealthCheck() {
 			w.servers.Set(change.Name, check)
+			delete(w.resumed, change.Name)
 		}
 	}
+	for gone := range w.resumed {
+		w.servers.Set(gone, model.HealthCheck{})
+	}
+	w.resumed = nil
 }
 
 // Run implements [workers.Worker].

@@ -1,0 +1,120 @@
+package proxier
+
+import (
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"slices"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
+)
+
+// A family is served once its rules are in, and in iptables and ipvs modes also its gate. Until
+// then whatever served it before stays in the kernel, and if it has Services the node is not ready.
+
+// The bounds of the pause before a clean-up that failed is tried again.
+const firstCleanupRetry, lastCleanupRetry = time.Second, 5 * time.Minute
+
+var errNoModule = errors.New("the kernel lacks a module that the log names")
+
+// SetGates says why each family's gate is not in iptables, or nil if it is or need not be.
+func (p *Proxier) SetGates(closed model.PerFamily[error]) {
+	p.mu.Lock()
+	changed := fmt.Sprint(closed) != fmt.Sprint(p.closed)
+	p.closed = closed
+	p.mu.Unlock()
+	if changed {
+		p.runner.Wake()
+	}
+}
+
+// Served reports which families' packets reach our rules.
+func (p *Proxier) Served() (served model.PerFamily[bool]) {
+	for family, err := range p.obstacles() {
+		served[family] = err == nil
+	}
+	return served
+}
+
+// obstacles says why each family is not served.
+func (p *Proxier) obstacles() model.PerFamily[error] {
+	p.mu.Lock()
+	why := p.closed
+	p.mu.Unlock()
+	for family, hasRules := range p.View.Host().Families {
+		if !hasRules {
+			why[family] = errNoModule
+		}
+	}
+	return why
+}
+
+// retireOldRules unhooks the tables of other modes and versions, which could override ours.
+func (p *Proxier) retireOldRules() error {
+	for _, family := range model.FamiliesIn(p.Served()) {
+		retired, err := p.kernel.Retire(family)
+		if err != nil {
+			return fmt.Errorf("unhook the rules of another mode or version: %w", err)
+		}
+		if retired {
+			p.loop.cleanUpAt = time.Now()
+		}
+	}
+	return nil
+}
+
+// reportUnserved keeps the node unready while a family that the host has, and that Services use, is not served.
+func (p *Proxier) reportUnserved() {
+	var unserved error
+	used := p.View.Installed().Totals.byFamily
+	for family, err := range p.obstacles() {
+		if err != nil && p.loop.in.host.Families[family] && used[family] > 0 {
+			unserved = errors.Join(unserved, fmt.Errorf("%s is not served: %w", model.Family(family), err))
+		}
+	}
+	p.health.SetUnserved(unserved != nil)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.history.Unserved = ""
+	if unserved != nil {
+		p.history.Unserved = unserved.Error()
+	}
+}
+
+// afterLoad does what can wait until the new rules serve.
+func (p *Proxier) afterLoad() {
+	// Only the old rules know of Services deleted while nobody was running,
+	// and of frontends that another program put there.
+	replaced, err := p.kernel.Replaced(ruleset.Frontends)
+	if err != nil {
+		klog.ErrorS(err, "Cannot read all of the earlier rules, so flows of Services that have gone may linger")
+	}
+	// No lock is needed: only this goroutine changes the view.
+	replaced = slices.DeleteFunc(replaced, func(f model.Frontend) bool { return p.View.frontends[f] != nil })
+	p.tellWorkers(workers.Commit{Replaced: replaced})
+	p.loop.cleanUpAt = time.Now()
+	go debug.FreeOSMemory() // a load's garbage is several times what stays
+}
+
+// cleanUp deletes stale rules, if that is due. A failure is no failure of the sync, and
+// has a timer of its own: changes must not wait for something that only frees memory.
+func (p *Proxier) cleanUp() {
+	l := &p.loop
+	if l.cleanUpAt.IsZero() || time.Now().Before(l.cleanUpAt) {
+		return
+	}
+	err := p.kernel.DeleteStale()
+	if err == nil {
+		l.cleanUpAt, l.cleanUpPause = time.Time{}, 0
+		return
+	}
+	l.cleanUpPause = min(max(2*l.cleanUpPause, firstCleanupRetry), lastCleanupRetry)
+	l.cleanUpAt = time.Now().Add(l.cleanUpPause)
+	p.metrics.CleanupFailed()
+	klog.ErrorS(err, "Cannot delete unused chains and sets yet, and will retry")
+}

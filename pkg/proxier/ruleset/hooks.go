@@ -1,0 +1,76 @@
+package ruleset
+
+import (
+	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// The priorities at which iptables, and kube-proxy in any mode, translate and filter.
+const dnatPriority, filterPriority, snatPriority = -100, 0, 100
+
+// hooks writes the base chains. In nftables mode they are the eight that kube-proxy has,
+// by name and by hook, so that it replaces them when it takes over again.
+func (l *layout) hooks() {
+	// In the other modes we translate just after iptables, and filter just before it.
+	var offset int32
+	if l.Gated {
+		offset = 1
+	} else {
+		l.hooksWithoutIPTables()
+	}
+
+	services := []rule.Rule{{rule.Jump{Chain: "services"}}}
+	l.natHook("nat-prerouting", rule.Prerouting, dnatPriority+offset,
+		slices.Concat(l.afterGate(), l.spareArriving(), []rule.Rule{l.jumpForRemotePods()}, services)...)
+	// The node gives its own connection to an address on kube-ipvs0 that address as its
+	// source too, and a pod on another node could not answer it.
+	bound := when(l.IPVS, byAddress.in(Frontends), byAddress.notIn(external), l.toHost(), l.mark())
+	l.natHook("nat-output", rule.Output, dnatPriority+offset,
+		slices.Concat(l.afterGate(), l.spareDaemon(), []rule.Rule{bound}, services)...)
+
+	// These follow DNAT, so what is still untranslated found no endpoint.
+	afterDNAT := func(name string, point rule.HookPoint, unserved string) {
+		l.filterHook(name, point, filterPriority-offset,
+			rule.Rule{rule.Conn{Flag: rule.Assured}, rule.Return{}},
+			when(l.Gated, rule.HasTag{Tag: model.AnyTag}, rule.Jump{Chain: "untag"}),
+			when(l.uses(affinityTimeout), firstPacket, rule.Jump{Chain: "record"}),
+			// A firewall accepts by the mark, so it is set before iptables' FORWARD chain.
+			when(point == rule.Forward, firstPacket, translated, rule.Jump{Chain: "hairpin"}),
+			rule.Rule{translated, rule.Goto{Chain: "observe"}},
+			rule.Rule{isNew, rule.Goto{Chain: unserved}})
+	}
+	afterDNAT("filter-input", rule.Input, "unserved-input")
+	afterDNAT("filter-forward", rule.Forward, "unserved")
+	afterDNAT("filter-output", rule.Output, "unserved-output")
+}
+
+// hooksWithoutIPTables writes the base chains whose work the gate does in the other modes.
+func (l *layout) hooksWithoutIPTables() {
+	ranges := when(l.uses(restricting), isNew, byAddress.in(restricted), rule.Jump{Chain: "source-ranges"})
+	l.filterHook("filter-prerouting-pre-dnat", rule.Prerouting, dnatPriority-10, ranges)
+	l.filterHook("filter-output-pre-dnat", rule.Output, dnatPriority-10, ranges)
+	l.natHook("nat-postrouting", rule.Postrouting, snatPriority,
+		// The mark is cleared so that a tunnel's outer packet does not inherit it.
+		rule.Rule{rule.HasMark{Bit: l.Mark()}, rule.FlipMark{Bit: l.Mark()}, rule.Masquerade{}})
+}
+
+// spareArriving keeps neighbours from the NodePorts on localhost.
+func (l *layout) spareArriving() []rule.Rule {
+	return []rule.Rule{when(l.routesLoopback(), to(model.Loopback[l.family], rule.Return{})...)}
+}
+
+// spareDaemon leaves the daemon's connections to the API server alone. Only a ClusterIP needs our
+// help to get there. Any other frontend, which a tenant can write, could lead the daemon away from it.
+func (l *layout) spareDaemon() []rule.Rule {
+	return []rule.Rule{
+		l.fromDaemon(byAddress.notIn(Frontends), rule.Return{}),
+		l.fromDaemon(byAddress.in(external), rule.Return{}),
+	}
+}
+
+// fromDaemon limits a rule to the daemon's own connections to the API server.
+func (l *layout) fromDaemon(statements ...rule.Statement) rule.Rule {
+	return append(rule.Rule{rule.HasPriority{Value: model.DaemonPriority}, l.fromHost()}, statements...)
+}

@@ -1,0 +1,157 @@
+package firewall
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// hintChain is how kubelet tells which back end the host uses:
+// https://github.com/kubernetes-sigs/iptables-wrappers
+const hintChain = "KUBE-IPTABLES-HINT"
+
+// relevantChains lists all that the decisions here look at, by table.
+var relevantChains = map[string][]string{
+	iptables.Filter: {iptables.Input, iptables.Forward, iptables.Output, ForwardChain, HealthChain, RefusalChain, GuardChain},
+	iptables.NAT:    {iptables.Prerouting, iptables.Output, iptables.Postrouting, GateChain, MasqueradeChain, MarkChain},
+	iptables.Mangle: {hintChain},
+}
+
+// tables holds the relevant chains of every table.
+type tables map[iptables.ID]iptables.Table
+
+func (s tables) table(backend iptables.Backend, family model.Family, name string) iptables.Table {
+	return s[iptables.ID{Backend: backend, Family: family, Name: name}]
+}
+
+// where lists the back ends in which a table of either family passes a test.
+func (s tables) where(name string, test func(iptables.Table) bool) (backends []iptables.Backend) {
+	for _, backend := range iptables.Backends {
+		if test(s.table(backend, model.IPv4, name)) || test(s.table(backend, model.IPv6, name)) {
+			backends = append(backends, backend)
+		}
+	}
+	return backends
+}
+
+func (s tables) holders(table, chain string) []iptables.Backend {
+	return s.where(table, func(t iptables.Table) bool { return t.Has(chain) })
+}
+
+// A home is the one back end that has our chains. It is the one that kube-proxy would use. In the
+// other, our accept rules would come before policies that kube-proxy's traffic has to pass.
+type home struct {
+	backend iptables.Backend
+	reason  homeReason
+}
+
+// homeReason says how a home was chosen. A better reason is greater.
+type homeReason uint8
+
+const (
+	byDefault   homeReason = iota // or the chains are there already
+	byHint                        // kubelet uses it
+	byKubeProxy                   // kube-proxy used it, and will again after a rollback
+)
+
+// home keeps the last choice unless the tables give a reason that is as good. A firewall's reload
+// wipes out the evidence for a while, and a table that cannot be read shows none.
+func (s tables) home(last home) home {
+	var now home
+	hinted := s.holders(iptables.Mangle, hintChain)
+	inherited := s.where(iptables.NAT, func(nat iptables.Table) bool {
+		return HasKubeProxyRules(nat) || slices.ContainsFunc(nat.Chains[GateChain].Rules, func(r iptables.Rule) bool {
+			return r.Comment == inheritedGateComment
+		})
+	})
+	switch present := s.holders(iptables.Filter, ForwardChain); {
+	case len(inherited) == 1:
+		now = home{inherited[0], byKubeProxy}
+	case len(hinted) > 0:
+		now = home{hinted[0], byHint}
+	case len(present) > 0:
+		now.backend = present[0]
+	default:
+		return last
+	}
+	if now.reason < last.reason {
+		return last
+	}
+	return now
+}
+
+// HasKubeProxyRules reports whether packets meet kube-proxy's Service rules in a nat table, of which
+// PREROUTING and [GateChain] have been read. Unlike the gate, those jump to further chains.
+func HasKubeProxyRules(nat iptables.Table) bool {
+	return entersGateChain(nat, func(r iptables.Rule) bool { return strings.HasPrefix(r.Chain, "KUBE-") })
+}
+
+// HasGate is [HasKubeProxyRules] for the gate.
+func HasGate(nat iptables.Table) bool {
+	return !HasKubeProxyRules(nat) && entersGateChain(nat, func(r iptables.Rule) bool { return r.Target == iptables.Accept })
+}
+
+func entersGateChain(nat iptables.Table, meets func(iptables.Rule) bool) bool {
+	return slices.ContainsFunc(nat.Chains[iptables.Prerouting].Rules, policy{}.gateChain().IsJump) &&
+		slices.ContainsFunc(nat.Chains[GateChain].Rules, meets)
+}
+
+// edit is a plan for one table.
+type edit struct {
+	table iptables.ID
+	plan  iptables.Plan
+}
+
+// editsOf applies one of OwnedChain's plans to each chain.
+func editsOf(
+	table iptables.ID, chains []iptables.OwnedChain, plan func(iptables.OwnedChain, iptables.Table) []iptables.Change,
+) (edits []edit) {
+	for _, chain := range chains {
+		edits = append(edits, edit{table, func(t iptables.Table) []iptables.Change { return plan(chain, t) }})
+	}
+	return edits
+}
+
+func tablesOf(backend iptables.Backend, family model.Family) (filter, nat iptables.ID) {
+	filter = iptables.ID{Backend: backend, Family: family, Name: iptables.Filter}
+	return filter, iptables.ID{Backend: backend, Family: family, Name: iptables.NAT}
+}
+
+// leave takes a family's chains out of a back end, but for MarkChain and the guard.
+func leave(backend iptables.Backend, family model.Family) []edit {
+	filter, nat := tablesOf(backend, family)
+	gateFirst := policy{}.natChains()
+	slices.Reverse(gateFirst)
+	return slices.Concat(
+		editsOf(nat, gateFirst, iptables.OwnedChain.Remove),
+		editsOf(filter, policy{}.filterChains(), iptables.OwnedChain.Remove))
+}
+
+// remove takes a family's chains out of both back ends, but for the guard.
+func remove(family model.Family) (edits []edit) {
+	for _, backend := range iptables.Backends {
+		_, nat := tablesOf(backend, family)
+		edits = append(append(edits, leave(backend, family)...), edit{nat, removeMarkChain})
+	}
+	return edits
+}
+
+// keepMarkChains serves plugins, which use the host's back end. Without the hint, that may be any that is in use.
+func (s tables) keepMarkChains(h home, family model.Family, p policy) (edits []edit) {
+	for _, backend := range iptables.Backends {
+		filter, nat := tablesOf(backend, family)
+		inUse := s[nat].Exists || s[filter].Exists
+		if backend == h.backend || s[nat].Has(MarkChain) || h.reason == byDefault && inUse {
+			edits = append(edits, edit{nat, p.markChain().Ensure})
+		}
+	}
+	return edits
+}
+
+// keepGuard needs only one back end, since a drop in either is final.
+func (h home) keepGuard() edit {
+	filter, _ := tablesOf(h.backend, model.IPv4)
+	return edit{filter, guard.Ensure}
+}

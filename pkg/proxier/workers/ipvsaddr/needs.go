@@ -1,0 +1,75 @@
+package ipvsaddr
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+)
+
+// network is how the host is connected, leaving out what we have added.
+type network struct {
+	// routes says, for each destination of the main table, whether its packets are sent on.
+	routes map[netip.Prefix]bool
+	// lengths holds those of the destinations, longest first.
+	lengths model.PerFamily[[]int]
+	// own holds the host's addresses.
+	own []hostAddress
+	// taken holds the addresses that are known to be a machine's: the host's, its gateways' and its neighbours'.
+	taken map[netip.Addr]bool
+	// ours holds our routes, each with its source.
+	ours map[netip.Addr]netip.Addr
+}
+
+type hostAddress struct {
+	netip.Prefix
+	link int
+}
+
+// needs lists the Service addresses that need a route, and those that need to be bound.
+func (n *network) needs(services []*ruleset.ServiceRules, answerARP bool) (routed map[netip.Addr]bool, bound []netip.Addr) {
+	routed = map[netip.Addr]bool{}
+	toBind := map[netip.Addr]bool{}
+	for _, service := range services {
+		for i := range service.Frontends {
+			switch f := &service.Frontends[i]; {
+			// Binding another machine's address, as IPVS does, would cut this node off from that machine.
+			case f.IsNodePort() || n.taken[f.Addr]:
+			case !n.reaches(f.Addr):
+				routed[f.Addr] = true
+			// IPv6 answers for an address only on the link that has it, so IPVS does not either.
+			case answerARP && f.Kind != plan.ClusterIP && f.Addr.Is4() && n.onLink(f.Addr):
+				toBind[f.Addr] = true
+			}
+		}
+	}
+	return routed, slices.SortedFunc(maps.Keys(toBind), netip.Addr.Compare)
+}
+
+func (n *network) reaches(addr netip.Addr) bool {
+	for _, bits := range n.lengths[model.FamilyOf(addr)] {
+		if forwards, found := n.routes[netip.PrefixFrom(addr, bits).Masked()]; found {
+			return forwards
+		}
+	}
+	return false
+}
+
+func (n *network) onLink(addr netip.Addr) bool {
+	return slices.ContainsFunc(n.own, func(a hostAddress) bool { return a.Contains(addr) })
+}
+
+// source returns the address that the host's connections to Services get. Other nodes' pods can answer the Node's.
+func (n *network) source(family model.Family, nodeIP netip.Addr) (hostAddress, bool) {
+	i := slices.IndexFunc(n.own, func(a hostAddress) bool { return a.Addr() == nodeIP })
+	if i < 0 {
+		i = slices.IndexFunc(n.own, func(a hostAddress) bool { return model.FamilyOf(a.Addr()) == family })
+	}
+	if i < 0 {
+		return hostAddress{}, false
+	}
+	return n.own[i], true
+}
