@@ -37,8 +37,8 @@ type (
 	}
 
 	connmarkTargetInfo struct { // xt_connmark_tginfo2, in the mode that sets
-		mark, mask, packetMask uint32
-		_                      [4]uint8
+		mark, _, packetMask uint32
+		_                   [4]uint8
 	}
 
 	markTargetInfo struct{ mark, mask uint32 } // xt_mark_tginfo2
