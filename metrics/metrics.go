@@ -52,6 +52,8 @@ type Metrics struct {
 	syncFailures, cleanupFailures, flowsDeleted, relayFailures *prometheus.CounterVec
 	healthz, livez, repairs, configReloads, manifestReloads    *prometheus.CounterVec
 
+	// NodesKnown counts the other nodes that are known to answer probes.
+	NodesKnown prometheus.Gauge
 	nodesAside *prometheus.GaugeVec
 	nodeChecks *prometheus.CounterVec
 
@@ -128,6 +130,8 @@ func (m *Metrics) defineOwn(b builder) {
 	m.manifestReloads = b.counter("nftproxy_manifest_reloads_total", "Changes to the manifests of --from-files.", "result")
 	m.ConfigRefused = b.gauge("nftproxy_config_refused", "1 while the configuration file is refused.").WithLabelValues()
 	m.manifestsRefused = b.gauge("nftproxy_manifests_refused", "1 while a manifest is refused.").WithLabelValues()
+	m.NodesKnown = b.gauge("nftproxy_nodes_known",
+		"Other nodes that are known to answer probes, and so can be set aside.").WithLabelValues()
 	m.nodesAside = b.gauge("nftproxy_node_set_aside",
 		"1 for each node that gets no new connections because it seems dead.", "peer")
 	m.nodeChecks = b.counter("nftproxy_node_checks_total", "Checks of nodes whose endpoints left a client waiting.", "result")

@@ -137,6 +137,15 @@ func (c *Client) Node(ctx context.Context, name string) (*model.Node, error) {
 	return convert.Node(&node), nil
 }
 
+// Nodes fetches all Nodes, from the server's cache.
+func (c *Client) Nodes(ctx context.Context) (nodes []*model.Node, err error) {
+	request := c.get(coreAPI, model.Nodes, metav1.ListOptions{ResourceVersion: anyVersion})
+	if _, err := listEach(ctx, request, func(node *v1.Node) { nodes = append(nodes, convert.Node(node)) }); err != nil {
+		return nil, fmt.Errorf("list Nodes: %w", withRemedy(err))
+	}
+	return nodes, nil
+}
+
 // Describe fetches the pod, node and zone of a Service's endpoints.
 func (c *Client) Describe(ctx context.Context, service model.Name) (map[netip.Addr]model.EndpointInfo, error) {
 	request := c.get(discoveryAPI, model.EndpointSlices, metav1.ListOptions{

@@ -16,8 +16,9 @@ type HostFeatures struct {
 	Families     model.PerFamily[bool]
 	TCPBeLiberal bool
 
-	lacks     []ruleset.Lack
-	addresses []netip.Addr
+	lacks       []ruleset.Lack
+	addresses   []netip.Addr
+	hearReplies bool // see [Proxier.HearReplies]
 }
 
 // Facts is everything besides the Services that shapes the rules.
@@ -45,7 +46,7 @@ func GatherFacts(o options.Proxy, host HostFeatures, node *model.Node, serviceCI
 		Families: host.Families, MasqueradeAll: o.MasqueradeAll, MasqueradeBit: o.MasqueradeBit,
 		NodePorts: slices.Clone(o.NodePorts.CIDRs), ServiceCIDRs: serviceCIDRs,
 		Behavior: o.Behavior, RouteLocalnet: o.NodePorts.RouteLocalnet,
-		ReportRetries: o.AvoidDeadNodes,
+		Sample: o.AvoidDeadNodes, HearReplies: host.hearReplies,
 	}
 	s.DoWithout(host.lacks)
 	n.Families = s.Families

@@ -155,7 +155,7 @@ func drawSlice(t *rapid.T) *model.EndpointSlice {
 type world struct {
 	options  options.Proxy
 	node     *model.Node
-	dead     []string
+	dead     *model.Outages
 	cidrs    []netip.Prefix
 	services map[model.Name]*model.Service
 	slices   map[model.Name]*model.EndpointSlice
@@ -171,7 +171,7 @@ func (w *world) start(t modelT, ns *sandbox.NetNS) *rig {
 	}
 	r.Tracker.OnNodeUpdate(w.node)
 	r.Tracker.OnServiceCIDRUpdate("kubernetes", w.cidrs)
-	r.SetDeadNodes(w.dead)
+	r.SetOutages(w.dead)
 	r.listed()
 	return r
 }
@@ -199,8 +199,9 @@ func (w *world) change(t *rapid.T, r *rig, action string) {
 		r.Tracker.OnNodeUpdate(w.node)
 		r.Tracker.OnServiceCIDRUpdate("kubernetes", w.cidrs)
 	case "dead node":
-		w.dead = rapid.SliceOfN(nodeNames, 0, 1).Draw(t, "dead")
-		r.SetDeadNodes(w.dead)
+		stage := rapid.SampledFrom([]model.Outage{model.NoOutage, model.ShortOutage, model.LongOutage}).Draw(t, "stage")
+		w.dead = &model.Outages{ByName: map[string]model.Outage{nodeNames.Draw(t, "dead"): stage}}
+		r.SetOutages(w.dead)
 	case "configure":
 		o := &w.options
 		o.MasqueradeAll, o.ServiceMetrics, o.NodePorts.Primary = sometimes(t, "all"), sometimes(t, "metrics"), sometimes(t, "primary")

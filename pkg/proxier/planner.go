@@ -14,9 +14,9 @@ import (
 // planner turns the tracker's changes into plans. It does no I/O.
 type planner struct {
 	*admit.Admission
-	facts     Facts
-	deadNodes map[string]bool // replaced, never modified
-	ramps     plan.Ramps
+	facts   Facts
+	outages *model.Outages
+	ramps   plan.Ramps
 }
 
 func newPlanner() *planner { return &planner{Admission: admit.New()} }
@@ -28,7 +28,7 @@ func (p *planner) absorb(t *Tracker, o options.Proxy, host HostFeatures, now tim
 		return p.learn(GatherFacts(o, host, node, serviceCIDRs))
 	})
 	for _, c := range changed {
-		observed := plan.Observed{DeadNodes: p.deadNodes, Warming: p.ramps.Observe(c.name, c.Service, c.Slices, now)}
+		observed := plan.Observed{Outages: p.outages, Warming: p.ramps.Observe(c.name, c.Service, c.Slices, now)}
 		if c.Service == nil {
 			p.Propose(c.name, nil)
 		} else {

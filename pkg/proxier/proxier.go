@@ -93,7 +93,8 @@ type inbox struct {
 	addresses []netip.Addr
 	repair    metrics.RepairReason // empty if none is needed
 	culprit   string
-	deadNodes map[string]bool
+	outages   *model.Outages
+	hear      bool            // see [Proxier.HearReplies]
 	awaiting  []chan struct{} // to be closed by the next complete sync
 }
 
@@ -180,14 +181,20 @@ func (p *Proxier) SetAddresses(addresses []netip.Addr) {
 	p.post(func(in *inbox) { in.addresses = addresses })
 }
 
-// SetDeadNodes names the nodes whose endpoints are to be set aside. Their
-// Services are planned again.
-func (p *Proxier) SetDeadNodes(nodes []string) {
-	dead := map[string]bool{}
-	for _, node := range nodes {
-		dead[node] = true
-	}
-	p.post(func(in *inbox) { in.deadNodes = dead })
+// SetOutages names the nodes whose endpoints are to be set aside. Their Services
+// are planned again. Clients are waiting, so minSyncPeriod does not apply.
+func (p *Proxier) SetOutages(outages *model.Outages) {
+	p.post(func(in *inbox) { in.outages = outages })
+	p.runner.Hurry()
+}
+
+// HearReplies turns on or off the rule that fills [ruleset.Answered]. The channel
+// is closed once the kernel's rules follow.
+func (p *Proxier) HearReplies(on bool) <-chan struct{} {
+	applied := make(chan struct{})
+	p.post(func(in *inbox) { in.hear, in.awaiting = on, append(in.awaiting, applied) })
+	p.runner.Hurry()
+	return applied
 }
 
 // Notice takes word of another program's commit.

@@ -3,7 +3,6 @@ package proxier
 import (
 	"context"
 	"errors"
-	"maps"
 	"slices"
 	"time"
 
@@ -128,11 +127,11 @@ func (p *Proxier) readInbox() {
 	if in.options.MinSyncPeriod != l.in.options.MinSyncPeriod || in.options.SyncPeriod != l.in.options.SyncPeriod {
 		p.runner.SetPeriods(in.options.MinSyncPeriod, in.options.SyncPeriod)
 	}
-	if !maps.Equal(in.deadNodes, l.planner.deadNodes) {
-		before := l.planner.deadNodes
-		l.planner.deadNodes = in.deadNodes
-		p.Tracker.replanNodes(func(node string) bool { return before[node] != in.deadNodes[node] })
+	if in.outages != l.planner.outages {
+		p.Tracker.replanOutages(l.planner.outages, in.outages)
+		l.planner.outages = in.outages
 	}
+	in.host.hearReplies = in.hear
 	in.awaiting = append(l.in.awaiting, in.awaiting...)
 	l.in = in
 }

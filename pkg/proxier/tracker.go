@@ -225,12 +225,12 @@ func (t *Tracker) replan(names []model.Name) {
 	}
 }
 
-// replanNodes marks as changed the Services that have an endpoint on certain nodes.
-func (t *Tracker) replanNodes(affected func(node string) bool) {
+// replanOutages marks as changed the Services that have an endpoint whose outage differs.
+func (t *Tracker) replanOutages(before, after *model.Outages) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, s := range t.slices {
-		if slices.ContainsFunc(s.Endpoints, func(e model.Endpoint) bool { return affected(e.Node) }) {
+		if slices.ContainsFunc(s.Endpoints, func(e model.Endpoint) bool { return before.Of(&e) != after.Of(&e) }) {
 			t.dirty[model.Name{Namespace: s.Name.Namespace, Name: s.Service}] = struct{}{}
 		}
 	}
@@ -281,16 +281,15 @@ func (t *Tracker) progress() (pending int, synced bool) {
 	return len(t.dirty), t.listed()
 }
 
-// Endpoints yields every endpoint of every slice, and holds no lock meanwhile.
-func (t *Tracker) Endpoints(yield func(model.Endpoint) bool) {
+// Slices returns all EndpointSlices that name a Service.
+func (t *Tracker) Slices() []*model.EndpointSlice {
 	t.mu.Lock()
-	all := slices.Collect(maps.Values(t.slices))
-	t.mu.Unlock()
-	for _, slice := range all {
-		for _, e := range slice.Endpoints {
-			if !yield(e) {
-				return
-			}
-		}
-	}
+	defer t.mu.Unlock()
+	return slices.Collect(maps.Values(t.slices))
+}
+
+// Objects returns a Service, or nil, and the EndpointSlices that name it.
+func (t *Tracker) Objects(name model.Name) (*model.Service, []*model.EndpointSlice) {
+	o, _ := t.get(name)
+	return o.Service, o.Slices
 }

@@ -33,6 +33,13 @@ func newThreeNodes(r *lab.Rig) *threeNodes {
 	return n
 }
 
+// start waits until the proxy would notice the death of either other node.
+func (n *threeNodes) start(flags ...string) {
+	n.Helper()
+	n.Start(flags...)
+	n.AwaitKnownNodes(2)
+}
+
 func (*threeNodes) newService(pods ...*lab.Pod) lab.Service {
 	return lab.NewService(lab.UniqueID(), pods...)
 }
@@ -66,7 +73,7 @@ func TestADeadNodeIsSetAsideUntilItReturns(t *testing.T) {
 	sticky.AffinitySeconds = 600
 	hinted.Endpoints[0].ForZone, hinted.Endpoints[1].ForZone = n.Node.Zone, "elsewhere"
 	n.Apply(hashed, sticky, hinted, lonely)
-	n.Start()
+	n.start()
 
 	n.Choices(sticky) // all stick to the victim
 	sticky.Endpoints = lab.Endpoints(n.victim, n.bystander)
@@ -104,7 +111,7 @@ func TestADeadNodeIsSetAsideUntilItReturns(t *testing.T) {
 
 func TestNoNodeStaysAsideWhileMostLookDead(t *testing.T) {
 	n := newThreeNodes(lab.NewRig(t))
-	n.Start()
+	n.start()
 	n.Client.StartTraffic(lab.Probe{To: clusterIP4(n.web), Timeout: deniedTimeout}, 30, 3000)
 	victim := `peer="` + n.victim.Node.Name + `"`
 	n.Lab.Unplug(n.victim.Node.Host)
@@ -129,7 +136,7 @@ func TestARepeatedDNSQueryFindsADeadNode(t *testing.T) {
 	dns, addr := n.dnsService(n.victim, n.bystander)
 	dns.Endpoints[0].ForZone, dns.Endpoints[1].ForZone = n.Node.Zone, "elsewhere"
 	n.Apply(dns)
-	n.Start()
+	n.start()
 	n.Lab.Unplug(n.victim.Node.Host)
 	n.Client.Pin(addr).AwaitPod("bystander") // on the same source port
 	n.WantLoggedOnce(asideLog)
@@ -137,6 +144,7 @@ func TestARepeatedDNSQueryFindsADeadNode(t *testing.T) {
 
 func TestAvoidingDeadNodesCanBeTurnedOff(t *testing.T) {
 	n := newThreeNodes(lab.NewRig(t, "--avoid-dead-nodes=false"))
+	probes := n.countProbes()
 	n.Start()
 	n.Lab.Unplug(n.victim.Node.Host)
 	traffic := n.Client.StartTraffic(lab.Probe{To: clusterIP4(n.web), Timeout: deniedTimeout}, 20, 1000)
@@ -144,8 +152,13 @@ func TestAvoidingDeadNodesCanBeTurnedOff(t *testing.T) {
 	if report := traffic.Stop(); report.Lost == 0 || strings.Contains(n.Proxy.Log(), asideLog) {
 		t.Errorf("the node was avoided: %v", report)
 	}
-	if rules := n.Node.Ruleset().Matching(" log "); len(rules) > 0 {
-		t.Errorf("rules still report: %v", rules)
+	if sent := probes(); sent > 0 {
+		t.Errorf("%d probes", sent)
+	}
+	for _, text := range []string{"log group", "limit rate", "@sampled", "@reported", "@answered"} {
+		if strings.Contains(n.Node.NFT("list ruleset"), text) {
+			t.Errorf("a rule still has %q", text)
+		}
 	}
 }
 
@@ -161,13 +174,14 @@ func TestANodeWithoutAnObjectIsNeverProbed(t *testing.T) {
 	}
 }
 
-// countProbes returns a function that tells how many SYNs the victim's node itself has been sent.
+// countProbes returns a function that tells how many SYNs and pings the victim's node itself has been sent.
 func (n *threeNodes) countProbes() func() (count int) {
 	node := n.victim.Node
-	node.NFT(`table inet probes { counter syns {}; chain in { type filter hook input priority -10; tcp flags == syn counter name syns; }; }`)
+	node.NFT(`table inet probes { counter probes {}; chain in { type filter hook input priority -10
+		tcp flags == syn counter name probes; icmp type echo-request counter name probes; icmpv6 type echo-request counter name probes; }; }`)
 	return func() (count int) {
 		n.Helper()
-		_, text, _ := strings.Cut(node.Run(lab.Tool(n, "nft"), "list counter inet probes syns"), "packets")
+		_, text, _ := strings.Cut(node.Run(lab.Tool(n, "nft"), "list counter inet probes probes"), "packets")
 		_, err := fmt.Sscan(text, &count)
 		n.Must(err)
 		return count

@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"fmt"
-	"strings"
 	"testing"
 	"time"
 
@@ -35,15 +34,8 @@ func (n *threeNodes) provoke(result string) {
 	n.Helper()
 	traffic := n.Client.StartTraffic(lab.Probe{To: clusterIP4(n.web), Timeout: deniedTimeout}, 30, 3000)
 	n.AwaitMetricAbove(1, checksMetric, result)
-	n.wantNoneAside()
+	wantNoneAside(n.Rig)
 	n.Logf("%d connections", traffic.Made())
-}
-
-func (n *threeNodes) wantNoneAside() {
-	n.Helper()
-	if strings.Contains(n.Proxy.Log(), asideLog) || n.Proxy.Metric(checksMetric, `result="dead"`) > 0 {
-		n.Error("a healthy node was found dead")
-	}
 }
 
 func TestAHealthyNodeIsNotSetAside(t *testing.T) {
@@ -55,13 +47,12 @@ func TestAHealthyNodeIsNotSetAside(t *testing.T) {
 		"the pod is overloaded":      {(*threeNodes).overload, foundAlive},
 		"the health port is firewalled too": {func(n *threeNodes) {
 			n.deny(n.victim)
-			n.firewall("tcp dport 10256 drop")
+			n.firewall("meta l4proto { icmp, icmpv6 } drop; tcp dport 10256 drop")
 		}, foundAlive},
 		"the node rejects everything too": {func(n *threeNodes) {
 			n.deny(n.victim)
-			n.firewall("meta nfproto ipv6 drop; meta l4proto tcp reject with icmp type host-prohibited")
+			n.firewall("meta nfproto ipv6 drop; reject with icmp type host-prohibited")
 		}, foundAlive},
-		"the node drops everything, but another of its pods serves": {(*threeNodes).hideBehindFirewall, `result="vetoed"`},
 		"every node drops everything": {func(n *threeNodes) {
 			n.deny(n.victim)
 			n.Node.NFT("table inet firewall { chain out { type filter hook output priority 0; oifname eth0 drop; }; }")
@@ -78,8 +69,8 @@ func TestAHealthyNodeIsNotSetAside(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newThreeNodes(lab.NewRig(t))
+			n.start()
 			c.trouble(n)
-			n.Start()
 			n.provoke(c.result)
 		})
 	}
@@ -103,15 +94,7 @@ func (n *threeNodes) overload() {
 	n.Apply(n.web)
 }
 
-func (n *threeNodes) hideBehindFirewall() {
-	n.deny(n.victim)
-	n.firewall("meta l4proto tcp drop")
-	other := n.newService(n.victim.Node.AddPod("other"))
-	n.Apply(other)
-	n.Client.StartTraffic(lab.Probe{To: clusterIP4(other)}, 50, 5000)
-}
-
-// With a round trip of over a second, every SYN is repeated and no probe is answered in time.
+// With a round trip of over a second, every SYN is repeated.
 func TestAVeryDistantNodeIsNotSetAside(t *testing.T) {
 	n := newThreeNodes(lab.NewRig(t))
 	n.victim.Node.Delay(1200 * time.Millisecond)
@@ -122,7 +105,7 @@ func TestAVeryDistantNodeIsNotSetAside(t *testing.T) {
 		t.Error(report)
 	}
 	n.AwaitMetricAbove(0, checksMetric)
-	n.wantNoneAside()
+	wantNoneAside(n.Rig)
 }
 
 func TestAFloodOfSYNsCausesFewProbes(t *testing.T) {
@@ -134,8 +117,8 @@ func TestAFloodOfSYNsCausesFewProbes(t *testing.T) {
 	}
 	n.Apply(flooded)
 	n.victim.Node.NFT("table inet absent { chain forward { type filter hook forward priority 0; policy drop; }; }")
+	n.start()
 	probes := n.countProbes()
-	n.Start()
 
 	began := time.Now()
 	for range 4 {
@@ -146,16 +129,16 @@ func TestAFloodOfSYNsCausesFewProbes(t *testing.T) {
 	if limit := time.Since(began).Seconds() + 1; checks > limit {
 		t.Errorf("%v checks, want at most %.0f", checks, limit)
 	}
-	t.Logf("%v checks sent %d SYNs", checks, probes())
-	n.wantNoneAside()
+	t.Logf("%v checks sent %d probes", checks, probes())
+	wantNoneAside(n.Rig)
 }
 
-func TestNothingIsProbedWhileAllIsWell(t *testing.T) {
+func TestNoNodeIsCheckedWhileAllIsWell(t *testing.T) {
 	n := newThreeNodes(lab.NewRig(t))
 	dns, addr := n.dnsService(n.victim)
 	n.Apply(dns)
 	n.victim.Node.Delay(5 * time.Millisecond)
-	n.Start("--v=2")
+	n.start("--v=2")
 	traffic := patientTraffic(n.Client, clusterIP4(n.web), 50)
 	slow := 0.0 // on a busy machine, not all is well
 	for traffic.Made() < 150 {

@@ -4,6 +4,7 @@ package daemon
 
 import (
 	"errors"
+	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -34,21 +35,20 @@ func TestNodeDeath(t *testing.T) {
 		}
 	})
 	run("nftproxy", func(n *threeNodes) {
-		n.Start()
-		report, plugIn := n.cutOff(func() { n.timeLog(asideLog) })
+		n.start()
+		report, plugIn := n.cutOff(func() { timeLog(n.Rig, asideLog) })
 		if report.Lost > 0 {
 			n.Error(report)
 		}
 		plugIn()
-		n.timeLog(backLog)
+		timeLog(n.Rig, backLog)
 		n.awaitNodeEvent(c, deadnodes.ReasonSetAside, n.victim.Node.IP[lab.IPv4].String())
 		n.awaitNodeEvent(c, deadnodes.ReasonBackInUse, "answers again")
 	})
 	run("nftproxy, when the API server goes too", func(n *threeNodes) {
-		n.Start("--v=3")
-		n.Proxy.AwaitLog("Knows the addresses of all nodes")
+		n.start()
 		n.Node.SetControlLink(false)
-		if report, _ := n.cutOff(func() { n.timeLog(asideLog) }); report.Lost > 0 {
+		if report, _ := n.cutOff(func() { timeLog(n.Rig, asideLog) }); report.Lost > 0 {
 			n.Error(report)
 		}
 	})
@@ -68,13 +68,6 @@ func (n *threeNodes) cutOff(meanwhile func()) (report lab.Report, plugIn func())
 	return report, plugIn
 }
 
-func (n *threeNodes) timeLog(text string) {
-	n.Helper()
-	began := time.Now()
-	n.Proxy.AwaitLog(text)
-	n.Logf("%q after %v", text, time.Since(began).Round(10*time.Millisecond))
-}
-
 func (n *threeNodes) awaitNodeEvent(c *cluster.Cluster, reason, text string) {
 	n.Helper()
 	lab.Eventually(n, "the event "+reason, func() error {
@@ -87,4 +80,48 @@ func (n *threeNodes) awaitNodeEvent(c *cluster.Cluster, reason, text string) {
 		}
 		return nil
 	})
+}
+
+// The proxy has the default limit of 5 API requests a second.
+func TestALargeCluster(t *testing.T) {
+	t.Parallel()
+	const size = 300
+	f := newFleetRig(lab.NewRigOn(t, cluster.Start(t)), size)
+	var nodes, pods []netip.Addr
+	var zone []lab.Member
+	for _, m := range f.Members {
+		nodes, pods = append(nodes, m.IP), append(pods, m.PodIP)
+		if m.Zone == f.victim.Zone {
+			zone = append(zone, m)
+		}
+	}
+	f.start()
+
+	t.Log("a new firewall drops all probes between nodes, and a policy denies a client")
+	mends := []func(){f.Inject(lab.Silent, nodes...), f.Inject(lab.Silent, pods...)}
+	denied := f.connect(f.Client, f.web, 1100*time.Millisecond, 100)
+	f.AwaitMetricAbove(size/2, checksMetric, `result="isolated"`)
+	denied.Stop()
+	wantNoneAside(f.Rig)
+	for _, mend := range mends {
+		mend()
+	}
+	f.Proxy.Restart() // which forgets the Nodes that it still wants to fetch
+	f.AwaitKnownNodes(size)
+
+	t.Log("a zone dies")
+	requests := func() float64 { return f.Proxy.Metric("rest_client_requests_total", `method="GET"`) }
+	before, began := requests(), time.Now()
+	f.kill(zone...)
+	traffic := f.connect(f.Client, f.web, lab.Patience, 100)
+	f.AwaitMetric(float64(len(zone)), asideMetric)
+	took, sent := time.Since(began), requests()-before
+	report := traffic.Stop()
+	t.Logf("%d nodes were set aside after %v and %v GET requests; %d of %d connections failed", len(zone), took, sent, report.Lost, report.Made)
+	if report.Lost > 0 || sent > 1+2*took.Seconds() {
+		t.Error("connections failed, or there were too many requests")
+	}
+	if swept := strings.Count(f.Proxy.Log(), "other nodes of its zone are dead"); swept == 0 {
+		t.Error("each node was found only by a client")
+	}
 }

@@ -23,6 +23,12 @@ func (d *demo) killNode() {
 	d.addManifest("shop.yaml", append(shop.Objects(), doomed.Object(), other.Object())...)
 	addr := shop.ClusterIP.At(lab.IPv4, lab.ServicePort)
 	d.pod.AwaitPod(lab.TCP, addr, "shop-on-node2")
+	lab.Eventually(d.t, "the proxy to hear both nodes answer", func() error {
+		if known := d.proxy.Metric("nftproxy_nodes_known"); known < 2 {
+			return fmt.Errorf("it knows %v", known)
+		}
+		return nil
+	})
 
 	d.line("node2 is cut off, while 100 connections a second go to its pod and to one on node3")
 	plugIn := d.lab.Unplug(doomed.Host)

@@ -31,12 +31,19 @@ func (i *incident) addRemotePods() *lab.Node {
 	return remote
 }
 
+// Without keepTrying the proxy soon avoids a dead node, and leaves nothing to trace.
+var keepTrying = []string{"--avoid-dead-nodes=false"}
+
 func (i *incident) killRemoteNode() {
-	i.addRemotePods().Run("ip", "link", "set", lab.Uplink, "down")
+	remote := i.addRemotePods()
+	if !slices.Contains(i.Flags, keepTrying[0]) {
+		i.AwaitKnownNodes(1)
+	}
+	remote.Run("ip", "link", "set", lab.Uplink, "down")
 	shell(i.Rig, "ip neighbour del 192.168.0.12 dev eth0") // the lab's entries never expire
 }
 
-// keepWaiting adds clients that wait for long enough to repeat their SYNs, which is what exposes a dead node.
+// keepWaiting adds clients whose unanswered connections expose a dead node.
 func (i *incident) keepWaiting() {
 	traffic := i.Client.StartTraffic(lab.Probe{Protocol: lab.TCP, To: i.to, Timeout: 2500 * time.Millisecond}, 10, 600)
 	i.Cleanup(func() { traffic.Stop() })
@@ -74,8 +81,6 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 	t.Parallel()
 	explain, flows, doctor := []string{"explain", "web"}, []string{"flows"}, []string{"doctor"}
 	probe, trace := append(slices.Clip(explain), "--probe"), tracing("web")
-	// Otherwise the proxy soon avoids the other node, and leaves nothing to trace.
-	keepTrying := []string{"--avoid-dead-nodes=false"}
 	for name, c := range map[string]struct {
 		flags   []string
 		stage   func(*incident)

@@ -166,6 +166,12 @@ const (
 	FullSyncsMetric = "kubeproxy_sync_full_proxy_rules_duration_seconds_count"
 )
 
+// AwaitKnownNodes waits until the proxy has heard n other nodes answer, and so would notice their death.
+func (r *Rig) AwaitKnownNodes(n int) {
+	r.Helper()
+	r.AwaitMetricAbove(float64(n-1), "nftproxy_nodes_known")
+}
+
 // AwaitProblem waits until the proxy reports a problem of a Service.
 func (r *Rig) AwaitProblem(s Service, reason string) {
 	r.Helper()

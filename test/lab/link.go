@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/mdlayher/netlink"
@@ -36,9 +37,9 @@ func (h *Host) LosePackets(percent int) (mend func()) {
 	}
 }
 
-// Delay holds back each packet that arrives on the host's uplink, until the lab
-// ends. It uses NFQUEUE, since many kernels lack netem.
-func (h *Host) Delay(d time.Duration) {
+// Delay holds back each packet that arrives on the host's uplink and passes some
+// iptables matches, until the lab ends. It uses NFQUEUE, since many kernels lack netem.
+func (h *Host) Delay(d time.Duration, matches ...string) {
 	h.t.Helper()
 	// From linux/netfilter/nfnetlink_queue.h.
 	const (
@@ -61,7 +62,7 @@ func (h *Host) Delay(d time.Duration) {
 	h.check(send(configMessage,
 		netlink.Attribute{Type: attrCommand, Data: []byte{bindCommand, 0, 0, 0}},
 		netlink.Attribute{Type: attrParams, Data: []byte{0, 0, 0, 0, copyMeta}}))
-	h.Restore(IPTablesNFT, "*raw\n-A PREROUTING -i "+Uplink+" -j NFQUEUE --queue-num 0\nCOMMIT\n")
+	h.Restore(IPTablesNFT, "*raw\n-A PREROUTING -i "+Uplink+" "+strings.Join(matches, " ")+" -j NFQUEUE --queue-num 0\nCOMMIT\n")
 
 	go func() {
 		for packets, err := conn.Receive(); err == nil; packets, err = conn.Receive() {

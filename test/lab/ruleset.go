@@ -17,7 +17,7 @@ type Ruleset []string
 var (
 	generation   = regexp.MustCompile(`"frontends(\.\d+)"`)
 	counts       = regexp.MustCompile(`"packets": \d+, "bytes": \d+`)
-	trafficNotes = regexp.MustCompile(`^"(attempted|contacted|retried|reported|answered)"$`)
+	trafficNotes = regexp.MustCompile(`^"(attempted|contacted|retried|reported|sampled|answered)"$`)
 	expiry       = regexp.MustCompile(`"expires": \d+`)
 )
 

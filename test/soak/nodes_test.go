@@ -13,6 +13,8 @@ import (
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
+func TestNodeFaultsBesideKubeProxy(t *testing.T) { sideBySide(t, *seed, *duration) }
+
 // TestNodeDeaths kills nodes and makes links lossy in turn. It is apart from
 // TestSoak, which counts a repeated SYN as a loss.
 func TestNodeDeaths(t *testing.T) {
@@ -30,6 +32,7 @@ func TestNodeDeaths(t *testing.T) {
 	sticky.AffinitySeconds = 600
 	r.Apply(plain, hashed, sticky)
 	proxy := r.Start()
+	r.AwaitKnownNodes(len(pods) - 1)
 
 	var routes []route
 	for _, s := range []lab.Service{plain, hashed, sticky} {
@@ -50,6 +53,7 @@ func TestNodeDeaths(t *testing.T) {
 		peers := random.Perm(len(pods) - 1)
 		dying, lossy := pods[1+peers[0]].Node, pods[1+peers[1]].Node
 		traffic.drain()
+		r.AwaitKnownNodes(len(pods) - 1)
 		mend := lossy.LosePackets(5)
 		plugIn := r.Lab.Unplug(dying.Host)
 		slowestAside = max(slowestAside, await(dying, 1))

@@ -17,8 +17,8 @@ import (
 )
 
 var (
-	duration = flag.Duration("duration", 10*time.Minute, "how long TestSoak keeps up its traffic")
-	seed     = flag.Uint64("seed", rand.Uint64(), "repeats the random choices of an earlier TestSoak")
+	duration = flag.Duration("duration", 10*time.Minute, "how long the soaks keep up their traffic")
+	seed     = flag.Uint64("seed", rand.Uint64(), "repeats the random choices of an earlier run")
 )
 
 const (

@@ -193,14 +193,13 @@ func TestARepeatedSYNConnects(t *testing.T) {
 }
 
 // The scan that IPv6 needs shows that there was time for one in IPv4.
-func TestAnEndpointThatHasAnsweredLeavesWithoutAScan(t *testing.T) {
+func TestAnEndpointWithNoNewConnectionLeavesWithoutAScan(t *testing.T) {
 	r := lab.NewRig(t)
 	s := lab.NewService(1, r.A)
 	s.Ports = s.Ports[:1]
 	r.Apply(s)
 	r.Start()
 	replace := func(old, next *lab.Pod) (ipv4Scans float64) {
-		r.Must(r.Client.Connect(lab.TCP, s.ClusterIP.At(lab.IPv4, lab.ServicePort)).WantPod(old.Name))
 		ignoreSYNs(r, old.Host)
 		wantPod := attempt(r, []netip.AddrPort{s.ClusterIP.At(lab.IPv6, lab.ServicePort)})
 		s.Endpoints = lab.Endpoints(next)

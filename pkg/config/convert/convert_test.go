@@ -243,6 +243,7 @@ func TestNode(t *testing.T) {
 		  status: {addresses: [{type: Hostname, address: 1.1.1.1}, {type: ExternalIP, address: "fd00::1"}, {type: ExternalIP, address: 2.2.2.2},
 		    {type: InternalIP, address: bad}, {type: InternalIP, address: 3.3.3.3}, {type: InternalIP, address: 4.4.4.4}]}}`: {
 			Name: "a", UID: "u", Zone: "z", IPs: addrs("3.3.3.3", "fd00::1"), PodCIDRs: prefixes("fd00::/64", "10.0.0.0/24"),
+			Addresses: addrs("3.3.3.3", "4.4.4.4", "fd00::1", "2.2.2.2"),
 		},
 		`spec: {podCIDR: 10.0.0.0/24}`:                            {PodCIDRs: prefixes("10.0.0.0/24")},
 		`spec: {taints: [{key: ToBeDeletedByClusterAutoscaler}]}`: {Leaving: true},

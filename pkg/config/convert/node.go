@@ -22,7 +22,12 @@ func Node(in *v1.Node) *model.Node {
 	}
 	for _, kind := range []v1.NodeAddressType{v1.NodeInternalIP, v1.NodeExternalIP} {
 		for _, address := range in.Status.Addresses {
-			if a, ok := model.ParseAddr(address.Address); ok && address.Type == kind && !hasFamily(n.IPs, model.FamilyOf(a)) {
+			a, ok := model.ParseAddr(address.Address)
+			if !ok || address.Type != kind {
+				continue
+			}
+			n.Addresses = append(n.Addresses, a)
+			if !hasFamily(n.IPs, model.FamilyOf(a)) {
 				n.IPs = append(n.IPs, a)
 			}
 		}

@@ -72,6 +72,16 @@ func (s *Snapshot) Node(name string) *model.Node {
 	return nil
 }
 
+// Nodes returns all Nodes.
+func (s *Snapshot) Nodes() (nodes []*model.Node) {
+	for _, o := range s.objects {
+		if o.Node != nil {
+			nodes = append(nodes, o.Node)
+		}
+	}
+	return nodes
+}
+
 // Describe returns the pod, node and zone of a Service's endpoints.
 func (s *Snapshot) Describe(service model.Name) map[netip.Addr]model.EndpointInfo {
 	infos := map[netip.Addr]model.EndpointInfo{}

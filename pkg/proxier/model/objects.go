@@ -142,6 +142,8 @@ type Node struct {
 	Zone string
 	// IPs holds the primary IP and then, if any, the first of the other family.
 	IPs []netip.Addr
+	// Addresses holds all internal and external IPs.
+	Addresses []netip.Addr
 	// PodCIDRs holds the first spec.podCIDRs entry of each family.
 	PodCIDRs []netip.Prefix
 	// Leaving is set once the Node is being deleted or the autoscaler has

@@ -38,8 +38,8 @@ type Node struct {
 
 // Observed is what the daemon has seen of a Service's endpoints for itself.
 type Observed struct {
-	// DeadNodes names the nodes that do not answer.
-	DeadNodes map[string]bool
+	// Outages holds the nodes that do not answer.
+	Outages *model.Outages
 	// Warming holds the endpoints that are in their slow start, each with its
 	// share of its weight, out of [RampSteps].
 	Warming map[netip.Addr]uint8

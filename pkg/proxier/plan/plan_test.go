@@ -214,10 +214,10 @@ func TestDeadNodes(t *testing.T) {
 		{"leave the rest of a zone", []string{"1 dead zone=east", "2 zone=east", "3 zone=west"}, "2", "1"},
 		{"let a zone spill over", []string{"1 dead zone=east", "2 zone=west"}, "2", "1"},
 	} {
-		observed := Observed{DeadNodes: map[string]bool{"dead": true}}
+		observed := Observed{Outages: &model.Outages{ByName: map[string]model.Outage{"dead": model.ShortOutage}}}
 		p, why := Explain(Input{Service: service(), Slices: []*model.EndpointSlice{slice("a", c.endpoints...)}, Node: here, Observed: observed})
 		port := p.Ports[0]
-		setAside := slices.DeleteFunc(slices.Clone(port.Serving), func(b Backend) bool { return !b.SetAside })
+		setAside := slices.DeleteFunc(slices.Clone(port.Serving), func(b Backend) bool { return b.Outage == model.NoOutage })
 		explained := slices.ContainsFunc(why.Excluded, func(e Exclusion) bool { return e.Reason == NodeSetAside })
 		if numbers(port.Cluster) != c.pool || numbers(setAside) != c.stopped || explained != (c.stopped != "") {
 			t.Errorf("dead nodes %s: the pool is %q, with %q set aside and reasons %v", c.name, numbers(port.Cluster), numbers(setAside), why.Excluded)

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // Pool names one of a port's two pools.
@@ -29,10 +31,11 @@ func (port *Port) Backends(pool Pool) Backends {
 type Backend struct {
 	Addr netip.Addr
 	Port uint16
-	// Weight is its share of new connections, out of [FullWeight].
+	// Weight is its share of new connections, out of [FullWeight]. With zero it
+	// has only the sticky clients that it had before.
 	Weight uint16
-	// SetAside marks a serving endpoint that is in no pool because its node is dead.
-	SetAside bool
+	// Outage is set for a serving endpoint that is set aside.
+	Outage model.Outage
 }
 
 const (
@@ -94,34 +97,20 @@ type choice struct {
 func (b *builder) choose(port *Port, offers []offer) *choice {
 	all := gather(offers)
 	c := &choice{offers: offers, external: port.isExternal(), hasEndpoints: slices.ContainsFunc(all, candidate.usable)}
-	alive := b.aliveNodes(all)
+	outage := b.outages(all)
 	if !b.Service.InternalLocal || c.external {
-		c.cluster = b.pool(c, ClusterPool, all, clusterPool(all, b.Node, alive), int(port.MaxSlots))
+		c.cluster = b.avoidingPool(c, all, outage, int(port.MaxSlots))
 	}
 	if b.Service.InternalLocal || c.external && b.Service.ExternalLocal {
 		c.local = b.pool(c, LocalPool, all, localPool(all, b.Node), int(port.MaxSlots))
 	}
-	c.serving = c.stillServing(all, alive, int(port.MaxSlots))
+	c.serving = c.stillServing(all, outage, int(port.MaxSlots))
 	for _, e := range all {
 		if b.Service.HealthCheckNodePort != 0 && e.Ready && e.Node == b.Node.Name {
 			c.localReady = append(c.localReady, e.Addr)
 		}
 	}
 	return c
-}
-
-// aliveNodes leaves out the endpoints of dead nodes, unless there are no others.
-func (b *builder) aliveNodes(all []candidate) selector {
-	dead := func(c candidate) bool { return b.Observed.DeadNodes[c.Node] && c.Node != b.Node.Name }
-	if len(b.Observed.DeadNodes) == 0 || !slices.ContainsFunc(all, func(c candidate) bool { return c.usable() && !dead(c) }) {
-		return everyone
-	}
-	return func(c candidate) string {
-		if dead(c) {
-			return NodeSetAside
-		}
-		return ""
-	}
 }
 
 // pool counts first, because pools live long and spare capacity adds up.
@@ -162,7 +151,7 @@ func (b *builder) weight(e candidate) uint16 {
 
 // stillServing lists the pools' members, and up to limit endpoints that get no
 // new connections but may keep those they have.
-func (c *choice) stillServing(all []candidate, alive selector, limit int) (list Backends) {
+func (c *choice) stillServing(all []candidate, outage outageOf, limit int) (list Backends) {
 	if len(c.cluster) == len(all) {
 		return c.cluster
 	}
@@ -175,7 +164,7 @@ func (c *choice) stillServing(all []candidate, alive selector, limit int) (list 
 			}
 			limit--
 		}
-		list = append(list, Backend{Addr: e.Addr, Port: e.port, SetAside: alive(e) != ""})
+		list = append(list, Backend{Addr: e.Addr, Port: e.port, Outage: outage(e)})
 	}
 	if len(list) == len(c.cluster) {
 		return c.cluster

@@ -87,8 +87,10 @@ func changedChains(before, after []chainChange) (changed []chainChange) {
 		}
 		delete(old, k)
 	}
-	for k := range old {
-		changed = append(changed, chainChange{Object: &rule.Chain{Name: k.name}, Family: k.family})
+	for _, c := range before {
+		if old[key{c.Family, c.Object.Name}] != nil {
+			changed = append(changed, chainChange{Object: &rule.Chain{Name: c.Object.Name}, Family: c.Family})
+		}
 	}
 	return changed
 }

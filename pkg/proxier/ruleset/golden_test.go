@@ -30,7 +30,7 @@ func TestGolden(t *testing.T) {
 	for name, behavior := range map[string]model.Behavior{"golden": {Gated: true}, "golden-nftables-mode": {StrictFilter: true}} {
 		s := NewState()
 		s.Configure(&Settings{
-			Behavior: behavior, Families: ipv4Only, MasqueradeBit: 14, ReportRetries: true,
+			Behavior: behavior, Families: ipv4Only, MasqueradeBit: 14, Sample: true,
 			PodCIDR:       model.PerFamily[netip.Prefix]{netip.MustParsePrefix("10.244.0.0/16")},
 			NodePorts:     []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0")},
 			ServiceCIDRs:  []netip.Prefix{netip.MustParsePrefix("10.96.0.0/12")},
@@ -46,7 +46,7 @@ func TestGolden(t *testing.T) {
 		}
 		if behavior.StrictFilter { // only the chains that differ
 			all = rule.Delta{PutChains: changedChains(buildChains(&Settings{
-				Behavior: model.Behavior{Gated: true}, Families: ipv4Only, MasqueradeBit: 14, ReportRetries: true,
+				Behavior: model.Behavior{Gated: true}, Families: ipv4Only, MasqueradeBit: 14, Sample: true,
 				PodCIDR: s.settings.PodCIDR, NodePorts: s.settings.NodePorts, RouteLocalnet: true,
 			}, s.Prepare().uses.features.after(nil)), all.PutChains)}
 		}

@@ -33,6 +33,7 @@ func (l *layout) hooks() {
 	// These follow DNAT, so what is still untranslated found no endpoint.
 	afterDNAT := func(name string, point rule.HookPoint, unserved string) {
 		l.filterHook(name, point, filterPriority-offset,
+			when(point != rule.Output, l.hearReplies()...),
 			rule.Rule{rule.Conn{Flag: rule.Assured}, rule.Return{}},
 			when(l.Gated, rule.HasTag{Tag: model.AnyTag}, rule.Jump{Chain: "untag"}),
 			when(l.uses(affinityTimeout), firstPacket, rule.Jump{Chain: "record"}),

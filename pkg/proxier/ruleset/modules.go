@@ -51,7 +51,8 @@ func Modules(family model.Family) []Module {
 		{"nft_reject" + suffix, ForFamily, probe(nil, rule.Reject{})},
 		{"nft_counter", ForFamily, counter},
 		{"nft_hash", ForHashing, probe(nil, dnat(slot(rule.SourceHash)))},
-		{"nft_log nfnetlink_log", ForLogging, probe(nil, rule.Log{Group: RetryLogGroup})},
+		{"nft_log nfnetlink_log", ForLogging, probe(nil, rule.Log{Group: SampleLogGroup})},
+		{"nft_limit", ForLogging, probe(nil, sampleLimit)},
 		{"nft_fib" + suffix, ForAddresses, probe(nil, rule.IsLocal{Field: rule.DestAddr})},
 	}
 }
@@ -87,7 +88,7 @@ func (s *Settings) DoWithout(lacks []Lack) {
 			continue // its other probes may fail for the same cause
 		}
 		s.NoHash = s.NoHash || lack.Need == ForHashing
-		s.ReportRetries = s.ReportRetries && lack.Need != ForLogging
+		s.Sample = s.Sample && lack.Need != ForLogging
 		s.NoFIB[lack.Family] = s.NoFIB[lack.Family] || lack.Need == ForAddresses
 	}
 }

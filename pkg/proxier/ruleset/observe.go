@@ -8,60 +8,89 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Packets note in these sets, by endpoint address, how connections are going.
-// The daemon reads them only when it has a reason to.
+// These sets tell the daemon whether an endpoint that leaves may have stale flows.
 var (
-	// Attempted and Answered tell, by the time that their elements have left, whether
-	// an endpoint has replied since its last first SYN.
+	// Attempted holds the endpoints of new TCP connections.
 	Attempted = endpointSet("attempted", "endpoints that were just sent a first SYN", 1<<20)
-	Answered  = endpointSet("answered", "endpoints that have just replied to a new connection", 1<<20)
 	// Retried takes over from Attempted for a client that goes on waiting.
-	Retried = endpointSet("retried", "endpoints that were sent a SYN or a DNS query again", 1<<20)
+	Retried = endpointSet("retried", "endpoints that were sent a SYN again", 1<<20)
 	// Contacted holds, for [ContactedTimeout], the endpoints of new UDP and SCTP flows.
 	Contacted = endpointSet("contacted", "endpoints that were lately given a UDP or SCTP flow", 1<<20)
-	reported  = endpointSet("reported", "retried endpoints that the daemon has just been told of", 4096)
+)
+
+// These sets serve only to find dead nodes.
+var (
+	// Sampled holds a few connections that have just asked for an answer. The daemon
+	// asks conntrack whether they got one, so no rule has to look at replies.
+	Sampled = &rule.Set{
+		Name: "sampled", Comment: "frontend and client of a few new connections", Size: 4096, Dynamic: true,
+		Key: append(slices.Clip(frontendKey), rule.TargetAddrColumn, rule.TargetPortColumn),
+	}
+	reported = endpointSet("reported", "endpoints that have just had a connection sampled", 4096)
+	// Answered is filled only under [Settings.HearReplies].
+	Answered = endpointSet("answered", "endpoints that have just replied, while a node is in doubt", 1<<20)
 )
 
 const (
-	// RetryLogGroup is the NFLOG group that gets a retried packet, at most once a
-	// second for each endpoint.
-	RetryLogGroup = 28273
-	// RetrySnapLen covers the IP header and the ports.
-	RetrySnapLen = 64
-	// AttemptedTimeout is more than the 3 s within which any client repeats a first SYN.
-	AttemptedTimeout = 4 * time.Second
+	// SampleLogGroup is the NFLOG group that tells the daemon to read [Sampled]. The
+	// daemon must go on reading until that is empty, as most samples are not logged.
+	SampleLogGroup = 28273
+	// SampledTimeout is more than the time between two logged packets.
+	SampledTimeout = time.Second
 	// AnsweredTimeout is more than the longest check of a suspected node.
 	AnsweredTimeout = 10 * time.Second
 	// ContactedTimeout is how long an endpoint stays in [Contacted] after its last new flow.
 	ContactedTimeout = 10 * time.Minute
+	// DNSPort marks the only UDP flows that are known to want an answer, and to have no session.
+	DNSPort = 53
 
+	// attemptedTimeout is more than the 3 s within which any client repeats a first SYN.
+	attemptedTimeout = 4 * time.Second
 	// retriedTimeout is the time after which conntrack forgets an unanswered SYN.
 	retriedTimeout = 2 * time.Minute
-
-	dnsPort = 53
+	// reportedTimeout separates the samples of one endpoint, so a busy one hides no other.
+	reportedTimeout = 300 * time.Millisecond
 )
+
+var sampleLimit = rule.Limit{PerSecond: 100, Burst: 50}
 
 func endpointSet(name, comment string, size uint32) *rule.Set {
 	return &rule.Set{Name: name, Comment: comment, Key: addrKey, Size: size, Dynamic: true}
 }
 
-// observe sees translated connections until their handshake is over.
+func note(set *rule.Set, key rule.Key, timeout time.Duration) rule.Write {
+	return rule.Write{Op: rule.Update, Set: set, Key: key, Timeout: timeout}
+}
+
+// observe sees the packets of translated connections that have had no reply. It
+// ignores any others.
 func (l *layout) observe() {
-	note := func(set *rule.Set, addr rule.Field, timeout time.Duration) rule.Write {
-		return rule.Write{Op: rule.Update, Set: set, Key: rule.Key{addr}, Timeout: timeout}
-	}
+	endpoint := rule.Key{daddr}
 	tcp, udp := rule.IsProtocol{Protocol: model.TCP}, rule.IsProtocol{Protocol: model.UDP}
-	again := rule.Rule{rule.Conn{Flag: rule.Confirmed}, rule.Conn{Flag: rule.SeenReply, Not: true}}
-	retried := rule.Goto{Chain: "retried"}
+	unanswered := rule.Conn{Flag: rule.SeenReply, Not: true}
 	l.chain("observe",
-		rule.Rule{firstPacket, tcp, note(Attempted, daddr, AttemptedTimeout), rule.Return{}},
-		rule.Rule{firstPacket, note(Contacted, daddr, ContactedTimeout), rule.Return{}},
-		rule.Rule{rule.IsReply{}, note(Answered, saddr, AnsweredTimeout), rule.Return{}},
-		slices.Concat(again, rule.Rule{tcp, retried}),
-		when(l.ReportRetries, slices.Concat(again, rule.Rule{udp, rule.IsOriginalPort{Port: dnsPort}, retried})...))
-	l.chain("retried",
-		rule.Rule{note(Retried, daddr, retriedTimeout)},
-		when(l.ReportRetries,
-			rule.In{Key: rule.Key{daddr}, Set: reported, Not: true}, note(reported, daddr, time.Second),
-			rule.Log{Group: RetryLogGroup, SnapLen: RetrySnapLen}))
+		rule.Rule{firstPacket, tcp, note(Attempted, endpoint, attemptedTimeout), rule.Goto{Chain: "sample"}},
+		rule.Rule{firstPacket, note(Contacted, endpoint, ContactedTimeout)},
+		rule.Rule{unanswered, tcp, note(Retried, endpoint, retriedTimeout), rule.Goto{Chain: "sample-retry"}},
+		l.sample(unanswered, udp, rule.IsOriginalPort{Port: DNSPort}))
+	// Each rule has its own limit, so healthy connections cannot crowd out a repeated SYN.
+	l.chain("sample", l.sample(tcp))
+	l.chain("sample-retry", l.sample(tcp))
+}
+
+// sample adds a connection to [Sampled]. For nft to list it, the matches must name a protocol.
+func (l *layout) sample(matches ...rule.Statement) rule.Rule {
+	connection := rule.Key{
+		{Source: rule.OriginalDestAddr}, {Source: rule.Protocol}, {Source: rule.OriginalDestPort}, saddr, {Source: rule.SourcePort},
+	}
+	return when(l.Sample, append(matches,
+		rule.In{Key: rule.Key{daddr}, Set: reported, Not: true}, sampleLimit,
+		note(reported, rule.Key{daddr}, reportedTimeout), note(Sampled, connection, SampledTimeout),
+		rule.Limit{PerSecond: 2, Burst: 1}, rule.Log{Group: SampleLogGroup, SnapLen: 1})...)
+}
+
+// hearReplies must see established connections too: one reply proves a node alive.
+// Every packet pays for that, so the rule exists only while a node is in doubt.
+func (l *layout) hearReplies() rule.Rule {
+	return when(l.HearReplies, rule.IsReply{}, translated, note(Answered, rule.Key{saddr}, AnsweredTimeout))
 }

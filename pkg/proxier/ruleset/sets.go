@@ -109,7 +109,7 @@ func allSets(family model.Family) []*rule.Set {
 	}
 	sets = append(sets, external, externalLocal, rejected, dropped, hashed, restricted, Allowed, clusterIPs, equalDigits)
 	sets = append(sets, poolIDs, otherPoolIDs, timeouts, clients[family], overflowClients)
-	sets = append(sets, Attempted, Contacted, Retried, reported, Answered, LocalhostCounters)
+	sets = append(sets, Attempted, Contacted, Retried, reported, Sampled, Answered, LocalhostCounters)
 	for _, o := range CountedOutcomes {
 		sets = append(sets, Counters[o])
 	}

@@ -34,8 +34,8 @@ type Settings struct {
 	// NodeCIDR is the Node's pod CIDR. No rule depends on it.
 	NodeCIDR model.PerFamily[netip.Prefix]
 
-	// ReportRetries has the rules tell the daemon of endpoints that do not answer.
-	ReportRetries bool
+	// Sample has the rules fill [Sampled], and HearReplies has them fill [Answered].
+	Sample, HearReplies bool
 	// NoHash is set if the kernel cannot hash.
 	NoHash bool
 	// NoFIB is set for a family in which the kernel cannot tell the rules which addresses are the

@@ -35,7 +35,7 @@ func (s slots) target(slot int) netip.AddrPort { return s.pool[s.index(slot)].Ta
 // maxSlots, and leaves as many slots as it can as they were before.
 func arrange(pool plan.Backends, maxSlots int, before slots) []uint16 {
 	owed, total := shares(pool, maxSlots)
-	if before.len() == 0 && total == len(pool) {
+	if before.len() == 0 && total == len(pool) && !slices.Contains(owed, 0) {
 		return nil
 	}
 	const empty = plan.MaxPool
@@ -75,7 +75,7 @@ func shares(pool plan.Backends, maxSlots int) (counts []int, total int) {
 	counts = make([]int, len(pool))
 	for i, b := range pool {
 		counts[i] = int(b.Weight) / divisor
-		if sum/divisor > maxSlots {
+		if sum/divisor > maxSlots && b.Weight > 0 {
 			counts[i] = 1 + int(b.Weight)*(maxSlots-len(pool))/sum
 		}
 		total += counts[i]

@@ -115,13 +115,16 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 
 func (d *daemon) newDeadNodes() *deadnodes.Worker {
 	return deadnodes.New(deadnodes.Config{
-		Self:         func() string { return d.applied.Load().Proxy.NodeName },
-		Endpoints:    d.proxier.Tracker.Endpoints,
-		Node:         func(ctx context.Context, name string) (*model.Node, error) { return d.source.Load().Node(ctx, name) },
-		Table:        func() rule.TableName { return d.proxier.View.Host().Table() },
-		SetDeadNodes: d.proxier.SetDeadNodes,
-		Event:        func(node, kind, reason, message string) { d.source.Load().NodeEvent(node, kind, reason, message) },
-		Metrics:      d.metrics,
+		Self:        func() string { return d.applied.Load().Proxy.NodeName },
+		Objects:     d.proxier.Tracker.Objects,
+		Slices:      d.proxier.Tracker.Slices,
+		Node:        func(ctx context.Context, name string) (*model.Node, error) { return d.source.Load().Node(ctx, name) },
+		Nodes:       func(ctx context.Context) ([]*model.Node, error) { return d.source.Load().Nodes(ctx) },
+		Table:       func() rule.TableName { return d.proxier.View.Host().Table() },
+		SetOutages:  d.proxier.SetOutages,
+		HearReplies: d.proxier.HearReplies,
+		Event:       func(node, kind, reason, message string) { d.source.Load().NodeEvent(node, kind, reason, message) },
+		Metrics:     d.metrics,
 	})
 }
 

@@ -59,6 +59,14 @@ func (s *Source) Node(ctx context.Context, name string) (*model.Node, error) {
 	return s.manifests.Load().Node(name), nil
 }
 
+// Nodes fetches all Nodes.
+func (s *Source) Nodes(ctx context.Context) ([]*model.Node, error) {
+	if s.Client != nil {
+		return s.Client.Nodes(ctx)
+	}
+	return s.manifests.Load().Nodes(), nil
+}
+
 // Describe fetches the pod, node and zone of a Service's endpoints.
 func (s *Source) Describe(ctx context.Context, service model.Name) (map[netip.Addr]model.EndpointInfo, error) {
 	if s.Client != nil {

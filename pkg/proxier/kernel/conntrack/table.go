@@ -9,6 +9,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"net/netip"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -111,9 +112,13 @@ func (filter Filter) encode(e *netfilter.Encoder) {
 // Get reads the flow that has f's addresses now, in either direction. It may be
 // another one than f. The error is [ErrGone] if there is none.
 func (t *Table) Get(f Flow) (Flow, error) {
+	return t.get(model.FamilyOf(f.Destination.Addr()), f.identify)
+}
+
+func (t *Table) get(family model.Family, identify func(*netfilter.Encoder)) (Flow, error) {
 	var now Flow
 	decodeErr := errMalformed
-	err := t.edit(nl.IPCTNL_MSG_CT_GET, f, func(m netfilter.Message) {
+	err := t.edit(nl.IPCTNL_MSG_CT_GET, family, identify, func(m netfilter.Message) {
 		now, decodeErr = decodeFlow(m.Attributes())
 		now = now.Clone()
 	})
@@ -123,30 +128,51 @@ func (t *Table) Get(f Flow) (Flow, error) {
 	return now, decodeErr
 }
 
-// Delete spares a newer flow with the same addresses. The error is [ErrGone] if f has ended.
-func (t *Table) Delete(f Flow) error { return t.edit(nl.IPCTNL_MSG_CT_DELETE, f, nil) }
+// Find reads the flow that a client has opened to a frontend, in the default
+// zone. The error is [ErrGone] if there is none.
+func (t *Table) Find(client netip.AddrPort, to model.Frontend) (Flow, error) {
+	source, destination := uint16(nl.CTA_IP_V4_SRC), uint16(nl.CTA_IP_V4_DST)
+	if to.Family() == model.IPv6 {
+		source, destination = nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST
+	}
+	return t.get(to.Family(), func(e *netfilter.Encoder) {
+		tuple := e.Nest(nl.CTA_TUPLE_ORIG)
+		addresses := e.Nest(nl.CTA_TUPLE_IP)
+		e.Bytes(source, client.Addr().AsSlice())
+		e.Bytes(destination, to.Addr.AsSlice())
+		e.Close(addresses)
+		ports := e.Nest(nl.CTA_TUPLE_PROTO)
+		e.Bytes(nl.CTA_PROTO_NUM, []byte{byte(to.Protocol)})
+		e.Uint16(nl.CTA_PROTO_SRC_PORT, client.Port())
+		e.Uint16(nl.CTA_PROTO_DST_PORT, to.Port)
+		e.Close(ports, tuple)
+	})
+}
 
-func (t *Table) edit(operation int, f Flow, visit func(netfilter.Message)) error {
+// Delete spares a newer flow with the same addresses. The error is [ErrGone] if f has ended.
+func (t *Table) Delete(f Flow) error {
 	if len(f.tuple) == 0 {
 		return errMalformed // a deletion without a tuple flushes the table
 	}
-	header := netfilter.Header{
-		Type:  netfilter.Conntrack(operation),
-		Flags: unix.NLM_F_ACK,
-		Proto: netfilter.Proto[model.FamilyOf(f.Destination.Addr())],
+	return t.edit(nl.IPCTNL_MSG_CT_DELETE, model.FamilyOf(f.Destination.Addr()), f.identify, nil)
+}
+
+func (f Flow) identify(e *netfilter.Encoder) {
+	e.Bytes(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, f.tuple)
+	e.Uint32(nl.CTA_ID, f.ID)
+	if f.zone != 0 {
+		e.Uint16(nl.CTA_ZONE, f.zone)
 	}
-	err := t.edits.Do(header, func(e *netfilter.Encoder) {
-		e.Bytes(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, f.tuple)
-		e.Uint32(nl.CTA_ID, f.ID)
-		if f.zone != 0 {
-			e.Uint16(nl.CTA_ZONE, f.zone)
-		}
-	}, visit)
+}
+
+func (t *Table) edit(operation int, family model.Family, identify func(*netfilter.Encoder), visit func(netfilter.Message)) error {
+	header := netfilter.Header{Type: netfilter.Conntrack(operation), Flags: unix.NLM_F_ACK, Proto: netfilter.Proto[family]}
+	err := t.edits.Do(header, identify, visit)
 	switch {
 	case errors.Is(err, unix.ENOENT):
 		return ErrGone
 	case err != nil:
-		return fmt.Errorf("flow to %s: %w", f.Destination, err)
+		return fmt.Errorf("conntrack entry: %w", err)
 	}
 	return nil
 }

@@ -73,7 +73,6 @@ const (
 	logConfig = unix.NFNL_SUBSYS_ULOG<<8 | 1
 
 	logAttrCommand, logAttrMode, logAttrQueueThreshold = 1, 2, 5
-	logAttrPayload                                     = 9
 
 	logBind, logCopyPacket = 1, 2
 )
@@ -88,6 +87,3 @@ func (s *Socket) BindLog(group uint16, snapLen uint32) error {
 		e.Uint32(logAttrQueueThreshold, 1)
 	}, nil)
 }
-
-// LoggedPacket returns the packet of an NFLOG message, from its IP header on.
-func (m Message) LoggedPacket() []byte { return m.Attributes().Get(logAttrPayload) }

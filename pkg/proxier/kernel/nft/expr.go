@@ -67,6 +67,8 @@ func (c *compiler) statement(statement rule.Statement) {
 		}
 		c.emit(&expr.Ct{Key: key, Register: first}, netfilter.And(first, word(connBits[s.Flag])),
 			netfilter.Compare(word(0), !s.Not))
+	case rule.Limit:
+		c.emit(&expr.Limit{Type: expr.LimitTypePkts, Rate: uint64(s.PerSecond), Unit: expr.LimitTimeSecond, Burst: s.Burst})
 	case rule.IsReply:
 		c.emit(&expr.Ct{Key: expr.CtKeyDIRECTION, Register: first}, netfilter.Compare([]byte{1}, false))
 	case rule.HasPriority:
@@ -174,6 +176,8 @@ func (c *compiler) field(f rule.Field, register uint32) {
 		c.emit(netfilter.LoadAddr(register, family, netfilter.DestOffset))
 	case rule.Protocol:
 		c.emit(&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: register})
+	case rule.SourcePort:
+		c.emit(netfilter.LoadTransport(register, 0, 2))
 	case rule.DestPort:
 		c.emit(netfilter.LoadTransport(register, 2, 2))
 	case rule.OriginalDestAddr:

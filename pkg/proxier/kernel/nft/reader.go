@@ -86,6 +86,31 @@ func (r *Reader) TimeLeft(table rule.TableName, set *rule.Set, addr netip.Addr) 
 	return s.Left, err
 }
 
+// Sample is a connection as its client opened it.
+type Sample struct {
+	Frontend model.Frontend
+	Client   netip.AddrPort
+	// Left is the time until its element expires.
+	Left time.Duration
+}
+
+// Samples reads a dynamic set whose key is a frontend and a client. It may pass
+// some elements over while packets add others.
+func (r *Reader) Samples(table rule.TableName, family model.Family, set *rule.Set) (list []Sample, err error) {
+	const paddedPort = 4
+	err = r.eachElement(table, family, set.Name, func(key, element netfilter.Attributes) {
+		port := len(key) - paddedPort
+		client := port - int(netfilter.AddrLen[family])
+		if f, ok := frontendOf(key[:max(client, 0)], family); ok {
+			list = append(list, Sample{f, netip.AddrPortFrom(key[client:port].Addr(), big.Uint16(key[port:])), timeLeft(element)})
+		}
+	})
+	if errors.Is(err, netfilter.ErrInterrupted) {
+		return list, nil
+	}
+	return list, err
+}
+
 func valueOf(element netfilter.Attributes) netfilter.Attributes {
 	return element.Get(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE)
 }

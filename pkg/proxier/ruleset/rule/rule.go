@@ -75,6 +75,7 @@ const (
 	DestAddr                            // ip daddr
 	OriginalDestAddr                    // ct original ip daddr
 	Protocol                            // meta l4proto
+	SourcePort                          // th sport
 	DestPort                            // th dport
 	OriginalDestPort                    // ct original proto-dst
 	Random                              // numgen random mod N
@@ -140,6 +141,8 @@ type (
 	}
 	// IsReply matches a packet from the server to the client.
 	IsReply struct{}
+	// Limit matches PerSecond packets a second, and up to Burst at once.
+	Limit struct{ PerSecond, Burst uint32 }
 	// HasMark matches when a bit of the packet mark is set.
 	HasMark struct{ Bit uint32 }
 	// HasTag matches the tag in the connection mark.

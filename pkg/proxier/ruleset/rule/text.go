@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
@@ -157,6 +158,8 @@ func (f Field) unmasked(t Table) string {
 		return "ct original " + t.ip() + " daddr"
 	case Protocol:
 		return "meta l4proto"
+	case SourcePort:
+		return "th sport"
 	case DestPort:
 		return "th dport"
 	case OriginalDestPort:
@@ -222,13 +225,19 @@ func (s LoadPriority) text(t Table) string {
 
 func (s Write) text(t Table) string {
 	element := s.Key.text(t)
-	if s.Timeout > 0 {
+	if s.Timeout%time.Second > 0 {
+		element += fmt.Sprintf(" timeout %dms", s.Timeout.Milliseconds())
+	} else if s.Timeout > 0 {
 		element += fmt.Sprintf(" timeout %.0fs", s.Timeout.Seconds())
 	}
 	if s.Value != nil {
 		element += " : " + s.Value.text(t)
 	}
 	return fmt.Sprintf("%s @%s { %s }", [...]string{"add", "update", "delete"}[s.Op], t.SetName(s.Set), element)
+}
+
+func (s Limit) text(Table) string {
+	return fmt.Sprintf("limit rate %d/second burst %d packets", s.PerSecond, s.Burst)
 }
 
 func (s IsOriginalPort) text(Table) string { return fmt.Sprintf("ct original proto-dst %d", s.Port) }

@@ -39,25 +39,23 @@ func (w *Worker) frontendChanged(f model.Frontend, before, after *ruleset.Fronte
 		gone := departed(before.Port.Serving, after.Port.Serving)
 		s.requestFor(gone)
 		// Clients of a dead node are known to be waiting, however large the table is.
-		if len(gone) > 0 && countAside(after.Port.Serving) > countAside(before.Port.Serving) {
+		if len(gone) > 0 && sumOutages(after.Port.Serving) > sumOutages(before.Port.Serving) {
 			s.runner.Hurry()
 		}
 	}
 }
 
-func countAside(backends plan.Backends) (n int) {
+func sumOutages(backends plan.Backends) (stages int) {
 	for _, b := range backends {
-		if b.SetAside {
-			n++
-		}
+		stages += int(b.Outage)
 	}
-	return n
+	return stages
 }
 
 // departed lists the endpoints whose flows a change makes stale.
 func departed(before, after plan.Backends) (addrs []netip.Addr) {
 	for i, j := range before.Match(after) {
-		if j < 0 || after[j].SetAside && !before[i].SetAside {
+		if j < 0 || after[j].Outage > before[i].Outage {
 			addrs = append(addrs, before[i].Addr)
 		}
 	}

@@ -12,9 +12,6 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// clockTick is the longest step of the kernel's clock, which may move between two lookups.
-const clockTick = 10 * time.Millisecond
-
 type flow = conntrack.Flow
 
 var errGone = conntrack.ErrGone
@@ -53,33 +50,17 @@ func (t *kernelTable) dump(visit func(flow) error) error {
 }
 
 // mayHave assumes that there are flows if it cannot tell.
-func (t *kernelTable) mayHave(endpoint netip.Addr) chance {
+func (t *kernelTable) mayHave(endpoint netip.Addr) bool {
+	noted := func(set *rule.Set) bool {
+		left, err := t.sets.TimeLeft(t.holder(), set, endpoint)
+		return left > 0 || err != nil
+	}
 	if t.protocol == model.TCP {
-		return t.mayHaveAttempts(endpoint)
+		// In this order, an attempt cannot pass from one set to the other unseen.
+		return noted(ruleset.Attempted) || noted(ruleset.Retried)
 	}
 	// A flow can last for ever, but the last dump saw it or the rules have noted it since.
-	left, err := t.sets.TimeLeft(t.holder(), ruleset.Contacted, endpoint)
-	if left > 0 || err != nil || t.endpoints[endpoint] || time.Since(t.dumped) > ruleset.ContactedTimeout-time.Minute {
-		return possible
-	}
-	return impossible
-}
-
-func (t *kernelTable) mayHaveAttempts(endpoint netip.Addr) chance {
-	// In this order, an attempt cannot pass from one set to the other unseen.
-	attempted, attemptedErr := t.sets.TimeLeft(t.holder(), ruleset.Attempted, endpoint)
-	retried, retriedErr := t.sets.TimeLeft(t.holder(), ruleset.Retried, endpoint)
-	switch {
-	case retried > 0 || attemptedErr != nil || retriedErr != nil:
-		return possible
-	case attempted == 0:
-		return impossible
-	}
-	answered, err := t.sets.TimeLeft(t.holder(), ruleset.Answered, endpoint)
-	if err != nil || ruleset.AnsweredTimeout-answered > ruleset.AttemptedTimeout-attempted+clockTick {
-		return possible
-	}
-	return unlikely
+	return noted(ruleset.Contacted) || t.endpoints[endpoint] || time.Since(t.dumped) > ruleset.ContactedTimeout-time.Minute
 }
 
 func (*kernelTable) spent() time.Duration {

@@ -287,22 +287,11 @@ func (s notedSets) TimeLeft(_ rule.TableName, set *rule.Set, _ netip.Addr) (time
 	return s[set], nil
 }
 
-func TestAnAttemptIsInDoubtUntilItsEndpointAnswers(t *testing.T) {
-	const attempted, answered = ruleset.AttemptedTimeout - time.Second, ruleset.AnsweredTimeout - time.Second
-	for name, c := range map[string]struct {
-		noted notedSets
-		want  chance
-	}{
-		"no attempt":       {notedSets{ruleset.Answered: answered}, impossible},
-		"no answer":        {notedSets{ruleset.Attempted: attempted}, possible},
-		"an older answer":  {notedSets{ruleset.Attempted: attempted, ruleset.Answered: answered - time.Second}, possible},
-		"a prompt answer":  {notedSets{ruleset.Attempted: attempted, ruleset.Answered: answered}, unlikely},
-		"a repeated SYN":   {notedSets{ruleset.Attempted: attempted, ruleset.Answered: answered, ruleset.Retried: time.Minute}, possible},
-		"a patient client": {notedSets{ruleset.Retried: time.Minute}, possible},
-	} {
-		table := kernelTable{scope: tcp4, sets: c.noted, holder: func() rule.TableName { return rule.OwnTable }}
-		if got := table.mayHave(podA.in(model.IPv4).Addr()); got != c.want {
-			t.Errorf("%s: got chance %d, want %d", name, got, c.want)
+func TestAnEndpointMayHaveAttemptsWhileAClientCanBeWaiting(t *testing.T) {
+	for set, want := range map[*rule.Set]bool{ruleset.Attempted: true, ruleset.Retried: true, ruleset.Contacted: false} {
+		table := kernelTable{scope: tcp4, sets: notedSets{set: time.Second}, holder: func() rule.TableName { return rule.OwnTable }}
+		if got := table.mayHave(podA.in(model.IPv4).Addr()); got != want {
+			t.Errorf("in the set %s: got %v, want %v", set.Name, got, want)
 		}
 	}
 }
@@ -315,7 +304,7 @@ func TestAnEndpointMayHaveFlowsThatWereDumpedOrNotedSince(t *testing.T) {
 		used, unused := podA.in(s.family).Addr(), podB.in(s.family).Addr()
 		check := func(when string, endpoint netip.Addr, want bool) {
 			t.Helper()
-			if got := table.mayHave(endpoint) == possible; got != want {
+			if got := table.mayHave(endpoint); got != want {
 				t.Errorf("%s: got %v, want %v", when, got, want)
 			}
 		}

@@ -15,7 +15,6 @@ import (
 	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 )
 
@@ -36,24 +35,13 @@ const (
 	lastRetry    = 30 * time.Second
 )
 
-// chance says whether an endpoint has flows that its leaving makes stale.
-type chance uint8
-
-const (
-	impossible chance = iota
-	// unlikely is an endpoint that has replied since the latest initial SYN. A client
-	// that it did not answer will retransmit, and be noticed then.
-	unlikely
-	possible
-)
-
 // table is one scope of the conntrack table. It is used by one goroutine.
 type table interface {
 	// dump calls visit for every flow, until it returns an error. visit may
 	// call the other methods.
 	dump(visit func(flow) error) error
-	// mayHave costs little, and may be called from any goroutine for TCP.
-	mayHave(endpoint netip.Addr) chance
+	// mayHave reports, at little cost, whether an endpoint may have flows that its leaving makes stale.
+	mayHave(endpoint netip.Addr) bool
 	// Get reads a flow again. It and Delete give errGone if it has ended.
 	Get(flow) (flow, error)
 	Delete(flow) error
@@ -140,37 +128,9 @@ func (s *scanner) requestFor(endpoints []netip.Addr, retired ...model.Frontend) 
 func (s *scanner) needed() bool {
 	s.mu.Lock()
 	requested := !s.requested.IsZero()
-	departed, retired := slices.Collect(maps.Keys(s.departed)), slices.Collect(maps.Keys(s.retired))
+	departed := slices.Collect(maps.Keys(s.departed))
 	s.mu.Unlock()
-	if requested || len(departed) > maxLookups {
-		return true
-	}
-	var doubtful []netip.Addr
-	for _, endpoint := range departed {
-		switch s.table.mayHave(endpoint) {
-		case possible:
-			return true
-		case unlikely:
-			doubtful = append(doubtful, endpoint)
-		}
-	}
-	s.lookAgain(doubtful, retired)
-	return false
-}
-
-// lookAgain asks for a scan if a client repeats its SYN to one of the endpoints.
-func (s *scanner) lookAgain(endpoints []netip.Addr, retired []model.Frontend) {
-	if len(endpoints) == 0 {
-		return
-	}
-	// Most clients do so after a second, and the others after three.
-	for _, delay := range [...]time.Duration{time.Second + settle, ruleset.AttemptedTimeout} {
-		time.AfterFunc(delay, func() {
-			if slices.ContainsFunc(endpoints, func(e netip.Addr) bool { return s.table.mayHave(e) == possible }) {
-				s.request(retired...)
-			}
-		})
-	}
+	return requested || len(departed) > maxLookups || slices.ContainsFunc(departed, s.table.mayHave)
 }
 
 func (s *scanner) isRetired(f model.Frontend) bool {

@@ -16,13 +16,13 @@ import (
 
 // fakeTable takes as long as a test says, and fails when it says.
 type fakeTable struct {
-	mu       sync.Mutex
-	chance   chance // of every endpoint
-	flows    map[uint32]flow
-	reading  time.Duration
-	waiting  time.Duration // for a processor
-	failures int
-	dumps    int
+	mu         sync.Mutex
+	mayHaveAny bool // for every endpoint
+	flows      map[uint32]flow
+	reading    time.Duration
+	waiting    time.Duration // for a processor
+	failures   int
+	dumps      int
 }
 
 func (f *fakeTable) dump(visit func(flow) error) error {
@@ -64,10 +64,10 @@ func (f *fakeTable) spent() time.Duration {
 	return time.Duration(f.dumps) * f.reading
 }
 
-func (f *fakeTable) mayHave(netip.Addr) chance {
+func (f *fakeTable) mayHave(netip.Addr) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.chance
+	return f.mayHaveAny
 }
 
 func (*fakeTable) Close() {}
@@ -203,36 +203,19 @@ func TestTCPAttemptsGetHalfASecondHoweverManyThereAre(t *testing.T) {
 }
 
 func TestOnlyAnEndpointThatMayLeaveAClientWaitingCostsAScan(t *testing.T) {
-	for c, wantScan := range map[chance]bool{impossible: false, unlikely: false, possible: true} {
-		f := &fakeTable{chance: c}
+	for _, wantScan := range []bool{false, true} {
+		f := &fakeTable{mayHaveAny: wantScan}
 		withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
 			w.scanners[tcp4].requestFor([]netip.Addr{podA.in(model.IPv4).Addr()})
 			if _, dumps := f.after(time.Minute); (dumps > 0) != wantScan {
-				t.Errorf("the chance is %d, and there were %d scans", c, dumps)
-			}
-		})
-	}
-}
-
-func TestAClientThatAnAnsweringEndpointPassedOverShowsByItsNextSYN(t *testing.T) {
-	for repeated, deleted := range map[time.Duration]time.Duration{time.Second: time.Second, 3 * time.Second: 2 * time.Second} {
-		f := &fakeTable{chance: unlikely}
-		withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
-			f.add(model.TCP, 1)
-			w.scanners[tcp4].requestFor([]netip.Addr{podB.in(model.IPv4).Addr()}, tcp4.frontend(clusterIP))
-			f.after(repeated)
-			f.mu.Lock()
-			f.chance = possible
-			f.mu.Unlock()
-			if flows, _ := f.after(deleted); flows != 0 {
-				t.Errorf("the flow is left %v after a SYN that was repeated after %v", deleted, repeated)
+				t.Errorf("the endpoint may have flows: %v, and there were %d scans", wantScan, dumps)
 			}
 		})
 	}
 }
 
 func TestAServiceThatGoesJustAfterItsEndpointsLeavesNoFlow(t *testing.T) {
-	f := &fakeTable{chance: possible}
+	f := &fakeTable{mayHaveAny: true}
 	withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
 		s := w.scanners[udp4]
 		s.request()

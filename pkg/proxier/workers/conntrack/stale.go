@@ -29,10 +29,22 @@ func stale(f flow, services Services, retired func(model.Frontend) bool) bool {
 		return translated && slices.ContainsFunc(frontends[:], retired)
 	}
 	if i, serving := rules.Port.Serving.Index(f.Target); serving {
-		// An association outlasts a short outage, but a busy UDP client would
-		// stay with a dead node for good.
-		return rules.Port.Serving[i].SetAside && (f.Protocol == model.UDP || f.State == conntrack.Unanswered)
+		outage := rules.Port.Serving[i].Outage
+		return outage != model.NoOutage && leaves(f, outage, rules.Affinity() > 0)
 	}
 	// An untranslated flow to a NodePort may belong to a socket on the host.
 	return translated || !rules.IsNodePort() || len(rules.Port.Serving) > 0
+}
+
+// leaves reports whether a flow is to leave an endpoint whose node has an outage.
+func leaves(f flow, outage model.Outage, sticky bool) bool {
+	switch {
+	case outage == model.ShortOutage && sticky:
+		return false
+	case f.Protocol != model.UDP:
+		return f.State == conntrack.Unanswered
+	}
+	// A busy UDP client would stay with a dead node for good. But it may have a
+	// session that only this endpoint knows, unless it is a resolver.
+	return outage == model.LongOutage || f.Destination.Port() == ruleset.DNSPort
 }

@@ -2,11 +2,16 @@ package deadnodes
 
 import (
 	"fmt"
+	"maps"
+	"net/netip"
+	"reflect"
 	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // The reasons of the events on a Node.
@@ -26,49 +31,52 @@ type DeadNode struct {
 func (w *Worker) DeadNodes() (list []DeadNode) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for _, node := range w.aside {
-		list = append(list, w.dead[node])
+	for _, name := range slices.Sorted(maps.Keys(w.aside)) {
+		list = append(list, w.aside[name].verdict)
 	}
 	return list
 }
 
-// conclude records a finding, and acts on what that changes. The reason is for
-// a finding that sets the node aside, or ends that.
-func (w *Worker) conclude(node string, f finding, roundTrip time.Duration, reason string) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	now := time.Now()
-	w.ledger.record(node, f, roundTrip)
-	delete(w.dead, node)
-	if f == dead {
-		w.dead[node] = DeadNode{Node: node, Since: now, Evidence: reason}
+// publish acts on any change to the nodes that are set aside. The caller holds the lock.
+func (w *Worker) publish() {
+	before := w.aside
+	aside, known := w.ledger.aside()
+	w.aside = aside
+	w.Metrics.NodesKnown.Set(float64(known))
+	if outages := w.ledger.outagesOf(aside); !reflect.DeepEqual(outages, w.outages) {
+		w.outages = outages
+		w.SetOutages(outages)
 	}
-	w.publish(now, node, reason)
+	for name, p := range aside {
+		if before[name] == nil {
+			w.announceAside(p.verdict)
+		}
+	}
+	for name, p := range before {
+		switch {
+		case aside[name] != nil:
+		case w.ledger.current(p) && p.outage != model.NoOutage:
+			w.announceBack(name, "most nodes look dead, so the fault is likely here")
+		default:
+			w.announceBack(name, p.reason)
+		}
+	}
 }
 
-// publish acts on any change to the nodes that are set aside. The reason is
-// for node, if that is back in use. The caller holds the lock.
-func (w *Worker) publish(now time.Time, node, reason string) {
-	before := w.aside
-	w.aside = w.ledger.aside(now)
-	if slices.Equal(before, w.aside) {
-		return
+func (l *ledger) outagesOf(aside map[string]*peer) *model.Outages {
+	if len(aside) == 0 {
+		return nil
 	}
-	w.SetDeadNodes(w.aside)
-	for _, name := range w.aside {
-		if !slices.Contains(before, name) {
-			w.announceAside(w.dead[name])
+	o := &model.Outages{ByName: map[string]model.Outage{}, ByAddress: map[netip.Addr]model.Outage{}}
+	for name, p := range aside {
+		o.ByName[name] = p.outage
+		for _, addr := range p.addresses {
+			if l.owners[addr] == name {
+				o.ByAddress[addr] = p.outage
+			}
 		}
 	}
-	for _, name := range before {
-		switch {
-		case slices.Contains(w.aside, name):
-		case name == node:
-			w.announceBack(name, reason)
-		default:
-			w.announceBack(name, "most nodes look dead, so the fault is likely here")
-		}
-	}
+	return o
 }
 
 func (w *Worker) announceAside(v DeadNode) {

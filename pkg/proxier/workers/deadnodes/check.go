@@ -4,173 +4,247 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 )
 
 const (
-	// With 30% of packets lost each way, all of suspectSYNs fail twice in 100,000 checks.
-	suspectSYNs, witnessSYNs = 16, 4
-	// headStart spares the witnesses and the API server if the suspect answers promptly.
-	headStart = 50 * time.Millisecond
+	// A healthy suspect answers within headStart, and so costs no commit, witness or API request.
+	headStart, spacing = 60 * time.Millisecond, 15 * time.Millisecond
+	// With 30% of packets lost each way, all of suspectProbes fail twice in 100,000 checks.
+	suspectProbes, witnessProbes = 16, 4
+	// probedPods is how many of a silent node's endpoints are probed. Their silence
+	// means nothing, since a NetworkPolicy may drop probes, but an answer is proof of life.
+	probedPods = 3
 
-	// A dead node is probed anew every returnPeriod, and the kernel repeats each
-	// SYN after a second. So it is back within about a second of its return.
-	returnPeriod = 2 * time.Second
+	// A dead node gets a new probe every returnPeriod. Earlier ones stay open for
+	// returnWindow, in case it comes back farther away than it was.
+	returnPeriod, returnWindow = 500 * time.Millisecond, 3 * time.Second
 )
 
-var (
-	errNoAddress = errors.New("the Node is missing, or has no address")
-	errMoved     = errors.New("the Node's addresses have changed")
-)
+// Any pod can fill the table. The kernel then drops some of our probes and not others.
+var errTableFull = errors.New("the conntrack table is full")
 
-// check is one look at a suspected node.
-type check struct {
-	node      string
-	endpoint  netip.Addr // which raised the suspicion
-	witnesses []string
-	window    time.Duration
+// checkSuspects begins the checks that are due.
+func (w *Worker) checkSuspects(ctx context.Context) (rest time.Duration, next time.Time) {
+	var began time.Time
+	var o owners
+	var suspects map[netip.Addr]bool
+	w.inspect(func(l *ledger, now time.Time) {
+		began, o = now, l.owners
+		suspects, w.suspects = w.suspects, map[netip.Addr]bool{}
+	})
+	all := w.Slices()
+	c := o.count(all, w.Self(), suspects)
+
+	var checks []check
+	var silent []string
+	witnesses := map[string]func() []testimony{}
+	var askers []func() []testimony
+	w.inspect(func(l *ledger, now time.Time) {
+		for node, endpoint := range c.suspects {
+			if !l.suspect(node, endpoint, now) {
+				w.Metrics.NodesChecked(unknown.String(), 1)
+			}
+		}
+		var more bool
+		if checks, more = l.beginChecks(now); more {
+			next = now
+		}
+		for _, c := range checks {
+			if witnesses[c.zone] == nil {
+				chosen := l.witnesses(c.zone)
+				witnesses[c.zone] = sync.OnceValue(func() []testimony { return askWitnesses(ctx, chosen) })
+			}
+			silent, askers = append(silent, c.name), append(askers, witnesses[c.zone])
+		}
+	})
+	w.noteEndpoints(o.endpointsOf(all, silent))
+	for i, c := range checks {
+		w.running.Go(func() { w.judge(ctx, c, askers[i]) })
+	}
+	return max(min(restFactor*time.Since(began), batchPause), batchPause*time.Duration(len(checks))/batchSize), next
 }
 
 // judge checks a node and, if it is dead, stays with it until it is back in use.
-func (w *Worker) judge(ctx context.Context, c check) {
-	addrs, err := w.directory.lookUp(ctx, c.node)
-	var e evidence
-	if err == nil {
-		e, err = w.gather(ctx, c, addrs)
-	}
-	found := e.finding()
-	if err != nil {
-		found = unknown
+func (w *Worker) judge(ctx context.Context, c check, witnesses func() []testimony) {
+	began := time.Now()
+	a, err := probe(ctx, []target{c.known, c.known}, headStart/2, headStart+2*c.roundTrip)
+	e := evidence{answer: a}
+	if errors.Is(err, errSilent) {
+		w.inspect(func(_ *ledger, now time.Time) { c.refetch(now) })
+		w.directory.Wake()
+		defer w.hearing.end()
+		if err = w.hearing.begin(ctx); err == nil {
+			e, err = w.gather(ctx, c, witnesses, began)
+		}
 	}
 	if ctx.Err() != nil {
 		return
 	}
-	klog.V(2).InfoS("Checked a suspected node", "node", c.node, "endpoint", c.endpoint, "result", found, "err", err)
+	if err != nil {
+		e = evidence{}
+	}
+	var found finding
+	w.update(func(l *ledger, now time.Time) {
+		c.verdict = DeadNode{Node: c.name, Since: now, Evidence: describe(c, e)}
+		found = l.conclude(c, e, now)
+	})
+	klog.V(2).InfoS("Checked a suspected node", "node", c.name, "endpoint", c.cause, "result", found, "err", err)
 	w.Metrics.NodesChecked(found.String(), 1)
-	if found != dead {
-		w.conclude(c.node, found, e.roundTrip, "")
-		return
+	if found == dead {
+		w.triage.Wake() // the rest of its zone may be suspected now
+		w.awaitReturn(ctx, c, began)
 	}
-
-	w.conclude(c.node, dead, 0, fmt.Sprintf(
-		"endpoint %s left a client waiting, and the node did not answer at %v within %v, while %d of %d control probes worked",
-		c.endpoint, addrs, c.window, e.witnesses-e.silentWitnesses, e.witnesses))
-	roundTrip, err := awaitReturn(ctx, addrs)
-	switch {
-	case ctx.Err() != nil:
-	case err == nil:
-		w.conclude(c.node, alive, roundTrip, "it answers again")
-	default:
-		w.conclude(c.node, unknown, 0, fmt.Sprintf("after %v, the readiness of its pods is up to date", maxAside))
-	}
+	w.rollCall.Wake()
 }
 
-// gather probes the suspect. Unless that answers at once, it also probes the
-// witnesses, and makes sure of the suspect's addresses.
-func (w *Worker) gather(ctx context.Context, c check, addrs []netip.Addr) (evidence, error) {
-	if len(addrs) == 0 {
-		return evidence{}, errNoAddress
+func describe(c check, e evidence) string {
+	cause := "other nodes of its zone are dead"
+	if c.cause.IsValid() {
+		cause = fmt.Sprintf("endpoint %s left a client waiting", c.cause)
 	}
-	began := time.Now()
-	ctx, cancel := context.WithCancel(ctx)
-	var others errgroup.Group
-	defer others.Wait() //nolint:errcheck // what they found matters only if the suspect is silent
-	defer cancel()
-	later := func(f func() error) {
-		others.Go(func() error {
-			if err := runner.Sleep(ctx, headStart); err != nil {
-				return err
+	return fmt.Sprintf("%s, and the node did not answer at %s within %v, as it used to, while %d of %d control probes worked",
+		cause, c.known.Addr(), c.window().Round(time.Millisecond), e.witnesses-e.silentWitnesses, e.witnesses)
+}
+
+// gather looks for any sign of life, while the witnesses show whether one could reach us.
+func (w *Worker) gather(ctx context.Context, c check, witnesses func() []testimony, since time.Time) (evidence, error) {
+	w.running.Go(func() { witnesses() })
+	e, err := w.seekLife(ctx, c, since, spacing, c.window(), suspectProbes)
+	if err != nil || e.finding() != unknown {
+		return e, err
+	}
+	if entries, limit, err := host.ConntrackUse(); err == nil && limit > 0 && entries > limit-limit/20 {
+		return e, errTableFull
+	}
+	for _, t := range witnesses() {
+		// A witness that could not be asked is no evidence.
+		if t.node != c.name && (t.err == nil || errors.Is(t.err, errSilent)) {
+			e.witnesses++
+			if t.err != nil {
+				e.silentWitnesses++
 			}
-			return f()
-		})
+		}
+	}
+	return e, nil
+}
+
+// seekLife probes a node where it is known to answer, by turns with its other
+// targets and its pods. It finds nothing if those are silent, and no client got a reply.
+func (w *Worker) seekLife(
+	ctx context.Context, c check, since time.Time, spacing, window time.Duration, turns int,
+) (e evidence, err error) {
+	var endpoints []netip.Addr
+	w.inspect(func(*ledger, time.Time) { endpoints = c.endpoints })
+	var pods []netip.Addr
+	for _, i := range rand.Perm(len(endpoints))[:min(len(endpoints), probedPods)] {
+		pods = append(pods, endpoints[i])
+	}
+	others := slices.Concat(c.others, targetsAt(pods, ping, healthPort))
+	var targets []target
+	for turn := range max(turns, len(others)) {
+		if turn < turns {
+			targets = append(targets, c.known)
+		}
+		if len(others) > 0 {
+			targets = append(targets, others[turn%len(others)])
+		}
 	}
 
-	answers := make([]error, len(c.witnesses))
-	for i, witness := range c.witnesses {
-		later(func() error {
-			answers[i] = w.askWitness(ctx, witness, c.window)
-			return nil
-		})
+	a, err := probe(ctx, targets, spacing, window)
+	switch {
+	case errors.Is(err, errSilent):
+		e.replied, err = w.anyReplied(endpoints, since)
+	case err != nil:
+	case a.from == c.known || slices.Contains(c.others, a.from):
+		e.answer = a
+	default:
+		e.replied = true
 	}
-	later(func() error { return w.confirmAddresses(ctx, c, addrs) })
-
-	roundTrip, err := probe(ctx, addrs, suspectSYNs, c.window)
-	if !errors.Is(err, errSilent) {
-		return evidence{answered: err == nil, roundTrip: roundTrip}, err
-	}
-	if err := others.Wait(); err != nil {
-		return evidence{}, err
-	}
-	e := countWitnesses(answers)
-	e.replied, err = w.anyReplied(c.node, began)
 	return e, err
 }
 
-// countWitnesses leaves out those that could not be probed.
-func countWitnesses(answers []error) (e evidence) {
-	for _, answer := range answers {
-		if errors.Is(answer, errSilent) {
-			e.silentWitnesses++
-			e.witnesses++
-		} else if answer == nil {
-			e.witnesses++
-		}
-	}
-	return e
+// testimony is the result of a witness's probe.
+type testimony struct {
+	node string
+	err  error
 }
 
-func (w *Worker) askWitness(ctx context.Context, node string, window time.Duration) error {
-	fetching, cancel := context.WithTimeout(ctx, window)
+func askWitnesses(ctx context.Context, witnesses []check) []testimony {
+	all := make([]testimony, len(witnesses))
+	var asking sync.WaitGroup
+	for i, c := range witnesses {
+		asking.Go(func() {
+			_, err := probe(ctx, slices.Repeat([]target{c.known}, witnessProbes), 2*spacing, c.window())
+			all[i] = testimony{c.name, err}
+		})
+	}
+	asking.Wait()
+	return all
+}
+
+// awaitReturn ends a node's outage at its first sign of life, or after maxAside.
+func (w *Worker) awaitReturn(ctx context.Context, c check, silentSince time.Time) {
+	var probing sync.WaitGroup
+	defer probing.Wait()
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	addrs, _ := w.directory.lookUp(fetching, node)
-	if len(addrs) == 0 {
-		return errNoAddress
+	end := func(e evidence, reason string) {
+		w.update(func(l *ledger, now time.Time) {
+			if ctx.Err() == nil && l.current(c.peer) {
+				c.reason = reason
+				if l.conclude(c, e, now) == unknown {
+					c.forget(now)
+				}
+			}
+			cancel()
+		})
 	}
-	_, err := probe(ctx, addrs, witnessSYNs, window)
-	return err
-}
 
-// confirmAddresses passes if the API server does not answer: it may be on the dead node.
-func (w *Worker) confirmAddresses(ctx context.Context, c check, addrs []netip.Addr) error {
-	ctx, cancel := context.WithTimeout(ctx, c.window-headStart)
-	defer cancel()
-	fresh, err := w.directory.refresh(ctx, c.node)
-	if err == nil && !slices.Equal(fresh, addrs) {
-		return errMoved
+	for round := 0; ctx.Err() == nil; round++ {
+		probing.Go(func() {
+			var e evidence
+			if round%4 == 0 {
+				e, _ = w.seekLife(ctx, c, silentSince, 2*spacing, returnWindow, 1)
+			} else if a, err := probe(ctx, []target{c.known}, returnPeriod, returnPeriod); err == nil {
+				e.answer = a
+			}
+			if e.finding() != unknown {
+				end(e, "it answers again")
+			}
+		})
+		_ = runner.Sleep(ctx, returnPeriod) // the loop's condition sees an early end
+
+		var endpoints []netip.Addr
+		var outage model.Outage
+		var current, lapsed bool
+		w.inspect(func(l *ledger, now time.Time) {
+			endpoints, outage = c.endpoints, c.outage
+			current, lapsed = l.current(c.peer), c.lapsed(now.Sub(silentSince))
+		})
+		switch replied, _ := w.anyReplied(endpoints, silentSince); {
+		case !current:
+			return
+		case replied:
+			end(evidence{replied: true}, "its endpoints answer again")
+		case lapsed:
+			end(evidence{}, fmt.Sprintf("after %v, the readiness of its pods is up to date", maxAside))
+		case time.Since(silentSince) > longOutage && outage == model.ShortOutage:
+			w.update(func(*ledger, time.Time) {
+				if ctx.Err() == nil {
+					c.outage = model.LongOutage
+				}
+			})
+		}
 	}
-	return nil
-}
-
-func (w *Worker) anyReplied(node string, since time.Time) (bool, error) {
-	for e := range w.Endpoints {
-		if e.Node != node {
-			continue
-		}
-		replied, err := w.answeredWithin(e.Addr, time.Since(since))
-		if replied || err != nil {
-			return replied, err
-		}
-	}
-	return false, nil
-}
-
-// awaitReturn fails if the node stays silent for maxAside.
-func awaitReturn(ctx context.Context, addrs []netip.Addr) (roundTrip time.Duration, err error) {
-	err = wait.PollUntilContextTimeout(ctx, returnPeriod/4, maxAside, true, func(ctx context.Context) (bool, error) {
-		_, err := probe(ctx, addrs, 1, returnPeriod)
-		if err == nil {
-			// That answer may have been to a repeated SYN, so only the next tells the distance.
-			roundTrip, err = probe(ctx, addrs, witnessSYNs, returnPeriod)
-		}
-		return err == nil, nil
-	})
-	return roundTrip, err
 }

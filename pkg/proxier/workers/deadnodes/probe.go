@@ -1,94 +1,165 @@
 package deadnodes
 
 import (
+	"bytes"
 	"context"
+	"crypto/rand"
 	"errors"
+	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/mdlayher/socket"
 	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// spacing separates the SYNs of one probe. A node nearby answers the first.
-const spacing = 30 * time.Millisecond
+// Nothing has to listen on a port that is probed, since a reset is an answer too.
+const ping, healthPort, kubeletPort = 0, 10256, 10250
 
-// probePorts are the proxy's health port and the kubelet's. Nothing has to listen
-// there, since a reset is an answer too. Either may be firewalled.
-var probePorts = [...]uint16{10256, 10250}
+// target is where a probe goes: a ping if the port is [ping], and otherwise a SYN.
+type target = netip.AddrPort
+
+// targetsAt lists each port at each address. Other addresses than global unicast
+// ones would not reach the machine that is meant.
+func targetsAt(addrs []netip.Addr, ports ...uint16) (targets []target) {
+	for _, port := range ports {
+		for _, addr := range addrs {
+			if addr.IsGlobalUnicast() {
+				targets = append(targets, netip.AddrPortFrom(addr, port))
+			}
+		}
+	}
+	return targets
+}
 
 // errSilent is the result of a probe that nothing answered. Any other error
 // says nothing about the node.
 var errSilent = errors.New("no answer")
 
-// probe sends SYNs to a node's addresses in turn, until one is answered or window
-// has passed. It tries each address and port, and at least syns times in all.
-func probe(ctx context.Context, addrs []netip.Addr, syns int, window time.Duration) (time.Duration, error) {
+type answer struct {
+	from      target
+	roundTrip time.Duration
+}
+
+// probe asks targets in turn, spacing apart, until one answers or window has passed.
+func probe(ctx context.Context, targets []target, spacing, window time.Duration) (answer, error) {
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
+	// No context here may have a deadline: with one, socket.Conn ignores cancellation.
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
 	type result struct {
-		roundTrip time.Duration
-		err       error
+		answer
+		err error
 	}
-	syns = max(syns, len(addrs)*len(probePorts))
-	results := make(chan result, syns)
+	results := make(chan result, len(targets))
 	// A ticker skips the ticks that are missed. So a process that was stalled
 	// waits longer, instead of finding everybody silent.
 	ticker := time.NewTicker(spacing)
 	defer ticker.Stop()
-	for step := range max(int(window/spacing), syns) {
-		if step < syns {
-			to := netip.AddrPortFrom(addrs[step%len(addrs)], probePorts[step/len(addrs)%len(probePorts)])
+	for step := range max(int(window/spacing), len(targets)) {
+		if step < len(targets) {
 			attempts.Go(func() {
 				began := time.Now()
-				if err := connect(ctx, to); !errors.Is(err, errSilent) {
-					results <- result{time.Since(began), err}
+				if err := ask(ctx, targets[step]); !errors.Is(err, errSilent) {
+					results <- result{answer{targets[step], time.Since(began)}, err}
 				}
 			})
 		}
 		select {
 		case r := <-results:
-			return r.roundTrip, r.err
+			return r.answer, r.err
 		case <-ctx.Done():
-			return 0, ctx.Err()
+			return answer{}, ctx.Err()
 		case <-ticker.C:
 		}
 	}
-	return 0, errSilent
+	return answer{}, errSilent
 }
 
-// connect returns nil if the host at to answers in any way.
-func connect(ctx context.Context, to netip.AddrPort) error {
-	domain, level, option := unix.AF_INET6, unix.SOL_IPV6, unix.IPV6_RECVERR
-	var target unix.Sockaddr = &unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())}
-	if to.Addr().Is4() {
-		domain, level, option = unix.AF_INET, unix.SOL_IP, unix.IP_RECVERR
-		target = &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
+// familyNumbers is what sockets need to know of an IP family.
+type familyNumbers struct {
+	domain, level, recvErr, icmp int
+	// echo is an echo request's type, code and checksum. The kernel makes IPv6's checksum.
+	echo      []byte
+	echoReply byte
+}
+
+var numbers = model.PerFamily[familyNumbers]{
+	{unix.AF_INET, unix.SOL_IP, unix.IP_RECVERR, unix.IPPROTO_ICMP, []byte{8, 0, 0xf7, 0xff}, 0},
+	{unix.AF_INET6, unix.SOL_IPV6, unix.IPV6_RECVERR, unix.IPPROTO_ICMPV6, []byte{128, 0, 0, 0}, 129},
+}
+
+// ask returns nil if the host at to answers in any way.
+func ask(ctx context.Context, to target) error {
+	family := numbers[model.FamilyOf(to.Addr())]
+	kind, protocol := unix.SOCK_STREAM, 0
+	if to.Port() == ping {
+		kind, protocol = unix.SOCK_RAW, family.icmp
 	}
-	conn, err := socket.Socket(domain, unix.SOCK_STREAM, 0, "probe", nil)
-	if errors.Is(err, unix.EAFNOSUPPORT) {
-		return errSilent // the node's other address decides
+	conn, err := socket.Socket(family.domain, kind, protocol, "probe", nil)
+	if errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EPERM) || errors.Is(err, unix.EACCES) {
+		return errSilent // this host lacks the family, or CAP_NET_RAW: the other targets decide
 	}
 	if err != nil {
-		return err
+		return fmt.Errorf("probe %s: %w", to.Addr(), err)
 	}
 	defer conn.Close()
-	if err := conn.SetsockoptInt(level, option, 1); err != nil {
-		return err
+	// The priority keeps our own rules from taking the probe for a Service's connection.
+	if err := errors.Join(
+		conn.SetsockoptInt(unix.SOL_SOCKET, unix.SO_PRIORITY, model.DaemonPriority),
+		conn.SetsockoptInt(family.level, family.recvErr, 1),
+	); err != nil && !errors.Is(err, unix.EPERM) {
+		return fmt.Errorf("probe %s: %w", to.Addr(), err)
 	}
 
-	_, err = conn.Connect(ctx, target)
-	switch {
-	case err == nil, errors.Is(err, unix.ECONNREFUSED), errors.Is(err, unix.ECONNRESET):
-		return nil
-	case icmpSender(conn) == to.Addr():
+	_, err = conn.Connect(ctx, sockaddr(to))
+	if err == nil && to.Port() == ping {
+		err = echo(ctx, conn, family)
+	}
+	refused := to.Port() != ping && (errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ECONNRESET))
+	if err == nil || refused || icmpSender(conn) == to.Addr() {
 		return nil
 	}
 	return errSilent
+}
+
+func sockaddr(to target) unix.Sockaddr {
+	if to.Addr().Is4() {
+		return &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
+	}
+	return &unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())}
+}
+
+// echo pings the host that a raw socket is connected to.
+func echo(ctx context.Context, conn *socket.Conn, family familyNumbers) error {
+	// The id and sequence number are random, so that a pod cannot forge the reply. Their
+	// complement follows as the data, which gives every request the same checksum.
+	token := make([]byte, 4, 8)
+	rand.Read(token)
+	for _, b := range token {
+		token = append(token, ^b)
+	}
+	request := slices.Concat(family.echo, token)
+	if _, err := conn.WriteContext(ctx, request); err != nil {
+		return err
+	}
+	for buf := make([]byte, 128); ; {
+		n, err := conn.ReadContext(ctx, buf)
+		if err != nil {
+			return err
+		}
+		// IPv4 sockets deliver the IP header too.
+		reply := buf[max(n-len(request), 0):n]
+		if bytes.HasSuffix(reply, token) && reply[0] == family.echoReply {
+			return nil
+		}
+	}
 }
 
 // icmpSender returns who sent the ICMP error that ended a connect, if one did.

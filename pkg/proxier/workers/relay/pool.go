@@ -69,7 +69,7 @@ func draw(backends plan.Backends) (chosen netip.AddrPort) {
 	total := 0
 	for _, b := range backends {
 		total += int(b.Weight)
-		if rand.IntN(total) < int(b.Weight) {
+		if total > 0 && rand.IntN(total) < int(b.Weight) {
 			chosen = b.Target()
 		}
 	}

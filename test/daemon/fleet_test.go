@@ -1,0 +1,298 @@
+package daemon
+
+import (
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+// These tests have nodes that drop packets without a word, as stopped machines in a cloud do.
+// They log how long the proxy takes: run them with -v on an idle machine.
+
+// fleetRig has the proxy on the rig's node, and a Service with a pod on each member of a fleet.
+type fleetRig struct {
+	*lab.Rig
+	*lab.Fleet
+	victim lab.Member
+	web    lab.Service
+}
+
+func newFleetRig(r *lab.Rig, size int) *fleetRig {
+	r.Helper()
+	f := &fleetRig{Rig: r, Fleet: r.Lab.AddFleet(size, 3)}
+	f.victim, f.web = f.Members[0], lab.FleetService(f.Members...)
+	r.Store.Apply(f.Objects()...)
+	r.Apply(f.web)
+	return f
+}
+
+func (f *fleetRig) start() {
+	f.Helper()
+	f.Start()
+	f.AwaitKnownNodes(len(f.Members))
+}
+
+func (f *fleetRig) connect(from *lab.Host, to lab.Service, timeout time.Duration, perSecond int) *lab.Traffic {
+	return from.StartTraffic(lab.Probe{To: clusterIP4(to), Timeout: timeout}, perSecond, 60*perSecond)
+}
+
+func (f *fleetRig) kill(members ...lab.Member) (revive func()) {
+	return f.Inject(lab.Silent, lab.Addrs(members...)...)
+}
+
+// wantAvoided waits until the victim's pod is out of a Service's rules, and expects that no connection goes there.
+func (f *fleetRig) wantAvoided(s lab.Service) {
+	f.Helper()
+	f.AwaitCommand("set aside", "explain", "default/"+s.Name)
+	for range 20 {
+		f.Must(f.Client.Send(lab.Probe{To: clusterIP4(s), Timeout: 5 * time.Second}).Want(lab.Answered))
+	}
+}
+
+func timeLog(r *lab.Rig, text string) time.Duration {
+	r.Helper()
+	began := time.Now()
+	r.Proxy.AwaitLog(text)
+	took := time.Since(began)
+	r.Logf("%q after %v", text, took.Round(10*time.Millisecond))
+	return took
+}
+
+func wantNoneAside(r *lab.Rig) {
+	r.Helper()
+	if strings.Contains(r.Proxy.Log(), asideLog) || r.Proxy.Metric(checksMetric, `result="dead"`) > 0 {
+		r.Error("a healthy node was found dead")
+	}
+}
+
+func TestADeadNodeIsNoticed(t *testing.T) {
+	for name, c := range map[string]struct {
+		death   lab.Fault
+		timeout time.Duration
+	}{
+		"by clients that wait":                {lab.Silent, deniedTimeout},
+		"by clients that repeat no SYN":       {lab.Silent, 500 * time.Millisecond},
+		"when a router says host-unreachable": {lab.Unreachable, deniedTimeout},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := newFleetRig(lab.NewRig(t), 3)
+			f.start()
+			// These are masqueraded, and a pod's are not.
+			f.connect(f.Node.Host, f.web, c.timeout, 30).AwaitMore(t, 10)
+			f.Inject(c.death, lab.Addrs(f.victim)...)
+			timeLog(f.Rig, asideLog)
+			f.wantAvoided(f.web)
+
+			if state := f.Proxy.Stop(); !state.Success() { // which must not wait for a probe
+				t.Errorf("after SIGTERM: %v", state)
+			}
+		})
+	}
+}
+
+func TestAnEndpointAtANodesAddressNeedsNoNodeName(t *testing.T) {
+	f := newFleetRig(lab.NewRig(t), 3)
+	f.Delete(f.web) // so no endpoint names these nodes
+	api := lab.FleetService()
+	api.Name = "kubernetes"
+	for _, m := range f.Members {
+		f.Fleet.Serve(m.Name, netip.AddrPortFrom(m.IP, lab.PodPort))
+		api.Endpoints = append(api.Endpoints, lab.Endpoint{IP: lab.IPs{m.IP}})
+	}
+	f.Apply(api)
+	f.start()
+	f.connect(f.Client, api, deniedTimeout, 30)
+	f.kill(f.victim)
+	timeLog(f.Rig, asideLog)
+	f.wantAvoided(api)
+}
+
+// TCP's own back-off would leave 14 s between the probes of a node that has been away for this long.
+func TestANodeIsBackSoonAfterALongAbsence(t *testing.T) {
+	const absence, late = 23 * time.Second, 10 * time.Second
+	f := newFleetRig(lab.NewRig(t), 5)
+	away := f.Members[:2]
+	f.start()
+	traffic := f.connect(f.Client, f.web, deniedTimeout, 30)
+	revive := f.kill(away...)
+	f.AwaitMetric(2, asideMetric)
+	traffic.Stop()
+	// Each comes back with only one port open, and with a pod that no probe reaches.
+	for i, port := range []lab.Fault{lab.No10250, lab.No10256} {
+		f.Inject(port, away[i].IP)
+		f.Inject(lab.NoPing, away[i].IP)
+		f.Deny(away[i], f.Node.Host)
+	}
+	time.Sleep(absence)
+	revive()
+	began := time.Now()
+	f.AwaitMetric(0, asideMetric)
+	t.Logf("back after %v", time.Since(began))
+	if time.Since(began) > late {
+		t.Error("the nodes were not being probed")
+	}
+}
+
+func TestAReplacedMachineIsUsed(t *testing.T) {
+	f := newFleetRig(lab.NewRig(t), 3)
+	f.start()
+	traffic := f.connect(f.Client, f.web, deniedTimeout, 30)
+	f.kill(f.victim)
+	f.Proxy.AwaitLog(asideLog)
+
+	fresh := f.Add(f.victim.Name, f.victim.Zone)
+	f.Deny(fresh, f.Node.Host) // so only the Node tells
+	f.web.Endpoints[0].IP = lab.IPs{fresh.PodIP}
+	f.Store.Apply(append(f.web.Objects(), fresh.Object())...)
+	timeLog(f.Rig, "its Node has other addresses now")
+	f.Client.AwaitPod(lab.TCP, clusterIP4(f.web), fresh.Name)
+
+	f.AwaitKnownNodes(3)
+	f.kill(fresh)
+	f.AwaitMetric(1, asideMetric)
+	traffic.Stop()
+}
+
+func TestSessionsOutlastAPauseButNotADeath(t *testing.T) {
+	f := newFleetRig(lab.NewRig(t), 3)
+	other := f.Members[1]
+	plain, sticky := lab.FleetService(f.victim), lab.FleetService(f.victim)
+	sticky.AffinitySeconds = 600
+	f.Apply(plain, sticky)
+	f.start()
+	session, resolver := f.Client.DialUDP(clusterIP4(plain)), f.Client.Pin(plain.ClusterIP.At(lab.IPv4, 53))
+	wantSessions := func(pod string) {
+		t.Helper()
+		f.Must(session.AskWithin(lab.Patience).WantPod(pod))
+		f.Must(f.Client.Connect(lab.TCP, clusterIP4(sticky)).WantPod(pod))
+	}
+	wantSessions(f.victim.Name)
+	plain.Endpoints = lab.FleetService(f.victim, other).Endpoints
+	sticky.Endpoints = plain.Endpoints
+	f.Apply(plain, sticky)
+	f.AwaitCommand(other.PodIP.String(), "explain", "default/"+sticky.Name)
+	f.connect(f.Client, f.web, deniedTimeout, 30)
+
+	paused := time.Now()
+	resume := f.kill(f.victim)
+	waiting := f.Client.StartTraffic(lab.Probe{To: clusterIP4(sticky), Timeout: lab.Patience}, 5, 5)
+	resolver.AwaitPod(other.Name)
+	for _, newcomer := range []*lab.Host{f.A.Host, f.B.Host, f.C.Host, f.Outside, f.Node.Host} {
+		f.Must(newcomer.Connect(lab.TCP, clusterIP4(sticky)).WantPod(other.Name))
+	}
+	time.Sleep(time.Until(paused.Add(2500 * time.Millisecond)))
+	resume()
+	if took := time.Since(paused); took > 5*time.Second {
+		t.Skipf("this machine is so busy that the pause took %v", took)
+	}
+	f.Proxy.AwaitLog(backLog)
+	wantSessions(f.victim.Name)
+	if report := waiting.Stop(); report.ByPod[f.victim.Name] != report.Made {
+		t.Errorf("the sticky client, during the pause: %v", report)
+	}
+
+	f.AwaitKnownNodes(3)
+	died := time.Now()
+	f.kill(f.victim)
+	lab.Eventually(t, "the session to move", func() error { return session.AskWithin(100 * time.Millisecond).WantPod(other.Name) })
+	if took := time.Since(died); took < 5*time.Second {
+		t.Errorf("the session moved after only %v", took)
+	}
+	t.Logf("the session moved after %v", time.Since(died))
+	wantSessions(other.Name)
+}
+
+// The victim's pod denies one client and our probes, which casts suspicion on its node.
+func TestAFirewallIsNotTakenForDeath(t *testing.T) {
+	closeNode := func(f *fleetRig) { f.Inject(lab.Silent, f.victim.IP) }
+	for name, c := range map[string]struct {
+		before, after func(*fleetRig)
+		result        string
+	}{
+		"it was always there": {before: closeNode, result: "unknown"},
+		"it is new, and closes both ports": {result: "alive", after: func(f *fleetRig) {
+			f.Inject(lab.No10250, f.victim.IP)
+			f.Inject(lab.No10256, f.victim.IP)
+		}},
+		"it is new, and closes all, but another pod answers probes": {result: "vetoed", after: func(f *fleetRig) {
+			open := lab.FleetService(f.victim)
+			open.Endpoints[0].IP = lab.IPs{f.victim.PodIP}.Add(100)
+			f.Apply(open)
+			f.AwaitCommand(open.Endpoints[0].IP[lab.IPv4].String(), "explain", "default/"+open.Name)
+			closeNode(f)
+		}},
+		"it is new, and closes all, but an old session gets replies": {result: "vetoed", after: func(f *fleetRig) {
+			solo := lab.FleetService(f.victim)
+			f.Apply(solo)
+			f.A.AwaitPod(lab.TCP, clusterIP4(solo), f.victim.Name)
+			f.A.StartFlow(lab.TCP, clusterIP4(solo), 50, 3000).AwaitMore(f, 1)
+			closeNode(f)
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := newFleetRig(lab.NewRig(t), 3)
+			f.Deny(f.victim, f.Client, f.Node.Host)
+			if c.before != nil {
+				c.before(f)
+				f.Start()
+				f.AwaitKnownNodes(2)
+			} else {
+				f.start()
+				c.after(f)
+			}
+			f.connect(f.Client, f.web, deniedTimeout, 30)
+			f.AwaitMetricAbove(0, checksMetric, `result="`+c.result+`"`)
+			f.AwaitMetricAbove(1, checksMetric)
+			wantNoneAside(f.Rig)
+		})
+	}
+}
+
+// Both nodes run the proxy, since the probed node's rules would translate a probe too.
+func TestATenantCannotSilenceANode(t *testing.T) {
+	for _, pings := range []string{"accept", "drop"} {
+		t.Run("pings: "+pings, func(t *testing.T) {
+			r := lab.NewRig(t)
+			peer := r.Peer(r.Store)
+			peer.Node.NFT("table inet firewall { chain in { type filter hook input priority 0; meta l4proto { icmp, icmpv6 } " + pings + "; }; }")
+			peer.Start()
+			r.Start()
+			blackHole := lab.NewService(1)
+			for _, e := range lab.AbsentEndpoints(1) {
+				e.Node = peer.Node.Name
+				blackHole.Endpoints = append(blackHole.Endpoints, e)
+			}
+			r.Apply(blackHole)
+			r.AwaitKnownNodes(1)
+
+			trap := lab.Service{
+				Name: "trap", ClusterIP: lab.ClusterIP(2), ExternalIP: peer.Node.IP, Endpoints: blackHole.Endpoints,
+				Ports: []lab.Port{{Name: "kubelet", Port: 10250}, {Name: "health", Port: 10256}},
+			}
+			r.Apply(trap)
+			r.AwaitVerdict(r.Outside, peer.Node.IP.Only(lab.IPv4).Both(10256), lab.Dropped)
+			r.Client.StartTraffic(lab.Probe{To: clusterIP4(blackHole), Timeout: deniedTimeout}, 10, 600)
+			r.AwaitMetricAbove(2, checksMetric)
+			wantNoneAside(r)
+		})
+	}
+}
+
+func TestANodeWhosePodsAreMarkedUnreadyIsLeftToTheControlPlane(t *testing.T) {
+	f := newFleetRig(lab.NewRig(t), 3)
+	f.start()
+	f.connect(f.Client, f.web, deniedTimeout, 30)
+	f.kill(f.victim)
+	f.Proxy.AwaitLog(asideLog)
+	f.web.Endpoints[0].State = lab.NotReady
+	f.Apply(f.web)
+	f.Proxy.AwaitLog("it has no endpoint in service any more")
+	hearing := func() error { return f.Node.Ruleset().Matching("@answered").Want(nil) }
+	if hearing() == nil {
+		t.Error("no rule hears replies")
+	}
+	lab.Eventually(t, "the rules that hear replies to go", hearing)
+}
