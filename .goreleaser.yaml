@@ -27,7 +27,7 @@ archives:
   - id: nftproxy
     ids: [nftproxy]
     name_template: &name "{{ .Binary }}_{{ .Version }}_{{ .Os }}_{{ .Arch }}"
-    files: [LICENSE, README.md, CHANGELOG.md, docs/*, examples/*.yaml, deploy/nftproxy.yaml, deploy/kube-proxy-patch.yaml]
+    files: [LICENSE, README.md, CHANGELOG.md, docs/*, examples/*.yaml, deploy/nftproxy.yaml, deploy/kube-proxy-*.yaml, deploy/swap-*.yaml, deploy/upgrade.yaml]
   - id: kubectl-nftproxy
     ids: [kubectl-nftproxy]
     name_template: *name

@@ -5,6 +5,7 @@ package deploy
 import (
 	"os/exec"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -68,18 +69,18 @@ func TestManifestIsCurrent(t *testing.T) {
 
 func TestWrongValuesAreRefused(t *testing.T) {
 	for values, want := range map[string]string{
-		`apiServer: {host: ""}`:                          "set apiServer.host",
-		`apiServer: {host: "https://a.example"}`:         "host",
-		`apiServer: {host: "a.example:6443"}`:            "host",
-		`image: {repository: ""}`:                        "set image.repository",
-		`image: {tag: ""}`:                               "set image.tag or image.digest",
-		`image: {digest: abc}`:                           "digest",
-		`config:`:                                        "config is empty",
-		`podLabels: {app.kubernetes.io/name: x}`:         "podLabels cannot set",
-		`updateStrategy: {rollingUpdate: {maxSurge: 1}}`: "maxSurge must be 0",
-		`extraVolumeMounts: [{name: a}]`:                 "mountPath",
-		`unprivileged: true`:                             "unprivileged",
-		`trial: "false"`:                                 "trial",
+		`apiServer: {host: ""}`:                         "set apiServer.host",
+		`apiServer: {host: "https://a.example"}`:        "host",
+		`apiServer: {host: "a.example:6443"}`:           "host",
+		`image: {repository: ""}`:                       "set image.repository",
+		`image: {tag: ""}`:                              "set image.tag or image.digest",
+		`image: {digest: abc}`:                          "digest",
+		`config:`:                                       "proxyMode",
+		`config: {mode: null, clusterCIDR: 10.0.0.0/8}`: "set config.mode",
+		`podLabels: {app.kubernetes.io/name: x}`:        "podLabels cannot set",
+		`extraVolumeMounts: [{name: a}]`:                "mountPath",
+		`unprivileged: true`:                            "unprivileged",
+		`trial: "false"`:                                "trial",
 		`{podMonitor: {enabled: true}, config: {metricsBindAddress: "127.0.0.1:10249"}}`: "not a loopback one",
 	} {
 		if out, err := template(t, values); err == nil || !strings.Contains(out, want) {
@@ -88,21 +89,27 @@ func TestWrongValuesAreRefused(t *testing.T) {
 	}
 }
 
-func TestProbesFollowTheConfiguration(t *testing.T) {
-	for address, want := range map[string]struct {
-		host string
-		port int32
-	}{
-		"":              {"", 10256},
-		"0.0.0.0:8000":  {"", 8000},
-		"[::]:8000":     {"", 8000},
-		"127.0.0.1":     {"127.0.0.1", 10256},
-		"::1":           {"::1", 10256},
-		"[fd00::1]:800": {"fd00::1", 800},
-	} {
-		c := render(t, `config: {healthzBindAddress: "`+address+`"}`).pod(t).Spec.Containers[0]
-		if c.Ports[0].ContainerPort != want.port || c.ReadinessProbe.HTTPGet.Host != want.host || c.LivenessProbe.HTTPGet.Host != want.host {
-			t.Errorf("%q: port %d and probe %v, want %+v", address, c.Ports[0].ContainerPort, c.ReadinessProbe.HTTPGet, want)
+func TestThePodMonitorFollowsTheConfiguration(t *testing.T) {
+	for address, port := range map[string]string{"0.0.0.0:8000": "8000", "[::]:8000": "8000", "fd00::1": "10249", "192.0.2.1": "10249"} {
+		monitor := render(t, `{podMonitor: {enabled: true}, config: {metricsBindAddress: "`+address+`"}}`)["PodMonitor/nftproxy"]
+		if !strings.Contains(monitor, `"$1:`+port+`"`) || !strings.Contains(monitor, `"[$1]:`+port+`"`) {
+			t.Errorf("%q gives\n%s", address, monitor)
+		}
+	}
+}
+
+func TestNodesThatRunNoDaemonSetsAreLeftOut(t *testing.T) {
+	const own = "affinity: {nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: {nodeSelectorTerms: " +
+		"[{matchExpressions: [{key: a, operator: Exists}]}, {matchFields: [{key: metadata.name, operator: In, values: [b]}]}]}}}"
+	for values, want := range map[string][]int{"": {3}, own: {4, 3}} {
+		var got []int
+		for _, term := range render(t, values).pod(t).Spec.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms {
+			if slices.ContainsFunc(term.MatchExpressions, func(e v1.NodeSelectorRequirement) bool { return slices.Contains(e.Values, "fargate") }) {
+				got = append(got, len(term.MatchExpressions))
+			}
+		}
+		if !slices.Equal(got, want) {
+			t.Errorf("%q: the terms that leave Fargate out have %v expressions, want %v", values, got, want)
 		}
 	}
 }
@@ -158,11 +165,19 @@ extraVolumeMounts: [{name: ca, mountPath: /ca}]`)["DaemonSet/nftproxy"]).Spec
 	}
 }
 
-func TestMaxUnavailable(t *testing.T) {
-	for _, values := range []string{"maxUnavailable: 10%", "updateStrategy: {rollingUpdate: {maxUnavailable: 10%}}"} {
-		strategy := decode[appsv1.DaemonSet](t, render(t, values)["DaemonSet/nftproxy"]).Spec.UpdateStrategy
-		if strategy.Type != "RollingUpdate" || strategy.RollingUpdate.MaxUnavailable.String() != "10%" {
-			t.Errorf("%s: got %v", values, strategy)
+func TestUpdateStrategy(t *testing.T) {
+	for values, want := range map[string]string{
+		"":                    "1 0",
+		"maxSurge: 10%":       "10% 0",
+		"maxSurge: 0":         "0 1",
+		"maxUnavailable: 10%": "0 10%",
+		"updateStrategy: {rollingUpdate: {maxUnavailable: 10%}}":              "0 10%",
+		"{maxUnavailable: 1, updateStrategy: {rollingUpdate: {maxSurge: 2}}}": "2 0",
+	} {
+		set := decode[appsv1.DaemonSet](t, render(t, values)["DaemonSet/nftproxy"]).Spec
+		rolling := set.UpdateStrategy.RollingUpdate
+		if got := rolling.MaxSurge.String() + " " + rolling.MaxUnavailable.String(); got != want || len(set.Template.Spec.Containers[0].Ports) > 0 {
+			t.Errorf("%q: maxSurge and maxUnavailable are %s, want %s, and no port that the old pod holds", values, got, want)
 		}
 	}
 }
@@ -203,13 +218,14 @@ func TestMonitoring(t *testing.T) {
 		Metadata metav1.ObjectMeta
 		Spec     struct {
 			Selector            metav1.LabelSelector
-			PodMetricsEndpoints []struct{ Port string }
+			PodMetricsEndpoints []struct {
+				Relabelings []struct{ Replacement string }
+			}
 		}
 	}](t, m["PodMonitor/nftproxy"])
-	port := pod.Spec.Containers[0].Ports[1]
 	if !cmp.Equal(monitor.Spec.Selector.MatchLabels, pod.Labels) || monitor.Metadata.Labels["release"] != "prom" ||
-		monitor.Spec.PodMetricsEndpoints[0].Port != port.Name || port.ContainerPort != 10249 {
-		t.Errorf("the PodMonitor %+v misses pods with %v and %v", monitor, pod.Labels, port)
+		monitor.Spec.PodMetricsEndpoints[0].Relabelings[1].Replacement != "$1:10249" {
+		t.Errorf("the PodMonitor %+v misses pods with %v", monitor, pod.Labels)
 	}
 
 	rules := decode[struct{ Spec any }](t, m["PrometheusRule/nftproxy"]).Spec

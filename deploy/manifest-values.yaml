@@ -4,3 +4,5 @@ image:
   tag: dev
 apiServer:
   host: api-server.example
+config:
+  mode: MODE

@@ -65,9 +65,9 @@ func dashboardQueries(t *testing.T) (queries []string) {
 	return queries
 }
 
-// Without matchers, ranges, label lists, functions and operators, the words of a query are its metrics.
+// Without matchers, strings, ranges, label lists, functions and operators, the words of a query are its metrics.
 var (
-	notMetrics = regexp.MustCompile(`\{[^}]*\}|\[[^]]*\]|\b(\w+ )?(by|without|on|ignoring) \([^)]*\)|\w+\(|\b(and|or|unless)\b`)
+	notMetrics = regexp.MustCompile(`\{[^}]*\}|"[^"]*"|\[[^]]*\]|\b(\w+ )?(by|without|on|ignoring) \([^)]*\)|\w+\(|\b(and|or|unless)\b`)
 	words      = regexp.MustCompile(`\b[a-zA-Z_]\w*`)
 )
 
@@ -93,7 +93,8 @@ func TestQueriesNameExportedMetrics(t *testing.T) {
 	for _, rule := range rulesIn(t, readText(t, alertsFile)) {
 		queries = append(queries, rule.Expr)
 	}
-	exported := append(documentedMetrics(t), "up") // which Prometheus adds
+	// Prometheus and kube-state-metrics add these.
+	exported := append(documentedMetrics(t), "up", "kube_pod_container_info", "kube_pod_container_status_ready")
 	var named []string
 	for _, query := range queries {
 		names := metricsIn(query)

@@ -51,7 +51,7 @@ func newRootCommand() *cobra.Command {
 	}
 	flags.AddTo(root.Flags())
 	root.AddCommand(newExplainCommand(), newTraceCommand(), newFlowsCommand(),
-		newStatusCommand(), newDoctorCommand(), newRenderCommand())
+		newStatusCommand(), newCheckCommand(), newDoctorCommand(), newRenderCommand())
 	return root
 }
 

@@ -12,8 +12,8 @@ apiServer:
   host: ""
   port: 6443
 
-# Run only on nodes labelled nftproxy/enabled=true. Set it to false once
-# kube-proxy is gone from the cluster.
+# Run only on nodes labelled nftproxy/enabled=true. With false, run on all but
+# those labelled nftproxy/enabled=false.
 trial: true
 
 # False does the privileged steps in an init container, and leaves the main one
@@ -21,8 +21,8 @@ trial: true
 privileged: true
 
 # Fields of a KubeProxyConfiguration. A change is applied with no restart.
-config:
-  mode: nftables
+# Required: mode, which should be your kube-proxy's.
+config: {}
 
 # Flags that have no field, such as --service-metrics.
 extraArgs: []
@@ -43,8 +43,11 @@ affinity: {}
 tolerations:
   - operator: Exists
 
-# Nodes updated at a time, unless updateStrategy says otherwise.
-maxUnavailable: 1
+# Nodes updated at a time, unless updateStrategy says otherwise. The new pod takes
+# over from the old, so no health check fails. With maxUnavailable above 0 the old
+# pod ends first instead, and the health ports are shut in between.
+maxSurge: 1
+maxUnavailable: 0
 updateStrategy: {}
 minReadySeconds: 0
 

@@ -183,3 +183,36 @@ tests:
           - exp_labels: {peer: bad, severity: warning}
             exp_annotations: {summary: "bad was found dead by 2 of the nodes, which stopped sending it connections."}
       - {alertname: NFTProxyNodeSetAside, eval_time: 9m}
+
+  - name: the labels of kube-prometheus-stack, after a change of image
+    interval: 1m
+    input_series:
+      - series: 'nftproxy_service_problems{job="kube-proxy", namespace="kube-system", service="kps-kube-proxy", exported_namespace="ns", exported_service="bad", reason="OverLimit"}'
+        values: 1x15
+      - series: 'nftproxy_service_connections_total{job="kube-proxy", namespace="kube-system", service="kps-kube-proxy", exported_namespace="ns", exported_service="bad", outcome="rejected"}'
+        values: 0+6x15
+      - series: 'nftproxy_service_connections_total{job="kube-proxy", namespace="kube-system", service="kps-kube-proxy", exported_namespace="ns", exported_service="busy", outcome="forwarded"}'
+        values: 0+900x15
+      - {series: 'up{job="kube-proxy", namespace="kube-system", pod="never", container="kube-proxy"}', values: 0x15}
+      - {series: 'kube_pod_container_status_ready{job="kube-state-metrics", namespace="kube-system", pod="never", container="kube-proxy"}', values: 0x15}
+      - {series: 'kube_pod_container_info{namespace="kube-system", pod="never", container="kube-proxy", image_spec="r.example/team/nftproxy:v2"}', values: 1x15}
+      - {series: 'kube_pod_container_status_ready{job="kube-state-metrics", namespace="kube-system", pod="works", container="kube-proxy"}', values: 0x2 1x13}
+      - {series: 'kube_pod_container_info{namespace="kube-system", pod="works", container="kube-proxy", image_spec="r.example/team/nftproxy:v1"}', values: 1x15}
+      - {series: 'kube_pod_container_status_ready{job="kube-state-metrics", namespace="kube-system", pod="theirs", container="kube-proxy"}', values: 0x15}
+      - {series: 'kube_pod_container_info{namespace="kube-system", pod="theirs", container="kube-proxy", image_spec="r.example/kube-proxy:v1.34.1"}', values: 1x15}
+    alert_rule_test:
+      - alertname: NFTProxyServiceProblem
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {namespace: ns, service: bad, reason: OverLimit, severity: warning}
+            exp_annotations: {summary: Service ns/bad has the problem OverLimit.}
+      - alertname: NFTProxyServiceTurningAway
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {namespace: ns, service: bad, severity: warning}
+            exp_annotations: {summary: Most connections to ns/bad find no endpoint.}
+      - alertname: NFTProxyDown
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {namespace: kube-system, pod: never, container: kube-proxy, severity: critical}
+            exp_annotations: {summary: The proxy's pod never is not ready.}

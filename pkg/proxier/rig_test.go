@@ -179,9 +179,7 @@ func newRig(t lab.TB, ns *sandbox.NetNS, o options.Proxy) *rig {
 	ports := health.New(r.health, r.Warn)
 	r.AddWorkers(ports)
 	t.Cleanup(func() {
-		ended, end := context.WithCancel(context.Background())
-		end()
-		ports.Run(ended)
+		ports.Close()
 		r.kernel.Close()
 	})
 	return r

@@ -62,7 +62,7 @@ run=$(mktemp -d "$cache/run.XXXXXX")
 export STAGE=$run/stage
 trap 'rm -rf "$STAGE"' EXIT
 mkdir -p "$STAGE"/{bin,images}
-cp -r "$here"/{cases,cluster} "$repository/deploy" "$STAGE"
+cp -r "$here"/{cases,cluster} "$repository"/{deploy,docs} "$STAGE"
 ln -s "$downloads"/bin/* "$programs"/bin/* "$STAGE/bin"
 ln -s "$downloads/debian/usr/lib/cni" "$STAGE/cni"
 ln -s "$images/images.tar" "$STAGE/images"

@@ -232,7 +232,7 @@ func TestASecondInstanceWaitsAndThenTakesOver(t *testing.T) {
 	r.Proxy = second
 	r.AwaitPod(r.Client, r.Frontends(s), "b")
 	second.AwaitReady()
-	r.WantLoggedOnce("Waiting")
+	r.WantLoggedOnce("does not hand over")
 }
 
 // The foreign tables use what the proxy has no decoder for.

@@ -5,8 +5,6 @@ package image
 import (
 	"errors"
 	"fmt"
-	"net/http"
-	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -65,17 +63,15 @@ func (p pod) run(t *testing.T) *lab.Process {
 	main := p.spec.Containers[0]
 	process := p.start(t, main)
 	for _, probe := range []*v1.Probe{main.ReadinessProbe, main.LivenessProbe} {
-		port := main.Ports[slices.IndexFunc(main.Ports, func(p v1.ContainerPort) bool { return p.Name == probe.HTTPGet.Port.StrVal })]
-		url := fmt.Sprint("http://", netip.AddrPortFrom(p.node.IP[lab.IPv4], uint16(port.ContainerPort)), probe.HTTPGet.Path)
-		process.Await(lab.Patience, func() error { return p.node.WantStatus(url, http.StatusOK) })
+		process.Await(lab.Patience, func() error { return process.exec(probe.Exec.Command) })
 	}
-	return process
+	return process.Process
 }
 
 // plainManifest makes the edits that the manual asks for.
 func plainManifest(t *testing.T, c *cluster.Cluster) string {
 	t.Helper()
-	return strings.NewReplacer("api-server.example", c.Addr.Addr().String(), "6443", fmt.Sprint(c.Addr.Port())).
+	return strings.NewReplacer("api-server.example", c.Addr.Addr().String(), "6443", fmt.Sprint(c.Addr.Port()), "mode: MODE", "mode: nftables").
 		Replace(readText(t, root+"/deploy/nftproxy.yaml"))
 }
 
@@ -116,6 +112,7 @@ privileged: false
 dashboard: {enabled: true}
 extraArgs: [--service-metrics]
 config:
+  mode: nftables
   healthzBindAddress: 0.0.0.0:9256
   nodePortAddresses: [%s]
   conntrack: {maxPerCore: 0, udpTimeout: 77s}

@@ -5,6 +5,7 @@ package image
 import (
 	"crypto/rand"
 	"encoding/json"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -65,7 +66,7 @@ type pod struct {
 type object = map[string]any
 
 // start runs a container in the node's network namespace.
-func (p pod) start(t *testing.T, c v1.Container) *lab.Process {
+func (p pod) start(t *testing.T, c v1.Container) container {
 	t.Helper()
 	security := c.SecurityContext
 	readOnly := []string{"/proc/sys"}
@@ -94,7 +95,21 @@ func (p pod) start(t *testing.T, c v1.Container) *lab.Process {
 	bundle := folder(t, map[string]string{"config.json": string(spec)})
 	process := lab.Start(t, c.Name, exec.Command(lab.Tool(t, "runc"), append(runc, "run", "--bundle="+bundle, id)...))
 	t.Cleanup(func() { process.Stop() }) // runc passes SIGTERM on, which it cannot do with SIGKILL
-	return process
+	return container{process, slices.Concat([]string{lab.Tool(t, "runc")}, runc, []string{"exec", id})}
+}
+
+// container is one that has been started.
+type container struct {
+	*lab.Process
+	enter []string
+}
+
+// exec runs a command in the container, as a probe does.
+func (c container) exec(command []string) error {
+	if out, err := exec.Command(c.enter[0], slices.Concat(c.enter[1:], command)...).CombinedOutput(); err != nil {
+		return fmt.Errorf("%q: %w: %s", command, err, out)
+	}
+	return nil
 }
 
 func (p pod) commandLine(c v1.Container) (args, env []string) {

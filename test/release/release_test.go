@@ -101,7 +101,7 @@ func TestChartKnowsItsImage(t *testing.T) {
 	if len(charts) != 1 {
 		t.Fatalf("found the charts %q: %v", charts, err)
 	}
-	args := []string{"template", charts[0], "--set", "apiServer.host=10.0.0.10"}
+	args := []string{"template", charts[0], "--set", "apiServer.host=10.0.0.10,config.mode=iptables"}
 	repository := os.Getenv("REPOSITORY")
 	if repository == "" {
 		repository = "registry.example/nftproxy"

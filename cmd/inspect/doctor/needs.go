@@ -102,9 +102,11 @@ func (n *Needs) addServices(view *proxier.View) {
 	for _, p := range view.Services() {
 		svc := p.Plan.Service
 		n.ClusterIPs = append(n.ClusterIPs, svc.ClusterIPs...)
+		for _, ip := range svc.ClusterIPs {
+			n.Families[model.FamilyOf(ip)] = true // with rules or without
+		}
 		for i := range p.Frontends {
 			r := &p.Frontends[i]
-			n.Families[r.Family()] = true
 			if r.IsNodePort() && r.Protocol == model.TCP {
 				n.Ports = append(n.Ports, Port{Use: NodePort, Number: r.Frontend.Port, Service: svc.Name})
 			}

@@ -1,5 +1,8 @@
 # kube-proxy exports the kubeproxy_ metrics too. The match with
 # nftproxy_build_info keeps these alerts off the nodes that still run it.
+#
+# A scrape without honorLabels, such as kube-prometheus-stack's of kube-proxy, has a namespace and
+# a service of its own, and renames ours to exported_... The calls of label_replace undo that.
 groups:
   - name: nftproxy
     rules:
@@ -13,6 +16,17 @@ groups:
           severity: critical
         annotations:
           summary: The proxy on {{ $labels.instance }} does not answer; its rules no longer follow changes.
+      - alert: NFTProxyDown
+        # A pod that never starts exports nothing, and in an upgrade the old pod answers its scrapes.
+        # kube-state-metrics knows it by its image.
+        expr: |
+          max by (cluster, namespace, pod, container) (kube_pod_container_status_ready) == 0
+          and on (cluster, namespace, pod, container) kube_pod_container_info{image_spec=~"(.*/)?nftproxy[:@].*"}
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The proxy's pod {{ $labels.pod }} is not ready.
       - alert: NFTProxySyncStale
         # An idle proxy does not sync, so age alone is no fault.
         expr: |
@@ -56,7 +70,10 @@ groups:
           summary: "{{ $labels.instance }} refuses its configuration file, and could not restart with it."
       - alert: NFTProxyServiceProblem
         # One alert for a Service, however many nodes see its problem.
-        expr: count by (cluster, namespace, service, reason) (nftproxy_service_problems)
+        expr: |
+          count by (cluster, namespace, service, reason) (label_replace(label_replace(
+            nftproxy_service_problems,
+            "namespace", "$1", "exported_namespace", "(.+)"), "service", "$1", "exported_service", "(.+)"))
         for: 5m
         labels:
           severity: warning
@@ -65,8 +82,12 @@ groups:
       - alert: NFTProxyServiceTurningAway
         # To deny a client outside the source ranges is no fault.
         expr: |
-          sum by (cluster, namespace, service) (rate(nftproxy_service_connections_total{outcome=~"rejected|dropped"}[5m]))
-          / sum by (cluster, namespace, service) (rate(nftproxy_service_connections_total{outcome!="denied"}[5m]))
+          sum by (cluster, namespace, service) (label_replace(label_replace(
+            rate(nftproxy_service_connections_total{outcome=~"rejected|dropped"}[5m]),
+            "namespace", "$1", "exported_namespace", "(.+)"), "service", "$1", "exported_service", "(.+)"))
+          / sum by (cluster, namespace, service) (label_replace(label_replace(
+            rate(nftproxy_service_connections_total{outcome!="denied"}[5m]),
+            "namespace", "$1", "exported_namespace", "(.+)"), "service", "$1", "exported_service", "(.+)"))
           > 0.5
         for: 5m
         labels:

@@ -13,8 +13,8 @@ labels:
 
 {{/* The configuration file. A kubeconfig path copied from kube-proxy's would not exist in this pod. */}}
 {{- define "nftproxy.config" -}}
-{{- if not .Values.config }}
-{{- fail "config is empty. If it was copied from kube-proxy, check the ConfigMap's name and key; for the defaults, leave config out" }}
+{{- if not (kindIs "string" (dig "mode" nil (default dict .Values.config))) }}
+{{- fail "set config.mode to the mode of your kube-proxy: iptables, ipvs or nftables. Another mode changes behaviour, and can close a firewall. On a node, \"curl 127.0.0.1:10249/proxyMode\" prints it. If config was copied from kube-proxy's ConfigMap, check that one's name and key" }}
 {{- end }}
 {{- $config := merge (dict "apiVersion" "kubeproxy.config.k8s.io/v1alpha1" "kind" "KubeProxyConfiguration") (deepCopy .Values.config) }}
 {{- $_ := unset (default dict $config.clientConnection) "kubeconfig" }}
@@ -40,14 +40,29 @@ host: {{ ternary "" $host (has $host (list "0.0.0.0" "::")) | quote }}
 port: {{ $port }}
 {{- end }}
 
+{{/* Not an HTTP probe: the pod that this one replaces, or a kube-proxy, would answer it. */}}
 {{- define "nftproxy.probe" -}}
-httpGet:
-  path: {{ .path }}
-  port: health
-  {{- with .host }}
-  host: {{ quote . }}
-  {{- end }}
+exec:
+  command: [nftproxy, check, {{ . }}]
 timeoutSeconds: 5
+{{- end }}
+
+{{/*
+The user's affinity, with each required term narrowed. Fargate, Auto Mode and virtual nodes
+run no DaemonSets, and a pod that stays Pending there would stall every update.
+*/}}
+{{- define "nftproxy.affinity" -}}
+{{- $ours := list
+  (dict "key" "nftproxy/enabled" "operator" "NotIn" "values" (list "false"))
+  (dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate" "auto"))
+  (dict "key" "type" "operator" "NotIn" "values" (list "virtual-kubelet")) }}
+{{- $affinity := deepCopy (default dict .Values.affinity) }}
+{{- $terms := list }}
+{{- range dig "nodeAffinity" "requiredDuringSchedulingIgnoredDuringExecution" "nodeSelectorTerms" (list dict) $affinity }}
+{{- $terms = append $terms (set . "matchExpressions" (concat (default list .matchExpressions) $ours)) }}
+{{- end }}
+{{- $required := dict "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) }}
+{{- toYaml (mergeOverwrite $affinity (dict "nodeAffinity" $required)) }}
 {{- end }}
 
 {{/* Labels or annotations. Helm reads an unquoted 10249 or true as a number or a boolean. */}}
@@ -60,14 +75,20 @@ timeoutSeconds: 5
 {{- define "nftproxy.updateStrategy" -}}
 {{- $strategy := default dict .Values.updateStrategy }}
 {{- $rolling := default dict $strategy.rollingUpdate }}
-{{- if not (has (toString (default 0 $rolling.maxSurge)) (list "0" "0%")) }}
-{{- fail "updateStrategy.rollingUpdate.maxSurge must be 0: two pods cannot share a node's ports, and the rules keep serving between them" }}
+{{- $none := list "0" "0%" }}
+{{- $unavailable := dig "maxUnavailable" (default 0 .Values.maxUnavailable) $rolling }}
+{{- /* Kubernetes takes exactly one of the two. An upgrade with --reuse-values may lack maxSurge. */}}
+{{- $surge := dig "maxSurge" (ternary (dig "maxSurge" 1 .Values.AsMap) 0 (has (toString $unavailable) $none)) $rolling }}
+{{- if not (has (toString $surge) $none) }}
+{{- $unavailable = 0 }}
+{{- else if has (toString $unavailable) $none }}
+{{- $unavailable = 1 }}
 {{- end -}}
 type: {{ default "RollingUpdate" $strategy.type }}
 {{- if ne (toString $strategy.type) "OnDelete" }}
 rollingUpdate:
-  maxSurge: 0
-  maxUnavailable: {{ default .Values.maxUnavailable $rolling.maxUnavailable }}
+  maxSurge: {{ $surge }}
+  maxUnavailable: {{ $unavailable }}
 {{- end }}
 {{- end }}
 

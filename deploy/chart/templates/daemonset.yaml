@@ -1,9 +1,3 @@
-{{- $config := include "nftproxy.config" . | fromYaml }}
-{{- $health := include "nftproxy.listener" (dict "address" $config.healthzBindAddress "port" 10256) | fromYaml }}
-{{- $metrics := include "nftproxy.listener" (dict "address" $config.metricsBindAddress "port" 10249) | fromYaml }}
-{{- if and .Values.podMonitor.enabled (regexMatch `^(127\.|::1$)` $metrics.host) }}
-{{- fail "podMonitor.enabled needs a config.metricsBindAddress that Prometheus can reach, not a loopback one" }}
-{{- end }}
 {{- range $key, $_ := include "nftproxy.selector" . | fromYaml }}
 {{- if hasKey (default dict $.Values.podLabels) $key }}
 {{- fail (printf "podLabels cannot set %s, by which the DaemonSet finds its pods" $key) }}
@@ -49,10 +43,8 @@ spec:
       enableServiceLinks: false
       nodeSelector:
         {{- toYaml $nodes | nindent 8 }}
-      {{- with .Values.affinity }}
       affinity:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- include "nftproxy.affinity" . | nindent 8 }}
       tolerations:
         {{- toYaml .Values.tolerations | nindent 8 }}
       {{- with .Values.imagePullSecrets }}
@@ -95,16 +87,11 @@ spec:
             seccompProfile:
               type: RuntimeDefault
             {{- end }}
-          ports:
-            - name: health
-              containerPort: {{ $health.port }}
-            - name: metrics
-              containerPort: {{ $metrics.port }}
+          # No ports are declared: on the host's network, the scheduler would keep a new pod from starting beside the old.
           readinessProbe:
-            {{- include "nftproxy.probe" (dict "path" "/readyz" "host" $health.host) | nindent 12 }}
+            {{- include "nftproxy.probe" "ready" | nindent 12 }}
             periodSeconds: 5
-          # Not /healthz, which also fails on a node that is being removed.
           livenessProbe:
-            {{- include "nftproxy.probe" (dict "path" "/livez" "host" $health.host) | nindent 12 }}
+            {{- include "nftproxy.probe" "live" | nindent 12 }}
             periodSeconds: 20
             failureThreshold: 6

@@ -1,4 +1,9 @@
 {{- if .Values.podMonitor.enabled }}
+{{- $config := include "nftproxy.config" . | fromYaml }}
+{{- $metrics := include "nftproxy.listener" (dict "address" $config.metricsBindAddress "port" 10249) | fromYaml }}
+{{- if regexMatch `^(127\.|::1$)` $metrics.host }}
+{{- fail "podMonitor.enabled needs a config.metricsBindAddress that Prometheus can reach, not a loopback one" }}
+{{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -9,10 +14,13 @@ spec:
     matchLabels:
       {{- include "nftproxy.selector" . | nindent 6 }}
   podMetricsEndpoints:
-    - port: metrics
-      # Keeps a Service's namespace label from being replaced by the pod's.
-      honorLabels: true
+    # Keeps a Service's namespace label from being replaced by the pod's.
+    - honorLabels: true
       relabelings:
+        # The pod declares no ports, so each container is a target with no port.
+        - {action: keep, sourceLabels: [__meta_kubernetes_pod_container_name], regex: nftproxy}
+        - {targetLabel: __address__, sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", replacement: "$1:{{ $metrics.port }}"}
+        - {targetLabel: __address__, sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", replacement: "[$1]:{{ $metrics.port }}"}
         - targetLabel: job
           replacement: {{ quote .Values.podMonitor.job }}
         - targetLabel: node

@@ -42,11 +42,16 @@ func OncePerService(owner func() model.Name, report func(model.Name, error)) fun
 	}
 }
 
+// Name says what a port was asked to listen on.
+type Name struct {
+	Network string
+	Addr    netip.AddrPort
+}
+
 // Port is a listener, or the effort to get one.
 type Port struct {
-	network string
-	addr    netip.AddrPort
-	cancel  context.CancelFunc
+	Name
+	cancel context.CancelFunc
 
 	mu       sync.Mutex
 	listener *net.TCPListener
@@ -60,7 +65,7 @@ func Open(addr netip.AddrPort, c Config) *Port {
 		network = model.PerFamily[string]{"tcp4", "tcp6"}[model.FamilyOf(addr.Addr())]
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	p := &Port{network: network, addr: addr, cancel: cancel}
+	p := &Port{Name: Name{network, addr}, cancel: cancel}
 	listener, err := p.listen(ctx)
 	go func() {
 		if err != nil {
@@ -92,14 +97,27 @@ func (p *Port) listen(ctx context.Context) (*net.TCPListener, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
+	listener := takeAdopted(p.Name)
+	if listener == nil {
+		var err error
+		listener, err = p.Name.listen(ctx)
+		if err != nil {
+			return nil, err
+		}
+	}
+	p.listener = listener
+	register(p)
+	return listener, nil
+}
+
+func (n Name) listen(ctx context.Context) (*net.TCPListener, error) {
 	var config net.ListenConfig
 	config.SetMultipathTCP(false) // it costs a second socket, and no client of ours wants it
-	listener, err := config.Listen(ctx, p.network, p.addr.String())
+	listener, err := config.Listen(ctx, n.Network, n.Addr.String())
 	if err != nil {
 		return nil, err
 	}
-	p.listener = listener.(*net.TCPListener)
-	return p.listener, nil
+	return listener.(*net.TCPListener), nil
 }
 
 // Close frees the port before it returns. Accepted connections stay open.
@@ -109,5 +127,6 @@ func (p *Port) Close() {
 	p.cancel()
 	if p.listener != nil {
 		p.listener.Close()
+		unregister(p)
 	}
 }

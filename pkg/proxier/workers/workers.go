@@ -36,7 +36,7 @@ type Worker interface {
 	// Apply is called on the sync loop, for every commit in order, and before
 	// the health port shows that commit. It should leave slow work to Run.
 	Apply(*Commit)
-	// Run works until ctx ends, and then frees what the worker holds.
+	// Run works until ctx ends, and then frees what the worker holds, but for listening ports.
 	Run(context.Context)
 }
 

@@ -50,6 +50,7 @@ type daemon struct {
 	counters      *counters.Collector
 	deadNodes     *deadnodes.Worker
 	ipvsAddresses *ipvsaddr.Worker
+	relay         *relay.Worker
 	healthPorts   *health.Worker
 
 	source         atomic.Pointer[Source]
@@ -97,6 +98,7 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		Services: d.proxier.View.Services, Shield: d.firewall.Shield,
 		NodeIPs: func() model.PerFamily[netip.Addr] { return d.proxier.View.Installed().Node.IPs },
 	})
+	d.relay = relay.New(d.metrics, d.proxier.Warn)
 	d.healthPorts = health.New(d.health, d.proxier.Warn)
 	d.metrics.AddSources(metrics.Sources{
 		Watches:     func() []model.Staleness { return d.source.Load().staleness() },
@@ -105,7 +107,7 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 	})
 	d.proxier.AddWorkers(
 		d.counters, conntrack.New(d.proxier.View, conn, d.metrics), d.firewall,
-		relay.New(d.metrics, d.proxier.Warn), d.healthPorts, d.ipvsAddresses)
+		d.relay, d.healthPorts, d.ipvsAddresses)
 	d.deadNodes = d.newDeadNodes()
 	if o.Proxy.AvoidDeadNodes {
 		d.proxier.AddWorkers(d.deadNodes)
@@ -133,9 +135,16 @@ func (d *daemon) failedInserts() (uint64, error) {
 	return stats.InsertFailed, err
 }
 
-func (d *daemon) closePorts() {
+func (d *daemon) closeServers() {
 	d.healthServer.Close()
 	d.metricsServer.Close()
+}
+
+// closePorts frees all ports. The sync loop must have ended.
+func (d *daemon) closePorts() {
+	d.closeServers()
+	d.healthPorts.Close()
+	d.relay.Close()
 }
 
 func (d *daemon) close() {
@@ -155,38 +164,55 @@ func (d *daemon) setWaiting(w *query.Waiting) {
 	}
 }
 
-// serve writes the rules and holds the ports, until the daemon's context ends.
-func (d *daemon) serve(flags *options.Flags) error {
+// serve writes the rules and holds the ports, until the daemon's context ends. A predecessor,
+// which may be nil, keeps the ports until the first sync is in. synced is called then.
+func (d *daemon) serve(flags *options.Flags, before *predecessor, synced func()) error {
 	monitor, err := d.conn.Monitor()
 	if err != nil {
 		return err
 	}
 	footprints := d.footprints()
-	d.resume(footprints)
+	d.resume(footprints, before == nil)
 	d.apply(d.options)
 	d.publish(d.options)
-	var fatal func(error)
-	if d.options.BindAddressHardFail {
-		fatal = d.fail
+	if before == nil {
+		var fatal func(error)
+		if d.options.BindAddressHardFail {
+			fatal = d.fail
+		}
+		d.listen(d.options, fatal)
+	} else if !before.patient {
+		d.start(d.giveUpOnFailure)
 	}
-	d.healthServer.Listen(d.options.HealthzAddress, fatal)
-	d.metricsServer.Listen(d.options.MetricsAddress, fatal)
 	d.source.Load().NodeEvent(d.options.Proxy.NodeName, v1.EventTypeNormal, "Starting", "Starting nftproxy")
 	ipvsExclude := d.options.IPVSExcludeCIDRs // a reload may replace the options
 	d.start(
 		d.proxier.Run,
 		func(ctx context.Context) { d.fail(monitor.Run(ctx, d.notice)) },
 		func(ctx context.Context) { host.WatchAddresses(ctx, d.proxier.SetAddresses) },
-		func(ctx context.Context) { d.followConfig(ctx, flags) },
 	)
+	follow := func(ctx context.Context) { d.followConfig(ctx, flags) }
+	if before == nil {
+		d.start(follow)
+	}
 	select {
 	case <-d.ctx.Done():
 	case <-d.proxier.Synced():
+		if before != nil {
+			d.listen(d.options, nil)
+			d.start(follow)
+		}
+		synced()
 		limitGarbage()
 		d.start(func(ctx context.Context) { d.takeOver(ctx, footprints, ipvsExclude) })
 	}
 	<-d.ctx.Done()
 	return d.ctx.Err()
+}
+
+func (d *daemon) listen(o *options.Options, fatal func(error)) {
+	d.healthServer.Listen(o.HealthzAddress, fatal)
+	d.metricsServer.Listen(o.MetricsAddress, fatal)
 }
 
 // apply puts into effect the options that need nothing started or stopped.

@@ -121,8 +121,7 @@ func (d *daemon) reconfigure(ctx context.Context, next *options.Options) (err er
 		d.useSource(src)
 	}
 	// A port that is taken must not end a proxy that was working.
-	d.healthServer.Listen(next.HealthzAddress, nil)
-	d.metricsServer.Listen(next.MetricsAddress, nil)
+	d.listen(next, nil)
 	d.stopPending = d.start(func(ctx context.Context) { d.confirm(ctx, next, applied) })
 	return nil
 }

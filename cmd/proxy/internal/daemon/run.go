@@ -1,6 +1,6 @@
 // Package daemon starts the parts of a running proxy, and connects them.
 //
-// The process holds the instance lock from first to last, and alternates:
+// The process holds the instance lock until it ends or is upgraded (see upgrade.go), and alternates:
 //
 //	        no kube-proxy, or it stayed away
 //	waiting ────────────────────────────────▶ serving
@@ -16,11 +16,13 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
+	"github.com/nftproxy/nftproxy/pkg/healthcheck/bind"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 )
@@ -35,14 +37,29 @@ type process struct {
 	flags   *options.Flags
 	options *options.Options
 	lock    instance.Lock
-	gaveWay bool // and so holds the lock
+	control *instance.Control // nil if it cannot be opened
+
+	isNew       bool // it has never held the lock
+	gaveWay     bool // to kube-proxy, and so holds the lock
+	predecessor *predecessor
+
+	// holder is the daemon that has the lock, or nil.
+	holder atomic.Pointer[daemon]
+	// standingBy is set while another nftproxy serves, and this one counts as ready all the same.
+	standingBy atomic.Bool
 }
 
 // Run is the proxy. It returns when ctx ends, and leaves the rules in place. The process must then exit.
 func Run(ctx context.Context, version string, flags *options.Flags, o *options.Options) error {
 	klog.InfoS("Starting nftproxy", "version", version, "kernel", host.KernelRelease())
 	Warn(o.Warnings, nil)
-	p := &process{version: version, flags: flags, options: o}
+	p := &process{version: version, flags: flags, options: o, isNew: true}
+	if control, err := instance.ListenControl(); err != nil {
+		klog.ErrorS(err, "The check command cannot reach this daemon, nor can an upgrade take over from it")
+	} else {
+		p.control = control
+		go control.Serve(ctx, p.answerControl)
+	}
 	ended := make(chan error, 1)
 	go func() { ended <- p.run(ctx) }()
 	select {
@@ -62,41 +79,72 @@ func Run(ctx context.Context, version string, flags *options.Flags, o *options.O
 
 func (p *process) run(ctx context.Context) error {
 	defer p.lock.Release()
-	err := p.waitAndServe(ctx)
-	for errors.Is(err, errGiveWay) && ctx.Err() == nil {
-		klog.InfoS("Giving way to kube-proxy, which has started in this network namespace; the ports are free")
-		p.gaveWay = true
-		err = p.waitAndServe(ctx)
+	for ctx.Err() == nil {
+		d, err := p.waitAndServe(ctx)
+		next, upgrading := errors.AsType[*successor](err)
+		switch {
+		case upgrading:
+			p.gaveWay = false
+			p.predecessor = d.lingering(ctx, p.predecessor)
+			if p.handOver(ctx, next) {
+				p.releasePredecessor()
+				klog.InfoS("Handed over; this process serves again only if the newer one ends")
+				// Listing all objects once more would be wasted, as this pod is about to be deleted.
+				if err := p.lock.Acquire(ctx, func() {}); err != nil {
+					return err
+				}
+				p.lock.Release()
+			}
+		case errors.Is(err, errGiveWay):
+			klog.InfoS("Giving way to kube-proxy, which has started in this network namespace; the ports are free")
+			p.gaveWay = true
+		default:
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
-// waitAndServe runs one daemon. When it returns, nothing of it is running.
-func (p *process) waitAndServe(ctx context.Context) error {
+// waitAndServe runs one daemon. When it returns, nothing of it is running but, for a successor, its ports.
+func (p *process) waitAndServe(ctx context.Context) (*daemon, error) {
 	src, err := OpenSource(p.options)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	d, err := newDaemon(ctx, p.version, p.options)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer d.close()
-	context.AfterFunc(d.ctx, d.closePorts) // at once, whereas a load runs to its end
+	upgrading := func() bool { return errors.As(context.Cause(d.ctx), new(*successor)) }
+	context.AfterFunc(d.ctx, func() {
+		if !upgrading() {
+			d.closeServers() // at once, whereas a load runs to its end
+		}
+	})
 
 	// Reading starts before the wait, so that a takeover is quick.
 	d.useSource(src)
 	err = p.wait(d)
 	if err == nil {
-		err = d.serve(p.flags)
+		err = d.serve(p.flags, p.predecessor, func() {
+			p.standingBy.Store(false)
+			p.releasePredecessor()
+		})
 	}
 	d.stop()
-	d.closePorts()        // a reload may have opened one since
+	// A pod that is not ready is deleted as soon as it has a successor, even a broken one.
+	p.standingBy.Store(upgrading() && (d.health.Snapshot().Ready || p.standingBy.Load()))
+	p.holder.Store(nil)
+	bind.CloseAdopted()
+	if !upgrading() {
+		d.closePorts() // a reload may have opened one since
+	}
 	p.options = d.options // it may have been reloaded
 	if errors.Is(err, context.Canceled) {
 		err = context.Cause(d.ctx)
 	}
-	return err
+	return d, err
 }
 
 func (p *process) wait(d *daemon) error {
@@ -104,9 +152,14 @@ func (p *process) wait(d *daemon) error {
 	if !p.gaveWay {
 		patience = 0
 		// The lock comes first: without it, another nftproxy's servers would pass for kube-proxy's.
-		if err := p.lock.Acquire(d.ctx, func() { logWaiting(instance.ErrLocked.Error()) }); err != nil {
+		if err := p.acquire(d); err != nil {
 			return err
 		}
+	}
+	p.isNew = false
+	p.holder.Store(d)
+	if p.predecessor == nil {
+		p.standingBy.Store(false)
 	}
 	d.serveQueries()
 	k := &liveKubeProxy{d: d, second: p.gaveWay}

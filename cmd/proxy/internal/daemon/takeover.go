@@ -60,8 +60,8 @@ func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Fo
 	}, footprintPeriod)
 }
 
-// resume looks at the rules that serve until the first sync, and answers health checks for them.
-func (d *daemon) resume(footprints model.PerFamily[migrate.Footprint]) {
+// resume looks at the rules that serve until the first sync and, if nobody else does, answers health checks for them.
+func (d *daemon) resume(footprints model.PerFamily[migrate.Footprint], answer bool) {
 	var stored ruleset.StoredHealth
 	var err error
 	inherited := false
@@ -81,7 +81,9 @@ func (d *daemon) resume(footprints model.PerFamily[migrate.Footprint]) {
 	d.health.SetInherited(inherited)
 	addresses, addressErr := host.Addresses()
 	d.proxier.SetAddresses(addresses) // the first load must not be without them
-	d.healthPorts.Resume(stored, addresses)
+	if answer {
+		d.healthPorts.Resume(stored, addresses)
+	}
 	if err := errors.Join(err, addressErr); err != nil {
 		klog.ErrorS(err, "Cannot take stock of the earlier rules")
 	}

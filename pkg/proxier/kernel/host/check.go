@@ -80,7 +80,7 @@ func checkRelease(release string) error {
 	if major < minMajor || major == minMajor && minor < minMinor {
 		return &Unfit{
 			Cause: fmt.Sprintf("kernel %s is older than %d.%d", release, minMajor, minMinor),
-			Fix:   fmt.Sprintf("upgrade it, or set %s=1 if it has the nftables changes backported", SkipKernelCheckEnv),
+			Fix:   fmt.Sprintf("upgrade it; %s=1 skips this check, after which nftproxy doctor says whether the rules load", SkipKernelCheckEnv),
 		}
 	}
 	return nil

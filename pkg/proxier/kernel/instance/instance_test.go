@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"sync"
 	"testing"
 
 	"github.com/nftproxy/nftproxy/test/sandbox"
@@ -43,7 +44,7 @@ func startWaiter(ctx context.Context, t *testing.T) <-chan error {
 	waiting, result := make(chan struct{}), make(chan error, 1)
 	go func() {
 		var lock Lock
-		err := lock.Acquire(ctx, func() { close(waiting) })
+		err := lock.Acquire(ctx, sync.OnceFunc(func() { close(waiting) }))
 		lock.Release()
 		result <- err
 	}()

@@ -10,7 +10,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -35,15 +34,19 @@ var ErrLocked = errors.New("another nftproxy is running in this network namespac
 
 // Lock is the right to write this network namespace's Service rules. The zero value
 // is not held. It lasts until Release or the end of the process, and must be kept referenced.
-type Lock struct{ socket netfilter.Socket }
+type Lock struct{ socket *netfilter.Socket }
 
-// Release gives up the lock, if it is held.
-func (l *Lock) Release() { l.socket.Close() }
+// Release gives up the lock, if it is held. It can be taken again.
+func (l *Lock) Release() {
+	if l.socket != nil {
+		l.socket.Close()
+		l.socket = nil
+	}
+}
 
 // Acquire takes the lock. If another process holds it, Acquire calls onWait
-// once, and waits until it is free or ctx ends.
+// again and again, until it is free or ctx ends.
 func (l *Lock) Acquire(ctx context.Context, onWait func()) error {
-	onWait = sync.OnceFunc(onWait)
 	return wait.PollUntilContextCancel(ctx, pollPeriod, true, func(context.Context) (bool, error) {
 		err := l.TryAcquire()
 		if errors.Is(err, ErrLocked) {
@@ -56,6 +59,9 @@ func (l *Lock) Acquire(ctx context.Context, onWait func()) error {
 
 // TryAcquire is [Lock.Acquire], but returns [ErrLocked] instead of waiting.
 func (l *Lock) TryAcquire() error {
+	if l.socket == nil {
+		l.socket = new(netfilter.Socket)
+	}
 	// A taken group and a missing capability both give EPERM, so first send
 	// something that only the latter can fail.
 	err := l.socket.Do(netfilter.Header{Type: unix.NLMSG_NOOP, Flags: unix.NLM_F_ACK}, nil, nil)

@@ -53,7 +53,7 @@ func (l guardedListener) Accept() (net.Conn, error) {
 // Dial connects to the daemon of this network namespace. It sends nothing to a
 // socket that is neither root's nor this user's.
 func Dial(ctx context.Context) (net.Conn, error) {
-	names, err := socketNames()
+	names, err := socketNames(socketPrefix)
 	if err != nil {
 		return nil, fmt.Errorf("look for the query socket: %w", err)
 	}
@@ -76,12 +76,12 @@ func Dial(ctx context.Context) (net.Conn, error) {
 	return nil, cmp.Or(ctx.Err(), failure)
 }
 
-// socketNames lists the listening sockets that are named like ours.
-func socketNames() (names []string, err error) {
+// socketNames lists the listening sockets that have a prefix.
+func socketNames(prefix string) (names []string, err error) {
 	const flagsField, nameField, listening = 3, 7, "00010000"
 	err = scanSockets("unix", func(fields []string) bool {
 		listens := len(fields) > nameField && fields[flagsField] == listening
-		if listens && strings.HasPrefix(fields[nameField], socketPrefix) {
+		if listens && strings.HasPrefix(fields[nameField], prefix) {
 			names = append(names, fields[nameField])
 		}
 		return true

@@ -51,8 +51,8 @@ func (w *Worker) Apply(c *workers.Commit) {
 	w.resumed = nil
 }
 
-// Run implements [workers.Worker].
-func (w *Worker) Run(ctx context.Context) {
-	<-ctx.Done()
-	w.servers.Close()
-}
+// Run implements [workers.Worker]. The ports outlast it, for an upgrade's sake.
+func (*Worker) Run(context.Context) {}
+
+// Close frees the ports.
+func (w *Worker) Close() { w.servers.Close() }

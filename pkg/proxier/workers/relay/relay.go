@@ -49,7 +49,7 @@ type Worker struct {
 	slots    chan struct{} // holds one value for each open connection
 	warnFull rate.Sometimes
 
-	// For the sync loop only, and for Run once that has ended.
+	// For the sync loop only, and for Close once that has ended.
 	settings  *ruleset.Settings
 	nodePorts ruleset.RulesByFrontend
 	listeners map[model.Frontend]listener
@@ -70,9 +70,11 @@ func New(m *metrics.Metrics, warn workers.Warn) *Worker {
 	}
 }
 
-// Run implements [workers.Worker]. Open connections go on until they or the process end.
-func (w *Worker) Run(ctx context.Context) {
-	<-ctx.Done()
+// Run implements [workers.Worker]. The ports outlast it, for an upgrade's sake.
+func (*Worker) Run(context.Context) {}
+
+// Close frees the ports. Open connections go on until they or the process end.
+func (w *Worker) Close() {
 	for nodePort := range w.listeners {
 		w.set(nodePort, target{})
 	}

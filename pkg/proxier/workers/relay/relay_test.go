@@ -2,7 +2,6 @@ package relay
 
 import (
 	"bytes"
-	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -49,16 +48,10 @@ type rig struct {
 func newRig(t *testing.T, family model.Family) *rig {
 	r := &rig{t: t, family: family, registry: prometheus.NewRegistry(), failures: make(chan model.Name, 100)}
 	r.Worker = New(metrics.New(r.registry, "test"), func(service model.Name, _ model.Problem) { r.failures <- service })
-	t.Cleanup(r.stop)
+	t.Cleanup(r.Close)
 	lab.Must(t, netlink.AddrReplace(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}},
 		&netlink.Addr{IPNet: netlink.NewIPNet(podIP[family].AsSlice()), Flags: unix.IFA_F_NODAD}))
 	return r
-}
-
-func (r *rig) stop() {
-	ended, end := context.WithCancel(context.Background())
-	end()
-	r.Run(ended)
 }
 
 func (r *rig) frontend() model.Frontend { return model.NodePort(r.family, model.TCP, nodePort) }
@@ -229,7 +222,7 @@ func TestOpenConnectionsOutliveTheirListener(t *testing.T) {
 	conn := r.mustDial()
 	r.await("the connection", 1, func() int { return len(r.slots) })
 	r.relayTo()
-	r.stop()
+	r.Close()
 	if answer, err := finish(conn); answer != "a" || err != nil {
 		t.Errorf("got %q, %v", answer, err)
 	}
@@ -342,7 +335,7 @@ func TestATakenPortIsReportedOnceToEachService(t *testing.T) {
 	r.listen(model.Localhost[r.family], nodePort)
 	endpoints := []netip.AddrPort{r.named("a")}
 	synctest.Test(t, func(t *testing.T) {
-		defer r.stop()
+		defer r.Close()
 		for _, service := range []model.Name{web, api} {
 			r.set(r.frontend(), target{Service: service, Endpoints: backends(endpoints...)})
 			time.Sleep(time.Minute)

@@ -1,7 +1,8 @@
 // Probe sends requests to agnhost's netexec servers until SIGTERM, or for at most 15 minutes: on new TCP connections,
-// on a held one, and on new UDP flows. It prints each failure and the totals, and exits with 1 if any request failed.
+// on a held one, and on new UDP flows. A URL is a health check, which must give 200 within a second.
+// It prints each failure and the totals, and exits with 1 if any request failed.
 //
-//	probe HOST:PORT...
+//	probe HOST:PORT|URL...
 package main
 
 import (
@@ -15,6 +16,7 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -57,14 +59,13 @@ func run(addresses []string) (int64, int64) {
 	var sent, failed atomic.Int64
 	var clients sync.WaitGroup
 	for _, address := range addresses {
-		for _, kind := range kinds {
-			c := client{kind: kind, address: address}
+		for name, request := range requestsFor(address) {
 			clients.Go(func() {
 				for ctx.Err() == nil {
 					sent.Add(1)
-					if err := c.request(); err != nil {
+					if err := request(); err != nil {
 						failed.Add(1)
-						log.Printf("%s to %s: %v", c.name, address, err)
+						log.Printf("%s to %s: %v", name, address, err)
 					}
 					time.Sleep(interval)
 				}
@@ -73,6 +74,31 @@ func run(addresses []string) (int64, int64) {
 	}
 	clients.Wait()
 	return sent.Load(), failed.Load()
+}
+
+// requestsFor returns the ways to ask an address, by name.
+func requestsFor(address string) map[string]func() error {
+	if strings.HasPrefix(address, "http://") {
+		return map[string]func() error{"health check": func() error { return checkHealth(address) }}
+	}
+	requests := map[string]func() error{}
+	for _, kind := range kinds {
+		requests[kind.name] = (&client{kind: kind, address: address}).request
+	}
+	return requests
+}
+
+func checkHealth(url string) error {
+	prober := http.Client{Timeout: time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
+	response, err := prober.Get(url)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	if response.StatusCode != http.StatusOK {
+		return errors.New(response.Status)
+	}
+	return nil
 }
 
 type client struct {

@@ -1,0 +1,15 @@
+# Puts nftproxy into the DaemonSet kube-proxy. docs/migrating.md has the command, which replaces IMAGE.
+spec:
+  # kube-proxy cannot hand over, so it has to end first.
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  template:
+    spec:
+      containers:
+        - name: kube-proxy
+          image: IMAGE
+          # The update moves on to the next node only once this one's rules are in.
+          readinessProbe:
+            $patch: replace
+            exec: {command: [/usr/local/bin/nftproxy, check, ready]}
+            periodSeconds: 5
+            timeoutSeconds: 5
