@@ -52,13 +52,11 @@ func (f *fleetRig) wantAvoided(s lab.Service) {
 	}
 }
 
-func timeLog(r *lab.Rig, text string) time.Duration {
+func timeLog(r *lab.Rig, text string) {
 	r.Helper()
 	began := time.Now()
 	r.Proxy.AwaitLog(text)
-	took := time.Since(began)
-	r.Logf("%q after %v", text, took.Round(10*time.Millisecond))
-	return took
+	r.Logf("%q after %v", text, time.Since(began).Round(10*time.Millisecond))
 }
 
 func wantNoneAside(r *lab.Rig) {
@@ -99,7 +97,7 @@ func TestAnEndpointAtANodesAddressNeedsNoNodeName(t *testing.T) {
 	api := lab.FleetService()
 	api.Name = "kubernetes"
 	for _, m := range f.Members {
-		f.Fleet.Serve(m.Name, netip.AddrPortFrom(m.IP, lab.PodPort))
+		f.Serve(m.Name, netip.AddrPortFrom(m.IP, lab.PodPort))
 		api.Endpoints = append(api.Endpoints, lab.Endpoint{IP: lab.IPs{m.IP}})
 	}
 	f.Apply(api)

@@ -81,8 +81,6 @@ func gather(offers []offer) []candidate {
 // A selector returns why a pool leaves an endpoint out, or "" if it is in.
 type selector func(candidate) string
 
-func everyone(candidate) string { return "" }
-
 func ready(c candidate) string {
 	switch {
 	case c.Ready:

@@ -106,5 +106,5 @@ func (w *Worker) takeCensus(context.Context) (rest time.Duration, next time.Time
 }
 
 func (w *Worker) noteEndpoints(byNode map[string][]netip.Addr) {
-	w.inspect(func(l *ledger, _ time.Time) { l.noteEndpoints(byNode) })
+	w.inspect(func(l *ledger, now time.Time) { l.noteEndpoints(byNode, now) })
 }

@@ -39,7 +39,9 @@ func (w *Worker) fetchNodes(ctx context.Context) (rest time.Duration, next time.
 		err = w.fetchNode(ctx, request.name)
 	}
 	if err != nil && ctx.Err() == nil {
-		klog.V(1).InfoS("Cannot learn the addresses of other nodes, and will retry", "err", err)
+		w.fetchLog.Do(func() {
+			klog.InfoS("Cannot read other Nodes, and will retry; a node that was never read is not set aside", "err", err)
+		})
 	}
 	w.rollCall.Wake()
 	return rest, time.Now()

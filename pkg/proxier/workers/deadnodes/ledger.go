@@ -175,11 +175,16 @@ func (l *ledger) silentNodes() (names []string) {
 	return names
 }
 
-func (l *ledger) noteEndpoints(byNode map[string][]netip.Addr) {
+func (l *ledger) noteEndpoints(byNode map[string][]netip.Addr, now time.Time) {
 	for name, endpoints := range byNode {
-		if p := l.peers[name]; p != nil && p.checking {
-			p.endpoints = endpoints
+		p := l.peers[name]
+		if p == nil || !p.checking {
+			continue
 		}
+		if p.outage != model.NoOutage && !slices.Equal(p.endpoints, endpoints) {
+			p.fetchAt = now // new pods suggest a new machine
+		}
+		p.endpoints = endpoints
 	}
 }
 

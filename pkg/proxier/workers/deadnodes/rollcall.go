@@ -118,7 +118,7 @@ func (l *ledger) capture(name model.Name, s *model.Service, now time.Time) (chan
 	}
 	for _, p := range l.peers {
 		if p.known.IsValid() && c.has(p.known) {
-			p.forget(now)
+			l.renew(p, "a Service has taken the port at which it answered", now)
 			changed = true
 		}
 	}

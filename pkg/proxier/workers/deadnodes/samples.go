@@ -1,15 +1,20 @@
 package deadnodes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
 	"time"
 
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
@@ -33,22 +38,35 @@ func awaitSamples(ctx context.Context, wake func()) error {
 func (w *Worker) readSamples(context.Context) (rest time.Duration, next time.Time) {
 	for _, family := range model.Families {
 		samples, err := w.reader.Samples(w.Table(), family, ruleset.Sampled)
-		for _, s := range samples {
+		if len(samples) > 0 {
 			next = time.Now()
-			if ruleset.SampledTimeout-s.Left < patience {
-				continue
-			}
-			switch flow, failure := w.flows.Find(s.Client, s.Frontend); {
-			case failure == nil && flow.State == conntrack.Unanswered:
-				w.inspect(func(*ledger, time.Time) { w.suspects[flow.Target.Addr()] = true })
-				w.triage.Wake()
-			case failure != nil && !errors.Is(failure, conntrack.ErrGone):
-				err = failure
-			}
 		}
-		if err != nil {
+		if err = errors.Join(err, w.suspectUnanswered(samples)); err != nil {
 			klog.V(2).InfoS("Cannot read the samples of new connections", "family", family, "err", err)
 		}
 	}
 	return patience, next
+}
+
+// suspectUnanswered goes by each endpoint's latest sample that has had time for an answer.
+func (w *Worker) suspectUnanswered(samples []nft.Sample) error {
+	slices.SortFunc(samples, func(a, b nft.Sample) int { return cmp.Compare(a.Left, b.Left) })
+	unanswered := map[netip.Addr]bool{}
+	for _, s := range samples {
+		if ruleset.SampledTimeout-s.Left < patience {
+			break
+		}
+		flow, err := w.flows.Find(s.Client, s.Frontend)
+		if err == nil {
+			unanswered[flow.Target.Addr()] = flow.State == conntrack.Unanswered
+		} else if !errors.Is(err, conntrack.ErrGone) {
+			return err
+		}
+	}
+	maps.DeleteFunc(unanswered, func(_ netip.Addr, is bool) bool { return !is })
+	if len(unanswered) > 0 {
+		w.inspect(func(*ledger, time.Time) { maps.Copy(w.suspects, unanswered) })
+		w.triage.Wake()
+	}
+	return nil
 }

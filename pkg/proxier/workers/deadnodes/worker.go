@@ -21,6 +21,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/metrics"
@@ -55,10 +56,11 @@ type Config struct {
 // Worker implements [workers.Worker].
 type Worker struct {
 	Config
-	reader  nft.Reader // its own, so that a check waits for no scrape
-	flows   conntrack.Table
-	hearing hearing
-	running sync.WaitGroup
+	reader   nft.Reader // its own, so that a check waits for no scrape
+	flows    conntrack.Table
+	hearing  hearing
+	running  sync.WaitGroup
+	fetchLog rate.Sometimes
 
 	census, directory, rollCall, sampler, triage *task
 
@@ -72,6 +74,7 @@ type Worker struct {
 // New returns a worker that sends nothing until it runs.
 func New(c Config) *Worker {
 	w := &Worker{Config: c, ledger: newLedger(), suspects: map[netip.Addr]bool{}, hearing: hearing{set: c.HearReplies}}
+	w.fetchLog.Interval = time.Hour
 	for f := range dead + 1 {
 		c.Metrics.NodesChecked(f.String(), 0)
 	}
@@ -92,6 +95,7 @@ func (w *Worker) Apply(c *workers.Commit) {
 	for _, change := range c.Changes {
 		service, slices := w.Objects(change.Name)
 		if w.ledger.capture(change.Name, service, now) {
+			w.publish()
 			w.rollCall.Wake()
 		}
 		needsCensus = needsCensus || change.Name == apiService || w.ledger.namesNewNode(slices)
