@@ -52,6 +52,9 @@ func (c *Conn) AskWithin(timeout time.Duration) Outcome {
 	return c.socket.receive(timeout)
 }
 
+// Await goes on waiting for the answer to an earlier request.
+func (c *Conn) Await(timeout time.Duration) Outcome { return c.socket.receive(timeout) }
+
 // maxLoadTime ends any background load that its owner forgot to stop.
 const maxLoadTime = 30 * time.Minute
 

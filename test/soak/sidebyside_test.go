@@ -5,6 +5,7 @@ package soak
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"math"
@@ -13,6 +14,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -26,6 +28,8 @@ const (
 	closedMembers = 3
 	// mayMoveAfter is the silence after which nftproxy moves sessions on purpose.
 	mayMoveAfter = 5 * time.Second
+	// lag is how long nftproxy may act on a silence that has ended.
+	lag = time.Second
 )
 
 // arena has nftproxy on one node and kube-proxy on another. Their clients use the same fleet.
@@ -204,7 +208,15 @@ func (a *arena) startClients(ctx context.Context, s *side) {
 		a.keepSession(ctx, s, "UDP session", flow.Ask)
 		a.keepSession(ctx, s, "sticky client", func() lab.Outcome { return s.Client.Probe(lab.TCP, frontend(g.sticky, lab.ServicePort)) })
 		a.repeat(ctx, time.Second, func(int) {
-			s.count(kind{client: "held TCP", trouble: "any"}, held.AskWithin(lab.Patience).Pod != held.First.Pod)
+			o := held.Ask()
+			// TCP outlasts both silence and a router's errors.
+			for o.Verdict == lab.Dropped || errors.Is(o.Err, syscall.EHOSTUNREACH) {
+				if ctx.Err() != nil {
+					return
+				}
+				o = held.Await(time.Second)
+			}
+			s.count(kind{client: "held TCP", trouble: "any"}, o.Pod != held.First.Pod)
 		})
 	}
 }
@@ -220,7 +232,7 @@ func (a *arena) keepSession(ctx context.Context, s *side, name string, ask func(
 			return
 		}
 		long := func(s spell) bool { return s.silent && s.to.Sub(s.from) > mayMoveAfter }
-		if pod != "" && !slices.ContainsFunc(a.chronicle.during(pod, answered, time.Now()), long) {
+		if pod != "" && !slices.ContainsFunc(a.chronicle.during(pod, answered.Add(-lag), time.Now()), long) {
 			k := a.kindOf(name, []string{pod}, answered)
 			k.chancy = false
 			s.count(k, o.Pod != pod)
@@ -262,8 +274,6 @@ var verdictLine = regexp.MustCompile(`(?m)^I(\d{4} \S+) .*"(Setting aside|A node
 
 // judgeVerdicts compares nftproxy's log with what really happened.
 func (a *arena) judgeVerdicts() {
-	// A verdict may come this long after the silence that it rests on has ended.
-	const lag = time.Second
 	var aside, back []time.Duration
 	for _, m := range verdictLine.FindAllStringSubmatch(a.sides[0].log+a.sides[0].Proxy.Log(), -1) {
 		at, err := time.ParseInLocation("2006 0102 15:04:05.000000", fmt.Sprint(time.Now().Year(), " ", m[1]), time.Local)

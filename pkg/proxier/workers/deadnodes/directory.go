@@ -147,7 +147,7 @@ func (l *ledger) noteNode(name string, node *model.Node, now time.Time) (moved b
 	}
 	moved = !slices.Equal(p.addresses, node.Addresses)
 	// A Node that was just deleted may still have its pods in service. If it is dead, it stays so.
-	if len(node.IPs) == 0 && p.outage != model.NoOutage {
+	if len(node.IPs) == 0 && p.checking {
 		p.fetchLater(l, now)
 		return false
 	}
