@@ -225,6 +225,23 @@ func TestDeadNodes(t *testing.T) {
 	}
 }
 
+func TestStickyClientsWaitForANodeThatMayOnlyPause(t *testing.T) {
+	sticky := service()
+	sticky.Affinity = time.Hour
+	for outage, want := range map[model.Outage][]uint16{model.ShortOutage: {0, FullWeight}, model.LongOutage: {FullWeight}} {
+		observed := Observed{Outages: &model.Outages{ByName: map[string]model.Outage{"dead": outage}}}
+		// The hints would keep new clients in the zone too, if it had an endpoint that answers.
+		endpoints := []*model.EndpointSlice{slice("a", "1 dead zone=east", "2 zone=west")}
+		var weights []uint16
+		for _, b := range Build(Input{Service: sticky, Slices: endpoints, Node: here, Observed: observed}).Ports[0].Cluster {
+			weights = append(weights, b.Weight)
+		}
+		if !slices.Equal(weights, want) {
+			t.Errorf("at stage %d the weights are %v, want %v", outage, weights, want)
+		}
+	}
+}
+
 func TestAHashedServiceSaysThatItIgnoresWeights(t *testing.T) {
 	svc, canary := service(), slice("b", "2")
 	canary.Weight = 5

@@ -1,13 +1,9 @@
 package deadnodes
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"net/netip"
-	"slices"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -23,6 +19,9 @@ import (
 // attempt even if the client gives up, or a router's ICMP error ends it.
 const patience = 200 * time.Millisecond
 
+// clockTick is the longest step of the kernel's clock.
+const clockTick = 10 * time.Millisecond
+
 // awaitSamples calls wake whenever the rules say that there are samples, until ctx ends.
 func awaitSamples(ctx context.Context, wake func()) error {
 	var socket netfilter.Socket
@@ -34,39 +33,35 @@ func awaitSamples(ctx context.Context, wake func()) error {
 	return socket.Listen(ctx, func(netfilter.Message) { wake() }, wake)
 }
 
-// readSamples runs again for as long as there are any.
+// readSamples runs again for as long as there are any. It looks at each once, when
+// that has had time for an answer.
 func (w *Worker) readSamples(context.Context) (rest time.Duration, next time.Time) {
+	now := time.Now()
+	oldest := patience + now.Sub(w.sampled) + clockTick
+	w.sampled = now
 	for _, family := range model.Families {
 		samples, err := w.reader.Samples(w.Table(), family, ruleset.Sampled)
-		if len(samples) > 0 {
-			next = time.Now()
+		for _, s := range samples {
+			next = now
+			if age := ruleset.SampledTimeout - s.Left; age >= patience && age <= oldest {
+				err = errors.Join(err, w.suspectIfUnanswered(s))
+			}
 		}
-		if err = errors.Join(err, w.suspectUnanswered(samples)); err != nil {
+		if err != nil {
 			klog.V(2).InfoS("Cannot read the samples of new connections", "family", family, "err", err)
 		}
 	}
 	return patience, next
 }
 
-// suspectUnanswered goes by each endpoint's latest sample that has had time for an answer.
-func (w *Worker) suspectUnanswered(samples []nft.Sample) error {
-	slices.SortFunc(samples, func(a, b nft.Sample) int { return cmp.Compare(a.Left, b.Left) })
-	unanswered := map[netip.Addr]bool{}
-	for _, s := range samples {
-		if ruleset.SampledTimeout-s.Left < patience {
-			break
-		}
-		flow, err := w.flows.Find(s.Client, s.Frontend)
-		if err == nil {
-			unanswered[flow.Target.Addr()] = flow.State == conntrack.Unanswered
-		} else if !errors.Is(err, conntrack.ErrGone) {
-			return err
-		}
+func (w *Worker) suspectIfUnanswered(s nft.Sample) error {
+	flow, err := w.flows.Find(s.Client, s.Frontend)
+	if errors.Is(err, conntrack.ErrGone) {
+		return nil // it was refused, which is an answer
 	}
-	maps.DeleteFunc(unanswered, func(_ netip.Addr, is bool) bool { return !is })
-	if len(unanswered) > 0 {
-		w.inspect(func(*ledger, time.Time) { maps.Copy(w.suspects, unanswered) })
+	if err == nil && flow.State == conntrack.Unanswered {
+		w.inspect(func(*ledger, time.Time) { w.suspects[flow.Target.Addr()] = true })
 		w.triage.Wake()
 	}
-	return nil
+	return err
 }

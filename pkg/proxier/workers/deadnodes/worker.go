@@ -61,6 +61,7 @@ type Worker struct {
 	hearing  hearing
 	running  sync.WaitGroup
 	fetchLog rate.Sometimes
+	sampled  time.Time // when the sampler last ran
 
 	census, directory, rollCall, sampler, triage *task
 
