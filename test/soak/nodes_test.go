@@ -65,11 +65,16 @@ func TestNodeDeaths(t *testing.T) {
 	}
 
 	round() // whatever is allocated on first use must not pass for a leak
+	awaitNoDoubt := func() {
+		lab.Eventually(t, "the rules that hear replies to go", func() error { return r.Node.Ruleset().Matching("@answered").Want(nil) })
+	}
+	awaitNoDoubt()
 	start := baseline(t, proxy)
 	for began := time.Now(); time.Since(began) < *duration/5; {
 		round()
 	}
 	traffic.stop()
+	awaitNoDoubt()
 	wantNoLeak(t, proxy, start)
 
 	t.Logf("%d deaths: set aside within %v, and back within %v", deaths, slowestAside, slowestBack)
