@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
 	"github.com/nftproxy/nftproxy/cmd/inspect/query"
+	"github.com/nftproxy/nftproxy/cmd/inspect/target"
 	"github.com/nftproxy/nftproxy/cmd/internal/cli"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -21,15 +23,16 @@ func newExplainCommand() *cobra.Command {
 		Short: "Say what this node does with a Service's connections, and why",
 		Long: `Say what this node does with connections to a Service, and why.
 
-TARGET is namespace/name, IP:port or a NodePort; the last two may end in /udp,
-/tcp or /sctp. The answer comes from this network namespace's daemon, and is
-checked against the kernel. Given any of the daemon's flags, it comes from the
-objects instead, and needs no privileges.
+` + target.Help + `
 
-Endpoints whose connections go unanswered lower the verdict. A refused connection
-leaves no record, so only --probe finds an endpoint that refuses.
+The answer comes from this network namespace's daemon, and is checked against
+the kernel. Given any of the daemon's flags, it comes from the objects instead,
+and needs no privileges.
 
-The exit status is 2 if no Service has the target.`,
+Endpoints whose connections go unanswered lower the verdict. Only --probe finds
+endpoints that refuse, lose packets, get no large ones, or fail DNS queries.
+
+The exit status is 2 if the verdict is FAILING, or no Service has the target.`,
 		Example: `  nftproxy explain kube-system/kube-dns
   nftproxy explain 10.96.0.10:53/udp --from 10.244.1.7
   nftproxy explain default/web --probe
@@ -52,7 +55,7 @@ The exit status is 2 if no Service has the target.`,
 		if err != nil {
 			return err
 		}
-		return out.Write(cmd, r, r.Unserved == nil)
+		return out.Write(cmd, r, r.Good())
 	}
 	cmd.ValidArgsFunction = completeTarget(flags)
 	return cmd
@@ -78,10 +81,23 @@ func runExplain(ctx context.Context, flags *offline, q explain.Query, probe bool
 	// These run here, so that the daemon neither connects to pods nor holds others' rules.
 	r.FindInterceptions()
 	if probe {
-		r.Probe(ctx)
+		r.Probe(ctx, findNode(ctx))
 	}
 	r.Weigh()
 	return r, ctx.Err()
+}
+
+// findNode asks the daemon for each Node once. One that cannot be had only leaves an address without a name.
+func findNode(ctx context.Context) explain.NodeFinder {
+	known := map[string]*model.Node{}
+	return func(name string) *model.Node {
+		if _, asked := known[name]; !asked {
+			ctx, cancel := context.WithTimeout(ctx, time.Second)
+			defer cancel()
+			known[name], _ = query.Node.Ask(ctx, name)
+		}
+		return known[name]
+	}
 }
 
 func explainOffline(ctx context.Context, flags *offline, q explain.Query) (*explain.Report, error) {
@@ -94,6 +110,7 @@ func explainOffline(ctx context.Context, flags *offline, q explain.Query) (*expl
 		return nil, err
 	}
 	r.AddTraffic(ctx, nil, source.Describe)
+	r.Weigh()
 	return r, nil
 }
 

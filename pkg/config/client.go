@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -42,6 +43,8 @@ type Client struct {
 	rest   *rest.RESTClient
 	server string
 	timing timing
+	// unreachable holds the error of the latest request, or nil if the server answered it.
+	unreachable atomic.Pointer[error]
 }
 
 // NewClient reads the credentials. It does not connect.
@@ -61,7 +64,9 @@ func NewClient(o options.Client) (*Client, error) {
 	config.Burst = o.Burst
 	config.UserAgent = rest.DefaultKubernetesUserAgent()
 	config.Dial = dialer.DialContext
-	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return &transport{next: next, timing: &c.timing} })
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
+		return &transport{next: next, timing: &c.timing, failure: &c.unreachable}
+	})
 	c.rest, err = rest.RESTClientFor(config)
 	if err != nil {
 		return nil, fmt.Errorf("credentials for %s: %w", c.server, err)

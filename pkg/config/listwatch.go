@@ -33,6 +33,8 @@ type listWatch struct {
 	resource
 	client *Client
 	lost   atomic.Pointer[time.Time] // nil while in touch
+	// refusal holds the error of the latest list or watch, which may be nil.
+	refusal atomic.Pointer[error]
 
 	// preloaded is the reflector's first list, if it was fetched ahead.
 	preloaded *metainternalversion.List
@@ -61,6 +63,23 @@ func (lw *listWatch) listed() {
 }
 
 func (lw *listWatch) loseTouch() { lw.lost.CompareAndSwap(nil, new(time.Now())) }
+
+// record keeps the outcome of an attempt for [listWatch.failure], and returns it with its remedy.
+func (lw *listWatch) record(err error) error {
+	err = withRemedy(err)
+	lw.refusal.Store(&err)
+	return err
+}
+
+// failure says why the latest attempt failed, or is empty.
+func (lw *listWatch) failure() string {
+	for _, err := range []*error{lw.client.unreachable.Load(), lw.refusal.Load()} {
+		if err != nil && *err != nil {
+			return (*err).Error()
+		}
+	}
+	return ""
+}
 
 // unavailable reports whether err means that the proxy must do without the resource.
 func (lw *listWatch) unavailable(err error) bool {
@@ -91,7 +110,7 @@ func (lw *listWatch) ListWithContext(ctx context.Context, o metav1.ListOptions) 
 		list, err := reconnecting(ctx, lw.client, func() (runtime.Object, error) { return lw.list(ctx, lw.request(o)) })
 		lw.listCut = errors.Is(err, errListCut)
 		if !lw.unavailable(err) {
-			return list, withRemedy(err)
+			return list, lw.record(err)
 		}
 		lw.lost.Store(nil)
 		if first {
@@ -117,7 +136,7 @@ func (lw *listWatch) WatchWithContext(ctx context.Context, o metav1.ListOptions)
 	if err != nil && ctx.Err() != nil {
 		return watch.NewProxyWatcher(nil), nil // the reflector would log an error as it stops
 	}
-	return w, withRemedy(err)
+	return w, lw.record(err)
 }
 
 func (lw *listWatch) openWatch(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {

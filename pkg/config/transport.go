@@ -68,6 +68,7 @@ type watchNoteKey struct{}
 type transport struct {
 	next     http.RoundTripper
 	timing   *timing
+	failure  *atomic.Pointer[error]
 	loggedAt atomic.Pointer[time.Time] // nil unless an outage has been logged, and goes on
 }
 
@@ -90,6 +91,7 @@ func (t *transport) RoundTrip(request *http.Request) (*http.Response, error) {
 		err = cmp.Or(context.Cause(ctx), err)
 	}
 	if request.Context().Err() == nil {
+		t.failure.Store(&err)
 		t.log(klog.FromContext(ctx).WithValues("server", request.URL.Host), err)
 	}
 	if err != nil {

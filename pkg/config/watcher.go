@@ -132,6 +132,7 @@ func (w *Watcher) Staleness() []model.Staleness {
 		all[i].Resource = lw.name
 		if lost := lw.lost.Load(); lost != nil && time.Since(*lost) > lw.client.timing.staleAfter {
 			all[i].Seconds = time.Since(*lost).Seconds()
+			all[i].Error = lw.failure()
 		}
 	}
 	return all

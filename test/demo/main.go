@@ -143,7 +143,13 @@ func (d *demo) removeEndpoint() {
 // command runs nftproxy on the node, as kubectl exec would.
 func (d *demo) command(args ...string) {
 	d.line("$ nftproxy %s", strings.Join(args, " "))
-	for line := range strings.Lines(d.proxy.Node.Run(lab.NFTProxy.Path(d.t), args...)) {
+	const badNews = 2 // the exit status of an answer such as FAILING
+	cmd := d.proxy.Node.NS.Command(lab.NFTProxy.Path(d.t), args...)
+	output, err := cmd.CombinedOutput()
+	if cmd.ProcessState.ExitCode() != badNews {
+		d.check(err)
+	}
+	for line := range strings.Lines(string(output)) {
 		fmt.Fprint(d.out, "    ", line)
 	}
 }

@@ -3,6 +3,8 @@ package inspect
 import (
 	"fmt"
 	"net/netip"
+	"slices"
+	"strings"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
@@ -106,9 +108,13 @@ func TestExplainNamesTheCause(t *testing.T) {
 				t.Fatalf("the Service is not broken: %v", o)
 			}
 			args := []string{"explain", b.to.String(), fmt.Sprint("--from=", b.from.IP[lab.IPv4])}
-			r.Command(args...).Want(0, c.want...)
+			status := 0
+			if slices.ContainsFunc(c.want, func(text string) bool { return strings.HasPrefix(text, "FAILING") }) {
+				status = badNews
+			}
+			r.Command(args...).Want(status, c.want...)
 			if c.name != "node-address" { // objects do not list that address
-				offline(r, args...).Want(0, c.want...)
+				offline(r, args...).Want(status, c.want...)
 			}
 		})
 	}
@@ -116,7 +122,7 @@ func TestExplainNamesTheCause(t *testing.T) {
 		"others denied", "does not cover 10.244.0.0/16")
 	r.Command("explain", "default/external-local").Want(0, "LIMITED",
 		"connections from outside to 172.24.0.8:80/TCP are dropped")
-	r.Command("explain", "31000").Want(0, "FAILING default/external-local", "should answer 503")
+	r.Command("explain", "31000").Want(badNews, "FAILING default/external-local", "should answer 503")
 	r.Command("status").Want(0, "READY", "with 2 problems", "default/contested ExternalIP",
 		"no endpoints default/family, default/no-pods")
 }

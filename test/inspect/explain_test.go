@@ -31,7 +31,7 @@ func TestTargets(t *testing.T) {
 		r.Command("explain", target).Want(0, "OK default/web", "kernel agrees")
 	}
 	r.Command("explain", "headless").Want(0, "IGNORED", "spec.clusterIP is None")
-	r.Command("explain", "web", "--from=fd00::1").Want(0, "FAILING", "spec.ipFamilies has no IPv6")
+	r.Command("explain", "web", "--from=fd00::1").Want(badNews, "FAILING", "spec.ipFamilies has no IPv6")
 	for target, want := range map[string]string{
 		"default/wbe":      "no such Service NEAREST default/web",
 		"prod/web":         "NEAREST default/web",
@@ -46,7 +46,7 @@ func TestTargets(t *testing.T) {
 		r.Command("explain", target).Want(badNews, "UNKNOWN", want)
 	}
 	for _, target := range []string{"", "0", "70000", "10.96.1.300", "10.96.1.1:http", "10.96.0.0/12", "default/"} {
-		r.Command("explain", target).Want(1, "is not namespace/name, IP:port or a NodePort")
+		r.Command("explain", target).Want(1, "is not namespace/name, name:port, IP:port or a NodePort")
 	}
 	r.Command("explain", strings.Repeat("x", 300)).Want(1, "the limit is 253")
 	r.Command("explain", "web", "--from=pod").Want(1, `--from: "pod" is not an IP address`)
@@ -88,12 +88,12 @@ func TestKernelAgreement(t *testing.T) {
 	nft("add element ip kube-proxy backends.1 { 10.96.1.3 . tcp . 80 . 1 : 10.244.1.3 . 8080 }; add element ip kube-proxy restricted.1 { 10.96.1.3 . tcp . 80 }")
 
 	r.Command("explain", "intact").Want(0, "OK", "kernel agrees")
-	r.Command("explain", "missing").Want(0, "FAILING", "changed from outside", "frontends.1 lacks 10.96.1.1 . tcp . 80")
-	r.Command("explain", "altered").Want(0, "FAILING", "backends.1 lacks 10.96.1.2 . tcp . 80 . 0 : 10.244.1.2 . 8080")
-	r.Command("explain", "surplus").Want(0, "FAILING", "backends.1 should not have 10.96.1.3 . tcp . 80 . 1",
+	r.Command("explain", "missing").Want(badNews, "FAILING", "changed from outside", "frontends.1 lacks 10.96.1.1 . tcp . 80")
+	r.Command("explain", "altered").Want(badNews, "FAILING", "backends.1 lacks 10.96.1.2 . tcp . 80 . 0 : 10.244.1.2 . 8080")
+	r.Command("explain", "surplus").Want(badNews, "FAILING", "backends.1 should not have 10.96.1.3 . tcp . 80 . 1",
 		"restricted.1 should not have")
 	nft("flush chain ip kube-proxy nat-prerouting")
-	r.Command("explain", "intact").Want(0, "FAILING", "not hooked in")
+	r.Command("explain", "intact").Want(badNews, "FAILING", "not hooked in")
 
 	// Nor does a change get in.
 	r.Apply(webService(r, 9, "late"))
@@ -101,7 +101,7 @@ func TestKernelAgreement(t *testing.T) {
 	if s := lab.Decode[query.Status](r.Command("status", "-o", "json")); s.Pending != 1 || s.Services != 4 || !s.Ready {
 		t.Errorf("status is %+v", s)
 	}
-	r.Command("explain", "default/late").Want(0, "FAILING", "it has no rules yet")
+	r.Command("explain", "default/late").Want(badNews, "FAILING", "it has no rules yet")
 }
 
 func TestAgreementReturnsWithTheRepair(t *testing.T) {
@@ -164,7 +164,7 @@ func TestLargeServices(t *testing.T) {
 	if len(pool.Endpoints) != 1500 || len(pool.Unused) != 1501 {
 		t.Errorf("JSON has %d used and %d unused endpoints", len(pool.Endpoints), len(pool.Unused))
 	}
-	r.Command("explain", "refused").Want(0, "problem it has too many addresses")
+	r.Command("explain", "refused").Want(badNews, "also it has too many addresses")
 }
 
 // onTerminal runs a shell command line with a pseudo-terminal as its output.
@@ -180,25 +180,27 @@ func TestOnlyStylesReachTheTerminal(t *testing.T) {
 	r.Apply(s)
 	r.Start()
 
-	r.Command("explain", "web").Want(0, `n\x1b[2J\u009b\u202e\nOK`).WantNo("\x1b", "\u009b", "\u202e")
+	r.Command("explain", "web").Want(badNews, `n\x1b[2J\u009b\u202e\nOK`).WantNo("\x1b", "\u009b", "\u202e")
 	asJSON := r.Command("explain", "web", "-o", "json")
 	asJSON.WantNo("\x1b", "\u009b", "\u202e")
 	if got := lab.Decode[explain.Report](asJSON).Services[0].Pools[0].Unused[0].Node; got != s.Endpoints[0].Node {
 		t.Errorf("JSON has node %q", got)
 	}
 	command := lab.NFTProxy.Path(t) + " explain web"
-	onTerminal(r, "TERM=xterm NO_COLOR= "+command).Want(0, "\x1b[1;31mFAILING\x1b[0m").WantNo("\x1b[2J")
-	onTerminal(r, "TERM=xterm NO_COLOR=1 "+command).Want(0, "FAILING").WantNo("\x1b")
+	onTerminal(r, "TERM=xterm NO_COLOR= "+command).Want(badNews, "\x1b[1;31mFAILING\x1b[0m").WantNo("\x1b[2J")
+	onTerminal(r, "TERM=xterm NO_COLOR=1 "+command).Want(badNews, "FAILING").WantNo("\x1b")
 }
 
-func TestStatusBeforeTheFirstLists(t *testing.T) {
+func TestAWrongAPIServerAddressIsNamed(t *testing.T) {
 	r := lab.NewRig(t, lab.NFTablesMode)
 	r.Command("status").Want(1, "no nftproxy daemon")
 	// Nothing listens there, in the node's own namespace.
 	r.Node.LaunchProxy(lab.NFTProxy, "--master=http://127.0.0.1:6443")
 	r.AwaitCommand("stale: services", "status")
-	r.Command("status").Want(badNews, "NOT READY", "waiting for the first lists", "last sync never", "http://127.0.0.1:6443")
-	r.Command("explain", "web").Want(1, "has not finished its first sync")
+	const cause = "out of touch with the API server at http://127.0.0.1:6443: dial tcp 127.0.0.1:6443: connect: connection refused"
+	awaitAnswer(r, []string{"status"}, badNews, "NOT READY", cause, "last sync never")
+	r.Command("explain", "web").Want(1, "has not finished its first sync", cause)
+	r.AwaitCommand(cause, "doctor")
 }
 
 func TestQueriesAreNotServedOnPorts(t *testing.T) {

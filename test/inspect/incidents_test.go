@@ -72,84 +72,116 @@ type answer struct {
 	args   []string
 	status int
 	texts  []string
+	// wrong holds causes that are not the one, and must not be named.
+	wrong []string
 }
 
-func says(args []string, status int, texts ...string) answer { return answer{args, status, texts} }
+func says(args []string, status int, texts ...string) answer { return answer{args, status, texts, nil} }
+
+func (a answer) butNot(wrong ...string) answer {
+	a.wrong = wrong
+	return a
+}
+
+// The commands that an incident is put to.
+var explainWeb, probeWeb, traceWeb = []string{"explain", "web"}, []string{"explain", "web", "--probe"}, tracing("web")
+
+// drill is an incident, and what the commands must say of it.
+type drill struct {
+	flags   []string
+	stage   func(*incident)
+	answers []answer
+}
+
+func runDrills(t *testing.T, drills map[string]drill) {
+	t.Parallel()
+	for name, d := range drills {
+		t.Run(name, func(t *testing.T) {
+			i := &incident{Rig: lab.NewRig(t, d.flags...)}
+			i.web = webService(i.Rig, 1, "web")
+			i.to = i.web.ClusterIP.At(lab.IPv4, lab.ServicePort)
+			i.Start()
+			i.serve(i.A, i.B)
+			if d.stage != nil {
+				i.Command(probeWeb...).Want(0, "OK default/web", "every connection is forwarded")
+				d.stage(i)
+			}
+			keepConnecting(i.Rig, i.Client, lab.TCP, i.to)
+			for _, a := range d.answers {
+				awaitAnswer(i.Rig, a.args, a.status, a.texts...).WantNo(a.wrong...)
+			}
+		})
+	}
+}
 
 // Each incident lies outside the proxy's own plan, and each of its commands must name the cause alone.
 func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
-	t.Parallel()
-	explain, flows, doctor := []string{"explain", "web"}, []string{"flows"}, []string{"doctor"}
-	probe, trace := append(slices.Clip(explain), "--probe"), tracing("web")
-	for name, c := range map[string]struct {
-		flags   []string
-		stage   func(*incident)
-		answers []answer
-	}{
+	flows, doctor := []string{"flows"}, []string{"doctor"}
+	runDrills(t, map[string]drill{
 		"a Ready pod refuses": {
 			stage: func(i *incident) { i.B.NFT(foreignChain("filter", "input", 0, "tcp dport 8080 reject with tcp reset")) },
 			answers: []answer{
-				says(probe, 0, "LIMITED", "refused by 1 of 2 endpoints, though ready: 10.244.1.3:8080 (b on node1)", "zone1"),
-				says(trace, badNews, "REFUSED", "nftproxy chose 10.244.1.3:8080 (b on node1)", "nothing listens on port 8080"),
+				says(probeWeb, 0, "LIMITED", "refused by 1 of 2 endpoints, though ready: 10.244.1.3:8080 (b on node1)", "zone1").butNot("targetPort"),
+				says(traceWeb, badNews, "REFUSED", "nftproxy chose 10.244.1.3:8080 (b on node1)", "nothing listens on port 8080"),
 			}},
 		"a Ready pod is silent": {
 			stage: func(i *incident) { i.B.NFT(foreignChain("filter", "input", 0, "drop")) },
 			answers: []answer{
-				says(explain, 0, "LIMITED", "connections to 1 of 2 endpoints go unanswered: 10.244.1.3:8080 (b on node1)"),
-				says(probe, 0, "LIMITED", "probe: silent", "probe: answered"),
+				says(explainWeb, 0, "LIMITED", "connections to 1 of 2 endpoints go unanswered: 10.244.1.3:8080 (b on node1)"),
+				says(probeWeb, 0, "LIMITED", "probe: silent", "probe: answered"),
 				says(flows, 0, "does not answer"),
-				says(trace, badNews, "UNANSWERED", "nothing came back", "check the pod"),
+				says(traceWeb, badNews, "UNANSWERED", "nothing came back", "check the pod"),
 			}},
 		"a wrong targetPort": {
 			stage: func(i *incident) {
 				i.web.Ports[0].TargetPort = 9999
 				i.Apply(i.web)
 			},
-			answers: []answer{says(probe, 0, "FAILING",
-				"every endpoint refuses connections to port 9999: targetPort may be wrong")}},
+			answers: []answer{says(probeWeb, badNews, "FAILING",
+				"refused by every endpoint", "another port than 9999, which targetPort gives")}},
 		"a dead node that is set aside": {
 			stage: func(i *incident) {
 				i.killRemoteNode()
 				i.keepWaiting()
 			},
 			answers: []answer{
-				says(explain, 0, "LIMITED", "no endpoint on node node2 answers", "no: its node does not answer, and is set aside"),
-				says(probe, 0, "is set aside; probe: unreachable"),
+				says(explainWeb, 0, "LIMITED", "no endpoint on node node2 answers", "no: its node does not answer, and is set aside"),
+				says(probeWeb, 0, "is set aside; probe: unreachable"),
 			}},
 		"a dead node": {
 			flags: keepTrying,
 			stage: (*incident).killRemoteNode,
 			answers: []answer{
-				says(explain, 0, "LIMITED", "no endpoint on node node2 answers, so that node or the way to it may be down"),
-				says(probe, 0, "no endpoint on node node2 answers", "probe: unreachable"),
-				says(trace, badNews, "the next hop, 192.168.0.12 on eth0, is down", "check that node node2 is up"),
+				says(explainWeb, 0, "LIMITED", "no endpoint on node node2 answers", "could be: that node is down"),
+				says(probeWeb, 0, "node node1 cannot reach 2 of 3 endpoints", "probe: unreachable"),
+				says(traceWeb, badNews, "the next hop, 192.168.0.12 on eth0, is down", "check that node node2 is up"),
 			}},
 		"a drop on the next node": {
 			flags: keepTrying,
 			stage: func(i *incident) { i.addRemotePods().NFT(foreignChain("filter", "forward", 0, "drop")) },
-			answers: []answer{says(trace, badNews, "left by eth0 for next hop 192.168.0.12, and nothing came back",
+			answers: []answer{says(traceWeb, badNews, "left by eth0 for next hop 192.168.0.12, and nothing came back",
 				":8080 on node node2")}},
 		"a missing route": {
 			stage:   (*incident).removeRoute,
-			answers: []answer{says(probe, 0, "LIMITED", "this node has no route to 2 of 3 endpoints")}},
+			answers: []answer{says(probeWeb, 0, "LIMITED", "this node has no route to 2 of 3 endpoints")}},
 		"a missing route, traced": {
 			flags:   keepTrying,
 			stage:   (*incident).removeRoute,
-			answers: []answer{says(trace, badNews, "NO-ROUTE", "this node has no route to 10.244.2.")}},
+			answers: []answer{says(traceWeb, badNews, "NO-ROUTE", "this node has no route to 10.244.2.")}},
 		"a missing route, beside a default one": {
 			flags: keepTrying,
 			stage: func(i *incident) {
 				i.addRemotePods()
 				shell(i.Rig, "ip route del 10.244.2.0/24")
 			},
-			answers: []answer{says(trace, badNews, "UNANSWERED", "only the default route covers 10.244.2.")}},
+			answers: []answer{says(traceWeb, badNews, "UNANSWERED", "only the default route covers 10.244.2.")}},
 		"a foreign drop of the request": {
 			stage: func(i *incident) { i.Node.NFT(foreignChain("filter", "forward", 0, "ip daddr 10.244.1.3 drop")) },
-			answers: []answer{says(trace, badNews, "dropped by nftables table inet other, chain c, handle 2",
+			answers: []answer{says(traceWeb, badNews, "dropped by nftables table inet other, chain c, handle 2",
 				"ip daddr 10.244.1.3 drop", "ANSWERED")}},
 		"a foreign drop of the reply": {
 			stage: func(i *incident) { shell(i.Rig, "iptables-nft -I FORWARD -s 10.244.1.3 -j DROP") },
-			answers: []answer{says(trace, badNews, "REPLY-DROPPED",
+			answers: []answer{says(traceWeb, badNews, "REPLY-DROPPED",
 				"iptables-nft table filter, chain FORWARD, rule 1 (ip saddr 10.244.1.3 drop)")}},
 		"a foreign DNAT wins": {
 			stage: func(i *incident) {
@@ -157,8 +189,8 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 					"ip daddr 10.96.1.1 tcp dport 80 dnat ip to 10.244.1.5:8080"))
 			},
 			answers: []answer{
-				says(explain, 0, "LIMITED", "10.96.1.1:80/TCP are translated first by nftables table inet other, chain c"),
-				says(trace, badNews, "DIVERTED",
+				says(explainWeb, 0, "LIMITED", "10.96.1.1:80/TCP are translated first by nftables table inet other, chain c"),
+				says(traceWeb, badNews, "DIVERTED",
 					"translated to 10.244.1.5:8080 by nftables table inet other, chain c, handle 2"),
 			}},
 		"NodeLocal DNSCache": {
@@ -166,21 +198,21 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 				shell(i.Rig,
 					"ip addr add 10.96.1.1/32 dev lo; iptables-nft -t raw -A PREROUTING -d 10.96.1.1 -p tcp --dport 80 -j NOTRACK")
 			},
-			answers: []answer{says(explain, 0, "LIMITED", "taken by a process on this node, such as NodeLocal DNSCache",
+			answers: []answer{says(explainWeb, 0, "LIMITED", "taken by a process on this node, such as NodeLocal DNSCache",
 				"chain PREROUTING, rule 1")}},
 		"NodeLocal DNSCache, in legacy iptables": {
 			stage: func(i *incident) {
 				shell(i.Rig, "ip addr add 10.96.1.1/32 dev lo; iptables-legacy -w -t raw -A PREROUTING -d 10.96.1.1 -j NOTRACK")
 			},
 			answers: []answer{
-				says(explain, 0, "LIMITED", "most likely taken by a process on this node", "iptables-legacy table raw"),
-				says(trace, badNews, "DIVERTED", "not translated; the likely cause is iptables-legacy table raw"),
+				says(explainWeb, 0, "LIMITED", "most likely taken by a process on this node", "iptables-legacy table raw"),
+				says(traceWeb, badNews, "DIVERTED", "not translated; the likely cause is iptables-legacy table raw"),
 			}},
 		"exhausted ports": {
 			stage: (*incident).exhaustPorts,
 			answers: []answer{
 				says(doctor, badNews, "masquerading has run out of source ports", "towards 10.244.1.2:8080/UDP"),
-				says(trace, badNews, "LOST", "masquerading found no free source port"),
+				says(traceWeb, badNews, "LOST", "masquerading found no free source port"),
 			}},
 		"long-lived connections on a removed pod": {
 			stage: func(i *incident) {
@@ -189,8 +221,8 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 				i.serve(i.A)
 			},
 			answers: []answer{
-				says(flows, 0, "default/web 10.244.1.5:8080/TCP", "has left the Service, and still holds connections"),
-				says(explain, 0, "OK default/web", "has left the Service"),
+				says(flows, 0, "default/web 10.244.1.5:8080/TCP", "10.244.1.2:8080/TCP a node1", "has left the Service, and still holds connections"),
+				says(explainWeb, 0, "OK default/web", "has left the Service"),
 			}},
 		"a wrong node name": {
 			flags:   []string{"--hostname-override=node-1"},
@@ -199,21 +231,5 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 			flags: []string{"--cluster-cidr=10.245.0.0/16"},
 			answers: []answer{says(doctor, badNews,
 				"FAIL clusterCIDR 10.245.0.0/16 leaves out this Node's pod CIDR 10.244.1.0/24")}},
-	} {
-		t.Run(name, func(t *testing.T) {
-			i := &incident{Rig: lab.NewRig(t, c.flags...)}
-			i.web = webService(i.Rig, 1, "web")
-			i.to = i.web.ClusterIP.At(lab.IPv4, lab.ServicePort)
-			i.Start()
-			i.serve(i.A, i.B)
-			if c.stage != nil {
-				i.Command(probe...).Want(0, "OK default/web", "every connection is forwarded")
-				c.stage(i)
-			}
-			keepConnecting(i.Rig, i.Client, lab.TCP, i.to)
-			for _, a := range c.answers {
-				awaitAnswer(i.Rig, a.args, a.status, a.texts...)
-			}
-		})
-	}
+	})
 }

@@ -70,6 +70,7 @@ func (f *findings) failWith(err error) {
 }
 
 func (e examination) proxy(f *findings) {
+	const reconnect = "check that address, the way to it and the proxy's credentials; see nftproxy status"
 	switch d := e.Daemon; {
 	case e.KubeProxy != nil:
 		f.add(Note, "stop it when you swap; nftproxy waits until then", "%s", e.KubeProxy)
@@ -80,11 +81,12 @@ func (e examination) proxy(f *findings) {
 		f.add(Warn, "remove kube-proxy from this node, or nftproxy", "nftproxy serves nothing and waits: %s", d.Waiting)
 	case d.SyncError != "":
 		f.add(Fail, "see the daemon's log", "nftproxy's syncs are failing: %s", d.SyncError)
+	case !d.Synced && d.OutOfTouch != "":
+		f.add(Unknown, reconnect, "nftproxy has not finished its first sync, and is %s", d.OutOfTouch)
 	case !d.Synced:
 		f.add(Unknown, "nftproxy status says what it waits for", "nftproxy has not finished its first sync")
-	case d.Stale:
-		f.add(Warn, "restore the connection to the API server; see nftproxy status",
-			"nftproxy is out of touch with the API server, so its rules may be stale")
+	case d.OutOfTouch != "":
+		f.add(Warn, reconnect, "the rules may be stale, since nftproxy is %s", d.OutOfTouch)
 	}
 	f.unknown(e.DaemonErr)
 	f.otherwise("nftproxy is serving")

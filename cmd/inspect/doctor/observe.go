@@ -23,10 +23,10 @@ type Daemon struct {
 	Needs Needs
 	// Sockets holds the inodes of its sockets.
 	Sockets []uint64
-	// Synced is set once its rules are in, and Stale while it cannot watch the API server.
-	Synced, Stale bool
+	// Synced is set once its rules are in.
+	Synced bool
 	// Each of these is empty if all is well.
-	Waiting, SyncError, ConfigError, ManifestError string
+	Waiting, OutOfTouch, SyncError, ConfigError, ManifestError string
 }
 
 // Node is what has been read of a node. An error leaves the fields before it partial.

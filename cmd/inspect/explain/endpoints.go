@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/flows"
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
@@ -75,9 +76,9 @@ func (t endpointTable) usedRows(pool Pool, traffic []*Traffic) []screen.Row {
 			words = append(words, e.Remark())
 		}
 		if e.Probe != "" {
-			words = append(words, "probe: "+string(e.Probe))
+			words = append(words, "probe: "+e.Result.String())
 		}
-		if e.fault() == "" {
+		if !e.fails() && e.Repeats == 0 && !e.Stalls && len(e.Unresolved) == 0 {
 			sound = append(sound, t.row(e.Address.String(), e, screen.Good.Text(strings.Join(words, "; "))))
 		} else {
 			faulty = append(faulty, t.row(e.Address.String(), e, screen.Bad.Text(strings.Join(words, "; "))))
@@ -109,9 +110,10 @@ func (t endpointTable) unusedRows(unused []Unused, protocol model.Protocol) (row
 			} else if e.Node != "" && !t.pods {
 				place += " on " + e.Node
 			}
-			traffic, use := cmp.Or(t.traffic[model.FrontendAt(address, protocol)], &Traffic{}), "no: "+reason
+			traffic := cmp.Or(t.traffic[model.FrontendAt(address, protocol)], &Traffic{Endpoint: flows.Endpoint{Pod: e.Pod}})
+			use := "no: " + reason
 			if traffic.Probe != "" {
-				use += "; probe: " + string(traffic.Probe)
+				use += "; probe: " + traffic.Result.String()
 			}
 			rows = append(rows, t.row(place, traffic, screen.Doubt.Text(use)))
 		}

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/target"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -19,12 +20,14 @@ var ErrNotSynced = errors.New("the daemon has not finished its first sync; nftpr
 
 // explainer is the work on one query.
 type explainer struct {
-	target
-	view *proxier.View
-	live *Live
-	host proxier.Installed
+	target target.Target
+	view   *proxier.View
+	live   *Live
+	host   proxier.Installed
 	// nodePorts is set if the target is a NodePort.
 	nodePorts bool
+	// named holds the frontends of the port, if the target is a name and a port.
+	named map[model.Frontend]bool
 
 	from netip.Addr
 	// fromInterface is where the client's packets come in, if that is known.
@@ -57,11 +60,11 @@ func Explain(view *proxier.View, live *Live, q Query) (*Report, error) {
 	}
 	if len(r.Services) == 0 {
 		r.Unserved = in.unserved()
-	} else if s := &r.Services[0]; in.isAddressAndPort() && len(s.Addresses) == 0 {
+	} else if s := &r.Services[0]; in.target.IsAddressAndPort() && len(s.Addresses) == 0 {
 		s.Outcome, _ = in.stray()
 		if s.Outcome != model.Untouched {
 			s.note("connections to %s are %s, unless another program translates them first",
-				netip.AddrPortFrom(in.addr, in.port), s.Outcome)
+				netip.AddrPortFrom(in.target.Addr, in.target.Port), s.Outcome)
 		}
 	}
 	return r, nil
@@ -70,19 +73,19 @@ func Explain(view *proxier.View, live *Live, q Query) (*Report, error) {
 // find names the Services that the target may mean.
 func (in *explainer) find() []model.Name {
 	switch {
-	case in.name.Namespace != "":
-		return []model.Name{in.name}
-	case in.isName():
+	case in.target.Name.Namespace != "":
+		return in.findPort(in.target.Name)
+	case in.target.IsName():
 		// A name that several namespaces have gets them as its nearest matches.
 		if found := in.view.Names(in.hasName); len(found) == 1 {
-			return found
+			return in.findPort(found[0])
 		}
 		return nil
 	}
-	wants := func(p *ruleset.ServiceRules) bool { return in.isWantedBy(p.Plan.Service, in.nodePorts) }
+	wants := func(p *ruleset.ServiceRules) bool { return in.target.IsWantedBy(p.Plan.Service, in.nodePorts) }
 	found := in.view.Names(wants)
 	// As in the rules, an address of a Service comes before a NodePort.
-	if len(found) == 0 && in.port != 0 && (!in.addr.IsValid() || in.addr.IsUnspecified() || in.host.Has(in.addr)) {
+	if len(found) == 0 && in.target.Port != 0 && (!in.target.Addr.IsValid() || in.target.Addr.IsUnspecified() || in.host.Has(in.target.Addr)) {
 		in.nodePorts = true
 		found = in.view.Names(wants)
 	}
@@ -98,26 +101,63 @@ func (in *explainer) find() []model.Name {
 	return append(owners, others...)
 }
 
+// hasName ignores the namespace.
+func (in *explainer) hasName(p *ruleset.ServiceRules) bool {
+	return p.Plan.Service.Name.Name == in.target.Name.Name
+}
+
+// findPort narrows a Service down to the target's port. It returns none if the Service lacks that.
+func (in *explainer) findPort(name model.Name) []model.Name {
+	rules := in.view.Inspect(name).Rules
+	if in.target.Port == 0 && in.target.PortName == "" || rules == nil || len(rules.Plan.Ports) == 0 {
+		return []model.Name{name}
+	}
+	in.target.Name, in.named = name, map[model.Frontend]bool{}
+	for _, port := range rules.Plan.Ports {
+		for _, f := range port.Frontends {
+			if in.target.HasServicePort(port.ServicePort, false) {
+				in.named[f.Frontend] = true
+			}
+		}
+	}
+	if len(in.named) == 0 {
+		return nil
+	}
+	return []model.Name{name}
+}
+
 // asks reports whether the query is about f.
 func (in *explainer) asks(f model.Frontend) bool {
-	return in.covers(f, in.nodePorts) && (!in.from.IsValid() || model.FamilyOf(in.from) == f.Family())
+	switch {
+	case in.from.IsValid() && model.FamilyOf(in.from) != f.Family():
+		return false
+	case in.target.IsName():
+		return in.named == nil || in.named[f]
+	}
+	return in.target.Covers(f, in.nodePorts)
 }
 
 // unserved describes a target that no Service has.
 func (in *explainer) unserved() *Unserved {
-	if !in.isName() {
+	if !in.target.IsName() {
 		u := &Unserved{Nearest: nearestAddresses(in.target, in.view.Services())}
 		u.Outcome, u.Reason = in.stray()
-		if !in.isAddressAndPort() {
+		if !in.target.IsAddressAndPort() {
 			u.Outcome = ""
 		}
 		return u
 	}
-	u := &Unserved{Reason: "there is no such Service", Nearest: nearestNames(in.name, in.view.Services())}
-	if n := len(in.view.Inspect(in.name).Slices); n > 0 {
+	if in.named != nil {
+		return &Unserved{
+			Reason:  fmt.Sprintf("spec.ports of %s has no such port", in.target.Name),
+			Nearest: nearestPorts(in.view.Inspect(in.target.Name).Rules),
+		}
+	}
+	u := &Unserved{Reason: "there is no such Service", Nearest: nearestNames(in.target.Name, in.view.Services())}
+	if n := len(in.view.Inspect(in.target.Name).Slices); n > 0 {
 		u.Reason += ", though it is the kubernetes.io/service-name label of " + model.Count(n, "EndpointSlice")
 	}
-	if n := len(in.view.Names(in.hasName)); n > 1 && in.name.Namespace == "" {
+	if n := len(in.view.Names(in.hasName)); n > 1 && in.target.Name.Namespace == "" {
 		u.Reason = fmt.Sprintf("%d namespaces have a Service of that name", n)
 	}
 	return u
@@ -128,22 +168,22 @@ func (in *explainer) stray() (model.Outcome, string) {
 	if in.nodePorts {
 		return model.Untouched, "no Service has that number in spec.ports[].nodePort"
 	}
-	if in.host.Has(in.addr) {
+	if in.host.Has(in.target.Addr) {
 		return model.Untouched, "it is this node's address; add a port to ask about a NodePort"
 	}
-	fate := in.view.Trace(ruleset.Packet{To: model.Frontend{Addr: in.addr}})
+	fate := in.view.Trace(ruleset.Packet{To: model.Frontend{Addr: in.target.Addr}})
 	outcome, reason := fate.Outcome, "no Service has that address, and it is not this node's"
 	switch fate.Cause {
 	case ruleset.UnusedPort:
 		return outcome, fmt.Sprintf("it is the ClusterIP of %s, whose spec.ports has no such port", fate.Frontend.Service())
 	case ruleset.UnusedAddress:
-		i := slices.IndexFunc(in.host.ServiceCIDRs, func(p netip.Prefix) bool { return p.Contains(in.addr) })
+		i := slices.IndexFunc(in.host.ServiceCIDRs, func(p netip.Prefix) bool { return p.Contains(in.target.Addr) })
 		reason = fmt.Sprintf("no Service has that address, which is in the ServiceCIDR %s", in.host.ServiceCIDRs[max(i, 0)])
 	}
-	isTarget := func(b plan.Backend) bool { return b.Addr == in.addr }
+	isTarget := func(b plan.Backend) bool { return b.Addr == in.target.Addr }
 	endpoint := ""
 	for _, p := range in.view.Services() {
-		if slices.ContainsFunc(p.Frontends, func(r ruleset.FrontendRules) bool { return r.Addr == in.addr }) {
+		if slices.ContainsFunc(p.Frontends, func(r ruleset.FrontendRules) bool { return r.Addr == in.target.Addr }) {
 			reason = fmt.Sprintf("it is an address of %s, whose spec.ports has no such port", p.Plan.Service.Name)
 		}
 		if slices.ContainsFunc(p.Plan.Ports, func(port plan.Port) bool { return slices.ContainsFunc(port.Serving, isTarget) }) {

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/flows"
+	"github.com/nftproxy/nftproxy/cmd/inspect/probe"
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/config"
 	"github.com/nftproxy/nftproxy/pkg/config/options"
@@ -103,6 +104,8 @@ func TestThePlanIsWorded(t *testing.T) {
 			[]string{"FAILING", "no ports[].name and protocol of the slice match"}},
 		{Query{Target: "10.96.0.1:81"},
 			nil, []string{"UNKNOWN", "spec.ports has no such port", "NEAREST default/web 10.96.0.1:80/TCP"}},
+		{Query{Target: "svc/web:80"}, nil, []string{"OK default/web", "10.96.0.1:80/TCP", "0.0.0.0:30080/TCP"}},
+		{Query{Target: "web:8080"}, nil, []string{"UNKNOWN", "has no such port", "NEAREST default/web 10.96.0.1:80/TCP"}},
 		{Query{Target: "default/wbe"}, nil, []string{"there is no such Service", "NEAREST default/web"}},
 		// One address is part of the other's text.
 		{Query{Target: "27.0.0.1:80"}, func(svc *model.Service, _ *model.EndpointSlice) {
@@ -123,6 +126,7 @@ func TestTheRelayDoesNotHash(t *testing.T) {
 }
 
 func TestTrafficLowersTheVerdict(t *testing.T) {
+	const answered, refused, noRoute = probe.Answered, probe.Refused, probe.NoRoute
 	silent := func(addresses ...netip.AddrPort) (live []flows.Endpoint) {
 		for _, address := range addresses {
 			live = append(live, flows.Endpoint{Address: address, Protocol: model.TCP, Unanswered: 7, Silent: true})
@@ -132,19 +136,19 @@ func TestTrafficLowersTheVerdict(t *testing.T) {
 	left := flows.Endpoint{Address: netip.MustParseAddrPort("10.244.9.9:8080"), Protocol: model.TCP, Open: 2, Left: true}
 	for _, c := range []struct {
 		live   []flows.Endpoint
-		probes []Probe
+		probes []probe.Outcome
 		want   []string
 	}{
-		{nil, []Probe{Answered, Answered, Answered},
+		{nil, []probe.Outcome{answered, answered, answered},
 			[]string{"OK default/web", "10.244.1.2:8080 a node1 east yes; probe: answered"}},
 		{silent(podB), nil,
 			[]string{"LIMITED", "connections to 1 of 3 endpoints go unanswered", "b node2 - 0 7 yes; does not answer"}},
-		{silent(podB), []Probe{Answered, Answered, Answered}, []string{"LIMITED"}},
+		{silent(podB), []probe.Outcome{answered, answered, answered}, []string{"LIMITED"}},
 		{silent(podB, podC), nil, []string{"LIMITED", "no endpoint on node node2 answers"}},
 		{silent(podA, podB, podC), nil, []string{"FAILING", "connections to every endpoint go unanswered"}},
-		{nil, []Probe{Refused, Refused, Refused}, []string{"FAILING", "port 8080: targetPort may be wrong"}},
-		{nil, []Probe{Answered, NoRoute, Refused},
-			[]string{"LIMITED", "no route to 1 of 3 endpoints: 10.244.2.2:8080 (b on node2)"}},
+		{nil, []probe.Outcome{refused, refused, refused}, []string{"FAILING", "refused by every endpoint", "127.0.0.1", "another port than 8080"}},
+		{nil, []probe.Outcome{answered, noRoute, refused},
+			[]string{"LIMITED", "no route to 1 of 3 endpoints: 10.244.2.2:8080 (b on node2)", "also connections are refused by 1 of 3"}},
 		{[]flows.Endpoint{left}, nil, []string{"OK default/web", "(none) 10.244.9.9:8080 - - - 2 0 no: has left the Service"}},
 	} {
 		r := explainWeb(t, Query{Target: "web"}, nil)
@@ -154,25 +158,5 @@ func TestTrafficLowersTheVerdict(t *testing.T) {
 		}
 		r.Weigh()
 		wantText(t, r, c.want...)
-	}
-}
-
-func TestTargetsAreRead(t *testing.T) {
-	web := model.Name{Namespace: "shop", Name: "web"}
-	for text, want := range map[string]target{
-		"Shop/Web":                   {name: web},
-		"web.shop.svc.cluster.local": {name: web},
-		"[fd00::1]:53/UDP":           {addr: ip("fd00::1"), port: 53, protocol: model.UDP},
-		"::ffff:10.0.0.1":            {addr: ip("10.0.0.1")},
-		":30080":                     {port: 30080},
-	} {
-		if got, err := (Query{Target: " " + text + "\n"}).parse(); got != want || err != nil {
-			t.Errorf("%q: got %+v, %v", text, got, err)
-		}
-	}
-	for _, text := range []string{"", "10.0.0.256", "10.0.0.1:0", "65536", "shop/", "10.0.0.1:80/icmp", strings.Repeat("a", 254)} {
-		if err := (Query{Target: text}).Check(); err == nil {
-			t.Errorf("%q is accepted", text)
-		}
 	}
 }

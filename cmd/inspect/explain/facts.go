@@ -3,6 +3,7 @@ package explain
 import (
 	"cmp"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/probe"
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 )
 
@@ -18,6 +19,9 @@ func (r *Report) Facts() (f screen.Facts) {
 		if s.Verdict != OK {
 			f.AddMessage(s.Name, s.Summary)
 		}
+		for _, finding := range s.Findings {
+			f.AddMessage(s.Name, finding.Seen)
+		}
 		for _, p := range s.Problems {
 			f.Add(s.Name, p.Reason)
 		}
@@ -28,7 +32,7 @@ func (r *Report) Facts() (f screen.Facts) {
 		}
 		for _, t := range s.Traffic {
 			if t.Listed || t.Silent {
-				f.Add(s.Name, t.Address, t.Silent, cmp.Or(t.Probe, Answered))
+				f.Add(s.Name, t.Address, t.Silent, cmp.Or(t.Probe, probe.Answered))
 			}
 		}
 	}

@@ -10,12 +10,12 @@ import (
 // whose they are. Port zero stands for every port. A name spells out none.
 func (q Query) Frontends() (frontends []model.Frontend) {
 	t, err := q.parse()
-	if err != nil || !t.addr.IsValid() {
+	if err != nil || !t.Addr.IsValid() {
 		return nil
 	}
 	for _, protocol := range model.Protocols {
-		if t.protocol == 0 || t.protocol == protocol {
-			frontends = append(frontends, model.Frontend{Addr: t.addr, Port: t.port, Protocol: protocol})
+		if t.Protocol == 0 || t.Protocol == protocol {
+			frontends = append(frontends, model.Frontend{Addr: t.Addr, Port: t.Port, Protocol: protocol})
 		}
 	}
 	return frontends

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/target"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
@@ -51,37 +52,51 @@ func nearestNames(name model.Name, services []*ruleset.ServiceRules) []Match {
 	var best shortlist
 	for _, p := range services {
 		other := p.Plan.Service.Name
-		c := candidate{distance: edits(name.Name, other.Name), service: other}
+		c := candidate{distance: target.Edits(name.Name, other.Name), service: other}
 		if strings.Contains(other.Name, name.Name) {
 			c.distance = min(c.distance, 1)
 		}
 		if name.Namespace != "" && name.Namespace != other.Namespace {
-			c.distance, c.tieBreak = c.distance+1, edits(name.Namespace, other.Namespace)
+			c.distance, c.tieBreak = c.distance+1, target.Edits(name.Namespace, other.Namespace)
 		}
 		best.offer(c)
 	}
 	return best.matches()
 }
 
-func nearestAddresses(t target, services []*ruleset.ServiceRules) []Match {
+func nearestAddresses(t target.Target, services []*ruleset.ServiceRules) []Match {
 	var best shortlist
 	for _, p := range services {
 		for i := range p.Frontends {
 			f := p.Frontends[i].Key()
 			c := candidate{service: p.Plan.Service.Name, frontend: f}
-			if t.port != 0 && t.port != f.Port {
-				c.distance, c.tieBreak = 2, max(int(t.port)-int(f.Port), int(f.Port)-int(t.port))
+			if t.Port != 0 && t.Port != f.Port {
+				c.distance, c.tieBreak = 2, max(int(t.Port)-int(f.Port), int(f.Port)-int(t.Port))
 			}
 			switch {
-			case !t.hasFamily(f.Family()):
+			case !t.HasFamily(f.Family()):
 				continue
-			case f.IsNodePort() != !t.addr.IsValid():
+			case f.IsNodePort() != !t.Addr.IsValid():
 				// A port alone may be a Service port, and any address another node's.
 				c.distance += 3
-			case t.addr.IsValid():
-				c.distance += 2 * differingBytes(t.addr, f.Addr)
+			case t.Addr.IsValid():
+				c.distance += 2 * differingBytes(t.Addr, f.Addr)
 			}
 			best.offer(c)
+		}
+	}
+	return best.matches()
+}
+
+// nearestPorts offers the ports that a Service has. rules is nil if it has just gone.
+func nearestPorts(rules *ruleset.ServiceRules) []Match {
+	if rules == nil {
+		return nil
+	}
+	var best shortlist
+	for _, port := range rules.Plan.Ports {
+		if len(port.Frontends) > 0 {
+			best.offer(candidate{service: rules.Plan.Service.Name, frontend: port.Frontends[0].Frontend})
 		}
 	}
 	return best.matches()
@@ -95,27 +110,4 @@ func differingBytes(a, b netip.Addr) (n int) {
 		}
 	}
 	return n
-}
-
-// edits counts the bytes to add, drop, change or swap to turn one DNS label into another.
-func edits(a, b string) int {
-	const longest = 63
-	b = b[:min(len(b), longest)]
-	var rows [3][longest + 1]int // the last three of the table
-	for j := range rows[0] {
-		rows[0][j] = j
-	}
-	for i := range len(a) {
-		earlier, above, row := &rows[(i+2)%3], &rows[i%3], &rows[(i+1)%3]
-		row[0] = i + 1
-		for j := range len(b) {
-			row[j+1] = min(above[j], above[j+1], row[j]) + 1
-			if a[i] == b[j] {
-				row[j+1] = above[j]
-			} else if i > 0 && j > 0 && a[i] == b[j-1] && a[i-1] == b[j] {
-				row[j+1] = min(row[j+1], earlier[j-1]+1)
-			}
-		}
-	}
-	return rows[len(a)%3][len(b)]
 }

@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"context"
 	"net/netip"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/flows"
@@ -9,7 +10,7 @@ import (
 )
 
 // Flows sums up the connections to a target, or to every Service if it is empty.
-func Flows(view *proxier.View, target string) (*flows.Report, error) {
+func Flows(ctx context.Context, view *proxier.View, target string, describe flows.Describer) (*flows.Report, error) {
 	installed := view.Installed()
 	if installed.Generation == 0 {
 		return nil, ErrNotSynced
@@ -24,6 +25,9 @@ func Flows(view *proxier.View, target string) (*flows.Report, error) {
 	}
 	var err error
 	r.Services, err = flows.Read(o)
+	ctx, cancel := context.WithTimeout(ctx, describeTimeout)
+	defer cancel()
+	r.NamePods(ctx, describe)
 	return r, err
 }
 

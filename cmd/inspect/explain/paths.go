@@ -13,7 +13,7 @@ import (
 // origins returns the kinds of client that the query is about.
 func (in *explainer) origins() []plan.Origin {
 	switch {
-	case in.addr.IsLoopback():
+	case in.target.Addr.IsLoopback():
 		return []plan.Origin{plan.FromNode}
 	case in.from.IsValid():
 		return in.host.Origins(in.from, in.fromInterface)
@@ -24,8 +24,8 @@ func (in *explainer) origins() []plan.Origin {
 // address describes f, with the same fate for every client until paths says more.
 func (in *explainer) address(f plan.Frontend, outcome model.Outcome, reason string) Address {
 	a := Address{Kind: f.Kind.String(), IP: f.Addr, Port: f.Port, Protocol: f.Protocol}
-	if f.IsNodePort() && in.addr.IsValid() {
-		a.IP = in.addr
+	if f.IsNodePort() && in.target.Addr.IsValid() {
+		a.IP = in.target.Addr
 	}
 	for _, origin := range in.origins() {
 		a.Paths = append(a.Paths, Path{From: origin.String(), Outcome: outcome, Reason: reason})

@@ -2,103 +2,103 @@ package explain
 
 import (
 	"context"
-	"errors"
-	"net"
-	"strings"
-	"time"
+	"net/netip"
+	"slices"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/probe"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Probe is what became of a connection from this node straight to an endpoint.
-type Probe string
-
-// The results of a probe.
 const (
-	Answered    Probe = "answered"
-	Refused     Probe = "refused"
-	Silent      Probe = "silent"
-	NoRoute     Probe = "no-route"    // this node has none
-	Unreachable Probe = "unreachable" // the next hop is down, or a router or a firewall said so
-)
-
-const (
-	// probeTimeout leaves time to repeat a lost SYN once.
-	probeTimeout = 2 * time.Second
-	// maxProbes and concurrentProbes keep a command to eight seconds.
+	// maxProbes and concurrentProbes keep a command to about ten seconds.
 	maxProbes, concurrentProbes = 1024, 256
+	// maxThorough bounds the endpoints that get more than one connection.
+	maxThorough = 16
+	dnsPort     = 53
 )
 
-// Probe connects to the TCP and UDP endpoints that are used, or set aside.
-func (r *Report) Probe(ctx context.Context) {
-	var probes errgroup.Group
-	probes.SetLimit(concurrentProbes)
-	started := map[*Traffic]bool{}
-	for i := range r.Services {
-		s := &r.Services[i]
-		pools := s.poolTraffic()
-		for _, pool := range s.Pools {
-			for _, t := range pools[pool.Name] {
-				switch {
-				case started[t]:
-				case t.Protocol == model.SCTP:
-					s.note("SCTP endpoints are not probed")
-				case len(started) == maxProbes:
-					s.note("only the first %d endpoints were probed", maxProbes)
-				default:
-					started[t] = true
-					probes.Go(func() error {
-						t.Probe = probe(ctx, t)
-						return nil
-					})
-				}
-			}
-		}
-	}
-	_ = probes.Wait() // none fails
-}
+// NodeFinder returns the Node of a name, or nil.
+type NodeFinder func(name string) *model.Node
 
-// probe has no result for a UDP endpoint that stays silent, as most do for an empty datagram.
-func probe(ctx context.Context, t *Traffic) Probe {
-	if host.RouteTo(t.Address.Addr()).Err != nil {
-		return NoRoute
-	}
-	dialer := net.Dialer{Timeout: probeTimeout}
-	conn, err := dialer.DialContext(ctx, strings.ToLower(t.Protocol.String()), t.Address.String())
-	if err == nil {
-		defer conn.Close()
-	}
-	isUDP := t.Protocol == model.UDP
-	if err == nil && isUDP {
-		err = exchangeDatagram(conn)
-	}
-	var netErr net.Error
-	timedOut := errors.As(err, &netErr) && netErr.Timeout()
+// Sender says whose address an ICMP error about an endpoint came from, on a node.
+func (find NodeFinder) Sender(from netip.Addr, endpoint netip.Addr, endpointNode, thisNode string) (node string) {
 	switch {
-	case err == nil:
-		return Answered
-	case errors.Is(err, unix.ECONNREFUSED):
-		return Refused
-	case errors.Is(err, unix.EHOSTUNREACH), errors.Is(err, unix.ENETUNREACH), errors.Is(err, unix.EACCES),
-		timedOut && host.RouteTo(t.Address.Addr()).Unresolved:
-		return Unreachable
-	case timedOut && !isUDP:
-		return Silent
+	case !from.IsValid():
+		return ""
+	case host.RouteTo(from).Local:
+		return thisNode
+	case endpointNode == "":
+		return ""
+	}
+	// An overlay's device, such as flannel.1, has an address in the Node's pod CIDR.
+	inPodCIDR := func(p netip.Prefix) bool { return from != endpoint && p.Contains(from) }
+	if n := find(endpointNode); n != nil && (slices.Contains(n.IPs, from) || slices.ContainsFunc(n.PodCIDRs, inPodCIDR)) {
+		return endpointNode
 	}
 	return ""
 }
 
-func exchangeDatagram(conn net.Conn) error {
-	if err := conn.SetDeadline(time.Now().Add(probeTimeout)); err != nil {
-		return err
+// Probe connects to the TCP and UDP endpoints that are used, or set aside.
+func (r *Report) Probe(ctx context.Context, nodes NodeFinder) {
+	var chosen []*Traffic
+	questions := map[*Traffic]probe.Question{}
+	for i := range r.Services {
+		s := &r.Services[i]
+		s.probed = true
+		pools := s.poolTraffic()
+		for _, pool := range s.Pools {
+			for _, t := range pools[pool.Name] {
+				switch _, known := questions[t]; {
+				case known:
+				case t.Protocol == model.SCTP:
+					s.note("SCTP endpoints are not probed")
+				case len(chosen) == maxProbes:
+					s.note("only the first %d endpoints were probed", maxProbes)
+				default:
+					chosen = append(chosen, t)
+					isDNS := t.Address.Port() == dnsPort || s.servesOn(pool, dnsPort)
+					questions[t] = probe.Question{To: t.Address, Protocol: t.Protocol, DNS: isDNS}
+				}
+			}
+		}
 	}
-	if _, err := conn.Write(nil); err != nil {
-		return err
+	thorough := sampleNodes(chosen)
+	var probes errgroup.Group
+	probes.SetLimit(concurrentProbes)
+	for _, t := range chosen {
+		q := questions[t]
+		q.Thorough = thorough[t]
+		probes.Go(func() error {
+			t.Result = probe.Run(ctx, q)
+			return nil
+		})
 	}
-	_, err := conn.Read(make([]byte, 1))
-	return err
+	_ = probes.Wait() // none fails
+	for _, t := range chosen {
+		t.ByNode = nodes.Sender(t.By, t.Address.Addr(), t.Node, r.Node)
+	}
+}
+
+// servesOn reports whether clients reach a pool through a port number.
+func (s *Service) servesOn(pool Pool, port uint16) bool {
+	return slices.ContainsFunc(s.Addresses, func(a Address) bool {
+		return a.Port == port && slices.ContainsFunc(a.Paths, func(p Path) bool { return p.Pool == pool.Name })
+	})
+}
+
+// sampleNodes chooses the TCP endpoints for thorough probes. Loss and MTU belong to
+// the way to a node, so each node gets a turn before any gets a second.
+func sampleNodes(all []*Traffic) map[*Traffic]bool {
+	sample, nodes := map[*Traffic]bool{}, map[string]bool{}
+	for _, secondTurn := range []bool{false, true} {
+		for _, t := range all {
+			if t.Protocol == model.TCP && len(sample) < maxThorough && (secondTurn || !nodes[t.Node]) {
+				sample[t], nodes[t.Node] = true, true
+			}
+		}
+	}
+	return sample
 }

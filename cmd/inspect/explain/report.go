@@ -8,7 +8,9 @@ package explain
 
 import (
 	"net/netip"
+	"slices"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -17,10 +19,17 @@ type Report struct {
 	Target string     `json:"target"`
 	From   netip.Addr `json:"from,omitzero"`
 	Node   string     `json:"node"`
+	// Stale says why the node's objects may be out of date.
+	Stale string `json:"stale,omitempty"`
 	// Services that have the target come before those that only ask for it.
 	Services []Service `json:"services,omitempty"`
 	// Unserved is set if no Service has the target.
 	Unserved *Unserved `json:"unserved,omitempty"`
+}
+
+// Good reports whether some Service has the target, and none is failing.
+func (r *Report) Good() bool {
+	return r.Unserved == nil && !slices.ContainsFunc(r.Services, func(s Service) bool { return s.Verdict == Failing })
 }
 
 // Unserved is a target that no Service has.
@@ -53,6 +62,10 @@ type Service struct {
 	Name    model.Name `json:"name"`
 	Verdict Verdict    `json:"verdict"`
 	Summary string     `json:"summary"`
+	// Findings has every fault, the gravest first. Summary repeats that one.
+	Findings []screen.Finding `json:"findings,omitempty"`
+	// Unchecked lists what could be wrong in spite of the verdict.
+	Unchecked []string `json:"unchecked,omitempty"`
 	// Outcome is set if the target is an address and port that the Service has no rules for.
 	Outcome model.Outcome `json:"outcome,omitempty"`
 	// Pending is set while the kernel lacks the latest change to the objects.
@@ -76,6 +89,8 @@ type Service struct {
 	Intercepted []string            `json:"intercepted,omitempty"`
 	Kernel      *Agreement          `json:"kernel,omitempty"`
 	Connections []model.Connections `json:"connections,omitempty"`
+
+	probed bool
 }
 
 // Address is one destination of a Service port.
@@ -130,11 +145,21 @@ type Pool struct {
 type Unused struct {
 	IP     netip.Addr `json:"ip"`
 	Port   uint16     `json:"port,omitempty"`
+	Pod    string     `json:"pod,omitempty"`
 	Node   string     `json:"node,omitempty"`
 	Slice  string     `json:"slice,omitempty"`
 	Reason string     `json:"reason"`
+	// Lacks names a port of the Service that others serve, and that no slice gives this endpoint.
+	Lacks string `json:"lacks,omitempty"`
 	// SetAside is set if it would be used, but its node seems dead.
 	SetAside bool `json:"setAside,omitempty"`
 }
 
 func (u Unused) address() netip.AddrPort { return netip.AddrPortFrom(u.IP, u.Port) }
+
+func (u Unused) String() string {
+	if u.Pod == "" {
+		return u.IP.String()
+	}
+	return u.Pod
+}

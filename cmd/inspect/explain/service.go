@@ -3,11 +3,14 @@ package explain
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/netip"
 	"reflect"
 	"slices"
+	"strings"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
@@ -37,7 +40,8 @@ func (in *explainer) service(name model.Name) (*Service, error) {
 	case state.Rules == nil && state.Service == nil:
 		return nil, nil
 	case state.Rules == nil:
-		s.Verdict, s.Summary, s.Pending = Failing, "it has no rules yet, because no sync has succeeded since it appeared", true
+		s.Pending = true
+		s.addFinding(Failing, screen.Finding{Seen: "it has no rules yet, because no sync has succeeded since it appeared"})
 		return s, nil
 	}
 	d := &description{
@@ -70,15 +74,45 @@ func (d *description) describe() {
 	for _, note := range why.Notes {
 		d.Notes = append(d.Notes, note.Text)
 	}
-	for _, e := range why.Unmatched {
-		d.Unmatched = append(d.Unmatched, Unused{IP: e.Addr, Slice: e.Slice, Reason: e.Reason})
-	}
+	d.addUnmatched()
 	d.addAddresses()
 	d.addNotes()
 	if d.onlyRelayed() {
 		d.Balance = model.BalanceRandom // all of the relay's clients have one address
 	}
-	d.Verdict, d.Summary = d.judge()
+	d.judge()
+}
+
+func (d *description) addUnmatched() {
+	lacking := map[netip.Addr][]string{}
+	for _, port := range d.state.Rules.Plan.Ports {
+		if port.HasEndpoints && slices.ContainsFunc(port.Frontends, func(f plan.Frontend) bool { return d.asks(f.Frontend) }) {
+			for addr := range withoutPort(d.state.Slices, port) {
+				lacking[addr] = append(lacking[addr], fmt.Sprintf("%d/%s", port.Port, port.Protocol))
+			}
+		}
+	}
+	for _, e := range d.reasons.Unmatched {
+		d.Unmatched = append(d.Unmatched,
+			Unused{IP: e.Addr, Slice: e.Slice, Reason: e.Reason, Lacks: strings.Join(lacking[e.Addr], ", ")})
+	}
+}
+
+// withoutPort returns the ready endpoints that no slice gives a port. Slices may share an endpoint's ports out.
+func withoutPort(all []*model.EndpointSlice, port plan.Port) map[netip.Addr]bool {
+	has := map[netip.Addr]bool{}
+	for _, slice := range all {
+		offered := slices.ContainsFunc(slice.Ports, func(p model.SlicePort) bool {
+			return p.Name == port.Name && p.Protocol == port.Protocol
+		})
+		for _, e := range slice.Endpoints {
+			if slice.Family == port.Family && e.Ready {
+				has[e.Addr] = has[e.Addr] || offered
+			}
+		}
+	}
+	maps.DeleteFunc(has, func(_ netip.Addr, offered bool) bool { return offered })
+	return has
 }
 
 func (d *description) onlyRelayed() bool {
@@ -138,49 +172,79 @@ func (d *description) healthCheck() string {
 		d.state.Rules.Plan.Service.HealthCheckNodePort, status, model.Count(d.localReady(), "ready endpoint"))
 }
 
-// judge puts first what most needs to be put right.
-func (d *description) judge() (Verdict, string) {
-	if d.Kernel != nil && len(d.Kernel.Differences) > 0 {
-		return Failing, "the kernel's rules were changed from outside, and have not been repaired yet"
+// addFinding records a fault, and lowers the verdict to the given one. Of equally grave faults, the first is the summary.
+func (s *Service) addFinding(verdict Verdict, f screen.Finding) {
+	if s.found(f.Seen) {
+		return
 	}
-	if len(d.Addresses) == 0 {
-		return d.judgeNoAddress()
+	place := len(s.Findings)
+	if place == 0 || verdict == Failing && s.Verdict != Failing {
+		place, s.Verdict, s.Summary = 0, verdict, f.Seen
 	}
-	failure, forwarded := firstFailure(d.Addresses)
-	switch {
-	case !forwarded:
-		return Failing, failure
-	case failure != "":
-		return Limited, failure
-	case len(d.Problems) > 0:
-		return Limited, d.Problems[len(d.Problems)-1].Message // the last is the gravest
-	case d.Pending:
-		return Limited, "its latest change has not reached the kernel"
-	}
-	if len(d.Unmatched) > 0 || slices.ContainsFunc(d.Pools, func(p Pool) bool { return len(p.Unused) > 0 }) {
-		return OK, "every connection is forwarded, though not to every endpoint"
-	}
-	return OK, "every connection is forwarded"
+	s.Findings = slices.Insert(s.Findings, place, f)
 }
 
-// firstFailure describes a path that is not forwarded, and reports whether any is.
-func firstFailure(addresses []Address) (failure string, forwarded bool) {
-	var first Path
-	fates := map[string]bool{}
+// found reports whether a finding has said something already.
+func (s *Service) found(text string) bool {
+	return slices.ContainsFunc(s.Findings, func(f screen.Finding) bool { return strings.HasSuffix(f.Seen, text) })
+}
+
+// judge puts first what most needs to be put right.
+func (d *description) judge() {
+	d.Verdict, d.Summary = OK, "every connection is forwarded"
+	if len(d.Unmatched) > 0 || slices.ContainsFunc(d.Pools, func(p Pool) bool { return len(p.Unused) > 0 }) {
+		d.Summary += ", though not to every endpoint"
+	}
+	if d.Kernel != nil && len(d.Kernel.Differences) > 0 {
+		d.addFinding(Failing, screen.Finding{Seen: "the kernel's rules were changed from outside, and have not been repaired yet"})
+	}
+	if len(d.Addresses) == 0 {
+		if verdict, summary := d.judgeNoAddress(); verdict == Failing {
+			d.addFinding(verdict, screen.Finding{Seen: summary})
+		} else if d.Verdict == OK {
+			d.Verdict, d.Summary = verdict, summary
+		}
+		return
+	}
+	verdict, failures := pathFailures(d.Addresses)
+	for _, failure := range failures {
+		d.addFinding(verdict, screen.Finding{Seen: failure})
+	}
+	for _, p := range slices.Backward(d.Problems) { // the last is the gravest
+		d.addFinding(Limited, screen.Finding{Seen: p.Message})
+	}
+	if d.Pending {
+		d.addFinding(Limited, screen.Finding{Seen: "its latest change has not reached the kernel"})
+	}
+}
+
+// pathFailures describes the first path of each fate other than being forwarded.
+func pathFailures(addresses []Address) (verdict Verdict, failures []string) {
+	verdict = Failing
+	var fates, denials []string
 	for _, a := range addresses {
 		for _, p := range groupPaths(a.Paths) {
-			fates[everyConnection(p)] = true
 			if p.Outcome == model.Forwarded {
-				forwarded = true
-			} else if failure == "" || first.Outcome == model.Denied && p.Outcome != model.Denied { // source ranges deny on purpose
-				first, failure = p, fmt.Sprintf("connections from %s to %s are %s: %s", p.From, a, p.Outcome, p.Reason)
+				verdict = Limited
+				continue
+			}
+			if slices.Contains(fates, everyConnection(p)) {
+				continue
+			}
+			fates = append(fates, everyConnection(p))
+			failure := fmt.Sprintf("connections from %s to %s are %s: %s", p.From, a, p.Outcome, p.Reason)
+			if p.Outcome == model.Denied {
+				denials = append(denials, failure)
+			} else {
+				failures = append(failures, failure)
 			}
 		}
 	}
-	if !forwarded && len(fates) == 1 {
-		failure = everyConnection(first)
+	if verdict == Failing && len(fates) == 1 {
+		return verdict, fates
 	}
-	return failure, forwarded
+	// Source ranges deny on purpose, so one mention of them is enough, and it comes last.
+	return verdict, append(failures, denials[:min(len(denials), 1)]...)
 }
 
 func everyConnection(p Path) string {
@@ -190,14 +254,14 @@ func everyConnection(p Path) string {
 // judgeNoAddress says why nothing that the query asks about has rules.
 func (d *description) judgeNoAddress() (Verdict, string) {
 	rules := d.state.Rules
-	if d.nodePorts && d.port == rules.Plan.Service.HealthCheckNodePort && len(rules.Frontends) > 0 {
+	if d.nodePorts && d.target.Port == rules.Plan.Service.HealthCheckNodePort && len(rules.Frontends) > 0 {
 		if d.localReady() == 0 {
 			return Failing, d.healthCheck()
 		}
 		return OK, d.healthCheck()
 	}
 	about := func(addrs ...netip.Addr) bool {
-		return len(rules.Frontends) == 0 || d.addr.IsValid() && slices.Contains(addrs, d.addr)
+		return len(rules.Frontends) == 0 || d.target.Addr.IsValid() && slices.Contains(addrs, d.target.Addr)
 	}
 	for _, p := range slices.Backward(d.Problems) {
 		if about(p.Addr) {
@@ -212,7 +276,7 @@ func (d *description) judgeNoAddress() (Verdict, string) {
 	if i := slices.IndexFunc(d.Problems, func(p model.Problem) bool { return p.Reason == plan.ReasonOverLimit }); i >= 0 {
 		return Failing, d.Problems[i].Message
 	}
-	return Failing, fmt.Sprintf("spec.ipFamilies has no %s that this node serves", model.FamilyOf(cmp.Or(d.from, d.addr)))
+	return Failing, fmt.Sprintf("spec.ipFamilies has no %s that this node serves", model.FamilyOf(cmp.Or(d.from, d.target.Addr)))
 }
 
 // groupPaths merges the paths that differ only in their client.

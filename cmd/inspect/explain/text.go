@@ -45,12 +45,18 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 	p.Block(more...)
 }
 
-func (p printer) headline(verdict screen.Cell, subject, summary string) {
+func (p printer) headline(verdict screen.Cell, subject string, findings ...screen.Finding) {
 	subject += " on node " + p.report.Node
 	if p.report.From.IsValid() {
 		subject += ", from " + p.report.From.String()
 	}
-	p.Block(screen.Row{verdict, screen.Heading.Text(subject)}, screen.Row{blank, screen.Plain.Text(summary)})
+	rows, label := []screen.Row{{verdict, screen.Heading.Text(subject)}}, blank
+	shown, more := screen.Cut(findings, p.lines, "findings", blank)
+	for _, f := range shown {
+		rows = append(rows, f.Rows(label)...)
+		label = screen.Doubt.Text("also")
+	}
+	p.Block(append(rows, more...)...)
 }
 
 func (p printer) unserved(u *Unserved) {
@@ -58,7 +64,11 @@ func (p printer) unserved(u *Unserved) {
 	if u.Outcome != "" {
 		summary = fmt.Sprintf("connections are %s: %s", u.Outcome, u.Reason)
 	}
-	p.headline(screen.Bad.Text("UNKNOWN"), p.report.Target, summary)
+	findings := []screen.Finding{{Seen: summary}}
+	if p.report.Stale != "" {
+		findings = append(findings, p.report.staleness())
+	}
+	p.headline(screen.Bad.Text("UNKNOWN"), p.report.Target, findings...)
 	var rows []screen.Row
 	for _, m := range u.Nearest {
 		row := screen.Row{screen.Plain.Text(m.Service.String())}
@@ -77,7 +87,11 @@ func (p printer) table(rows []screen.Row, header ...string) {
 }
 
 func (p printer) service(s *Service) {
-	p.headline(verdictStyles[s.Verdict].Text(strings.ToUpper(string(s.Verdict))), s.Name.String(), s.Summary)
+	findings := s.Findings
+	if len(findings) == 0 {
+		findings = []screen.Finding{{Seen: s.Summary}}
+	}
+	p.headline(verdictStyles[s.Verdict].Text(strings.ToUpper(string(s.Verdict))), s.Name.String(), findings...)
 	p.table(p.addressRows(s), "ADDRESS", "TYPE", "FROM", "RESULT")
 	p.endpoints(s)
 	p.table(connectionRows(s.Connections), "PORT", "CONNECTIONS")
@@ -141,8 +155,8 @@ func connectionRows(counts []model.Connections) (rows []screen.Row) {
 
 func (p printer) remarks(s *Service) (rows []screen.Row) {
 	add := func(label string, style screen.Style, lines ...string) {
-		// The headline has said one of them already.
-		lines = slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return strings.HasSuffix(s.Summary, line) })
+		// The headline has said some of them already.
+		lines = slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return line == s.Summary || s.found(line) })
 		shown, more := screen.Cut(lines, p.lines, "of these", blank)
 		for _, line := range shown {
 			rows = append(rows, screen.Row{screen.Heading.Text(label), style.Text(line)})
@@ -153,7 +167,6 @@ func (p printer) remarks(s *Service) (rows []screen.Row) {
 	for _, problem := range s.Problems {
 		problems = append(problems, problem.Message)
 	}
-	add("first", screen.Doubt, s.Intercepted...)
 	add("problem", screen.Doubt, problems...)
 	if s.Pending {
 		add("pending", screen.Doubt, "the rules above are not yet those of the latest objects; see nftproxy status")
@@ -179,6 +192,9 @@ func (p printer) remarks(s *Service) (rows []screen.Row) {
 		add("kernel", screen.Good, fmt.Sprintf("agrees in the first %d lookups; explain one address to check more", k.Lookups))
 	default:
 		add("kernel", screen.Good, fmt.Sprintf("agrees (%d lookups)", k.Lookups))
+	}
+	if s.Verdict == OK {
+		add("not checked", screen.Faint, s.Unchecked...)
 	}
 	return rows
 }

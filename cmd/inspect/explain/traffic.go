@@ -3,12 +3,12 @@ package explain
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/flows"
+	"github.com/nftproxy/nftproxy/cmd/inspect/probe"
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -25,21 +25,18 @@ type Traffic struct {
 	flows.Endpoint
 	// Listed is set if it is in one of the pools, used or not.
 	Listed bool   `json:"listed"`
-	Pod    string `json:"pod,omitempty"`
-	Node   string `json:"node,omitempty"`
 	Zone   string `json:"zone,omitempty"`
-	// Probe is set if a probe had a result.
-	Probe Probe `json:"probe,omitempty"`
+	// Result is zero unless a probe had one.
+	probe.Result
+	// ByNode is the node that has the address By, if that is known.
+	ByNode string `json:"byNode,omitempty"`
 
 	setAside bool
 }
 
-// Describer fetches the pod, node and zone of a Service's endpoints.
-type Describer func(context.Context, model.Name) (map[netip.Addr]model.EndpointInfo, error)
-
 // AddTraffic adds the endpoints' names and, unless view is nil, their connections.
 // What cannot be had becomes a note, since the plan is worth showing without it.
-func (r *Report) AddTraffic(ctx context.Context, view *proxier.View, describe Describer) {
+func (r *Report) AddTraffic(ctx context.Context, view *proxier.View, describe flows.Describer) {
 	if len(r.Services) == 0 {
 		return
 	}
@@ -93,6 +90,9 @@ func (s *Service) setTraffic(live []flows.Endpoint, infos map[netip.Addr]model.E
 		t.Pod, t.Node, t.Zone = info.Pod, info.Node, info.Zone
 		s.Traffic = append(s.Traffic, t)
 	}
+	for i, e := range s.Unmatched {
+		s.Unmatched[i].Pod = infos[e.IP].Pod
+	}
 	slices.SortFunc(s.Traffic, func(a, b Traffic) int { return a.Compare(b.Endpoint) })
 }
 
@@ -126,74 +126,4 @@ func (s *Service) trafficIndex() map[model.Frontend]*Traffic {
 	return index
 }
 
-// fault is empty unless the endpoint fails its clients.
-func (t *Traffic) fault() Probe {
-	switch {
-	case t.Probe != "" && t.Probe != Answered:
-		return t.Probe
-	case t.Silent || t.setAside: // though a probe may get through, as from the node past a NetworkPolicy
-		return Silent
-	}
-	return ""
-}
-
 func (t *Traffic) String() string { return screen.Endpoint(t.Address, t.Pod, t.Node) }
-
-// Weigh lets what was seen of real traffic lower the verdicts that the plan gave.
-func (r *Report) Weigh() {
-	for i := range r.Services {
-		s := &r.Services[i]
-		if s.Verdict == Failing || s.Verdict == Ignored {
-			continue
-		}
-		summary, anyWorks := s.trafficFailure(r.Node)
-		switch {
-		case len(s.Intercepted) > 0:
-			s.Verdict, s.Summary = Limited, s.Intercepted[0]
-		case summary != "" && anyWorks:
-			s.Verdict, s.Summary = Limited, summary
-		case summary != "":
-			s.Verdict, s.Summary = Failing, summary
-		}
-	}
-}
-
-// trafficFailure describes the first pool that has a faulty endpoint.
-func (s *Service) trafficFailure(node string) (summary string, anyWorks bool) {
-	pools := s.poolTraffic()
-	for _, pool := range s.Pools {
-		all := pools[pool.Name]
-		faulty := slices.DeleteFunc(slices.Clone(all), func(t *Traffic) bool { return t.fault() == "" })
-		anyWorks = anyWorks || len(faulty) < len(all)
-		if summary == "" && len(faulty) > 0 {
-			summary = describeFaults(faulty, all, node)
-		}
-	}
-	return summary, anyWorks
-}
-
-// describeFaults looks for what the faulty endpoints of a pool have in common.
-func describeFaults(faulty, all []*Traffic, node string) string {
-	first := faulty[0]
-	alike := slices.DeleteFunc(slices.Clone(faulty), func(t *Traffic) bool { return t.fault() != first.fault() })
-	elsewhere := func(t *Traffic) bool { return t.Node != first.Node }
-	wholeNode := first.Node != "" && first.Node != node && !slices.ContainsFunc(faulty, elsewhere) &&
-		len(slices.DeleteFunc(slices.Clone(all), elsewhere)) == len(alike)
-
-	subject := fmt.Sprintf("%d of %s", len(alike), model.Count(len(all), "endpoint"))
-	if len(alike) == len(all) {
-		subject = "every endpoint"
-	}
-	such := screen.List(alike, 2)
-	switch {
-	case first.fault() == Refused && len(alike) == len(all):
-		return fmt.Sprintf("every endpoint refuses connections to port %d: targetPort may be wrong", first.Address.Port())
-	case first.fault() == Refused:
-		return fmt.Sprintf("connections are refused by %s, though ready: %s", subject, such)
-	case first.fault() == NoRoute:
-		return fmt.Sprintf("this node has no route to %s: %s", subject, such)
-	case first.setAside || wholeNode && (len(alike) > 1 || first.fault() == Unreachable):
-		return fmt.Sprintf("no endpoint on node %s answers, so that node or the way to it may be down: %s", first.Node, such)
-	}
-	return fmt.Sprintf("connections to %s go unanswered: %s", subject, such)
-}

@@ -42,6 +42,8 @@ type Service struct {
 type Endpoint struct {
 	Address  netip.AddrPort `json:"address"`
 	Protocol model.Protocol `json:"protocol"`
+	Pod      string         `json:"pod,omitempty"`
+	Node     string         `json:"node,omitempty"`
 	Open     int            `json:"open"`
 	// Unanswered counts those that have waited for a second or more.
 	Unanswered int `json:"unanswered"`

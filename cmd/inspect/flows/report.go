@@ -2,9 +2,13 @@ package flows
 
 import (
 	"cmp"
+	"context"
+	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // Report answers the flows command.
@@ -14,6 +18,35 @@ type Report struct {
 	// Unknown is set if no Service has the target.
 	Unknown  bool      `json:"unknown,omitempty"`
 	Services []Service `json:"services"`
+	// Note says why some pods are not named.
+	Note string `json:"note,omitempty"`
+}
+
+// Describer fetches the pod, node and zone of a Service's endpoints.
+type Describer func(context.Context, model.Name) (map[netip.Addr]model.EndpointInfo, error)
+
+// NamePods names the endpoints of the Services that are printed first. Each costs a request to the API server.
+func (r *Report) NamePods(ctx context.Context, describe Describer) {
+	const maxNamed = 10 // the default burst of the daemon's client
+	for i, s := range r.inOrder() {
+		if i == maxNamed {
+			r.Note = fmt.Sprintf("pods are named for the first %d Services; give another as the target", maxNamed)
+			return
+		}
+		infos, err := describe(ctx, s.Name)
+		if err != nil {
+			r.Note = fmt.Sprintf("pods are not named: %v", err)
+			return
+		}
+		for i := range s.Endpoints {
+			e := &s.Endpoints[i]
+			e.Pod, e.Node = infos[e.Address.Addr()].Pod, infos[e.Address.Addr()].Node
+		}
+	}
+}
+
+func (r *Report) inOrder() []Service {
+	return slices.SortedStableFunc(slices.Values(r.Services), func(a, b Service) int { return b.weight() - a.weight() })
 }
 
 // Facts holds the endpoints that are silent or have left. All else is the node's own traffic.
@@ -72,13 +105,15 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 		return
 	}
 
-	services := slices.SortedStableFunc(slices.Values(r.Services), func(a, b Service) int { return b.weight() - a.weight() })
-	shown, more := screen.Cut(services, screen.Limit(maxServices, all), "Services")
-	rows := []screen.Row{screen.Header("SERVICE", "ENDPOINT", "OPEN", "UNANSWERED", "CLOSED")}
+	shown, more := screen.Cut(r.inOrder(), screen.Limit(maxServices, all), "Services")
+	rows := []screen.Row{screen.Header("SERVICE", "ENDPOINT", "POD", "NODE", "OPEN", "UNANSWERED", "CLOSED")}
 	for _, s := range shown {
 		rows = append(rows, s.rows(screen.Limit(maxEndpoints, all))...)
 	}
 	out.Block(append(rows, more...)...)
+	if r.Note != "" {
+		out.Block(screen.Row{screen.Faint.Text(r.Note)})
+	}
 }
 
 func (s Service) rows(limit int) (rows []screen.Row) {
@@ -88,6 +123,7 @@ func (s Service) rows(limit int) (rows []screen.Row) {
 	for _, e := range shown {
 		row := screen.Row{
 			name, screen.Plain.Textf("%s/%s", e.Address, e.Protocol),
+			screen.Plain.Text(cmp.Or(e.Pod, "-")), screen.Plain.Text(cmp.Or(e.Node, "-")),
 			screen.Plain.Textf("%d", e.Open), screen.Plain.Textf("%d", e.Unanswered), screen.Plain.Textf("%d", e.Closed),
 		}
 		if e.Remark() != "" {

@@ -41,8 +41,10 @@ type Question[Q, A any] string
 const (
 	Explain Question[explain.Query, *explain.Report] = "/explain"
 	// Flows takes a target, or "" for every Service.
-	Flows        Question[string, *flows.Report]    = "/flows"
-	Services     Question[struct{}, []model.Name]   = "/services"
+	Flows    Question[string, *flows.Report]  = "/flows"
+	Services Question[struct{}, []model.Name] = "/services"
+	// Node takes a name, and gives nil if no Node has it.
+	Node         Question[string, *model.Node]      = "/node"
 	Doctor       Question[struct{}, *doctor.Daemon] = "/doctor"
 	DaemonStatus Question[struct{}, *Status]        = "/status"
 )

@@ -144,6 +144,10 @@ func (s *Status) summary() string {
 		return "syncs are failing: " + s.LastError
 	case s.Unserved != "":
 		return s.Unserved
+	case !s.Listed && len(s.stale()) > 0 && s.Inherited:
+		return OutOfTouch(s.Source, s.Watches) + "; earlier rules serve meanwhile"
+	case !s.Listed && len(s.stale()) > 0:
+		return OutOfTouch(s.Source, s.Watches)
 	case !s.Listed && s.Inherited:
 		return "waiting for the first lists of objects; earlier rules serve meanwhile"
 	case !s.Listed:
@@ -153,13 +157,26 @@ func (s *Status) summary() string {
 	case !s.Live:
 		return "a change has waited for more than twice syncPeriod"
 	case len(s.stale()) > 0:
-		return "out of touch with the API server, and serving the last known state"
+		return OutOfTouch(s.Source, s.Watches) + "; the last known state serves meanwhile"
 	case len(s.SetAside) > 0:
 		return "the rules are in place, with " + model.Count(len(s.SetAside), "node") + " set aside"
 	case len(s.Problems) > 0:
 		return "the rules are in place, with " + model.Count(len(s.Problems), "problem")
 	}
 	return "the rules are in place"
+}
+
+// OutOfTouch says why some watch is stale, or is empty if none is.
+func OutOfTouch(server string, watches []model.Staleness) (reason string) {
+	for _, w := range watches {
+		switch {
+		case w.Error != "":
+			return fmt.Sprintf("out of touch with the API server at %s: %s", server, w.Error)
+		case w.Seconds > 0:
+			reason = fmt.Sprintf("waiting for the API server at %s to send %s", server, w.Resource)
+		}
+	}
+	return reason
 }
 
 func (s *Status) since(t time.Time) time.Duration { return rounded(s.Time.Sub(t)) }

@@ -47,7 +47,7 @@ func Run(root *cobra.Command, complain func(error), signals ...os.Signal) int {
 // OneTarget checks the arguments of a command that takes a target.
 func OneTarget(cmd *cobra.Command, args []string) error {
 	if len(args) != 1 {
-		return fmt.Errorf("%s takes one target: namespace/name, IP:port or a NodePort", cmd.Name())
+		return fmt.Errorf("%s takes one target: a Service, IP:port or a NodePort", cmd.Name())
 	}
 	return nil
 }

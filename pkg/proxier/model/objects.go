@@ -164,4 +164,6 @@ type HealthCheck struct {
 type Staleness struct {
 	Resource Resource `json:"resource"`
 	Seconds  float64  `json:"staleSeconds"`
+	// Error is the latest failure of a stale watch. It is empty until an attempt has ended.
+	Error string `json:"error,omitempty"`
 }

@@ -3,7 +3,8 @@ package daemon
 import (
 	"cmp"
 	"context"
-	"slices"
+	"errors"
+	"fmt"
 	"strings"
 	"time"
 
@@ -31,13 +32,25 @@ func (d *daemon) serveQueries() {
 	query.DaemonStatus.Handle(answers, d.status)
 	query.Doctor.Handle(answers, d.doctor)
 	query.Services.Handle(answers, func(context.Context, struct{}) ([]model.Name, error) { return view.Names(nil), nil })
-	query.Flows.Handle(answers, func(_ context.Context, target string) (*flows.Report, error) { return explain.Flows(view, target) })
+	query.Node.Handle(answers, func(ctx context.Context, name string) (*model.Node, error) { return d.source.Load().Node(ctx, name) })
+	query.Flows.Handle(answers, func(ctx context.Context, target string) (*flows.Report, error) {
+		return explain.Flows(ctx, view, target, d.source.Load().Describe)
+	})
 	query.Explain.Handle(answers, func(ctx context.Context, q explain.Query) (*explain.Report, error) {
+		src := d.source.Load()
 		report, err := explain.Explain(view, live, q)
-		if err == nil && q.Traffic {
-			report.AddTraffic(ctx, view, d.source.Load().Describe)
+		switch reason := src.outOfTouch(); {
+		case errors.Is(err, explain.ErrNotSynced) && reason != "":
+			return nil, fmt.Errorf("the daemon has not finished its first sync, and is %s", reason)
+		case err != nil:
+			return nil, err
+		default:
+			report.Stale = reason
 		}
-		return report, err
+		if q.Traffic {
+			report.AddTraffic(ctx, view, src.Describe)
+		}
+		return report, nil
 	})
 	d.start(func(ctx context.Context) {
 		defer live.Kernel.Close()
@@ -47,6 +60,14 @@ func (d *daemon) serveQueries() {
 			klog.ErrorS(err, "The explain and status commands can no longer reach this daemon")
 		}
 	})
+}
+
+// outOfTouch says why the objects may be stale, or is empty.
+func (s *Source) outOfTouch() string {
+	if s.Client == nil {
+		return ""
+	}
+	return query.OutOfTouch(s.Client.Server(), s.staleness())
 }
 
 func (d *daemon) status(context.Context, struct{}) (*query.Status, error) {
@@ -67,7 +88,7 @@ func (d *daemon) doctor(ctx context.Context, _ struct{}) (_ *doctor.Daemon, err 
 	src, view, history := d.source.Load(), d.proxier.View, d.proxier.History()
 	answer := &doctor.Daemon{
 		Synced:      view.Installed().Generation != 0,
-		Stale:       slices.ContainsFunc(src.staleness(), func(w model.Staleness) bool { return w.Seconds > 0 }),
+		OutOfTouch:  src.outOfTouch(),
 		SyncError:   cmp.Or(history.LastError, history.Unserved),
 		ConfigError: refusal(&d.configError), ManifestError: refusal(&src.manifestError),
 	}

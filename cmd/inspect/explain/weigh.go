@@ -1,0 +1,351 @@
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/probe"
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/cmd/inspect/target"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// This file turns evidence into findings. A finding names a cause only when the
+// evidence excludes the others. Otherwise it lists them, with the command that tells them apart.
+
+// Weigh lets what was seen beyond the plan lower the verdicts that the plan gave.
+func (r *Report) Weigh() {
+	for i := range r.Services {
+		s := &r.Services[i]
+		if s.Verdict == Ignored {
+			continue
+		}
+		w := weighing{Service: s, node: r.Node, pools: s.poolTraffic()}
+		for _, text := range s.Intercepted {
+			s.addFinding(Limited, screen.Finding{Seen: text})
+		}
+		w.failures()
+		w.losses()
+		w.stalls()
+		w.lookups()
+		w.missingPorts()
+		if r.Stale != "" {
+			s.addFinding(Limited, r.staleness())
+		}
+		s.Unchecked = w.unchecked()
+	}
+}
+
+func (r *Report) staleness() screen.Finding {
+	return screen.Finding{
+		Seen: "the rules may be out of date, since this node is " + r.Stale,
+		Next: "kubectl nftproxy status --node " + r.Node,
+	}
+}
+
+// weighing is the work on one Service.
+type weighing struct {
+	*Service
+	node  string
+	pools map[string][]*Traffic
+}
+
+func (w weighing) name() string { return target.Target{Name: w.Name}.String() }
+
+func (w weighing) traceCommand() string {
+	return fmt.Sprintf("kubectl nftproxy trace %s --node %s", w.name(), w.node)
+}
+
+func (w weighing) probeCommand() string {
+	return fmt.Sprintf("kubectl nftproxy explain %s --probe", w.name())
+}
+
+// podCommand runs a kubectl verb on an endpoint's pod. Without a pod, it shows where the address came from.
+func (w weighing) podCommand(t *Traffic, format string) string {
+	if t.Pod == "" {
+		return fmt.Sprintf("kubectl -n %s get endpointslices -l kubernetes.io/service-name=%s -o yaml", w.Name.Namespace, w.Name.Name)
+	}
+	return fmt.Sprintf("kubectl -n %s "+format, w.Name.Namespace, t.Pod)
+}
+
+// where returns the endpoints in use that pass a test, each once.
+func (w weighing) where(test func(*Traffic) bool) (list []*Traffic) {
+	seen := map[*Traffic]bool{}
+	for _, pool := range w.Pools {
+		for _, t := range w.pools[pool.Name] {
+			if !seen[t] && test(t) {
+				seen[t], list = true, append(list, t)
+			}
+		}
+	}
+	return list
+}
+
+// fails reports whether the endpoint fails its clients.
+func (t *Traffic) fails() bool {
+	return t.Probe != "" && t.Probe != probe.Answered || t.setAside || t.Silent && t.Repeats == 0
+}
+
+// fault is what endpoints that fail alike have in common.
+type fault struct {
+	// probe is Answered or empty if only real connections fail.
+	probe probe.Outcome
+	// by says who sent an ICMP error.
+	by string
+	// otherFamily is set if the same pod answers on the same port in the other IP family.
+	otherFamily bool
+	// deadNode is set if that node is set aside.
+	deadNode string
+}
+
+func (w weighing) faultOf(t *Traffic, answering map[string]bool) fault {
+	f := fault{probe: t.Probe}
+	switch {
+	case t.setAside:
+		return fault{deadNode: t.Node}
+	case t.Probe == probe.Refused:
+		f.otherFamily = t.Pod != "" && answering[t.socket()]
+	case t.ByNode != "":
+		f.by = "node " + t.ByNode
+	case t.By == t.Address.Addr():
+		f.by = "the endpoint itself"
+	case t.By.IsValid():
+		f.by = "the host " + t.By.String()
+	}
+	return f
+}
+
+// socket names a pod's port in both IP families.
+func (t *Traffic) socket() string { return fmt.Sprint(t.Pod, " ", t.Address.Port(), t.Protocol) }
+
+// failures has a finding for each way in which the endpoints of each pool fail.
+func (w weighing) failures() {
+	verdict, answering := Limited, map[string]bool{}
+	if len(w.where(func(t *Traffic) bool { return !t.fails() })) == 0 && len(w.Intercepted) == 0 {
+		verdict = Failing
+	}
+	for _, t := range w.where(func(t *Traffic) bool { return t.Probe == probe.Answered }) {
+		answering[t.socket()] = true
+	}
+	told := map[*Traffic]bool{} // a Local pool repeats endpoints
+	for _, pool := range w.Pools {
+		var faults []fault
+		alike := map[fault][]*Traffic{}
+		for _, t := range w.pools[pool.Name] {
+			if !t.fails() || told[t] {
+				continue
+			}
+			f := w.faultOf(t, answering)
+			if alike[f] == nil {
+				faults = append(faults, f)
+			}
+			told[t], alike[f] = true, append(alike[f], t)
+		}
+		for _, f := range faults {
+			w.addFinding(verdict, w.describe(f, alike[f], w.pools[pool.Name]))
+		}
+	}
+}
+
+// some words a part of a pool.
+func some(part, all []*Traffic) string {
+	subject := fmt.Sprintf("%d of %s", len(part), model.Count(len(all), "endpoint"))
+	if len(part) == len(all) {
+		subject = "every endpoint"
+	}
+	return subject
+}
+
+func such(part []*Traffic) string { return screen.List(part, 2) }
+
+func (w weighing) describe(f fault, alike, all []*Traffic) screen.Finding {
+	first, subject := alike[0], some(alike, all)
+	switch f.probe {
+	case probe.Refused:
+		return w.refusal(f, alike, all)
+	case probe.Rejected:
+		return screen.Finding{
+			Seen: fmt.Sprintf("a firewall or network policy on %s rejects connections to %s with ICMP: %s",
+				cmp.Or(f.by, "the way"), subject, such(alike)),
+			Next: w.traceCommand(),
+		}
+	case probe.NoRoute:
+		return screen.Finding{
+			Seen: fmt.Sprintf("this node has no route to %s: %s", subject, such(alike)),
+			Next: "kubectl get pods -A -o wide --field-selector spec.nodeName=" + w.node + ",spec.hostNetwork=true",
+		}
+	case probe.Unreachable:
+		return screen.Finding{
+			Seen:   fmt.Sprintf("%s cannot reach %s: %s", cmp.Or(f.by, "node "+w.node), subject, such(alike)),
+			Causes: []string{"the pod or its node is gone", "a route or a link is missing", "a firewall that answers in this way"},
+			Next:   w.podCommand(first, "get pod %s -o wide"),
+		}
+	case probe.Answered:
+		return screen.Finding{
+			Seen: fmt.Sprintf("clients' connections to %s go unanswered, though this node's own get through: %s", subject, such(alike)),
+			Causes: []string{
+				"a network policy or firewall that stops those clients", "no route back to them, or an asymmetric one",
+				"a fault that has just ended",
+			},
+			Next: w.traceCommand(),
+		}
+	}
+	return w.silence(f, alike, all)
+}
+
+func (w weighing) refusal(f fault, alike, all []*Traffic) screen.Finding {
+	first := alike[0]
+	port, next := first.Address.Port(), w.podCommand(first, "debug -it %s --image=busybox -- netstat -lntu")
+	if f.otherFamily {
+		family := model.FamilyOf(first.Address.Addr())
+		other := model.PerFamily[model.Family]{model.IPv6, model.IPv4}[family]
+		return screen.Finding{
+			Seen: fmt.Sprintf("port %d is open in %s only: over %s, connections are refused by %s: %s",
+				port, other, family, some(alike, all), such(alike)),
+			Next: next,
+		}
+	}
+	causes := []string{"the process listens only on 127.0.0.1, or only in the other IP family", "the process has stopped"}
+	if !slices.ContainsFunc(all, func(t *Traffic) bool { return t.Probe == probe.Answered && t.Address.Port() == port }) {
+		causes = append(causes, fmt.Sprintf("the process listens on another port than %d, which targetPort gives", port))
+	}
+	if first.Protocol == model.TCP {
+		causes = append(causes, "a firewall that rejects with a reset")
+	}
+	return screen.Finding{
+		Seen:   fmt.Sprintf("connections are refused by %s, though ready: %s", some(alike, all), such(alike)),
+		Causes: causes, Next: next,
+	}
+}
+
+func (w weighing) silence(f fault, alike, all []*Traffic) screen.Finding {
+	first, what := alike[0], "connections"
+	if first.Protocol == model.UDP {
+		what = "datagrams"
+	}
+	if first.DNS {
+		what = "DNS queries"
+	}
+	finding := screen.Finding{
+		Seen:   fmt.Sprintf("%s to %s go unanswered: %s", what, some(alike, all), such(alike)),
+		Causes: []string{"a network policy or firewall that drops them", "the pod hangs, or is overloaded"},
+		Next:   w.traceCommand(),
+	}
+	if !w.probed {
+		finding.Next = w.probeCommand()
+	}
+	if slices.ContainsFunc(alike, func(t *Traffic) bool { return t.Node != w.node }) {
+		finding.Causes = append(finding.Causes, "its node is down, or packets are lost on the way there or back")
+	}
+	elsewhere := func(t *Traffic) bool { return t.Node != first.Node }
+	works := func(t *Traffic) bool { return !elsewhere(t) && !t.fails() }
+	wholeNode := first.Node != "" && first.Node != w.node && len(alike) > 1 &&
+		!slices.ContainsFunc(alike, elsewhere) && len(w.where(works)) == 0
+	if f.deadNode != "" || wholeNode {
+		finding.Seen = fmt.Sprintf("no endpoint on node %s answers: %s", first.Node, such(alike))
+		finding.Causes = []string{"that node is down", "the way there or back is broken", "a network policy or firewall that drops them"}
+	}
+	if f.deadNode != "" {
+		finding.Next = "kubectl describe node " + first.Node
+	}
+	return finding
+}
+
+// losses reports the share of probes that had to be repeated, unless chance explains it.
+func (w weighing) losses() {
+	const minRepeats, minPercent = 2, 2
+	count := func(list []*Traffic) (repeats, attempts int) {
+		for _, t := range list {
+			repeats, attempts = repeats+t.Repeats, attempts+t.Attempts
+		}
+		return repeats, attempts
+	}
+	lossy := w.where(func(t *Traffic) bool { return t.Repeats > 0 })
+	repeats, attempts := count(lossy)
+	_, total := count(w.where(func(*Traffic) bool { return true }))
+	// A lone repeat counts if clients' connections fail there too.
+	corroborated := slices.ContainsFunc(lossy, func(t *Traffic) bool { return t.Silent })
+	if !corroborated && (repeats < minRepeats || 100*repeats < minPercent*total) {
+		return
+	}
+	w.addFinding(Limited, screen.Finding{
+		Seen:   fmt.Sprintf("%d%% of probes (%d of %d) had to be repeated: %s", 100*repeats/attempts, repeats, attempts, such(lossy)),
+		Causes: []string{"packets are lost on the way there or back", "the pod is overloaded", "a firewall that limits the rate"},
+		Next:   w.traceCommand(),
+	})
+}
+
+func (w weighing) stalls() {
+	stalled := w.where(func(t *Traffic) bool { return t.Stalls })
+	if len(stalled) == 0 {
+		return
+	}
+	w.addFinding(Limited, screen.Finding{
+		Seen: fmt.Sprintf("large segments (packets of %d bytes) go unanswered, while small ones are answered: %s",
+			stalled[0].PacketSize, such(stalled)),
+		Causes: []string{"a link on the way has a smaller MTU, and no ICMP error says so", "a firewall that drops large packets"},
+		Next: fmt.Sprintf("kubectl debug node/%s -it --profile=netadmin --image=nicolaka/netshoot -- tracepath -n %s",
+			w.node, stalled[0].Address.Addr()),
+	})
+}
+
+// lookups reports DNS servers that are reached, and fail.
+func (w weighing) lookups() {
+	failing := w.where(func(t *Traffic) bool { return len(t.Unresolved) > 0 })
+	if len(failing) == 0 {
+		return
+	}
+	first := failing[0]
+	finding := screen.Finding{
+		Seen: fmt.Sprintf("DNS queries arrive, but get %s: %s", strings.Join(first.Unresolved, ", and "), such(failing)),
+		Causes: []string{
+			"the DNS server cannot reach its upstream servers, or the API server", "its configuration does not cover that name",
+		},
+		Next: w.podCommand(first, "logs %s"),
+	}
+	w.addFinding(Limited, finding)
+}
+
+// missingPorts reports ready endpoints that a port leaves out, while others serve it.
+func (w weighing) missingPorts() {
+	var ports []string
+	lacking, listed := map[string][]Unused{}, map[string]bool{}
+	for _, e := range w.Unmatched {
+		if key := e.Lacks + e.String(); e.Lacks != "" && !listed[key] {
+			if lacking[e.Lacks] == nil {
+				ports = append(ports, e.Lacks)
+			}
+			listed[key], lacking[e.Lacks] = true, append(lacking[e.Lacks], e)
+		}
+	}
+	for _, port := range ports {
+		w.addFinding(Limited, screen.Finding{
+			Seen: fmt.Sprintf("port %s leaves out %s, whose EndpointSlice lacks it: %s",
+				port, model.Count(len(lacking[port]), "ready endpoint"), screen.List(lacking[port], 5)),
+			Causes: []string{"targetPort is a name that those pods' containers do not declare", "a mistake in a hand-written slice"},
+			Next:   fmt.Sprintf("kubectl -n %s get pods -o 'custom-columns=POD:.metadata.name,PORTS:..ports[*].name'", w.Name.Namespace),
+		})
+	}
+}
+
+// unchecked says what the verdict does not vouch for.
+func (w weighing) unchecked() (list []string) {
+	switch {
+	case len(w.Pools) == 0:
+		return nil
+	case w.Kernel == nil:
+		return []string{"the node's kernel, firewalls and network, and whether the endpoints answer: this is only the plan"}
+	case !w.probed:
+		list = append(list, "whether the endpoints accept connections, packet loss, MTU and DNS answers: "+w.probeCommand())
+	}
+	if w.probed && len(w.where(func(t *Traffic) bool { return t.Probe == "" })) > 0 {
+		list = append(list, "endpoints without a probe's result: UDP servers need not answer, and SCTP is not probed")
+	}
+	if w.probed && len(w.where(func(t *Traffic) bool { return t.Protocol == model.TCP && t.PacketSize == 0 })) > 0 {
+		list = append(list, "large packets to some endpoints")
+	}
+	return append(list, "what policies and routes do to real clients and to large replies: "+w.traceCommand(),
+		"what the application answers")
+}

@@ -1,0 +1,122 @@
+package probe
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
+)
+
+const (
+	// greetingTime lets a server that speaks first do so.
+	greetingTime = 100 * time.Millisecond
+	// segmentTimeout leaves time to repeat a segment once.
+	segmentTimeout = 1500 * time.Millisecond
+
+	// From linux/tcp.h and net/tcp.h.
+	receiveQueue, sendQueue = 1, 2
+	hasTimestamps           = 1
+	timestampsLength        = 12
+)
+
+// delivery is what became of a segment. It is zero if that is not known.
+type delivery struct {
+	large, arrived, lost bool
+	packetSize           int
+}
+
+// sendOldSegment finds out whether a segment of the largest size, or else of one byte, gets to the peer.
+//
+// The application must not be sent bytes that it would take for a request. So the segment has
+// sequence numbers from before the connection's first. The peer's TCP takes it for a repeat,
+// acknowledges it and throws it away: RFC 9293, section 3.10.7.4.
+func (c *conn) sendOldSegment(ctx context.Context, info *unix.TCPInfo, large bool) delivery {
+	const tcpHeader, ipv4Header, ipv6Header = 20, 20, 40
+	size := 1
+	if large {
+		size = int(info.Snd_mss)
+	}
+	if large && info.Options&hasTimestamps != 0 {
+		size += timestampsLength // the rewound socket sends none
+	}
+	d := delivery{large: large, packetSize: size + tcpHeader + ipv4Header}
+	if c.to.Addr().Is6() {
+		d.packetSize += ipv6Header - ipv4Header
+	}
+
+	if runner.Sleep(ctx, greetingTime) != nil {
+		return delivery{}
+	}
+	rewound, err := open(c.to, c.protocol)
+	if err != nil {
+		return delivery{}
+	}
+	defer rewound.Close()
+	if err := c.handOver(ctx, rewound, size); err != nil {
+		return delivery{}
+	}
+	if _, err := rewound.Write(make([]byte, size)); err != nil {
+		return delivery{}
+	}
+	err = wait.PollUntilContextTimeout(ctx, 10*time.Millisecond, segmentTimeout, true, rewound.allAcknowledged)
+	d.arrived, d.lost = err == nil, isTimeout(err)
+	if d.lost {
+		// A FIN would wait behind the segment, and leave the server with an open connection. This sends a reset.
+		_ = rewound.control(func(fd int) error {
+			return unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+		})
+	}
+	return d
+}
+
+// errPeerSpoke spoils a test: whatever the peer sends by itself acknowledges the old segment too.
+var errPeerSpoke = errors.New("the peer sent data, or ended the connection")
+
+func (c *conn) allAcknowledged(context.Context) (bool, error) {
+	info, err := c.tcpInfo()
+	switch {
+	case err != nil:
+		return false, err
+	case info.Data_segs_in > 0 || info.State != unix.BPF_TCP_ESTABLISHED:
+		return false, errPeerSpoke
+	}
+	return info.Unacked == 0 && info.Notsent_bytes == 0, nil
+}
+
+// handOver moves the connection to a new socket, which believes that it has yet to send the last size bytes.
+// It uses the repair mode that checkpointing does, which needs CAP_NET_ADMIN: https://lwn.net/Articles/495304/.
+func (c *conn) handOver(ctx context.Context, next *conn, size int) error {
+	local, err := c.Getsockname()
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(next.setTCP(unix.TCP_REPAIR, unix.TCP_REPAIR_ON), c.setTCP(unix.TCP_REPAIR, unix.TCP_REPAIR_ON)); err != nil {
+		return err
+	}
+	move := func(queue, back int) uint32 {
+		err = errors.Join(err, c.setTCP(unix.TCP_REPAIR_QUEUE, queue))
+		sequence, readErr := c.GetsockoptInt(unix.IPPROTO_TCP, unix.TCP_QUEUE_SEQ)
+		err = errors.Join(err, readErr, next.setTCP(unix.TCP_REPAIR_QUEUE, queue), next.setTCP(unix.TCP_QUEUE_SEQ, sequence-back))
+		return uint32(sequence)
+	}
+	move(sendQueue, size)
+	received := move(receiveQueue, 0)
+	const leastMSS, window = 536, 65535
+	if err := errors.Join(err, next.setTCP(unix.TCP_MAXSEG, max(size, leastMSS)), next.Bind(local)); err != nil {
+		return errors.Join(err, c.setTCP(unix.TCP_REPAIR, unix.TCP_REPAIR_OFF_NO_WP)) // so that closing tells the server
+	}
+	windows, _ := binary.Append(nil, binary.NativeEndian, []uint32{received, window, window, window, received}) // a tcp_repair_window
+	// In repair mode, neither closing nor connecting sends anything.
+	return errors.Join(c.Close(), next.connect(ctx),
+		next.SetsockoptString(unix.IPPROTO_TCP, unix.TCP_REPAIR_WINDOW, string(windows)),
+		next.setTCP(unix.TCP_REPAIR, unix.TCP_REPAIR_OFF_NO_WP))
+}
+
+func (c *conn) setTCP(option, value int) error {
+	return c.SetsockoptInt(unix.IPPROTO_TCP, option, value)
+}

@@ -1,0 +1,103 @@
+package probe
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"sync"
+	"time"
+
+	"golang.org/x/net/dns/dnsmessage"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+// exchange sends a datagram until some answer is accepted, or until it has tried often enough.
+func exchange(ctx context.Context, to netip.AddrPort, request []byte, tries int, accept func([]byte) bool) Result {
+	c, err := open(to, model.UDP)
+	if err != nil {
+		return Result{}
+	}
+	defer c.Close()
+	if err := c.connect(ctx); err != nil {
+		return c.failure(err)
+	}
+	try := func() error {
+		ctx, cancel := context.WithTimeout(ctx, timeout/time.Duration(tries))
+		defer cancel()
+		_, err := c.Sendmsg(ctx, request, nil, nil, 0)
+		for answer := make([]byte, 4096); err == nil; {
+			var length int
+			if length, _, err = c.Recvfrom(ctx, answer, 0); err == nil && accept(answer[:length]) {
+				break
+			}
+		}
+		return err
+	}
+	for range tries {
+		if err = try(); err == nil {
+			return Result{Probe: Answered}
+		} else if !isTimeout(err) {
+			break
+		}
+	}
+	return c.failure(err)
+}
+
+// probeUDP makes nothing of silence, which is how most servers treat an empty datagram.
+func probeUDP(ctx context.Context, to netip.AddrPort) Result {
+	if r := exchange(ctx, to, nil, 1, func([]byte) bool { return true }); r.Probe != Silent {
+		return r
+	}
+	return Result{}
+}
+
+// lookups has a name that a cluster's DNS server knows by itself, and one that it must ask others for.
+// Any other server may refuse them, or say that there is no such name, which is an answer too.
+var lookups = [...]struct {
+	what string
+	name string
+	kind dnsmessage.Type
+}{
+	{"a cluster name", "kubernetes.default.svc.cluster.local.", dnsmessage.TypeA},
+	{"an outside name", ".", dnsmessage.TypeNS},
+}
+
+func probeDNS(ctx context.Context, to netip.AddrPort) Result {
+	const tries = 4
+	var results [len(lookups)]Result
+	var codes [len(lookups)]dnsmessage.RCode
+	var running sync.WaitGroup
+	for i, lookup := range lookups {
+		query := dnsmessage.Message{
+			Header:    dnsmessage.Header{ID: uint16(rand.Uint32()), RecursionDesired: true},
+			Questions: []dnsmessage.Question{{Name: dnsmessage.MustNewName(lookup.name), Type: lookup.kind, Class: dnsmessage.ClassINET}},
+		}
+		request, _ := query.Pack() // the names are valid
+		running.Go(func() {
+			results[i] = exchange(ctx, to, request, tries, func(answer []byte) bool {
+				header, err := new(dnsmessage.Parser).Start(answer)
+				codes[i] = header.RCode
+				return err == nil && header.Response && header.ID == query.ID
+			})
+		})
+	}
+	running.Wait()
+
+	r := results[0]
+	if r.Probe != Answered && results[1].Probe != Silent {
+		r = results[1]
+	}
+	r.DNS = true
+	for i, lookup := range lookups {
+		switch {
+		case r.Probe != Answered:
+		case results[i].Probe != Answered:
+			r.Unresolved = append(r.Unresolved, fmt.Sprintf("no answer in %v for %s (%s)", timeout, lookup.what, lookup.name))
+		case codes[i] == dnsmessage.RCodeServerFailure:
+			r.Unresolved = append(r.Unresolved, fmt.Sprintf("SERVFAIL for %s (%s)", lookup.what, lookup.name))
+		}
+	}
+	return r
+}
