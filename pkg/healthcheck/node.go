@@ -9,6 +9,7 @@ package healthcheck
 import (
 	"cmp"
 	"net/http"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -26,8 +27,8 @@ type Node struct {
 	timeout   time.Duration
 	families  []model.Family
 	node      *model.Node
-	inherited bool
-	unserved  bool
+	inherited model.PerFamily[bool]
+	unserved  model.PerFamily[bool]
 	started   bool      // a sync has begun
 	queued    time.Time // the oldest change that no sync has taken
 	taken     time.Time // the oldest change taken by syncs that have not succeeded
@@ -62,17 +63,17 @@ func (n *Node) SetNode(node *model.Node) {
 	n.node = node
 }
 
-// SetInherited records whether the rules of an earlier run, or of kube-proxy,
+// SetInherited records in which families the rules of an earlier run, or of kube-proxy,
 // are serving. It matters only until ours have taken their place.
-func (n *Node) SetInherited(inherited bool) {
+func (n *Node) SetInherited(inherited model.PerFamily[bool]) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.inherited = inherited
 }
 
-// SetUnserved records whether a family that has Services is without our rules. A
+// SetUnserved records which families have Services and are without our rules. A
 // restart would not cure that, so the proxy stays live. Call it before SyncSucceeded.
-func (n *Node) SetUnserved(unserved bool) {
+func (n *Node) SetUnserved(unserved model.PerFamily[bool]) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.unserved = unserved
@@ -105,7 +106,9 @@ func (n *Node) SyncSucceeded() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.taken, n.synced = time.Time{}, time.Now()
-	n.inherited = n.inherited && n.unserved
+	for family, unserved := range n.unserved {
+		n.inherited[family] = n.inherited[family] && unserved
+	}
 }
 
 // Snapshot is the proxy's health at one moment.
@@ -122,7 +125,8 @@ type Snapshot struct {
 	PendingSince time.Time `json:"pendingSince,omitzero"` // of the oldest unapplied change
 
 	Families []model.Family `json:"-"`
-	unserved bool
+	// dead marks the families whose Services have no rules at all.
+	dead model.PerFamily[bool]
 }
 
 // Snapshot returns the present health.
@@ -130,38 +134,55 @@ func (n *Node) Snapshot() Snapshot {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	s := Snapshot{
-		Inherited:    n.inherited && (n.synced.IsZero() || n.unserved),
-		unserved:     n.unserved,
+		Inherited:    slices.Contains(n.inherited[:], true),
 		LastSync:     n.synced,
 		PendingSince: cmp.Or(n.taken, n.queued),
 		Families:     n.families,
 	}
+	for family, unserved := range n.unserved {
+		s.dead[family] = unserved && !n.inherited[family]
+	}
 	s.Live = s.PendingSince.IsZero() || time.Since(s.PendingSince) < n.timeout
-	s.Ready = s.Live && !n.synced.IsZero() && !n.unserved
+	s.Ready = s.Live && !n.synced.IsZero() && !slices.Contains(n.unserved[:], true)
 	// A restart must not take a working node out of its load balancers just
 	// because the Node has not been listed yet.
 	s.NodeEligible = s.Inherited
 	if n.node != nil {
 		s.NodeEligible = !n.node.Leaving
 	}
-	s.Healthy = s.serving() && s.NodeEligible
+	s.Healthy = s.serving(model.Families[:]...) && s.NodeEligible
 	return s
 }
 
-// serving reports whether there are rules, and they are not known to be stale.
-func (s Snapshot) serving() bool { return s.Ready || s.Live && s.Inherited }
+// serving reports whether the families have rules, and those are not known to be stale.
+func (s Snapshot) serving(families ...model.Family) bool {
+	return (s.Inherited || !s.LastSync.IsZero()) && s.forwarding(families...)
+}
 
 // forwarding is serving for a healthCheckNodePort, which opens while the first sync ends.
-func (s Snapshot) forwarding() bool { return s.Live && (s.Inherited || !s.unserved) }
+func (s Snapshot) forwarding(families ...model.Family) bool {
+	return s.Live && !slices.ContainsFunc(families, func(f model.Family) bool { return s.dead[f] })
+}
+
+// askedAbout returns the family of a prober, which is that of the traffic that it would send.
+func askedAbout(r *http.Request) []model.Family {
+	from, err := netip.ParseAddrPort(r.RemoteAddr)
+	if err != nil || from.Addr().IsLoopback() {
+		return model.Families[:]
+	}
+	return []model.Family{model.FamilyOf(from.Addr().Unmap())}
+}
 
 // Handler serves /healthz, /livez and /readyz.
 func (n *Node) Handler() http.Handler {
 	mux := http.NewServeMux()
-	mux.HandleFunc("/healthz", func(w http.ResponseWriter, _ *http.Request) {
+	mux.HandleFunc("/healthz", func(w http.ResponseWriter, r *http.Request) {
 		s := n.Snapshot()
-		body := s.answer(s.Healthy, s.serving())
+		serving := s.serving(askedAbout(r)...)
+		healthy := serving && s.NodeEligible
+		body := s.answer(healthy, serving)
 		body.NodeEligible = &s.NodeEligible
-		n.metrics.HealthzAnswered(reply(w, s.Healthy, body))
+		n.metrics.HealthzAnswered(reply(w, healthy, body))
 	})
 	mux.HandleFunc("/livez", func(w http.ResponseWriter, _ *http.Request) {
 		s := n.Snapshot()
@@ -196,7 +217,7 @@ func (s Snapshot) answer(ok, healthy bool) nodeAnswer {
 	if !s.LastSync.IsZero() {
 		a.Status = make(map[string]familyAnswer, len(s.Families))
 		for _, family := range s.Families {
-			a.Status[family.String()] = familyAnswer{LastUpdated: s.LastSync, Healthy: s.Live}
+			a.Status[family.String()] = familyAnswer{LastUpdated: s.LastSync, Healthy: s.forwarding(family)}
 		}
 	}
 	return a

@@ -34,7 +34,7 @@ var (
 	known     step = func(n *Node) { n.SetNode(&model.Node{}) }
 	leaving   step = func(n *Node) { n.SetNode(&model.Node{Leaving: true}) }
 	deleted   step = func(n *Node) { n.SetNode(nil) }
-	inherited step = func(n *Node) { n.SetInherited(true) }
+	inherited step = func(n *Node) { n.SetInherited(model.PerFamily[bool]{true, true}) }
 	synced    step = func(n *Node) { began(n); succeeded(n) }
 
 	almostTooLong, tooLong, half = wait(2*syncPeriod - 1), wait(2 * syncPeriod), wait(syncPeriod)
@@ -78,6 +78,34 @@ func TestStatusCodes(t *testing.T) {
 				}
 			})
 		})
+	}
+}
+
+// The kernel cannot serve IPv6. A load balancer that sends IPv4 has no reason to drop the node.
+func TestEachFamilyHasItsOwnHealth(t *testing.T) {
+	for name, c := range map[string]struct {
+		inherited model.PerFamily[bool]
+		v6        int
+	}{
+		"on a new node":                     {v6: 503},
+		"earlier rules serve only IPv4":     {model.PerFamily[bool]{model.IPv4: true}, 503},
+		"earlier rules go on to serve IPv6": {model.PerFamily[bool]{true, true}, 200},
+	} {
+		n := newNode()
+		known(n)
+		n.SetInherited(c.inherited)
+		n.SetUnserved(model.PerFamily[bool]{model.IPv6: true})
+		synced(n)
+		for prober, want := range map[string]int{"192.0.2.1:9": 200, "[2001:db8::1]:9": c.v6, "127.0.0.1:9": c.v6} {
+			w, r := httptest.NewRecorder(), httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/healthz", nil)
+			r.RemoteAddr = prober
+			if n.Handler().ServeHTTP(w, r); w.Code != want {
+				t.Errorf("%s, asked by %s: %d, want %d", name, prober, w.Code, want)
+			}
+		}
+		if n.Snapshot().Ready {
+			t.Errorf("%s: the node is ready", name)
+		}
 	}
 }
 

@@ -36,13 +36,12 @@ type claim struct {
 	model.HealthCheck
 }
 
-// readyIn returns the count that a prober in the given family gets. A single-stack
-// Service has the same answer in both.
-func (c claim) readyIn(family model.Family) int {
-	if c.Families[family] {
-		return int(c.LocalReady[family])
+// familyFor returns the family that a prober hears about. A single-stack Service has the same answer in both.
+func (c claim) familyFor(prober model.Family) model.Family {
+	if own := model.FamiliesIn(c.Families); len(own) == 1 {
+		return own[0]
 	}
-	return int(c.LocalReady[model.IPv4] + c.LocalReady[model.IPv6])
+	return prober
 }
 
 // NewServices returns a set of servers that listen nowhere until SetAddresses.
@@ -187,9 +186,10 @@ type serviceAnswer struct {
 
 func (s *Services) answer(w http.ResponseWriter, addr netip.AddrPort) {
 	c := s.owner(addr.Port())
+	family := c.familyFor(model.FamilyOf(addr.Addr()))
 	a := serviceAnswer{
-		LocalEndpoints:      c.readyIn(model.FamilyOf(addr.Addr())),
-		ServiceProxyHealthy: s.node.Snapshot().forwarding(),
+		LocalEndpoints:      int(c.LocalReady[family]),
+		ServiceProxyHealthy: s.node.Snapshot().forwarding(family),
 	}
 	a.Service.Namespace, a.Service.Name = c.service.Namespace, c.service.Name
 	w.Header().Set("X-Load-Balancing-Endpoint-Weight", strconv.Itoa(a.LocalEndpoints))

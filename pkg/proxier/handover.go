@@ -71,13 +71,15 @@ func (p *Proxier) retireOldRules() error {
 // reportUnserved keeps the node unready while a family that the host has, and that Services use, is not served.
 func (p *Proxier) reportUnserved() {
 	var unserved error
+	var families model.PerFamily[bool]
 	used := p.View.Installed().Totals.byFamily
 	for family, err := range p.obstacles() {
 		if err != nil && p.loop.in.host.Families[family] && used[family] > 0 {
 			unserved = errors.Join(unserved, fmt.Errorf("%s is not served: %w", model.Family(family), err))
+			families[family] = true
 		}
 	}
-	p.health.SetUnserved(unserved != nil)
+	p.health.SetUnserved(families)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.history.Unserved = ""

@@ -198,6 +198,22 @@ func TestChainsStayInTheirBackEndThroughAFlush(t *testing.T) {
 	})
 }
 
+// Only a flow's first packet meets the gate.
+func TestAFlowThatBeganWithoutTheGateIsTranslated(t *testing.T) {
+	eachIPTablesNode(t, func(n *iptablesNode) {
+		n.startBare()
+		var flow *lab.Conn
+		n.Frozen(func() {
+			n.Node.Restore(n.backend, "*nat\n-F\n-X\nCOMMIT\n")
+			flow = n.Client.DialUDP(n.web.ClusterIP.At(lab.IPv4, lab.ServicePort))
+			if flow.Ask().WantPod("a") == nil {
+				n.Fatal("the flow was translated without the gate")
+			}
+		})
+		lab.Eventually(n, "the flow to reach its pod", func() error { return flow.Ask().WantPod("a") })
+	})
+}
+
 // Another program holds the lock of legacy iptables, which is in need of repair.
 func TestNoChangeWaitsForTheIPTablesLock(t *testing.T) {
 	n := newIPTablesNode(lab.NewRig(t), lab.IPTablesLegacy, 1, 2)

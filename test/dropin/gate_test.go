@@ -15,6 +15,8 @@ var gateCases = []nodeCase{
 	{name: "NAT chains ahead of iptables", bothBackends: true, prepare: earlierChains},
 	{name: "rules in front of the fixed chains", bothBackends: true, prepare: rulesInFront},
 	{name: "a policy engine in the other back end", bothBackends: true, prepare: policyInOtherBackend},
+	{name: "older NAT rules in the other back end", bothBackends: true, prepare: natInOtherBackend},
+	{name: "a NAT rule in front overwrites the connection mark", prepare: markOverwritten},
 	{name: "others' packet and connection marks", bothBackends: true, prepare: othersMarks},
 	{name: "Calico looks for the table kube-proxy", prepare: func(n *node) checks {
 		s := n.service(n.A)
@@ -110,6 +112,37 @@ func policyInOtherBackend(n *node) checks {
 			n.WantNoPod(n.Outside, n.Frontends(denied))
 		},
 	}
+}
+
+// natInOtherBackend is an ingress controller's hostPort, which catches that port at every address.
+func natInOtherBackend(n *node) checks {
+	s := n.service(n.A)
+	n.Apply(s)
+	other := *n
+	other.backend = lab.Backends[1-slices.Index(lab.Backends, n.backend)]
+	other.restore(`*nat
+-A PREROUTING -p tcp --dport 80 -j DNAT --to-destination $POD
+-A PREROUTING -p udp --dport 80 -j DNAT --to-destination $POD
+COMMIT
+`, podTarget("POD", n.C))
+	n.Node.Restore(n.backend, kubeletHint)
+	return checks{expect: func() {
+		n.wantAnswer(n.Outside, s.LoadBalancerIP.Both(lab.ServicePort), "a")
+		n.wantAnswer(n.Outside, n.Node.IP.Both(lab.ServicePort), "c")
+	}}
+}
+
+// markOverwritten is policy routing for a host with two uplinks.
+func markOverwritten(n *node) checks {
+	guarded := n.service(n.A)
+	guarded.SourceRanges = n.Outside.IP.Prefixes().Strings()
+	n.Apply(guarded)
+	insert := sync.OnceFunc(func() { n.restore("*nat\n-I PREROUTING -j CONNMARK --set-mark 2\nCOMMIT\n") })
+	return checks{expect: func() {
+		insert()
+		n.wantAnswer(n.Outside, guarded.LoadBalancerIP.Both(lab.ServicePort), "a")
+		n.WantNoPod(n.Client, guarded.LoadBalancerIP.Both(lab.ServicePort))
+	}}
 }
 
 // othersMarks sets every bit that it may. The top byte of the connection mark is where our tags go, so

@@ -76,3 +76,49 @@ func TestIPVSModeAnswersARPForAFreeAddress(t *testing.T) {
 		return nil
 	})
 }
+
+func TestAnAddressStaysBoundForTheNodesOwnConnections(t *testing.T) {
+	r := lab.NewRig(t, lab.IPVSMode)
+	s := lab.NewService(1, r.A)
+	r.Apply(s)
+	r.Start()
+	r.Proxy.Kill()
+	r.Node.Run("ip", "link", "add", "kube-ipvs0", "type", "bridge")
+	r.Node.Run("ip", "link", "set", "kube-ipvs0", "up")
+	var own []*lab.Conn
+	for _, to := range s.ClusterIP.Both(lab.ServicePort) {
+		r.Node.Run("ip", "address", "add", to.Addr().String(), "dev", "kube-ipvs0", "nodad")
+		own = append(own, r.Node.Hold(to))
+	}
+
+	r.Start()
+	r.Proxy.AwaitLog("until their connections end")
+	for _, c := range own {
+		lab.Must(t, c.Ask().WantPod("a"))
+		c.Close()
+	}
+	r.Proxy.AwaitLog("device kube-ipvs0")
+	r.WantPod(r.Node.Host, s.ClusterIP.Both(lab.ServicePort), "a")
+}
+
+func TestIPVSModeLeavesAQuietNeighbourItsAddress(t *testing.T) {
+	r := lab.NewRig(t, lab.IPVSMode)
+	r.Node.Run("ip", "link", "add", "kube-ipvs0", "type", "bridge")
+	neighbours, free := lab.NewService(1, r.A), lab.NewService(2, r.A)
+	neighbours.ExternalIP, free.ExternalIP = r.Outside.IP.Only(lab.IPv4), lab.IPs{netip.MustParseAddr("192.168.0.77")}
+	r.Outside.Serve("outside", r.Outside.IP.At(lab.IPv4, 2222))
+	r.WantPod(r.Node.Host, neighbours.ExternalIP.Both(2222), "outside")
+	r.Apply(neighbours)
+	r.Start()
+
+	r.Node.Run("ip", "neighbour", "flush", r.Outside.IP[lab.IPv4].String())
+	r.Apply(free)
+	r.AwaitPod(r.Client, free.ExternalIP.Both(lab.ServicePort), "a")
+	lab.Eventually(t, "the free address to be bound", func() error {
+		if addresses := r.Node.Run("ip", "address"); !strings.Contains(addresses, "192.168.0.77") {
+			return fmt.Errorf("the node has\n%s", addresses)
+		}
+		return nil
+	})
+	r.WantPod(r.Node.Host, neighbours.ExternalIP.Both(2222), "outside")
+}

@@ -11,7 +11,9 @@ import (
 // Conn is a held TCP connection, or a UDP flow that keeps its source port.
 type Conn struct {
 	// First is the answer that a TCP connection got when it opened.
-	First  Outcome
+	First Outcome
+	// Close ends it early. TCP sends a reset.
+	Close  func()
 	socket *socket
 }
 
@@ -36,8 +38,9 @@ func (h *Host) keep(p Probe) *Conn {
 	h.t.Helper()
 	s, err := h.open(p)
 	h.check(err)
-	h.t.Cleanup(s.close)
-	return &Conn{socket: s}
+	c := &Conn{socket: s, Close: sync.OnceFunc(s.close)}
+	h.t.Cleanup(c.Close)
+	return c
 }
 
 // Ask sends one request and waits for what comes back.

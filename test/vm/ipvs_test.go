@@ -133,6 +133,10 @@ COMMIT
 	r.Apply(web)
 	r.AwaitPod(r.Outside, r.Node.IP.Both(web.NodePort()), "remote")
 	r.AwaitPod(r.Node.Host, web.ClusterIP.Both(lab.ServicePort), "remote")
+	var own []*lab.Conn // their source is the address, which is still bound
+	for _, to := range web.ClusterIP.Both(lab.ServicePort) {
+		own = append(own, r.Node.Hold(to))
+	}
 	proxy.Restart()
 	proxy.AwaitLog(draining)
 	wantAnswers("after a restart", held)
@@ -140,16 +144,33 @@ COMMIT
 	// IPVS forgets a connection that falls silent for its timeout, which each packet starts anew.
 	r.Node.Run("ipvsadm", "--set", "1", "1", "1")
 	wantAnswers("for the last time", held)
-	lab.Eventually(t, "kube-proxy's leftovers to go", func() error {
+	lab.Eventually(t, "kube-proxy's IPVS services to go", func() error {
 		if got, want := r.Node.Run("ipvsadm", "--save", "-n"), "-A -t "+others+" -s rr\n"; got != want {
 			return fmt.Errorf("IPVS has\n%swant\n%s", got, want)
 		}
+		return nil
+	})
+	closeAll(slices.Concat(held, datagrams))
+	lab.Eventually(t, "an address with no connection to go", func() error {
+		return lacks(r.Node.Run("ip", "address"), web.LoadBalancerIP[lab.IPv4].String())
+	})
+	for _, c := range own {
+		lab.Must(t, c.AskWithin(lab.Patience/10).WantPod("remote"))
+	}
+	closeAll(own)
+	lab.Eventually(t, "kube-proxy's other leftovers to go", func() error {
 		chains := slices.DeleteFunc(r.Node.IPTables(lab.IPTablesNFT), lasting.MatchString)
 		rest := r.Node.Run("ipset", "list", "-name") + r.Node.Run("ip", "link") + strings.Join(chains, "\n")
 		return lacks(strings.ToUpper(rest), "KUBE-")
 	})
 	r.WantPod(r.Node.Host, r.Frontends(web), "remote")
 	r.WantQuietLog()
+}
+
+func closeAll(conns []*lab.Conn) {
+	for _, c := range conns {
+		c.Close()
+	}
 }
 
 func lacks(listing, text string) error {

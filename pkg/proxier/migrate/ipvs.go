@@ -113,12 +113,15 @@ func (l *ipvsLeftovers) describe() (found []string) {
 }
 
 // drain deletes each service, and then its address, once its connections have ended.
-// New ones never reach IPVS, because DNAT comes before it.
+// New ones never reach IPVS, because DNAT comes before it. The node's own still need the address.
 func (l *ipvsLeftovers) drain(ctx context.Context, conn *iptables.Conn, s Successor) error {
 	total, announced := len(l.services), false
 	err := wait.PollUntilContextCancel(ctx, drainPeriod, true, func(ctx context.Context) (done bool, err error) {
 		connections, err := l.deleteIdleServices()
-		if err != nil || connections == 0 {
+		if err != nil {
+			return false, err
+		}
+		if err := l.unbindUnused(); err != nil || connections == 0 && !l.hasLeavingAddress() {
 			return true, err
 		}
 		if !announced {
@@ -126,12 +129,9 @@ func (l *ipvsLeftovers) drain(ctx context.Context, conn *iptables.Conn, s Succes
 				"services", len(l.services), "connections", connections)
 			announced = true
 		}
-		if err := l.unbindUnused(); err != nil {
-			return false, err
-		}
 		return false, l.masqueradeBound(ctx, conn, s)
 	})
-	if err == nil {
+	if err == nil && total > 0 {
 		logRemoved(model.Count(total, "IPVS service"))
 	}
 	return err
@@ -161,24 +161,52 @@ func (l *ipvsLeftovers) deleteIdleServices() (connections int, err error) {
 	return connections, nil
 }
 
-// unbindUnused keeps only the addresses that packets must still be delivered to
-// for IPVS to see them.
+func (l *ipvsLeftovers) hasLeavingAddress() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Keys(l.bound)), func(addr netip.Addr) bool { return !l.stays(addr) })
+}
+
+// unbindUnused keeps the addresses that packets must still be delivered to for IPVS
+// to see them, and those that are the source of the node's own connections.
 func (l *ipvsLeftovers) unbindUnused() error {
-	used := map[netip.Addr]bool{}
+	used, err := ownSources()
+	if err != nil {
+		return err
+	}
 	for _, s := range l.services {
 		used[s.Addr] = true
 	}
+	unbound, err := l.unbind(func(addr netip.Addr) bool { return used[addr] || l.stays(addr) })
+	if len(unbound) == 0 {
+		return err
+	}
+	// A connection that began meanwhile gets its address back, and sends again what it has lost.
+	late, lateErr := ownSources()
+	for addr := range late {
+		if binding, gone := unbound[addr]; gone {
+			l.bound[addr] = binding
+			if err := netlink.AddrAdd(l.link, &netlink.Addr{IPNet: binding.IPNet}); err != nil {
+				return fmt.Errorf("put %s back on %s: %w", addr, host.IPVSLinkName, err)
+			}
+		}
+	}
+	return errors.Join(err, lateErr)
+}
+
+// unbind returns the addresses that it has removed, also after an error.
+func (l *ipvsLeftovers) unbind(keep func(netip.Addr) bool) (map[netip.Addr]netlink.Addr, error) {
+	unbound := map[netip.Addr]netlink.Addr{}
 	for addr, binding := range l.bound {
-		if used[addr] || l.stays(addr) {
+		if keep(addr) {
 			continue
 		}
 		err := netlink.AddrDel(l.link, &binding)
 		if err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
-			return fmt.Errorf("remove %s from %s: %w", addr, host.IPVSLinkName, err)
+			return unbound, fmt.Errorf("remove %s from %s: %w", addr, host.IPVSLinkName, err)
 		}
+		unbound[addr] = binding
 		delete(l.bound, addr)
 	}
-	return nil
+	return unbound, nil
 }
 
 // masqueradeBound covers the node's own connections to an address that is still
@@ -237,7 +265,8 @@ func (l *ipvsLeftovers) removeLink() error {
 		return nil
 	}
 	if slices.ContainsFunc(slices.Collect(maps.Keys(l.bound)), l.stays) {
-		return l.unbindUnused()
+		_, err := l.unbind(l.stays)
+		return err
 	}
 	if err := netlink.LinkDel(l.link); err != nil {
 		return fmt.Errorf("delete %s: %w", host.IPVSLinkName, err)

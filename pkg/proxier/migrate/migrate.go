@@ -85,7 +85,7 @@ func (s Successor) takeOver(ctx context.Context) error {
 		return errors.Join(err, removeChains(ctx, conn, s.Families, drainChains))
 	}
 	ipvs.spare(s)
-	if len(ipvs.services) > 0 {
+	if len(ipvs.services) > 0 || ipvs.hasLeavingAddress() {
 		if err := removeChains(ctx, conn, s.Families, drainChains); err != nil {
 			return err
 		}

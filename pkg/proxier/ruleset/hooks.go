@@ -21,7 +21,11 @@ func (l *layout) hooks() {
 		l.hooksWithoutIPTables()
 	}
 
-	services := []rule.Rule{{rule.Jump{Chain: "services"}}}
+	services := []rule.Rule{
+		// The source was judged before iptables, but a rule there may have overwritten the verdict's tag.
+		when(l.Gated && l.uses(restricting), byAddress.in(restricted), rule.Jump{Chain: "source-ranges"}),
+		{rule.Jump{Chain: "services"}},
+	}
 	l.natHook("nat-prerouting", rule.Prerouting, dnatPriority+offset,
 		slices.Concat(l.afterGate(), l.spareArriving(), []rule.Rule{l.jumpForRemotePods()}, services)...)
 	// The node gives its own connection to an address on kube-ipvs0 that address as its

@@ -93,7 +93,9 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		InheritedAffinity: inheritedAffinity,
 		Warn:              func(service model.Name, uid string, p model.Problem) { d.source.Load().WarnService(service, uid, p) },
 	})
-	d.firewall, d.counters = firewall.New(d.proxier.SetGates), counters.New(&d.reader)
+	flows := conntrack.New(d.proxier.View, conn, d.metrics)
+	d.firewall = firewall.New(firewall.Config{Report: d.proxier.SetGates, Opened: flows.Rescan})
+	d.counters = counters.New(&d.reader)
 	d.ipvsAddresses = ipvsaddr.New(ipvsaddr.Config{
 		Services: d.proxier.View.Services, Shield: d.firewall.Shield,
 		NodeIPs: func() model.PerFamily[netip.Addr] { return d.proxier.View.Installed().Node.IPs },
@@ -105,9 +107,7 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		Connections: d.counters.All, Localhost: d.counters.Localhost,
 		ConntrackUse: host.ConntrackUse, FailedInserts: d.failedInserts,
 	})
-	d.proxier.AddWorkers(
-		d.counters, conntrack.New(d.proxier.View, conn, d.metrics), d.firewall,
-		d.relay, d.healthPorts, d.ipvsAddresses)
+	d.proxier.AddWorkers(d.counters, flows, d.firewall, d.relay, d.healthPorts, d.ipvsAddresses)
 	d.deadNodes = d.newDeadNodes()
 	if o.Proxy.AvoidDeadNodes {
 		d.proxier.AddWorkers(d.deadNodes)

@@ -64,10 +64,10 @@ func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Fo
 func (d *daemon) resume(footprints model.PerFamily[migrate.Footprint], answer bool) {
 	var stored ruleset.StoredHealth
 	var err error
-	inherited := false
+	var inherited model.PerFamily[bool]
 	for _, family := range model.FamiliesIn(d.families) {
 		table, serving := d.servingTable(family, footprints[family])
-		inherited = inherited || serving || footprints[family].Serving
+		inherited[family] = serving || footprints[family].Serving
 		for _, set := range []*rule.Set{ruleset.HealthChecks, ruleset.NodePortRanges} {
 			if serving {
 				err = errors.Join(err, d.reader.Elements(table, set, func(e rule.Element) { stored.Add(family, e) }))

@@ -19,10 +19,8 @@ func (w *Worker) Apply(c *workers.Commit) {
 	w.retire(c.Replaced...)
 	if c.Full || c.Settings != w.last.Settings || !slices.Equal(c.Addresses, w.last.Addresses) {
 		w.retireNodePortAddresses(c)
-		for _, s := range w.scanners {
-			if c.Settings.Families[s.family] {
-				s.request()
-			}
+		for _, family := range model.FamiliesIn(c.Settings.Families) {
+			w.Rescan(family)
 		}
 	}
 	w.last = workers.Commit{Settings: c.Settings, Addresses: c.Addresses}

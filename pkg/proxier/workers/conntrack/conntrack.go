@@ -63,6 +63,13 @@ func (w *Worker) Run(ctx context.Context) {
 	running.Wait()
 }
 
+// Rescan asks for a scan of a family's flows.
+func (w *Worker) Rescan(family model.Family) {
+	for _, protocol := range model.Protocols {
+		w.scanners[scope{family, protocol}].request()
+	}
+}
+
 // retire asks for a scan that also deletes the translated flows of frontends
 // that are gone, unless they are known again by then.
 func (w *Worker) retire(frontends ...model.Frontend) {

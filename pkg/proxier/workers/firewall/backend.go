@@ -15,7 +15,7 @@ const hintChain = "KUBE-IPTABLES-HINT"
 // relevantChains lists all that the decisions here look at, by table.
 var relevantChains = map[string][]string{
 	iptables.Filter: {iptables.Input, iptables.Forward, iptables.Output, ForwardChain, HealthChain, RefusalChain, GuardChain},
-	iptables.NAT:    {iptables.Prerouting, iptables.Output, iptables.Postrouting, GateChain, MasqueradeChain, MarkChain},
+	iptables.NAT:    {iptables.Prerouting, iptables.Output, iptables.Postrouting, GateChain, PassedChain, MasqueradeChain, MarkChain},
 	iptables.Mangle: {hintChain},
 }
 
@@ -133,7 +133,7 @@ func leave(backend iptables.Backend, family model.Family) []edit {
 func remove(family model.Family) (edits []edit) {
 	for _, backend := range iptables.Backends {
 		_, nat := tablesOf(backend, family)
-		edits = append(append(edits, leave(backend, family)...), edit{nat, removeMarkChain})
+		edits = append(append(edits, leave(backend, family)...), edit{nat, removeMarkChain}, edit{nat, passed.Remove})
 	}
 	return edits
 }

@@ -2,6 +2,7 @@ package firewall
 
 import (
 	"net/netip"
+	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -26,6 +27,9 @@ const (
 	// GuardChain, in table filter, keeps neighbours from loopback. kubelet writes it too.
 	GuardChain = "KUBE-FIREWALL"
 )
+
+// PassedChain, in table nat of the back end that lacks the gate, is ours alone.
+const PassedChain = "NFTPROXY-PASSED"
 
 // policy is what one family's chains hold.
 type policy struct {
@@ -65,19 +69,39 @@ func (p policy) gateChain() iptables.OwnedChain {
 	}
 }
 
+// passed keeps the other back end's NAT rules from a connection that has come through the gate. Of two
+// nat tables the newer comes first, and kube-proxy's would have translated it before the older saw it.
+var passed = iptables.OwnedChain{
+	Name: PassedChain, Hooks: []string{iptables.Prerouting, iptables.Output}, JumpComment: gateComment,
+	Rules: []iptables.Rule{accept("", iptables.Match{Tag: model.TagPassed})},
+}
+
+// keepPassed puts that chain only in a table that has others' rules to keep connections from.
+func keepPassed(nat iptables.Table) []iptables.Change {
+	others := func(r iptables.Rule) bool { return r.Chain != PassedChain && r.Chain != GateChain }
+	if slices.ContainsFunc(slices.Concat(nat.Chains[iptables.Prerouting].Rules, nat.Chains[iptables.Output].Rules), others) {
+		return passed.Ensure(nat)
+	}
+	return passed.Remove(nat)
+}
+
 func (p policy) refusalChain() iptables.OwnedChain {
 	rules := []iptables.Rule{
 		{Match: iptables.Match{Tag: model.TagReject}, Comment: "has no endpoints", Target: iptables.Reject},
 		{Match: iptables.Match{Tag: model.TagDrop}, Comment: "has no local endpoints, or denies this source", Target: iptables.Drop},
 	}
 	for _, addr := range p.shielded {
-		to := iptables.Match{Destination: netip.PrefixFrom(addr, addr.BitLen()), States: iptables.New}
-		rules = append(rules, iptables.Rule{Match: to, Comment: "is no port of a Service", Target: iptables.Reject})
+		rules = append(rules, shield(addr))
 	}
 	return iptables.OwnedChain{
 		Name: RefusalChain, Rules: rules, Hooks: []string{iptables.Input, iptables.Forward, iptables.Output},
 		JumpComment: "kubernetes load balancer firewall", JumpMatch: iptables.Match{States: iptables.New},
 	}
+}
+
+func shield(addr netip.Addr) iptables.Rule {
+	to := iptables.Match{Destination: netip.PrefixFrom(addr, addr.BitLen()), States: iptables.New}
+	return iptables.Rule{Match: to, Comment: "is no port of a Service", Target: iptables.Reject}
 }
 
 func (p policy) masqueradeChain() iptables.OwnedChain {

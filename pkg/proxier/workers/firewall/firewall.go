@@ -43,11 +43,18 @@ const (
 	syncTimeout = 10 * time.Second
 )
 
+// Config is what a [Worker] tells the rest of the proxy. The functions must not block.
+type Config struct {
+	// Report takes, after each pass, why each family has no gate.
+	Report func(closed model.PerFamily[error])
+	// Opened follows each writing of a family's gate. Flows that began without it are untranslated.
+	Opened func(model.Family)
+}
+
 // Worker implements [workers.Worker]. It writes nothing before the first commit,
 // so the rules of an earlier run serve until then.
 type Worker struct {
-	// report takes, after each pass, why each family has no gate.
-	report func(model.PerFamily[error])
+	Config
 	runner *runner.Runner
 	took   atomic.Int64 // the last pass, as a time.Duration
 
@@ -55,7 +62,9 @@ type Worker struct {
 	settings *ruleset.Settings
 	nextMark uint32
 	shielded []netip.Addr
-	openings map[model.Name]opening
+	// shieldKnown is set by Shield. Until then, an earlier run's addresses may still be bound.
+	shieldKnown bool
+	openings    map[model.Name]opening
 
 	passing   *semaphore.Weighted // held for a pass; unlike a mutex, it can be given up on
 	conn      iptables.Conn
@@ -72,9 +81,9 @@ type opening struct {
 	local []model.Frontend
 }
 
-// New returns a worker. It does not touch the kernel. report must not block.
-func New(report func(closed model.PerFamily[error])) *Worker {
-	w := &Worker{report: report, passing: semaphore.NewWeighted(1), openings: map[model.Name]opening{}}
+// New returns a worker. It does not touch the kernel.
+func New(c Config) *Worker {
+	w := &Worker{Config: c, passing: semaphore.NewWeighted(1), openings: map[model.Name]opening{}}
 	pause := func(_, took time.Duration) time.Duration { return min(max(minPause, 10*took), maxPause) }
 	w.runner = runner.NewPaced(w.sync, pause, maxPoll)
 	return w
@@ -143,9 +152,21 @@ func (w *Worker) Expect(mark uint32) error {
 // sake of ARP. Connections to their Services are translated before. The rules are in when it returns.
 func (w *Worker) Shield(addresses []netip.Addr) error {
 	w.mu.Lock()
-	w.shielded = addresses
+	w.shielded, w.shieldKnown = addresses, true
 	w.mu.Unlock()
-	return w.syncNow()
+	// A fault in another table must not keep the addresses unanswered.
+	if err := w.syncNow(); err != nil && !w.shields(addresses) {
+		return err
+	}
+	return nil
+}
+
+func (w *Worker) shields(addresses []netip.Addr) bool {
+	conn := new(iptables.Conn)
+	defer conn.Close()
+	p := newPass(conn, nil)
+	found := p.shielded()
+	return !slices.ContainsFunc(addresses, func(a netip.Addr) bool { return !slices.Contains(found, a) })
 }
 
 // Mark returns the masquerade mark of the last commit. There must have been one.
@@ -183,7 +204,7 @@ func (w *Worker) sync(ctx context.Context) error {
 	if err := w.passing.Acquire(ctx, 1); err != nil {
 		// The gates may be missing. The pass that is in the way, or the next, will tell.
 		err = fmt.Errorf("wait for an earlier edit of iptables: %w", err)
-		w.report(model.PerFamily[error]{err, err})
+		w.Report(model.PerFamily[error]{err, err})
 		return err
 	}
 	defer w.passing.Release(1)
@@ -198,17 +219,20 @@ func (w *Worker) sync(ctx context.Context) error {
 }
 
 func (w *Worker) reconcile(ctx context.Context) error {
-	settings, policies := w.wanted()
+	settings, policies, shieldKnown := w.wanted()
 	// Once the chains are gone they are left to others, but a guard is kept for
 	// good, because route_localnet stays on.
 	if settings == nil || !settings.Gated && w.removed && !w.sysctls.RouteLocalnet {
-		w.report(model.PerFamily[error]{})
+		w.Report(model.PerFamily[error]{})
 		return nil
 	}
 	began := time.Now()
 	p := newPass(&w.conn, w.last)
 	w.took.Store(int64(time.Since(began)))
 	w.last = p
+	if settings.IPVS && !shieldKnown {
+		policies[model.IPv4].shielded = p.shielded()
+	}
 
 	// The pass keeps each error.
 	if w.sysctls.RouteLocalnet {
@@ -221,8 +245,11 @@ func (w *Worker) reconcile(ctx context.Context) error {
 		} else if !w.removed {
 			_ = p.apply(ctx, remove(family)...)
 		}
+		if p.opened[family] {
+			w.Opened(family)
+		}
 	}
-	w.report(closed)
+	w.Report(closed)
 	// kube-proxy's leftovers refer to MarkChain, so it goes in a later pass.
 	w.removed = !settings.Gated && p.err == nil && len(p.holders(iptables.NAT, MarkChain)) == 0
 
@@ -237,12 +264,11 @@ func (w *Worker) reconcile(ctx context.Context) error {
 }
 
 // wanted returns nil settings before the first commit.
-func (w *Worker) wanted() (*ruleset.Settings, model.PerFamily[policy]) {
+func (w *Worker) wanted() (_ *ruleset.Settings, policies model.PerFamily[policy], shieldKnown bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	var policies model.PerFamily[policy]
 	if w.settings == nil {
-		return nil, policies
+		return nil, policies, false
 	}
 	for _, family := range model.Families {
 		p := policy{dropInvalid: w.settings.DropInvalid, mark: w.settings.Mark(), nextMark: w.nextMark}
@@ -264,5 +290,5 @@ func (w *Worker) wanted() (*ruleset.Settings, model.PerFamily[policy]) {
 		slices.SortFunc(p.unmarked, model.Frontend.Compare)
 		policies[family] = p
 	}
-	return w.settings, policies
+	return w.settings, policies, w.shieldKnown
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"k8s.io/klog/v2"
@@ -20,7 +21,9 @@ type pass struct {
 	conn *iptables.Conn
 	tables
 	home home
-	err  error
+	// opened says of each family that the pass has had to write its gate.
+	opened model.PerFamily[bool]
+	err    error
 }
 
 // newPass takes a table that cannot be read to be as last shows it. last may be nil.
@@ -77,14 +80,28 @@ func (p *pass) keep(ctx context.Context, family model.Family, wanted policy) err
 	if err != nil && !HasGate(p.tables[nat]) {
 		return err
 	}
+	p.opened[family] = err == nil && p.pending(edit{nat, wanted.gateChain().Ensure})
 	// Failures from here on are the pass's, and are tried again.
 	_ = p.apply(ctx, p.keepMarkChains(p.home, family, wanted)...)
 	for _, backend := range iptables.Backends {
-		if backend != p.home.backend {
-			_ = p.apply(ctx, leave(backend, family)...)
+		if _, nat := tablesOf(backend, family); backend == p.home.backend {
+			_ = p.apply(ctx, edit{nat, passed.Remove})
+		} else {
+			_ = p.apply(ctx, append(leave(backend, family), edit{nat, keepPassed})...)
 		}
 	}
 	return nil
+}
+
+// shielded lists the addresses that the kernel's rules shield.
+func (p *pass) shielded() (addresses []netip.Addr) {
+	filter, _ := tablesOf(p.home.backend, model.IPv4)
+	for _, r := range p.tables[filter].Chains[RefusalChain].Rules {
+		if addr := r.Match.Destination.Addr(); addr.IsValid() && r == shield(addr) {
+			addresses = append(addresses, addr)
+		}
+	}
+	return addresses
 }
 
 // Home returns the back end that a [Worker] would keep its chains in.

@@ -14,6 +14,7 @@ package ipvsaddr
 import (
 	"context"
 	"errors"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -50,9 +51,12 @@ type Worker struct {
 	behavior atomic.Pointer[model.Behavior] // nil before the first commit
 	last     workers.Commit                 // for Apply only
 
-	mu        sync.Mutex // held for a pass
-	bound     []netip.Addr
-	shielded  []netip.Addr
+	mu       sync.Mutex // held for a pass
+	bound    []netip.Addr
+	shielded *[]netip.Addr // nil until Shield has succeeded
+	// taken holds the Service addresses that were seen to be a machine's. The kernel forgets
+	// a quiet neighbour, and could never learn of it again once we had bound its address.
+	taken     map[netip.Addr]bool
 	poll      *time.Timer
 	tidy      bool // the mode is another, and nothing of ours is left
 	lastError string
@@ -125,13 +129,18 @@ func (w *Worker) sync(context.Context) error {
 
 func (w *Worker) reconcile(behavior *model.Behavior) error {
 	if !behavior.IPVS {
+		if w.shielded == nil {
+			return RemoveRoutes()
+		}
 		return errors.Join(RemoveRoutes(), w.putBindings(nil))
 	}
 	found, err := readNetwork()
 	if err != nil {
 		return err
 	}
-	routed, bound := found.needs(w.Services(), behavior.AnswerARP)
+	maps.Copy(found.taken, w.taken)
+	routed, bound, taken := found.needs(w.Services(), behavior.AnswerARP)
+	w.taken = taken
 	return errors.Join(found.putRoutes(routed, w.NodeIPs()), w.putBindings(bound))
 }
 
@@ -141,11 +150,11 @@ func (w *Worker) putBindings(wanted []netip.Addr) error {
 		return err
 	}
 	w.bound = wanted
-	if !slices.Equal(wanted, w.shielded) {
+	if w.shielded == nil || !slices.Equal(wanted, *w.shielded) {
 		if err := w.Shield(wanted); err != nil {
 			return err
 		}
-		w.shielded = wanted
+		w.shielded = &wanted
 	}
 	return bind(wanted)
 }

@@ -29,24 +29,28 @@ type hostAddress struct {
 	link int
 }
 
-// needs lists the Service addresses that need a route, and those that need to be bound.
-func (n *network) needs(services []*ruleset.ServiceRules, answerARP bool) (routed map[netip.Addr]bool, bound []netip.Addr) {
-	routed = map[netip.Addr]bool{}
+// needs lists the Service addresses that need a route, those that need to be bound, and those that are a machine's.
+func (n *network) needs(
+	services []*ruleset.ServiceRules, answerARP bool,
+) (routed map[netip.Addr]bool, bound []netip.Addr, taken map[netip.Addr]bool) {
+	routed, taken = map[netip.Addr]bool{}, map[netip.Addr]bool{}
 	toBind := map[netip.Addr]bool{}
 	for _, service := range services {
 		for i := range service.Frontends {
 			switch f := &service.Frontends[i]; {
-			// Binding another machine's address, as IPVS does, would cut this node off from that machine.
-			case f.IsNodePort() || n.taken[f.Addr]:
-			case !n.reaches(f.Addr):
+			case f.IsNodePort():
+			case !n.isOwn(f.Addr) && !n.reaches(f.Addr):
 				routed[f.Addr] = true
+			// Binding another machine's address, as IPVS does, would cut this node off from that machine.
+			case n.taken[f.Addr]:
+				taken[f.Addr] = true
 			// IPv6 answers for an address only on the link that has it, so IPVS does not either.
 			case answerARP && f.Kind != plan.ClusterIP && f.Addr.Is4() && n.onLink(f.Addr):
 				toBind[f.Addr] = true
 			}
 		}
 	}
-	return routed, slices.SortedFunc(maps.Keys(toBind), netip.Addr.Compare)
+	return routed, slices.SortedFunc(maps.Keys(toBind), netip.Addr.Compare), taken
 }
 
 func (n *network) reaches(addr netip.Addr) bool {
@@ -56,6 +60,10 @@ func (n *network) reaches(addr netip.Addr) bool {
 		}
 	}
 	return false
+}
+
+func (n *network) isOwn(addr netip.Addr) bool {
+	return slices.ContainsFunc(n.own, func(a hostAddress) bool { return a.Addr() == addr })
 }
 
 func (n *network) onLink(addr netip.Addr) bool {
