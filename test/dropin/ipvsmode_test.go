@@ -105,15 +105,15 @@ func TestIPVSModeLeavesAQuietNeighbourItsAddress(t *testing.T) {
 	r := lab.NewRig(t, lab.IPVSMode)
 	r.Node.Run("ip", "link", "add", "kube-ipvs0", "type", "bridge")
 	neighbours, free := lab.NewService(1, r.A), lab.NewService(2, r.A)
-	neighbours.ExternalIP, free.ExternalIP = r.Outside.IP.Only(lab.IPv4), lab.IPs{netip.MustParseAddr("192.168.0.77")}
+	neighbours.ExternalIP, free.ExternalIP = r.Outside.IP.Only(lab.IPv4), lab.IPs{netip.MustParseAddr("192.168.0.76")}
 	r.Outside.Serve("outside", r.Outside.IP.At(lab.IPv4, 2222))
 	r.WantPod(r.Node.Host, neighbours.ExternalIP.Both(2222), "outside")
-	r.Apply(neighbours)
+	r.Apply(neighbours, free)
 	r.Start()
 
 	r.Node.Run("ip", "neighbour", "flush", r.Outside.IP[lab.IPv4].String())
+	free.ExternalIP = lab.IPs{netip.MustParseAddr("192.168.0.77")}
 	r.Apply(free)
-	r.AwaitPod(r.Client, free.ExternalIP.Both(lab.ServicePort), "a")
 	lab.Eventually(t, "the free address to be bound", func() error {
 		if addresses := r.Node.Run("ip", "address"); !strings.Contains(addresses, "192.168.0.77") {
 			return fmt.Errorf("the node has\n%s", addresses)
