@@ -9,7 +9,8 @@ spec:
           image: IMAGE
           # The update moves on to the next node only once this one's rules are in.
           readinessProbe:
-            $patch: replace
+            httpGet: null # a probe can have only one method
+            tcpSocket: null
             exec: {command: [/usr/local/bin/nftproxy, check, ready]}
             periodSeconds: 5
             timeoutSeconds: 5
