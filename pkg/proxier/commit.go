@@ -18,7 +18,11 @@ func (p *Proxier) commitAndPublish() (full bool, err error) {
 	p.View.committing.Lock()
 	defer p.View.committing.Unlock()
 	for {
-		step := l.planner.Prepare()
+		prepare := l.planner.Prepare
+		if l.state == inSync {
+			prepare = l.planner.PrepareTurn
+		}
+		step := prepare()
 		full, err = p.write(step)
 		refusal, refused := errors.AsType[*rule.Refusal](err)
 		switch {

@@ -88,7 +88,7 @@ var (
 	// The universe is small, so that Services often clash.
 	serviceName = rapid.Map(rapid.IntRange(0, 3), func(n int) model.Name { return model.Name{Namespace: "ns", Name: fmt.Sprint("s", n)} })
 	sliceName   = rapid.Map(rapid.IntRange(0, 7), func(n int) model.Name { return model.Name{Namespace: "ns", Name: fmt.Sprint("e", n)} })
-	portNames   = map[string]model.Protocol{"a": model.TCP, "b": model.UDP, "c": model.SCTP}
+	portNames   = map[string]model.Protocol{"a": model.TCP, "b": model.UDP, "c": model.SCTP, "d": model.TCP}
 	nodeNames   = rapid.SampledFrom([]string{"here", "there", ""})
 	someRanges  = rapid.SliceOfN(rapid.Map(
 		rapid.SampledFrom([]string{"10.0.0.0/8", "10.1.0.0/16", "192.168.0.1/32", "0.0.0.0/0", "fd00::/16", "fd00::/64"}), netip.MustParsePrefix), 0, 3)
@@ -121,7 +121,7 @@ func drawService(t *rapid.T) *model.Service {
 	for _, family := range rapid.SampledFrom([][]model.Family{{0}, {1}, {0, 1}}).Draw(t, "families") {
 		s.ClusterIPs = append(s.ClusterIPs, address(family, 96, rapid.IntRange(0, 2).Draw(t, "clusterIP")))
 	}
-	for _, name := range rapid.SliceOfNDistinct(rapid.SampledFrom([]string{"a", "b", "c"}), 1, 2, rapid.ID).Draw(t, "ports") {
+	for _, name := range rapid.SliceOfNDistinct(rapid.SampledFrom([]string{"a", "d", "b", "c"}), 1, 3, rapid.ID).Draw(t, "ports") {
 		s.Ports = append(s.Ports, model.ServicePort{
 			Name: name, Protocol: portNames[name], Port: rapid.Uint16Range(80, 81).Draw(t, "port"),
 			NodePort: rapid.SampledFrom([]uint16{0, 30000, 30001}).Draw(t, "nodePort"),
@@ -134,10 +134,13 @@ func drawSlice(t *rapid.T) *model.EndpointSlice {
 	s := &model.EndpointSlice{
 		Name: sliceName.Draw(t, "name"), Service: serviceName.Draw(t, "owner").Name, Family: rapid.SampledFrom(model.Families[:]).Draw(t, "family"),
 	}
-	s.Weight = rapid.SampledFrom([]uint8{0, 0, 0, 50}).Draw(t, "weight")
+	s.Weight = rapid.SampledFrom([]uint8{0, 0, 50, 7}).Draw(t, "weight")
 	target := rapid.Uint16Range(8080, 8081).Draw(t, "target")
-	for _, name := range []string{"a", "b", "c"} {
+	for _, name := range []string{"a", "b", "c", "d"} {
 		s.Ports = append(s.Ports, model.SlicePort{Name: name, Protocol: portNames[name], Port: target})
+		if sometimes(t, "another target") {
+			target++
+		}
 	}
 	first := rapid.IntRange(1, 5).Draw(t, "first")
 	for n := range rapid.SampledFrom([]int{0, 1, 2, 3, 8, 9, 20}).Draw(t, "size") {
@@ -227,13 +230,10 @@ func (t modelT) namespace() *sandbox.NetNS {
 	return ns
 }
 
-var (
-	generation = regexp.MustCompile(`([a-z]|-\d+)\.\d(\s|,)`)
-	slotted    = regexp.MustCompile(`^(.*) \. (\d+) : (.*)$`)
-)
+var generation = regexp.MustCompile(`([a-z]|-\d+)\.\d(\s|,)`)
 
 // contents lists the ruleset by object, without what history may change: the
-// generation, the order of objects, and which slot an unhashed endpoint has.
+// generation, the order of objects, and how pools are numbered and arranged.
 func (t modelT) contents(ns *sandbox.NetNS) map[string][]string {
 	out, err := ns.Command("nft", "list", "ruleset").Output()
 	if err != nil {
@@ -242,26 +242,85 @@ func (t modelT) contents(ns *sandbox.NetNS) map[string][]string {
 	objects := map[string][]string{}
 	for table := range strings.SplitSeq(generation.ReplaceAllString("\n"+string(out), "$1$2"), "\ntable ") {
 		family, rest, _ := strings.Cut(table, "\n")
+		elements := listing{}
 		for object := range strings.SplitSeq(rest, "\n\t}") {
 			header, body, _ := strings.Cut(strings.TrimSpace(object), "\n")
-			body, elements, _ := strings.Cut(body, "elements = {")
-			name := family + header
-			objects[name] = slices.Concat(objects[name], []string{body}, sortedElements(strings.TrimSuffix(elements, "}")))
+			body, list, _ := strings.Cut(body, "elements = {")
+			objects[family+header] = []string{body}
+			for element := range strings.SplitSeq(strings.TrimSuffix(list, "}"), ",") {
+				elements[header] = append(elements[header], strings.TrimSpace(element))
+			}
+		}
+		for header := range elements {
+			objects[family+header] = append(objects[family+header], elements.normal(header)...)
 		}
 	}
 	return objects
 }
 
-func sortedElements(text string) (elements []string) {
-	for element := range strings.SplitSeq(text, ",") {
-		element = strings.TrimSpace(element)
-		m := slotted.FindStringSubmatch(element)
-		if m == nil || strings.Contains(text, m[1]+" . 1023 :") {
-			elements = append(elements, element)
-		} else {
-			elements = append(elements, m[1]+" has slot "+m[2], m[1]+" has target "+m[3])
+// listing holds the elements of one table, by the line that declares their set.
+type listing map[string][]string
+
+var poolMaps = []string{"backends", "buckets", "shared-backends", "shared-buckets", "target-ports", "branches"}
+
+// normal sorts a set's elements, and puts what a pool holds in place of its handle.
+func (l listing) normal(header string) (elements []string) {
+	name := strings.Trim(strings.TrimPrefix(header, "map"), " {")
+	if slices.Contains(poolMaps, name) {
+		return []string{fmt.Sprint(len(l[header]), " elements")} // so that one which nothing leads to shows
+	}
+	for _, element := range l[header] {
+		if frontend, value, _ := strings.Cut(element, " : "); strings.HasSuffix(name, "pools") && value != "" {
+			const flags, weighted = 0x7c0, 0x400
+			h := parseHandle(value)
+			element = fmt.Sprintf("%s %#x %s", frontend, h&flags, l.table(h&^flags))
+			if h&weighted != 0 {
+				element = fmt.Sprintf("%s %#x %s", frontend, h&flags, l.branches(h))
+			}
 		}
+		elements = append(elements, element)
 	}
 	slices.Sort(elements)
 	return elements
+}
+
+// ruleset/priority.go gives the bits of a handle.
+const idBits, tableBits = 0xfffff800, 0xffffffc0
+
+func parseHandle(text string) uint32 {
+	var major, minor uint32
+	_, _ = fmt.Sscanf(text, "%x:%x", &major, &minor) // zero leads nowhere
+	return major<<16 | minor
+}
+
+// under lists the rest of a map's elements whose keys start with an id.
+func (l listing) under(name string, id uint32) (list []string) {
+	for _, element := range l["map "+name+" {"] {
+		if rest, found := strings.CutPrefix(element, fmt.Sprintf("%x:%x . ", id>>16, id&0xffff)); found {
+			list = append(list, rest)
+		}
+	}
+	slices.Sort(list)
+	return list
+}
+
+func (l listing) table(h uint32) string {
+	var unordered []string
+	for _, element := range slices.Concat(l.under("backends", h&tableBits), l.under("shared-backends", h&tableBits)) {
+		unordered = append(unordered, strings.Split(element, " : ")...)
+	}
+	slices.Sort(unordered)
+	return fmt.Sprint(h&^tableBits, unordered, l.under("buckets", h&idBits), l.under("shared-buckets", h&idBits), l.under("target-ports", h&idBits))
+}
+
+func (l listing) branches(h uint32) (text string) {
+	for _, element := range l.under("branches", h&idBits) {
+		side, value, _ := strings.Cut(element, " : ")
+		if next := parseHandle(value); next>>31 == 0 {
+			text += fmt.Sprintf("(%s: odds %#x %s)", side, next&^idBits, l.branches(next))
+		} else {
+			text += fmt.Sprintf("(%s: %s)", side, l.table(next))
+		}
+	}
+	return text
 }

@@ -9,14 +9,16 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/admit"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
 // planner turns the tracker's changes into plans. It does no I/O.
 type planner struct {
 	*admit.Admission
-	facts   Facts
-	outages *model.Outages
-	ramps   plan.Ramps
+	facts     Facts
+	outages   *model.Outages
+	storedIDs ruleset.StoredIDs // until the first plans are made
+	ramps     plan.Ramps
 }
 
 func newPlanner() *planner { return &planner{Admission: admit.New()} }
@@ -34,6 +36,10 @@ func (p *planner) absorb(t *Tracker, o options.Proxy, host HostFeatures, now tim
 		} else {
 			p.Propose(c.name, plan.Build(plan.Input{Service: c.Service, Slices: c.Slices, Node: p.facts.Node, Observed: observed}))
 		}
+	}
+	if ok && p.storedIDs != nil {
+		p.AdoptIDs(p.storedIDs)
+		p.storedIDs = nil
 	}
 	return triggers, ok
 }

@@ -142,6 +142,9 @@ func (p *Proxier) Run(ctx context.Context) {
 // AddWorkers adds to those that hear of each commit, in order. Call it before Run.
 func (p *Proxier) AddWorkers(list ...workers.Worker) { p.workers = append(p.workers, list...) }
 
+// KeepStickyIDs takes the ids under which an earlier run has recorded clients. Call it before Run.
+func (p *Proxier) KeepStickyIDs(stored ruleset.StoredIDs) { p.loop.planner.storedIDs = stored }
+
 // Synced is closed once the first sync is in, and the workers have heard of it.
 func (p *Proxier) Synced() <-chan struct{} { return p.synced }
 

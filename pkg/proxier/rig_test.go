@@ -70,6 +70,8 @@ type faultyKernel struct {
 	lacks string
 
 	loads, updates, cleanUps int
+	elements                 int    // that updates wrote
+	afterUpdate              func() // may be nil
 	// unexpected holds real failures of updates, which a load would cover up.
 	unexpected error
 }
@@ -99,6 +101,10 @@ func (k *faultyKernel) Update(d *rule.Delta) error {
 	}
 	err := k.Conn.Update(d)
 	k.unexpected = errors.Join(k.unexpected, err)
+	k.elements += d.Elements()
+	if k.afterUpdate != nil {
+		k.afterUpdate()
+	}
 	if k.fault == losesAnswer {
 		return errNoAnswer
 	}
@@ -195,5 +201,8 @@ func (r *rig) mustSync(t lab.TB) {
 	t.Helper()
 	if err := errors.Join(r.sync(context.Background()), r.kernel.unexpected); err != nil {
 		t.Fatalf("sync: %v", err)
+	}
+	if r.loop.planner.Behind() {
+		r.mustSync(t)
 	}
 }

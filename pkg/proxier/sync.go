@@ -98,6 +98,9 @@ func (p *Proxier) sync(ctx context.Context) error {
 	if full {
 		p.afterLoad()
 	}
+	if l.planner.Behind() {
+		p.runner.Hurry()
+	}
 	p.cleanUp()
 	err = p.retryDegraded()
 	if complete { // or else an overdue alarm would ring again and again; the end of the list wakes the loop
@@ -149,10 +152,12 @@ func (p *Proxier) noteResult(err error) {
 // health port say so finds the rest in place.
 func (p *Proxier) succeeded(full bool, took time.Duration) {
 	l := &p.loop
-	for _, t := range l.triggers {
-		p.metrics.ObserveProgramming(t.family, time.Since(t.at))
+	if !l.planner.Behind() {
+		for _, t := range l.triggers {
+			p.metrics.ObserveProgramming(t.family, time.Since(t.at))
+		}
+		l.triggers = nil
 	}
-	l.triggers = nil
 	p.health.SyncSucceeded()
 	p.markSynced()
 	for _, applied := range l.in.awaiting {

@@ -29,6 +29,7 @@ func TestAUserNamespaceWithDefaultBuffersIsEnough(t *testing.T) {
 	r := lab.NewRig(t)
 	s := lab.NewService(1, r.A)
 	large := lab.Service{Name: "large", ClusterIP: lab.ClusterIP(2), Ports: lab.ManyPorts(20), Endpoints: lab.AbsentEndpoints(1000)}
+	large.AffinitySeconds = 60 // so that each port has an element for each endpoint
 	r.Apply(s, large)
 	r.Must(fixSocketBuffers())
 	r.Start()

@@ -14,8 +14,12 @@ func everyFeature(r *lab.Rig) []lab.Service {
 	s := lab.NewService(20, r.A, r.B)
 	s.ExternalIP, s.LoadBalancerIP, s.Ports, s.ExternalLocal = lab.IPs{}, lab.IPs{}, s.Ports[:1], true
 	s.Annotations = map[string]string{model.BalanceAnnotation: string(model.BalanceSourceHash)}
-	return append(smallFeatures(r), s)
+	ports := lab.NewService(21, r.A, r.B)
+	ports.Ports, ports.Annotations = []lab.Port{ports.Ports[0], otherPort}, s.Annotations
+	return append(smallFeatures(r), s, ports)
 }
+
+var otherPort = lab.Port{Name: "other", Port: 81, TargetPort: lab.OtherPodPort}
 
 // smallFeatures returns Services that together put something in each set. The
 // first three have affinity.
@@ -43,6 +47,9 @@ func smallFeatures(r *lab.Rig) []lab.Service {
 		for i := range 10 {
 			s.Endpoints[i].Node = r.Node.Name
 		}
+	})
+	add(func(s *lab.Service) {
+		s.Ports, s.Annotations = append(s.Ports, otherPort), map[string]string{model.SplitAnnotation: "b=5"}
 	})
 	add(func(s *lab.Service) { // the longest names, which start with a digit
 		s.Namespace, s.Name, s.AffinitySeconds = strings.Repeat("0", 63), strings.Repeat("1", 63), 1
@@ -85,6 +92,7 @@ func saveAndLoad(r *lab.Rig, features func(*lab.Rig) []lab.Service, flags ...str
 	r.WantChoices("with the saved rules alone", chosen, sticky...)
 	r.WantNoPod(r.Client, services[5].LoadBalancerIP.Both(lab.ServicePort))
 	r.WantPod(r.Outside, r.Frontends(services[5]), "a", "b")
+	r.WantPod(r.Outside, services[7].ClusterIP.Both(otherPort.Port), "a", "b")
 
 	r.Proxy.Relaunch()
 	r.Proxy.AwaitReady()

@@ -124,15 +124,19 @@ func addrPort(b []byte, portAt int) netip.AddrPort {
 // wantElements expects each Service's frontend in the kernel, with just its endpoints.
 func wantElements(t *testing.T, n *lab.Node, services []lab.Service) {
 	t.Helper()
-	// A key is address . protocol . port, and then a slot; each field takes four bytes.
+	// A key is address . protocol . port, or else starts with a pool; each field takes four bytes.
 	const protocolAt, portAt = 4, 8
-	frontends, backends := map[netip.AddrPort]bool{}, map[netip.AddrPort][]netip.AddrPort{}
+	frontends, backends := map[netip.AddrPort]bool{}, map[uint32][]netip.AddrPort{}
+	poolOf := func(handle []byte) uint32 { return binary.NativeEndian.Uint32(handle) >> 11 }
+	pools := map[netip.AddrPort]uint32{}
+	for _, e := range elementsOf(t, n, "pools") {
+		pools[addrPort(e.Key, portAt)] = poolOf(e.Val)
+	}
 	for _, e := range elementsOf(t, n, "frontends") {
 		frontends[addrPort(e.Key, portAt)] = e.Key[protocolAt] == unix.IPPROTO_TCP
 	}
 	for _, e := range elementsOf(t, n, "backends") {
-		frontend := addrPort(e.Key, portAt)
-		backends[frontend] = append(backends[frontend], addrPort(e.Val, 4))
+		backends[poolOf(e.Key)] = append(backends[poolOf(e.Key)], addrPort(e.Val, 4))
 	}
 
 	// The API server adds a Service for itself.
@@ -146,7 +150,7 @@ func wantElements(t *testing.T, n *lab.Node, services []lab.Service) {
 			want = append(want, e.IP.At(lab.IPv4, lab.PodPort))
 		}
 		slices.SortFunc(want, netip.AddrPort.Compare)
-		got := slices.SortedFunc(slices.Values(backends[frontend]), netip.AddrPort.Compare)
+		got := slices.SortedFunc(slices.Values(backends[pools[frontend]]), netip.AddrPort.Compare)
 		if !frontends[frontend] || !slices.Equal(got, want) {
 			t.Fatalf("%s: frontend %v, backends %v, want %v", s.Name, frontends[frontend], got, want)
 		}

@@ -84,13 +84,14 @@ func TestKernelAgreement(t *testing.T) {
 	r.Start()
 	nft := func(command string) { r.Node.Run(lab.Tool(t, "nft"), command) }
 	nft("delete element ip kube-proxy frontends.1 { 10.96.1.1 . tcp . 80 }")
-	nft("delete element ip kube-proxy backends.1 { 10.96.1.2 . tcp . 80 . 0 }; add element ip kube-proxy backends.1 { 10.96.1.2 . tcp . 80 . 0 : 10.244.1.3 . 8080 }")
-	nft("add element ip kube-proxy backends.1 { 10.96.1.3 . tcp . 80 . 1 : 10.244.1.3 . 8080 }; add element ip kube-proxy restricted.1 { 10.96.1.3 . tcp . 80 }")
+	// The pools of a first load are numbered in the order of their Services' names.
+	nft("delete element ip kube-proxy backends.1 { a000:800 . tcp . 0 }; add element ip kube-proxy backends.1 { a000:800 . tcp . 0 : 10.244.1.3 . 8080 }")
+	nft("add element ip kube-proxy backends.1 { a000:2000 . tcp . 1 : 10.244.1.3 . 8080 }; add element ip kube-proxy restricted.1 { 10.96.1.3 . tcp . 80 }")
 
 	r.Command("explain", "intact").Want(0, "OK", "kernel agrees")
 	r.Command("explain", "missing").Want(badNews, "FAILING", "changed from outside", "frontends.1 lacks 10.96.1.1 . tcp . 80")
-	r.Command("explain", "altered").Want(badNews, "FAILING", "backends.1 lacks 10.96.1.2 . tcp . 80 . 0 : 10.244.1.2 . 8080")
-	r.Command("explain", "surplus").Want(badNews, "FAILING", "backends.1 should not have 10.96.1.3 . tcp . 80 . 1",
+	r.Command("explain", "altered").Want(badNews, "FAILING", "backends.1 lacks a000:800 . tcp . 0 : 10.244.1.2 . 8080")
+	r.Command("explain", "surplus").Want(badNews, "FAILING", "backends.1 should not have a000:2000 . tcp . 1",
 		"restricted.1 should not have")
 	nft("flush chain ip kube-proxy nat-prerouting")
 	r.Command("explain", "intact").Want(badNews, "FAILING", "not hooked in")

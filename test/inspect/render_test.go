@@ -29,6 +29,8 @@ func everyFeature(r *lab.Rig) (objects []lab.Object) {
 		{Name: "elsewhere", Endpoints: []lab.Endpoint{remote}, InternalLocal: true, ExternalLocal: true, Annotations: counted},
 		{Name: "sticky", Endpoints: []lab.Endpoint{r.A.Endpoint(), remote}, ExternalLocal: true, AffinitySeconds: 600},
 		{Name: "hashed", Endpoints: lab.Endpoints(r.A, r.B), ExternalLocal: true, Annotations: hashed},
+		{Name: "hashed-ports", Endpoints: lab.Endpoints(r.A, r.B), Annotations: hashed},
+		{Name: "split", Endpoints: lab.Endpoints(r.A, r.B), Annotations: map[string]string{model.SplitAnnotation: "b=5"}},
 		{Name: "restricted", Endpoints: lab.Endpoints(r.A),
 			SourceRanges: []string{"192.168.0.0/24", "198.51.100.7/32", "fd00::/64"}, Annotations: counted},
 	} {
@@ -37,8 +39,11 @@ func everyFeature(r *lab.Rig) (objects []lab.Object) {
 			s.Ports = append(s.Ports,
 				lab.Port{Name: strings.ToLower(string(protocol)), Protocol: protocol, NodePort: uint16(30000 + i)})
 		}
-		if s.Name == "hashed" { // each frontend has a table, and nft lists those slowly
-			s.ExternalIP, s.LoadBalancerIP, s.Ports = lab.IPs{}, lab.IPs{}, s.Ports[:1]
+		if s.Name == "hashed" { // each protocol has a table, and nft lists those slowly
+			s.Ports = s.Ports[:1]
+		}
+		if s.Name == "split" || s.Name == "hashed-ports" {
+			s.Ports = []lab.Port{s.Ports[0], {Name: "other", Port: 81, TargetPort: lab.OtherPodPort}}
 		}
 		objects = append(objects, s.Objects()...)
 	}

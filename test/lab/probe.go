@@ -84,6 +84,7 @@ type Probe struct {
 	From     netip.Addr    // chosen by the kernel if zero
 	Timeout  time.Duration // DefaultTimeout if zero
 	Mark     uint32        // the packet mark, which only the sender's own rules see
+	Priority uint32        // SO_PRIORITY, likewise
 }
 
 // Probe makes one new connection and reports what became of it.

@@ -15,14 +15,15 @@ import (
 // socket is a client's end of one flow. It bypasses package net to read the
 // kernel's error queue, the only place where a rejection differs from a reset.
 type socket struct {
-	fd      int
-	errorFD int // whose queue receives the flow's ICMP errors; fd, except for real SCTP
-	local   netip.AddrPort
-	mark    uint32
-	stream  bool
-	sctp    bool   // errorFD is a raw socket, which sees other flows too
-	ping    bool   // the answer has no text
-	request []byte // the first packet, unless connecting sends one
+	fd       int
+	errorFD  int // whose queue receives the flow's ICMP errors; fd, except for real SCTP
+	local    netip.AddrPort
+	mark     uint32
+	priority uint32
+	stream   bool
+	sctp     bool   // errorFD is a raw socket, which sees other flows too
+	ping     bool   // the answer has no text
+	request  []byte // the first packet, unless connecting sends one
 }
 
 // sourcePort counts upwards. A port chosen at random could be that of a recent
@@ -36,7 +37,7 @@ func (h *Host) open(p Probe) (c *socket, err error) {
 	p.Protocol = cmp.Or(p.Protocol, TCP)
 	p.From = cmp.Or(p.From, everywhere[FamilyOf(p.To.Addr())].Addr())
 	for range 100 {
-		c = &socket{fd: -1, errorFD: -1, mark: p.Mark, local: netip.AddrPortFrom(p.From, h.sourcePort())}
+		c = &socket{fd: -1, errorFD: -1, mark: p.Mark, priority: p.Priority, local: netip.AddrPortFrom(p.From, h.sourcePort())}
 		err = h.NS.Do(func() error { return c.connect(p) })
 		if err == nil {
 			return c, nil
@@ -93,6 +94,7 @@ func (c *socket) dial(fd *int, kind, protocol int, to netip.AddrPort) (err error
 	if err := errors.Join(
 		unix.SetsockoptInt(*fd, level, option, 1),
 		unix.SetsockoptInt(*fd, unix.SOL_SOCKET, unix.SO_MARK, int(c.mark)),
+		unix.SetsockoptInt(*fd, unix.SOL_SOCKET, unix.SO_PRIORITY, int(c.priority)),
 		// Closing with a reset frees the port and the conntrack entry quickly.
 		unix.SetsockoptLinger(*fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}),
 		unix.Bind(*fd, sockaddr(c.local)),

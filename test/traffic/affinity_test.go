@@ -79,3 +79,35 @@ func TestEachOfManyAffinityTimeoutsIsKept(t *testing.T) {
 	applyAndSync(r, services...)
 	check(services[1])
 }
+
+// The names of these two Services' pools have one hash.
+func TestNoNameLetsOneServiceTouchAnothersAffinity(t *testing.T) {
+	r := lab.NewRig(t)
+	cart, login := lab.NewService(1, r.A, r.B), lab.NewService(2, r.B, r.C)
+	cart.Name, cart.AffinitySeconds, login.Name, login.AffinitySeconds = "cart-jmfwjk", 60, "login-jcdvkz", 10_000
+	cart.Ports, login.Ports = cart.Ports[:1], login.Ports[:1]
+	r.Apply(login)
+	r.Start()
+	kept := r.Choices(login)
+	applyAndSync(r, cart)
+	check := func(when string) {
+		t.Helper()
+		r.WantChoices(when, r.Choices(cart), cart)
+		if left := r.AffinityRecords(login); len(left) != len(kept) || slices.Min(left) < time.Hour {
+			t.Errorf("%s, the records of %d clients have %v left", when, len(kept), left)
+		}
+		r.WantChoices(when, kept, login)
+	}
+	check("beside the other")
+	carts := r.Choices(cart)
+
+	// The one that came second sorts first.
+	r.Proxy.Restart()
+	check("after a restart")
+	syncAfter(r, func() { r.Delete(login) })
+	r.Proxy.Restart()
+	if left := r.AffinityRecords(cart); len(left) != len(carts) || slices.Max(left) > time.Minute {
+		t.Errorf("once the other has gone, the records of %d clients have %v left", len(carts), left)
+	}
+	r.WantChoices("once the other has gone", carts, cart)
+}

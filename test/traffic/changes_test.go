@@ -13,7 +13,7 @@ import (
 
 const fullSyncs = "kubeproxy_sync_full_proxy_rules_duration_seconds_count"
 
-func TestNoChangeAddsAChainOrASetOrReloads(t *testing.T) {
+func TestNoChangeLeavesAChainOrASetOrReloads(t *testing.T) {
 	r := lab.NewRig(t)
 	s := lab.NewService(1, r.A)
 	r.Apply(s)
@@ -33,19 +33,20 @@ func TestNoChangeAddsAChainOrASetOrReloads(t *testing.T) {
 		func() {
 			s.Endpoints, s.Annotations = lab.AbsentEndpoints(3), map[string]string{model.MetricsAnnotation: "true"}
 		},
+		func() { s = lab.NewService(1, r.A) },
 	} {
 		change()
 		applyAndSync(r, s)
 	}
 	r.Must(objects().Want(before))
 
-	// Replacing a pod rewrites most of 100 tables.
+	// Replacing a pod rewrites much of the table that 100 ports share.
 	ports := lab.Service{Name: "ports", ClusterIP: lab.ClusterIP(2).Only(lab.IPv4), Annotations: sourceHash, Ports: lab.ManyPorts(100)}
 	for _, pods := range [][]*lab.Pod{{r.A, r.B}, {r.A, r.C}} {
 		ports.Endpoints = lab.Endpoints(pods...)
 		applyAndSync(r, ports)
 	}
-	routeCrowd(r)
+	r.Node.RouteCrowd(r.Outside)
 	wantHashed(r, "after the change", lab.TCP, ports.ClusterIP.At(lab.IPv4, ports.Ports[99].Port), ports.Endpoints)
 	if now := r.Proxy.Metric(fullSyncs); now != loads {
 		t.Errorf("the count of full syncs went from %v to %v", loads, now)
@@ -77,7 +78,7 @@ func TestClientsStickWhenTheirMapIsFull(t *testing.T) {
 	r := lab.NewRig(t)
 	r.Node.NFT(`table ip nftproxy { map clients { type ipv4_addr . classid : classid; flags dynamic,timeout; size 2; }; }
 		table ip6 nftproxy { map clients { type mark . classid : classid; flags dynamic,timeout; size 2; }; }`)
-	routeCrowd(r)
+	r.Node.RouteCrowd(r.Outside)
 	flooded, other := lab.NewService(1, r.A, r.B, r.C), lab.NewService(2, r.A, r.B, r.C)
 	flooded.AffinitySeconds, other.AffinitySeconds = 600, 600
 	r.Apply(flooded, other)
@@ -97,14 +98,14 @@ func TestClientsStickWhenTheirMapIsFull(t *testing.T) {
 
 func TestSourceRangesOfEveryLength(t *testing.T) {
 	r := lab.NewRig(t)
-	routeCrowd(r)
+	r.Node.RouteCrowd(r.Outside)
 	s := lab.NewService(1, r.A)
 	r.Apply(s)
 	r.Start()
 	for _, f := range lab.Families {
 		// The ranges cover every address but one.
 		s.SourceRanges = nil
-		client, last := crowdClient(f, 254), crowdClient(f, 254).BitLen()
+		client, last := lab.CrowdClient(f, 254), lab.CrowdClient(f, 254).BitLen()
 		for bits := 1; bits <= last; bits++ {
 			b := client.AsSlice()
 			b[(bits-1)/8] ^= 0x80 >> ((bits - 1) % 8)

@@ -13,20 +13,7 @@ import (
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
-var (
-	// crowd is a range of client addresses that each node has a host for.
-	crowd      = lab.Prefixes{netip.MustParsePrefix("172.16.0.0/16"), netip.MustParsePrefix("fd01::/64")}
-	sourceHash = map[string]string{model.BalanceAnnotation: "source-hash"}
-)
-
-// routeCrowd lets the rig's outside client send from any address of the crowd.
-func routeCrowd(r *lab.Rig) {
-	r.Outside.Sysctl("net.ipv6.ip_nonlocal_bind", "1")
-	for f, prefix := range crowd {
-		r.Outside.Run(lab.Tool(r, "ip"), "route", "add", "local", prefix.String(), "dev", "lo")
-		r.Node.Run(lab.Tool(r, "ip"), "route", "add", prefix.String(), "via", r.Outside.IP[f].String())
-	}
-}
+var sourceHash = map[string]string{model.BalanceAnnotation: "source-hash"}
 
 // syncAfter edits the manifests, and waits until the proxy has acted on that. Changes keep their order, so a
 // later Service shows that the rules are in, and a second that the metrics are too.
@@ -43,16 +30,12 @@ func syncAfter(r *lab.Rig, edit func()) {
 
 func applyAndSync(r *lab.Rig, services ...lab.Service) { syncAfter(r, func() { r.Apply(services...) }) }
 
-func crowdClient(f lab.Family, n int) netip.Addr {
-	return lab.IPs{crowd[lab.IPv4].Addr(), crowd[lab.IPv6].Addr()}.Add(1 + n)[f]
-}
-
 // survey returns the pod that answers each of the first n clients.
 func survey(r *lab.Rig, protocol lab.Protocol, to netip.AddrPort, n int) []string {
 	r.Helper()
 	pods := make([]string, n)
 	for i := range pods {
-		o := r.Outside.Send(lab.Probe{Protocol: protocol, To: to, From: crowdClient(lab.FamilyOf(to.Addr()), i), Timeout: lab.Patience})
+		o := r.Outside.Send(lab.Probe{Protocol: protocol, To: to, From: lab.CrowdClient(lab.FamilyOf(to.Addr()), i), Timeout: lab.Patience})
 		pods[i] = o.Pod
 		if o.Pod == "" {
 			r.Fatalf("client %d to %v through %s: %v", i, to, r.Node.Name, o)
@@ -70,7 +53,7 @@ func predict(f lab.Family, pool []lab.Endpoint, n int) []string {
 	}
 	table, pods := buckets.Table(addrs, buckets.Size(len(pool), 0)), make([]string, n)
 	for i := range pods {
-		pods[i] = pool[table[uint64(jenkins(crowdClient(f, i)))*uint64(len(table))>>32]].Pod
+		pods[i] = pool[table[uint64(jenkins(lab.CrowdClient(f, i)))*uint64(len(table))>>32]].Pod
 	}
 	return pods
 }
@@ -111,7 +94,7 @@ func twoNodes(t *testing.T) (rigs [2]*lab.Rig, pool []lab.Endpoint) {
 	rigs[0] = lab.NewRig(t)
 	rigs[1] = rigs[0].Peer(lab.NewFiles(t))
 	for _, r := range rigs {
-		routeCrowd(r)
+		r.Node.RouteCrowd(r.Outside)
 	}
 	for i := range 10 {
 		pool = append(pool, rigs[i%2].Node.AddPod(fmt.Sprint("p", i)).Endpoint())

@@ -55,7 +55,7 @@ func TestWeights(t *testing.T) {
 	r.Command("explain", "default/"+s.Name).Want(0, "with weight 25")
 
 	to := s.ClusterIP.At(lab.IPv6, lab.ServicePort)
-	syncAfter(r, func() { r.Store.Apply(canarySlices(s, r.B, "11")...) }) // 111 slots
+	syncAfter(r, func() { r.Store.Apply(canarySlices(s, r.B, "11")...) })
 	r.Must(wantShare(r, to, "b", 11.0/111, 11.0/111))
 
 	r.Store.Apply(canarySlices(s, r.B, "heavy")...)
@@ -93,10 +93,59 @@ func TestSlowStart(t *testing.T) {
 	s.Endpoints = lab.Endpoints(r.A, r.C)
 	applyAndSync(r, s)
 	lab.Eventually(t, "the end of the ramp", func() error {
-		if slots := r.Node.Ruleset().Matching(`"backends"`).Matching(r.A.IP[lab.IPv4].String()); len(slots) != 9 {
-			return fmt.Errorf("pod a has %d slots, want one for each of 3 addresses and 3 ports", len(slots))
+		if left := r.Node.Ruleset().Matching("element").Matching(`"branches"`); len(left) > 0 {
+			return fmt.Errorf("the pools still have weights: %v", left)
 		}
 		return nil
 	})
 	r.Must(wantShare(r, to, "c", 0.5, 0.5))
+}
+
+func TestWeightZeroDrains(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1)
+	to := s.ClusterIP.At(lab.IPv4, lab.ServicePort)
+	r.Store.Apply(slices.Concat(s.Objects(), canarySlices(s, r.B, "0"))...)
+	r.Start()
+	r.WantPod(r.Client, r.Frontends(s), "b") // as nothing else is left
+	session := r.Client.DialUDP(to)
+	r.Must(session.AskWithin(lab.Patience).WantPod("b"))
+
+	s.Endpoints = lab.Endpoints(r.A)
+	applyAndSync(r, s)
+	r.Must(wantShare(r, to, "b", 0, 0))
+	r.Must(session.AskWithin(lab.Patience).WantPod("b"))
+	r.Command("explain", "default/"+s.Name).Want(0, "nftproxy/weight 0")
+}
+
+func TestSplit(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A, r.B, r.C)
+	s.Endpoints[0].Pod, s.Endpoints[1].Pod, s.Endpoints[2].Pod = "web-6f7b9-aaaaa", "web-canary-5d8c4-bbbbb", "web-canary-5d8c4-ccccc"
+	to := r.Node.IP.At(lab.IPv6, s.NodePort())
+	r.Apply(s)
+	r.Start()
+	split := func(value string) {
+		s.Annotations = map[string]string{model.SplitAnnotation: value}
+		r.Store.Apply(s.Object()) // and not its slices, whose pods the proxy must know already
+	}
+
+	syncAfter(r, func() { split("web-canary-=20") })
+	r.Must(wantShare(r, to, "a", 0.8, 0.8))
+	r.Must(wantShare(r, s.ClusterIP.At(lab.IPv4, lab.ServicePort), "b", 0.1, 0.1))
+	r.Command("explain", "default/"+s.Name).Want(0, "20% to web-canary-* (2 endpoints), 80% to the others (1 endpoint)")
+
+	s.Endpoints[2].State = lab.NotReady
+	applyAndSync(r, s)
+	r.Must(wantShare(r, to, "b", 0.2, 0.2))
+
+	s.Endpoints[0].State = lab.NotReady
+	applyAndSync(r, s)
+	r.Must(wantShare(r, to, "a", 0, 0))
+
+	s.Endpoints[0].State = lab.Ready
+	applyAndSync(r, s)
+	split("web-canary-=200")
+	r.AwaitProblem(s, model.ReasonInvalidAnnotation)
+	r.Must(wantShare(r, to, "b", 0.5, 0.5))
 }

@@ -70,7 +70,7 @@ func (t endpointTable) usedRows(pool Pool, traffic []*Traffic) []screen.Row {
 	for i, e := range traffic[:len(pool.Endpoints)] {
 		words := []string{"yes"}
 		if pool.Weights != nil {
-			words[0] = fmt.Sprintf("yes, with weight %g", pool.Weights[i])
+			words[0] = fmt.Sprintf("yes, with weight %g: %g%% of new connections", pool.Weights[i], pool.Percents[i])
 		}
 		if e.Silent {
 			words = append(words, e.Remark())

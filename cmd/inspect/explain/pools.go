@@ -43,9 +43,13 @@ func (d *description) pool(port *plan.Port, which plan.Pool) string {
 		pool.Name += "/" + which.String()
 	}
 	if slices.ContainsFunc(port.Backends(which), func(b plan.Backend) bool { return b.Weight != plan.FullWeight }) {
-		for _, b := range port.Backends(which) {
-			pool.Weights = append(pool.Weights, float64(b.Weight)/plan.RampSteps)
+		for i, share := range port.Backends(which).Shares() {
+			pool.Weights = append(pool.Weights, rounded(float64(port.Backends(which)[i].Weight)))
+			pool.Percents = append(pool.Percents, rounded(100*share))
 		}
+	}
+	if len(svc.Split) > 0 && !d.state.Rules.Plan.Hashed && len(pool.Endpoints) > 0 {
+		d.note("%s gives %s", model.SplitAnnotation, describeSplit(svc.Split, port.Backends(which)))
 	}
 	for _, e := range d.excluded[key] {
 		if e.Reason == plan.NotOnThisNode {
@@ -57,6 +61,30 @@ func (d *description) pool(port *plan.Port, which plan.Pool) string {
 	}
 	d.Pools, d.poolNames[key] = append(d.Pools, pool), pool.Name
 	return pool.Name
+}
+
+// rounded keeps three digits.
+func rounded(value float64) float64 {
+	value, _ = strconv.ParseFloat(strconv.FormatFloat(value, 'g', 3, 64), 64)
+	return value
+}
+
+// describeSplit gives the shares that are in force, which differ from those asked for if a group has no pod.
+func describeSplit(split []model.Share, pool plan.Backends) string {
+	shares, pods := make([]float64, len(split)+1), make([]int, len(split)+1)
+	for i, share := range pool.Shares() {
+		shares[pool[i].Group] += share
+		pods[pool[i].Group]++
+	}
+	parts := make([]string, len(shares))
+	for group := range parts {
+		name := "the others"
+		if group < len(split) {
+			name = split[group].Prefix + "*"
+		}
+		parts[group] = fmt.Sprintf("%g%% to %s (%s)", rounded(100*shares[group]), name, model.Count(pods[group], "endpoint"))
+	}
+	return strings.Join(parts, ", ")
 }
 
 func localPolicies(svc *model.Service) string {

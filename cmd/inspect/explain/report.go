@@ -138,7 +138,9 @@ type Pool struct {
 	Endpoints []netip.AddrPort `json:"endpoints"`
 	// Weights has an entry for each endpoint, unless all have the default of 100.
 	Weights []float64 `json:"weights,omitempty"`
-	Unused  []Unused  `json:"unused,omitempty"`
+	// Percents is set with Weights, and has each endpoint's share of new connections.
+	Percents []float64 `json:"percents,omitempty"`
+	Unused   []Unused  `json:"unused,omitempty"`
 }
 
 // Unused is an endpoint that gets no connections.

@@ -199,8 +199,23 @@ func TestWeight(t *testing.T) {
 		in.Annotations = map[string]string{model.WeightAnnotation: text}
 		s, _ := EndpointSlice(in)
 		refused := len(s.Problems) == 1 && strings.HasPrefix(s.Problems[0].Message, `EndpointSlice "a-1": metadata.annotations[nftproxy/weight]`)
-		if s.Weight != want || refused != (want == 0) {
+		if s.Weight != want || s.Drained != (text == "0") || refused != (want == 0 && text != "0") {
 			t.Errorf("%q: weight %d and problems %q, want weight %d", text, s.Weight, s.Problems, want)
+		}
+	}
+}
+
+func TestSplit(t *testing.T) {
+	for text, want := range map[string]string{
+		"web-canary-=5": "[{web-canary- 5}]", " a = 0.5 , b=0": "[{a 0.5} {b 0}]", "a=99.9,b=0.1": "[{a 99.9} {b 0.1}]",
+		"a": "[]", "=5": "[]", "a=": "[]", "a=5%": "[]", "a=-1": "[]", "a=NaN": "[]", "a=1e1": "[]", "a=0.001": "[]", "web-*=5": "[]",
+		"a=101": "[]", "a=60,b=41": "[]", "a=1,a=2": "[]", "a=1,": "[]", "a=" + strings.Repeat("9", 400): "[]",
+		"a=1,b=1,c=1,d=1,e=1,f=1,g=1,h=1,i=1,j=1,k=1,l=1,m=1,n=1,o=1,p=1,q=1": "[]",
+	} {
+		s := new(model.Service)
+		annotateService(s, map[string]string{model.SplitAnnotation: text})
+		if got := fmt.Sprint(s.Split); got != want || (len(s.Problems) == 1) != (want == "[]") {
+			t.Errorf("%q: %s with problems %v, want %s", text, got, s.Problems, want)
 		}
 	}
 }

@@ -62,6 +62,7 @@ func setPorts(s *model.EndpointSlice, ports []discoveryv1.EndpointPort) (leftOut
 
 func setEndpoints(s *model.EndpointSlice, endpoints []discoveryv1.Endpoint) (leftOut []string) {
 	s.Endpoints = make([]model.Endpoint, 0, len(endpoints))
+	pods := make([]string, 0, 100) // the controller's largest slice, which then needs no allocation
 	for i := range endpoints {
 		in := &endpoints[i]
 		if len(in.Addresses) == 0 {
@@ -82,8 +83,18 @@ func setEndpoints(s *model.EndpointSlice, endpoints []discoveryv1.Endpoint) (lef
 			Serving:     ptr.Deref(in.Conditions.Serving, true),
 			Terminating: ptr.Deref(in.Conditions.Terminating, false),
 		})
+		pods = append(pods, podOf(in))
 	}
+	s.SetPods(pods)
 	return leftOut
+}
+
+// podOf returns the name of an endpoint's pod, or "".
+func podOf(e *discoveryv1.Endpoint) string {
+	if e.TargetRef != nil && (e.TargetRef.Kind == "Pod" || e.TargetRef.Kind == "") {
+		return e.TargetRef.Name
+	}
+	return ""
 }
 
 // DescribeEndpoints returns the endpoints that name a pod, a node or a zone.
@@ -93,10 +104,7 @@ func DescribeEndpoints(in *discoveryv1.EndpointSlice) map[netip.Addr]model.Endpo
 		if len(e.Addresses) == 0 {
 			continue
 		}
-		info := model.EndpointInfo{Node: intern(ptr.Deref(e.NodeName, "")), Zone: intern(ptr.Deref(e.Zone, ""))}
-		if e.TargetRef != nil && (e.TargetRef.Kind == "Pod" || e.TargetRef.Kind == "") {
-			info.Pod = e.TargetRef.Name
-		}
+		info := model.EndpointInfo{Pod: podOf(&e), Node: intern(ptr.Deref(e.NodeName, "")), Zone: intern(ptr.Deref(e.Zone, ""))}
 		if a, ok := model.ParseAddr(e.Addresses[0]); ok && info != (model.EndpointInfo{}) {
 			described[a] = info
 		}

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"math"
 	"net/netip"
 	"time"
 )
@@ -24,6 +25,7 @@ const (
 	BalanceAnnotation   = "nftproxy/balance"
 	MetricsAnnotation   = "nftproxy/metrics"
 	SlowStartAnnotation = "nftproxy/slow-start"
+	SplitAnnotation     = "nftproxy/split"
 	WeightAnnotation    = "nftproxy/weight" // on an EndpointSlice; the others are on a Service
 )
 
@@ -75,9 +77,25 @@ type Service struct {
 	Affinity            time.Duration // zero without ClientIP affinity
 	Balance             Balance       // from BalanceAnnotation
 	SlowStart           time.Duration // from SlowStartAnnotation
+	Split               []Share       // from SplitAnnotation
 
 	// Problems lists the values that conversion had to leave out.
 	Problems []Problem
+}
+
+// Share is the part of a Service's new connections that goes to the pods whose names have a prefix.
+type Share struct {
+	Prefix  string
+	Percent float64
+}
+
+// PercentLeft returns what a split leaves to the other pods. It is negative if the shares are too large.
+func PercentLeft(split []Share) float64 {
+	left := 100.0
+	for _, share := range split {
+		left -= share.Percent
+	}
+	return math.Round(left*1e6) / 1e6 // 99.9 and 0.1 leave nothing
 }
 
 // ServicePort is one port of a Service.
@@ -100,11 +118,14 @@ type EndpointSlice struct {
 	Family    Family
 	Ports     []SlicePort
 	Endpoints []Endpoint
+	PodStems  PodStems
 	// Triggered is the last-change-trigger-time annotation in Unix
 	// nanoseconds, or zero.
 	Triggered int64
 	// Weight is that of each endpoint, from WeightAnnotation: 1 to 100, or zero if unset.
 	Weight uint8
+	// Drained is set if the annotation is "0".
+	Drained bool
 	// Problems are for the owner of the Service, and name the slice.
 	Problems []Problem
 }
@@ -123,6 +144,7 @@ type Endpoint struct {
 	Hints *Hints // nil if there are none
 
 	Ready, Serving, Terminating bool
+	PodSuffix                   PodSuffix
 }
 
 // EndpointInfo describes an endpoint to a person. It is fetched on demand, as no rule needs it.

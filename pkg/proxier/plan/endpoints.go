@@ -81,6 +81,8 @@ func gather(offers []offer) []candidate {
 // A selector returns why a pool leaves an endpoint out, or "" if it is in.
 type selector func(candidate) string
 
+func everyone(candidate) string { return "" }
+
 func ready(c candidate) string {
 	switch {
 	case c.Ready:
@@ -110,7 +112,7 @@ func readyElseDraining(all []candidate, in selector) selector {
 	return func(c candidate) string { return cmp.Or(in(c), condition(c)) }
 }
 
-// clusterPool ignores dead nodes when it matches hints, so a dead zone falls back to the others.
+// clusterPool matches hints only among those that alive admits, so a dead or drained zone falls back to the others.
 func clusterPool(all []candidate, node Node, alive selector) selector {
 	nodes := func(h *model.Hints) []string { return h.Nodes }
 	if hinted := byHint(all, alive, nodes, node.Name, "hints.forNodes does not name this node"); hinted != nil {
@@ -146,11 +148,9 @@ func byHint(all []candidate, alive selector, names func(*model.Hints) []string, 
 	}
 }
 
-func localPool(all []candidate, node Node) selector {
-	return readyElseDraining(all, func(c candidate) string {
-		if c.Node != node.Name {
-			return NotOnThisNode
-		}
-		return ""
-	})
+func (b *builder) onThisNode(c candidate) string {
+	if c.Node != b.Node.Name {
+		return NotOnThisNode
+	}
+	return ""
 }

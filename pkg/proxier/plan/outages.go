@@ -33,11 +33,11 @@ func (outage outageOf) below(stage model.Outage) selector {
 // During a short outage, those of a Service with affinity stay in it at weight
 // zero, or a node that only pauses would lose its sticky clients for good.
 func (b *builder) avoidingPool(c *choice, all []candidate, outage outageOf, limit int) Backends {
-	answering := clusterPool(all, b.Node, outage.below(model.ShortOutage))
+	answering := clusterPool(all, b.Node, b.undrained(all, outage.below(model.ShortOutage)))
 	if b.Service.Affinity == 0 || b.Observed.Outages == nil {
 		return b.pool(c, ClusterPool, all, answering, limit)
 	}
-	patient := clusterPool(all, b.Node, outage.below(model.LongOutage))
+	patient := clusterPool(all, b.Node, b.undrained(all, outage.below(model.LongOutage)))
 	pool := b.pool(c, ClusterPool, all, func(e candidate) string {
 		if outage(e) == model.ShortOutage {
 			return patient(e)

@@ -100,8 +100,9 @@ func Explain(in Input) (*Plan, *Reasons) {
 // builder is the work on one plan.
 type builder struct {
 	Input
-	plan *Plan
-	why  *Reasons
+	plan   *Plan
+	why    *Reasons
+	groups groups
 }
 
 func build(in Input, why *Reasons) *Plan {
@@ -115,7 +116,10 @@ func build(in Input, why *Reasons) *Plan {
 	p.Counted = svc.Counted || in.Node.CountAll
 	p.Hashed = svc.Balance == model.BalanceSourceHash || svc.Balance == "" && in.Node.DefaultBalance == model.BalanceSourceHash
 
-	b := builder{in, p, why}
+	b := builder{Input: in, plan: p, why: why}
+	if !p.Hashed {
+		b.groups = findGroups(svc.Split, in.Slices)
+	}
 	b.countEndpoints()
 	why.leftOut(in)
 	p.Ports = make([]Port, 0, len(svc.Ports)*len(svc.ClusterIPs))
@@ -128,7 +132,7 @@ func build(in Input, why *Reasons) *Plan {
 }
 
 func (b *builder) countEndpoints() {
-	weighted := b.Service.SlowStart > 0
+	weighted := b.Service.SlowStart > 0 || len(b.Service.Split) > 0
 	var problems []model.Problem
 	for _, s := range b.Slices {
 		b.plan.Endpoints[s.Family] += int32(len(s.Endpoints))
@@ -143,8 +147,8 @@ func (b *builder) countEndpoints() {
 	slices.SortFunc(problems, func(a, b model.Problem) int { return strings.Compare(a.Message, b.Message) })
 	b.plan.Problems = append(b.plan.Problems, problems...)
 	if weighted && b.plan.Hashed {
-		b.problem(ReasonWeightIgnored, "%s and %s are ignored, because all nodes must agree on a source-hash Service's choices",
-			model.WeightAnnotation, model.SlowStartAnnotation)
+		b.problem(ReasonWeightIgnored, "%s, %s and %s are ignored, because all nodes must agree on a source-hash Service's choices",
+			model.WeightAnnotation, model.SlowStartAnnotation, model.SplitAnnotation)
 	}
 }
 

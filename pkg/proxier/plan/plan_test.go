@@ -37,6 +37,7 @@ func service() *model.Service {
 // slice reads endpoints written as "N word...", where N ends the address.
 func slice(name string, endpoints ...string) *model.EndpointSlice {
 	s := &model.EndpointSlice{Name: model.Name{Namespace: "ns", Name: name}, Ports: []model.SlicePort{{Protocol: model.TCP, Port: 8080}}}
+	pods := make([]string, len(endpoints))
 	for _, text := range endpoints {
 		words := strings.Fields(text)
 		e := model.Endpoint{Addr: netip.MustParseAddr("10.0.0." + words[0]), Node: "there", Ready: true, Serving: true, Hints: new(model.Hints)}
@@ -52,12 +53,15 @@ func slice(name string, endpoints ...string) *model.EndpointSlice {
 				e.Ready, e.Terminating = false, true
 			case "zone":
 				e.Hints.Zones = []string{value}
+			case "pod":
+				pods[len(s.Endpoints)] = value
 			case "node":
 				e.Hints.Nodes = []string{value}
 			}
 		}
 		s.Endpoints = append(s.Endpoints, e)
 	}
+	s.SetPods(pods)
 	return s
 }
 
@@ -228,11 +232,11 @@ func TestDeadNodes(t *testing.T) {
 func TestStickyClientsWaitForANodeThatMayOnlyPause(t *testing.T) {
 	sticky := service()
 	sticky.Affinity = time.Hour
-	for outage, want := range map[model.Outage][]uint16{model.ShortOutage: {0, FullWeight}, model.LongOutage: {FullWeight}} {
+	for outage, want := range map[model.Outage][]float32{model.ShortOutage: {0, FullWeight}, model.LongOutage: {FullWeight}} {
 		observed := Observed{Outages: &model.Outages{ByName: map[string]model.Outage{"dead": outage}}}
 		// The hints would keep new clients in the zone too, if it had an endpoint that answers.
 		endpoints := []*model.EndpointSlice{slice("a", "1 dead zone=east", "2 zone=west")}
-		var weights []uint16
+		var weights []float32
 		for _, b := range Build(Input{Service: sticky, Slices: endpoints, Node: here, Observed: observed}).Ports[0].Cluster {
 			weights = append(weights, b.Weight)
 		}

@@ -1,7 +1,6 @@
 package plan
 
 import (
-	"cmp"
 	"net/netip"
 	"slices"
 
@@ -30,22 +29,14 @@ func (port *Port) Backends(pool Pool) Backends {
 // Backend is an endpoint as a member of a pool.
 type Backend struct {
 	Addr netip.Addr
-	Port uint16
-	// Weight is its share of new connections, out of [FullWeight]. With zero it
-	// has only the sticky clients that it had before.
-	Weight uint16
+	// A member's share of new connections is its part of the pool's total Weight.
+	// With zero it has only the sticky clients that it had before.
+	Weight float32
+	Port   uint16
+	Group  Group
 	// Outage is set for a serving endpoint that is set aside.
 	Outage model.Outage
 }
-
-const (
-	// RampSteps is the number of steps in which a slow start reaches the full weight.
-	RampSteps = 10
-	// FullWeight is the weight of an endpoint that nothing holds back.
-	FullWeight = defaultWeight * RampSteps
-
-	defaultWeight = 100
-)
 
 // Target returns where connections to b go.
 func (b Backend) Target() netip.AddrPort { return netip.AddrPortFrom(b.Addr, b.Port) }
@@ -98,15 +89,19 @@ func (b *builder) choose(port *Port, offers []offer) *choice {
 	all := gather(offers)
 	c := &choice{offers: offers, external: port.isExternal(), hasEndpoints: slices.ContainsFunc(all, candidate.usable)}
 	outage := b.outages(all)
+	wanted := b.undrained(all, everyone)
 	if !b.Service.InternalLocal || c.external {
 		c.cluster = b.avoidingPool(c, all, outage, int(port.MaxSlots))
+		b.weigh(c.cluster)
 	}
 	if b.Service.InternalLocal || c.external && b.Service.ExternalLocal {
-		c.local = b.pool(c, LocalPool, all, localPool(all, b.Node), int(port.MaxSlots))
+		c.local = b.pool(c, LocalPool, all, readyElseDraining(all, b.undrained(all, b.onThisNode)), int(port.MaxSlots))
+		b.weigh(c.local)
 	}
 	c.serving = c.stillServing(all, outage, int(port.MaxSlots))
 	for _, e := range all {
-		if b.Service.HealthCheckNodePort != 0 && e.Ready && e.Node == b.Node.Name {
+		// A node whose pods are all drained must not draw traffic from a load balancer.
+		if b.Service.HealthCheckNodePort != 0 && e.Ready && e.Node == b.Node.Name && wanted(e) == "" {
 			c.localReady = append(c.localReady, e.Addr)
 		}
 	}
@@ -134,19 +129,12 @@ func (b *builder) pool(c *choice, which Pool, all []candidate, in selector, limi
 			reason = "the pool is at its limit"
 		}
 		if reason == "" {
-			pool = append(pool, Backend{Addr: e.Addr, Port: e.port, Weight: b.weight(e)})
+			pool = append(pool, Backend{Addr: e.Addr, Port: e.port, Weight: b.sliceWeight(e)})
 		} else if b.why != nil {
 			c.excluded = append(c.excluded, Exclusion{Pool: which, Target: e.target(), Node: e.Node, Reason: reason})
 		}
 	}
 	return pool
-}
-
-func (b *builder) weight(e candidate) uint16 {
-	if b.plan.Hashed {
-		return FullWeight
-	}
-	return uint16(cmp.Or(e.slice.Weight, defaultWeight)) * uint16(cmp.Or(b.Observed.Warming[e.Addr], RampSteps))
 }
 
 // stillServing lists the pools' members, and up to limit endpoints that get no

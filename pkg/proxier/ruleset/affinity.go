@@ -3,7 +3,6 @@ package ruleset
 import (
 	"cmp"
 	"fmt"
-	"hash/fnv"
 	"math"
 	"net/netip"
 	"slices"
@@ -14,12 +13,11 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Affinity takes three lookups, with the packet's meta priority as the variable
-// between them. It is zero afterwards.
+// Affinity takes three lookups, with the packet's meta priority as the variable between them.
 //
-//	frontend           -> id of its pool  (pool-ids)
-//	client and id      -> token           (clients, which packets write)
-//	frontend and token -> endpoint        (tokens)
+//	frontend           -> sticky id  (sticky-ids)
+//	client and id      -> token      (clients, which packets write)
+//	frontend and token -> endpoint   (tokens)
 //
 // A token is a hash of the endpoint. When an endpoint leaves a pool its token
 // goes, so its clients move with that commit, and no record needs rewriting.
@@ -48,14 +46,19 @@ var (
 	idValue, tokenValue = []rule.Column{rule.IDColumn}, []rule.Column{rule.TokenColumn}
 	hashedClientKey     = []rule.Column{rule.NumberColumn, rule.IDColumn}
 
-	poolIDs = &rule.Set{
-		Name: "pool-ids", Comment: "frontend with affinity to the id of its pool", Key: frontendKey, Value: idValue,
+	sticky = frontendSet("sticky", "frontends with affinity")
+	// StickyIDMaps hold the id of a frontend's default pool, and that of its port's other pool.
+	StickyIDMaps = [...]*rule.Set{
+		{Name: "sticky-ids", Comment: "such a frontend to the id of its clients' records", Key: frontendKey, Value: idValue},
+		{Name: "other-sticky-ids", Comment: "likewise, for its port's other pool", Key: frontendKey, Value: idValue},
 	}
-	otherPoolIDs = &rule.Set{
-		Name: "other-pool-ids", Comment: "likewise, for its port's other pool", Key: frontendKey, Value: idValue,
+	tokenKey  = []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.TokenColumn}
+	tokenMaps = [len(poolRoles)]*rule.Set{
+		{Name: "tokens", Comment: "frontend and token to endpoint", Key: tokenKey, Value: targetValue},
+		{Name: "outside-tokens", Comment: "likewise, for outside clients of a Local policy", Key: tokenKey, Value: targetValue},
 	}
 	timeouts = &rule.Set{
-		Name: "timeouts", Comment: "pool id and affinity timeout", Key: []rule.Column{rule.IDColumn, rule.NumberColumn},
+		Name: "timeouts", Comment: "sticky id and affinity timeout", Key: []rule.Column{rule.IDColumn, rule.NumberColumn},
 	}
 
 	// nft 1.0.6 cannot list a rule that writes a key longer than IPv4's, so IPv6
@@ -66,13 +69,11 @@ var (
 	}
 	overflowClients = clientsMap("overflow-clients", hashedClientKey, maxOverflow)
 
-	priority      = rule.Field{Source: rule.MetaPriority}
-	resetPriority = rule.SetPriority{}
 	tokenOfPacket = rule.Key{{Source: rule.DestHash, N: math.MaxUint32}}
 )
 
 func clientsMap(name string, key []rule.Column, size uint32) *rule.Set {
-	return &rule.Set{Name: name, Comment: "client and pool id to token", Key: key, Value: tokenValue, Size: size, Dynamic: true}
+	return &rule.Set{Name: name, Comment: "client and sticky id to token", Key: key, Value: tokenValue, Size: size, Dynamic: true}
 }
 
 // ClientMaps returns the maps that hold a family's affinity records.
@@ -98,52 +99,61 @@ func clientsTiers(family model.Family) [2]clientsTier {
 	}
 }
 
-// loadPoolID puts a pool's id in meta priority, and matches only a frontend with
-// affinity. The id of an outside pool is in other-pool-ids.
-func loadPoolID(role poolRole, s scope) rule.LoadPriority {
-	return rule.LoadPriority{Key: s.key(), Map: [...]*rule.Set{poolIDs, otherPoolIDs}[role]}
-}
-
-// recall repeats a client's recorded choice, or forgets it if that endpoint is
-// not in the pool.
-func (l *layout) recall(name string, role poolRole, s scope) {
-	var rules []rule.Rule
+// recall repeats a client's recorded choice, or forgets it if that endpoint is not in the pool.
+// A packet that gets past these rules has its pool's handle again.
+func (l *layout) recall(role poolRole, s scope) []rule.Rule {
+	if !l.uses(affinityTimeout) || l.NoHash {
+		return nil
+	}
+	// The id of an outside pool is that of the port's other pool.
+	loadID := rule.LoadPriority{Key: s.key(), Map: StickyIDMaps[role]}
+	rules := []rule.Rule{when(l.uses(counting), s.notIn(sticky), rule.Goto{Chain: "balance"})}
 	for _, tier := range clientsTiers(l.family) {
 		rules = append(rules,
-			when(!l.NoHash, loadPoolID(role, s), rule.LoadPriority{Key: tier.key, Map: tier.set},
-				rule.DNAT{Key: s.key(priority), Map: pools[role].tokens}),
-			when(!l.NoHash, loadPoolID(role, s), rule.Write{Op: rule.Delete, Set: tier.set, Key: tier.key, Value: rule.Key{priority}}))
+			rule.Rule{
+				loadID, rule.LoadPriority{Key: tier.key, Map: tier.set}, setBits(borrowedMask, borrowed),
+				rule.DNAT{Key: s.key(priority), Map: tokenMaps[role]},
+			},
+			rule.Rule{loadID, rule.Write{Op: rule.Delete, Set: tier.set, Key: tier.key, Value: rule.Key{priority}}})
 	}
-	l.chain(name, append(rules, rule.Rule{resetPriority})...)
+	// If the lookup misses, an id or a token must not pass for the handle of some other pool.
+	return append(rules, rule.Rule{rule.SetPriority{Value: uint32(borrowed)}, loadPool(role, s)})
 }
 
 // record notes the endpoint of a new connection, for both of its port's pools.
 // It runs after DNAT, where conntrack knows the frontend.
 func (l *layout) record() {
+	if !l.uses(affinityTimeout) {
+		return
+	}
 	original := func(addr rule.Field) rule.Key {
 		return rule.Key{addr, {Source: rule.Protocol}, {Source: rule.OriginalDestPort}}
 	}
 	address, nodePort := original(rule.Field{Source: rule.OriginalDestAddr}), original(l.byNodePort().addr)
-	remember := rule.Jump{Chain: "remember"}
-	var rules []rule.Rule
-	for _, protocol := range model.Protocols {
-		// nft can type the original port only after a protocol match.
-		is := rule.IsProtocol{Protocol: protocol}
-		for _, ids := range [...]*rule.Set{poolIDs, otherPoolIDs} {
-			rules = append(rules,
-				rule.Rule{is, rule.LoadPriority{Key: address, Map: ids}, remember},
-				rule.Rule{
-					is, translated, rule.In{Key: address, Set: Frontends, Not: true}, rule.LoadPriority{Key: nodePort, Map: ids}, remember,
-				})
+	var find []rule.Rule
+	recordBy := func(name string, key rule.Key, conditions ...rule.Statement) {
+		rules := []rule.Rule{{rule.Jump{Chain: "save-priority"}}}
+		for _, protocol := range model.Protocols {
+			// nft can type the original port only after a protocol match.
+			is := rule.IsProtocol{Protocol: protocol}
+			find = append(find, slices.Concat(rule.Rule{is, rule.In{Key: key, Set: sticky}}, conditions, rule.Rule{rule.Goto{Chain: name}}))
+			for _, ids := range StickyIDMaps {
+				rules = append(rules, rule.Rule{is, rule.LoadPriority{Key: key, Map: ids}, rule.Jump{Chain: "remember"}})
+			}
 		}
+		l.chain(name, append(rules, giveBack)...)
 	}
-	l.chain("record", rules...)
+	recordBy("record-address", address)
+	if l.uses(stickyNodePort) {
+		recordBy("record-nodeport", nodePort, translated, rule.In{Key: address, Set: Frontends, Not: true})
+	}
+	l.chain("record", find...)
 
 	var add []rule.Rule
 	for _, tier := range clientsTiers(l.family) {
 		add = append(add, when(!l.NoHash, tier.write(rule.Add, maxTimeout), rule.Goto{Chain: l.renew(tier).Name}))
 	}
-	l.chain("remember", append(add, rule.Rule{resetPriority})...)
+	l.chain("remember", add...)
 }
 
 // renew gives a record its Service's timeout. A rule can write only a constant
@@ -153,12 +163,11 @@ func (l *layout) renew(tier clientsTier) *rule.Chain {
 	chain := func(name string, inUse []int) *rule.Chain {
 		var rules []rule.Rule
 		for _, seconds := range inUse {
-			rules = append(rules, rule.Rule{
+			rules = append(rules, when(!l.NoHash,
 				rule.In{Key: rule.Key{priority, constant(uint32(seconds))}, Set: timeouts},
-				tier.write(rule.Update, time.Duration(seconds)*time.Second), resetPriority, rule.Return{},
-			})
+				tier.write(rule.Update, time.Duration(seconds)*time.Second), rule.Return{}))
 		}
-		return l.chain(name, append(rules, rule.Rule{resetPriority})...)
+		return l.chain(name, rules...)
 	}
 	name := "renew-" + tier.set.Name
 	if all := l.inUse(affinityTimeout); len(all) <= timeoutGroups {
@@ -180,19 +189,10 @@ func (l *layout) renew(tier clientsTier) *rule.Chain {
 	return l.chain(name, dispatch...)
 }
 
-// poolID names a pool among the records. Two pools may get the same id, by a
-// chance of one in 2^32; only a client that uses both would notice.
-func poolID(service model.Name, port *plan.Port, pool plan.Pool) uint32 {
-	return idOf(poolName(service, port, pool))
-}
-
-func idOf(poolName string) uint32 {
-	h := fnv.New32a()
-	h.Write([]byte(poolName))
-	return h.Sum32()
-}
-
 func tokenOf(endpoint netip.AddrPort) uint32 { return rule.HashOfDest(endpoint, math.MaxUint32) }
+
+// borrowedToken is a token as the rules look it up. Its top bits say that the priority has to be given back.
+func borrowedToken(token uint32) uint32 { return token&^uint32(borrowedMask) | uint32(borrowed) }
 
 // token is a member of a pool with affinity.
 type token struct {
@@ -205,7 +205,7 @@ type token struct {
 func tokensOf(pool plan.Backends) []token {
 	tokens := make([]token, len(pool))
 	for i, b := range pool {
-		tokens[i] = token{tokenOf(b.Target()), uint16(i)}
+		tokens[i] = token{borrowedToken(tokenOf(b.Target())), uint16(i)}
 	}
 	slices.SortFunc(tokens, func(a, b token) int {
 		return cmp.Or(cmp.Compare(a.value, b.value), cmp.Compare(a.backend, b.backend))
@@ -227,10 +227,11 @@ func recordKeys(id uint32, client netip.Addr) [2]rule.Element {
 func (r *FrontendRules) Recall(
 	pool plan.Pool, client netip.Addr, read func(rule.Element) (token uint32, left time.Duration),
 ) (endpoint netip.AddrPort, left time.Duration, ok bool) {
-	if r.Affinity() == 0 {
+	id, found := r.stickyID(pool)
+	if !found {
 		return endpoint, 0, false
 	}
-	for _, key := range recordKeys(poolID(r.Service(), r.Port, pool), client) {
+	for _, key := range recordKeys(id, client) {
 		token, left := read(key)
 		for _, b := range r.Port.Backends(pool) {
 			if left > 0 && tokenOf(b.Target()) == token {

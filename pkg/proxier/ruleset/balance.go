@@ -1,68 +1,106 @@
 package ruleset
 
 import (
+	"math/bits"
 	"slices"
 
-	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/buckets"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
 const (
-	// smallPool is the most slots that need no element in the sizes set.
-	smallPool = 8
-	// Each draw hits more often than not, so all miss for less than one
-	// connection in a million.
+	// Each draw hits more often than not, so all miss for less than one connection in a million.
 	draws = 20
+	// smallPool is the largest size that the first chain of draws has.
+	smallPool = 8
 )
 
-func gotoBalance(role poolRole, s scope) rule.Goto {
-	return rule.Goto{Chain: role.prefix() + "balance" + s.suffix}
+// sizes lists the moduli of draws. A size class is an index into it.
+var sizes = []int{0, 1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536}
+
+// sizeOf returns the least modulus that covers some slots.
+func sizeOf(slots int) int {
+	if slots <= 4 {
+		return slots
+	}
+	return 1 << bits.Len(uint(slots-1))
 }
 
-// balance chooses an endpoint. Each step that finds none leaves it to the next,
-// so a packet whose lookups straddle a commit is still served.
+func classOf(slots int) handle { return handle(slices.Index(sizes, sizeOf(slots))) }
+
+// tableKind is the isHashed and isShared bits of a handle. Each kind has a map of its own.
+type tableKind handle
+
+const (
+	plainTable        tableKind = 0
+	sharedTable                 = tableKind(isShared)
+	hashedTable                 = tableKind(isHashed)
+	sharedHashedTable           = tableKind(isShared | isHashed)
+)
+
+func (k tableKind) is(flag handle) bool { return handle(k)&flag != 0 }
+
+var toPick = rule.Goto{Chain: "pick"}
+
+// balance sends a packet to an endpoint of the pool whose handle it has. The chains end
+// without a verdict only if a commit has just changed that pool.
 //
-// The rules do not know a pool's size. A draw beyond the end of the pool misses
-// and is made again, which keeps the choice uniform.
+// The rules know a pool's size only roughly. A draw beyond the end misses and is
+// made again, which keeps the choice uniform.
 //
-// The kernel checks each new element of a map against every rule that names the
-// map, and each new rule against every element. So those rules are few, and are
-// in chains that never change.
-func (l *layout) balance(role poolRole, s scope) {
-	name := func(base string) string { return role.prefix() + base + s.suffix }
-	l.chain(name("balance"),
-		when(l.uses(counting), s.notIn(rejected), s.in(Counters[model.Forwarded])),
-		when(l.uses(affinityTimeout), loadPoolID(role, s), rule.Jump{Chain: name("recall")}),
-		rule.Rule{s.in(pools[role].large), rule.Jump{Chain: name("pick-large")}},
-		rule.Rule{rule.Goto{Chain: name("pick-small")}})
-	l.recall(name("recall"), role, s)
+// The kernel checks each new element of a map against every rule that names the map, and each
+// new rule against every element. So the chains that name the largest map never change.
+func (l *layout) balance() {
+	l.chain("balance",
+		when(l.usesTables(hashedTable, sharedHashedTable), has(isHashed), rule.Goto{Chain: "hash"}),
+		when(l.uses(forking), has(isWeighted), rule.Goto{Chain: "weigh"}),
+		rule.Rule{setBits(tierMask, 0), toPick})
+	l.weigh()
 
-	draw := func(slots uint32) rule.DNAT {
-		return rule.DNAT{Key: s.key(rule.Field{Source: rule.Random, N: slots}), Map: pools[role].backendsOf(s != byAddress)}
+	l.chain("pick", append(slices.Repeat([]rule.Rule{{rule.Jump{Chain: "draw"}}}, draws),
+		rule.Rule{setBits(sizeMask, classOf(1)), rule.Goto{Chain: "draw"}})...)
+
+	large := slices.Index(sizes, smallPool) + 1
+	l.chain("draw", append(l.draws(plainTable, sizes[1:large]),
+		l.sharedDraws("draw-shared", sharedTable), rule.Rule{rule.Goto{Chain: "draw-large"}})...)
+	l.chain("draw-large", l.draws(plainTable, sizes[large:])...)
+	if l.usesTables(hashedTable, sharedHashedTable) {
+		l.chain("hash", append(l.draws(hashedTable, l.sizesInUse(hashedTable)), l.sharedDraws("hash-shared", sharedHashedTable))...)
 	}
-	hasSize := func(size uint32) rule.In { return rule.In{Key: s.key(constant(size)), Set: pools[role].sizes} }
+}
 
-	// Try mod 8 down to mod 1. A hit is certain once the modulus is the pool's size.
-	var small []rule.Rule
-	for slots := uint32(smallPool); slots > 0; slots-- {
-		small = append(small, rule.Rule{draw(slots)})
+// sharedDraws writes the chain for a kind of shared table, if that is in use, and returns the rule that leads there.
+func (l *layout) sharedDraws(name string, kind tableKind) rule.Rule {
+	if !l.usesTables(kind) {
+		return nil
 	}
-	// A lookup can miss an element at the instant that it is replaced.
-	l.chain(name("pick-small"), append(small, rule.Rule{draw(1)})...)
+	l.chain(name, l.draws(kind, l.sizesInUse(kind))...)
+	return rule.Rule{has(isShared), rule.Goto{Chain: name}}
+}
 
-	l.chain(name("pick-large"), slices.Concat(
-		[]rule.Rule{{s.in(hashed), rule.Goto{Chain: name("hash")}}},
-		slices.Repeat([]rule.Rule{{rule.Jump{Chain: name("draw")}}}, draws))...)
-
-	var large, byHash []rule.Rule
-	for size := uint32(2); size <= buckets.MaxSize; size *= 2 {
-		bucket := rule.DNAT{Key: s.key(rule.Field{Source: rule.SourceHash, N: size}), Map: pools[role].buckets}
-		byHash = append(byHash, when(!l.NoHash, hasSize(size), bucket))
-		if size > smallPool {
-			large = append(large, rule.Rule{hasSize(size), draw(size)}, rule.Rule{hasSize(size), rule.Return{}})
-		}
+// draws has a rule for each size of one kind of table.
+func (l *layout) draws(kind tableKind, sizes []int) (rules []rule.Rule) {
+	for _, size := range sizes {
+		rules = append(rules, when(!kind.is(isHashed) || !l.NoHash,
+			bitsAre(isShared|sizeMask, handle(kind)&isShared|classOf(size)), draw(kind, size)))
 	}
-	l.chain(name("draw"), large...)
-	l.chain(name("hash"), byHash...)
+	return rules
+}
+
+// draw has the protocol in its key because nft takes a port only from a rule that names it.
+func draw(kind tableKind, size int) rule.DNAT {
+	table, slot := bitsOf(tableMask), rule.Field{Source: rule.Random, N: uint32(size)}
+	if kind.is(isHashed) {
+		table, slot.Source = bitsOf(idMask), rule.SourceHash
+	}
+	dnat := rule.DNAT{Key: rule.Key{table, {Source: rule.Protocol}, slot}, Map: tableMaps[kind]}
+	if kind.is(isShared) {
+		dnat.PortKey, dnat.PortMap = rule.Key{bitsOf(idMask), {Source: rule.DestPort}}, targetPorts
+	}
+	return dnat
+}
+
+func (l *layout) sizesInUse(kind tableKind) []int { return l.inUse(tableFeatures[kind]) }
+
+func (l *layout) usesTables(kinds ...tableKind) bool {
+	return slices.ContainsFunc(kinds, func(kind tableKind) bool { return l.uses(tableFeatures[kind]) })
 }

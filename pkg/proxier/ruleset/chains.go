@@ -16,13 +16,15 @@ func (l *layout) build() []*rule.Chain {
 	}
 	l.sourceRanges()
 	l.services()
-	l.chain("remote-pod", l.onNodePorts(gotoBalance(outsidePool, l.byNodePort()).Chain)...)
+	l.remotePods()
 	for _, s := range [...]scope{byAddress, l.byNodePort()} {
 		l.external(s)
-		l.balance(defaultPool, s)
-		l.balance(outsidePool, s)
+		l.serve(defaultPool, s)
+		l.serve(outsidePool, s)
 		l.noEndpoints(s)
 	}
+	l.balance()
+	l.keepPriority()
 	l.unserved()
 	l.record()
 	l.observe()
@@ -49,17 +51,48 @@ func (l *layout) sourceRanges() {
 	l.chain("source-ranges", rules...)
 }
 
-// services finds the frontend, and handles ClusterIPs.
+// services finds the frontend and its pool, and handles ClusterIPs.
 func (l *layout) services() {
-	l.chain("services", l.findFrontend("frontend", "external-nodeport")...)
+	l.chain("services", l.findFrontend("by-address", "by-nodeport")...)
+	// A commit can come between two lookups, and before Linux 6.17 a lookup can miss an element
+	// at the instant that it is replaced. So a packet that finds no endpoint starts again.
+	twice := func(s scope, chain string) []rule.Rule {
+		attempt := rule.Rule{loadPool(defaultPool, s), rule.Jump{Chain: chain}}
+		return []rule.Rule{lend, attempt, attempt, giveBack}
+	}
+	l.chain("by-address", twice(byAddress, "frontend")...)
+	l.chain("by-nodeport", twice(l.byNodePort(), "external-nodeport")...)
 
 	stranger, possible := l.notFromPod()
 	l.chain("frontend",
-		rule.Rule{byAddress.in(external), rule.Goto{Chain: "external"}},
-		when(l.uses(counting), byAddress.in(dropped), rule.Return{}),
+		rule.Rule{has(isExternal), rule.Goto{Chain: "external"}},
 		when(l.MasqueradeAll, l.mark()),
 		when(!l.MasqueradeAll && possible, stranger, l.mark()),
-		rule.Rule{gotoBalance(defaultPool, byAddress)})
+		rule.Rule{bitsAre(tierMask, 0), toPick},
+		rule.Rule{l.toServe(defaultPool, byAddress)})
+}
+
+func loadPool(role poolRole, s scope) rule.LoadPriority {
+	return rule.LoadPriority{Key: s.key(), Map: poolMaps[role]}
+}
+
+// toServe goes on with a packet that has the handle of the right pool.
+func (l *layout) toServe(role poolRole, s scope) rule.Goto {
+	if !l.uses(counting) && !l.uses(affinityTimeout) {
+		return rule.Goto{Chain: "balance"}
+	}
+	return rule.Goto{Chain: role.prefix() + "serve" + s.suffix}
+}
+
+// serve does what goes by the frontend, and not by the pool.
+func (l *layout) serve(role poolRole, s scope) {
+	balance := rule.Goto{Chain: "balance"}
+	if to := l.toServe(role, s); to != balance {
+		l.chain(to.Chain, slices.Concat(
+			[]rule.Rule{{bitsAre(hasExtras, 0), balance}, when(l.uses(counting), s.in(Counters[model.Forwarded]))},
+			l.recall(role, s),
+			[]rule.Rule{{balance}})...)
+	}
 }
 
 // findFrontend sends packets for Service addresses to one chain, and those for NodePorts to another.
@@ -85,15 +118,12 @@ func (l *layout) onNodePorts(chain string) []rule.Rule {
 
 // external applies externalTrafficPolicy.
 func (l *layout) external(s scope) {
-	cluster := gotoBalance(defaultPool, s)
+	cluster := l.toServe(defaultPool, s)
 	l.chain("external"+s.suffix,
-		// Without endpoints it stays unmarked, as it may go on to a real load balancer or a hostPort.
-		when(!l.StrictFilter, s.in(rejected), rule.Return{}),
-		rule.Rule{s.notIn(externalLocal), l.mark(), cluster},
+		rule.Rule{bitsAre(isLocal, 0), l.mark(), cluster},
 		when(l.DetectsPods(l.family), append(l.fromPod(), cluster)...),
 		rule.Rule{l.fromHost(), l.mark(), cluster},
-		when(l.uses(counting), s.in(dropped), rule.Return{}),
-		rule.Rule{gotoBalance(outsidePool, s)})
+		rule.Rule{loadPool(outsidePool, s), l.toServe(outsidePool, s)})
 }
 
 // jumpForRemotePods gives a local endpoint, if there is one, to another node's pod
@@ -101,18 +131,27 @@ func (l *layout) external(s scope) {
 // not pass through this node: https://issues.k8s.io/74383. Unlike our own pods,
 // such a pod comes in on the interface that has the address.
 func (l *layout) jumpForRemotePods() rule.Rule {
-	s := l.byNodePort()
-	return when(l.PodCIDR[l.family].IsValid() && !l.NoFIB[l.family], append(l.fromPod(),
-		s.in(externalLocal), s.notIn(dropped), rule.IsLocal{Field: rule.DestAddr, OnInput: true}, byAddress.notIn(Frontends),
+	return when(l.PodCIDR[l.family].IsValid() && !l.NoFIB[l.family] && l.uses(localNodePort), append(l.fromPod(),
+		l.byNodePort().in(localNodePorts), rule.IsLocal{Field: rule.DestAddr, OnInput: true}, byAddress.notIn(Frontends),
 		rule.Jump{Chain: "remote-pod"})...)
+}
+
+func (l *layout) remotePods() {
+	if l.jumpForRemotePods() == nil {
+		return
+	}
+	s := l.byNodePort()
+	attempt := rule.Rule{loadPool(outsidePool, s), rule.Jump(l.toServe(outsidePool, s))}
+	l.chain("remote-pod", l.onNodePorts("by-remote-pod")...)
+	l.chain("by-remote-pod", lend, attempt, attempt, giveBack)
 }
 
 func (l *layout) noEndpoints(s scope) {
 	l.chain("no-endpoints"+s.suffix,
 		when(l.uses(counting), s.in(rejected), s.in(Counters[model.Rejected])),
 		rule.Rule{s.in(rejected), l.reject()},
-		when(l.uses(counting), s.in(dropped), s.in(Counters[model.Dropped])),
-		rule.Rule{s.in(dropped), l.drop()})
+		when(l.uses(counting), s.in(lacking), s.in(Counters[model.Dropped])),
+		rule.Rule{s.in(lacking), l.drop()})
 }
 
 // unserved judges new connections that were not translated. One to a frontend

@@ -3,7 +3,9 @@ package ruleset
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
+	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
@@ -27,39 +29,72 @@ func (c claim) compare(o claim) int {
 		c.service.Name.Compare(o.service.Name))
 }
 
-// claimList is a list with the winner first. It is linked since nearly all have
-// one claim, and a registry then holds one word for each key, not a slice's three.
-type claimList struct {
-	claim
-	next *claimList
+// registry holds the claims on each key. Nearly every key has one.
+type registry[K comparable] struct {
+	// first holds the winner of each key, as of the last call of settle.
+	first map[K]claim
+	// contests counts all claims on the keys that have had several since they last had one.
+	contests map[K]map[claim]int
+	// unsettled holds the contested keys whose winner has changed, or may have.
+	unsettled map[K]struct{}
 }
 
-func (l *claimList) visit(f func(model.Name)) {
-	for ; l != nil; l = l.next {
-		f(l.service.Name)
-	}
+func newRegistry[K comparable]() registry[K] {
+	return registry[K]{map[K]claim{}, map[K]map[claim]int{}, map[K]struct{}{}}
 }
 
-// registry holds the claims on each key.
-type registry[K comparable] map[K]*claimList
-
-// put adds or withdraws a claim, and calls affected for the other claimants.
-func (r registry[K]) put(key K, c claim, add bool, affected func(model.Name)) {
-	list := r[key]
-	list.visit(affected)
-	at := &list
-	for *at != nil && (*at).compare(c) < 0 {
-		at = &(*at).next
+// put adds or withdraws a claim, in a time that does not depend on the others.
+func (r registry[K]) put(key K, c claim, add bool) {
+	winner, taken := r.first[key]
+	contest := r.contests[key]
+	switch {
+	case !taken:
+		r.first[key] = c
+		return
+	case contest == nil && !add:
+		delete(r.first, key)
+		return
+	case contest == nil:
+		contest = map[claim]int{winner: 1}
+		r.contests[key] = contest
 	}
 	if add {
-		*at = &claimList{c, *at}
-	} else if *at != nil && (*at).compare(c) == 0 {
-		*at = (*at).next
+		contest[c]++
+	} else if contest[c]--; contest[c] == 0 {
+		delete(contest, c)
 	}
-	if list == nil {
-		delete(r, key)
-	} else {
-		r[key] = list
+	if c.compare(winner) <= 0 || len(contest) <= 1 {
+		r.unsettled[key] = struct{}{}
+	}
+}
+
+// settle finds the winners, and calls affected for the claimants of each key that has a new one.
+func (r registry[K]) settle(affected func(model.Name)) {
+	for key := range r.unsettled {
+		delete(r.unsettled, key)
+		contest := r.contests[key]
+		if len(contest) == 0 {
+			delete(r.first, key)
+			delete(r.contests, key)
+			continue
+		}
+		winner := slices.MinFunc(slices.Collect(maps.Keys(contest)), claim.compare)
+		if winner.compare(r.first[key]) != 0 {
+			r.visit(key, affected)
+		}
+		r.first[key] = winner
+		if len(contest) == 1 && contest[winner] == 1 {
+			delete(r.contests, key)
+		}
+	}
+}
+
+func (r registry[K]) visit(key K, f func(model.Name)) {
+	if c, taken := r.first[key]; taken && r.contests[key] == nil {
+		f(c.service.Name)
+	}
+	for c := range r.contests[key] {
+		f(c.service.Name)
 	}
 }
 
@@ -71,22 +106,44 @@ type claims struct {
 	externalIPs registry[netip.Addr]
 }
 
+func newClaims() claims {
+	return claims{newRegistry[model.Frontend](), newRegistry[netip.Addr](), newRegistry[netip.Addr]()}
+}
+
+// replace takes a Service's plans before and after, either of which may be nil.
+func (c *claims) replace(old, next *plan.Plan, affected func(model.Name)) {
+	// Most changes are of endpoints.
+	if old != nil && next != nil && old.Service == next.Service &&
+		slices.EqualFunc(old.Ports, next.Ports, func(a, b plan.Port) bool { return slices.Equal(a.Frontends, b.Frontends) }) {
+		return
+	}
+	c.put(old, false, affected)
+	c.put(next, true, affected)
+}
+
 func (c *claims) put(p *plan.Plan, add bool, affected func(model.Name)) {
 	if p == nil {
 		return
 	}
 	for i := range p.Ports {
 		for _, f := range p.Ports[i].Frontends {
-			c.frontends.put(f.Frontend, claim{p.Service, f.Kind}, add, affected)
+			c.frontends.put(f.Frontend, claim{p.Service, f.Kind}, add)
 		}
 	}
 	for _, addr := range p.Service.ClusterIPs {
-		c.clusterIPs.put(addr, claim{p.Service, plan.ClusterIP}, add, affected)
-		c.externalIPs[addr].visit(affected)
+		c.clusterIPs.put(addr, claim{p.Service, plan.ClusterIP}, add)
+		c.externalIPs.visit(addr, affected)
 	}
 	for _, addr := range p.Service.ExternalIPs {
-		c.externalIPs.put(addr, claim{p.Service, plan.ExternalIP}, add, func(model.Name) {})
+		c.externalIPs.put(addr, claim{p.Service, plan.ExternalIP}, add)
 	}
+}
+
+// settle calls affected for the Services that may have won or lost something.
+func (c *claims) settle(affected func(model.Name)) {
+	c.frontends.settle(affected)
+	c.clusterIPs.settle(func(model.Name) {})
+	c.externalIPs.settle(func(model.Name) {})
 }
 
 // Loss is a frontend that a Service asks for and does not get.
@@ -97,14 +154,14 @@ type Loss struct {
 
 // loss reports whether f goes to another Service.
 func (c *claims) loss(service *model.Service, f plan.Frontend) (Loss, bool) {
-	if owner := c.clusterIPs[f.Addr]; f.Kind == plan.ExternalIP && owner != nil {
+	if owner, taken := c.clusterIPs.first[f.Addr]; f.Kind == plan.ExternalIP && taken {
 		return Loss{f, model.Problem{
 			Reason:  plan.ReasonUnusableAddress,
 			Addr:    f.Addr,
 			Message: fmt.Sprintf("spec.externalIPs: %s is the ClusterIP of Service %s, and gets no rules", f.Addr, owner.service.Name),
 		}}, true
 	}
-	winner := c.frontends[f.Frontend]
+	winner := c.frontends.first[f.Frontend]
 	if winner.service.Name == service.Name {
 		return Loss{}, false
 	}

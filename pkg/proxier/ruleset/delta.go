@@ -37,21 +37,27 @@ func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 		s := step.state
 		// Until the last part, the rules serve the features of before and after.
 		chains := s.chains
-		put := func(next []chainChange) (changed []chainChange) {
-			changed, chains = changedChains(chains, next), next
-			return changed
+		put := func(d *rule.Delta, next []chainChange) {
+			d.PutChains, d.DeleteChains = changedChains(chains, next)
+			chains = next
 		}
 		interim := sync.OnceValue(step.interimChains)
 		w := writer{yield: func(d *rule.Delta) bool {
-			d.PutChains = put(interim())
+			put(d, interim())
 			return yield(d)
 		}}
 
 		step.sharedElements(&w, timeouts)
+		for _, c := range step.Changes {
+			w.pools(c.Old, c.New, true)
+		}
 		step.frontends(&w)
+		for _, c := range step.Changes {
+			w.pools(c.Old, c.New, false)
+		}
 		step.sharedElements(&w, clusterIPs)
 		step.nodeElements(&w)
-		w.PutChains = put(step.chains)
+		put(&w.Delta, step.chains)
 		if !w.stopped && !w.Empty() {
 			yield(&w.Delta)
 		}
@@ -66,11 +72,18 @@ func (step *Step) interimChains() []chainChange {
 	return buildChains(step.settings, append(features.after(nil), features.after(step.uses.features)...))
 }
 
-// changedChains takes two layouts, of which the first is nil if it is unknown.
-// A chain that is no longer needed is emptied, and goes with the next load.
-func changedChains(before, after []chainChange) (changed []chainChange) {
+// withoutRules returns chains that differ from any that a layout has.
+func withoutRules(chains []chainChange) []chainChange {
+	for i, c := range chains {
+		chains[i].Object = &rule.Chain{Name: c.Object.Name, Hook: c.Object.Hook, Rules: []rule.Rule{nil}}
+	}
+	return chains
+}
+
+// changedChains compares two layouts.
+func changedChains(before, after []chainChange) (changed, gone []chainChange) {
 	if len(before) > 0 && &before[0] == &after[0] {
-		return nil
+		return nil, nil
 	}
 	type key struct {
 		family model.Family
@@ -88,11 +101,12 @@ func changedChains(before, after []chainChange) (changed []chainChange) {
 		delete(old, k)
 	}
 	for _, c := range before {
-		if old[key{c.Family, c.Object.Name}] != nil {
-			changed = append(changed, chainChange{Object: &rule.Chain{Name: c.Object.Name}, Family: c.Family})
+		if k := (key{c.Family, c.Object.Name}); old[k] != nil {
+			gone = append(gone, chainChange{Object: &rule.Chain{Name: k.name, Hook: c.Object.Hook}, Family: c.Family})
+			delete(old, k)
 		}
 	}
-	return changed
+	return changed, gone
 }
 
 // frontends writes the frontends that change. One that passes to another Service
@@ -114,7 +128,7 @@ func (step *Step) frontends(w *writer) {
 			}
 			w.endPartAt(partSize)
 			if previous := released[f]; previous != nil {
-				w.frontend(f, previous, nil)
+				before = previous
 				delete(released, f)
 			}
 			w.frontend(f, before, after)
@@ -163,6 +177,7 @@ func (step *Step) Everything() iter.Seq[*rule.Delta] {
 		w.replace(nil, step.settings.elements())
 		for _, p := range all {
 			w.replace(nil, p.healthElements())
+			w.pools(nil, p, true)
 			for i := 0; i < len(p.Frontends) && !w.stopped; i++ {
 				w.endPartAt(partSize)
 				w.frontend(p.Frontends[i].Key(), nil, &p.Frontends[i])
@@ -212,97 +227,87 @@ func (w *writer) endPartAt(elements int) {
 	}
 }
 
-// frontend adds a frontend's new endpoints and ranges, then changes the memberships that
-// lead to them, and then deletes the old ones. A part may therefore end anywhere in between.
+// elementDiff writes one side of a difference: what is new or changed, or else what is gone.
+type elementDiff struct {
+	*writer
+	family  model.Family
+	service *model.Name
+	adding  bool
+}
+
+// write takes an element whose key the other side lacks.
+func (d elementDiff) write(e rule.Element) {
+	if c := (elementChange{Object: e, Family: d.family, Service: d.service}); d.adding {
+		d.Add = append(d.Add, c)
+	} else {
+		d.Delete = append(d.Delete, c)
+	}
+}
+
+// replace takes the other side's element and our own, which have one key.
+func (d elementDiff) replace(other, own rule.Element) {
+	if d.adding {
+		d.write(own)
+		d.adding = false
+		d.write(other)
+	}
+}
+
+func onlyPort(port uint16) netip.AddrPort { return netip.AddrPortFrom(netip.Addr{}, port) }
+
+// frontend adds a frontend's new tokens and ranges, then changes the memberships that lead to them, and then
+// deletes the old ones. A part may therefore end anywhere in between. Either side may be nil, or another Service's.
 func (w *writer) frontend(f model.Frontend, before, after *FrontendRules) {
-	d := frontendDiff{w, f, before, after}
-	d.contents(true)
+	side := func(r *FrontendRules, adding bool) elementDiff {
+		if r == nil {
+			return elementDiff{}
+		}
+		return elementDiff{w, f.Family(), &r.plan.Service.Name, adding}
+	}
+	deleting, adding := side(before, false), side(after, true)
+	adding.contents(after, before)
 
 	w.oldMemberships, w.newMemberships = before.memberships(w.oldMemberships[:0]), after.memberships(w.newMemberships[:0])
+	// A new owner counts from zero.
+	stays := func(e rule.Element, others []rule.Element) bool {
+		return slices.Contains(others, e) && (!e.Set.Counters || before.Service() == after.Service())
+	}
 	for _, e := range w.oldMemberships {
-		if !slices.Contains(w.newMemberships, e) {
-			d.delete(e)
+		if !stays(e, w.newMemberships) {
+			deleting.write(e)
 		}
 	}
 	for _, e := range w.newMemberships {
-		if !slices.Contains(w.oldMemberships, e) {
-			d.add(e)
+		if !stays(e, w.oldMemberships) {
+			adding.write(e)
 		}
 	}
 
-	if before != nil {
-		d.contents(false)
-	}
+	deleting.contents(before, after)
 }
 
-// frontendDiff is one frontend before and after a step. Either may be nil.
-type frontendDiff struct {
-	*writer
-	key           model.Frontend
-	before, after *FrontendRules
-}
-
-func (d frontendDiff) add(e rule.Element)    { d.Add = append(d.Add, d.change(e, d.after)) }
-func (d frontendDiff) delete(e rule.Element) { d.Delete = append(d.Delete, d.change(e, d.before)) }
-
-func (d frontendDiff) change(e rule.Element, owner *FrontendRules) elementChange {
-	e.Frontend = d.key
-	return elementChange{Object: e, Family: d.key.Family(), Service: &owner.plan.Service.Name}
-}
-
-// contents writes the new and changed elements if adding, and otherwise deletes the removed ones.
-func (d frontendDiff) contents(adding bool) {
-	own, other := d.before, d.after
-	if adding {
-		own, other = d.after, d.before
-	}
-	// write takes an element of own, and what other maps its key to, if anything.
-	write := func(e rule.Element, otherTarget netip.AddrPort, otherHas bool) {
-		if otherHas && (!adding || otherTarget == e.Target) {
-			return
-		}
-		d.endPartAt(2 * partSize)
-		if !adding {
-			d.delete(e)
-			return
-		}
-		d.add(e)
-		if otherHas {
-			e.Target = otherTarget
-			d.delete(e)
-		}
-	}
-
+// contents writes the elements of which a frontend can have many.
+func (d elementDiff) contents(own, other *FrontendRules) {
 	for _, r := range own.ranges() {
-		_, found := slices.BinarySearchFunc(other.ranges(), r, netip.Prefix.Compare)
-		write(rule.Element{Set: Allowed, Range: r}, netip.AddrPort{}, found)
-	}
-	table := func(set *rule.Set, ownSlots, others slots) {
-		for slot := range ownSlots.len() {
-			var otherTarget netip.AddrPort
-			if slot < others.len() {
-				otherTarget = others.target(slot)
-			}
-			if target := ownSlots.target(slot); target != otherTarget {
-				write(rule.Element{Set: set, Number: uint32(slot), Target: target}, otherTarget, otherTarget.IsValid())
-			}
+		if _, found := slices.BinarySearchFunc(other.ranges(), r, netip.Prefix.Compare); !found {
+			d.endPartAt(2 * partSize)
+			d.write(rule.Element{Set: Allowed, Frontend: own.Key(), Range: r})
 		}
 	}
-	for _, s := range poolRoles {
-		table(pools[s].backendsOf(d.key.IsNodePort()), own.slots(s), other.slots(s))
-		table(pools[s].buckets, own.buckets(s), other.buckets(s))
-
-		otherTokens := other.tokens(s)
-		for _, t := range own.tokens(s) {
-			var otherTarget netip.AddrPort
-			i, found := slices.BinarySearchFunc(otherTokens, t.value, func(o token, value uint32) int {
-				return cmp.Compare(o.value, value)
-			})
-			if found {
-				otherTarget = other.backends(s)[otherTokens[i].backend].Target()
+	for _, role := range poolRoles {
+		otherTokens := other.tokens(role)
+		for _, t := range own.tokens(role) {
+			e := rule.Element{Set: tokenMaps[role], Frontend: own.Key(), Token: t.value, Target: own.backends(role)[t.backend].Target()}
+			i, found := slices.BinarySearchFunc(otherTokens, t.value, func(o token, value uint32) int { return cmp.Compare(o.value, value) })
+			d.endPartAt(2 * partSize)
+			if !found {
+				d.write(e)
+				continue
 			}
-			write(rule.Element{Set: pools[s].tokens, Token: t.value, Target: own.backends(s)[t.backend].Target()},
-				otherTarget, found)
+			old := e
+			if old.Target = other.backends(role)[otherTokens[i].backend].Target(); old != e {
+				d.replace(old, e)
+			}
 		}
 	}
 }

@@ -20,11 +20,20 @@ type Expectation struct {
 // covers the frontends that keep accepts, and the elements that p shares.
 func (p *ServiceRules) Expectations(keep func(*FrontendRules) bool) iter.Seq[Expectation] {
 	return func(yield func(Expectation) bool) {
+		expected := map[*pool]bool{nil: true}
 		for i := range p.Frontends {
-			if !keep(&p.Frontends[i]) {
+			r := &p.Frontends[i]
+			if !keep(r) {
 				continue
 			}
-			for _, e := range p.Frontends[i].expectations() {
+			list := r.expectations()
+			for _, pool := range r.pools {
+				if !expected[pool] {
+					expected[pool] = true
+					list = append(list, pool.expectations()...)
+				}
+			}
+			for _, e := range list {
 				if !yield(e) {
 					return
 				}
@@ -47,17 +56,29 @@ func (r *FrontendRules) expectations() (list []Expectation) {
 			list = append(list, Expectation{rule.Element{Set: set, Frontend: f}, f.Family(), true})
 		}
 	}
-	for _, role := range poolRoles {
-		pastTheEnd := rule.Element{Set: pools[role].backendsOf(f.IsNodePort()), Frontend: f, Number: uint32(r.slots(role).len())}
-		list = append(list, Expectation{pastTheEnd, f.Family(), true})
+	return append(list, additions(func(w *writer) { w.frontend(f, nil, r) })...)
+}
+
+func (p *pool) expectations() (list []Expectation) {
+	for number := range p.tableCount() {
+		pastTheEnd := rule.Element{
+			Set: tableMaps[p.kind()], ID: uint32(p.tableID(number)), Frontend: model.Frontend{Protocol: p.protocol},
+			Number: uint32(p.table(number).len()),
+		}
+		list = append(list, Expectation{pastTheEnd, p.family(), true})
 	}
+	return append(list, additions(func(w *writer) { w.pool(nil, p, nil, true) })...)
+}
+
+// additions lists the elements that write adds.
+func additions(write func(*writer)) (list []Expectation) {
 	w := writer{yield: func(d *rule.Delta) bool {
 		for _, c := range d.Add {
 			list = append(list, Expectation{Element: c.Object, Family: c.Family})
 		}
 		return true
 	}}
-	w.frontend(f, nil, r)
+	write(&w)
 	w.endPartAt(0)
 	return list
 }

@@ -1,7 +1,6 @@
 package ruleset
 
 import (
-	"math/bits"
 	"net/netip"
 	"time"
 
@@ -16,8 +15,9 @@ type FrontendRules struct {
 	Port *plan.Port
 
 	plan *plan.Plan
-	// order is nil while each pool fills its slots in its own order, as most do.
-	order *[len(poolRoles)][]uint16
+	// pools has nil for a role that no pool has, or whose pool is empty.
+	pools     [len(poolRoles)]*pool
+	stickyIDs *[]uint32 // nil without affinity
 }
 
 // Service returns the name of the frontend's owner.
@@ -72,30 +72,11 @@ func (r *FrontendRules) backends(role poolRole) plan.Backends {
 	return r.Port.Backends(pool)
 }
 
-func (r *FrontendRules) hashed(role poolRole) bool { return len(r.backends(role)) > 1 && r.plan.Hashed }
-
-// table returns the slots of a pool or, if it is hashed, its buckets.
-func (r *FrontendRules) table(role poolRole) slots {
-	if r == nil || r.order == nil {
-		return slots{pool: r.backends(role)}
+func (r *FrontendRules) pool(role poolRole) *pool {
+	if r == nil {
+		return nil
 	}
-	return slots{r.backends(role), r.order[role]}
-}
-
-// slots returns what the backends map holds. A hashed pool keeps one endpoint
-// there, for a packet whose lookups straddle a commit.
-func (r *FrontendRules) slots(role poolRole) slots {
-	if r.hashed(role) {
-		return slots{pool: r.backends(role)[:1]}
-	}
-	return r.table(role)
-}
-
-func (r *FrontendRules) buckets(role poolRole) slots {
-	if r.hashed(role) {
-		return r.table(role)
-	}
-	return slots{}
+	return r.pools[role]
 }
 
 func (r *FrontendRules) tokens(role poolRole) []token {
@@ -125,42 +106,56 @@ func (r *FrontendRules) memberships(to []rule.Element) []rule.Element {
 	}
 	to = append(to, rule.Element{Set: Frontends, Frontend: f, Comment: comment(r.Service(), r.Port.Name)})
 	add(r.Kind == plan.LoadBalancer || r.Kind == plan.ExternalIP, external)
-	add(r.Kind != plan.ClusterIP && r.Local, externalLocal)
 	add(r.Sources() != nil, restricted)
+	add(r.outcome(r.Pool(plan.FromOutside)) != model.Forwarded, lacking)
 	add(r.outcome(r.Pool(plan.FromOutside)) == model.Rejected, rejected)
-	add(r.outcome(r.Pool(plan.FromOutside)) == model.Dropped, dropped)
-	add(r.plan.Hashed, hashed)
+	add(r.isLocalNodePort(), localNodePorts)
+	add(r.Affinity() > 0, sticky)
 	for _, o := range CountedOutcomes {
 		if r.Counts(o) {
 			add(true, Counters[o])
 		}
 	}
-	for _, role := range poolRoles {
-		if n := r.table(role).len(); n > smallPool || r.hashed(role) {
-			add(true, pools[role].large)
-			to = append(to, rule.Element{Set: pools[role].sizes, Frontend: f, Number: 1 << bits.Len(uint(n-1))})
+	for role, p := range r.pools {
+		if p != nil {
+			to = append(to, rule.Element{Set: poolMaps[role], Frontend: f, Priority: uint32(p.handle() | r.flags())})
 		}
 	}
-	for i, id := range r.PoolIDs() {
-		to = append(to, rule.Element{Set: [...]*rule.Set{poolIDs, otherPoolIDs}[i], Frontend: f, ID: id})
+	for i, id := range r.StickyIDs() {
+		to = append(to, rule.Element{Set: StickyIDMaps[i], Frontend: f, ID: id})
 	}
 	return to
 }
 
-// PoolIDs returns, with affinity, the id of the default pool, and that of the
+func (r *FrontendRules) isLocalNodePort() bool { return r.IsNodePort() && r.pools[outsidePool] != nil }
+
+func (r *FrontendRules) flags() (flags handle) {
+	if r.Kind != plan.ClusterIP {
+		flags |= isExternal
+	}
+	if r.Kind != plan.ClusterIP && r.Local {
+		flags |= isLocal
+	}
+	if r.plan.Counted || r.Affinity() > 0 {
+		flags |= hasExtras
+	}
+	return flags
+}
+
+// StickyIDs returns, with affinity, the id of the default pool, and that of the
 // port's other pool if it has two.
-func (r *FrontendRules) PoolIDs() []uint32 {
-	if r.Affinity() == 0 {
+func (r *FrontendRules) StickyIDs() []uint32 {
+	if r.stickyIDs == nil {
 		return nil
 	}
-	own, other := plan.ClusterPool, plan.LocalPool
-	if r.Pool(plan.FromPod) == plan.LocalPool {
-		own, other = other, own
+	return *r.stickyIDs
+}
+
+func (r *FrontendRules) stickyID(which plan.Pool) (id uint32, found bool) {
+	for i, p := range stickyPools(r.plan.Service, r.Port, r.Frontend) {
+		if p.which == which {
+			return r.StickyIDs()[i], true
+		}
 	}
-	ids := []uint32{poolID(r.Service(), r.Port, own)}
-	svc := r.plan.Service
-	if len(r.Port.Frontends) > 1 && (svc.InternalLocal || svc.ExternalLocal) {
-		ids = append(ids, poolID(r.Service(), r.Port, other))
-	}
-	return ids
+	return 0, false
 }

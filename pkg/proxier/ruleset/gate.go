@@ -42,10 +42,10 @@ func (l *layout) tagFrontend(s scope) {
 	only := func(then rule.Rule, conditions ...rule.Statement) rule.Rule { return append(conditions, then...) }
 	l.chain("tag-frontend"+s.suffix,
 		when(s == byAddress && l.uses(restricting), s.in(restricted), rule.Jump{Chain: "source-ranges"}),
+		only(serve, s.notIn(lacking)),
 		only(unserved, s.in(rejected)),
-		only(serve, s.notIn(dropped)),
 		// A Local policy has no endpoint here. The external one holds only for outside clients.
-		only(unserved, s.notIn(externalLocal)),
+		when(s == byAddress, only(unserved, s.notIn(external))...),
 		when(l.DetectsPods(l.family), only(serve, l.fromPod()...)...),
 		only(serve, l.fromHost()),
 		unserved)

@@ -45,10 +45,11 @@ func TestGolden(t *testing.T) {
 			all.Add = append(all.Add, part.Add...)
 		}
 		if behavior.StrictFilter { // only the chains that differ
-			all = rule.Delta{PutChains: changedChains(buildChains(&Settings{
+			changed, _ := changedChains(buildChains(&Settings{
 				Behavior: model.Behavior{Gated: true}, Families: ipv4Only, MasqueradeBit: 14, Sample: true,
 				PodCIDR: s.settings.PodCIDR, NodePorts: s.settings.NodePorts, RouteLocalnet: true,
-			}, s.Prepare().uses.features.after(nil)), all.PutChains)}
+			}, s.Prepare().uses.features.after(nil)), all.PutChains)
+			all = rule.Delta{PutChains: changed}
 		}
 		all.Table = s.settings.Table()
 		var got bytes.Buffer

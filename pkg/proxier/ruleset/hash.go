@@ -37,7 +37,9 @@ type charge struct {
 	buckets int
 }
 
-// need returns the buckets of a Service's tables, for at least some endpoints.
+// need returns what a Service is charged, for at least some endpoints. That is a table for each
+// frontend, though they share one: a node that charged less than an older version does would
+// give some Services finer tables, and send their clients elsewhere.
 func need(p *plan.Plan, family model.Family, atLeast int) int {
 	if p == nil || !p.Hashed {
 		return 0
@@ -114,11 +116,8 @@ type hashTables struct {
 }
 
 func (h *hashTables) order(pool plan.Backends, maxSlots int) []uint16 {
-	if len(pool) <= 1 {
-		return nil
-	}
 	for _, t := range h.built {
-		if slices.EqualFunc(t.pool, pool, func(a, b plan.Backend) bool { return a.Addr == b.Addr }) {
+		if slices.EqualFunc(t.members, pool, func(a, b plan.Backend) bool { return a.Addr == b.Addr }) {
 			return t.order
 		}
 	}

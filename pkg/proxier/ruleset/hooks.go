@@ -10,7 +10,7 @@ import (
 // The priorities at which iptables, and kube-proxy in any mode, translate and filter.
 const dnatPriority, filterPriority, snatPriority = -100, 0, 100
 
-// hooks writes the base chains. In nftables mode they are the eight that kube-proxy has,
+// hooks writes the base chains. In nftables mode they are among those that kube-proxy has,
 // by name and by hook, so that it replaces them when it takes over again.
 func (l *layout) hooks() {
 	// In the other modes we translate just after iptables, and filter just before it.
@@ -21,25 +21,34 @@ func (l *layout) hooks() {
 		l.hooksWithoutIPTables()
 	}
 
+	// A packet that comes with a priority like ours must have it back too, wherever it goes.
+	start := append([]rule.Rule{{isBorrowed, rule.Jump{Chain: "save-priority"}}}, l.afterGate()...)
 	services := []rule.Rule{
 		// The source was judged before iptables, but a rule there may have overwritten the verdict's tag.
 		when(l.Gated && l.uses(restricting), byAddress.in(restricted), rule.Jump{Chain: "source-ranges"}),
 		{rule.Jump{Chain: "services"}},
 	}
 	l.natHook("nat-prerouting", rule.Prerouting, dnatPriority+offset,
-		slices.Concat(l.afterGate(), l.spareArriving(), []rule.Rule{l.jumpForRemotePods()}, services)...)
+		slices.Concat(start, l.spareArriving(), []rule.Rule{l.jumpForRemotePods()}, services)...)
 	// The node gives its own connection to an address on kube-ipvs0 that address as its
 	// source too, and a pod on another node could not answer it.
 	bound := when(l.IPVS, byAddress.in(Frontends), byAddress.notIn(external), l.toHost(), l.mark())
 	l.natHook("nat-output", rule.Output, dnatPriority+offset,
-		slices.Concat(l.afterGate(), l.spareDaemon(), []rule.Rule{bound}, services)...)
+		slices.Concat(start, l.spareDaemon(), []rule.Rule{bound}, services)...)
 
+	// Nothing is left to do for a connection that has had a reply, unless it may still have a tag.
+	settled := rule.SeenReply
+	if l.Gated {
+		settled = rule.Assured
+	}
 	// These follow DNAT, so what is still untranslated found no endpoint.
 	afterDNAT := func(name string, point rule.HookPoint, unserved string) {
 		l.filterHook(name, point, filterPriority-offset,
 			when(point != rule.Output, l.hearReplies()...),
-			rule.Rule{rule.Conn{Flag: rule.Assured}, rule.Return{}},
+			rule.Rule{rule.Conn{Flag: settled}, rule.Return{}},
+			rule.Rule{isBorrowed, firstPacket, rule.Jump{Chain: "restore-priority"}},
 			when(l.Gated, rule.HasTag{Tag: model.AnyTag}, rule.Jump{Chain: "untag"}),
+			when(l.Gated, rule.Conn{Flag: rule.SeenReply}, rule.Return{}),
 			when(l.uses(affinityTimeout), firstPacket, rule.Jump{Chain: "record"}),
 			// A firewall accepts by the mark, so it is set before iptables' FORWARD chain.
 			when(point == rule.Forward, firstPacket, translated, rule.Jump{Chain: "hairpin"}),
@@ -53,9 +62,12 @@ func (l *layout) hooks() {
 
 // hooksWithoutIPTables writes the base chains whose work the gate does in the other modes.
 func (l *layout) hooksWithoutIPTables() {
-	ranges := when(l.uses(restricting), isNew, byAddress.in(restricted), rule.Jump{Chain: "source-ranges"})
-	l.filterHook("filter-prerouting-pre-dnat", rule.Prerouting, dnatPriority-10, ranges)
-	l.filterHook("filter-output-pre-dnat", rule.Output, dnatPriority-10, ranges)
+	// Every packet pays for a filter chain, even an empty one.
+	if l.uses(restricting) {
+		ranges := rule.Rule{isNew, byAddress.in(restricted), rule.Jump{Chain: "source-ranges"}}
+		l.filterHook("filter-prerouting-pre-dnat", rule.Prerouting, dnatPriority-10, ranges)
+		l.filterHook("filter-output-pre-dnat", rule.Output, dnatPriority-10, ranges)
+	}
 	l.natHook("nat-postrouting", rule.Postrouting, snatPriority,
 		// The mark is cleared so that a tunnel's outer packet does not inherit it.
 		rule.Rule{rule.HasMark{Bit: l.Mark()}, rule.FlipMark{Bit: l.Mark()}, rule.Masquerade{}})

@@ -46,9 +46,12 @@ func (step *Step) Inherit(stickyClients StickyClients) (records []rule.Record) {
 		if c.New == nil || c.New.Plan.Service.Affinity == 0 {
 			continue
 		}
-		for i := range c.New.Plan.Ports {
+		for i := range c.New.Frontends {
+			r := &c.New.Frontends[i]
 			for _, pool := range [...]plan.Pool{plan.ClusterPool, plan.LocalPool} {
-				records = append(records, inheritPool(c.New.Plan.Service, &c.New.Plan.Ports[i], pool, stickyClients)...)
+				if id, found := r.stickyID(pool); found && r.Kind == plan.ClusterIP {
+					records = append(records, inheritPool(c.New.Plan.Service, r.Port, pool, id, stickyClients)...)
+				}
 			}
 		}
 	}
@@ -56,8 +59,7 @@ func (step *Step) Inherit(stickyClients StickyClients) (records []rule.Record) {
 }
 
 // inheritPool keeps each client with the endpoint that it used last.
-func inheritPool(svc *model.Service, port *plan.Port, pool plan.Pool, stickyClients StickyClients) []rule.Record {
-	id := poolID(svc.Name, port, pool)
+func inheritPool(svc *model.Service, port *plan.Port, pool plan.Pool, id uint32, stickyClients StickyClients) []rule.Record {
 	latest := map[netip.Addr]rule.Record{}
 	for _, b := range port.Backends(pool) {
 		for client, idle := range stickyClients(svc.Name, port.Name, port.Protocol, b.Target()) {

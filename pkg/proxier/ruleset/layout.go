@@ -19,15 +19,22 @@ type feature struct {
 type featureKind uint8
 
 const (
-	counting        featureKind = iota
-	restricting                 // source ranges, even none
-	rangeLength                 // source ranges of n bits
-	affinityTimeout             // affinity of n seconds
-	featureKinds                // how many there are
+	counting         featureKind = iota
+	restricting                  // source ranges, even none
+	rangeLength                  // source ranges of n bits
+	affinityTimeout              // affinity of n seconds
+	stickyNodePort               // affinity on a NodePort
+	localNodePort                // a NodePort with a Local policy and an endpoint here
+	sharedSize                   // a shared table of size n
+	hashedSize                   // likewise, hashed
+	sharedHashedSize             // likewise, both
+	forking                      // weights, with n forks on the way to a tier
+	featureKinds                 // how many there are
 )
 
-// layout writes the chains of one family. They are always the same chains, but
-// for [layout.renew]. A few of their rules depend on the settings and the features in use.
+var tableFeatures = map[tableKind]featureKind{sharedTable: sharedSize, hashedTable: hashedSize, sharedHashedTable: sharedHashedSize}
+
+// layout writes the chains of one family, which depend on the settings and the features in use.
 type layout struct {
 	*Settings
 	family   model.Family

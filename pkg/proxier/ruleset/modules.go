@@ -34,23 +34,23 @@ func Modules(family model.Family) []Module {
 	probe := func(hook *rule.Hook, statements ...rule.Statement) *rule.Delta {
 		chain := &rule.Chain{Name: "probe", Hook: hook, Rules: []rule.Rule{statements}}
 		return &rule.Delta{
-			AddSets:   []setChange{{Object: pools[defaultPool].backends, Family: family}},
+			AddSets:   []setChange{{Object: tableMaps[plainTable], Family: family}},
 			PutChains: []chainChange{{Object: chain, Family: family}},
 		}
 	}
-	slot := func(source rule.FieldSource) rule.Key { return byAddress.key(rule.Field{Source: source, N: 2}) }
-	dnat := func(slot rule.Key) rule.DNAT { return rule.DNAT{Key: slot, Map: pools[defaultPool].backends} }
+	hash := draw(hashedTable, 2)
+	hash.Map = tableMaps[plainTable]
 	counter := probe(nil, rule.Return{})
 	counter.AddSets[0].Object = LocalhostCounters
 	suffix := model.PerFamily[string]{"_ipv4", "_ipv6"}[family]
 	return []Module{
 		{"nft_chain_nat", ForFamily, probe(&rule.Hook{NAT: true, Point: rule.Output}, rule.Return{})},
 		{"nft_ct", ForFamily, probe(nil, isNew)},
-		{"nft_nat nft_numgen", ForFamily, probe(nil, dnat(slot(rule.Random)))},
+		{"nft_nat nft_numgen", ForFamily, probe(nil, draw(plainTable, 2))},
 		{"nft_masq", ForFamily, probe(nil, rule.Masquerade{})},
 		{"nft_reject" + suffix, ForFamily, probe(nil, rule.Reject{})},
 		{"nft_counter", ForFamily, counter},
-		{"nft_hash", ForHashing, probe(nil, dnat(slot(rule.SourceHash)))},
+		{"nft_hash", ForHashing, probe(nil, hash)},
 		{"nft_log nfnetlink_log", ForLogging, probe(nil, rule.Log{Group: SampleLogGroup})},
 		{"nft_limit", ForLogging, probe(nil, sampleLimit)},
 		{"nft_fib" + suffix, ForAddresses, probe(nil, rule.IsLocal{Field: rule.DestAddr})},

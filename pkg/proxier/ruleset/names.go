@@ -6,13 +6,12 @@ import (
 	"strings"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 )
 
-// poolName is part of the stored format: affinity records are found by its hash.
-func poolName(service model.Name, port *plan.Port, pool plan.Pool) string {
-	protocol := strings.ToLower(port.Protocol.String())
-	return fmt.Sprintf("%s.%s.%d.%s.%s", label(service.Namespace), label(service.Name), port.Port, protocol, pool)
+// name is part of the stored format: affinity records are found by its hash.
+func (p stickyPool) name() string {
+	protocol := strings.ToLower(p.protocol.String())
+	return fmt.Sprintf("%s.%s.%d.%s.%s", label(p.service.Namespace), label(p.service.Name), p.port, protocol, p.which)
 }
 
 // comment says whose a frontend is, within the length that nft can load.

@@ -1,7 +1,6 @@
 package ruleset
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 
@@ -18,44 +17,59 @@ type ServiceRules struct {
 	Losses    []Loss
 	// Coarse is set if a source-hash table was made smaller to fit the budget.
 	Coarse bool
+
+	outOfIDs bool
+	pools    []*pool
 }
 
 // compile turns a plan into rules that differ as little as they can from
 // those before, which may be nil.
-func compile(p *plan.Plan, before *ServiceRules, owners *claims, coarse model.PerFamily[bool]) *ServiceRules {
+func compile(p *plan.Plan, before *ServiceRules, owners *claims, free *ids, coarse model.PerFamily[bool]) *ServiceRules {
 	rules := &ServiceRules{Plan: p, Coarse: slices.Contains(coarse[:], true)}
-	tables := &hashTables{coarse: coarse}
+	pooling := pooling{plan: p, tables: hashTables{coarse: coarse}}
 	for i := range p.Ports {
 		port := &p.Ports[i]
+		pools := [...]*pool{pooling.poolFor(port, plan.ClusterPool), pooling.poolFor(port, plan.LocalPool)}
 		for _, f := range port.Frontends {
 			if loss, lost := owners.loss(p.Service, f); lost {
 				rules.Losses = append(rules.Losses, loss)
 				continue
 			}
 			r := FrontendRules{Frontend: f, Port: port, plan: p}
-			r.fillSlots(before.Frontend(f.Frontend), tables)
+			for _, role := range poolRoles {
+				if which, has := poolOf(f, role); has {
+					r.pools[role] = pools[which]
+				}
+			}
 			rules.Frontends = append(rules.Frontends, r)
 		}
 	}
 	// Two ports of a hand-written Service may have one NodePort; the first gets it.
 	slices.SortStableFunc(rules.Frontends, func(a, b FrontendRules) int { return a.Compare(b.Key()) })
 	rules.Frontends = slices.CompactFunc(rules.Frontends, func(a, b FrontendRules) bool { return a.Key() == b.Key() })
+	pooling.finish()
+	rules.fillPools(before, free)
+	for i := range rules.Frontends {
+		rules.Frontends[i].takeStickyIDs(free.sticky)
+	}
 	return rules
 }
 
-func (r *FrontendRules) fillSlots(before *FrontendRules, tables *hashTables) {
-	for _, role := range poolRoles {
-		var order []uint16
-		if r.plan.Hashed {
-			order = tables.order(r.backends(role), int(r.Port.MaxSlots))
-		} else {
-			order = arrange(r.backends(role), int(r.Port.MaxSlots), before.slots(role))
-		}
-		if order != nil {
-			r.order = cmp.Or(r.order, new([len(poolRoles)][]uint16))
-			r.order[role] = order
-		}
+func (r *FrontendRules) takeStickyIDs(free stickyIDs) {
+	if r.Affinity() == 0 {
+		return
 	}
+	r.stickyIDs = new([]uint32)
+	for _, p := range stickyPools(r.plan.Service, r.Port, r.Frontend) {
+		*r.stickyIDs = append(*r.stickyIDs, free.take(p))
+	}
+}
+
+func (p *ServiceRules) allPools() []*pool {
+	if p == nil {
+		return nil
+	}
+	return p.pools
 }
 
 // Frontend returns the rules of a frontend, or nil. A nil p has none.
@@ -97,6 +111,10 @@ func (p *ServiceRules) Problems() []model.Problem {
 		if !slices.Contains(problems, loss.Problem) {
 			problems = append(problems, loss.Problem)
 		}
+	}
+	if p.outOfIDs {
+		problems = append(problems, model.Problem{Reason: plan.ReasonOverLimit,
+			Message: "the node is short of room for pools or weights, so this Service lacks some"})
 	}
 	if p.Coarse {
 		problems = append(problems, model.Problem{Reason: ReasonHashBudget, Message: fmt.Sprintf(

@@ -6,10 +6,11 @@ import (
 )
 
 var (
-	frontendKey = []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn}
-	slotKey     = []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.NumberColumn}
-	addrKey     = []rule.Column{rule.AddrColumn}
-	targetValue = []rule.Column{rule.TargetAddrColumn, rule.TargetPortColumn}
+	frontendKey   = []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn}
+	slotKey       = []rule.Column{rule.IDColumn, rule.ProtocolColumn, rule.NumberColumn}
+	addrKey       = []rule.Column{rule.AddrColumn}
+	targetValue   = []rule.Column{rule.TargetAddrColumn, rule.TargetPortColumn}
+	priorityValue = []rule.Column{rule.PriorityColumn}
 )
 
 // Frontends has an element for each address, protocol and port that is proxied.
@@ -19,12 +20,11 @@ var Frontends = frontendSet("frontends", "every Service address and port; a Node
 
 // The other sets that all Services share.
 var (
-	external      = frontendSet("external", "load balancer addresses and externalIPs")
-	externalLocal = frontendSet("external-local", "frontends with externalTrafficPolicy: Local")
-	rejected      = frontendSet("rejected", "frontends with no endpoint on any node")
-	dropped       = frontendSet("dropped", "frontends with a Local policy and no endpoint on this node")
-	hashed        = frontendSet("hashed", "frontends with source hashing")
-	restricted    = frontendSet("restricted", "frontends with loadBalancerSourceRanges")
+	external       = frontendSet("external", "load balancer addresses and externalIPs")
+	lacking        = frontendSet("lacking", "frontends with no endpoint for some clients")
+	rejected       = frontendSet("rejected", "those of them with no endpoint on any node")
+	localNodePorts = frontendSet("local-nodeports", "NodePorts with a Local policy and an endpoint on this node")
+	restricted     = frontendSet("restricted", "frontends with loadBalancerSourceRanges")
 
 	clusterIPs  = &rule.Set{Name: "cluster-ips", Comment: "every ClusterIP", Key: addrKey}
 	equalDigits = &rule.Set{
@@ -65,50 +65,38 @@ var poolRoles = [...]poolRole{defaultPool, outsidePool}
 
 func (s poolRole) prefix() string { return [...]string{"", "outside-"}[s] }
 
-// poolSets are the sets that hold the pools of one role.
-type poolSets struct{ backends, nodePortBackends, buckets, large, sizes, tokens *rule.Set }
-
-// backendsOf returns the map of slots. NodePorts have their own, which halves
-// the rules that the kernel checks each new element against.
-func (p poolSets) backendsOf(nodePort bool) *rule.Set {
-	if nodePort {
-		return p.nodePortBackends
-	}
-	return p.backends
+// poolMaps lead from a frontend to the handle of its pool, for each role.
+var poolMaps = [len(poolRoles)]*rule.Set{
+	{Name: "pools", Comment: "frontend to pool", Key: frontendKey, Value: priorityValue},
+	{Name: "outside-pools", Comment: "likewise, for outside clients of a Local policy", Key: frontendKey, Value: priorityValue},
 }
 
-var pools = [len(poolRoles)]poolSets{newPoolSets(defaultPool), newPoolSets(outsidePool)}
-
-func newPoolSets(s poolRole) poolSets {
-	return poolSets{
-		backends: &rule.Set{
-			Name: s.prefix() + "backends", Comment: "frontend and slot to endpoint", Key: slotKey, Value: targetValue,
-		},
-		nodePortBackends: &rule.Set{
-			Name: s.prefix() + "backends-nodeport", Comment: "likewise, for NodePorts", Key: slotKey, Value: targetValue,
-		},
-		buckets: &rule.Set{
-			Name: s.prefix() + "buckets", Comment: "frontend and hash bucket to endpoint", Key: slotKey, Value: targetValue,
-		},
-		large: frontendSet(s.prefix()+"large", "frontends with more than 8 slots, or with buckets"),
-		sizes: &rule.Set{
-			Name: s.prefix() + "sizes", Comment: "their number of slots or buckets, as a power of two", Key: slotKey,
-		},
-		tokens: &rule.Set{
-			Name: s.prefix() + "tokens", Comment: "frontend with affinity and token to endpoint",
-			Key: []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.TokenColumn}, Value: targetValue,
-		},
+// The maps that hold pools.
+var (
+	tableMaps = map[tableKind]*rule.Set{
+		plainTable:        {Name: "backends", Comment: "pool and slot to endpoint", Key: slotKey, Value: targetValue},
+		hashedTable:       {Name: "buckets", Comment: "pool and hash bucket to endpoint", Key: slotKey, Value: targetValue},
+		sharedTable:       {Name: "shared-backends", Comment: "pool and slot to address", Key: slotKey, Value: targetValue[:1]},
+		sharedHashedTable: {Name: "shared-buckets", Comment: "pool and hash bucket to address", Key: slotKey, Value: targetValue[:1]},
 	}
-}
+	targetPorts = &rule.Set{
+		Name: "target-ports", Comment: "shared pool and port to target port",
+		Key: []rule.Column{rule.IDColumn, rule.PortColumn}, Value: targetValue[1:],
+	}
+	branches = &rule.Set{
+		Name: "branches", Comment: "weighted pool, or fork and side, to fork or tier",
+		Key: []rule.Column{rule.IDColumn, rule.NumberColumn}, Value: priorityValue,
+	}
+)
 
 // allSets lists the sets of one family.
 func allSets(family model.Family) []*rule.Set {
-	sets := []*rule.Set{Frontends}
-	for _, p := range pools {
-		sets = append(sets, p.backends, p.nodePortBackends, p.buckets, p.large, p.sizes, p.tokens)
+	sets := []*rule.Set{
+		Frontends, poolMaps[defaultPool], poolMaps[outsidePool],
+		tableMaps[plainTable], tableMaps[hashedTable], tableMaps[sharedTable], tableMaps[sharedHashedTable], targetPorts, branches,
+		external, lacking, rejected, localNodePorts, restricted, Allowed, clusterIPs, equalDigits, savedPriorities[family],
+		sticky, StickyIDMaps[0], StickyIDMaps[1], tokenMaps[defaultPool], tokenMaps[outsidePool], timeouts, clients[family], overflowClients,
 	}
-	sets = append(sets, external, externalLocal, rejected, dropped, hashed, restricted, Allowed, clusterIPs, equalDigits)
-	sets = append(sets, poolIDs, otherPoolIDs, timeouts, clients[family], overflowClients)
 	sets = append(sets, Attempted, Contacted, Retried, reported, Sampled, Answered, LocalhostCounters)
 	for _, o := range CountedOutcomes {
 		sets = append(sets, Counters[o])

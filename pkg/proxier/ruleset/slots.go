@@ -7,17 +7,16 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 )
 
-// slots gives each number from 0 to N-1 a member of a pool. A backend's weight
-// is its share of the slots.
+// slots is a table, which gives each number from 0 to N-1 a member of a pool.
 type slots struct {
-	pool plan.Backends
-	// order holds indexes into pool. Nil gives each backend one slot, in turn.
+	members plan.Backends
+	// order holds indexes into members. Nil gives each one slot, in turn.
 	order []uint16
 }
 
 func (s slots) len() int {
 	if s.order == nil {
-		return len(s.pool)
+		return len(s.members)
 	}
 	return len(s.order)
 }
@@ -29,63 +28,32 @@ func (s slots) index(slot int) int {
 	return int(s.order[slot])
 }
 
-func (s slots) target(slot int) netip.AddrPort { return s.pool[s.index(slot)].Target() }
+func (s slots) target(slot int) netip.AddrPort { return s.members[s.index(slot)].Target() }
 
-// arrange returns the order that gives each backend its share of at most
-// maxSlots, and leaves as many slots as it can as they were before.
-func arrange(pool plan.Backends, maxSlots int, before slots) []uint16 {
-	owed, total := shares(pool, maxSlots)
-	if before.len() == 0 && total == len(pool) && !slices.Contains(owed, 0) {
-		return nil
-	}
+// arrange gives one slot to each of the chosen members, which are sorted, and leaves as many
+// as it can where they were before. moved holds the new index of each old member, or -1.
+func arrange(members plan.Backends, chosen []uint16, before slots, moved []int) slots {
 	const empty = plan.MaxPool
-	order := slices.Repeat([]uint16{empty}, total)
-	moved := before.pool.Match(pool)
-	for slot := range min(before.len(), total) {
-		if i := moved[before.index(slot)]; i >= 0 && owed[i] > 0 {
-			order[slot] = uint16(i)
-			owed[i]--
+	order, placed := slices.Repeat([]uint16{empty}, len(chosen)), make([]bool, len(chosen))
+	for slot := range min(before.len(), len(order)) {
+		if member := moved[before.index(slot)]; member >= 0 {
+			if i, found := slices.BinarySearch(chosen, uint16(member)); found {
+				order[slot], placed[i] = chosen[i], true
+			}
 		}
 	}
-	next, inTurn := 0, total == len(pool)
+	next, inTurn := 0, len(order) == len(members)
 	for slot := range order {
 		if order[slot] == empty {
-			for owed[next] == 0 {
+			for placed[next] {
 				next++
 			}
-			order[slot] = uint16(next)
-			owed[next]--
+			order[slot], placed[next] = chosen[next], true
 		}
 		inTurn = inTurn && int(order[slot]) == slot
 	}
 	if inTurn {
-		return nil
+		order = nil
 	}
-	return order
-}
-
-// shares returns the fewest slots for each backend that are in the ratio of their
-// weights. If those are too many, it comes as near as it can.
-func shares(pool plan.Backends, maxSlots int) (counts []int, total int) {
-	divisor, sum := 0, 0
-	for _, b := range pool {
-		divisor = gcd(int(b.Weight), divisor)
-		sum += int(b.Weight)
-	}
-	counts = make([]int, len(pool))
-	for i, b := range pool {
-		counts[i] = int(b.Weight) / divisor
-		if sum/divisor > maxSlots && b.Weight > 0 {
-			counts[i] = 1 + int(b.Weight)*(maxSlots-len(pool))/sum
-		}
-		total += counts[i]
-	}
-	return counts, total
-}
-
-func gcd(a, b int) int {
-	for b != 0 {
-		a, b = b, a%b
-	}
-	return a
+	return slots{members, order}
 }

@@ -1,7 +1,8 @@
 // Package ruleset turns plans into chains and set elements.
 //
-// The chains and sets are fixed: chains.go leads through them. A Service is a
-// handful of elements in sets that all Services share. [State] holds what is
+// No Service has a chain or a set of its own: chains.go leads through those that all
+// share. A Service is a handful of elements, which lead from its frontends to its pools.
+// [State] holds what is
 // wanted and what is installed, and works out the difference for the Services
 // that changed. [Host.Trace] says what the rules do with a packet. Nothing here
 // does I/O.
@@ -9,7 +10,6 @@ package ruleset
 
 import (
 	"maps"
-	"net/netip"
 	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -21,22 +21,27 @@ import (
 type State struct {
 	settings *Settings
 	claims   claims
+	ids      ids
 	budgets  model.PerFamily[hashBudget]
 	// dirty holds the plan, or nil, of each Service that the next step compiles.
 	// The others want what they have installed.
-	dirty map[model.Name]*plan.Plan
+	dirty   map[model.Name]*plan.Plan
+	backlog backlog
 
 	installed         map[model.Name]*ServiceRules
 	uses              uses
 	installedSettings *Settings
-	chains            []chainChange // nil if they are in doubt
+	chains            []chainChange
+	// chainsInDoubt says that the kernel may have any of the chains, with any rules.
+	chainsInDoubt bool
 }
 
 // NewState returns a state with no Services, of which nothing is installed.
 func NewState() *State {
 	s := &State{
 		settings:          new(Settings),
-		claims:            claims{registry[model.Frontend]{}, registry[netip.Addr]{}, registry[netip.Addr]{}},
+		claims:            newClaims(),
+		ids:               newIDs(),
 		dirty:             map[model.Name]*plan.Plan{},
 		installed:         map[model.Name]*ServiceRules{},
 		uses:              newUses(),
@@ -57,8 +62,7 @@ func (s *State) Settings() *Settings { return s.settings }
 // Put replaces the plan that is wanted for a Service; nil removes it.
 func (s *State) Put(name model.Name, p *plan.Plan) {
 	old := s.Wanted(name)
-	s.claims.put(old, false, s.touch)
-	s.claims.put(p, true, s.touch)
+	s.claims.replace(old, p, s.touch)
 	for _, family := range model.Families {
 		s.budgets[family].put(name, family, old, p)
 	}
@@ -113,21 +117,35 @@ type Step struct {
 
 // Prepare compiles the Services that have changed.
 func (s *State) Prepare() *Step {
+	s.settle()
+	s.backlog = backlog{}
+	return s.prepare(slices.Collect(maps.Keys(s.dirty)))
+}
+
+// settle adds the Services on which others' changes have an effect.
+func (s *State) settle() {
+	s.claims.settle(s.touch)
 	for _, family := range model.Families {
 		s.budgets[family].settle(s.touch)
 	}
-	step := &Step{state: s, settings: s.settings, uses: newUses(), chains: s.chains, Changes: make([]Change, 0, len(s.dirty))}
-	for _, name := range slices.SortedFunc(maps.Keys(s.dirty), model.Name.Compare) {
+}
+
+func (s *State) prepare(names []model.Name) *Step {
+	s.ids.pools.begin()
+	s.ids.forks.begin()
+	slices.SortFunc(names, model.Name.Compare)
+	step := &Step{state: s, settings: s.settings, uses: newUses(), chains: s.chains, Changes: make([]Change, 0, len(names))}
+	for _, name := range slices.Compact(names) {
 		c := Change{Name: name, Old: s.installed[name]}
-		if p := s.dirty[name]; p != nil {
+		if p := s.Wanted(name); p != nil {
 			coarse := model.PerFamily[bool]{s.budgets[model.IPv4].coarse[name], s.budgets[model.IPv6].coarse[name]}
-			c.New = compile(p, c.Old, &s.claims, coarse)
+			c.New = compile(p, c.Old, &s.claims, &s.ids, coarse)
 		}
 		step.uses.add(c.Old, -1)
 		step.uses.add(c.New, +1)
 		step.Changes = append(step.Changes, c)
 	}
-	if step.changesFeatures() || s.installedSettings != s.settings || s.chains == nil {
+	if step.changesFeatures() || s.installedSettings != s.settings || s.chains == nil || s.chainsInDoubt {
 		step.chains = buildChains(s.settings, s.uses.features.after(step.uses.features))
 	}
 	return step
@@ -152,6 +170,10 @@ func buildChains(settings *Settings, features []feature) (chains []chainChange) 
 func (step *Step) Finish() {
 	s := step.state
 	for _, c := range step.Changes {
+		delete(s.dirty, c.Name)
+		s.ids.mark(c.Old, false)
+		s.ids.mark(c.New, true)
+		s.ids.sticky.release(c)
 		if c.New == nil {
 			delete(s.installed, c.Name)
 		} else {
@@ -159,8 +181,10 @@ func (step *Step) Finish() {
 		}
 	}
 	s.uses = uses{s.uses.elements.plus(step.uses.elements), s.uses.features.plus(step.uses.features)}
-	s.chains, s.installedSettings = step.chains, step.settings
-	s.dirty = map[model.Name]*plan.Plan{} // a cleared map would stay as slow to walk as it was large
+	s.chains, s.chainsInDoubt, s.installedSettings = step.chains, false, step.settings
+	if len(s.dirty) == 0 {
+		s.dirty = map[model.Name]*plan.Plan{} // an emptied map would stay as slow to walk as it was large
+	}
 }
 
 // Undo returns the transactions that take the first parts of [Step.Deltas] back.
@@ -173,7 +197,7 @@ func (step *Step) Undo(parts int) (inverses []*rule.Delta) {
 		inverses = append(inverses, &rule.Delta{Delete: slices.Clone(d.Add), Add: slices.Clone(d.Delete)})
 	}
 	if parts > 0 {
-		step.state.chains = nil
+		step.state.chains, step.state.chainsInDoubt = withoutRules(slices.Concat(step.state.chains, step.interimChains())), true
 	}
 	slices.Reverse(inverses)
 	return inverses

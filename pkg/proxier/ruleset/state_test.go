@@ -85,44 +85,6 @@ func TestAChangeWritesOnlyWhatDiffers(t *testing.T) {
 	}
 }
 
-func TestArrangeFollowsWeightsAndKeepsSlots(t *testing.T) {
-	pool := rapid.Custom(func(t *rapid.T) plan.Backends {
-		backends := planOf(service(1), "n", rapid.SliceOfDistinct(rapid.IntRange(1, 20), rapid.ID).Draw(t, "pods")...).Ports[0].Cluster
-		for i := range backends {
-			backends[i].Weight = rapid.SampledFrom([]uint16{1000, 1000, 500, 30}).Draw(t, "weight")
-		}
-		return backends
-	})
-	rapid.Check(t, func(t *rapid.T) {
-		before, after := slots{pool: pool.Draw(t, "before")}, slots{pool: pool.Draw(t, "after")}
-		before.order = arrange(before.pool, plan.MaxPool, slots{})
-		after.order = arrange(after.pool, plan.MaxPool, before)
-
-		owned, kept, keepable := map[netip.AddrPort]int{}, map[netip.AddrPort]int{}, map[netip.AddrPort]int{}
-		for slot := range after.len() {
-			owned[after.target(slot)]++
-			if slot < before.len() {
-				keepable[before.target(slot)]++
-				if before.target(slot) == after.target(slot) {
-					kept[after.target(slot)]++
-				}
-			}
-		}
-		for _, b := range after.pool {
-			target, first := b.Target(), after.pool[0]
-			if owned[target] == 0 || owned[target]*int(first.Weight) != owned[first.Target()]*int(b.Weight) {
-				t.Fatalf("%v with weight %d has %d of %d slots", target, b.Weight, owned[target], after.len())
-			}
-			if kept[target] != min(keepable[target], owned[target]) {
-				t.Fatalf("%v kept %d slots, and could have kept %d", target, kept[target], keepable[target])
-			}
-		}
-		if tight := arrange(after.pool, 25, before); len(tight) > 25 {
-			t.Fatalf("%d slots, past the limit", len(tight))
-		}
-	})
-}
-
 func TestALargeChangeComesInSmallPartsThatCanBeUndone(t *testing.T) {
 	s := newState()
 	install(s, planOf(service(1), "n", span(0, 20_000)...))
@@ -236,7 +198,7 @@ func TestPastTheHashBudgetTheNewestAreCoarseOnAllNodes(t *testing.T) {
 			var got []int
 			for n := 7; n <= 9; n++ {
 				p := s.Installed(service(n).Name)
-				got = append(got, p.Frontends[0].table(defaultPool).len(), len(p.Problems()))
+				got = append(got, p.Frontends[0].pools[defaultPool].len(), len(p.Problems()))
 			}
 			if fmt.Sprint(got) != sizes {
 				t.Errorf("%s, the newest Services have buckets and problems %v, want %s", when, got, sizes)
@@ -269,7 +231,7 @@ func TestAServiceThatBreaksTheHashBudgetAloneCoarsensAlone(t *testing.T) {
 		greedy.ExternalIPs = append(greedy.ExternalIPs, ip(203, 0, n))
 	}
 	install(s, planOf(modest, "n", 1, 2), planOf(greedy, "n", 1, 2))
-	buckets := func(svc *model.Service) int { return s.Installed(svc.Name).Frontends[0].table(defaultPool).len() }
+	buckets := func(svc *model.Service) int { return s.Installed(svc.Name).Frontends[0].pools[defaultPool].len() }
 	if buckets(modest) != 1024 || buckets(greedy) != 128 {
 		t.Errorf("tables of %d and %d buckets, want 1024 and 128", buckets(modest), buckets(greedy))
 	}
@@ -299,7 +261,7 @@ func TestStoredFormat(t *testing.T) {
 
 	client, endpoint := netip.MustParseAddr("fd00::1"), netip.MustParseAddr("fd00::2")
 	r, _ := RecordOfFormat1("clients.ns.s1.80.tcp.cluster.8080", client, endpoint, time.Minute)
-	if got, want := r.Object.String(), "2337007152 . 64af:93af : ac80:3a6e"; got != want || r.Object.ID != s.Prepare().Changes[0].New.Frontends[0].PoolIDs()[0] {
+	if got, want := r.Object.String(), "2337007152 . 64af:93af : ac80:3a6e"; got != want || r.Object.ID != s.Prepare().Changes[0].New.Frontends[0].StickyIDs()[0] {
 		t.Errorf("a record is %s, want %s with the id of its pool", got, want)
 	}
 }

@@ -38,6 +38,9 @@ func newUses() uses { return uses{counts[sharedElement]{}, counts[feature]{}} }
 
 // add counts what p uses, n times.
 func (u uses) add(p *ServiceRules, n int32) {
+	for _, pool := range p.allPools() {
+		u.addPool(pool, n)
+	}
 	var counted *plan.Sources // which all ports of a family share
 	for i := range p.frontends() {
 		r := &p.Frontends[i]
@@ -48,10 +51,16 @@ func (u uses) add(p *ServiceRules, n int32) {
 		if p.Plan.Counted {
 			u.features.add(feature{family: family, kind: counting}, n)
 		}
-		for _, id := range r.PoolIDs() {
+		for _, id := range r.StickyIDs() {
 			seconds := int(r.Affinity().Seconds())
 			u.elements.add(sharedElement{family.Unspecified(), id, uint32(seconds)}, n)
 			u.features.add(feature{family, affinityTimeout, seconds, id % timeoutGroups}, n)
+		}
+		if r.IsNodePort() && r.Affinity() > 0 {
+			u.features.add(feature{family: family, kind: stickyNodePort}, n)
+		}
+		if r.isLocalNodePort() {
+			u.features.add(feature{family: family, kind: localNodePort}, n)
 		}
 		if sources := r.Sources(); sources != nil && sources != counted {
 			counted = sources
@@ -59,6 +68,24 @@ func (u uses) add(p *ServiceRules, n int32) {
 			for _, prefix := range sources.Allowed {
 				u.features.add(feature{family: family, kind: rangeLength, n: prefix.Bits()}, n)
 			}
+		}
+	}
+}
+
+func (u uses) addPool(p *pool, n int32) {
+	if forks := p.forks(); forks != nil {
+		u.features.add(feature{family: p.family(), kind: forking, n: depth(forks)}, n)
+	}
+	if p.kind() == plainTable {
+		return
+	}
+	size := feature{family: p.family(), kind: tableFeatures[p.kind()], n: 1}
+	if !p.hashed {
+		u.features.add(size, n) // for the packet whose draws all miss
+	}
+	for number := range p.tableCount() {
+		if size.n = sizeOf(p.table(number).len()); size.n > 0 {
+			u.features.add(size, n)
 		}
 	}
 }

@@ -59,6 +59,8 @@ type daemon struct {
 	configError    atomic.Pointer[error]           // of the configuration file
 	metricsHandler atomic.Pointer[http.Handler]
 
+	iptablesChanged chan struct{} // holds at most one notice
+
 	healthServer, metricsServer *healthcheck.Server
 	stopSource                  func()
 	stopPending                 func() // gives up waiting for the last reload; nil before the first
@@ -72,7 +74,7 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 	}
 	d := &daemon{
 		jobs: newJobs(ctx), version: version, options: o, families: host.Families(),
-		conn: conn, registry: prometheus.NewRegistry(),
+		conn: conn, registry: prometheus.NewRegistry(), iptablesChanged: make(chan struct{}, 1),
 	}
 	d.applied.Store(o)
 	for _, family := range model.Families {

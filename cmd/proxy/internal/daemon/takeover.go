@@ -6,16 +6,18 @@ import (
 	"net/netip"
 	"slices"
 	"sync/atomic"
+	"time"
 
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/migrate"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
@@ -36,7 +38,7 @@ func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Fo
 	seen.Store(&before)
 	var cleared model.PerFamily[bool] // the families whose leftovers are gone or going
 	stop := func() {}
-	wait.UntilWithContext(ctx, func(ctx context.Context) { // legacy iptables announces no change
+	for ; ctx.Err() == nil; d.awaitFootprints(ctx, cleared != d.families) {
 		now := d.footprints()
 		last := seen.Swap(&now)
 		if slices.ContainsFunc(model.Families[:], func(f model.Family) bool { return now[f].NewSince(last[f]) }) {
@@ -57,7 +59,21 @@ func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Fo
 				d.ipvsAddresses.Recheck()
 			})
 		}
-	}, footprintPeriod)
+	}
+}
+
+// awaitFootprints waits until they may have changed, or only for footprintPeriod if eager.
+func (d *daemon) awaitFootprints(ctx context.Context, eager bool) {
+	earliest := time.Now().Add(footprintPeriod)
+	if !eager {
+		select {
+		case <-ctx.Done():
+		case <-d.iptablesChanged:
+		case <-time.After(iptables.UntilNextPoll(footprintPeriod)):
+			return
+		}
+	}
+	_ = runner.Sleep(ctx, time.Until(earliest)) // the caller sees an early end
 }
 
 // resume looks at the rules that serve until the first sync and, if nobody else does, answers health checks for them.
@@ -65,6 +81,7 @@ func (d *daemon) resume(footprints model.PerFamily[migrate.Footprint], answer bo
 	var stored ruleset.StoredHealth
 	var err error
 	var inherited model.PerFamily[bool]
+	stickyIDs := ruleset.StoredIDs{}
 	for _, family := range model.FamiliesIn(d.families) {
 		table, serving := d.servingTable(family, footprints[family])
 		inherited[family] = serving || footprints[family].Serving
@@ -73,12 +90,18 @@ func (d *daemon) resume(footprints model.PerFamily[migrate.Footprint], answer bo
 				err = errors.Join(err, d.reader.Elements(table, set, func(e rule.Element) { stored.Add(family, e) }))
 			}
 		}
+		for _, set := range ruleset.StickyIDMaps {
+			if serving {
+				err = errors.Join(err, d.reader.Elements(table, set, stickyIDs.Add))
+			}
+		}
 		if footprints[family].Serving && !footprints[family].Gate {
 			// kube-proxy has served since our table last did, so the affinity records there are out of date.
 			err = errors.Join(err, d.conn.DeleteOwnTable(family))
 		}
 	}
 	d.health.SetInherited(inherited)
+	d.proxier.KeepStickyIDs(stickyIDs)
 	addresses, addressErr := host.Addresses()
 	d.proxier.SetAddresses(addresses) // the first load must not be without them
 	if answer {

@@ -41,6 +41,10 @@ func (d *daemon) notice(n nft.Notice) {
 	d.proxier.Notice(n)
 	if n.IPTables || n.Lost {
 		d.firewall.Recheck()
+		select {
+		case d.iptablesChanged <- struct{}{}:
+		default:
+		}
 	}
 }
 

@@ -151,6 +151,17 @@ func lockXtables(ctx context.Context) (unlock func(), err error) {
 	return func() { file.Close() }, nil
 }
 
+// UntilNextPoll returns how long to wait before looking at legacy iptables, which announces no change.
+// That is period if it is in use. Otherwise it is longer, and ends when the waits of other callers
+// do, so that an idle daemon wakes up once for all of them.
+func UntilNextPoll(period time.Duration) time.Duration {
+	const unused = 10 * time.Second
+	if !LegacyLoaded() {
+		period = unused
+	}
+	return time.Until(time.Now().Truncate(period).Add(period))
+}
+
 // LegacyLoaded reports whether any legacy table is in use. It is cheap.
 func LegacyLoaded() bool {
 	return slices.ContainsFunc(model.Families[:], func(family model.Family) bool {

@@ -218,4 +218,8 @@ func (b *batch) delta(generation int, d *rule.Delta) {
 	b.putChains(generation, d.PutChains)
 	b.elements(unix.NFT_MSG_DELSETELEM, generation, d.Delete)
 	b.elements(unix.NFT_MSG_NEWSETELEM, generation, d.Add)
+	b.putChains(generation, d.DeleteChains) // so that they exist, and none jumps to another
+	for _, c := range d.DeleteChains {
+		b.delete(unix.NFT_MSG_DELCHAIN, c.Family, rule.Table{Generation: generation}.ChainName(c.Object))
+	}
 }

@@ -150,10 +150,10 @@ func TestLookUpComparesValues(t *testing.T) {
 	r := newRig(t)
 	r.put(1, 20, time.Hour)
 	r.must(r.loadAll())
-	r.nft(`delete element ip kube-proxy backends.1 { 10.96.0.1 . tcp . 80 . 0, 10.96.0.1 . tcp . 80 . 1 }
-		add element ip kube-proxy backends.1 { 10.96.0.1 . tcp . 80 . 0 : 10.1.1.1 . 80 }
-		delete element ip kube-proxy pool-ids.1 { 10.96.0.1 . tcp . 80 }
-		add element ip kube-proxy pool-ids.1 { 10.96.0.1 . tcp . 80 : 1:1 }
+	r.nft(`delete element ip kube-proxy backends.1 { a000:800 . tcp . 0, a000:800 . tcp . 1 }
+		add element ip kube-proxy backends.1 { a000:800 . tcp . 0 : 10.1.1.1 . 80 }
+		delete element ip kube-proxy sticky-ids.1 { 10.96.0.1 . tcp . 80 }
+		add element ip kube-proxy sticky-ids.1 { 10.96.0.1 . tcp . 80 : 1:1 }
 		flush set ip kube-proxy allowed.1`)
 	if n := r.missing(1); n != 4 {
 		t.Errorf("%d elements differ, want 4", n)

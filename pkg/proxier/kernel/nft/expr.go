@@ -72,11 +72,11 @@ func (c *compiler) statement(statement rule.Statement) {
 	case rule.IsReply:
 		c.emit(&expr.Ct{Key: expr.CtKeyDIRECTION, Register: first}, netfilter.Compare([]byte{1}, false))
 	case rule.HasPriority:
-		c.key(rule.Field{Source: rule.MetaPriority})
-		if s.Mask != 0 {
-			c.emit(netfilter.And(first, word(s.Mask)))
-		}
-		c.emit(netfilter.Compare(word(s.Value), false))
+		c.key(rule.Field{Source: rule.MetaPriority, N: s.Mask})
+		c.emit(netfilter.Compare(word(s.Value), s.Not))
+	case rule.OneIn:
+		c.key(rule.Field{Source: rule.Random, N: s.N})
+		c.emit(netfilter.Compare(word(0), s.Not))
 	case rule.HasMark:
 		c.emit(&expr.Meta{Key: expr.MetaKeyMARK, Register: first}, netfilter.And(first, word(s.Bit)),
 			netfilter.Compare(word(0), true))
@@ -94,15 +94,12 @@ func (c *compiler) statement(statement rule.Statement) {
 	case rule.Masquerade:
 		c.emit(&expr.Masq{FullyRandom: true})
 	case rule.SetPriority:
-		c.emit(&expr.Immediate{Register: first, Data: word(s.Value)}, storePriority)
+		c.setPriority(s)
 	case rule.LoadPriority:
-		c.load(s.Key, s.Map)
+		c.load(first, s.Key, s.Map)
 		c.emit(storePriority)
 	case rule.DNAT:
-		family := c.table.Family
-		c.load(s.Key, s.Map)
-		c.emit(&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(netfilter.Proto[family]), RegAddrMin: first,
-			RegProtoMin: first + netfilter.AddrLen[family]/4})
+		c.dnat(s)
 	case rule.Write:
 		write := &expr.Dynset{Operation: uint32(s.Op), SetName: c.table.SetName(s.Set), Timeout: s.Timeout, SrcRegKey: first}
 		next := c.key(s.Key...)
@@ -132,10 +129,30 @@ func (c *compiler) statement(statement rule.Statement) {
 
 var storePriority = &expr.Meta{Key: expr.MetaKeyPRIORITY, Register: first, SourceRegister: true}
 
-// load puts what a map holds for a key in the first registers.
-func (c *compiler) load(key rule.Key, m *rule.Set) {
-	c.key(key...)
-	c.emit(&expr.Lookup{SourceRegister: first, SetName: c.table.SetName(m), IsDestRegSet: true, DestRegister: first})
+func (c *compiler) setPriority(s rule.SetPriority) {
+	if s.Keep == 0 {
+		c.emit(&expr.Immediate{Register: first, Data: word(s.Value)}, storePriority)
+		return
+	}
+	c.key(rule.Field{Source: rule.MetaPriority})
+	c.emit(&expr.Bitwise{SourceRegister: first, DestRegister: first, Len: 4, Mask: word(s.Keep), Xor: word(s.Value)}, storePriority)
+}
+
+func (c *compiler) dnat(s rule.DNAT) {
+	family := c.table.Family
+	port := first + netfilter.AddrLen[family]/4
+	c.load(first, s.Key, s.Map)
+	if s.PortMap != nil {
+		port = first + 4 // nft puts a second value in the next 16 bytes
+		c.load(port, s.PortKey, s.PortMap)
+	}
+	c.emit(&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(netfilter.Proto[family]), RegAddrMin: first, RegProtoMin: port})
+}
+
+// load puts what a map holds for a key in the registers from one on.
+func (c *compiler) load(register uint32, key rule.Key, m *rule.Set) {
+	c.fields(register, key)
+	c.emit(&expr.Lookup{SourceRegister: register, SetName: c.table.SetName(m), IsDestRegSet: true, DestRegister: register})
 }
 
 // mark sets the packet mark to mark & mask ^ xor.
@@ -190,6 +207,9 @@ func (c *compiler) field(f rule.Field, register uint32) {
 		c.emit(&expr.Numgen{Register: register, Type: unix.NFT_NG_RANDOM, Modulus: 1, Offset: f.N})
 	case rule.MetaPriority:
 		c.emit(&expr.Meta{Key: expr.MetaKeyPRIORITY, Register: register})
+		if f.N != 0 {
+			c.emit(netfilter.And(register, word(f.N)))
+		}
 	case rule.SourceHash:
 		c.hash(register, f.N, rule.Field{Source: rule.SourceAddr})
 	case rule.DestHash:

@@ -135,6 +135,8 @@ func appendColumns(e *netfilter.Encoder, el *rule.Element, columns []rule.Column
 			e.Buf = native.AppendUint32(e.Buf, el.ID)
 		case rule.TokenColumn:
 			e.Buf = native.AppendUint32(e.Buf, el.Token)
+		case rule.PriorityColumn:
+			e.Buf = native.AppendUint32(e.Buf, el.Priority)
 		default:
 			e.AppendAddr(el.Addr(c))
 		}
@@ -189,6 +191,8 @@ func decodeColumns(e *rule.Element, family model.Family, data []byte, columns []
 		switch c {
 		case rule.AddrColumn:
 			e.Frontend.Addr, _ = netip.AddrFromSlice(data[:size])
+		case rule.ProtocolColumn:
+			e.Frontend.Protocol = model.Protocol(data[0])
 		case rule.PortColumn:
 			e.Frontend.Port = big.Uint16(data)
 		case rule.NumberColumn:

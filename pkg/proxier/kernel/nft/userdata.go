@@ -45,8 +45,10 @@ func setUserData(s *rule.Set, family model.Family) (u userData) {
 	if len(s.Key) == 1 {
 		u = u.put(setKeyOrder, word(orderBigEndian))
 	}
-	if len(s.Value) == 1 {
+	if len(s.Value) == 1 && s.Value[0].Field().Source == rule.MetaPriority {
 		u = u.put(setDataOrder, word(orderHost))
+	} else if len(s.Value) == 1 {
+		u = u.put(setDataOrder, word(orderBigEndian))
 	}
 	if s.Typeof() {
 		u = u.put(setKeyTypeof, typeof(s.Key, family))

@@ -60,7 +60,7 @@ type Key []Field
 // Field is a value taken from a packet or its connection.
 type Field struct {
 	Source FieldSource
-	// N is the modulus of Random and of the hashes, and the value of Constant.
+	// N is the modulus of Random and of the hashes, the value of Constant, and a mask for MetaPriority.
 	N uint32
 	// An address is ANDed with And, and ORed with Or, if they are valid.
 	And, Or netip.Addr
@@ -148,7 +148,15 @@ type (
 	// HasTag matches the tag in the connection mark.
 	HasTag struct{ Tag model.Tag }
 	// HasPriority matches the packet's priority or, with a Mask, those bits of it.
-	HasPriority struct{ Value, Mask uint32 }
+	HasPriority struct {
+		Value, Mask uint32
+		Not         bool
+	}
+	// OneIn matches one packet in N, at random.
+	OneIn struct {
+		N   uint32
+		Not bool
+	}
 )
 
 // Actions.
@@ -159,8 +167,8 @@ type (
 	FlipMark struct{ Bit uint32 }
 	// SetTag replaces the tag in the connection mark.
 	SetTag struct{ Tag model.Tag }
-	// SetPriority sets the packet's priority.
-	SetPriority struct{ Value uint32 }
+	// SetPriority sets the packet's priority, but for the bits of Keep.
+	SetPriority struct{ Value, Keep uint32 }
 	// LoadPriority sets the packet's priority to what Map holds for Key, and
 	// does not match if it holds nothing.
 	LoadPriority struct {
@@ -174,6 +182,9 @@ type (
 	DNAT struct {
 		Key Key
 		Map *Set
+		// PortMap, if not nil, holds the port, and Map only the address.
+		PortKey Key
+		PortMap *Set
 	}
 	// Write changes a set from the packet path. It does not match if an element
 	// is to be added and the set is full.

@@ -96,6 +96,7 @@ const (
 	TargetPortColumn               // Target.Port
 	IDColumn                       // ID
 	TokenColumn                    // Token
+	PriorityColumn                 // Priority
 )
 
 // Field returns a packet field of c's type.
@@ -107,7 +108,7 @@ func (c Column) Field() Field {
 		return Field{Source: DestPort}
 	case NumberColumn:
 		return Field{Source: Random, N: 1}
-	case IDColumn, TokenColumn:
+	case IDColumn, TokenColumn, PriorityColumn:
 		return Field{Source: MetaPriority}
 	default:
 		return Field{Source: DestAddr}
@@ -116,12 +117,12 @@ func (c Column) Field() Field {
 
 // Element is a member of a set. The set's columns say which fields count.
 type Element struct {
-	Set               *Set
-	Frontend          model.Frontend
-	Number, ID, Token uint32
-	Range             netip.Prefix
-	Target            netip.AddrPort
-	Comment           string
+	Set                         *Set
+	Frontend                    model.Frontend
+	Number, ID, Token, Priority uint32
+	Range                       netip.Prefix
+	Target                      netip.AddrPort
+	Comment                     string
 	// Left, if not zero, is the time until it expires, which must not exceed Timeout.
 	Timeout, Left time.Duration
 }
@@ -161,6 +162,8 @@ type Delta struct {
 	// PutChains are created if they are missing, and their rules replaced.
 	PutChains   []Change[*Chain]
 	Delete, Add []Change[Element]
+	// DeleteChains need not exist.
+	DeleteChains []Change[*Chain]
 }
 
 // Change is one object of a [Delta].
@@ -176,7 +179,7 @@ func (d *Delta) Elements() int { return len(d.Delete) + len(d.Add) }
 
 // Empty reports whether d changes nothing.
 func (d *Delta) Empty() bool {
-	return d.Elements()+len(d.AddSets)+len(d.PutChains) == 0
+	return d.Elements()+len(d.AddSets)+len(d.PutChains)+len(d.DeleteChains) == 0
 }
 
 // Refusal is the kernel's rejection of one Service's part of a [Delta].

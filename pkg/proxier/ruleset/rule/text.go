@@ -115,6 +115,8 @@ func (e Element) column(c Column) string {
 		return priorityText(e.ID)
 	case TokenColumn:
 		return priorityText(e.Token)
+	case PriorityColumn:
+		return priorityText(e.Priority)
 	default:
 		return e.Addr(c).String()
 	}
@@ -141,6 +143,9 @@ func (f Field) text(t Table) string {
 	text := f.unmasked(t)
 	if f.And.IsValid() {
 		text += " & " + f.And.String()
+	}
+	if f.Source == MetaPriority && f.N != 0 {
+		text += " & " + priorityText(f.N)
 	}
 	if f.Or.IsValid() {
 		text += " | " + f.Or.String()
@@ -216,7 +221,11 @@ func (s Conn) text(Table) string {
 }
 
 func (s DNAT) text(t Table) string {
-	return fmt.Sprintf("dnat %s to %s map @%s", t.ip(), s.Key.text(t), t.SetName(s.Map))
+	text := fmt.Sprintf("dnat %s to %s map @%s", t.ip(), s.Key.text(t), t.SetName(s.Map))
+	if s.PortMap != nil {
+		text += fmt.Sprintf(" : %s map @%s", s.PortKey.text(t), t.SetName(s.PortMap))
+	}
+	return text
 }
 
 func (s LoadPriority) text(t Table) string {
@@ -242,11 +251,22 @@ func (s Limit) text(Table) string {
 
 func (s IsOriginalPort) text(Table) string { return fmt.Sprintf("ct original proto-dst %d", s.Port) }
 
-func (s HasPriority) text(Table) string {
-	if s.Mask != 0 {
-		return fmt.Sprintf("meta priority & %s == %s", priorityText(s.Mask), priorityText(s.Value))
+func (s HasPriority) text(t Table) string {
+	return Field{Source: MetaPriority, N: s.Mask}.text(t) + comparison(s.Not) + priorityText(s.Value)
+}
+
+func (s OneIn) text(t Table) string {
+	return Field{Source: Random, N: s.N}.text(t) + comparison(s.Not) + "0"
+}
+
+func (s SetPriority) text(t Table) string {
+	value := priorityText(s.Value)
+	if kept := (Field{Source: MetaPriority, N: s.Keep}).text(t); s.Keep != 0 && s.Value != 0 {
+		value = kept + " | " + value
+	} else if s.Keep != 0 {
+		value = kept
 	}
-	return "meta priority " + priorityText(s.Value)
+	return "meta priority set " + value
 }
 
 func (s HasTag) text(Table) string {
@@ -257,26 +277,32 @@ func (s SetTag) text(Table) string {
 	return fmt.Sprintf("ct mark set ct mark & %#x | %#x", ^uint32(model.TagMask), uint32(s.Tag))
 }
 
-func (s SetPriority) text(Table) string { return "meta priority set " + priorityText(s.Value) }
-func (s Log) text(Table) string         { return fmt.Sprintf("log group %d snaplen %d", s.Group, s.SnapLen) }
-func (IsReply) text(Table) string       { return "ct direction reply" }
-func (s IsProtocol) text(Table) string  { return "meta l4proto " + strings.ToLower(s.Protocol.String()) }
-func (s HasMark) text(Table) string     { return fmt.Sprintf("meta mark & %#x != 0", s.Bit) }
-func (s SetMark) text(Table) string     { return fmt.Sprintf("meta mark set meta mark | %#x", s.Bit) }
-func (s FlipMark) text(Table) string    { return fmt.Sprintf("meta mark set meta mark ^ %#x", s.Bit) }
-func (Masquerade) text(Table) string    { return "masquerade fully-random" }
-func (s Jump) text(t Table) string      { return "jump " + t.Qualify(s.Chain) }
-func (s Goto) text(t Table) string      { return "goto " + t.Qualify(s.Chain) }
-func (Return) text(Table) string        { return "return" }
-func (Accept) text(Table) string        { return "accept" }
-func (Drop) text(Table) string          { return "drop" }
-func (Reject) text(Table) string        { return "reject" }
+func (s Log) text(Table) string        { return fmt.Sprintf("log group %d snaplen %d", s.Group, s.SnapLen) }
+func (IsReply) text(Table) string      { return "ct direction reply" }
+func (s IsProtocol) text(Table) string { return "meta l4proto " + strings.ToLower(s.Protocol.String()) }
+func (s HasMark) text(Table) string    { return fmt.Sprintf("meta mark & %#x != 0", s.Bit) }
+func (s SetMark) text(Table) string    { return fmt.Sprintf("meta mark set meta mark | %#x", s.Bit) }
+func (s FlipMark) text(Table) string   { return fmt.Sprintf("meta mark set meta mark ^ %#x", s.Bit) }
+func (Masquerade) text(Table) string   { return "masquerade fully-random" }
+func (s Jump) text(t Table) string     { return "jump " + t.Qualify(s.Chain) }
+func (s Goto) text(t Table) string     { return "goto " + t.Qualify(s.Chain) }
+func (Return) text(Table) string       { return "return" }
+func (Accept) text(Table) string       { return "accept" }
+func (Drop) text(Table) string         { return "drop" }
+func (Reject) text(Table) string       { return "reject" }
 
 func operator(not bool) string {
 	if not {
 		return " != "
 	}
 	return " "
+}
+
+func comparison(not bool) string {
+	if not {
+		return " != "
+	}
+	return " == "
 }
 
 func prefixText(p netip.Prefix) string {

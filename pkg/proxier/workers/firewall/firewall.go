@@ -186,7 +186,7 @@ func (w *Worker) Run(ctx context.Context) {
 	var running sync.WaitGroup
 	defer running.Wait()
 	running.Go(func() { w.runner.Run(ctx) })
-	for runner.Sleep(ctx, min(max(minPoll, pollShare*time.Duration(w.took.Load())), maxPoll)) == nil {
+	for runner.Sleep(ctx, iptables.UntilNextPoll(min(max(minPoll, pollShare*time.Duration(w.took.Load())), maxPoll))) == nil {
 		if iptables.LegacyLoaded() {
 			w.Recheck()
 		}

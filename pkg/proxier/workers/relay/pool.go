@@ -66,10 +66,10 @@ func (p *pool) pick(client netip.Addr) netip.AddrPort {
 
 // draw chooses at random, by weight.
 func draw(backends plan.Backends) (chosen netip.AddrPort) {
-	total := 0
+	total := 0.0
 	for _, b := range backends {
-		total += int(b.Weight)
-		if total > 0 && rand.IntN(total) < int(b.Weight) {
+		total += float64(b.Weight)
+		if rand.Float64()*total < float64(b.Weight) {
 			chosen = b.Target()
 		}
 	}

@@ -1,0 +1,66 @@
+package ruleset
+
+// idSpace hands out the numbers from 1 up to a limit. It goes round, and does not take the lowest
+// that is free: a packet may still carry an id that a commit has just freed.
+type idSpace struct {
+	limit, last uint32
+	used        []uint64 // a bit for each, as far as any has been used
+	// left counts those that the step being prepared has not tried yet.
+	left uint32
+	// count is the number in use, and taken that which the step has added.
+	count, taken uint32
+}
+
+// begin starts a step. What an unfinished one took is free again.
+func (s *idSpace) begin() { s.left, s.taken = s.limit-1, 0 }
+
+func (s *idSpace) halfFull() bool { return s.count+s.taken >= s.limit/2 }
+
+// take returns an id, shifted into its place in a handle, or zero if all are in use.
+func (s *idSpace) take() handle {
+	for s.left > 0 {
+		s.left--
+		s.last = s.last%(s.limit-1) + 1
+		if word := int(s.last / 64); word >= len(s.used) || s.used[word]>>(s.last%64)&1 == 0 {
+			s.taken++
+			return handle(s.last << idShift)
+		}
+	}
+	return 0
+}
+
+// mark records whether the kernel has an id.
+func (s *idSpace) mark(h handle, used bool) {
+	id := uint32(h>>idShift) % s.limit
+	for int(id/64) >= len(s.used) {
+		s.used = append(s.used, 0)
+	}
+	if used {
+		s.used[id/64] |= 1 << (id % 64)
+		s.count++
+	} else {
+		s.used[id/64] &^= 1 << (id % 64)
+		s.count--
+	}
+}
+
+// ids are the numbers by which the rules know pools.
+type ids struct {
+	pools, forks idSpace
+	sticky       stickyIDs
+}
+
+func newIDs() ids {
+	return ids{idSpace{limit: maxPools}, idSpace{limit: maxForks}, newStickyIDs()}
+}
+
+func (all *ids) mark(service *ServiceRules, used bool) {
+	for _, p := range service.allPools() {
+		for i := range p.idCount() {
+			all.pools.mark(p.idAt(i), used)
+		}
+		for _, f := range p.forks() {
+			all.forks.mark(f.id, used)
+		}
+	}
+}

@@ -1,0 +1,132 @@
+package ruleset
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+)
+
+// pooling finds the ports of one Service that can share a pool.
+type pooling struct {
+	plan   *plan.Plan
+	tables hashTables
+	// open holds the latest pool of each protocol and use. Only that is tried for the next
+	// port, so that a Service whose ports all differ costs no search.
+	open map[poolUse]*sharing
+	all  []*sharing
+}
+
+type poolUse struct {
+	protocol model.Protocol
+	which    plan.Pool
+}
+
+// sharing is a pool, and the target port of each port number that leads to it.
+type sharing struct {
+	*pool
+	targets map[uint16]uint16
+}
+
+// poolFor returns the pool that a port uses for one purpose, or nil if that has no endpoint.
+func (g *pooling) poolFor(port *plan.Port, which plan.Pool) *pool {
+	members := port.Backends(which)
+	if len(members) == 0 {
+		return nil
+	}
+	if len(g.plan.Service.Ports) == 1 {
+		return g.newPool(port, members)
+	}
+	use := poolUse{port.Protocol, which}
+	s := g.open[use]
+	if s == nil || !s.admits(port, members) {
+		if g.open == nil {
+			g.open = map[poolUse]*sharing{}
+		}
+		s = &sharing{g.newPool(port, members), map[uint16]uint16{}}
+		g.open[use], g.all = s, append(g.all, s)
+	}
+	for _, f := range port.Frontends {
+		s.targets[f.Port] = members[0].Port
+	}
+	return s.pool
+}
+
+func (g *pooling) newPool(port *plan.Port, members plan.Backends) *pool {
+	p := &pool{slots: slots{members: members}, protocol: port.Protocol, hashed: g.plan.Hashed && len(members) > 1}
+	if p.hashed {
+		p.order = g.tables.order(members, int(port.MaxSlots))
+	}
+	return p
+}
+
+// admits reports whether a port has the pool's endpoints, on their ports or all on one other.
+func (s *sharing) admits(port *plan.Port, members plan.Backends) bool {
+	// A NodePort may have the number of another of the Service's ports.
+	for _, f := range port.Frontends {
+		if to, taken := s.targets[f.Port]; taken && to != members[0].Port {
+			return false
+		}
+	}
+	return slices.Equal(s.members, members) || slices.EqualFunc(s.members, members, func(a, b plan.Backend) bool {
+		return a.Addr == b.Addr && a.Weight == b.Weight && a.Port == s.members[0].Port && b.Port == members[0].Port
+	})
+}
+
+// finish gives target ports to the pools that need them.
+func (g *pooling) finish() {
+	for _, s := range g.all {
+		var ports []targetPort
+		for _, from := range slices.Sorted(maps.Keys(s.targets)) {
+			ports = append(ports, targetPort{from, s.targets[from]})
+		}
+		if slices.ContainsFunc(ports, func(p targetPort) bool { return p.to != s.members[0].Port }) {
+			s.more = &poolDetails{ports: ports}
+		}
+	}
+}
+
+// fairPools is all that a Service gets once ids run short, so that a few huge ones cannot take them all.
+const fairPools = 256
+
+// fillPools lists the pools that the frontends use, and gives them ids and tables.
+//
+// A pool takes over an old one if all frontends that had that, and that are left, now have it.
+// Any other is written beside the old ones under a new id, and each frontend moves to it at once.
+func (p *ServiceRules) fillPools(before *ServiceRules, free *ids) {
+	heirs := map[*pool]*pool{}
+	for i := range p.Frontends {
+		r := &p.Frontends[i]
+		for _, role := range poolRoles {
+			if old := before.Frontend(r.Key()).pool(role); old == nil {
+				continue
+			} else if heir, seen := heirs[old]; seen && heir != r.pools[role] {
+				heirs[old] = nil
+			} else if !seen {
+				heirs[old] = r.pools[role]
+			}
+		}
+	}
+	for i := range p.Frontends {
+		r := &p.Frontends[i]
+		for _, role := range poolRoles {
+			next, old := r.pools[role], before.Frontend(r.Key()).pool(role)
+			if next == nil || next.id != 0 {
+				continue
+			}
+			if heirs[old] != next || !next.canReplace(old) {
+				old = nil
+			}
+			greedy := old == nil && len(p.pools) >= fairPools && free.pools.halfFull()
+			if greedy || !next.fill(old, free) {
+				p.outOfIDs = true
+			}
+			if next.id == 0 {
+				r.pools[role] = nil
+			} else {
+				p.pools = append(p.pools, next)
+			}
+		}
+	}
+}

@@ -1,0 +1,137 @@
+package ruleset
+
+import (
+	"hash/fnv"
+	"strconv"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// stickyPool is one pool of a Service port with affinity, in both families.
+type stickyPool struct {
+	service  model.Name
+	port     uint16
+	protocol model.Protocol
+	which    plan.Pool
+}
+
+// stickyIDs gives each such pool the id under which its clients are recorded. That is the hash of its name,
+// so that records outlive the daemon. But anybody can find a name with a given hash. So a pool
+// whose id is taken gets another, and keeps that for as long as it has affinity.
+type stickyIDs struct {
+	holders map[uint32]stickyPool
+	moved   map[stickyPool]uint32
+}
+
+func newStickyIDs() stickyIDs { return stickyIDs{map[uint32]stickyPool{}, map[stickyPool]uint32{}} }
+
+// take returns a pool's id, and holds it until release.
+func (s stickyIDs) take(p stickyPool) uint32 {
+	if id, moved := s.moved[p]; moved {
+		return id
+	}
+	name := p.name()
+	id := idOf(name)
+	for attempt := 1; !s.hold(p, id, attempt > 1); attempt++ {
+		id = idOf(name + "#" + strconv.Itoa(attempt))
+	}
+	return id
+}
+
+// hold reports false if another pool has the id.
+func (s stickyIDs) hold(p stickyPool, id uint32, moved bool) bool {
+	if holder, taken := s.holders[id]; taken {
+		return holder == p
+	}
+	s.holders[id] = p
+	if moved {
+		s.moved[p] = id
+	}
+	return true
+}
+
+// release frees the ids that a Service has given up.
+func (s stickyIDs) release(c Change) {
+	if c.Old == nil || c.Old.Plan.Service.Affinity == 0 {
+		return
+	}
+	kept := map[uint32]bool{}
+	for _, r := range c.New.frontends() {
+		for _, id := range r.StickyIDs() {
+			kept[id] = true
+		}
+	}
+	for _, r := range c.Old.Frontends {
+		for _, id := range r.StickyIDs() {
+			if !kept[id] {
+				delete(s.moved, s.holders[id])
+				delete(s.holders, id)
+			}
+		}
+	}
+}
+
+func idOf(name string) uint32 {
+	h := fnv.New32a()
+	h.Write([]byte(name))
+	return h.Sum32()
+}
+
+// stickyPools lists, with affinity, a frontend's default pool, and its port's other pool if that has two.
+func stickyPools(svc *model.Service, port *plan.Port, f plan.Frontend) []stickyPool {
+	if svc.Affinity == 0 {
+		return nil
+	}
+	own := stickyPool{svc.Name, port.Port, port.Protocol, f.Pool(plan.FromPod)}
+	if len(port.Frontends) == 1 || !svc.InternalLocal && !svc.ExternalLocal {
+		return []stickyPool{own}
+	}
+	other := own
+	other.which = plan.ClusterPool + plan.LocalPool - own.which
+	return []stickyPool{own, other}
+}
+
+// StoredIDs is what an earlier run has left in [StickyIDMaps].
+type StoredIDs map[storedKey]uint32
+
+type storedKey struct {
+	set      *rule.Set
+	frontend model.Frontend
+}
+
+// Add takes an element of one of those maps.
+func (s StoredIDs) Add(e rule.Element) { s[storedKey{e.Set, e.Frontend}] = e.ID }
+
+// AdoptIDs lets the wanted Services keep the ids that an earlier run gave them. Without
+// that, two whose names have one hash could swap ids at a restart. Call it before the first step.
+func (s *State) AdoptIDs(stored StoredIDs) {
+	for _, p := range s.dirty {
+		if p == nil || p.Service.Affinity == 0 {
+			continue
+		}
+		for i := range p.Ports {
+			// The ClusterIP comes first, and is the one frontend that cannot have been another Service's.
+			f := p.Ports[i].Frontends[0]
+			for role, pool := range stickyPools(p.Service, &p.Ports[i], f) {
+				if id, found := stored[storedKey{StickyIDMaps[role], f.Key()}]; found {
+					s.ids.sticky.adopt(pool, id)
+				}
+			}
+		}
+	}
+}
+
+// adopt takes an id only if take could have given it, as the Service may have changed since.
+func (s stickyIDs) adopt(p stickyPool, id uint32) {
+	const attempts = 16
+	name := p.name()
+	possible := id == idOf(name)
+	for attempt := 1; attempt <= attempts && !possible; attempt++ {
+		possible = id == idOf(name+"#"+strconv.Itoa(attempt))
+	}
+	if possible {
+		s.hold(p, id, id != idOf(name))
+	}
+}

@@ -1,0 +1,177 @@
+package ruleset
+
+import (
+	"cmp"
+	"maps"
+	"math"
+	"math/bits"
+	"slices"
+	"sync"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// Endpoints of equal weight form a tier, which is a table with one slot for each. A packet gets to a
+// tier through a binary tree, at each fork of which it tosses a biased coin. For a canary:
+//
+//	frontend -> pool -> fork, odds 5% -> side 1: the tier of the canary's pods
+//	                                  -> side 0: the tier of the others
+//
+// So N endpoints in T tiers take N + 2T - 1 elements whatever the weights are, and a new weight
+// for a whole tier changes only the odds above it.
+
+// fork is where the lighter of two sides is taken with the odds in the handle that leads here.
+type fork struct {
+	id    handle
+	sides [2]handle
+}
+
+const heavySide, lightSide = 0, 1
+
+// nftables cannot compare a random number with a variable. So the coin is a row of tests, each of which a bit
+// of the odds switches on, and the lighter side is for a packet that passes them all. The products
+// of these chances come within 0.4% of any odds from one half down to 1 in 75,000.
+var coin = [idShift]struct {
+	outOf uint32
+	// rarely means that one number passes. Otherwise one fails.
+	rarely bool
+}{{2, true}, {4, true}, {16, true}, {256, true}, {3, false}, {5, false}, {9, false}, {17, false}, {33, false}, {65, false}, {129, false}}
+
+// chance returns how likely a packet is to pass the tests that odds switch on.
+func chance(odds handle) float64 {
+	p := 1.0
+	for bit, test := range coin {
+		switch {
+		case odds>>bit&1 == 0:
+		case test.rarely:
+			p /= float64(test.outOf)
+		default:
+			p *= 1 - 1/float64(test.outOf)
+		}
+	}
+	return p
+}
+
+var allOdds = sync.OnceValue(func() []handle {
+	all := make([]handle, 1<<len(coin))
+	for i := range all {
+		all[i] = handle(i)
+	}
+	slices.SortStableFunc(all, func(a, b handle) int { return cmp.Compare(chance(a), chance(b)) })
+	return all
+})
+
+// oddsOf returns the odds whose chance is nearest to p.
+func oddsOf(p float64) handle {
+	all := allOdds()
+	i, _ := slices.BinarySearchFunc(all, p, func(odds handle, p float64) int { return cmp.Compare(chance(odds), p) })
+	return slices.MinFunc(all[max(i-1, 0):min(i+1, len(all))], func(a, b handle) int {
+		return cmp.Compare(math.Abs(chance(a)-p), math.Abs(chance(b)-p))
+	})
+}
+
+// weigh leads from a weighted pool to one of its tiers.
+func (l *layout) weigh() {
+	if !l.uses(forking) {
+		return
+	}
+	follow := func(side uint32) rule.Rule {
+		return rule.Rule{rule.LoadPriority{Key: rule.Key{bitsOf(idMask), constant(side)}, Map: branches}}
+	}
+	atFork := bitsAre(1<<31, 0)
+	l.chain("weigh", slices.Concat(
+		[]rule.Rule{follow(0)},
+		slices.Repeat([]rule.Rule{{atFork, rule.Jump{Chain: "fork"}}}, slices.Max(l.inUse(forking))),
+		[]rule.Rule{{isBorrowed, toPick}})...)
+
+	var tests []rule.Rule
+	for bit, test := range coin {
+		tests = append(tests, rule.Rule{has(1 << bit), rule.OneIn{N: test.outOf, Not: test.rarely}, rule.Goto{Chain: "heavy-side"}})
+	}
+	l.chain("fork", append(tests, follow(lightSide))...)
+	l.chain("heavy-side", follow(heavySide))
+}
+
+// tier is the members of a pool that have one weight.
+type tier struct {
+	members []uint16
+	weight  float64 // of all together
+	number  int     // of its table
+}
+
+// tiersOf is sorted by the weight of a member. It leaves out those that have none.
+func tiersOf(members plan.Backends) []tier {
+	byWeight := map[float32][]uint16{}
+	for i, b := range members {
+		if b.Weight > 0 {
+			byWeight[b.Weight] = append(byWeight[b.Weight], uint16(i))
+		}
+	}
+	var tiers []tier
+	for _, weight := range slices.Sorted(maps.Keys(byWeight)) {
+		tiers = append(tiers, tier{members: byWeight[weight], weight: float64(weight) * float64(len(byWeight[weight]))})
+	}
+	return tiers
+}
+
+// numberTiers gives each tier the table in which most of its members are already, so that a step of a
+// slow start moves nobody. was holds each member's old table, or -1. It returns the number of tables.
+func numberTiers(tiers []tier, was []int) (tables int) {
+	largestFirst := make([]*tier, len(tiers))
+	for i := range tiers {
+		largestFirst[i] = &tiers[i]
+	}
+	slices.SortStableFunc(largestFirst, func(a, b *tier) int { return len(b.members) - len(a.members) })
+
+	taken := map[int]bool{}
+	for _, t := range largestFirst {
+		votes := map[int]int{}
+		t.number = -1
+		for _, member := range t.members {
+			if table := was[member]; table >= 0 && !taken[table] {
+				votes[table]++
+				if votes[table] > votes[t.number] {
+					t.number = table
+				}
+			}
+		}
+		taken[t.number] = true
+	}
+	free := 0
+	for _, t := range largestFirst {
+		for t.number < 0 {
+			if !taken[free] {
+				t.number = free
+			}
+			free++
+		}
+		tables = max(tables, t.number+1)
+	}
+	return tables
+}
+
+// grow builds the tree over some tiers from the forks that p has ready, and returns what leads to it.
+func (p *pool) grow(tiers []tier, forks []fork) handle {
+	if len(tiers) == 1 {
+		return p.tableHandle(tiers[0].number)
+	}
+	half := len(tiers) / 2
+	sides := [2]handle{p.grow(tiers[half:], forks[half:]), p.grow(tiers[:half], forks[1:half])}
+	light, all := weightOf(tiers[:half]), weightOf(tiers)
+	if light > all/2 {
+		sides, light = [2]handle{sides[1], sides[0]}, all-light
+	}
+	forks[0].sides = sides
+	return forks[0].id | oddsOf(light/all)
+}
+
+func weightOf(tiers []tier) (sum float64) {
+	for _, t := range tiers {
+		sum += t.weight
+	}
+	return sum
+}
+
+// depth returns the most forks on the way to a tier.
+func depth(forks []fork) int { return bits.Len(uint(len(forks))) }

@@ -1,0 +1,67 @@
+package traffic
+
+import (
+	"fmt"
+	"net/netip"
+	"regexp"
+	"slices"
+	"testing"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+// The rules borrow the priority of a first packet. A table of the test's own stands for a program that classifies
+// packets before NAT, and for the queueing discipline that reads the class at the end.
+const classifier = `table inet classifier {
+	set seen { typeof meta priority . meta mark; flags dynamic; }
+	chain prerouting { type filter hook prerouting priority mangle; ct state new meta priority set %[1]s meta mark set 0x10002; }
+	chain input { type filter hook input priority 200; meta mark & 2 != 0 add @seen { meta priority . meta mark & 0xffffbfff }; }
+	chain postrouting { type filter hook postrouting priority 200; meta mark & 2 != 0 add @seen { meta priority . meta mark & 0xffffbfff }; }
+}`
+
+var seenElement = regexp.MustCompile(`\S+ \. 0x[0-9a-f]{8}`)
+
+func TestEveryPacketKeepsItsPriorityAndOthersMarks(t *testing.T) {
+	t.Parallel()
+	for _, mode := range []string{lab.IPTablesMode, lab.NFTablesMode} {
+		t.Run(mode, func(t *testing.T) { keepsPriority(lab.NewRig(t, mode)) })
+	}
+}
+
+func keepsPriority(r *lab.Rig) {
+	r.Node.Sysctl("net.ipv4.ip_forward_update_priority", "0")
+	plain, sticky, hashed, weighted := lab.NewService(1, r.A), lab.NewService(2, r.A, r.B), lab.NewService(3, r.A, r.B), lab.NewService(4, r.A)
+	onHost := lab.NewService(5, r.Node.AddHostPod("host"))
+	sticky.AffinitySeconds, sticky.ExternalLocal, onHost.AffinitySeconds, hashed.Annotations = 600, true, 600, sourceHash
+	services := []lab.Service{plain, sticky, hashed, weighted, onHost}
+	r.Store.Apply(slices.Concat(lab.ObjectsOf(services...), canarySlices(weighted, r.B, "50"))...)
+	r.Start()
+	addrs := r.C.IP.Both(lab.PodPort) // which is no Service
+	for _, s := range services {
+		addrs = slices.Concat(addrs, s.ClusterIP.Both(lab.ServicePort), r.Node.IP.Both(s.NodePort()))
+	}
+
+	// The last two look like priorities of our own.
+	for _, priority := range []uint32{0, 6, 0x10010, 0xa0000801, model.DaemonPriority + 1} {
+		class := fmt.Sprintf("%x:%x", priority>>16, priority&0xffff)
+		r.Node.NFT(fmt.Sprintf(classifier, class))
+		send := func(from *lab.Host, protocol lab.Protocol, to netip.AddrPort) {
+			r.Must(from.Send(lab.Probe{Protocol: protocol, To: to, Priority: priority, Mark: 0x10002, Timeout: lab.Patience}).Want(lab.Answered))
+		}
+		for _, to := range addrs {
+			for _, from := range []*lab.Host{r.Node.Host, r.Outside} {
+				send(from, lab.UDP, to)
+				send(from, lab.UDP, to) // now with an affinity record
+			}
+		}
+		if priority == 0 {
+			class = "none"
+		}
+		seen := seenElement.FindAllString(r.Node.NFT("list set inet classifier seen"), -1)
+		if want := []string{class + " . 0x00010002"}; !slices.Equal(seen, want) {
+			r.Errorf("packets had the priorities and marks %q, want %q", seen, want)
+		}
+		r.Node.NFT("delete table inet classifier")
+	}
+}
