@@ -64,6 +64,19 @@ func TestChangesShowOnlyOnceWritten(t *testing.T) {
 	}
 }
 
+func TestRoundsShowWhatARuleCosts(t *testing.T) {
+	size, err := parseShape("20x2")
+	lab.Must(t, err)
+	w := newWorkload(size)
+	targets := map[path][]target{toNoService: straightToPods(w.sample(lab.TCP))}
+	bare, slow := &lane{net: newNetwork(t), targets: targets}, &lane{title: "slow", net: newNetwork(t), targets: targets}
+	slow.net.node.NFT("table ip slow { chain forward { type filter hook forward priority 0\n" + strings.Repeat("counter\n", 10_000) + "}; }")
+	r := runRounds([]*lane{bare, slow}, time.Second)
+	if share := r.Shares["slow"][toNoService]; share <= 0 || share > 0.8 {
+		t.Errorf("10,000 rules leave a share of %v", share)
+	}
+}
+
 func TestUsageIncludesChildren(t *testing.T) {
 	const held = 32 << 20
 	cmd := exec.Command("sh", "-c", "dd if=/dev/zero bs=32M count=1 | sleep 600")
@@ -108,8 +121,8 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 	type samples = map[figure][]float64
 	for name, r := range (runs{
 		floor:    {Samples: samples{growPool: {.003}, addService: {.04}}},
-		nftproxy: {Samples: samples{coldStart: {9, 1, 2}, churnCPU: {1}, growPool: {.02}, addService: {.045}, rateShare: {.9}}},
-		nftables: {Samples: samples{coldStart: {200}, churnCPU: {8}, growPool: {.15}, addService: {.12}, rateShare: {.6}}},
+		nftproxy: {Samples: samples{coldStart: {9, 1, 2}, churnCPU: {1}, growPool: {.02}, addService: {.045}}},
+		nftables: {Samples: samples{coldStart: {200}, churnCPU: {8}, growPool: {.15}, addService: {.12}}},
 		iptables: {Exceeded: map[figure]float64{coldStart: 300}},
 	}) {
 		all, err := loadResults(out)
@@ -123,8 +136,8 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 	lab.Must(t, err)
 	for _, want := range []string{
 		"intro\n", "method\n",
-		"| Start |  | 2.0 s | 200 s | over 300 s |",
-		"| Slowest kind of change | 40 ms | 45 ms | 0.15 s |  |",
+		"| Start |  | 2.0 s | 200 s |  | over 300 s |",
+		"| Slowest kind of change | 40 ms | 45 ms | 0.15 s |  |  |",
 	} {
 		if strings.Count(string(page), want) != 1 || strings.Contains(string(page), "stale") {
 			t.Fatalf("want %q once, and nothing stale, in:\n%s", want, page)
@@ -152,7 +165,6 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 		"| 1.0 s | 8.0 s | 8.00x | 10x | MISSED |",
 		"| 3.0 ms | 20 ms | 0.15 s | 7.50x | 10x, or floor + 10 ms | MISSED |",
 		"| 40 ms | 45 ms | 0.12 s | 2.67x | 10x, or floor + 10 ms | met |",
-		"| 90.0% | 60.0% | 1.50x | 1x | met |",
 	} {
 		if verdicts := all.verdicts(); !strings.Contains(verdicts, want) {
 			t.Errorf("want %q in:\n%s", want, verdicts)

@@ -12,7 +12,7 @@ var charted = []figure{coldStart, warmStart, quietChange, slowestChange, churnCP
 // Lengths in pixels.
 const (
 	margin, labelWidth, columnWidth, longestBar = 16, 190, 330, 240
-	headerHeight, barPitch, groupHeight         = 96, 16, 62
+	headerHeight, barPitch, groupHeight         = 96, 16, 78
 )
 
 // canvas is SVG in the making.
@@ -65,7 +65,7 @@ func (c *canvas) bars(x, y int, f figure, r runs) {
 			continue
 		}
 		length, weight := max(1, longestBar*value/longest), "normal"
-		if p.name == nftproxy {
+		if p.isOurs() {
 			weight = "bold"
 		}
 		c.box(x, y+i*barPitch, length, p.colour)

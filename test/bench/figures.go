@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"math"
 	"strconv"
 )
 
@@ -28,13 +27,7 @@ const (
 	steadyMemory   figure = "steady-memory"
 	peakMemory     figure = "peak-memory"
 	rulesMemory    figure = "kernel-memory"
-	connectionRate figure = "connection-rate"
-	rateShare      figure = "connection-rate-share"
-	tripShare      figure = "round-trip-share"
-	deadNodesRate  figure = "dead-nodes-connection-share"
-	deadNodesTrips figure = "dead-nodes-round-trip-share"
-	modeRate       figure = "nftables-mode-connection-share"
-	modeTrips      figure = "nftables-mode-round-trip-share"
+	idleWakeUps    figure = "idle-wake-ups"
 	scrape         figure = "scrape"
 	explainLive    figure = "explain"
 	explainFiles   figure = "explain-files"
@@ -66,13 +59,7 @@ var titles = map[figure]string{
 	steadyMemory:   "Memory, steady",
 	peakMemory:     "Memory, peak",
 	rulesMemory:    "Kernel memory of the rules",
-	connectionRate: "New connections a second",
-	rateShare:      "New connections, share of a bare node's",
-	tripShare:      "Round trips, share of a bare node's",
-	deadNodesRate:  "New connections, share of those with `--avoid-dead-nodes=false`",
-	deadNodesTrips: "Round trips, share of those with `--avoid-dead-nodes=false`",
-	modeRate:       "New connections in `nftables` mode, share of a bare node's",
-	modeTrips:      "Round trips in `nftables` mode, share of a bare node's",
+	idleWakeUps:    "Wake-ups a second when idle",
 	scrape:         "Scrape of `/metrics`",
 	explainLive:    "`explain`",
 	explainFiles:   "`explain --from-files`",
@@ -87,10 +74,8 @@ func (f figure) format(value float64) string {
 	switch f {
 	case steadyMemory, peakMemory, rulesMemory:
 		return round(value/(1<<20)) + " MiB"
-	case rateShare, tripShare, deadNodesRate, deadNodesTrips, modeRate, modeTrips:
-		return fmt.Sprintf("%.1f%%", 100*value)
-	case connectionRate:
-		return thousands(100 * math.Round(value/100))
+	case idleWakeUps:
+		return fmt.Sprintf("%.1f", value)
 	}
 	if value < 0.1 {
 		return round(1000*value) + " ms"

@@ -20,26 +20,11 @@ import (
 
 const servicesPath, slicesPath = "/api/v1/services", "/apis/discovery.k8s.io/v1/endpointslices"
 
-// floors measures what no proxy can beat: downloading the objects, a watch
-// seeing each kind of change, and connecting through one bare dnat rule.
+// floors measures what no proxy can beat: downloading the objects, and a watch seeing each kind of change.
 func (tr *trial) floors() {
 	awaitCalm(tr.t, tr.calm)
 	tr.repeat(starts, tr.download)
 	tr.changeAll(tr.timeEvent)
-
-	pod := tr.load.pool(1)
-	match := [...]string{lab.IPv4: "ip", lab.IPv6: "ip6"}[tr.load.family]
-	tr.net.node.NFT(fmt.Sprintf(`table %s floor {
-		chain prerouting {
-			type nat hook prerouting priority dstnat
-			%[1]s daddr %s meta l4proto { tcp, udp } dnat to %s
-		}
-	}`, match, lab.ServiceCIDR[tr.load.family], pod[0].IP.At(tr.load.family, endpointPort)))
-	targets := tr.load.sample()
-	for i := range targets {
-		targets[i].pool = pod
-	}
-	tr.connect(targets, rateShare, tripShare)
 }
 
 // newClient has a connection of its own from the node, and a proxy's rights.

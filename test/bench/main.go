@@ -1,4 +1,4 @@
-// Command bench measures nftproxy beside kube-proxy, one at a time, against the
+// Command bench measures nftproxy beside kube-proxy, against the
 // same API server and objects. It judges them from outside, by real connections
 // and process accounting. docs/performance.md describes the method.
 package main
@@ -8,6 +8,7 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -21,8 +22,9 @@ type settings struct {
 	peers  []peer
 	out    string
 	short  bool
+	only   string
 
-	limit, repeatFor, calm time.Duration
+	limit, repeatFor, roundsFor, calm time.Duration
 }
 
 func main() {
@@ -38,14 +40,19 @@ func parseFlags() (*settings, error) {
 	s := new(settings)
 	sizes := flag.String("sizes", "4500x2",
 		fmt.Sprintf("clusters: SERVICESxENDPOINTS[+TRAIT[=N]]... with traits from %v, or shapes; none only redraws", traits))
-	peers := flag.String("peers", "floor,nftproxy,nftables,iptables",
-		"what to measure; nftables and iptables are the modes of kube-proxy "+kubeProxyVersion)
+	peers := flag.String("peers", "floor,nftproxy,nftables,nftproxy-iptables,iptables",
+		"what to measure; nftables and iptables are the modes of kube-proxy "+kubeProxyVersion+", and nftproxy is in nftables mode")
 	flag.StringVar(&s.out, "out", "dist/performance", "update this path's .json, .md and .svg, keeping other results")
-	flag.BoolVar(&s.short, "short", false, "leave out the kernel's memory, other options and, but for +flows, churn")
+	flag.BoolVar(&s.short, "short", false, "leave out the data path, the kernel's memory, idling and, but for +flows, churn")
 	flag.DurationVar(&s.limit, "limit", 5*time.Minute, "give up on a proxy that takes longer over a start or a change")
 	flag.DurationVar(&s.repeatFor, "repeat-for", 10*time.Second, "stop repeating a measurement after this long")
 	flag.DurationVar(&s.calm, "calm", 30*time.Second, "how long to wait for an idle machine before a measurement")
+	flag.DurationVar(&s.roundsFor, "rounds-for", 2*time.Minute, "stop the data path's rounds after this long, even if identical setups disagree")
+	flag.StringVar(&s.only, "only", "", "measure only the data path (path), or all but that (daemon)")
 	flag.Parse()
+	if !slices.Contains([]string{"", "path", "daemon"}, s.only) {
+		return nil, fmt.Errorf("-only is %q, not path or daemon", s.only)
+	}
 	if flag.NArg() > 0 {
 		return nil, fmt.Errorf("unexpected argument %q; separate sizes and peers with commas", flag.Arg(0))
 	}
@@ -86,6 +93,14 @@ func (s *settings) measure(t lab.TB, shape shape, all *results) {
 	api.Seed(w.objects()...)
 	api.StartAPIServer()
 
+	if s.only == "path" || s.only == "" && !s.short {
+		t.Logf("%s: the data path", shape.name)
+		within(t, func(t lab.TB) { all.Paths[shape.name] = s.measurePaths(t, api.For(t), w) })
+		lab.Must(t, all.save(s.out))
+	}
+	if s.only == "path" {
+		return
+	}
 	for _, p := range s.peers {
 		t.Logf("%s: %s", shape.name, p.name)
 		r := &result{Short: s.short, Samples: map[figure][]float64{}}

@@ -16,6 +16,7 @@ type peerName string
 
 const (
 	nftproxy peerName = "nftproxy"
+	gated    peerName = "nftproxy-iptables"
 	nftables peerName = "nftables"
 	iptables peerName = "iptables"
 	// floor stands for a proxy that takes no time, and has one rule.
@@ -27,7 +28,7 @@ const (
 	hostnameFlag     = "--hostname-override=" + nodeName
 )
 
-// peer is a proxy with its default settings.
+// peer is a proxy in one mode, and otherwise with its default settings.
 type peer struct {
 	name          peerName
 	title, colour string
@@ -36,8 +37,9 @@ type peer struct {
 }
 
 var peers = []peer{
-	{nftproxy, "nftproxy", "#0072b2", nil, 0},
+	{nftproxy, "nftproxy, nftables", "#0072b2", []string{"--proxy-mode=nftables"}, 0},
 	{nftables, "kube-proxy " + kubeProxyVersion + ", nftables", "#e69f00", []string{"--proxy-mode=nftables"}, time.Second},
+	{gated, "nftproxy, iptables", "#56b4e9", []string{"--proxy-mode=iptables"}, 0},
 	{iptables, "kube-proxy " + kubeProxyVersion + ", iptables", "#8c8c8c", []string{"--proxy-mode=iptables"}, time.Second},
 }
 
@@ -50,11 +52,13 @@ func parsePeer(text string) (peer, error) {
 			return p, nil
 		}
 	}
-	return peer{}, fmt.Errorf("peer %q is not %s, %s, %s or %s", text, floor, nftproxy, nftables, iptables)
+	return peer{}, fmt.Errorf("peer %q is not %s, %s, %s, %s or %s", text, floor, nftproxy, nftables, gated, iptables)
 }
 
+func (p peer) isOurs() bool { return p.name == nftproxy || p.name == gated }
+
 func (p peer) path(t lab.TB) string {
-	if p.name == nftproxy {
+	if p.isOurs() {
 		return lab.NFTProxy.Path(t)
 	}
 	return lab.Tool(t, "kube-proxy-"+kubeProxyVersion)
@@ -131,4 +135,11 @@ func (p *proxy) rest(window, limit time.Duration) bool {
 		}
 	}
 	return false
+}
+
+// wakeUpRate returns how often in a second the proxy's threads wake up.
+func (p *proxy) wakeUpRate(spell time.Duration) float64 {
+	before := wakeUps(p.Pid())
+	time.Sleep(spell)
+	return (wakeUps(p.Pid()) - before) / spell.Seconds()
 }

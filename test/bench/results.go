@@ -15,8 +15,9 @@ import (
 // results holds every sample, so that tables and chart can be drawn again when
 // only some peers or sizes have been measured anew.
 type results struct {
-	Machine string               `json:"machine"`
-	Runs    map[clusterName]runs `json:"runs"`
+	Machine string                       `json:"machine"`
+	Runs    map[clusterName]runs         `json:"runs"`
+	Paths   map[clusterName]*pathResults `json:"paths,omitempty"`
 }
 
 // runs are the results of one cluster.
@@ -75,7 +76,7 @@ func (r *result) cell(f figure) string {
 }
 
 func loadResults(out string) (*results, error) {
-	all := &results{Runs: map[clusterName]runs{}}
+	all := &results{Runs: map[clusterName]runs{}, Paths: map[clusterName]*pathResults{}}
 	text, err := os.ReadFile(out + ".json")
 	if errors.Is(err, fs.ErrNotExist) {
 		return all, nil
@@ -91,7 +92,7 @@ func loadResults(out string) (*results, error) {
 
 // claim keeps figures of different machines from being compared.
 func (all *results) claim(machine string) error {
-	if len(all.Runs) > 0 && all.Machine != machine {
+	if len(all.Runs)+len(all.Paths) > 0 && all.Machine != machine {
 		return fmt.Errorf("the earlier results are from %s, and this is %s: delete their .json file, or choose another -out",
 			all.Machine, machine)
 	}

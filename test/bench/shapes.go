@@ -34,6 +34,13 @@ var catalogue = []series{
 	{"NodePorts", "250x2+nodeports", "2500x2+nodeports"},
 	{"Distinct affinity timeouts", "200x3+timeouts", "2000x3+timeouts"},
 	{"Weighted slices", "100x10+weighted", "1000x10+weighted"},
+	{"One light pod in a large pool", "10x500+ports=5+weighted", "100x500+ports=5+weighted"},
+	{"Weights, many ports", "15x100+ports=100+weighted", "150x100+ports=100+weighted"},
+	{"Canaries", "100x10+split", "1000x10+split"},
+	{"Slow start", "1x800+slowstart", "1x8000+slowstart"},
+	{"Load balancers", "200x10+balancers", "2000x10+balancers"},
+	{"One contested address", "500x2+contested", "5000x2+contested"},
+	{"Affinity, many ports", "5x50+ports=20+affinity", "50x50+ports=20+affinity"},
 	{"Counted", "500x2+counted", "5000x2+counted"},
 }
 
@@ -49,12 +56,18 @@ const (
 	ports     trait = "ports" // N ports
 	hashed    trait = "hashed"
 	weighted  trait = "weighted"
+	split     trait = "split" // one pod of each Service is a canary
+	slowStart trait = "slowstart"
+	balancers trait = "balancers" // load balancers with NodePorts
+	contested trait = "contested" // all have the same externalIP
 	counted   trait = "counted"
 	ipv6      trait = "ipv6"
 	flows     trait = "flows" // UDP Services, with N conntrack entries among them
 )
 
-var traits = []trait{affinity, timeouts, ranges, local, nodePorts, ports, hashed, weighted, counted, ipv6, flows}
+var traits = []trait{
+	affinity, timeouts, ranges, local, nodePorts, ports, hashed, weighted, split, slowStart, balancers, contested, counted, ipv6, flows,
+}
 
 // The limits of the address plan, and of the API server's range of NodePorts.
 const maxServices, maxEndpoints, maxNodePorts = 100_000, 2_000_000, 2700
@@ -90,7 +103,7 @@ func parseShape(text string) (shape, error) {
 		number, _ := strconv.Atoi(parts[2])
 		s.traits[trait(parts[1])] = max(number, 1)
 	}
-	allocated := s.services * (s.traits[local] + s.traits[nodePorts]*max(s.traits[ports], 1))
+	allocated := s.services * (s.traits[local] + (s.traits[nodePorts]+s.traits[balancers])*max(s.traits[ports], 1))
 	if s.services > maxServices || s.services*s.endpoints > maxEndpoints || allocated > maxNodePorts {
 		return shape{}, fmt.Errorf("size %s is past a limit: %d Services, %d endpoints, %d NodePorts",
 			text, maxServices, maxEndpoints, maxNodePorts)

@@ -12,10 +12,10 @@ import (
 var (
 	sideBySide = []figure{
 		coldStart, warmStart, quietChange, slowestChange, churnChange, churnCPU,
-		steadyMemory, peakMemory, rulesMemory, rateShare, tripShare,
+		steadyMemory, peakMemory, rulesMemory, idleWakeUps,
 	}
 	byShape  = []figure{coldStart, warmStart, replacePod, slowestChange, steadyMemory}
-	oursOnly = []figure{scrape, explainLive, explainFiles, render, filesStart, modeRate, modeTrips, deadNodesRate, deadNodesTrips}
+	oursOnly = []figure{scrape, explainLive, explainFiles, render, filesStart}
 )
 
 // hardCases are figures that only some clusters have, or that their row would hide.
@@ -73,6 +73,9 @@ func (all *results) thorough() []clusterName {
 func (all *results) tables() string {
 	var p page
 	fmt.Fprintf(&p, "\nMeasured on %s.\n", all.Machine)
+	for _, name := range slices.Sorted(maps.Keys(all.Paths)) {
+		p.paths(name, all.Paths[name])
+	}
 	thorough := all.thorough()
 	for _, name := range thorough {
 		r := all.Runs[name]
@@ -91,6 +94,26 @@ func (all *results) tables() string {
 		p.shapes(all, thorough)
 	}
 	return p.String() + "\n"
+}
+
+func (p *page) paths(name clusterName, r *pathResults) {
+	p.table("Data path at "+name.title()+", as a share of a bare node's rate", cells(paths, func(p path) string { return string(p) }, "")...)
+	for _, s := range setups {
+		if shares := r.Shares[s.title]; shares != nil {
+			p.row(cells(paths, func(p path) string { return percent(shares[p]) }, s.title)...)
+		}
+	}
+	if r.Shares[twin.title] != nil {
+		fmt.Fprintf(p, "\nOver %s rounds, the two identical setups agree within %.2f points.\n", thousands(float64(r.Rounds)), 100*r.disagreement())
+	}
+}
+
+// percent leaves out what was not measured.
+func percent(share float64) string {
+	if share == 0 {
+		return ""
+	}
+	return fmt.Sprintf("%.1f%%", 100*share)
 }
 
 func (p *page) shapes(all *results, shown []clusterName) {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 )
 
@@ -13,15 +14,15 @@ type goal struct {
 	margin float64 // at most so many seconds beyond a bare watch
 }
 
-func goals(start float64) []goal {
-	list := []goal{{coldStart, start, 0}, {warmStart, 20, 0}, {quietChange, 0, 0.002}}
+func goals(start, restart float64) []goal {
+	list := []goal{{coldStart, start, 0}, {warmStart, restart, 0}, {quietChange, 0, 0.002}}
 	for _, f := range kinds {
 		list = append(list, goal{f, 10, 0.010})
 	}
-	return append(list, goal{churnCPU, 10, 0}, goal{steadyMemory, 5, 0}, goal{peakMemory, 5, 0}, goal{rateShare, 1, 0})
+	return append(list, goal{churnCPU, 10, 0}, goal{steadyMemory, 5, 0}, goal{peakMemory, 5, 0})
 }
 
-var goalsAt = map[clusterName][]goal{"10000x2": goals(50), "5000x50": goals(10)}
+var goalsAt = map[clusterName][]goal{"10000x2": goals(50, 20), "5000x50": goals(10, 10), "2000x10+balancers": {{coldStart, 20, 0}, {warmStart, 20, 0}}}
 
 // Ten times the size may cost so many times as much.
 const maxLoadGrowth, maxChangeGrowth = 12, 2
@@ -30,9 +31,6 @@ const maxLoadGrowth, maxChangeGrowth = 12, 2
 func cost(f figure, r, base *result) (ratio float64, ok bool) {
 	value := r.atLeast(f)
 	baseValue, _ := base.median(f)
-	if f == rateShare {
-		value, baseValue = baseValue, value
-	}
 	return value / baseValue, value > 0 && baseValue > 0
 }
 
@@ -46,7 +44,10 @@ func verdict(met bool) string {
 // verdicts are for developers, and so are printed but not saved.
 func (all *results) verdicts() string {
 	var p page
-	for _, name := range all.thorough() {
+	for _, name := range slices.Sorted(maps.Keys(all.Paths)) {
+		p.judgePaths(name, all.Paths[name])
+	}
+	for _, name := range slices.Sorted(maps.Keys(all.Runs)) {
 		if goalsAt[name] == nil {
 			continue
 		}
@@ -79,6 +80,28 @@ func (all *results) verdicts() string {
 		}, s.title)...)
 	}
 	return p.String()
+}
+
+// maxBystanderCost is what one Service's feature may cost the others, as a share of a bare node's rate.
+const maxBystanderCost = 0.01
+
+func (p *page) judgePaths(name clusterName, r *pathResults) {
+	p.table("Data path at "+name.title()+", in points", cells(paths, func(p path) string { return string(p) }, "")...)
+	compare := func(title string, a, b setup, least float64) {
+		if r.Shares[a.title] == nil || r.Shares[b.title] == nil {
+			return
+		}
+		p.row(cells(paths, func(p path) string {
+			lead := r.Shares[a.title][p] - r.Shares[b.title][p]
+			return fmt.Sprintf("%+.1f %s", 100*lead, verdict(lead > least))
+		}, title)...)
+	}
+	compare("Ahead of kube-proxy", ours, theirs, 0)
+	for _, s := range setups {
+		if s.beside != "" {
+			compare(s.title, s, ours, -maxBystanderCost)
+		}
+	}
 }
 
 func (p *page) judge(g goal, r runs) {

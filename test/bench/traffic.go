@@ -12,72 +12,33 @@ import (
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
-// The size of one round. Short rounds in turn cancel the drift of the machine's speed.
-const roundConnections, roundTrips = 2000, 2000
+// The size of one turn, which ends before the scheduler is likely to interrupt it.
+// What comes first is not timed, and fills the processor's caches.
+const warmUp, turnConnections, turnTrips = 50, 100, 200
 
-// connect compares the node with one that has no rules, where connections go straight to pods.
-func (tr *trial) connect(targets []target, connections, trips figure) {
-	pods := tr.load.sample()
-	for i, t := range pods {
-		pods[i].to = t.pool[0].IP.At(tr.load.family, endpointPort)
-	}
-	tr.compare(targets, newNetwork(tr.t), pods, connections, trips)
-}
-
-// weighOptions measures the data path on a second node, whose nftproxy has other flags.
-func (tr *trial) weighOptions(other *trial) {
-	targets := tr.load.sample()
-	restartWith := func(flag string) {
-		other.wipe()
-		other.proxy = launch(other.net, tr.peer, tr.api.Flag(), flag)
-		if _, ok := other.proxy.serveAll(other.net, targets, other.proxy.launched, tr.limit); !ok {
-			tr.t.Fatalf("nftproxy did not start with %s", flag)
-		}
-	}
-	restartWith("--avoid-dead-nodes=false")
-	tr.compare(targets, other.net, targets, deadNodesRate, deadNodesTrips)
-	restartWith("--proxy-mode=nftables")
-	other.connect(targets, modeRate, modeTrips)
-	other.wipe()
-}
-
-// compare records the node's rates of connections and of round trips, as shares of those of base.
-func (tr *trial) compare(targets []target, base *network, baseTargets []target, connections, trips figure) {
-	awaitCalm(tr.t, tr.calm)
-	tr.repeat(rounds, func() {
-		rate := tr.net.connectionRate(targets)
-		tr.note(connections, rate/base.connectionRate(baseTargets))
-		if connections == rateShare {
-			tr.note(connectionRate, rate)
-		}
-		if targets[0].protocol == lab.TCP {
-			tr.note(trips, tr.net.tripRate(targets[0])/base.tripRate(baseTargets[0]))
-		}
-	})
-	tr.net.forgetFlows()
-	base.forgetFlows()
-}
-
-// connectionRate returns how many connections one thread opens and closes in a second.
-func (n *network) connectionRate(targets []target) float64 {
-	n.forgetFlows()
-	start := time.Now()
+// timeConnections returns how long one thread takes to open and close a turn's connections.
+func (n *network) timeConnections(targets []target) (took time.Duration) {
 	n.asClient(func() {
-		for i := range roundConnections {
-			if t := targets[i%len(targets)]; !n.reaches(t, time.Second) {
+		var start time.Time
+		for i := range warmUp + turnConnections {
+			if i == warmUp {
+				start = time.Now()
+			}
+			if t := targets[i%len(targets)]; !n.reaches(t, lab.Patience) {
 				n.t.Fatalf("a connection to %s was lost", t.to)
 			}
 		}
+		took = time.Since(start)
 	})
-	return roundConnections / time.Since(start).Seconds()
+	return took
 }
 
-// tripRate returns how often in a second a byte goes there and back on an open TCP connection.
-func (n *network) tripRate(t target) float64 {
+// timeRoundTrips returns how long a byte takes for a turn's round trips on an open TCP connection.
+func (n *network) timeRoundTrips(t target) time.Duration {
 	var client int
 	n.asClient(func() { client = n.dial(unix.SOCK_STREAM, t.to) })
 	defer unix.Close(client)
-	if !readable(n.listener, time.Second) {
+	if !readable(n.listener, lab.Patience) {
 		n.t.Fatalf("a connection to %s was lost", t.to)
 	}
 	server, _, err := unix.Accept4(n.listener, unix.SOCK_CLOEXEC)
@@ -86,12 +47,15 @@ func (n *network) tripRate(t target) float64 {
 	lab.Must(n.t, unix.SetNonblock(client, false))
 
 	ends, message, start := [2]int{client, server}, make([]byte, 1), time.Now()
-	for i := range 2 * roundTrips {
+	for i := range 2 * (warmUp + turnTrips) {
+		if i == 2*warmUp {
+			start = time.Now()
+		}
 		_, writeErr := unix.Write(ends[i%2], message)
 		_, readErr := unix.Read(ends[1-i%2], message)
 		lab.Must(n.t, cmp.Or(writeErr, readErr))
 	}
-	return roundTrips / time.Since(start).Seconds()
+	return time.Since(start)
 }
 
 // openFlows leaves count entries in the node's conntrack table, spread over the UDP targets.

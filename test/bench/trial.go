@@ -11,7 +11,10 @@ import (
 )
 
 // How often each measurement is made, if -repeat-for allows.
-const starts, changes, lifecycles, rounds, commands = 5, 25, 5, 61, 3
+const starts, changes, lifecycles, commands = 5, 25, 5, 3
+
+// idleSpell is how long a proxy is watched while nothing changes.
+const idleSpell = 10 * time.Second
 
 // trial is one peer's turn with one cluster.
 type trial struct {
@@ -43,7 +46,6 @@ func (tr *trial) run() {
 		tr.wipe()
 		tr.start(coldStart, tr.api.Flag())
 	})
-	tr.connect(tr.load.sample(), rateShare, tripShare)
 	if shape.has(flows) {
 		tr.net.openFlows(targetsOf(tr.load.shapedServices(), tr.net.node.IP), shape.traits[flows])
 	}
@@ -52,6 +54,9 @@ func (tr *trial) run() {
 		tr.churn()
 	}
 	tr.note(steadyMemory, usageOf(tr.proxy.Pid()).resident)
+	if !tr.short {
+		tr.note(idleWakeUps, tr.proxy.wakeUpRate(idleSpell))
+	}
 	tr.repeat(starts, tr.restart)
 	tr.note(peakMemory, max(tr.peak, tr.proxy.peak()))
 
@@ -193,7 +198,4 @@ func (tr *trial) extras() {
 	other.net, other.proxy = newNetwork(tr.t), nil
 	other.start(filesStart, files.Flag())
 	other.stop()
-	if !tr.short {
-		tr.weighOptions(&other)
-	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime"
 	"strconv"
 	"strings"
@@ -79,6 +80,16 @@ func watchPeak(ctx context.Context, leader int) (peak float64) {
 			return max(peak, sumSizes(fmt.Sprintf("/proc/%d/status", leader), "VmHWM"))
 		}
 	}
+}
+
+// wakeUps counts the times that a process's threads have gone to sleep.
+func wakeUps(pid int) (sum float64) {
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", pid)) // the pattern is sound
+	for _, status := range threads {
+		n, _ := strconv.ParseFloat(procValue(status, "voluntary_ctxt_switches"), 64)
+		sum += n
+	}
+	return sum
 }
 
 // kernelMemory is the whole machine's, so only a quick difference means anything.

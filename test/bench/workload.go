@@ -92,7 +92,7 @@ func (w *workload) give(svc *service, t trait, i int) {
 		svc.AffinitySeconds = int32(600 + i%80_000)
 	case ranges:
 		svc.LoadBalancerIP = lab.LoadBalancerIP(i).Only(w.family)
-		svc.SourceRanges = append(w.strangers(w.shape.traits[ranges]-1), lab.ClusterCIDR[w.family].String())
+		svc.SourceRanges = append(w.strangers(max(w.shape.traits[ranges], 1)-1), lab.ClusterCIDR[w.family].String())
 	case local:
 		svc.LoadBalancerIP = lab.LoadBalancerIP(i).Only(w.family)
 		svc.ExternalLocal, svc.HealthCheckNodePort = true, w.nodePort()
@@ -107,6 +107,16 @@ func (w *workload) give(svc *service, t trait, i int) {
 		svc.Annotations[model.MetricsAnnotation] = "true"
 	case weighted:
 		svc.head, svc.headWeight = 1, "5"
+	case split:
+		canary := &svc.Endpoints[len(svc.Endpoints)-1]
+		canary.Pod, svc.Annotations[model.SplitAnnotation] = "canary-"+canary.Pod, "canary-=5"
+	case slowStart:
+		svc.Annotations[model.SlowStartAnnotation] = "1h"
+	case balancers:
+		svc.LoadBalancerIP = lab.LoadBalancerIP(i).Only(w.family)
+		w.give(svc, nodePorts, i)
+	case contested:
+		svc.ExternalIP = lab.ExternalIP(0).Only(w.family)
 	case ports, ipv6, flows: // these come before the Service is made
 	}
 }
@@ -164,14 +174,40 @@ func targetsOf(services []*service, node lab.IPs) (targets []target) {
 	return targets
 }
 
-// sample returns 100 ClusterIPs of the subject's protocol. They are spread evenly,
-// since in iptables mode a Service's place in the list decides its cost.
-func (w *workload) sample() (targets []target) {
-	services := slices.DeleteFunc(w.shapedServices(), func(svc *service) bool {
-		return svc.Ports[0].Protocol != w.subject.Ports[0].Protocol
-	})
+// exposed makes the Services whose NodePorts the data path's rounds use.
+func (w *workload) exposed() (services []*service) {
+	for i := range 20 {
+		svc := w.plain(w.shape.endpoints, 1, lab.TCP)
+		w.give(svc, nodePorts, i)
+		services = append(services, svc)
+	}
+	return services
+}
+
+// bystander makes a load balancer with one trait.
+func (w *workload) bystander(t trait) []lab.Object {
+	svc := w.plain(2, 1, lab.TCP)
+	svc.Annotations = map[string]string{}
+	w.give(svc, balancers, w.shape.services)
+	w.give(svc, t, w.shape.services)
+	return svc.objects()
+}
+
+func (w *workload) pathTargets(exposed []*service, node lab.IPs) map[path][]target {
+	tcp := w.sample(lab.TCP)
+	targets := map[path][]target{viaClusterIP: tcp, thereAndBack: tcp, overUDP: w.sample(lab.UDP), toNoService: straightToPods(tcp)}
+	for _, svc := range exposed {
+		targets[viaNodePort] = append(targets[viaNodePort], svc.targets(node)[1])
+	}
+	return targets
+}
+
+// sample returns 100 ClusterIPs of one protocol, if there are any. They are spread
+// evenly, since in iptables mode a Service's place in the list decides its cost.
+func (w *workload) sample(protocol lab.Protocol) (targets []target) {
+	services := slices.DeleteFunc(w.shapedServices(), func(svc *service) bool { return svc.Ports[0].Protocol != protocol })
 	const n = 100
-	for i := range n {
+	for i := 0; i < n && len(services) > 0; i++ {
 		svc := services[i*len(services)/n]
 		targets = append(targets, svc.at(svc.ClusterIP)[0])
 	}
