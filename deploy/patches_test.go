@@ -17,8 +17,9 @@ import (
 // Without the probe, a pod that crashes at its start counts as ready for a moment, and the update goes on.
 func TestTheSwapGivesEveryDaemonSetTheProbe(t *testing.T) {
 	for _, container := range []string{"{name: kube-proxy}", "{name: kube-proxy, readinessProbe: {httpGet: {port: 10256}}}"} {
-		set, err := yaml.YAMLToJSON([]byte("spec: {template: {spec: {containers: [" + container + "]}}}"))
+		original, err := yaml.YAMLToJSON([]byte("spec: {template: {spec: {containers: [" + container + "]}}}"))
 		lab.Must(t, err)
+		var set []byte
 		probeAfter := func(file string) *v1.Probe {
 			text, err := os.ReadFile(file)
 			lab.Must(t, err)
@@ -29,6 +30,7 @@ func TestTheSwapGivesEveryDaemonSetTheProbe(t *testing.T) {
 			return decode[appsv1.DaemonSet](t, string(set)).Spec.Template.Spec.Containers[0].ReadinessProbe
 		}
 		for _, file := range []string{"swap-in.yaml", "upgrade.yaml"} {
+			set = original // the swap may have been made with kubectl set image
 			if probe := probeAfter(file); probe == nil || probe.Exec == nil || probe.HTTPGet != nil {
 				t.Errorf("%s after %s: the probe is %v", container, file, probe)
 			}

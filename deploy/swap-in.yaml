@@ -1,4 +1,4 @@
-# Puts nftproxy into the DaemonSet kube-proxy. docs/migrating.md has the command, which replaces IMAGE.
+# Puts nftproxy into the DaemonSet kube-proxy. docs/migrating.md has the command.
 spec:
   # kube-proxy cannot hand over, so it has to end first.
   updateStrategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}

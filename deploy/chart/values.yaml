@@ -49,7 +49,8 @@ tolerations:
 maxSurge: 1
 maxUnavailable: 0
 updateStrategy: {}
-minReadySeconds: 0
+# The old pod serves again if the new one ends within this time, and the update halts.
+minReadySeconds: 10
 
 # These two need the Prometheus Operator. The PodMonitor opens the metrics port
 # on every address of the node, unless config.metricsBindAddress is set.

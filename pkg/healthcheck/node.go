@@ -111,6 +111,13 @@ func (n *Node) SyncSucceeded() {
 	}
 }
 
+// Rest records that no sync will follow, while another daemon takes over. What is pending is that one's to write.
+func (n *Node) Rest() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.started, n.queued, n.taken = false, time.Time{}, time.Time{}
+}
+
 // Snapshot is the proxy's health at one moment.
 type Snapshot struct {
 	Live    bool `json:"live"`    // what /livez says

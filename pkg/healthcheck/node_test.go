@@ -63,6 +63,7 @@ func TestStatusCodes(t *testing.T) {
 		{"the oldest change counts", []step{known, synced, queued, half, queued, half}, 503, 503, 503},
 		{"retries do not reset the clock", []step{known, synced, queued, began, half, queued, began, half}, 503, 503, 503},
 		{"a change made during a sync stays pending", []step{known, began, queued, succeeded, tooLong}, 503, 503, 503},
+		{"handing over with a change queued", []step{known, synced, queued, (*Node).Rest, queued, tooLong}, 200, 200, 200},
 		{"a success cures", []step{known, synced, queued, tooLong, synced, tooLong}, 200, 200, 200},
 	} {
 		t.Run(c.name, func(t *testing.T) {

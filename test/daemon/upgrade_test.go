@@ -1,8 +1,10 @@
 package daemon
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"net/netip"
 	"os/exec"
@@ -14,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -143,25 +146,57 @@ func TestABrokenUpgradeIsNotReadyAndLeavesTheNodeAlone(t *testing.T) {
 func TestTheOldProcessServesAgainIfTheNewOnesSyncFails(t *testing.T) {
 	lab.NeedOwnedTables(t)
 	r := newUpgradeRig(t)
-	// Another process owns the table of iptables mode, so no load into it can succeed.
-	nft := exec.Command(lab.Tool(t, "nft"), "--interactive")
-	commands, err := nft.StdinPipe()
-	r.Must(err)
-	defer commands.Close()
-	r.Node.Start("nft", nft)
-	next := func() container { return startContainer(r.Rig, lab.NFTProxy, r.Args(lab.IPTablesMode)...) }
-	_, err = fmt.Fprintln(commands, "add table ip nftproxy { flags owner; }")
-	r.Must(err)
-	lab.Eventually(t, "the table", func() error { return wantText(r.Node.NFT("list tables"), "ip nftproxy") })
-
-	broken := next()
+	ownTable(r.Rig, "ip nftproxy") // no load of iptables mode can succeed
+	broken := startContainer(r.Rig, lab.NFTProxy, r.Args(lab.IPTablesMode)...)
 	if broken.Wait().Success() || !strings.Contains(broken.Log(), "the older nftproxy keeps the node") {
 		t.Errorf("the new process ended with\n%s", broken.Log())
 	}
 	r.old.AwaitLog("serves again")
-	r.Must(commands.Close())
 	r.wantFollowed(r.B)
 	r.Must(r.old.ready())
+}
+
+func TestTheOldProcessServesAgainIfTheNewOneCannotWriteItsGate(t *testing.T) {
+	lab.NeedOwnedTables(t)
+	r := newUpgradeRig(t)
+	ownTable(r.Rig, "ip nat")
+	broken := startContainer(r.Rig, lab.NFTProxy, r.Args(lab.IPTablesMode)...)
+	if broken.Wait().Success() || !strings.Contains(broken.Log(), "keeps the node, since IPv4 is not served") {
+		t.Errorf("the new process ended with\n%s", broken.Log())
+	}
+	r.wantFollowed(r.B)
+	r.Must(r.old.ready())
+}
+
+// ownTable makes a table that no other process can write to.
+func ownTable(r *lab.Rig, table string) {
+	r.Helper()
+	nft := exec.Command(lab.Tool(r, "nft"), "--interactive")
+	commands, err := nft.StdinPipe()
+	r.Must(err)
+	r.Node.Start("nft", nft)
+	r.Cleanup(func() { commands.Close() })
+	_, err = fmt.Fprintf(commands, "add table %s { flags owner; }\n", table)
+	r.Must(err)
+	lab.Eventually(r, "the table", func() error { return wantText(r.Node.NFT("list tables"), table) })
+}
+
+// Being root on the host's network is not enough.
+func TestOnlyAProcessWithNetAdminGetsTheNode(t *testing.T) {
+	r := newUpgradeRig(t)
+	r.Must(r.Node.NS.Do(func() error {
+		conns, err := (*instance.Control)(nil).DialOthers(t.Context())
+		if err != nil || len(conns) != 1 {
+			return errors.Join(err, fmt.Errorf("%d control sockets", len(conns)))
+		}
+		defer conns[0].Close()
+		r.Must(instance.Send(conns[0], json.RawMessage(fmt.Sprintf(`{"succeed": {"node": %q}}`, r.Node.Name)), nil))
+		if answer, _, err := instance.Receive[json.RawMessage](conns[0]); !errors.Is(err, io.EOF) {
+			return fmt.Errorf("the daemon answered %s", answer)
+		}
+		return nil
+	}))
+	r.wantFollowed(r.B)
 }
 
 func wantText(text, part string) error {

@@ -14,7 +14,7 @@ labels:
 {{/* The configuration file. A kubeconfig path copied from kube-proxy's would not exist in this pod. */}}
 {{- define "nftproxy.config" -}}
 {{- if not (kindIs "string" (dig "mode" nil (default dict .Values.config))) }}
-{{- fail "set config.mode to the mode of your kube-proxy: iptables, ipvs or nftables. Another mode changes behaviour, and can close a firewall. On a node, \"curl 127.0.0.1:10249/proxyMode\" prints it. If config was copied from kube-proxy's ConfigMap, check that one's name and key" }}
+{{- fail "set config.mode to the mode of your kube-proxy: iptables, ipvs or nftables. Another mode changes behaviour, and can close a firewall. On a node that runs kube-proxy, \"curl 127.0.0.1:10249/proxyMode\" prints it. If config was copied from kube-proxy's ConfigMap, check that one's name and key" }}
 {{- end }}
 {{- $config := merge (dict "apiVersion" "kubeproxy.config.k8s.io/v1alpha1" "kind" "KubeProxyConfiguration") (deepCopy .Values.config) }}
 {{- $_ := unset (default dict $config.clientConnection) "kubeconfig" }}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"net/netip"
 	"slices"
 	"strings"
@@ -20,8 +21,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// drainPeriod is how often the connections that remain in IPVS are counted.
-const drainPeriod = 2 * time.Second
+// drainPauses separate the counts of the connections that remain. They grow, since one connection may last for weeks.
+var drainPauses = wait.Backoff{Duration: 2 * time.Second, Factor: 1.05, Cap: time.Minute, Steps: math.MaxInt}
 
 // ipvsLeftovers is what ipvs mode leaves besides its chains. The device and the
 // sets are the evidence of which services are kube-proxy's, so they go last.
@@ -116,7 +117,7 @@ func (l *ipvsLeftovers) describe() (found []string) {
 // New ones never reach IPVS, because DNAT comes before it. The node's own still need the address.
 func (l *ipvsLeftovers) drain(ctx context.Context, conn *iptables.Conn, s Successor) error {
 	total, announced := len(l.services), false
-	err := wait.PollUntilContextCancel(ctx, drainPeriod, true, func(ctx context.Context) (done bool, err error) {
+	err := drainPauses.DelayFunc().Until(ctx, true, true, func(ctx context.Context) (done bool, err error) {
 		connections, err := l.deleteIdleServices()
 		if err != nil {
 			return false, err

@@ -200,6 +200,10 @@ func (d *daemon) serve(flags *options.Flags, before *predecessor, synced func())
 	select {
 	case <-d.ctx.Done():
 	case <-d.proxier.Synced():
+		if unserved := d.proxier.History().Unserved; unserved != "" && before != nil && before.ready {
+			d.giveUp(unserved)
+			break
+		}
 		if before != nil {
 			d.listen(d.options, nil)
 			d.start(follow)

@@ -156,11 +156,12 @@ func (p *process) wait(d *daemon) error {
 			return err
 		}
 	}
-	p.isNew = false
-	p.holder.Store(d)
-	if p.predecessor == nil {
+	// One whose successor has ended stays ready while it lists again, or its pod would be deleted for the broken one.
+	if p.isNew {
 		p.standingBy.Store(false)
 	}
+	p.isNew = false
+	p.holder.Store(d)
 	d.serveQueries()
 	k := &liveKubeProxy{d: d, second: p.gaveWay}
 	return waiter{k.find, k.makeWay, d.setWaiting}.untilGone(d.ctx, patience)

@@ -12,7 +12,9 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/healthcheck/bind"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
 // In a rolling update with maxSurge, the new pod starts beside the old one, which is deleted only
@@ -54,6 +56,8 @@ type step struct {
 	Port *bind.Name `json:"port,omitempty"`
 	// Done ends the old process's part, and then the new one's.
 	Done bool `json:"done,omitempty"`
+	// Ready comes with the old process's Done, if that was serving every family.
+	Ready bool `json:"ready,omitempty"`
 }
 
 const (
@@ -81,7 +85,7 @@ func (p *process) answerControl(conn net.Conn) {
 	case err != nil:
 	case r.CheckIn != "":
 		p.answerCheck(conn, r.CheckIn)
-	case r.Succeed == nil || d == nil:
+	case r.Succeed == nil || d == nil || !instance.Claimed():
 	case r.Succeed.Node != d.identity().Node || !slices.Equal(r.Succeed.FromFiles, d.identity().FromFiles):
 		_ = instance.Send(conn, step{Refusal: fmt.Sprintf("it serves %+v, and this one %+v", d.identity(), *r.Succeed)}, nil)
 	default:
@@ -107,7 +111,7 @@ func (p *process) handOver(ctx context.Context, s *successor) bool {
 		}
 	}
 	p.lock.Release()
-	err = errors.Join(err, instance.Send(s.conn, step{Done: true}, nil))
+	err = errors.Join(err, instance.Send(s.conn, step{Done: true, Ready: p.standingBy.Load()}, nil))
 	last, _, endErr := instance.Receive[step](s.conn)
 	if last.Done || ctx.Err() != nil {
 		return true
@@ -127,10 +131,13 @@ type predecessor struct {
 	release func()
 	// patient is set if nothing would serve in the present one's place, should that fail.
 	patient bool
+	// ready is set if it was serving every family.
+	ready bool
 }
 
 // lingering returns the daemon as the predecessor of this process's next one.
 func (d *daemon) lingering(ctx context.Context, earlier *predecessor) *predecessor {
+	d.health.Rest()
 	ports := bind.Bound()
 	return &predecessor{patient: true, release: func() {
 		for _, port := range ports {
@@ -147,13 +154,19 @@ func (d *daemon) lingering(ctx context.Context, earlier *predecessor) *predecess
 // askToSucceed is the new process's part, up to the lock. It returns no predecessor if no process
 // answers, and an error if one refuses.
 func (p *process) askToSucceed(d *daemon) (_ *predecessor, refusal error) {
+	claim := instance.Claim()
+	defer claim.Release()
+	if claim.TryAcquire() != nil {
+		return nil, errors.New("another process is asking too")
+	}
 	conns, _ := p.control.DialOthers(d.ctx) // the next ask tries again
 	var found net.Conn
+	var ready bool
 	for _, conn := range conns {
 		if found == nil {
 			last := askOne(d.ctx, conn, d.identity())
 			if last.Done {
-				found = conn
+				found, ready = conn, last.Ready
 				continue
 			}
 			if last.Refusal != "" {
@@ -166,7 +179,7 @@ func (p *process) askToSucceed(d *daemon) (_ *predecessor, refusal error) {
 		return nil, refusal
 	}
 	klog.InfoS("Taking over from an older nftproxy")
-	return &predecessor{release: func() {
+	return &predecessor{ready: ready, release: func() {
 		_ = instance.Send(found, step{Done: true}, nil) // it may have gone
 		found.Close()
 	}}, nil
@@ -193,9 +206,21 @@ func askOne(ctx context.Context, conn net.Conn, self identity) step {
 func (d *daemon) giveUpOnFailure(ctx context.Context) {
 	for !d.synced() && runner.Sleep(ctx, askPeriod) == nil {
 		if failure := d.proxier.History().LastError; failure != "" && !d.synced() {
-			d.fail(errors.New("the older nftproxy keeps the node, since the first sync failed: " + failure))
+			d.giveUp("the first sync failed: " + failure)
 		}
 	}
+}
+
+func (d *daemon) giveUp(why string) {
+	d.fail(errors.New("the older nftproxy keeps the node, since " + why))
+}
+
+// tryGate says why iptables would not take the first family's gate, which the versions that cannot hand over did without.
+func (d *daemon) tryGate() error {
+	if families := model.FamiliesIn(d.families); d.options.Proxy.Behavior.Gated && len(families) > 0 {
+		return firewall.Try(families[0])
+	}
+	return nil
 }
 
 // acquire takes the lock, by asking its holder to hand over if this process has just started.
@@ -212,7 +237,13 @@ func (p *process) acquire(d *daemon) error {
 				unanswered, why = 0, why+", and does not hand over: "+refusal.Error()
 			}
 			// An old version's pod is deleted only once this one is ready, so ready it has to be.
-			p.standingBy.Store(p.predecessor == nil && unanswered >= unansweredAsks)
+			standBy := p.predecessor == nil && unanswered >= unansweredAsks
+			if standBy && !p.standingBy.Load() {
+				if err := d.tryGate(); err != nil {
+					standBy, unanswered, why = false, 0, why+", and this one could not serve in its place: "+err.Error()
+				}
+			}
+			p.standingBy.Store(standBy)
 		} else if p.predecessor != nil && p.predecessor.patient {
 			p.releasePredecessor() // another process was quicker, and needs the ports
 		}

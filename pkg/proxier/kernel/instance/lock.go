@@ -25,6 +25,8 @@ const (
 	// frees it when that process dies. Unlike an owned table, it does not show in
 	// a saved ruleset. No rule logs to it.
 	lockGroup = 28272
+	// claimGroup is held in the same way by a process that asks for the lock.
+	claimGroup = 28271
 
 	pollPeriod = 25 * time.Millisecond
 )
@@ -34,7 +36,21 @@ var ErrLocked = errors.New("another nftproxy is running in this network namespac
 
 // Lock is the right to write this network namespace's Service rules. The zero value
 // is not held. It lasts until Release or the end of the process, and must be kept referenced.
-type Lock struct{ socket *netfilter.Socket }
+type Lock struct {
+	socket  *netfilter.Socket
+	isClaim bool
+}
+
+// Claim returns the lock that a process holds while it asks the daemon to hand over. That proves CAP_NET_ADMIN,
+// which being root does not: any pod on the host's network could otherwise have the daemon stop.
+func Claim() *Lock { return &Lock{isClaim: true} }
+
+// Claimed reports whether some process holds the [Claim].
+func Claimed() bool {
+	claim := Claim()
+	defer claim.Release()
+	return errors.Is(claim.TryAcquire(), ErrLocked)
+}
 
 // Release gives up the lock, if it is held. It can be taken again.
 func (l *Lock) Release() {
@@ -68,7 +84,11 @@ func (l *Lock) TryAcquire() error {
 	if err != nil {
 		return fmt.Errorf("take the instance lock (needs CAP_NET_ADMIN): %w", err)
 	}
-	err = l.socket.BindLog(lockGroup, 0)
+	group := uint16(lockGroup)
+	if l.isClaim {
+		group = claimGroup
+	}
+	err = l.socket.BindLog(group, 0)
 	switch {
 	case err == nil:
 		return nil
