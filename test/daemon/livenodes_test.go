@@ -15,7 +15,7 @@ import (
 // deniedTimeout lets a client repeat its SYN twice.
 const deniedTimeout = 3100 * time.Millisecond
 
-const foundAlive = `result="alive"`
+const foundAlive, notJudged = `result="alive"`, `result="unknown"`
 
 // deny is a NetworkPolicy that keeps the rig's client pod, and the probes of its node, from a pod.
 func (n *threeNodes) deny(pod *lab.Pod) {
@@ -52,11 +52,11 @@ func TestAHealthyNodeIsNotSetAside(t *testing.T) {
 		"the node rejects everything too": {func(n *threeNodes) {
 			n.deny(n.victim)
 			n.firewall("meta nfproto ipv6 drop; reject with icmp type host-prohibited")
-		}, foundAlive},
-		"every node drops everything": {func(n *threeNodes) {
+		}, notJudged},
+		"this node's firewall lets no probe out": {func(n *threeNodes) {
 			n.deny(n.victim)
 			n.Node.NFT("table inet firewall { chain out { type filter hook output priority 0; oifname eth0 drop; }; }")
-		}, `result="isolated"`},
+		}, notJudged},
 		"the link is lossy too": {func(n *threeNodes) {
 			n.deny(n.victim)
 			n.victim.Node.LosePackets(25)

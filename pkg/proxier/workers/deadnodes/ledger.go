@@ -309,7 +309,7 @@ func (l *ledger) conclude(c check, e evidence, now time.Time) finding {
 		p.outage = model.ShortOutage
 		l.sweep(p.zone, now)
 		return dead
-	case found == vetoed:
+	case found == vetoed, e.answer.rejected:
 		p.forget(now) // it lives, so its silence means nothing until it answers a call
 	case found == alive && p.outage == model.NoOutage && e.answer.from == p.known:
 		l.answered(p, e.answer, now)

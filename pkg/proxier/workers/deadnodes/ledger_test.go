@@ -117,7 +117,7 @@ func TestANodeThatMissesCallsForLongIsNoLongerKnown(t *testing.T) {
 	l := ledgerOf(3)
 	p, now := l.peers[nameOf(1)], start
 	for ; p.known.IsValid() && now.Before(start.Add(time.Hour)); now = p.callAt {
-		l.missedCall(p, true, now)
+		l.missedCall(p, now)
 	}
 	// Until the control plane notices a death, a client may still come and need the knowledge.
 	if after := now.Sub(start); after < time.Minute || after > 3*time.Minute {
@@ -194,7 +194,7 @@ func TestAllNodesTogetherCannotSwampOne(t *testing.T) {
 func TestADistantNodeGetsLonger(t *testing.T) {
 	l := ledgerOf(3)
 	far := l.peers[nameOf(1)]
-	l.answered(far, answer{far.known, 600 * time.Millisecond}, start)
+	l.answered(far, answer{from: far.known, roundTrip: 600 * time.Millisecond}, start)
 	if far.callAt.After(start.Add(time.Second)) {
 		t.Error("its distance is not measured again soon")
 	}

@@ -43,9 +43,14 @@ var errSilent = errors.New("no answer")
 type answer struct {
 	from      target
 	roundTrip time.Duration
+	// rejected says that it was an ICMP error. That proves life, but the next probe may
+	// get none, since hosts limit the rate of those: see icmp_ratelimit in icmp(7).
+	rejected bool
 }
 
 // probe asks targets in turn, spacing apart, until one answers or window has passed.
+// Only the silence of the first target counts: if this host fails to send a probe
+// there, the error says why. Other targets may be in a family that it cannot reach.
 func probe(ctx context.Context, targets []target, spacing, window time.Duration) (answer, error) {
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
@@ -53,11 +58,7 @@ func probe(ctx context.Context, targets []target, spacing, window time.Duration)
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	type result struct {
-		answer
-		err error
-	}
-	results := make(chan result, len(targets))
+	answers, failures := make(chan answer, len(targets)), make(chan error, len(targets))
 	// A ticker skips the ticks that are missed. So a process that was stalled
 	// waits longer, instead of finding everybody silent.
 	ticker := time.NewTicker(spacing)
@@ -65,21 +66,29 @@ func probe(ctx context.Context, targets []target, spacing, window time.Duration)
 	for step := range max(int(window/spacing), len(targets)) {
 		if step < len(targets) {
 			attempts.Go(func() {
-				began := time.Now()
-				if err := ask(ctx, targets[step]); !errors.Is(err, errSilent) {
-					results <- result{answer{targets[step], time.Since(began)}, err}
+				to, began := targets[step], time.Now()
+				switch rejected, err := ask(ctx, to); {
+				case err == nil:
+					answers <- answer{from: to, roundTrip: time.Since(began), rejected: rejected}
+				case to == targets[0] && !errors.Is(err, errSilent):
+					failures <- fmt.Errorf("probe %s: %w", to.Addr(), err)
 				}
 			})
 		}
 		select {
-		case r := <-results:
-			return r.answer, r.err
+		case a := <-answers:
+			return a, nil
 		case <-ctx.Done():
 			return answer{}, ctx.Err()
 		case <-ticker.C:
 		}
 	}
-	return answer{}, errSilent
+	select {
+	case err := <-failures:
+		return answer{}, err
+	default:
+		return answer{}, errSilent
+	}
 }
 
 // familyNumbers is what sockets need to know of an IP family.
@@ -95,19 +104,17 @@ var numbers = model.PerFamily[familyNumbers]{
 	{unix.AF_INET6, unix.SOL_IPV6, unix.IPV6_RECVERR, unix.IPPROTO_ICMPV6, []byte{128, 0, 0, 0}, 129},
 }
 
-// ask returns nil if the host at to answers in any way.
-func ask(ctx context.Context, to target) error {
+// ask returns no error if the host at to answers in any way, and [errSilent]
+// only if the probe was sent.
+func ask(ctx context.Context, to target) (rejected bool, err error) {
 	family := numbers[model.FamilyOf(to.Addr())]
 	kind, protocol := unix.SOCK_STREAM, 0
 	if to.Port() == ping {
 		kind, protocol = unix.SOCK_RAW, family.icmp
 	}
 	conn, err := socket.Socket(family.domain, kind, protocol, "probe", nil)
-	if errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EPERM) || errors.Is(err, unix.EACCES) {
-		return errSilent // this host lacks the family, or CAP_NET_RAW: the other targets decide
-	}
 	if err != nil {
-		return fmt.Errorf("probe %s: %w", to.Addr(), err)
+		return false, err
 	}
 	defer conn.Close()
 	// The priority keeps our own rules from taking the probe for a Service's connection.
@@ -115,18 +122,27 @@ func ask(ctx context.Context, to target) error {
 		conn.SetsockoptInt(unix.SOL_SOCKET, unix.SO_PRIORITY, model.DaemonPriority),
 		conn.SetsockoptInt(family.level, family.recvErr, 1),
 	); err != nil && !errors.Is(err, unix.EPERM) {
-		return fmt.Errorf("probe %s: %w", to.Addr(), err)
+		return false, err
 	}
 
 	_, err = conn.Connect(ctx, sockaddr(to))
 	if err == nil && to.Port() == ping {
 		err = echo(ctx, conn, family)
 	}
-	refused := to.Port() != ping && (errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ECONNRESET))
-	if err == nil || refused || icmpSender(conn) == to.Addr() {
-		return nil
+	if err == nil {
+		return false, nil
 	}
-	return errSilent
+	switch sender := icmpSender(conn); {
+	case sender == to.Addr():
+		return true, nil
+	case to.Port() != ping && (errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ECONNRESET)):
+		// Without a sender it was a reset. With one, a firewall on the way has
+		// rejected the probe, and a client would not be left waiting either.
+		return sender.IsValid(), nil
+	case sender.IsValid(), ctx.Err() != nil, errors.Is(err, unix.ETIMEDOUT):
+		return false, errSilent
+	}
+	return false, err // from this host: it has no route, port or buffer, or its firewall objects
 }
 
 func sockaddr(to target) unix.Sockaddr {

@@ -2,7 +2,6 @@ package deadnodes
 
 import (
 	"context"
-	"errors"
 	"net/netip"
 	"slices"
 	"time"
@@ -35,19 +34,31 @@ func (w *Worker) callNodes(ctx context.Context) (rest time.Duration, next time.T
 }
 
 func (w *Worker) call(ctx context.Context, p *peer, targets []target) {
-	a, err := probe(ctx, slices.Repeat(targets, 2), callSpacing, callWindow)
+	a, err := seekAnswer(ctx, targets, callWindow)
 	w.update(func(l *ledger, now time.Time) {
 		p.calling = false
 		if err == nil && !l.captured.has(a.from) {
 			l.answered(p, a, now)
 		} else {
-			l.missedCall(p, errors.Is(err, errSilent), now)
+			l.missedCall(p, now)
 		}
 	})
 	if err != nil {
 		w.directory.Wake()
 	}
 	w.rollCall.Wake()
+}
+
+// seekAnswer finds a target that can be relied on to answer, which one that rejects cannot.
+func seekAnswer(ctx context.Context, targets []target, window time.Duration) (answer, error) {
+	for len(targets) > 0 {
+		a, err := probe(ctx, slices.Repeat(targets, 2), callSpacing, window)
+		if !a.rejected {
+			return a, err
+		}
+		targets = slices.DeleteFunc(slices.Clone(targets), func(t target) bool { return t == a.from })
+	}
+	return answer{}, errSilent
 }
 
 // dueCalls begins the calls that are due, and says when the next is.
@@ -70,12 +81,12 @@ func (l *ledger) callPeriod() time.Duration {
 }
 
 // missedCall leaves a node known for a while. It may just have died, with clients yet to come.
-func (l *ledger) missedCall(p *peer, silent bool, now time.Time) {
+func (l *ledger) missedCall(p *peer, now time.Time) {
 	if p.missedCalls++; p.missedCalls == 1 {
 		p.firstMissed = now
 		p.refetch(now)
 	}
-	if silent && now.Sub(p.firstMissed) > maxAside/2 && p.outage == model.NoOutage {
+	if now.Sub(p.firstMissed) > maxAside/2 && p.outage == model.NoOutage {
 		p.known = target{}
 	}
 	p.callAt = now.Add(l.backOff(p.missedCalls))
