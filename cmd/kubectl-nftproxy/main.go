@@ -3,7 +3,6 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -11,12 +10,12 @@ import (
 
 	"github.com/go-logr/logr"
 	"github.com/spf13/cobra"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	_ "k8s.io/client-go/plugin/pkg/client/auth/oidc" // kubectl has this provider built in
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/cmd/inspect/target"
 	"github.com/nftproxy/nftproxy/cmd/internal/cli"
 	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/cluster"
 )
@@ -24,11 +23,15 @@ import (
 // version is set by the build.
 var version string
 
+var errNoCluster = errors.New("no cluster is configured: set KUBECONFIG, or give --kubeconfig")
+
 func main() {
 	version = cli.Version(version)
 	klog.SetLogger(logr.Discard()) // client-go logs errors that it also returns
 	complain := func(err error) { fmt.Fprintln(os.Stderr, "error:", screen.Escape(err.Error())) }
-	os.Exit(cli.Run(newRootCommand(), complain, os.Interrupt, syscall.SIGTERM, syscall.SIGHUP))
+	root := newRootCommand()
+	root.SetArgs(arguments(os.Args))
+	os.Exit(cli.Run(root, complain, os.Interrupt, syscall.SIGTERM, syscall.SIGHUP))
 }
 
 // kubeFlags are kubectl's flags for reaching a cluster.
@@ -38,9 +41,9 @@ type kubeFlags struct {
 }
 
 func (k *kubeFlags) client() (*cluster.Client, error) {
-	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(k.rules, &k.overrides).ClientConfig()
+	config, err := k.config().ClientConfig()
 	if clientcmd.IsEmptyConfig(err) {
-		return nil, errors.New("no cluster is configured: set KUBECONFIG, or give --kubeconfig")
+		return nil, errNoCluster
 	}
 	if err != nil {
 		return nil, err
@@ -49,17 +52,26 @@ func (k *kubeFlags) client() (*cluster.Client, error) {
 	return cluster.New(config)
 }
 
-// proxyNamespace ignores the context's namespace, which is that of the user's own work.
-func (k *kubeFlags) proxyNamespace() string {
-	return cmp.Or(k.overrides.Context.Namespace, metav1.NamespaceSystem)
+// namespace is that of the user's Services and pods: --namespace, or else the context's.
+func (k *kubeFlags) namespace() (string, error) {
+	namespace, _, err := k.config().Namespace()
+	if clientcmd.IsEmptyConfig(err) {
+		return "", errNoCluster
+	}
+	return namespace, err
 }
 
-// contextNamespace ignores --namespace, which is that of the proxy.
-func (k *kubeFlags) contextNamespace() (string, error) {
-	overrides := k.overrides
-	overrides.Context.Namespace = ""
-	namespace, _, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(k.rules, &overrides).Namespace()
-	return namespace, err
+func (k *kubeFlags) config() clientcmd.ClientConfig {
+	return clientcmd.NewNonInteractiveDeferredLoadingClientConfig(k.rules, &k.overrides)
+}
+
+// target reads a command's argument, and puts a bare name in the user's namespace.
+func (k *kubeFlags) target(text string) (target.Target, error) {
+	t, err := target.Parse(text)
+	if err == nil && t.IsName() && t.Name.Namespace == "" {
+		t.Name.Namespace, err = k.namespace()
+	}
+	return t, err
 }
 
 func newRootCommand() *cobra.Command {
@@ -73,15 +85,18 @@ The exit status is 2 if nftproxy's is on some node, or if a node does not answer
 		Version:     version,
 	}
 	root.SetVersionTemplate("kubectl-nftproxy {{.Version}}\n")
-	root.CompletionOptions.DisableDefaultCmd = true // a shell completes kubectl, and not its plugins
+	root.CompletionOptions.DisableDefaultCmd = true // a shell completes kubectl, which asks its plugins
 
 	kube := &kubeFlags{rules: clientcmd.NewDefaultClientConfigLoadingRules()}
 	names := clientcmd.RecommendedConfigOverrideFlags("")
 	names.ClusterOverrideFlags.APIServer.ShortName = "s"
-	names.ContextOverrideFlags.Namespace.Description = "The namespace of the proxy's pods (default kube-system)"
+	names.ContextOverrideFlags.Namespace.Description = "The namespace of the Service, and of the pod that --pod names"
 	clientcmd.BindOverrideFlags(&kube.overrides, root.PersistentFlags(), names)
 	root.PersistentFlags().StringVar(&kube.rules.ExplicitPath, clientcmd.RecommendedConfigPathFlag, "",
 		"The kubeconfig `file`, instead of those in KUBECONFIG")
+
+	completeFlag(root, "namespace", kube.completeNamespace)
+	completeFlag(root, "context", kube.completeContext)
 
 	root.AddCommand(
 		newStatusCommand(kube), newExplainCommand(kube), newFlowsCommand(kube), newDoctorCommand(kube),

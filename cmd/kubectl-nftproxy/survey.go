@@ -19,6 +19,7 @@ import (
 	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/cluster"
 	"github.com/nftproxy/nftproxy/cmd/kubectl-nftproxy/internal/compare"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 )
 
 // question asks one node that has a proxy pod. It must return soon after ctx is done.
@@ -29,10 +30,14 @@ type survey struct {
 	cmd   *cobra.Command
 	kube  *kubeFlags
 	scope cluster.Scope
+	// client is set once the command runs.
+	client *cluster.Client
 
 	output      *cli.Output
 	concurrency int
 	timeout     time.Duration
+	// patient is set if the user has said how long to wait.
+	patient bool
 }
 
 func newSurvey(cmd *cobra.Command, kube *kubeFlags, timeout time.Duration) *survey {
@@ -40,20 +45,30 @@ func newSurvey(cmd *cobra.Command, kube *kubeFlags, timeout time.Duration) *surv
 	flags := cmd.Flags()
 	flags.StringVar(&s.scope.Node, "node", "", "ask only the node of this `name`")
 	flags.StringVarP(&s.scope.Selector, "selector", "l", "", "the proxy pods' `labels`, if not the chart's or kube-proxy's")
+	flags.StringVar(&s.scope.Namespace, "proxy-namespace", "", "the proxy pods' `namespace` (default: any)")
 	flags.IntVar(&s.concurrency, "concurrency", 20, "nodes to ask at a time")
-	flags.DurationVar(&s.timeout, "timeout", timeout, "how long to wait for each node")
-	cmd.PreRunE = func(*cobra.Command, []string) error { return s.check() }
+	flags.DurationVar(&s.timeout, "timeout", timeout, "how long to wait for each node; if given, also for one that seems dead")
+	completeFlag(cmd, "node", kube.completeNode)
+	if cmd.ValidArgsFunction == nil {
+		cmd.ValidArgsFunction = cobra.NoFileCompletions
+	}
+	cmd.PreRunE = func(*cobra.Command, []string) error { return s.prepare() }
 	return s
 }
 
-func (s *survey) check() error {
+func (s *survey) prepare() (err error) {
 	switch {
 	case s.concurrency < 1:
 		return errors.New("--concurrency must be at least 1")
 	case s.timeout <= 0:
 		return errors.New("--timeout must be more than 0")
 	}
-	return nil
+	s.patient = s.cmd.Flags().Changed("timeout")
+	if s.scope.Home, err = s.kube.namespace(); err != nil {
+		return err
+	}
+	s.client, err = s.kube.client()
+	return err
 }
 
 // command is the start of the command line that runs on a node.
@@ -66,53 +81,79 @@ func (s *survey) command(verb string) []string {
 }
 
 func (s *survey) run(ask question) error {
-	ctx := s.cmd.Context()
-	client, err := s.kube.client()
+	nodes, err := s.client.Nodes(s.cmd.Context(), s.scope)
 	if err != nil {
 		return err
 	}
-	s.scope.Namespace = s.kube.proxyNamespace()
-	nodes, err := client.Nodes(ctx, s.scope)
-	if err != nil {
-		return err
-	}
+	answers := s.askAll(nodes, ask)
+	return s.write(compare.Sort(answers), answers)
+}
 
+func (s *survey) askAll(nodes []cluster.Node, ask question) []compare.Answer {
 	answers := make([]compare.Answer, len(nodes))
 	progress := newProgress(s.cmd.ErrOrStderr(), len(nodes))
 	var workers errgroup.Group
 	workers.SetLimit(s.concurrency)
 	for i, node := range nodes {
 		workers.Go(func() error {
-			answers[i] = s.askNode(ctx, client, node, ask)
-			answers[i].Node = node.Name
+			answers[i] = s.askNode(s.cmd.Context(), node, ask)
 			progress.step()
 			return nil
 		})
 	}
 	_ = workers.Wait() // a node's error is its answer
+	return answers
+}
 
+// write prints a report, and takes the exit status from the answers in it.
+func (s *survey) write(report cli.Report, answers []compare.Answer) error {
 	good := !slices.ContainsFunc(answers, func(a compare.Answer) bool { return !a.Good })
-	err = s.output.Write(s.cmd, compare.Sort(answers), good)
+	err := s.output.Write(s.cmd, report, good)
 	if !slices.ContainsFunc(answers, func(a compare.Answer) bool { return a.Report != nil }) {
 		return errors.New("no node gave a report")
 	}
 	return err
 }
 
-func (s *survey) askNode(ctx context.Context, client *cluster.Client, node cluster.Node, ask question) compare.Answer {
-	if ctx.Err() != nil {
+func (s *survey) askNode(ctx context.Context, node cluster.Node, ask question) (answer compare.Answer) {
+	defer func() { answer.Node = node.Name }()
+	switch {
+	case ctx.Err() != nil:
 		return compare.Failed(context.Cause(ctx))
-	}
-	if len(node.Pods) == 0 {
+	case len(node.Pods) == 0 && node.NoDaemonSets:
+		return compare.Skipped("such a node runs no DaemonSets")
+	case len(node.Pods) == 0:
 		return compare.Failed(errors.New("it has no proxy pod"))
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, s.timeout, fmt.Errorf("timed out after %v", s.timeout))
 	defer cancel()
-	answer := ask(ctx, client, node)
+	if !s.patient {
+		ctx = whileAlive(ctx, func(ctx context.Context) { _, _ = s.client.Exec(ctx, node.Pods[0], "nftproxy", "--version") })
+	}
+	answer = ask(ctx, s.client, node)
 	if answer.Error != "" && !node.Ready {
 		answer.Error = "the Node is not Ready: " + answer.Error
 	}
 	return answer
+}
+
+// A node is pinged once its answer is overdue, and then now and again. The first two keep a dead one to under 5 s.
+const firstPing, pingTimeout, pingInterval = 500 * time.Millisecond, 4 * time.Second, 5 * time.Second
+
+// whileAlive returns a context that ends if a ping does not return in time, with whatever result.
+// That tells a dead node, whose Node stays Ready for most of a minute, from a command that takes long.
+func whileAlive(ctx context.Context, ping func(context.Context)) context.Context {
+	ctx, end := context.WithCancelCause(ctx)
+	go func() {
+		for delay := firstPing; runner.Sleep(ctx, delay) == nil; delay = pingInterval {
+			verdict := time.AfterFunc(pingTimeout, func() {
+				end(fmt.Errorf("its kubelet did not run a command within %v; --timeout waits longer", pingTimeout))
+			})
+			ping(ctx)
+			verdict.Stop()
+		}
+	}()
+	return ctx
 }
 
 // progress counts nodes on one line of a terminal, and erases it after the last.

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/explain"
+	"github.com/nftproxy/nftproxy/cmd/inspect/journey"
 	"github.com/nftproxy/nftproxy/cmd/inspect/query"
 	"github.com/nftproxy/nftproxy/cmd/inspect/trace"
 	"github.com/nftproxy/nftproxy/cmd/internal/cli"
@@ -19,7 +20,7 @@ import (
 
 func newTraceCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "trace TARGET",
+		Use:   "trace (TARGET | --invalid)",
 		Short: "Follow real connections through this node, and say where they stop",
 		Long: `Follow real connections through every table on this node, and say where each
 went or stopped. It sends nothing itself, so have a client connect meanwhile.
@@ -30,10 +31,11 @@ TARGET is as for explain, or any other IP or IP:port, such as a pod's. At most
 The exit status is 2 unless there were connections, and all were answered.`,
 		Example: `  nftproxy trace default/web
   nftproxy trace 10.96.0.10:53/udp --from 10.244.1.7 --for 30s`,
-		Args:              cli.OneTarget,
+		Args:              cli.TargetOrInvalid,
 		ValidArgsFunction: completeTarget(nil),
 	}
 	var q trace.Query
+	invalid := cli.AddInvalidFlag(cmd)
 	from := cmd.Flags().StringSlice("from", nil, "the clients' `IPs` (default: all)")
 	cmd.Flags().DurationVar(&q.For, "for", 10*time.Second, "how long to trace; Ctrl-C ends it sooner")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("from", cobra.NoFileCompletions))
@@ -46,7 +48,13 @@ The exit status is 2 unless there were connections, and all were answered.`,
 			}
 			q.From = append(q.From, client)
 		}
-		r, err := runTrace(cmd.Context(), explain.Query{Target: args[0], Traffic: true}, q)
+		var r *journey.Report
+		var err error
+		if *invalid {
+			r, err = traceInvalid(cmd.Context(), q)
+		} else {
+			r, err = runTrace(cmd.Context(), explain.Query{Target: args[0], Traffic: true}, q)
+		}
 		if err != nil {
 			return err
 		}
@@ -55,7 +63,23 @@ The exit status is 2 unless there were connections, and all were answered.`,
 	return cmd
 }
 
-func runTrace(ctx context.Context, target explain.Query, q trace.Query) (*trace.Report, error) {
+func traceInvalid(ctx context.Context, q trace.Query) (*journey.Report, error) {
+	if err := host.CheckAccess(); err != nil {
+		return nil, err
+	}
+	var daemon trace.Daemon
+	if status, err := query.DaemonStatus.Ask(ctx, struct{}{}); err == nil { // it only gives the node's name
+		daemon.Node = status.Node
+	}
+	r, err := trace.Run(ctx, q, daemon)
+	if err != nil {
+		return nil, err
+	}
+	r.Target = journey.AnyInvalid
+	return r, nil
+}
+
+func runTrace(ctx context.Context, target explain.Query, q trace.Query) (*journey.Report, error) {
 	if err := errors.Join(target.Check(), host.CheckAccess()); err != nil {
 		return nil, err
 	}
@@ -79,6 +103,7 @@ func runTrace(ctx context.Context, target explain.Query, q trace.Query) (*trace.
 		Node:     plan.Node,
 		Accounts: trace.Accounts(plan),
 		// Ctrl-C ends the tracing, and not the report.
+		Nodes: findNode(context.WithoutCancel(ctx)),
 		Explain: func(q explain.Query) (*explain.Report, error) {
 			return query.Explain.Ask(context.WithoutCancel(ctx), q)
 		},

@@ -122,7 +122,7 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 			stage: func(i *incident) { i.B.NFT(foreignChain("filter", "input", 0, "tcp dport 8080 reject with tcp reset")) },
 			answers: []answer{
 				says(probeWeb, 0, "LIMITED", "refused by 1 of 2 endpoints, though ready: 10.244.1.3:8080 (b on node1)", "zone1").butNot("targetPort"),
-				says(traceWeb, badNews, "REFUSED", "nftproxy chose 10.244.1.3:8080 (b on node1)", "nothing listens on port 8080"),
+				says(traceWeb, badNews, "REFUSED", "nftproxy chose 10.244.1.3:8080 (b on node1)", "as by a closed port 8080"),
 			}},
 		"a Ready pod is silent": {
 			stage: func(i *incident) { i.B.NFT(foreignChain("filter", "input", 0, "drop")) },
@@ -130,7 +130,7 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 				says(explainWeb, 0, "LIMITED", "connections to 1 of 2 endpoints go unanswered: 10.244.1.3:8080 (b on node1)"),
 				says(probeWeb, 0, "LIMITED", "probe: silent", "probe: answered"),
 				says(flows, 0, "does not answer"),
-				says(traceWeb, badNews, "UNANSWERED", "nothing came back", "check the pod"),
+				says(traceWeb, badNews, "UNANSWERED", "nothing came back", "could be: the pod hangs"),
 			}},
 		"a wrong targetPort": {
 			stage: func(i *incident) {
@@ -160,7 +160,7 @@ func TestOneCommandNamesTheCauseOfAnIncident(t *testing.T) {
 			flags: keepTrying,
 			stage: func(i *incident) { i.addRemotePods().NFT(foreignChain("filter", "forward", 0, "drop")) },
 			answers: []answer{says(traceWeb, badNews, "left by eth0 for next hop 192.168.0.12, and nothing came back",
-				":8080 on node node2")}},
+				":8080' --node node2 --from 10.244.1.4")}},
 		"a missing route": {
 			stage:   (*incident).removeRoute,
 			answers: []answer{says(probeWeb, 0, "LIMITED", "this node has no route to 2 of 3 endpoints")}},

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nftproxy/nftproxy/cmd/inspect/trace"
+	"github.com/nftproxy/nftproxy/cmd/inspect/journey"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -61,7 +61,7 @@ func TestTraceFindsNoFaultWhereThereIsNone(t *testing.T) {
 	}
 	r.Node.NFT(foreignChain("filter", "prerouting", -600, "meta nftrace set 1")) // somebody else's trace
 	got := awaitAnswer(r, []string{"trace", s.Name, "--for=3s", "-o", "json"}, 0)
-	if report := lab.Decode[trace.Report](got); len(report.Paths) < 10 {
+	if report := lab.Decode[journey.Report](got); len(report.Paths) < 10 {
 		t.Errorf("want many paths: %v", got)
 	}
 }
@@ -100,7 +100,7 @@ func TestTraceNamesWhatStopsAConnection(t *testing.T) {
 		"the pod's firewall": {fault: func(r *lab.Rig) {
 			r.A.NFT(foreignChain("filter", "input", 0, "tcp dport 8080 reject with icmpx admin-prohibited"))
 		},
-			family: lab.IPv6, want: []string{"fd00:244:1::2 reports that fd00:244:1::2 is unreachable or forbidden"}},
+			family: lab.IPv6, want: []string{"REJECTED", "by a firewall or network policy on the endpoint itself"}},
 		"our own rule": {fault: func(r *lab.Rig) {
 			s := lab.NewService(1)
 			s.Endpoints = []lab.Endpoint{r.A.Endpoint().In(lab.NotReady)}
@@ -138,7 +138,7 @@ func TestTraceKeepsToItsClientsAndItsRate(t *testing.T) {
 	lab.Eventually(t, "a sample of one client's connections", func() error {
 		before := busy.Made()
 		got := r.Command("trace", to.String(), "--for=2s", "--from", client.String()+",fd00::9", "-o", "json")
-		p := lab.Decode[trace.Report](got).Paths
+		p := lab.Decode[journey.Report](got).Paths
 		const limit = 20 + 3*20 // a burst, and a second's leeway
 		if made := busy.Made() - before; len(p) != 1 || p[0].Client != client || p[0].Count > limit || made < 2*limit {
 			return fmt.Errorf("of %d connections: %v", made, got)

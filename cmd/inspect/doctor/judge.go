@@ -38,6 +38,7 @@ func Judge(node *Node, needs Needs) (all []Finding) {
 		{"hairpin", e.hairpin, false},
 		{"conntrack", e.conntrack, false},
 		{"firewall", e.firewall, true},
+		{"invalid", e.invalid, true},
 		{"nat", e.natOrder, true},
 		{"leftovers", e.leftovers, true},
 		{"ports", e.ports, false},

@@ -69,6 +69,9 @@ type Node struct {
 	Calico      bool // its chains are in the firewall
 	BarriersErr error
 
+	// Invalid has an entry for each family in which the proxy's rule has dropped invalid packets.
+	Invalid []InvalidDrops
+
 	Leftovers    []string
 	TableServes  bool
 	LeftoversErr error
@@ -110,6 +113,7 @@ func Observe(ctx context.Context, needs Needs, daemon *Daemon, daemonErr error) 
 			n.ConntrackErr = n.watchConntrack()
 		}
 		n.BarriersErr = n.surveyFirewalls(needs)
+		n.Invalid = watchInvalid()
 		n.Leftovers, n.LeftoversErr = migrate.Find(needs.OthersIPVS, needs.Settings.IPVS)
 		n.FeaturesErr = n.tryKernel(needs)
 	}

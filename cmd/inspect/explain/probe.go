@@ -23,8 +23,8 @@ const (
 // NodeFinder returns the Node of a name, or nil.
 type NodeFinder func(name string) *model.Node
 
-// Sender says whose address an ICMP error about an endpoint came from, on a node.
-func (find NodeFinder) Sender(from netip.Addr, endpoint netip.Addr, endpointNode, thisNode string) (node string) {
+// Sender names the node that sent an ICMP error about an endpoint, if it is this one or the endpoint's.
+func (find NodeFinder) Sender(from, endpoint netip.Addr, endpointNode, thisNode string) (node string) {
 	switch {
 	case !from.IsValid():
 		return ""

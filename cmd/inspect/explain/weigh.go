@@ -62,12 +62,16 @@ func (w weighing) probeCommand() string {
 	return fmt.Sprintf("kubectl nftproxy explain %s --probe", w.name())
 }
 
-// podCommand runs a kubectl verb on an endpoint's pod. Without a pod, it shows where the address came from.
-func (w weighing) podCommand(t *Traffic, format string) string {
+func kubectl(verb string) func(namespace, pod string) string {
+	return func(namespace, pod string) string { return fmt.Sprintf("kubectl -n %s %s %s", namespace, verb, pod) }
+}
+
+// podCommand is a command about an endpoint's pod. Without a pod, it shows where the address came from.
+func (w weighing) podCommand(t *Traffic, command func(namespace, pod string) string) string {
 	if t.Pod == "" {
 		return fmt.Sprintf("kubectl -n %s get endpointslices -l kubernetes.io/service-name=%s -o yaml", w.Name.Namespace, w.Name.Name)
 	}
-	return fmt.Sprintf("kubectl -n %s "+format, w.Name.Namespace, t.Pod)
+	return command(w.Name.Namespace, t.Pod)
 }
 
 // where returns the endpoints in use that pass a test, each once.
@@ -107,12 +111,8 @@ func (w weighing) faultOf(t *Traffic, answering map[string]bool) fault {
 		return fault{deadNode: t.Node}
 	case t.Probe == probe.Refused:
 		f.otherFamily = t.Pod != "" && answering[t.socket()]
-	case t.ByNode != "":
-		f.by = "node " + t.ByNode
-	case t.By == t.Address.Addr():
-		f.by = "the endpoint itself"
 	case t.By.IsValid():
-		f.by = "the host " + t.By.String()
+		f.by = probe.Sender(t.By, t.Address.Addr(), t.ByNode)
 	}
 	return f
 }
@@ -179,8 +179,8 @@ func (w weighing) describe(f fault, alike, all []*Traffic) screen.Finding {
 	case probe.Unreachable:
 		return screen.Finding{
 			Seen:   fmt.Sprintf("%s cannot reach %s: %s", cmp.Or(f.by, "node "+w.node), subject, such(alike)),
-			Causes: []string{"the pod or its node is gone", "a route or a link is missing", "a firewall that answers in this way"},
-			Next:   w.podCommand(first, "get pod %s -o wide"),
+			Causes: probe.UnreachableCauses,
+			Next:   w.podCommand(first, kubectl("get pod -o wide")),
 		}
 	case probe.Answered:
 		return screen.Finding{
@@ -197,7 +197,7 @@ func (w weighing) describe(f fault, alike, all []*Traffic) screen.Finding {
 
 func (w weighing) refusal(f fault, alike, all []*Traffic) screen.Finding {
 	first := alike[0]
-	port, next := first.Address.Port(), w.podCommand(first, "debug -it %s --image=busybox -- netstat -lntu")
+	port, next := first.Address.Port(), w.podCommand(first, screen.Sockets)
 	if f.otherFamily {
 		family := model.FamilyOf(first.Address.Addr())
 		other := model.PerFamily[model.Family]{model.IPv6, model.IPv4}[family]
@@ -207,16 +207,10 @@ func (w weighing) refusal(f fault, alike, all []*Traffic) screen.Finding {
 			Next: next,
 		}
 	}
-	causes := []string{"the process listens only on 127.0.0.1, or only in the other IP family", "the process has stopped"}
-	if !slices.ContainsFunc(all, func(t *Traffic) bool { return t.Probe == probe.Answered && t.Address.Port() == port }) {
-		causes = append(causes, fmt.Sprintf("the process listens on another port than %d, which targetPort gives", port))
-	}
-	if first.Protocol == model.TCP {
-		causes = append(causes, "a firewall that rejects with a reset")
-	}
+	portWorks := slices.ContainsFunc(all, func(t *Traffic) bool { return t.Probe == probe.Answered && t.Address.Port() == port })
 	return screen.Finding{
 		Seen:   fmt.Sprintf("connections are refused by %s, though ready: %s", some(alike, all), such(alike)),
-		Causes: causes, Next: next,
+		Causes: probe.RefusalCauses(port, first.Protocol, portWorks), Next: next,
 	}
 }
 
@@ -272,7 +266,7 @@ func (w weighing) losses() {
 	}
 	w.addFinding(Limited, screen.Finding{
 		Seen:   fmt.Sprintf("%d%% of probes (%d of %d) had to be repeated: %s", 100*repeats/attempts, repeats, attempts, such(lossy)),
-		Causes: []string{"packets are lost on the way there or back", "the pod is overloaded", "a firewall that limits the rate"},
+		Causes: probe.LossCauses,
 		Next:   w.traceCommand(),
 	})
 }
@@ -285,9 +279,8 @@ func (w weighing) stalls() {
 	w.addFinding(Limited, screen.Finding{
 		Seen: fmt.Sprintf("large segments (packets of %d bytes) go unanswered, while small ones are answered: %s",
 			stalled[0].PacketSize, such(stalled)),
-		Causes: []string{"a link on the way has a smaller MTU, and no ICMP error says so", "a firewall that drops large packets"},
-		Next: fmt.Sprintf("kubectl debug node/%s -it --profile=netadmin --image=nicolaka/netshoot -- tracepath -n %s",
-			w.node, stalled[0].Address.Addr()),
+		Causes: probe.StallCauses,
+		Next:   screen.OnNode(w.node, "tracepath -n "+stalled[0].Address.Addr().String()),
 	})
 }
 
@@ -303,7 +296,7 @@ func (w weighing) lookups() {
 		Causes: []string{
 			"the DNS server cannot reach its upstream servers, or the API server", "its configuration does not cover that name",
 		},
-		Next: w.podCommand(first, "logs %s"),
+		Next: w.podCommand(first, kubectl("logs")),
 	}
 	w.addFinding(Limited, finding)
 }

@@ -1,6 +1,9 @@
 package screen
 
-import "strings"
+import (
+	"fmt"
+	"strings"
+)
 
 // Finding is one fault, and what is known of its cause.
 type Finding struct {
@@ -25,4 +28,17 @@ func (f Finding) Rows(label Cell) []Row {
 		rows = append(rows, Row{blank, Heading.Text("next: " + f.Next)})
 	}
 	return rows
+}
+
+// Sockets is the command that lists what a pod listens on, whatever its image has.
+func Sockets(namespace, pod string) string {
+	return fmt.Sprintf("kubectl -n %s debug -it %s --image=busybox -- netstat -lntu", namespace, pod)
+}
+
+// OnNode is the command that runs another in a node's network. Without a name, the node is the reader's own.
+func OnNode(node, command string) string {
+	if node == "" {
+		return command
+	}
+	return fmt.Sprintf("kubectl debug node/%s -it --profile=netadmin --image=nicolaka/netshoot -- %s", node, command)
 }

@@ -23,6 +23,8 @@ type Daemon struct {
 	Node string
 	// Accounts has an entry for each frontend of the target.
 	Accounts map[model.Frontend]Account
+	// Nodes is asked whose address an ICMP error came from.
+	Nodes explain.NodeFinder
 	// Explain is asked about the connections that the proxy's rules stopped.
 	Explain func(explain.Query) (*explain.Report, error)
 }

@@ -27,21 +27,34 @@ var (
 	isLocal = equals(&expr.Fib{Register: register, ResultADDRTYPE: true, FlagDADDR: true},
 		binary.NativeEndian.AppendUint32(nil, unix.RTN_LOCAL)...)
 	isOriginal = equals(&expr.Ct{Register: register, Key: expr.CtKeyDIRECTION}, 0)
-	isSYN      = statement{
-		netfilter.LoadTransport(register, tcpFlagsOffset, 1),
-		netfilter.And(register, []byte{tcpSYN | tcpACK}),
-		netfilter.Compare([]byte{tcpSYN}, false),
-	}
-	setTrace = statement{
-		&expr.Immediate{Register: register, Data: []byte{1}},
-		&expr.Meta{Register: register, Key: expr.MetaKeyNFTRACE, SourceRegister: true},
-	}
+	isInvalid  = equals(&expr.Ct{Register: register, Key: expr.CtKeySTATE},
+		binary.NativeEndian.AppendUint32(nil, expr.CtStateBitINVALID)...)
+	isSYN = flagsAre(tcpSYN|tcpACK, tcpSYN)
+
+	setTrace, clearTrace = traceFlag(1), traceFlag(0)
 
 	// These take the tuple that was loaded last.
-	isAwaited = statement{&expr.Lookup{SourceRegister: register, SetName: awaitedSet}}
-	await     = statement{&expr.Dynset{SrcRegKey: register, SetName: awaitedSet, Operation: unix.NFT_DYNSET_OP_ADD}}
-	forget    = statement{&expr.Dynset{SrcRegKey: register, SetName: awaitedSet, Operation: dynsetDelete}}
+	isAwaited  = statement{&expr.Lookup{SourceRegister: register, SetName: awaitedSet}}
+	await      = statement{&expr.Dynset{SrcRegKey: register, SetName: awaitedSet, Operation: unix.NFT_DYNSET_OP_ADD}}
+	forget     = statement{&expr.Dynset{SrcRegKey: register, SetName: awaitedSet, Operation: dynsetDelete}}
+	isFollowed = statement{&expr.Lookup{SourceRegister: register, SetName: followedSet}}
+	follow     = statement{&expr.Dynset{SrcRegKey: register, SetName: followedSet, Operation: unix.NFT_DYNSET_OP_ADD}}
 )
+
+func traceFlag(value byte) statement {
+	return statement{
+		&expr.Immediate{Register: register, Data: []byte{value}},
+		&expr.Meta{Register: register, Key: expr.MetaKeyNFTRACE, SourceRegister: true},
+	}
+}
+
+func flagsAre(mask, value byte) statement {
+	return statement{
+		netfilter.LoadTransport(register, tcpFlagsOffset, 1),
+		netfilter.And(register, []byte{mask}),
+		netfilter.Compare([]byte{value}, false),
+	}
+}
 
 func equals(load expr.Any, value ...byte) statement {
 	return statement{load, netfilter.Compare(value, false)}

@@ -6,6 +6,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/journey"
+	"github.com/nftproxy/nftproxy/cmd/inspect/probe"
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/foreign"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
@@ -25,16 +28,26 @@ type judge struct {
 	legacy model.PerFamily[[]foreign.BaseChain]
 	// clashed reports whether conntrack failed to insert a request's flow.
 	clashed func(header) bool
+	// reasons remembers why our own rules stopped connections to a destination.
+	reasons map[refusal]string
+	// invalidRule is ours that drops a family's invalid packets, if there is one.
+	invalidRule model.PerFamily[*foreign.Rule]
 	// tableFull is set if conntrack dropped packets for want of room.
 	tableFull bool
 }
 
+// refusal is a rule of ours at work on one destination.
+type refusal struct {
+	rule step
+	to   model.Frontend
+}
+
 func frontendOf(h header) model.Frontend { return model.FrontendAt(h.destination, h.protocol) }
 
-func (j judge) path(c *connection) Path {
+func (j judge) path(c *connection) journey.Path {
 	first, last := c.request.first, c.request.last
 	account := j.daemon.account(frontendOf(first))
-	p := Path{
+	p := journey.Path{
 		Count: 1, Client: first.source.Addr(), Service: account.Service,
 		Destination: first.destination, Protocol: first.protocol,
 		Masqueraded: last.source.Addr() != first.source.Addr(),
@@ -44,15 +57,21 @@ func (j judge) path(c *connection) Path {
 	if last.destination != first.destination {
 		p.Endpoint = last.destination
 	}
+	if c.request.reached == postroutingEnd {
+		p.Source = last.source.Addr()
+	}
+	if c.reply != nil && c.reply.reached == postroutingEnd {
+		p.ReplyHop = j.routeTo(c.reply.last.destination.Addr()).Gateway
+	}
 	p.Result = j.diversion(c.request, account, isEndpoint)
 	switch {
 	case p.Outcome != "":
 	case !c.request.arrived():
 		p.Result = j.stop(c.request, account)
 	case c.reply == nil:
-		p.Result = j.silence(c.request, info)
+		p.Result = j.silence(c.request, account, info)
 	default:
-		p.Result = j.answer(c)
+		p.Result = j.answer(c, account, info)
 	}
 	return p
 }
@@ -63,20 +82,20 @@ func isOurs(s step) bool { return rule.TableName(s.chain.Table.Name).Ours() }
 func refusesForUs(s step) bool { return s.chain.Name == firewall.RefusalChain }
 
 // diversion gives the zero Result unless the request was kept from the proxy's translation.
-func (j judge) diversion(request *packet, account Account, isEndpoint bool) Result {
+func (j judge) diversion(request *packet, account Account, isEndpoint bool) journey.Result {
 	by, translated := request.translator, request.last.destination != request.first.destination
 	family := model.FamilyOf(request.first.source.Addr())
 	switch {
 	case account.Service == model.Name{}, translated && isOurs(by) && by.handle != 0:
-		return Result{}
+		return journey.Result{}
 	case translated && by.handle != 0 && by.verdict == netfilter.VerdictAccept:
-		return blame(Diverted, "translated to "+request.last.destination.String()+" by %s", j.rule(by))
+		return blame(journey.Diverted, "translated to "+request.last.destination.String()+" by %s", j.rule(by))
 	case isEndpoint || !translated && (!request.arrived() || !account.Translated):
-		return Result{}
+		return journey.Result{}
 	}
 	for _, s := range request.steps {
 		if r := j.rule(s); r.Action == foreign.NoTrack {
-			return blame(Diverted, "hidden from conntrack, and so from nftproxy, by %s", r)
+			return blame(journey.Diverted, "hidden from conntrack, and so from nftproxy, by %s", r)
 		}
 	}
 	what := "not translated"
@@ -87,7 +106,7 @@ func (j judge) diversion(request *packet, account Account, isEndpoint bool) Resu
 	if suspects, commands := j.legacyAt(family, request.entered); suspects != "" {
 		what, fix = what+"; the likely cause is "+suspects, commands
 	}
-	return Result{Outcome: Diverted, Summary: what, Fix: fix}
+	return journey.Result{Outcome: journey.Diverted, Summary: what, Fix: fix}
 }
 
 // legacyAt names the chains of legacy iptables at a checkpoint's hook, and how to find the rule in them.
@@ -101,17 +120,17 @@ func (j judge) legacyAt(family model.Family, point checkpoint) (suspects, fix st
 	return strings.Join(names, ", or "), "watch the rules' counters with " + strings.Join(commands, "; ")
 }
 
-func blame(outcome Outcome, format string, r foreign.Rule) Result {
-	return Result{
+func blame(outcome journey.Outcome, format string, r foreign.Rule) journey.Result {
+	return journey.Result{
 		Outcome: outcome,
 		Summary: fmt.Sprintf(format, r),
 		Fix:     "change that rule, or the program that keeps it; " + r.Chain.ListCommand() + " shows it",
-		Rule:    &Rule{Table: r.Chain.Table.String(), Chain: r.Chain.Name, Handle: r.Handle, Text: r.Text},
+		Rule:    &journey.Rule{Table: r.Chain.Table.String(), Chain: r.Chain.Name, Handle: r.Handle, Text: r.Text},
 	}
 }
 
 // stop says what ended a packet that did not get through the node.
-func (j judge) stop(p *packet, account Account) Result {
+func (j judge) stop(p *packet, account Account) journey.Result {
 	if len(p.steps) == p.sincePoint {
 		return j.infer(p)
 	}
@@ -119,19 +138,19 @@ func (j judge) stop(p *packet, account Account) Result {
 	s := p.steps[len(p.steps)-1]
 	switch verdict := s.verdict & verdictMask; {
 	case verdict == netfilter.VerdictDrop && (isOurs(s) || s.chain.Name == firewall.MasqueradeChain) && p.reached == postrouting:
-		return Result{
-			Outcome: Lost,
+		return journey.Result{
+			Outcome: journey.Lost,
 			Summary: "masquerading failed",
 			Fix:     "check that the outgoing interface has an address of that IP family",
 		}
 	case verdict == netfilter.VerdictDrop && (isOurs(s) || refusesForUs(s)) && j.daemon.Node != "": // or the rule is kube-proxy's
-		return Result{Outcome: Dropped, Summary: "stopped by nftproxy", ours: s}
+		return j.ownRefusal(p.first, s)
 	case verdict == netfilter.VerdictDrop && j.rule(s).Action == foreign.Reject:
-		return blame(Dropped, "rejected by %s", j.rule(s))
+		return blame(journey.Dropped, "rejected by %s", j.rule(s))
 	case verdict == netfilter.VerdictDrop:
-		return blame(Dropped, "dropped by %s", j.rule(s))
+		return blame(journey.Dropped, "dropped by %s", j.rule(s))
 	case verdict == netfilter.VerdictQueue || verdict == netfilter.VerdictStolen:
-		return blame(Dropped, "handed to another program, which did not pass it on, by %s", j.rule(s))
+		return blame(journey.Dropped, "handed to another program, which did not pass it on, by %s", j.rule(s))
 	case verdict == netfilter.VerdictAccept && isOurs(s) && s.handle != 0 && p.reached == output:
 		// The kernel routes the node's own packet anew straight after DNAT, before any chain sees the endpoint.
 		var unrouted []string
@@ -147,88 +166,136 @@ func (j judge) stop(p *packet, account Account) Result {
 	return j.infer(p)
 }
 
-func (j judge) noRoute(to netip.Addr) Result {
-	return Result{
-		Outcome: NoRoute,
+func (j judge) ownRefusal(request header, by step) journey.Result {
+	key, client := refusal{by, frontendOf(request)}, request.source.Addr()
+	if j.reasons[key] == "" {
+		j.reasons[key] = j.daemon.reason(client, key.to)
+	}
+	return journey.Result{
+		Outcome: journey.Dropped,
+		Summary: "stopped by nftproxy: " + j.reasons[key],
+		Fix:     fmt.Sprintf("see nftproxy explain %s --from %s", request.destination, client),
+	}
+}
+
+func (j judge) noRoute(to netip.Addr) journey.Result {
+	return journey.Result{
+		Outcome: journey.NoRoute,
 		Summary: fmt.Sprintf("this node has no route to %s (%v)", to, j.routeTo(to).Err),
 		Fix:     "the network plugin keeps these routes; check its pod on this node, and ip route get " + to.String(),
 	}
 }
 
 // infer names what can drop a packet after its last checkpoint without nftables' knowing.
-func (j judge) infer(p *packet) Result {
+func (j judge) infer(p *packet) journey.Result {
 	to := p.last.destination.Addr()
 	family := model.FamilyOf(to)
 	switch {
 	case p.reached == preroutingEnd && !j.forwards[family] && !j.routeTo(to).Local:
-		return Result{
-			Outcome: NoRoute,
+		return journey.Result{
+			Outcome: journey.NoRoute,
 			Summary: fmt.Sprintf("this node does not forward %s", family),
 			Fix:     "see nftproxy doctor",
 		}
 	case (p.reached == preroutingEnd || p.reached == output) && j.routeTo(to).Err != nil:
 		return j.noRoute(to)
 	case p.reached == preroutingEnd:
-		return Result{
-			Outcome: Lost,
-			Summary: "dropped by routing: by the reverse path filter, a policy route or its TTL",
-			Fix: fmt.Sprintf("ip route get %s from %s iif INTERFACE shows the route that it takes",
-				to, p.last.source.Addr()),
+		return journey.Result{
+			Outcome: journey.Lost,
+			Summary: "dropped by routing",
+			Causes: []string{
+				"the reverse path filter, since this node would reach the sender by another interface",
+				"a policy route", "a routing loop, which used up its TTL",
+			},
+			Fix: j.onNode(fmt.Sprintf("ip route get %s from %s iif %s", to, p.last.source.Addr(), p.cameIn())),
 		}
 	case j.tableFull && (p.reached == prerouting || p.reached == output):
-		return Result{Outcome: Lost, Summary: "dropped by conntrack, whose table is full", Fix: "raise conntrack.maxPerCore"}
+		return journey.Result{Outcome: journey.Lost, Summary: "dropped by conntrack, whose table is full", Fix: "raise conntrack.maxPerCore"}
 	}
 	hook := strings.TrimSuffix(string(p.reached), "-end")
 	if suspects, fix := j.legacyAt(family, p.reached); suspects != "" {
-		return Result{Outcome: Dropped, Summary: "dropped by no nftables rule; the likely cause is " + suspects, Fix: fix}
+		return journey.Result{Outcome: journey.Dropped, Summary: "dropped by no nftables rule; the likely cause is " + suspects, Fix: fix}
 	}
-	return Result{
-		Outcome: Lost,
+	return journey.Result{
+		Outcome: journey.Lost,
 		Summary: fmt.Sprintf("last seen at the %s hook, where no nftables rule dropped it", hook),
-		Fix:     "look for IPVS, IPsec policies, eBPF programs or a security module",
+		Causes:  []string{"IPVS", "an IPsec policy", "an eBPF program", "a security module"},
+		Fix:     j.onNode("nstat -as"),
 	}
 }
 
 // silence is for a request that got through, and had no reply.
-func (j judge) silence(request *packet, info model.EndpointInfo) Result {
+func (j judge) silence(request *packet, account Account, info model.EndpointInfo) journey.Result {
 	to := request.last.destination.Addr()
 	route := j.routeTo(to)
 	switch {
 	case request.last.source != request.first.source && j.clashed(request.first):
-		return Result{
-			Outcome: Lost,
+		return journey.Result{
+			Outcome: journey.Lost,
 			Summary: fmt.Sprintf("masquerading found no free source port on %s, and conntrack dropped it (insert_failed)",
 				request.last.source.Addr()),
 			Fix: "add endpoints, reuse connections, or avoid masquerading with externalTrafficPolicy: Local",
 		}
 	case request.reached == inputEnd:
-		return Result{
-			Outcome: Unanswered,
+		return journey.Result{
+			Outcome: journey.Unanswered,
 			Summary: "delivered to this node's own sockets, and none replied",
-			Fix:     "check the process on that port",
+			Causes:  []string{"the process on that port hangs, or is overloaded", "it does not answer such a request"},
+			Fix:     j.onNode(fmt.Sprint("ss -lntup sport = ", request.last.destination.Port())),
 		}
 	case route.Unresolved:
 		return j.deadHop(route, to, info)
 	case route.Default && info.Pod != "":
-		return Result{
-			Outcome: Unanswered,
+		return journey.Result{
+			Outcome: journey.Unanswered,
 			Summary: fmt.Sprintf("left by %s, and nothing came back; only the default route covers %s", route, to),
-			Fix:     "unless that gateway routes to pods, a route is missing: check the network plugin's pod on this node",
+			Causes:  append([]string{"the network plugin's route is missing, unless that gateway routes to pods"}, beyond...),
+			Fix:     traceThere(request, info),
 		}
 	case route.Gateway.IsValid() || info.Node != "" && info.Node != j.daemon.Node:
-		return Result{
-			Outcome: Unanswered,
+		return journey.Result{
+			Outcome: journey.Unanswered,
 			Summary: fmt.Sprintf("left by %s, and nothing came back", route),
-			Fix: fmt.Sprintf("run nftproxy trace %s on %s; if that sees nothing, the node or the network between is at fault",
-				request.last.destination, nodeOf(info)),
+			Causes:  beyond,
+			Fix:     traceThere(request, info),
 		}
 	}
-	return Result{
-		Outcome: Unanswered,
+	return journey.Result{
+		Outcome: journey.Unanswered,
 		Summary: fmt.Sprintf("left by %s, and nothing came back", route),
-		Fix:     "check the pod: it may hang, filter packets itself, or have no route back",
+		Causes:  []string{"the pod hangs, or is overloaded", "it filters packets itself", "it has no route back"},
+		Fix:     inPod(account, info, request.last.destination),
 	}
 }
+
+// beyond lists what can silence a connection that has left for another node.
+var beyond = []string{
+	"a network policy or firewall on the endpoint's node", "that node, the pod or the way there is down",
+	"the reply is lost, or takes another route",
+}
+
+// traceThere is the command that picks a request up on the endpoint's node.
+func traceThere(request *packet, info model.EndpointInfo) string {
+	to := request.last.destination
+	if info.Node == "" {
+		return findPod(to)
+	}
+	return fmt.Sprintf("kubectl nftproxy trace '%s' --node %s --from %s", to, info.Node, request.last.source.Addr())
+}
+
+func findPod(endpoint netip.AddrPort) string {
+	return "kubectl get pods -A -o wide --field-selector status.podIP=" + endpoint.Addr().String()
+}
+
+// inPod is the command that shows an endpoint's sockets.
+func inPod(account Account, info model.EndpointInfo, endpoint netip.AddrPort) string {
+	if info.Pod == "" {
+		return findPod(endpoint)
+	}
+	return screen.Sockets(account.Service.Namespace, info.Pod)
+}
+
+func (j judge) onNode(command string) string { return screen.OnNode(j.daemon.Node, command) }
 
 func nodeOf(info model.EndpointInfo) string {
 	if info.Node == "" {
@@ -237,44 +304,67 @@ func nodeOf(info model.EndpointInfo) string {
 	return "node " + info.Node
 }
 
-func (j judge) deadHop(route host.Route, to netip.Addr, info model.EndpointInfo) Result {
+func (j judge) deadHop(route host.Route, to netip.Addr, info model.EndpointInfo) journey.Result {
 	suspect := nodeOf(info)
 	if route.Gateway.IsValid() {
 		to = route.Gateway
 	} else if info.Node == "" || info.Node == j.daemon.Node {
 		suspect = "the pod"
 	}
-	return Result{
-		Outcome: NoRoute,
+	return journey.Result{
+		Outcome: journey.NoRoute,
 		Summary: fmt.Sprintf("the next hop, %s on %s, is down: it does not answer ARP or neighbour discovery",
 			to, route.Interface),
 		Fix: "check that " + suspect + " is up, and the link to it",
 	}
 }
 
-func (j judge) answer(c *connection) Result {
+func (j judge) answer(c *connection, account Account, info model.EndpointInfo) journey.Result {
 	reply, endpoint := c.reply.first, c.request.last.destination
+	sender, meaning := reply.source.Addr(), probe.Answered
+	if reply.isError {
+		meaning = probe.Judge(c.request.first.protocol, endpoint.Addr(), sender, reply.icmpCode)
+	}
 	switch {
-	case reply.refusal:
-		return Result{
-			Outcome: Refused,
-			Summary: fmt.Sprintf("refused by %s: nothing listens on port %d there", endpoint.Addr(), endpoint.Port()),
-			Fix:     "check the Service's targetPort, and that the process listens on the pod's address",
+	case reply.flags&tcpRST != 0 || meaning == probe.Refused:
+		return journey.Result{
+			Outcome: journey.Refused,
+			Summary: fmt.Sprintf("refused by %s, as by a closed port %d", endpoint.Addr(), endpoint.Port()),
+			Causes:  probe.RefusalCauses(endpoint.Port(), c.request.first.protocol, false),
+			Fix:     inPod(account, info, endpoint),
 		}
-	case reply.isError && j.routeTo(reply.source.Addr()).Local:
+	case meaning == probe.Unreachable && j.routeTo(sender).Local:
 		// After a packet has left, the node complains only of a next hop that is down.
-		info := j.daemon.account(frontendOf(c.request.first)).Endpoints[endpoint]
 		return j.deadHop(j.routeTo(endpoint.Addr()), endpoint.Addr(), info)
-	case reply.isError:
-		return Result{
-			Outcome: NoRoute,
-			Summary: fmt.Sprintf("%s reports that %s is unreachable or forbidden", reply.source.Addr(), endpoint.Addr()),
-			Fix:     "check the routes and the firewall of " + reply.source.Addr().String(),
+	case meaning == probe.Rejected && sender == endpoint.Addr() && info.Node == "":
+		return journey.Result{
+			Outcome: journey.Rejected,
+			Summary: "rejected with ICMP by a firewall on the endpoint itself",
+			Fix:     "change the rules of that pod or host",
+		}
+	case meaning == probe.Rejected:
+		return journey.Result{
+			Outcome: journey.Rejected,
+			Summary: "rejected with ICMP by a firewall or network policy on " + j.host(sender, endpoint, info),
+			Fix:     "to find the rule, run " + traceThere(c.request, info),
+		}
+	case meaning == probe.Unreachable:
+		return journey.Result{
+			Outcome: journey.NoRoute,
+			Summary: fmt.Sprintf("%s reports that it cannot reach %s", j.host(sender, endpoint, info), endpoint.Addr()),
+			Causes:  probe.UnreachableCauses,
+			Fix:     traceThere(c.request, info),
 		}
 	case !c.reply.arrived():
 		r := j.stop(c.reply, Account{})
-		r.Outcome, r.Summary, r.ours = ReplyDropped, "answered, but the reply got no further: "+r.Summary, step{}
+		r.Outcome, r.Summary = journey.ReplyDropped, "answered, but the reply got no further: "+r.Summary
 		return r
 	}
-	return Result{Outcome: Answered, Summary: "answered"}
+	return journey.Result{Outcome: journey.Answered, Summary: "answered"}
+}
+
+// host names the sender of an ICMP error about an endpoint.
+func (j judge) host(sender netip.Addr, endpoint netip.AddrPort, info model.EndpointInfo) string {
+	node := j.daemon.Nodes.Sender(sender, endpoint.Addr(), info.Node, j.daemon.Node)
+	return probe.Sender(sender, endpoint.Addr(), node)
 }

@@ -2,6 +2,7 @@ package trace
 
 import (
 	"cmp"
+	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -14,8 +15,7 @@ import (
 )
 
 const (
-	icmpUnreachable4, icmpPortUnreachable4 = 3, 3
-	icmpUnreachable6, icmpPortUnreachable6 = 1, 4
+	icmpUnreachable4, icmpUnreachable6 = 3, 1
 
 	loopbackIndex = 1
 )
@@ -25,11 +25,14 @@ type header struct {
 	protocol            model.Protocol
 	source, destination netip.AddrPort
 	tag                 tag
-	// refusal is set for a TCP reset, and for ICMP's "port unreachable".
-	refusal bool
+	// These are TCP's. size is that of the data.
+	flags uint8
+	ack   uint32
+	size  int
 	// An ICMP error is about the packet with that label.
-	isError bool
-	about   uint32
+	isError  bool
+	about    uint32
+	icmpCode uint8
 }
 
 // tag holds fields that NAT leaves alone. The kernel's own id for a packet
@@ -50,13 +53,16 @@ func labelOf(ip netfilter.Attributes) uint32 {
 // decodeHeader is given the IP header, and up to 20 bytes of what follows.
 func decodeHeader(ip, rest netfilter.Attributes) (h header, ok bool) {
 	var from, to netip.Addr
+	var length int // of what follows the IP header
 	switch {
 	case len(rest) < 8:
 		return h, false
 	case len(ip) >= 20 && ip[0]>>4 == 4:
 		h.protocol, from, to = model.Protocol(ip[9]), ip[12:16].Addr(), ip[16:20].Addr()
+		length = int(ip[2:4].Number()) - 4*int(ip[0]&0xf)
 	case len(ip) >= 40:
 		h.protocol, from, to = model.Protocol(ip[6]), ip[8:24].Addr(), ip[24:40].Addr()
+		length = int(ip[4:6].Number())
 	default:
 		return h, false
 	}
@@ -66,10 +72,10 @@ func decodeHeader(ip, rest netfilter.Attributes) (h header, ok bool) {
 	switch {
 	case len(rest) <= tcpFlagsOffset:
 	case h.protocol == model.TCP:
-		h.tag.sequence, h.refusal = uint32(rest[4:8].Number()), rest[tcpFlagsOffset]&tcpRST != 0
+		h.tag.sequence, h.ack = uint32(rest[4:8].Number()), uint32(rest[8:12].Number())
+		h.flags, h.size = rest[tcpFlagsOffset], max(0, length-4*int(rest[12]>>4))
 	case h.protocol == unix.IPPROTO_ICMP || h.protocol == unix.IPPROTO_ICMPV6:
-		h.isError, h.about = true, labelOf(rest[8:])
-		h.refusal = from.Is4() && rest[1] == icmpPortUnreachable4 || from.Is6() && rest[1] == icmpPortUnreachable6
+		h.isError, h.about, h.icmpCode = true, labelOf(rest[8:]), rest[1]
 	}
 	return h, true
 }
@@ -91,6 +97,17 @@ type packet struct {
 	// translator is the step after which the destination changed, if there was one.
 	translator step
 	sincePoint int // the number of steps at the last checkpoint
+	// inputIndex is that of the interface on which it came in.
+	inputIndex int
+	// invalid is conntrack's opinion of it.
+	invalid bool
+}
+
+func (p *packet) cameIn() string {
+	if link, err := net.InterfaceByIndex(p.inputIndex); err == nil {
+		return link.Name
+	}
+	return "INTERFACE"
 }
 
 // arrived reports whether the packet has left the node, or reached its sockets.
@@ -103,10 +120,11 @@ type recorder struct {
 	packets []*packet
 	byID    map[uint64]*packet
 	byTag   map[tag]*packet
+	streams streams
 }
 
 func newRecorder(table string) *recorder {
-	return &recorder{table: table, byID: map[uint64]*packet{}, byTag: map[tag]*packet{}}
+	return &recorder{table: table, byID: map[uint64]*packet{}, byTag: map[tag]*packet{}, streams: streams{}}
 }
 
 func (r *recorder) record(m netfilter.Message) {
@@ -128,12 +146,23 @@ func (r *recorder) record(m netfilter.Message) {
 
 	// Only the first event of each base chain has the headers.
 	h, hasHeader := decodeHeader(event.Get(unix.NFTA_TRACE_NETWORK_HEADER), event.Get(unix.NFTA_TRACE_TRANSPORT_HEADER))
-	if hasHeader {
-		enters := own && slices.Contains([]checkpoint{prerouting, output, requestsChain, clientsChain, sampleChain}, point)
-		looped := event.Get(unix.NFTA_TRACE_IIF).Number() == loopbackIndex
-		r.identify(id, h, enters, looped)
+	inputIndex := int(event.Get(unix.NFTA_TRACE_IIF).Number())
+	if point == segmentChain {
+		// The output hook has shown what comes in by the loopback interface.
+		if own && hasHeader && inputIndex != loopbackIndex {
+			r.streams.add(h)
+		}
+		return
 	}
-	switch p := r.byID[id]; {
+	if hasHeader {
+		enters := own && slices.Contains([]checkpoint{prerouting, output, requestsChain, clientsChain, sampleChain, invalidChain}, point)
+		r.identify(id, h, enters, inputIndex == loopbackIndex)
+	}
+	p := r.byID[id]
+	if p != nil {
+		p.inputIndex, p.invalid = cmp.Or(p.inputIndex, inputIndex), p.invalid || own && point == invalidChain
+	}
+	switch {
 	case p == nil:
 	case own && isPolicy:
 		p.entered, p.reached, p.sincePoint = cmp.Or(p.entered, point), point, len(p.steps)
@@ -173,19 +202,29 @@ func (r *recorder) identify(id uint64, h header, enters, looped bool) {
 	r.byID[id], p.last = p, h
 }
 
+// ends are the addresses of one direction of a connection.
+type ends struct {
+	protocol model.Protocol
+	from, to netip.AddrPort
+}
+
+func (h header) ends() ends { return ends{h.protocol, h.source, h.destination} }
+
+func (e ends) reversed() ends { return ends{e.protocol, e.to, e.from} }
+
 // connection is a request, and the first answer to it if there was one.
-type connection struct{ request, reply *packet }
+type connection struct {
+	request, reply *packet
+	// repeated is set if a SYN was sent again.
+	repeated bool
+}
 
 // connections pairs packets up. Of repeated requests, the first counts.
 func connections(packets []*packet, isRequest func(header) bool) (list []*connection) {
-	type ends struct {
-		protocol model.Protocol
-		from, to netip.AddrPort
-	}
-	asked, awaited := map[ends]bool{}, map[ends]*connection{}
+	asked, awaited := map[ends]*connection{}, map[ends]*connection{}
 	for _, p := range packets {
 		h := p.first
-		key := ends{h.protocol, h.source, h.destination}
+		key := h.ends()
 		c := awaited[key]
 		if h.isError {
 			c = causeOf(h, list)
@@ -193,9 +232,13 @@ func connections(packets []*packet, isRequest func(header) bool) (list []*connec
 		switch {
 		case c != nil && c.reply == nil:
 			c.reply = p
-		case c == nil && isRequest(h) && !asked[key]:
+		case c != nil || p.invalid || !isRequest(h):
+		case asked[key] != nil:
+			first := asked[key].request.first
+			asked[key].repeated = asked[key].repeated || h.protocol == model.TCP && h.tag.sequence == first.tag.sequence
+		default:
 			c = &connection{request: p}
-			asked[key], awaited[ends{h.protocol, p.last.destination, p.last.source}] = true, c
+			asked[key], awaited[p.last.ends().reversed()] = c, c
 			list = append(list, c)
 		}
 	}

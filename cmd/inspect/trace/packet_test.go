@@ -52,7 +52,7 @@ func TestRepliesFindTheirRequests(t *testing.T) {
 	got := connections([]*packet{first, second, third, repeated, complaint, reply}, func(h header) bool {
 		return h.destination.String() == service
 	})
-	want := []connection{{first, reply}, {second, complaint}, {third, nil}}
+	want := []connection{{request: first, reply: reply}, {request: second, reply: complaint}, {request: third}}
 	if len(got) != len(want) {
 		t.Fatalf("%d connections, want %d", len(got), len(want))
 	}

@@ -35,17 +35,20 @@ var hooks = [...][2]checkpoint{
 }
 
 const (
-	// Regular chains, and the set of the replies that traced requests wait for.
-	requestsChain, clientsChain, sampleChain, awaitedSet = "requests", "clients", "sample", "awaited"
+	// The regular chains.
+	requestsChain, clientsChain, sampleChain, segmentChain, invalidChain = "requests", "clients", "sample", "segment", "invalid"
+	// The sets: the replies that traced requests wait for, and both directions of their connections.
+	awaitedSet, followedSet = "awaited", "followed"
 
-	perSecond = 20
+	perSecond, segmentsPerSecond = 20, 500
 	// tableOwner is NFT_TABLE_F_OWNER: the kernel deletes the table with the socket that made it.
 	tableOwner = 2
 	// dynsetDelete is NFT_DYNSET_OP_DELETE.
 	dynsetDelete = 2
 
-	tcpFlagsOffset, tcpRST, tcpSYN, tcpACK = 13, 0x04, 0x02, 0x10
-	sctpChunkOffset, sctpINIT              = 12, 1
+	tcpFlagsOffset                 = 13
+	tcpFIN, tcpSYN, tcpRST, tcpACK = 0x01, 0x02, 0x04, 0x10
+	sctpChunkOffset, sctpINIT      = 12, 1
 )
 
 // table writes the rules that choose the packets to trace, for one family.
@@ -58,14 +61,16 @@ type table struct {
 
 func (t table) write(q Query) {
 	t.add(unix.NFT_MSG_NEWTABLE, "", func() { t.Uint32(unix.NFTA_TABLE_FLAGS, tableOwner) })
-	t.add(unix.NFT_MSG_NEWSET, awaitedSet, func() {
-		t.Uint32(unix.NFTA_SET_ID, 1+uint32(t.family))
-		t.Uint32(unix.NFTA_SET_FLAGS, unix.NFT_SET_TIMEOUT|unix.NFT_SET_EVAL)
-		t.Uint32(unix.NFTA_SET_KEY_TYPE, t.keyType())
-		t.Uint32(unix.NFTA_SET_KEY_LEN, 2*netfilter.AddrLen[t.family]+2*4)
-		t.Uint64(unix.NFTA_SET_TIMEOUT, uint64((10 * time.Second).Milliseconds()))
-	})
-	for _, name := range []string{requestsChain, clientsChain, sampleChain} {
+	for i, name := range []string{awaitedSet, followedSet} {
+		t.add(unix.NFT_MSG_NEWSET, name, func() {
+			t.Uint32(unix.NFTA_SET_ID, uint32(1+len(model.Families)*i)+uint32(t.family))
+			t.Uint32(unix.NFTA_SET_FLAGS, unix.NFT_SET_TIMEOUT|unix.NFT_SET_EVAL)
+			t.Uint32(unix.NFTA_SET_KEY_TYPE, t.keyType())
+			t.Uint32(unix.NFTA_SET_KEY_LEN, 2*netfilter.AddrLen[t.family]+2*4)
+			t.Uint64(unix.NFTA_SET_TIMEOUT, uint64((10 * time.Second).Milliseconds()))
+		})
+	}
+	for _, name := range []string{requestsChain, clientsChain, sampleChain, segmentChain, invalidChain} {
 		t.add(unix.NFT_MSG_NEWCHAIN, name, nil)
 	}
 	for hook, ends := range hooks {
@@ -74,6 +79,8 @@ func (t table) write(q Query) {
 	}
 	t.requests(q)
 	t.replies()
+	t.segments()
+	t.invalid()
 }
 
 // requests traces a sample of the packets that open a connection to the target.
@@ -105,7 +112,7 @@ func (t table) requests(q Query) {
 			t.rule(clientsChain, t.addrIs(source, client.AsSlice()), verdict(expr.VerdictGoto, sampleChain))
 		}
 	}
-	t.rule(sampleChain, limit(perSecond), setTrace, t.tuple(destination, source), await)
+	t.rule(sampleChain, limit(perSecond), setTrace, t.tuple(destination, source), await, t.tuple(source, destination), follow)
 	t.rule(string(prerouting), verdict(expr.VerdictJump, requestsChain))
 	t.rule(string(output), verdict(expr.VerdictJump, requestsChain))
 }
@@ -114,7 +121,7 @@ func (t table) requests(q Query) {
 func (t table) replies() {
 	for _, c := range []checkpoint{inputEnd, postroutingEnd} {
 		// A sampled request awaits its reply by its original addresses. Await it by the translated ones instead.
-		t.rule(string(c), isOriginal, t.originalReversed(), isAwaited, forget, t.tuple(destination, source), await)
+		t.rule(string(c), isOriginal, t.originalReversed(), isAwaited, forget, t.tuple(destination, source), await, follow)
 	}
 	icmp, unreachable := byte(unix.IPPROTO_ICMP), byte(icmpUnreachable4)
 	if t.family == model.IPv6 {
@@ -124,6 +131,26 @@ func (t table) replies() {
 		t.rule(string(c), t.tuple(source, destination), isAwaited, forget, setTrace)
 		t.rule(string(c), isProtocol(icmp), transportIs(0, unreachable), limit(2*perSecond), setTrace)
 	}
+}
+
+// segments reports the later packets of traced TCP connections, with one event each: the
+// trace is turned off again at once, before any checkpoint.
+func (t table) segments() {
+	for _, hook := range []uint32{unix.NF_INET_PRE_ROUTING, unix.NF_INET_LOCAL_OUT} {
+		name := "segments-" + hooks[hook][0]
+		t.baseChain(name, hook, math.MinInt32)
+		t.rule(string(name), isProtocol(unix.IPPROTO_TCP), flagsAre(tcpSYN|tcpRST, 0), t.tuple(source, destination), isFollowed,
+			limit(segmentsPerSecond), verdict(expr.VerdictJump, segmentChain))
+	}
+	t.rule(segmentChain, setTrace)
+	t.rule(segmentChain, clearTrace)
+}
+
+// invalid traces the TCP packets that conntrack rejects. Stragglers of a closed connection are normal, and left out.
+func (t table) invalid() {
+	t.rule(string(preroutingEnd), isProtocol(unix.IPPROTO_TCP), flagsAre(tcpFIN|tcpRST, 0), isInvalid,
+		limit(perSecond), verdict(expr.VerdictJump, invalidChain))
+	t.rule(invalidChain, setTrace)
 }
 
 // stopSampling leaves the rules that see replies.

@@ -20,11 +20,13 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/journey"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/foreign"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
 const (
@@ -43,7 +45,7 @@ const (
 
 // Query says what to trace.
 type Query struct {
-	// Frontends with port zero stand for every port.
+	// Frontends with port zero stand for every port. Without any, only invalid packets are traced.
 	Frontends []model.Frontend
 	// From is empty for all clients.
 	From []netip.Addr
@@ -66,6 +68,9 @@ func (q Query) check() error {
 }
 
 func (q Query) families() (families []model.Family) {
+	if len(q.Frontends) == 0 {
+		return model.Families[:]
+	}
 	for _, f := range q.Frontends {
 		canConnect := len(q.From) == 0 || slices.ContainsFunc(q.From, func(a netip.Addr) bool {
 			return a.Is4() == f.Addr.Is4()
@@ -88,7 +93,7 @@ func (q Query) isRequest(h header) bool {
 }
 
 // Run traces until the time is up or ctx ends, and then reports what it saw.
-func Run(ctx context.Context, q Query, daemon Daemon) (*Report, error) {
+func Run(ctx context.Context, q Query, daemon Daemon) (*journey.Report, error) {
 	if err := q.check(); err != nil {
 		return nil, err
 	}
@@ -101,24 +106,26 @@ func Run(ctx context.Context, q Query, daemon Daemon) (*Report, error) {
 		return nil, err
 	}
 
-	report := &Report{Node: daemon.Node, From: q.From}
-	packets, err := capture(ctx, &socket, q, report)
+	report := &journey.Report{Node: daemon.Node, From: q.From}
+	recorded, err := capture(ctx, &socket, q, report)
 	if err != nil {
 		return nil, err
 	}
-	list := connections(packets, q.isRequest)
+	list := connections(recorded.packets, q.isRequest)
 	rules := foreign.NewReader()
 	defer rules.Close()
 	j := newJudge(daemon, rules)
 	if err := j.readConntrack(&flows, before, list); err != nil {
 		return nil, err
 	}
-	report.Connections, report.Paths = len(list), j.paths(list)
+	report.Connections = len(list)
+	report.Paths = append(j.paths(list, recorded.streams), j.strays(recorded.packets, q)...)
+	report.Sort()
 	return report, nil
 }
 
 // capture installs the tables through owner, and records the kernel's events.
-func capture(ctx context.Context, owner *netfilter.Socket, q Query, report *Report) ([]*packet, error) {
+func capture(ctx context.Context, owner *netfilter.Socket, q Query, report *journey.Report) (*recorder, error) {
 	var events netfilter.Socket
 	defer events.Close()
 	if err := events.Join(unix.NFNLGRP_NFTRACE); err != nil {
@@ -158,11 +165,11 @@ func capture(ctx context.Context, owner *netfilter.Socket, q Query, report *Repo
 	time.Sleep(replyTime)
 	stopListening()
 	err = errors.Join(err, listener.Wait())
-	return r.packets, err
+	return r, err
 }
 
 func newJudge(daemon Daemon, rules *foreign.Reader) *judge {
-	j := &judge{daemon: daemon}
+	j := &judge{daemon: daemon, reasons: map[refusal]string{}}
 	j.rule = func(s step) foreign.Rule {
 		if s.handle == 0 {
 			return foreign.DropPolicy(s.chain) // no other policy is ever blamed
@@ -180,6 +187,7 @@ func newJudge(daemon Daemon, rules *foreign.Reader) *judge {
 	for _, family := range model.Families {
 		j.forwards[family] = host.Forwards(family)
 		chains, _ := rules.BaseChains(family) // they only sharpen a guess
+		j.invalidRule[family] = rules.DropsInvalid(chains, firewall.ForwardChain)
 		j.legacy[family] = slices.DeleteFunc(chains, func(c foreign.BaseChain) bool { return !c.Table.Legacy })
 	}
 	return j

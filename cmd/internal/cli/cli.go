@@ -51,3 +51,21 @@ func OneTarget(cmd *cobra.Command, args []string) error {
 	}
 	return nil
 }
+
+const invalidFlag = "invalid"
+
+// AddInvalidFlag gives a trace command --invalid.
+func AddInvalidFlag(cmd *cobra.Command) *bool {
+	return cmd.Flags().Bool(invalidFlag, false, "trace the packets that conntrack finds invalid, instead of a target")
+}
+
+// TargetOrInvalid checks the arguments of a command that has [AddInvalidFlag].
+func TargetOrInvalid(cmd *cobra.Command, args []string) error {
+	switch invalid, _ := cmd.Flags().GetBool(invalidFlag); {
+	case !invalid:
+		return OneTarget(cmd, args)
+	case len(args) > 0:
+		return errors.New("--invalid takes the place of the target")
+	}
+	return nil
+}

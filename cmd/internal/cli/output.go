@@ -2,7 +2,6 @@ package cli
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -70,16 +69,21 @@ func (o *Output) writeText(w io.Writer, r Report) error {
 	return out.Flush()
 }
 
-func (o *Output) writeEnvelope(w io.Writer, r Report, good bool) error {
+// Text returns a report as people read it, without colour.
+func Text(r Report, all bool) string {
 	var text strings.Builder
-	textErr := o.writeText(&text, r)
+	_ = (&Output{All: all}).writeText(&text, r) // writing to memory does not fail
+	return text.String()
+}
+
+func (o *Output) writeEnvelope(w io.Writer, r Report, good bool) error {
 	encoded, err := json.Marshal(r)
-	e := screen.Envelope{Good: good, Report: encoded, Text: text.String()}
+	if err != nil {
+		return err
+	}
+	e := screen.Envelope{Good: good, Report: encoded, Text: Text(r, o.All)}
 	if compared, ok := r.(interface{ Facts() screen.Facts }); ok {
 		e.Facts = new(compared.Facts())
-	}
-	if err := errors.Join(err, textErr); err != nil {
-		return err
 	}
 	return json.NewEncoder(w).Encode(e)
 }

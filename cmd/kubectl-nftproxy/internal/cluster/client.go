@@ -1,17 +1,18 @@
 // Package cluster finds the proxy's pods, and runs commands on their nodes.
 //
-// It speaks only the core API group, through a REST client. A clientset would
-// link every group.
+// It has one REST client for its three API groups. A clientset would link every group.
 package cluster
 
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/client-go/rest"
@@ -29,7 +30,7 @@ type Client struct {
 // New returns a client that does not limit its rate. Callers bound their concurrency.
 func New(config *rest.Config) (*Client, error) {
 	scheme := runtime.NewScheme()
-	if err := v1.AddToScheme(scheme); err != nil {
+	if err := errors.Join(v1.AddToScheme(scheme), discoveryv1.AddToScheme(scheme)); err != nil {
 		return nil, err
 	}
 	config = rest.CopyConfig(config)

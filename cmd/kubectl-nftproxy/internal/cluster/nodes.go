@@ -5,10 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 // proxySelectors find the chart's pods, and kube-proxy's under the two labels
@@ -17,7 +21,8 @@ var proxySelectors = []string{"app.kubernetes.io/name=nftproxy", "k8s-app=kube-p
 
 // Scope says where to look.
 type Scope struct {
-	Namespace string
+	// Namespace, if set, is the only one to look in. Home is the user's own.
+	Namespace, Home string
 	// Selector replaces the usual labels of proxy pods.
 	Selector string
 	// Node, if set, leaves the others out.
@@ -28,7 +33,11 @@ type Scope struct {
 type Node struct {
 	Name  string
 	Ready bool
-	// Pods has the best one to ask first. There are two during a handover.
+	// NoDaemonSets is set for a node that is not expected to have a proxy.
+	NoDaemonSets bool
+	// Networks holds its addresses, and its pods' ranges.
+	Networks []netip.Prefix
+	// Pods has the best one to ask first. There are two during a handover or an upgrade.
 	Pods []*v1.Pod
 }
 
@@ -54,47 +63,78 @@ func (c *Client) Nodes(ctx context.Context, scope Scope) ([]Node, error) {
 		selectors = []string{scope.Selector}
 	}
 	var pods []v1.Pod
-	for _, selector := range selectors {
-		podOptions.LabelSelector = selector
-		var list v1.PodList
-		err := c.rest.Get().Namespace(scope.Namespace).Resource("pods").VersionedParams(&podOptions, c.params).
-			Do(ctx).Into(&list)
+	for _, podOptions.LabelSelector = range selectors {
+		found, err := c.proxyPods(ctx, scope, podOptions)
 		if err != nil {
 			return nil, fmt.Errorf("list pods: %w", err)
 		}
-		pods = append(pods, list.Items...)
+		pods = append(pods, found...)
 	}
-	if len(pods) == 0 {
-		return nil, fmt.Errorf("found no proxy pod in namespace %s; --namespace and --selector say where to look",
-			scope.Namespace)
+	result := assign(nodes.Items, pods)
+	if len(pods) == 0 && !(scope.Node != "" && result[0].NoDaemonSets) {
+		return nil, errors.New("found no proxy pod; --proxy-namespace and --selector say where to look")
 	}
-	return assign(nodes.Items, pods), nil
+	return result, nil
+}
+
+// proxyPods looks in every namespace or, for a user who may not, in the likely ones.
+func (c *Client) proxyPods(ctx context.Context, scope Scope, options metav1.ListOptions) ([]v1.Pod, error) {
+	pods, err := c.Pods(ctx, scope.Namespace, options)
+	if scope.Namespace != "" {
+		return pods, err
+	}
+	if apierrors.IsForbidden(err) {
+		pods, err = c.Pods(ctx, metav1.NamespaceSystem, options)
+		if atHome, homeErr := c.Pods(ctx, scope.Home, options); homeErr == nil && (err == nil || len(atHome) > 0) {
+			pods, err = append(pods, atHome...), nil
+		}
+	}
+	// Any tenant can give a pod the proxy's labels, but not the host's network.
+	return slices.DeleteFunc(pods, func(pod v1.Pod) bool { return !pod.Spec.HostNetwork }), err
 }
 
 // assign gives each node its pods. Those that run come first, and otherwise the order is kept.
 func assign(nodes []v1.Node, pods []v1.Pod) []Node {
-	running, others := map[string][]*v1.Pod{}, map[string][]*v1.Pod{}
-	seen := map[string]bool{}
+	byNode, seen := map[string][]*v1.Pod{}, map[model.Name]bool{}
 	for i := range pods {
 		pod := &pods[i]
-		if seen[pod.Name] {
-			continue
+		if name := (model.Name{Namespace: pod.Namespace, Name: pod.Name}); !seen[name] {
+			seen[name], byNode[pod.Spec.NodeName] = true, append(byNode[pod.Spec.NodeName], pod)
 		}
-		seen[pod.Name] = true
-		byNode := others
-		if pod.DeletionTimestamp == nil && CheckRunning(pod) == nil {
-			byNode = running
-		}
-		byNode[pod.Spec.NodeName] = append(byNode[pod.Spec.NodeName], pod)
 	}
 	var result []Node
 	for _, node := range nodes {
-		ready := slices.ContainsFunc(node.Status.Conditions, func(c v1.NodeCondition) bool {
+		n := Node{Name: node.Name, NoDaemonSets: runsNoDaemonSets(&node), Pods: byNode[node.Name]}
+		slices.SortStableFunc(n.Pods, func(a, b *v1.Pod) int { return rank(a) - rank(b) })
+		n.Ready = slices.ContainsFunc(node.Status.Conditions, func(c v1.NodeCondition) bool {
 			return c.Type == v1.NodeReady && c.Status == v1.ConditionTrue
 		})
-		result = append(result, Node{node.Name, ready, slices.Concat(running[node.Name], others[node.Name])})
+		n.Networks = model.ParsePrefixes(node.Spec.PodCIDRs)
+		for _, address := range node.Status.Addresses {
+			if ip, ok := model.ParseAddr(address.Address); ok {
+				n.Networks = append(n.Networks, netip.PrefixFrom(ip, ip.BitLen()))
+			}
+		}
+		result = append(result, n)
 	}
 	return result
+}
+
+// rank is lowest for the pod that is best to ask. Any nftproxy reaches the node's daemon, ready or not.
+func rank(pod *v1.Pod) int {
+	switch {
+	case CheckRunning(pod) != nil:
+		return 2
+	case pod.DeletionTimestamp != nil:
+		return 1
+	}
+	return 0
+}
+
+// runsNoDaemonSets knows EKS's Fargate and Auto Mode, and virtual kubelets such as AKS's virtual nodes.
+func runsNoDaemonSets(node *v1.Node) bool {
+	compute := node.Labels["eks.amazonaws.com/compute-type"]
+	return compute == "fargate" || compute == "auto" || node.Labels["type"] == "virtual-kubelet"
 }
 
 // Container returns the proxy's container, which may stand among sidecars.

@@ -28,22 +28,26 @@ func TestAssign(t *testing.T) {
 	nodes := decode[[]v1.Node](t, `
 - {metadata: {name: a}, status: {conditions: [{type: Ready, status: "True"}]}}
 - {metadata: {name: b}, status: {conditions: [{type: Ready, status: Unknown}]}}
-- {metadata: {name: c}}`)
+- {metadata: {name: c}}
+- {metadata: {name: d, labels: {eks.amazonaws.com/compute-type: fargate}}}`)
 	var got []string
 	for _, node := range assign(nodes, []v1.Pod{
 		pod(t, "name: chart-a", "a", running),
+		pod(t, "name: surging", "b", waiting),
 		pod(t, "name: leaving, deletionTimestamp: 2027-01-01T00:00:00Z", "b", running),
-		pod(t, "name: starting", "b", waiting),
 		pod(t, "name: chart-a", "a", running), // it has both labels
 		pod(t, "name: kube-proxy-a", "a", running),
 		pod(t, "name: kube-proxy-b", "b", running),
 	}) {
 		got = append(got, fmt.Sprintf("%s=%t", node.Name, node.Ready))
+		if node.NoDaemonSets {
+			got = append(got, "exempt")
+		}
 		for _, pod := range node.Pods {
 			got = append(got, pod.Name)
 		}
 	}
-	if want := "a=true chart-a kube-proxy-a b=false kube-proxy-b leaving starting c=false"; strings.Join(got, " ") != want {
+	if want := "a=true chart-a kube-proxy-a b=false kube-proxy-b leaving surging c=false d=false exempt"; strings.Join(got, " ") != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 }

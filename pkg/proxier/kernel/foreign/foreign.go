@@ -10,6 +10,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -143,6 +144,23 @@ func (r *Reader) Rule(c Chain, handle uint64) (Rule, error) {
 		return rules[i], nil
 	}
 	return Rule{Chain: c, Handle: handle, Text: "since removed"}, err
+}
+
+// DropsInvalid returns the rule that drops invalid packets, in the named chain of
+// iptables' table filter. It is nil if there is none, or if that cannot be read.
+func (r *Reader) DropsInvalid(chains []BaseChain, name string) *Rule {
+	for _, c := range chains {
+		if c.Point != unix.NF_INET_FORWARD || c.Table.IPTables() == "" || c.Table.Name != iptables.Filter {
+			continue
+		}
+		rules, _ := r.Rules(Chain{c.Table, name})
+		for _, rule := range rules {
+			if rule.Action == Drop && strings.Contains(rule.Text, "invalid") {
+				return &rule
+			}
+		}
+	}
+	return nil
 }
 
 // elements returns nil for a set that cannot be read, which then may or may not match.

@@ -38,6 +38,8 @@ type Rule struct {
 	// Text is close to what nft would print.
 	Text   string
 	Action Action
+	// Packets is the count of its counter. It is zero in legacy iptables.
+	Packets uint64
 
 	// Target is the chain of a jump or goto.
 	Target string
@@ -107,7 +109,9 @@ func (d *decoder) expression(name string, data netfilter.Attributes) {
 	switch name {
 	case "payload", "meta", "ct", "fib", "rt", "socket", "numgen", "hash", "exthdr":
 		d.load(name, data)
-	case "counter", "log", "byteorder", "dynset", "objref":
+	case "counter":
+		d.Packets = data.Get(unix.NFTA_COUNTER_PACKETS).Number()
+	case "log", "byteorder", "dynset", "objref":
 	case "bitwise":
 		d.loaded.mask = data.Get(unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE)
 	case "cmp":

@@ -1,8 +1,9 @@
-package trace
+// Package journey is the report of a trace, and joins those of several nodes into one story.
+// The kubectl plugin shares it, so it builds on any system.
+package journey
 
 import (
 	"cmp"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -10,6 +11,9 @@ import (
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
+
+// AnyInvalid is the target of a trace of the packets that conntrack finds invalid.
+const AnyInvalid = "invalid packets"
 
 // Report says where the sampled connections went.
 type Report struct {
@@ -31,6 +35,10 @@ type Outcome string
 const (
 	Answered     Outcome = "answered"
 	Refused      Outcome = "refused"       // by the endpoint
+	Rejected     Outcome = "rejected"      // with an ICMP error that only a firewall sends
+	Stalled      Outcome = "stalled"       // the handshake worked, and data goes unanswered
+	Lossy        Outcome = "lossy"         // answered, but only after repeats
+	OneWay       Outcome = "one-way"       // dropped as invalid, since conntrack did not see the other direction
 	Unanswered   Outcome = "unanswered"    // it got through this node, and nothing came back
 	Dropped      Outcome = "dropped"       // or rejected, by a rule
 	ReplyDropped Outcome = "reply-dropped" // the reply came, and did not get through this node
@@ -52,6 +60,18 @@ type Path struct {
 	Pod         string         `json:"pod,omitempty"`
 	Node        string         `json:"node,omitempty"`
 	Masqueraded bool           `json:"masqueraded"`
+	// Source is the address with which the request of Client left this node, if it did.
+	Source netip.Addr `json:"source,omitzero"`
+	// ReplyHop is the router to which this node passed the reply, if it was not for a neighbour.
+	ReplyHop netip.Addr `json:"replyHop,omitzero"`
+	// Repeated counts the TCP connections in which some packet was sent again.
+	Repeated int `json:"repeated,omitempty"`
+	// Waiting is set if the endpoint sent no data in return, or some went missing. Only its node can tell why.
+	Waiting bool `json:"waiting,omitempty"`
+	// Partial is set if other connections to the same place were answered.
+	Partial bool `json:"partial,omitempty"`
+	// Hops is set if the path was followed to other nodes. Result is then the conclusion from all of them.
+	Hops []Hop `json:"hops,omitempty"`
 	Result
 }
 
@@ -59,11 +79,12 @@ type Path struct {
 type Result struct {
 	Outcome Outcome `json:"outcome"`
 	Summary string  `json:"summary"`
-	Fix     string  `json:"fix,omitempty"`
+	// Causes lists what could explain it, unless Summary names the one cause.
+	Causes []string `json:"causes,omitempty"`
+	// Fix is the remedy or, with Causes, the command that narrows them down.
+	Fix string `json:"fix,omitempty"`
 	// Rule is set if another program's rule is the cause.
 	Rule *Rule `json:"rule,omitempty"`
-
-	ours step // set if the proxy's rule is
 }
 
 // Rule is a rule or, without a handle, a chain's policy.
@@ -74,38 +95,35 @@ type Rule struct {
 	Text   string `json:"text"`
 }
 
-// paths groups connections by what became of them.
-func (j judge) paths(list []*connection) []Path {
-	paths, index := []Path{}, map[Path]int{}
-	for _, c := range list {
-		p := j.path(c)
-		key := p
-		key.Client, key.Rule = netip.Addr{}, nil
-		if i, seen := index[key]; seen {
-			paths[i].Count++
-			continue
-		}
-		if p.ours != (step{}) {
-			p.Summary += ": " + j.daemon.reason(p.Client, frontendOf(c.request.first))
-			p.Fix = fmt.Sprintf("see nftproxy explain %s --from %s", p.Destination, p.Client)
-		}
-		index[key] = len(paths)
-		paths = append(paths, p)
-	}
+// Hop is what one node saw of a path.
+type Hop struct {
+	Node    string `json:"node"`
+	Summary string `json:"summary"`
+}
+
+// Sort puts the paths that failed first, and then the more common ones.
+func (r *Report) Sort() {
 	rank := func(p Path) int {
 		if p.Outcome == Answered {
 			return 1
 		}
 		return 0
 	}
-	slices.SortFunc(paths, func(a, b Path) int {
+	slices.SortFunc(r.Paths, func(a, b Path) int {
 		return cmp.Or(rank(a)-rank(b), b.Count-a.Count, a.Destination.Compare(b.Destination), a.Endpoint.Compare(b.Endpoint))
 	})
-	return paths
 }
 
-// Good reports whether there were connections, and all were answered.
-func (r *Report) Good() bool { return len(r.Paths) > 0 && r.Paths[0].Outcome == Answered }
+// To returns where the path's packets went, translated or not.
+func (p Path) To() netip.AddrPort { return cmp.Or(p.Endpoint, p.Destination) }
+
+// Good reports whether there were connections, and all were answered; or no invalid packets, if it was about those.
+func (r *Report) Good() bool {
+	if len(r.Paths) == 0 {
+		return r.Target == AnyInvalid
+	}
+	return r.Paths[0].Outcome == Answered
+}
 
 // Print writes the report for people.
 func (r *Report) Print(out *screen.Screen, all bool) {
@@ -119,7 +137,9 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 	}
 	out.Block(screen.Row{screen.Heading.Textf("%s: %s traced in %gs",
 		subject, model.Count(r.Connections, "connection"), r.Seconds)})
-	if len(r.Paths) == 0 {
+	if len(r.Paths) == 0 && r.Target == AnyInvalid {
+		out.Block(screen.Row{screen.Plain.Text("No invalid packet was dropped on this node.")})
+	} else if len(r.Paths) == 0 {
 		out.Block(screen.Row{screen.Doubt.Text("No new connection came through this node. Trace on the client's node, while it connects.")})
 	}
 	if r.Incomplete {
@@ -130,6 +150,10 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 		out.Block(p.rows()...)
 	}
 	out.Block(more...)
+	if r.Good() && r.Target != AnyInvalid {
+		out.Block(screen.Row{screen.Heading.Text("not checked"),
+			screen.Faint.Text("what the application answered, and connections that were open before the trace began")})
+	}
 }
 
 func (p Path) rows() []screen.Row {
@@ -151,9 +175,22 @@ func (p Path) rows() []screen.Row {
 		}
 		rows = append(rows, screen.Row{blank, screen.Plain.Text(decision)})
 	}
-	if p.Outcome != Answered {
-		rows = append(rows,
-			screen.Row{blank, screen.Plain.Text(p.Summary)}, screen.Row{blank, screen.Heading.Text("fix: " + p.Fix)})
+	finding := screen.Finding{Seen: p.Summary, Causes: p.Causes}
+	for i, hop := range p.Hops {
+		finding.Seen = "on " + hop.Node + ": " + hop.Summary
+		if i < len(p.Hops)-1 {
+			rows = append(rows, screen.Row{blank, screen.Plain.Text(finding.Seen)})
+		}
 	}
-	return rows
+	switch {
+	case p.Outcome == Answered && p.Waiting:
+		return append(rows, screen.Row{blank, screen.Doubt.Text(
+			"the endpoint's data is late or missing; large replies may be lost before they reach this node")})
+	case p.Outcome == Answered:
+		return rows
+	case len(p.Causes) > 0:
+		finding.Next = p.Fix
+		return append(rows, finding.Rows(blank)...)
+	}
+	return slices.Concat(rows, finding.Rows(blank), []screen.Row{{blank, screen.Heading.Text("fix: " + p.Fix)}})
 }

@@ -1,0 +1,131 @@
+package trace
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/nftproxy/nftproxy/cmd/inspect/journey"
+	"github.com/nftproxy/nftproxy/cmd/inspect/probe"
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+)
+
+const (
+	// largeSegment is the least data that can be too much for a real link. IPv6 needs an MTU of 1280.
+	largeSegment = 1200
+	// A path is lossy if at least that many of its connections, and that share, needed repeats.
+	minRepeated, minRepeatedPercent = 2, 10
+)
+
+// place is where connections go.
+type place struct {
+	protocol model.Protocol
+	address  netip.AddrPort
+}
+
+func placeOf(p journey.Path) place { return place{p.Protocol, p.To()} }
+
+// record is what is known of all connections to one place.
+type record struct {
+	connections, answered int
+	// largest is that of [progress], in each direction.
+	largest [2]int
+}
+
+// paths groups connections by what became of them. What became of others to the
+// same place tells a loss by chance from a fault that stops them all.
+func (j judge) paths(list []*connection, data streams) []journey.Path {
+	each, exchanges := make([]journey.Path, len(list)), make([]exchange, len(list))
+	records := map[place]record{}
+	for i, c := range list {
+		each[i] = j.path(c)
+		r := records[placeOf(each[i])]
+		r.connections++
+		if each[i].Outcome == journey.Answered {
+			r.answered++
+			exchanges[i] = data.exchange(c)
+		}
+		for way, p := range exchanges[i].ways {
+			r.largest[way] = max(r.largest[way], p.largest)
+		}
+		records[placeOf(each[i])] = r
+	}
+
+	type way struct {
+		destination netip.AddrPort
+		place
+		masqueraded bool
+		summary     string
+	}
+	paths, index := []journey.Path{}, map[way]int{}
+	for i, p := range each {
+		e := exchanges[i]
+		if stall, stalled := j.stall(p, e, records[placeOf(p)]); stalled {
+			p.Result = stall
+		}
+		key := way{p.Destination, placeOf(p), p.Masqueraded, p.Summary}
+		if _, seen := index[key]; !seen {
+			p.Count, index[key] = 0, len(paths)
+			paths = append(paths, p)
+		}
+		group := &paths[index[key]]
+		group.Count++
+		group.Waiting = group.Waiting || e.waiting
+		if list[i].repeated || e.ways[0].repeated || e.ways[1].repeated {
+			group.Repeated++
+		}
+	}
+	for i, p := range paths {
+		j.weighLoss(&paths[i], records[placeOf(p)])
+	}
+	return paths
+}
+
+// stall describes data that never got through, unless as much did in another connection.
+func (j judge) stall(p journey.Path, e exchange, r record) (_ journey.Result, stalled bool) {
+	for way, sender := range []string{"client", "endpoint"} {
+		switch size := e.ways[way].stuck; {
+		case size <= r.largest[way]:
+		case size >= largeSegment:
+			peer := []netip.Addr{p.To().Addr(), p.Client}[way]
+			return journey.Result{
+				Outcome: journey.Stalled,
+				Summary: fmt.Sprintf("the handshake worked, but the %s's large segments go unanswered", sender),
+				Causes:  append(slices.Clip(probe.StallCauses), "heavy packet loss"),
+				Fix:     j.onNode("tracepath -n " + peer.String()),
+			}, true
+		default:
+			return journey.Result{
+				Outcome: journey.Stalled,
+				Summary: fmt.Sprintf("the handshake worked, but the %s's data goes unanswered", sender),
+				Causes: []string{
+					"a firewall on the way sees only one direction, because the route is asymmetric",
+					"the peer has gone since", "heavy packet loss",
+				},
+				Fix: "kubectl nftproxy doctor",
+			}, true
+		}
+	}
+	return journey.Result{}, false
+}
+
+// weighLoss gives the share of connections that needed repeats, or were lost while others were not.
+func (j judge) weighLoss(p *journey.Path, r record) {
+	switch {
+	case p.Outcome == journey.Answered && p.Repeated >= minRepeated && 100*p.Repeated >= minRepeatedPercent*p.Count:
+		p.Result = journey.Result{
+			Outcome: journey.Lossy,
+			Summary: fmt.Sprintf("answered, but %d%% of the connections (%d of %d) had to repeat a packet",
+				100*p.Repeated/p.Count, p.Repeated, p.Count),
+			Causes: probe.LossCauses,
+		}
+	case p.Outcome == journey.Unanswered && r.answered > 0:
+		p.Partial = true
+		p.Summary += fmt.Sprintf(", for %d%% of the connections to that endpoint", 100*p.Count/r.connections)
+		p.Causes = append(slices.Clip(probe.LossCauses), "a policy that stops only some clients")
+	default:
+		return
+	}
+	p.Fix = screen.OnNode(j.daemon.Node, "mtr -n -r -c 50 "+p.To().Addr().String())
+}
