@@ -21,7 +21,7 @@ builds:
     id: kubectl-nftproxy
     binary: kubectl-nftproxy
     main: ./cmd/kubectl-nftproxy
-    goos: [linux, darwin]
+    goos: [linux, darwin, windows]
 
 archives:
   - id: nftproxy
@@ -32,6 +32,7 @@ archives:
     ids: [kubectl-nftproxy]
     name_template: *name
     files: [LICENSE]
+    format_overrides: [{goos: windows, formats: [zip]}]
 
 sboms:
   - artifacts: archive

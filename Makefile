@@ -108,6 +108,7 @@ BINDIR ?= /usr/local/bin
 install: ## Install nftproxy and kubectl-nftproxy in BINDIR
 	$(STATIC) $(GO) build -ldflags '-X main.version=$(VERSION)' -o '$(BINDIR)/nftproxy' ./cmd/proxy
 	$(STATIC) $(GO) build -ldflags '-X main.version=$(VERSION)' -o '$(BINDIR)/' ./cmd/kubectl-nftproxy
+	ln -sf kubectl-nftproxy '$(BINDIR)/kubectl_complete-nftproxy'
 
 release: ## Build and test the archives, image, chart, SBOMs and checksums in dist/release
 	@hack/install-tools.sh goreleaser syft helm ip

@@ -3,6 +3,7 @@
 #
 #   VERSION     what the programs call themselves, and the image's tag
 #   REPOSITORY  where the image will be pushed, for the chart; if empty, the chart asks
+#   DOWNLOADS   the URL under which the archives will be published, for the krew manifest
 set -euo pipefail
 cd "$(dirname "$0")/.."
 out=dist/release
@@ -10,7 +11,7 @@ out=dist/release
 rm -rf "$out"
 goreleaser release --snapshot --clean --timeout=2h
 mkdir -p "$out"
-mv dist/build/*.tar.gz dist/build/*.spdx.json "$out"
+mv dist/build/*.tar.gz dist/build/*.zip dist/build/*.spdx.json "$out"
 
 go run ./hack/image -version "$VERSION" -archive "$out/nftproxy_${VERSION}_image.tar" dist/build/nftproxy_linux_*/nftproxy
 
@@ -22,6 +23,9 @@ fi
 cp -R deploy/chart dist/build/chart
 sed "s|^  repository: \"\"|  repository: \"${REPOSITORY-}\"|" deploy/chart/values.yaml >dist/build/chart/values.yaml
 helm package dist/build/chart --version "$chart_version" --app-version "$VERSION" --destination "$out"
+
+hack/krew.sh "v$chart_version" "${DOWNLOADS:-https://github.com/nftproxy/nftproxy/releases/download/$VERSION}" \
+	"$out"/kubectl-nftproxy_*.{tar.gz,zip} >"$out/krew-nftproxy.yaml"
 
 (cd "$out" && sha256sum -- *) >dist/build/checksums.txt
 mv dist/build/checksums.txt "$out"

@@ -120,7 +120,7 @@ func (s *survey) askNode(ctx context.Context, node cluster.Node, ask question) (
 	switch {
 	case ctx.Err() != nil:
 		return compare.Failed(context.Cause(ctx))
-	case len(node.Pods) == 0 && node.NoDaemonSets:
+	case node.NoDaemonSets && (len(node.Pods) == 0 || cluster.CheckRunning(node.Pods[0]) != nil):
 		return compare.Skipped("such a node runs no DaemonSets")
 	case len(node.Pods) == 0:
 		return compare.Failed(errors.New("it has no proxy pod"))

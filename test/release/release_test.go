@@ -4,12 +4,17 @@
 package release
 
 import (
+	"archive/zip"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
+
+	utilversion "k8s.io/apimachinery/pkg/util/version"
+	"sigs.k8s.io/yaml"
 
 	"github.com/nftproxy/nftproxy/test/lab"
 	"github.com/nftproxy/nftproxy/test/sandbox"
@@ -36,7 +41,11 @@ func run(t *testing.T, dir, program string, args ...string) string {
 }
 
 func archive(program, system, arch string) string {
-	return strings.Join([]string{program, version, system, arch}, "_") + ".tar.gz"
+	name := strings.Join([]string{program, version, system, arch}, "_")
+	if system == "windows" {
+		return name + ".zip"
+	}
+	return name + ".tar.gz"
 }
 
 // wantWorking expects the two programs in dir to know their version, and the proxy to serve a Service from there.
@@ -71,16 +80,20 @@ func TestInstalledFromAClone(t *testing.T) {
 	described := run(t, clone, "git", "describe", "--tags", "--always")
 	lab.Must(t, os.RemoveAll(clone))
 	wantWorking(r, dir, described)
+	if offered := run(t, dir, "./kubectl_complete-nftproxy", "expl"); !strings.HasPrefix(offered, "explain\t") {
+		t.Errorf("expl is completed as %q", offered)
+	}
 }
 
 func TestChecksumsCoverEveryFile(t *testing.T) {
 	checked := run(t, dist, "sha256sum", "--check", "checksums.txt")
-	want := []string{"nftproxy_" + version + "_image.tar", ".tgz"}
+	want := []string{"nftproxy_" + version + "_image.tar", "krew-nftproxy.yaml", ".tgz"}
 	for _, arch := range []string{"amd64", "arm64"} {
 		for _, name := range []string{
 			archive("nftproxy", "linux", arch),
 			archive("kubectl-nftproxy", "linux", arch),
 			archive("kubectl-nftproxy", "darwin", arch),
+			archive("kubectl-nftproxy", "windows", arch),
 		} {
 			want = append(want, name, name+".spdx.json")
 			sbom, err := os.ReadFile(filepath.Join(dist, name+".spdx.json"))
@@ -94,6 +107,46 @@ func TestChecksumsCoverEveryFile(t *testing.T) {
 			t.Errorf("no checksum of %s in:\n%s", name, checked)
 		}
 	}
+}
+
+func TestKrewManifestMatchesTheArchives(t *testing.T) {
+	var manifest struct {
+		Spec struct {
+			Version   string
+			Platforms []struct {
+				Selector         struct{ MatchLabels struct{ OS, Arch string } }
+				URI, SHA256, Bin string
+			}
+		}
+	}
+	text, err := os.ReadFile(dist + "/krew-nftproxy.yaml")
+	lab.Must(t, err)
+	lab.Must(t, yaml.Unmarshal(text, &manifest))
+	if _, err := utilversion.ParseSemantic(manifest.Spec.Version); err != nil || len(manifest.Spec.Platforms) != 6 {
+		t.Fatalf("want a semantic version, and three systems on two architectures: %v\n%s", err, text)
+	}
+	for _, p := range manifest.Spec.Platforms {
+		name := archive("kubectl-nftproxy", p.Selector.MatchLabels.OS, p.Selector.MatchLabels.Arch)
+		if !strings.HasSuffix(p.URI, "/"+name) || run(t, dist, "sha256sum", name) != p.SHA256+"  "+name {
+			t.Errorf("%+v does not describe %s", p, name)
+		}
+		if !slices.Contains(filesIn(t, name), p.Bin) {
+			t.Errorf("%s lacks %s", name, p.Bin)
+		}
+	}
+}
+
+func filesIn(t *testing.T, archive string) (names []string) {
+	if !strings.HasSuffix(archive, ".zip") {
+		return strings.Fields(run(t, dist, "tar", "-tzf", archive))
+	}
+	r, err := zip.OpenReader(filepath.Join(dist, archive))
+	lab.Must(t, err)
+	defer r.Close()
+	for _, f := range r.File {
+		names = append(names, f.Name)
+	}
+	return names
 }
 
 func TestChartKnowsItsImage(t *testing.T) {

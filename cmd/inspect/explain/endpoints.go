@@ -110,7 +110,7 @@ func (t endpointTable) unusedRows(unused []Unused, protocol model.Protocol) (row
 			} else if e.Node != "" && !t.pods {
 				place += " on " + e.Node
 			}
-			traffic := cmp.Or(t.traffic[model.FrontendAt(address, protocol)], &Traffic{Endpoint: flows.Endpoint{Pod: e.Pod}})
+			traffic := cmp.Or(t.traffic[model.FrontendAt(address, protocol)], &Traffic{Endpoint: flows.Endpoint{Pod: e.Pod, Node: e.Node}})
 			use := "no: " + reason
 			if traffic.Probe != "" {
 				use += "; probe: " + traffic.Result.String()

@@ -91,7 +91,7 @@ func (s *Service) setTraffic(live []flows.Endpoint, infos map[netip.Addr]model.E
 		s.Traffic = append(s.Traffic, t)
 	}
 	for i, e := range s.Unmatched {
-		s.Unmatched[i].Pod = infos[e.IP].Pod
+		s.Unmatched[i].Pod, s.Unmatched[i].Node = infos[e.IP].Pod, infos[e.IP].Node
 	}
 	slices.SortFunc(s.Traffic, func(a, b Traffic) int { return a.Compare(b.Endpoint) })
 }

@@ -88,8 +88,11 @@ func (s Story) follow(p *Path, firstNode string, w Watch) (lacking Watch) {
 	}
 
 	there := seen.Report.Paths[0]
+	// The other node listens for longer. Of very few connections, it may have seen others, and these been lost by chance.
+	const several = 3
+	sawThese := there.Count == p.Count || p.Count >= several
 	switch {
-	case there.Outcome == Answered && allLost, there.Outcome == Lossy && allLost:
+	case (there.Outcome == Answered || there.Outcome == Lossy) && allLost && sawThese:
 		return s.followReply(p, firstNode, w, there)
 	case there.Outcome == Answered:
 		hop(w.Node, "those that arrived were answered")

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -150,7 +151,7 @@ func (r *recorder) record(m netfilter.Message) {
 	if point == segmentChain {
 		// The output hook has shown what comes in by the loopback interface.
 		if own && hasHeader && inputIndex != loopbackIndex {
-			r.streams.add(h)
+			r.streams.add(h, time.Now())
 		}
 		return
 	}

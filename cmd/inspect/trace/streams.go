@@ -2,6 +2,7 @@ package trace
 
 import (
 	"math"
+	"time"
 )
 
 const (
@@ -9,6 +10,9 @@ const (
 	maxSegments = 64
 	// stuckAfter is how often a segment must have been sent in vain.
 	stuckAfter = 3
+	// A sender repeats its last segment sooner than this only as a tail loss probe (RFC 8985),
+	// which a delayed acknowledgement brings about as well as a loss.
+	probeTime = 100 * time.Millisecond
 )
 
 // streams holds what was seen of TCP connections after their handshakes.
@@ -23,13 +27,18 @@ type stream struct {
 	bytes       int
 }
 
-// segment has the size of its latest copy, which is smaller once the sender has learnt the MTU.
-type segment struct{ size, copies int }
+type segment struct {
+	// size is that of the latest copy, which is smaller once the sender has learnt the MTU.
+	size, copies int
+	first        time.Time
+	// lost is set if a copy was sent that only a loss explains.
+	lost bool
+}
 
 // after compares sequence numbers, which wrap.
 func after(a, b uint32) bool { return int32(a-b) > 0 }
 
-func (all streams) add(h header) {
+func (all streams) add(h header, now time.Time) {
 	end := h.tag.sequence + uint32(h.size)
 	s := all[h.ends()]
 	if s == nil {
@@ -44,11 +53,12 @@ func (all streams) add(h header) {
 	}
 	known, seen := s.sent[h.tag.sequence]
 	if !seen {
-		s.bytes += h.size
+		s.bytes, known.first = s.bytes+h.size, now
 	}
 	// A keep-alive may have one byte, and is always a repeat.
 	if h.size > 1 && (seen || len(s.sent) < maxSegments) {
-		s.sent[h.tag.sequence] = segment{h.size, known.copies + 1}
+		lost := seen && h.size == known.size && (end != s.next || now.Sub(known.first) >= probeTime)
+		s.sent[h.tag.sequence] = segment{h.size, known.copies + 1, known.first, known.lost || lost}
 	}
 }
 
@@ -68,7 +78,7 @@ func (s *stream) progress(back *stream) (p progress) {
 	}
 	stuck := math.MaxInt
 	for sequence, segment := range s.sent {
-		p.repeated = p.repeated || segment.copies > 1
+		p.repeated = p.repeated || segment.lost
 		switch {
 		case back != nil && after(back.acked, sequence):
 			p.largest = max(p.largest, segment.size)

@@ -93,17 +93,72 @@ swapped() {
 	last_says 'nftproxy runs here already'
 }
 
+habits() {
+	local offered
+	plugin 0 'n1, n2, n3' explain svc/kubernetes:https
+	plugin 2 'n1, n2, n3' explain web:80 -n kube-public
+	last_says '^UNKNOWN +kube-public/web:80'
+	ln -s "$(command -v kubectl-nftproxy)" "$OUT/kubectl_complete-nftproxy"
+	offered=$(PATH=$OUT:$PATH kubectl __complete nftproxy explain svc/w)
+	rm "$OUT/kubectl_complete-nftproxy"
+	[[ $offered == svc/web$'\n':* ]] || die "svc/w is completed as $offered"
+
+	kubectl create -f - <<<'{"apiVersion": "v1", "kind": "Node",
+		"metadata": {"name": "fargate", "labels": {"eks.amazonaws.com/compute-type": "fargate"}}}'
+	plugin 0 'fargate | n1, n2, n3' status
+	kubectl delete node fargate
+}
+
+# mistakes has the real controller write the slices of a mistyped selector, and of a port that one of two pods lacks.
+mistakes() {
+	local old developer=(--as system:serviceaccount:default:developer)
+	old=$(pod_on 1 app=web .metadata.name)
+	kubectl label pod "$old" half=yes
+	kubectl apply -f cases/mistakes.yaml
+	kubectl wait --for condition=Ready pod/named --timeout 5m
+	await kubectl nftproxy explain half
+	plugin 0 'n1, n2, n3' explain half
+	grep -q "leaves out 1 ready endpoint, whose EndpointSlice lacks it: $old" "$OUT/answer" || die "the nodes do not name $old"
+	last_says "targetPort http of port 80/TCP is not declared by 1 of 2 pods \($old\)"
+	plugin 2 'n1, n2, n3' explain typo
+	last_says 'spec.selector app=wbe matches no pod .* the nearest labels are app=web'
+	await kubectl nftproxy explain closed
+	plugin 2 'n1, n2, n3' explain closed --probe
+	last_says 'targetPort 9999 of port 80/TCP is not declared by .* which declare http 8080/TCP'
+
+	plugin 0 '' explain web --as auditor
+	last_says '^not checked +the events: .*forbidden'
+	plugin 2 '' explain typo "${developer[@]}"
+	last_says 'the nearest labels are app=web'
+	await sh -c 'kubectl get events | grep InvalidAnnotation'
+	plugin 0 '' explain 10.96.0.82:80 "${developer[@]}"
+	last_says '^80/TCP .* named +n[0-9] +yes'
+	last_says 'Warning +InvalidAnnotation'
+	last_says '^not checked +the nodes'
+	kubectl delete -f cases/mistakes.yaml --wait=false
+}
+
+# keep_connecting N ADDRESS starts a client in node N's pod. It outlasts a trace, however long that takes to start.
+keep_connecting() {
+	nsenter --net="$(pod_netns "$1" app=web)" timeout 5m sh -c "while :; do curl -s -m 0.3 $2; sleep 0.1; done" >/dev/null &
+	client=$!
+}
+
 broken_node() {
 	local client
 	on_node 2 nft 'add table inet guard; add chain inet guard forward { type filter hook forward priority 0; };' \
 		'add rule inet guard forward ip saddr 10.244.2.0/24 tcp dport 8080 drop'
-	# It outlasts the trace, however long that takes to start.
-	nsenter --net="$(pod_netns 2 app=web)" timeout 5m sh -c 'while :; do curl -s -m 0.3 10.96.0.80; sleep 0.1; done' \
-		>/dev/null &
-	client=$!
+	keep_connecting 2 10.96.0.80
 	plugin 2 n2 trace default/web --pod "$(pod_on 2 app=web .metadata.name)" --for 3s
 	last_says 'guard'
-	kill $client
+	kill "$client"
+
+	# The Service "moving" leads from node 1 to the pod on node 2.
+	on_node 2 nft 'add rule inet guard forward tcp dport 8080 reject'
+	keep_connecting 1 10.96.0.81
+	plugin 2 n1 trace moving --pod "pod/$(pod_on 1 app=web .metadata.name)" --for 2s
+	last_says 'on n2: rejected by nftables table inet guard'
+	kill "$client"
 	on_node 2 nft delete table inet guard
 
 	on_node 2 ip route add unreachable "$(pod_on 1 app=web .status.podIP)"
@@ -112,15 +167,25 @@ broken_node() {
 }
 
 unreachable_node() {
+	local client
+	follows_change 3
+	on_node 3 nft 'add table inet guard; add chain inet guard forward { type filter hook forward priority 0; };' \
+		'add rule inet guard forward tcp dport 8080 reject'
+	keep_connecting 1 10.96.0.81
 	kill -STOP "$(kubelet_pid 3)"
-	plugin 2 'n1, n2 | n3' status --timeout 10s
-	last_says 'NO ANSWER +timed out after 10s'
+	plugin 2 'n1, n2 | n3' status
+	last_says 'NO ANSWER +its kubelet did not run a command within 4s'
+	plugin 1 n3 status --node n3 --timeout 1s
+	last_says 'NO ANSWER +timed out after 1s'
+	plugin 2 n1 trace moving --node n1 --for 1s
+	last_says 'on n3: the node could not be asked: its kubelet'
+	kill "$client"
 	kill -CONT "$(kubelet_pid 3)"
 }
 
 start_web
 system get daemonset kube-proxy -o yaml >"$OUT/kube-proxy.yaml"
-for step in preflight trial everywhere unprivileged uninstall swapped broken_node unreachable_node; do
+for step in preflight trial everywhere unprivileged uninstall swapped habits mistakes broken_node unreachable_node; do
 	log "$step"
 	$step
 done
