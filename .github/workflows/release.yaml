@@ -43,7 +43,8 @@ jobs:
           echo "$PWD/.tools/bin" >>"$GITHUB_PATH"
           # Ubuntu keeps unprivileged user namespaces from mounting, which the tests' sandbox needs.
           sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
-          make release VERSION="$VERSION" REPOSITORY="$repository"
+          make release VERSION="$VERSION" REPOSITORY="$repository" \
+            DOWNLOADS="$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/releases/download/$VERSION"
 
       - name: Push and sign the image and the chart
         env:

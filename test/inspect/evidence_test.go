@@ -149,6 +149,15 @@ func TestExplainNamesNoWrongCause(t *testing.T) {
 			stage: func(i *incident) { i.B.NFT(foreignChain("filter", "input", 0, "ip saddr 10.244.1.4 drop")) },
 			answers: []answer{says(probeWeb, 0, "LIMITED",
 				"clients' connections to 1 of 2 endpoints go unanswered, though this node's own get through").butNot("hangs", "is down")}},
+		"a policy stops the node, and not the clients": {
+			stage: func(i *incident) {
+				i.serve(i.B)
+				i.Client.Hold(i.to)
+				i.B.NFT(foreignChain("filter", "input", 0, "ip saddr != 10.244.1.4 drop"))
+			},
+			answers: []answer{says(probeWeb, 0, "LIMITED",
+				"this node's probes of every endpoint are unanswered, though clients' connections have lately been answered").
+				butNot("hangs", "is down")}},
 		"a pod's own firewall rejects over IPv6": {
 			stage: func(i *incident) {
 				i.web.ClusterIP = lab.ClusterIP(1)

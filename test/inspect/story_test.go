@@ -191,11 +191,16 @@ func TestATraceIsFollowedAcrossNodes(t *testing.T) {
 	}
 }
 
+// detour sends the replies to a busy client by way of the third node.
+func (f *fleet) detour() {
+	f.far.Node.Run("ip", "route", "replace", f.Node.PodCIDR[lab.IPv4].String(), "via", f.third.Node.IP[lab.IPv4].String())
+	keepConnecting(f.Rig, f.Client, lab.TCP, f.to)
+}
+
 func TestAnAsymmetricRouteIsNamed(t *testing.T) {
 	f := newFleet(t)
 	f.third.Start()
-	f.far.Node.Run("ip", "route", "replace", f.Node.PodCIDR[lab.IPv4].String(), "via", f.third.Node.IP[lab.IPv4].String())
-	keepConnecting(f.Rig, f.Client, lab.TCP, f.to)
+	f.detour()
 
 	const rule = "iptables-nft table filter, chain KUBE-FORWARD, rule 2 (ct state invalid drop)"
 	f.awaitStory([]string{
@@ -208,4 +213,13 @@ func TestAnAsymmetricRouteIsNamed(t *testing.T) {
 	awaitAnswer(f.third, []string{"trace", "--invalid", "--for=500ms"}, badNews, "ONE-WAY", rule,
 		"most likely an asymmetric route: 10.244.2.2 reaches 10.244.1.4 by way of this node")
 	f.Command("trace", "--invalid", "--for=100ms").Want(0, "No invalid packet")
+}
+
+func TestAnAsymmetricRouteIsNamedInLegacyIPTables(t *testing.T) {
+	f := newFleet(t)
+	shell(f.third, "iptables-legacy -w -t mangle -N KUBE-IPTABLES-HINT") // as kubelet shows which back end it uses
+	f.third.Start()
+	f.detour()
+	awaitAnswer(f.third, tracing("web"), badNews, "ONE-WAY",
+		"dropped by the proxy's own rule, iptables-legacy table filter, chain KUBE-FORWARD, rule 2")
 }

@@ -92,6 +92,11 @@ func (t *Traffic) fails() bool {
 	return t.Probe != "" && t.Probe != probe.Answered || t.setAside || t.Silent && t.Repeats == 0
 }
 
+// servesClients reports whether real connections have lately got through where the probe was stopped.
+func (t *Traffic) servesClients() bool {
+	return (t.Probe == probe.Silent || t.Probe == probe.Rejected) && t.Open+t.Closed > 0 && !t.Silent && !t.setAside
+}
+
 // fault is what endpoints that fail alike have in common.
 type fault struct {
 	// probe is Answered or empty if only real connections fail.
@@ -100,12 +105,14 @@ type fault struct {
 	by string
 	// otherFamily is set if the same pod answers on the same port in the other IP family.
 	otherFamily bool
+	// onlyProbe is set if real connections get through.
+	onlyProbe bool
 	// deadNode is set if that node is set aside.
 	deadNode string
 }
 
 func (w weighing) faultOf(t *Traffic, answering map[string]bool) fault {
-	f := fault{probe: t.Probe}
+	f := fault{probe: t.Probe, onlyProbe: t.servesClients()}
 	switch {
 	case t.setAside:
 		return fault{deadNode: t.Node}
@@ -123,7 +130,7 @@ func (t *Traffic) socket() string { return fmt.Sprint(t.Pod, " ", t.Address.Port
 // failures has a finding for each way in which the endpoints of each pool fail.
 func (w weighing) failures() {
 	verdict, answering := Limited, map[string]bool{}
-	if len(w.where(func(t *Traffic) bool { return !t.fails() })) == 0 && len(w.Intercepted) == 0 {
+	if len(w.where(func(t *Traffic) bool { return !t.fails() || t.servesClients() })) == 0 && len(w.Intercepted) == 0 {
 		verdict = Failing
 	}
 	for _, t := range w.where(func(t *Traffic) bool { return t.Probe == probe.Answered }) {
@@ -162,6 +169,14 @@ func such(part []*Traffic) string { return screen.List(part, 2) }
 
 func (w weighing) describe(f fault, alike, all []*Traffic) screen.Finding {
 	first, subject := alike[0], some(alike, all)
+	if f.onlyProbe {
+		return screen.Finding{
+			Seen: fmt.Sprintf("this node's probes of %s are %s, though clients' connections have lately been answered: %s",
+				subject, map[probe.Outcome]string{probe.Silent: "unanswered", probe.Rejected: "rejected by " + f.by}[f.probe], such(alike)),
+			Causes: []string{"a network policy that admits those clients and not this node, which is no fault", "a fault that has just begun"},
+			Next:   w.traceCommand(),
+		}
+	}
 	switch f.probe {
 	case probe.Refused:
 		return w.refusal(f, alike, all)

@@ -71,7 +71,7 @@ func (c *Client) Nodes(ctx context.Context, scope Scope) ([]Node, error) {
 		pods = append(pods, found...)
 	}
 	result := assign(nodes.Items, pods)
-	if len(pods) == 0 && !(scope.Node != "" && result[0].NoDaemonSets) {
+	if needsNone := scope.Node != "" && result[0].NoDaemonSets; len(pods) == 0 && !needsNone {
 		return nil, errors.New("found no proxy pod; --proxy-namespace and --selector say where to look")
 	}
 	return result, nil

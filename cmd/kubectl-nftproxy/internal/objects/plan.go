@@ -25,7 +25,7 @@ func Plan(in Input) *Report {
 		r.Verdict, r.Findings = ignored, []screen.Finding{{Seen: service.Ignored}}
 		return r
 	}
-	if !slices.ContainsFunc(service.Ports, in.asks) && !(in.Target.Port == service.HealthCheckNodePort && in.Target.Port != 0) {
+	if in.Target.IsName() && !slices.ContainsFunc(service.Ports, in.asks) {
 		r.Verdict, r.Findings = unknown, []screen.Finding{{Seen: "spec.ports has no such port; it has " + portsOf(service)}}
 		return r
 	}

@@ -36,7 +36,8 @@ func (in Input) name() string { return in.Service.Namespace + "/" + in.Service.N
 
 // asks reports whether the target is about a port of the Service.
 func (in Input) asks(port model.ServicePort) bool {
-	return in.Target.HasServicePort(port, false) || !in.Target.IsName() && in.Target.HasServicePort(port, true)
+	isHealthCheck := in.Target.Port != 0 && int32(in.Target.Port) == in.Service.Spec.HealthCheckNodePort
+	return in.Target.HasServicePort(port, false) || !in.Target.IsName() && (isHealthCheck || in.Target.HasServicePort(port, true))
 }
 
 func (r *Report) checkPods(in Input) {
