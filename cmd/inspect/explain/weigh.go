@@ -313,6 +313,9 @@ func (w weighing) lookups() {
 		},
 		Next: w.podCommand(first, kubectl("logs")),
 	}
+	if slices.ContainsFunc(first.Unresolved, func(text string) bool { return !strings.HasPrefix(text, probe.ServerFailure) }) {
+		finding.Causes = append(finding.Causes, "packets are lost on the way there or back")
+	}
 	w.addFinding(Limited, finding)
 }
 

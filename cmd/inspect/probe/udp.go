@@ -53,6 +53,9 @@ func probeUDP(ctx context.Context, to netip.AddrPort) Result {
 	return Result{}
 }
 
+// ServerFailure starts the wording of a query that the server said it had failed.
+const ServerFailure = "SERVFAIL"
+
 // lookups has a name that a cluster's DNS server knows by itself, and one that it must ask others for.
 // Any other server may refuse them, or say that there is no such name, which is an answer too.
 var lookups = [...]struct {
@@ -96,7 +99,7 @@ func probeDNS(ctx context.Context, to netip.AddrPort) Result {
 		case results[i].Probe != Answered:
 			r.Unresolved = append(r.Unresolved, fmt.Sprintf("no answer in %v for %s (%s)", timeout, lookup.what, lookup.name))
 		case codes[i] == dnsmessage.RCodeServerFailure:
-			r.Unresolved = append(r.Unresolved, fmt.Sprintf("SERVFAIL for %s (%s)", lookup.what, lookup.name))
+			r.Unresolved = append(r.Unresolved, fmt.Sprintf("%s for %s (%s)", ServerFailure, lookup.what, lookup.name))
 		}
 	}
 	return r

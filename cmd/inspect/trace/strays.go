@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/journey"
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -75,6 +76,7 @@ func (j judge) stray(p *packet, isReply bool) journey.Result {
 	if p.first.flags&tcpSYN == 0 {
 		r.Causes = append(r.Causes, "the packets are outside TCP's window, which conntrack.tcpBeLiberal allows")
 	}
-	r.Fix = fmt.Sprintf("on the node of %s, run ip route get %s", from, to)
+	sendersNode := fmt.Sprintf("$(kubectl get pods -A --field-selector status.podIP=%s -o 'jsonpath={.items[0].spec.nodeName}')", from)
+	r.Fix = screen.OnNode(sendersNode, "ip route get "+to.String())
 	return r
 }
