@@ -46,7 +46,7 @@ If some fail beyond that node, it watches again there and on their endpoints' no
 		Args:              cli.TargetOrInvalid,
 		ValidArgsFunction: kube.completeService,
 	}
-	t := &tracer{survey: newSurvey(cmd, kube, execTimeout)}
+	t := &tracer{survey: newSurvey(cmd, kube, execTimeout), execute: askProxy}
 	invalid := cli.AddInvalidFlag(cmd)
 	pod := cmd.Flags().String("pod", "", "the client, as `[namespace/]name`; it sets --node and --from")
 	completeFlag(cmd, "pod", kube.completePod)
@@ -96,6 +96,8 @@ type tracer struct {
 	*survey
 	duration time.Duration
 	nodes    []cluster.Node
+	// execute is the way to run a command on a node.
+	execute func(command []string) question
 }
 
 // locate finds a pod's node and addresses.
@@ -122,10 +124,9 @@ func (t *tracer) tracing(duration time.Duration, from []string, args ...string) 
 	if len(from) > 0 {
 		command = append(command, "--from="+strings.Join(from, ","))
 	}
-	return askProxy(append(command, args...))
+	return t.execute(append(command, args...))
 }
 
-// run traces on the client's node, and again with more nodes for as long as the story leads to some.
 func (t *tracer) run(ask question) (err error) {
 	everywhere := t.scope
 	everywhere.Node = ""
@@ -136,7 +137,12 @@ func (t *tracer) run(ask question) (err error) {
 		return fmt.Errorf("there is no Linux node %q", t.scope.Node)
 	}
 	t.timeout += max(t.duration, 0) + 2*headStart
+	answers := []compare.Answer{t.follow(ask)}
+	return t.write(compare.Sort(answers), answers)
+}
 
+// follow traces on the client's node, and again with more nodes for as long as the story leads to some.
+func (t *tracer) follow(ask question) compare.Answer {
 	answer, first := t.ask(t.cmd.Context(), t.scope.Node, ask)
 	story := journey.Story{NodeOf: t.nodeOf}
 	var watches []journey.Watch
@@ -162,8 +168,7 @@ func (t *tracer) run(ask question) (err error) {
 		}
 		first, story.Sightings = again, sightings
 	}
-	answers := []compare.Answer{answer}
-	return t.write(compare.Sort(answers), answers)
+	return answer
 }
 
 func nodeNames(watches []journey.Watch) string {

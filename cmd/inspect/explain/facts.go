@@ -2,10 +2,15 @@ package explain
 
 import (
 	"cmp"
+	"regexp"
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/probe"
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 )
+
+// podPlace matches the node in [screen.Endpoint]. The plugin blanks each node's own name
+// in its messages, so nodes that fault the same pod would not agree with that pod's node.
+var podPlace = regexp.MustCompile(`\bon [a-z0-9.-]+\)`)
 
 // Facts holds verdicts, outcomes and the endpoints that the node knows of. Which of
 // those it uses follows from its zone and its own pods.
@@ -17,10 +22,10 @@ func (r *Report) Facts() (f screen.Facts) {
 		f.Add(s.Name, s.Verdict)
 		f.AddMessage(s.Name, s.Intercepted)
 		if s.Verdict != OK {
-			f.AddMessage(s.Name, s.Summary)
+			f.AddMessage(s.Name, podPlace.ReplaceAllString(s.Summary, ""))
 		}
 		for _, finding := range s.Findings {
-			f.AddMessage(s.Name, finding.Seen)
+			f.AddMessage(s.Name, podPlace.ReplaceAllString(finding.Seen, ""))
 		}
 		for _, p := range s.Problems {
 			f.Add(s.Name, p.Reason)

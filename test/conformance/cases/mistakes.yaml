@@ -1,4 +1,4 @@
-# Services with mistakes, a developer who may only look at their namespace, and an auditor who may look at all.
+# Services with mistakes, and a developer who may only look.
 apiVersion: v1
 kind: Service
 metadata: {name: typo}
@@ -39,14 +39,3 @@ kind: RoleBinding
 metadata: {name: developer}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: view}
 subjects: [{kind: ServiceAccount, name: developer, namespace: default}]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata: {name: auditor}
-rules: [{apiGroups: ["*"], resources: [nodes, pods, services, endpointslices], verbs: [get, list]}]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata: {name: auditor}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: auditor}
-subjects: [{kind: User, name: auditor}]

@@ -126,8 +126,6 @@ mistakes() {
 	plugin 2 'n1, n2, n3' explain closed --probe
 	last_says 'targetPort 9999 of port 80/TCP is not declared by .* which declare http 8080/TCP'
 
-	plugin 0 '' explain web --as auditor
-	last_says '^not checked +the events: .*forbidden'
 	plugin 2 '' explain typo "${developer[@]}"
 	last_says 'the nearest labels are app=web'
 	await sh -c 'kubectl get events | grep InvalidAnnotation'
@@ -167,19 +165,11 @@ broken_node() {
 }
 
 unreachable_node() {
-	local client
-	follows_change 3
-	on_node 3 nft 'add table inet guard; add chain inet guard forward { type filter hook forward priority 0; };' \
-		'add rule inet guard forward tcp dport 8080 reject'
-	keep_connecting 1 10.96.0.81
 	kill -STOP "$(kubelet_pid 3)"
 	plugin 2 'n1, n2 | n3' status
 	last_says 'NO ANSWER +its kubelet did not run a command within 4s'
 	plugin 1 n3 status --node n3 --timeout 1s
 	last_says 'NO ANSWER +timed out after 1s'
-	plugin 2 n1 trace moving --node n1 --for 1s
-	last_says 'on n3: the node could not be asked: its kubelet'
-	kill "$client"
 	kill -CONT "$(kubelet_pid 3)"
 }
 

@@ -98,3 +98,11 @@ func TestOnlyTheOddNodeStandsOut(t *testing.T) {
 		}
 	}
 }
+
+func TestNodesAgreeOnAFaultOfOneOfTheirPods(t *testing.T) {
+	const seen = "connections are refused by every endpoint, though ready: 10.244.1.2:9999 (web-fn6ww on n1), 10.244.2.3:9999 (on n2)"
+	facts := factsOf[explain.Report](t, `{"services":[{"verdict":"failing","summary":"`+seen+`","findings":[{"seen":"`+seen+`"}]}]}`)
+	if got := nodesOf(Sort([]Answer{{Node: "n1", Facts: facts}, {Node: "n2", Facts: facts}, {Node: "n3", Facts: facts}})); got != "n1, n2, n3" {
+		t.Errorf("got %s", got)
+	}
+}
