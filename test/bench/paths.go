@@ -15,6 +15,8 @@ import (
 // short turns in shuffled rounds. Two of the nodes are alike, and show how much of a difference is chance.
 const (
 	minRounds = 200
+	// A flush takes longer than a round, as it walks the whole machine's table.
+	roundsPerFlush = 10
 	// closeEnough is how near the twins must be, as a share of the bare node's rate.
 	closeEnough = 0.005
 )
@@ -170,7 +172,9 @@ func runRounds(lanes []*lane, limit time.Duration) *pathResults {
 			}
 		}
 		for _, l := range lanes {
-			l.net.forgetFlows()
+			if round%roundsPerFlush == 0 {
+				l.net.forgetFlows()
+			}
 		}
 		if late := time.Since(start) > limit; late || round%minRounds == 0 {
 			if r := summarize(lanes, round); late || r.disagreement() <= closeEnough {

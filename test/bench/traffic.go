@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"net/netip"
+	"slices"
 	"strconv"
 	"time"
 
@@ -12,28 +13,40 @@ import (
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
-// The size of one turn, which ends before the scheduler is likely to interrupt it.
-// What comes first is not timed, and fills the processor's caches.
-const warmUp, turnConnections, turnTrips = 50, 100, 200
+// The size of one turn. What comes first is not timed, and fills the processor's caches.
+const warmUp, perTurn = 30, 100
 
-// timeConnections returns how long one thread takes to open and close a turn's connections.
+// timeTurn returns the mean time of a call, less those calls that something else must have interrupted.
+func timeTurn(call func(i int)) time.Duration {
+	times := make([]time.Duration, warmUp+perTurn)
+	for i := range times {
+		start := time.Now()
+		call(i)
+		times[i] = time.Since(start)
+	}
+	times = times[warmUp:]
+	slices.Sort(times)
+	undisturbed, _ := slices.BinarySearch(times, 2*times[len(times)/2]+1)
+	var sum time.Duration
+	for _, took := range times[:undisturbed] {
+		sum += took
+	}
+	return sum / time.Duration(undisturbed)
+}
+
+// timeConnections returns how long one thread takes to open and close a connection.
 func (n *network) timeConnections(targets []target) (took time.Duration) {
 	n.asClient(func() {
-		var start time.Time
-		for i := range warmUp + turnConnections {
-			if i == warmUp {
-				start = time.Now()
-			}
+		took = timeTurn(func(i int) {
 			if t := targets[i%len(targets)]; !n.reaches(t, lab.Patience) {
 				n.t.Fatalf("a connection to %s was lost", t.to)
 			}
-		}
-		took = time.Since(start)
+		})
 	})
 	return took
 }
 
-// timeRoundTrips returns how long a byte takes for a turn's round trips on an open TCP connection.
+// timeRoundTrips returns how long a byte takes there and back on an open TCP connection.
 func (n *network) timeRoundTrips(t target) time.Duration {
 	var client int
 	n.asClient(func() { client = n.dial(unix.SOCK_STREAM, t.to) })
@@ -46,16 +59,16 @@ func (n *network) timeRoundTrips(t target) time.Duration {
 	defer unix.Close(server)
 	lab.Must(n.t, unix.SetNonblock(client, false))
 
-	ends, message, start := [2]int{client, server}, make([]byte, 1), time.Now()
-	for i := range 2 * (warmUp + turnTrips) {
-		if i == 2*warmUp {
-			start = time.Now()
-		}
-		_, writeErr := unix.Write(ends[i%2], message)
-		_, readErr := unix.Read(ends[1-i%2], message)
+	message := make([]byte, 1)
+	pass := func(from, to int) {
+		_, writeErr := unix.Write(from, message)
+		_, readErr := unix.Read(to, message)
 		lab.Must(n.t, cmp.Or(writeErr, readErr))
 	}
-	return time.Since(start)
+	return timeTurn(func(int) {
+		pass(client, server)
+		pass(server, client)
+	})
 }
 
 // openFlows leaves count entries in the node's conntrack table, spread over the UDP targets.
