@@ -209,7 +209,7 @@ func (d *daemon) serve(flags *options.Flags, before *predecessor, synced func())
 			d.start(follow)
 		}
 		synced()
-		limitGarbage()
+		tuneForSteadyState(d.proxier.View.Host().Relay != model.PerFamily[bool]{})
 		d.start(func(ctx context.Context) { d.takeOver(ctx, footprints, ipvsExclude) })
 	}
 	<-d.ctx.Done()
