@@ -92,6 +92,7 @@ func (s *settings) measure(t lab.TB, shape shape, all *results) {
 	w, api := newWorkload(shape), cluster.New(t)
 	api.Seed(w.objects()...)
 	api.StartAPIServer()
+	api.Apply(otherNodes()...)
 
 	if s.only == "path" || s.only == "" && !s.short {
 		t.Logf("%s: the data path", shape.name)

@@ -57,6 +57,8 @@ func (n *network) timeRoundTrips(t target) time.Duration {
 	server, _, err := unix.Accept4(n.listener, unix.SOCK_CLOEXEC)
 	lab.Must(n.t, err)
 	defer unix.Close(server)
+	// In TIME_WAIT it would turn away a later connection from the same port.
+	lab.Must(n.t, unix.SetsockoptLinger(server, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}))
 	lab.Must(n.t, unix.SetNonblock(client, false))
 
 	message := make([]byte, 1)

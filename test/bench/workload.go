@@ -5,6 +5,9 @@ import (
 	"net/netip"
 	"slices"
 
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
@@ -149,6 +152,18 @@ func (w *workload) pool(n int) []lab.Endpoint {
 		}
 	}
 	return pool
+}
+
+// otherNodes makes the Nodes that endpoints name. The pod that has every endpoint answers for them too.
+func otherNodes() (objects []lab.Object) {
+	for i := 1; i < nodes; i++ {
+		objects = append(objects, &v1.Node{
+			TypeMeta:   metav1.TypeMeta{APIVersion: "v1", Kind: "Node"},
+			ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("node-", i)},
+			Status:     v1.NodeStatus{Addresses: []v1.NodeAddress{{Type: v1.NodeInternalIP, Address: fmt.Sprint("10.191.0.", i)}}},
+		})
+	}
+	return objects
 }
 
 // replace gives svc a new endpoint in place of its first, and returns the slice.

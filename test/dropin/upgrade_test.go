@@ -55,7 +55,7 @@ func upgrade(r *lab.Rig, release lab.Program) {
 	local.Endpoints[2].Node = "elsewhere"
 	local.AffinitySeconds = 3600
 	hashed := lab.NewService(4, r.A, r.B, r.C)
-	hashed.Ports = hashed.Ports[:1]
+	hashed.Ports = append(hashed.Ports[:1], otherPort) // which had a table each, and now share one
 	hashed.Annotations = map[string]string{model.BalanceAnnotation: string(model.BalanceSourceHash)}
 	r.Apply(web, sticky, local, hashed)
 	r.StartProgram(release)

@@ -42,6 +42,7 @@ func TestNoChangeLeavesAChainOrASetOrReloads(t *testing.T) {
 
 	// Replacing a pod rewrites much of the table that 100 ports share.
 	ports := lab.Service{Name: "ports", ClusterIP: lab.ClusterIP(2).Only(lab.IPv4), Annotations: sourceHash, Ports: lab.ManyPorts(100)}
+	ports.Ports[99].TargetPort = lab.OtherPodPort
 	for _, pods := range [][]*lab.Pod{{r.A, r.B}, {r.A, r.C}} {
 		ports.Endpoints = lab.Endpoints(pods...)
 		applyAndSync(r, ports)

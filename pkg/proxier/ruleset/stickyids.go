@@ -112,12 +112,17 @@ func (s *State) AdoptIDs(stored StoredIDs) {
 			continue
 		}
 		for i := range p.Ports {
-			// The ClusterIP comes first, and is the one frontend that cannot have been another Service's.
-			f := p.Ports[i].Frontends[0]
-			for role, pool := range stickyPools(p.Service, &p.Ports[i], f) {
-				if id, found := stored[storedKey{StickyIDMaps[role], f.Key()}]; found {
-					s.ids.sticky.adopt(pool, id)
-				}
+			s.ids.sticky.adoptPort(p.Service, &p.Ports[i], stored)
+		}
+	}
+}
+
+// adoptPort goes by the ClusterIP, the one frontend that cannot have been another Service's.
+func (s stickyIDs) adoptPort(svc *model.Service, port *plan.Port, stored StoredIDs) {
+	for _, f := range port.Frontends {
+		for i, pool := range stickyPools(svc, port, f) {
+			if id, found := stored[storedKey{StickyIDMaps[i], f.Key()}]; found && f.Kind == plan.ClusterIP {
+				s.adopt(pool, id)
 			}
 		}
 	}
