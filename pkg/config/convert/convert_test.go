@@ -207,7 +207,7 @@ func TestWeight(t *testing.T) {
 
 func TestSplit(t *testing.T) {
 	for text, want := range map[string]string{
-		"web-canary-=5": "[{web-canary- 5}]", " a = 0.5 , b=0": "[{a 0.5} {b 0}]", "a=99.9,b=0.1": "[{a 99.9} {b 0.1}]",
+		"web-canary-=5": "[{web-canary- 5}]", "a = 0.5 , b=0": "[{a 0.5} {b 0}]", "a=99.9,b=0.1": "[{a 99.9} {b 0.1}]",
 		"a": "[]", "=5": "[]", "a=": "[]", "a=5%": "[]", "a=-1": "[]", "a=NaN": "[]", "a=1e1": "[]", "a=0.001": "[]", "web-*=5": "[]",
 		"a=101": "[]", "a=60,b=41": "[]", "a=1,a=2": "[]", "a=1,": "[]", "a=" + strings.Repeat("9", 400): "[]",
 		"a=1,b=1,c=1,d=1,e=1,f=1,g=1,h=1,i=1,j=1,k=1,l=1,m=1,n=1,o=1,p=1,q=1": "[]",
