@@ -87,7 +87,7 @@ func (all *results) tables() string {
 	if len(thorough) > 0 {
 		p.table("nftproxy's commands and options", cells(thorough, clusterName.title, "")...)
 		for _, f := range oursOnly {
-			p.row(cells(thorough, func(name clusterName) string { return all.Runs[name][nftproxy].cell(f) }, titles[f])...)
+			p.row(cells(thorough, func(name clusterName) string { return all.Runs[name].ours().cell(f) }, titles[f])...)
 		}
 	}
 	if len(all.Runs) > len(thorough) {
@@ -132,14 +132,17 @@ func (p *page) shapes(all *results, shown []clusterName) {
 		row("", name)
 	}
 
-	p.table("Hard cases", "", peers[0].title, peers[1].title)
+	p.table("Hard cases", "", "nftproxy", peers[1].title)
 	for _, c := range hardCases {
 		if r := all.Runs[c.cluster]; r != nil {
-			p.row(c.title, r[nftproxy].cell(c.figure), r[nftables].cell(c.figure))
+			p.row(c.title, r.ours().cell(c.figure), r[nftables].cell(c.figure))
 		}
 	}
 }
 
+// ours is for figures that depend little on the mode.
+func (r runs) ours() *result { return cmp.Or(r[nftproxy], r[gated]) }
+
 func (r runs) pair(f figure) string {
-	return cmp.Or(r[nftproxy].cell(f), "-") + " / " + cmp.Or(r[nftables].cell(f), "-")
+	return cmp.Or(r.ours().cell(f), "-") + " / " + cmp.Or(r[nftables].cell(f), "-")
 }
