@@ -211,6 +211,7 @@ func TestAFirewallIsNotTakenForDeath(t *testing.T) {
 		result        string
 	}{
 		"it was always there": {before: closeNode, result: "unknown"},
+		"it is new, and closes all, and no other client comes": {result: "unknown", after: closeNode},
 		"it is new, and closes both ports": {result: "alive", after: func(f *fleetRig) {
 			f.Inject(lab.No10250, f.victim.IP)
 			f.Inject(lab.No10256, f.victim.IP)
@@ -247,6 +248,41 @@ func TestAFirewallIsNotTakenForDeath(t *testing.T) {
 			wantNoneAside(f.Rig)
 		})
 	}
+}
+
+// No pod answers probes, so only clients that used to get answers can tell.
+func TestADeadNodeIsNoticedUnderDefaultDeny(t *testing.T) {
+	f := newFleetRig(lab.NewRig(t), 3)
+	for _, m := range f.Members {
+		f.Deny(m, f.Node.Host)
+	}
+	f.start()
+	f.connect(f.Client, f.web, deniedTimeout, 30).AwaitMore(t, 60)
+	f.kill(f.victim)
+	timeLog(f.Rig, asideLog)
+	f.wantAvoided(f.web)
+}
+
+// The pods of most nodes answer probes, and so those nodes cease to be known one by one.
+// The last to be suspected has a pod that answered probes too, until a policy came with the firewall.
+func TestAFirewallAroundAllNodesSetsNoneAside(t *testing.T) {
+	const size = 8
+	f := newFleetRig(lab.NewRig(t), size)
+	others, last := lab.FleetService(f.Members[1:]...), lab.FleetService(f.victim)
+	f.Apply(others, last)
+	f.start()
+	for _, m := range f.Members {
+		f.Inject(lab.Closed, m.IP)
+		f.Deny(m, f.Client)
+	}
+	denied := f.connect(f.Client, others, deniedTimeout, 30)
+	f.AwaitKnownNodes(1)
+	denied.Stop()
+
+	f.Deny(f.victim, f.Node.Host)
+	f.connect(f.Client, last, deniedTimeout, 10)
+	f.AwaitMetricAbove(0, checksMetric, `result="isolated"`)
+	wantNoneAside(f.Rig)
 }
 
 // Both nodes run the proxy, since the probed node's rules would translate a probe too.

@@ -65,6 +65,9 @@ func TestAHealthyNodeIsNotSetAside(t *testing.T) {
 			n.deny(n.victim)
 			n.victim.Node.Delay(300 * time.Millisecond)
 		}, foundAlive},
+		"the node is suddenly over a second away": {func(n *threeNodes) {
+			n.victim.Node.Delay(1200 * time.Millisecond)
+		}, foundAlive},
 		"this node is cut off": {func(n *threeNodes) { n.Lab.Unplug(n.Node.Host) }, `result="isolated"`},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -106,6 +109,32 @@ func TestAVeryDistantNodeIsNotSetAside(t *testing.T) {
 	}
 	n.AwaitMetricAbove(0, checksMetric)
 	wantNoneAside(n.Rig)
+}
+
+// So long a delay passes for death at first, but not for good and not again.
+func TestANodeThatIsSuddenlySecondsAwayIsTakenBack(t *testing.T) {
+	n := newThreeNodes(lab.NewRig(t))
+	n.deny(n.victim)
+	open := n.victim.Node.AddPod("open") // which answers probes, and has no client
+	n.Apply(n.newService(open))
+	n.start()
+	n.victim.Node.Delay(4 * time.Second)
+	n.Client.StartTraffic(lab.Probe{To: clusterIP4(n.web), Timeout: deniedTimeout}, 30, 3000)
+	n.Proxy.AwaitLog(asideLog)
+	timeLog(n.Rig, backLog)
+	n.AwaitMetricAbove(2, checksMetric, notJudged)
+	n.WantLoggedOnce(asideLog)
+}
+
+// The kernel limits the rate of ICMP errors, so the next probe might get none.
+func TestANodeThatOnlyRejectsIsNeverKnown(t *testing.T) {
+	n := newThreeNodes(lab.NewRig(t))
+	n.firewall("icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept; reject with icmpx type admin-prohibited")
+	n.bystander.Node.NFT("table inet firewall { chain in { type filter hook input priority 0; icmp type echo-request reject; icmpv6 type echo-request reject; }; }")
+	n.deny(n.victim)
+	n.Start()
+	n.provoke(notJudged)
+	n.AwaitKnownNodes(1) // the bystander, at a port
 }
 
 func TestAFloodOfSYNsCausesFewProbes(t *testing.T) {

@@ -95,11 +95,31 @@ func TestALargeCluster(t *testing.T) {
 			zone = append(zone, m)
 		}
 	}
+	// A policy denies a client on a fifth of the nodes, and on every other one of those the probes too.
+	some := lab.FleetService(f.Members[:size/5]...)
+	f.Apply(some)
+	var mends []func()
+	for i, m := range f.Members[:size/5] {
+		mends = append(mends, f.Deny(m, []*lab.Host{f.Client, f.Node.Host}[:1+i%2]...))
+	}
 	f.start()
 
+	t.Log("a new firewall closes those nodes, of which some have pods that answer")
+	mends = append(mends, f.Inject(lab.Closed, nodes[:size/5]...))
+	denied := f.connect(f.Client, some, 1100*time.Millisecond, 100)
+	f.AwaitMetricAbove(size/10-1, checksMetric, `result="vetoed"`)
+	f.AwaitMetricAbove(size/2, checksMetric, `result="unknown"`)
+	denied.Stop()
+	wantNoneAside(f.Rig)
+	for _, mend := range mends {
+		mend()
+	}
+	f.Proxy.Restart()
+	f.AwaitKnownNodes(size)
+
 	t.Log("a new firewall drops all probes between nodes, and a policy denies a client")
-	mends := []func(){f.Inject(lab.Silent, nodes...), f.Inject(lab.Silent, pods...)}
-	denied := f.connect(f.Client, f.web, 1100*time.Millisecond, 100)
+	mends = []func(){f.Inject(lab.Silent, nodes...), f.Inject(lab.Silent, pods...)}
+	denied = f.connect(f.Client, f.web, 1100*time.Millisecond, 100)
 	f.AwaitMetricAbove(size/2, checksMetric, `result="isolated"`)
 	denied.Stop()
 	wantNoneAside(f.Rig)
@@ -119,7 +139,7 @@ func TestALargeCluster(t *testing.T) {
 	report := traffic.Stop()
 	t.Logf("%d nodes were set aside after %v and %v GET requests; %d of %d connections failed", len(zone), took, sent, report.Lost, report.Made)
 	if report.Lost > 0 || sent > 1+2*took.Seconds() {
-		t.Error("connections failed, or there were too many requests")
+		t.Errorf("connections failed, or there were too many requests: %v", report)
 	}
 	if swept := strings.Count(f.Proxy.Log(), "other nodes of its zone are dead"); swept == 0 {
 		t.Error("each node was found only by a client")

@@ -35,6 +35,7 @@ const (
 	Unreachable Fault = "unreachable" // the router says host-unreachable
 	Lossy       Fault = "lossy"       // a quarter is dropped, each way
 	Delayed     Fault = "delayed"     // by FleetDelay
+	Closed      Fault = "closed"      // a firewall drops all that is sent to it
 	NoPing      Fault = "no-ping"
 	No10250     Fault = "no-10250"
 	No10256     Fault = "no-10256"
@@ -52,8 +53,9 @@ const fleetRules = `table ip faults {
 	chain forward {
 		type filter hook forward priority 0;
 		ip daddr @silent drop; ip saddr @silent drop
-		ip daddr @unreachable reject with icmp type host-unreachable
+		ip daddr @unreachable reject with icmp type host-unreachable; ip saddr @unreachable drop
 		ip daddr @lossy numgen random mod 4 == 0 drop; ip saddr @lossy numgen random mod 4 == 0 drop
+		ip daddr @closed drop
 		ip daddr @no-ping ip protocol icmp drop
 		ip daddr @no-10250 tcp dport 10250 drop
 		ip daddr @no-10256 tcp dport 10256 drop
@@ -81,7 +83,7 @@ func (l *Lab) AddFleet(size, zones int) *Fleet {
 	}
 
 	var sets strings.Builder
-	for _, fault := range []Fault{Silent, Unreachable, Lossy, Delayed, NoPing, No10250, No10256} {
+	for _, fault := range []Fault{Silent, Unreachable, Lossy, Delayed, Closed, NoPing, No10250, No10256} {
 		fmt.Fprintf(&sets, "set %s { type ipv4_addr; }\n", fault)
 	}
 	f.router.NFT(fmt.Sprintf(fleetRules, &sets))

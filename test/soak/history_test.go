@@ -5,6 +5,7 @@ package soak
 import (
 	"cmp"
 	"math/rand/v2"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -42,6 +43,8 @@ var troubles = []trouble{
 	{name: "policy, one port open", shortest: 5 * second, most: 20 * second, inject: func(a *arena, m lab.Member) []func() {
 		return []func(){a.deny(m, true), a.fleet.Inject(lab.NoPing, m.IP), a.fleet.Inject(lab.No10256, m.IP)}
 	}},
+	// A pod that is under default-deny goes on denying probes. Any other must go on
+	// answering them: a node that falls silent together with its pods is a dead one.
 	{name: "policy, node closed", shortest: 5 * second, most: 20 * second, inject: func(a *arena, m lab.Member) []func() {
 		return []func(){a.deny(m, false), a.fleet.Inject(lab.Silent, m.IP)}
 	}},
@@ -49,6 +52,15 @@ var troubles = []trouble{
 		return append(everything(lab.Lossy)(a, m), a.deny(m, true))
 	}},
 }
+
+// closeAll is a new firewall around all nodes. It is the trouble of no one member, and costs no client anything.
+var closeAll = trouble{inject: func(a *arena, _ lab.Member) []func() {
+	var nodes []netip.Addr
+	for _, m := range a.fleet.Members {
+		nodes = append(nodes, m.IP)
+	}
+	return []func(){a.fleet.Inject(lab.Closed, nodes...)}
+}}
 
 func everything(fault lab.Fault) func(*arena, lab.Member) []func() {
 	return func(a *arena, m lab.Member) []func() { return []func(){a.fleet.Inject(fault, lab.Addrs(m)...)} }
@@ -62,8 +74,9 @@ type episode struct {
 }
 
 const (
-	newTroubleEvery = 1500 * time.Millisecond
-	restartEvery    = 3 * time.Minute
+	newTroubleEvery            = 1500 * time.Millisecond
+	restartEvery               = 3 * time.Minute
+	closeAllEvery, closeAllFor = 100 * time.Second, 15 * time.Second
 	// rest separates the troubles of one node, so that two pauses do not add up to a death.
 	rest = 4 * time.Second
 )
@@ -89,6 +102,9 @@ func drawHistory(seed uint64, members int, length time.Duration) (history []epis
 	}
 	for at := min(restartEvery, length*2/3); at < length; at += restartEvery {
 		history = append(history, episode{start: at})
+	}
+	for at := min(closeAllEvery, length*4/5); at < length; at += closeAllEvery {
+		history = append(history, episode{trouble: &closeAll, start: at, end: min(length, at+closeAllFor)})
 	}
 	slices.SortStableFunc(history, func(a, b episode) int { return cmp.Compare(a.start, b.start) })
 	return history

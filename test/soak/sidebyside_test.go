@@ -39,6 +39,7 @@ type arena struct {
 	sides     [2]*side
 	groups    []group
 	closed    []string // the names of the closedMembers
+	guarded   []string // of those whose pods are under default-deny, from before the proxies start
 	chronicle chronicle
 	running   sync.WaitGroup
 }
@@ -103,6 +104,11 @@ func newArena(t *testing.T) *arena {
 			a.fleet.Inject(fault, m.IP)
 		}
 	}
+	for i := 1; i < fleetSize; i += 2 {
+		m := a.fleet.Members[i]
+		a.deny(m, true)
+		a.guarded = append(a.guarded, m.Name)
+	}
 	ours.Start()
 	theirs.StartProgram(lab.KubeProxy, lab.NFTablesMode)
 	ours.AwaitKnownNodes(fleetSize - closedMembers)
@@ -125,6 +131,9 @@ func (g group) names() (names []string) {
 
 // deny keeps each side's pod c from a member's pod, and perhaps the node's own probes too.
 func (a *arena) deny(m lab.Member, probesToo bool) (allow func()) {
+	if slices.Contains(a.guarded, m.Name) {
+		return func() {} // it denies both for good
+	}
 	var clients []*lab.Host
 	for _, s := range a.sides {
 		clients = append(clients, s.C.Host)
@@ -153,6 +162,9 @@ func (a *arena) play(history []episode) {
 		// Mending a second firewall would open the first.
 		if slices.Contains(a.closed, m.Name) && strings.HasPrefix(e.name, "policy") {
 			e.trouble = &troubles[slices.IndexFunc(troubles, func(t trouble) bool { return t.name == "policy" })]
+		}
+		if e.trouble == &closeAll {
+			m.Name = "all" // so that no client's losses are put down to it
 		}
 		a.chronicle.begin(m.Name, e.trouble)
 		mends := e.inject(a, m)

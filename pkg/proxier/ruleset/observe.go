@@ -49,7 +49,7 @@ const (
 	// retriedTimeout is the time after which conntrack forgets an unanswered SYN.
 	retriedTimeout = 2 * time.Minute
 	// reportedTimeout separates the samples of one endpoint, so a busy one hides no other.
-	reportedTimeout = 300 * time.Millisecond
+	reportedTimeout = 200 * time.Millisecond
 )
 
 var sampleLimit = rule.Limit{PerSecond: 100, Burst: 50}

@@ -2,6 +2,7 @@ package conntrack
 
 import (
 	"net/netip"
+	"reflect"
 	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -17,13 +18,23 @@ func (w *Worker) Apply(c *workers.Commit) {
 	}
 	w.nodePorts.FollowNodePorts(c.Changes)
 	w.retire(c.Replaced...)
-	if c.Full || c.Settings != w.last.Settings || !slices.Equal(c.Addresses, w.last.Addresses) {
+	if c.Full || !translatesAlike(c.Settings, w.last.Settings) || !slices.Equal(c.Addresses, w.last.Addresses) {
 		w.retireNodePortAddresses(c)
 		for _, family := range model.FamiliesIn(c.Settings.Families) {
 			w.Rescan(family)
 		}
 	}
 	w.last = workers.Commit{Settings: c.Settings, Addresses: c.Addresses}
+}
+
+// translatesAlike overlooks HearReplies, which comes and goes with each doubt about a node and moves no flow.
+func translatesAlike(a, b *ruleset.Settings) bool {
+	if a == b || b == nil {
+		return a == b
+	}
+	same := *a
+	same.HearReplies = b.HearReplies
+	return reflect.DeepEqual(&same, b)
 }
 
 func (w *Worker) frontendChanged(f model.Frontend, before, after *ruleset.FrontendRules) {

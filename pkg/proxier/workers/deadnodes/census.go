@@ -3,6 +3,7 @@ package deadnodes
 import (
 	"context"
 	"iter"
+	"maps"
 	"net/netip"
 	"slices"
 	"time"
@@ -16,31 +17,39 @@ const restFactor = 20
 // apiService has endpoints with no nodeName, which are often Nodes' own addresses.
 var apiService = model.Name{Namespace: "default", Name: "kubernetes"}
 
+// endpoint is an address that serves, and a Service that it serves.
+type endpoint struct {
+	addr    netip.Addr
+	service model.Name
+}
+
 // census is what one walk through all endpoints found. Walks are rare, so that no
 // index has to be kept up while all is well.
 type census struct {
-	// nodes holds those with endpoints that serve, and this one.
-	nodes map[string]bool
-	// suspects gives each suspected node one of its suspected endpoints.
-	suspects map[string]netip.Addr
+	// nodes holds those with endpoints that serve, and this one, each with the pods to probe.
+	nodes map[string][]endpoint
 	// apiServers holds the addresses of apiService.
 	apiServers []netip.Addr
 }
+
+// chosenPods holds the pods that the roll call probes, by Service. It is never modified.
+type chosenPods map[model.Name]map[netip.Addr]bool
 
 // owners gives the node of each address of a Node. It is never modified.
 type owners map[netip.Addr]string
 
 // locate yields the endpoints that serve, each with its node. One whose node is unknown is left out.
-func (o owners) locate(all []*model.EndpointSlice) iter.Seq2[string, netip.Addr] {
-	return func(yield func(string, netip.Addr) bool) {
+func (o owners) locate(all []*model.EndpointSlice) iter.Seq2[string, endpoint] {
+	return func(yield func(string, endpoint) bool) {
 		for _, s := range all {
+			service := model.Name{Namespace: s.Name.Namespace, Name: s.Service}
 			for i := range s.Endpoints {
 				e := &s.Endpoints[i]
 				node := e.Node
 				if node == "" {
 					node = o[e.Addr]
 				}
-				if node != "" && (e.Ready || e.Serving) && !yield(node, e.Addr) {
+				if node != "" && (e.Ready || e.Serving) && !yield(node, endpoint{e.Addr, service}) {
 					return
 				}
 			}
@@ -48,13 +57,28 @@ func (o owners) locate(all []*model.EndpointSlice) iter.Seq2[string, netip.Addr]
 	}
 }
 
-func (o owners) count(all []*model.EndpointSlice, self string, suspects map[netip.Addr]bool) census {
-	c := census{nodes: map[string]bool{self: true}, suspects: map[string]netip.Addr{}}
-	for node, endpoint := range o.locate(all) {
-		c.nodes[node] = true
-		if suspects[endpoint] {
-			c.suspects[node] = endpoint
+// count keeps to the pods that were chosen before, since a change costs a call.
+func (o owners) count(all []*model.EndpointSlice, self string, before chosenPods) census {
+	c, kept := census{nodes: map[string][]endpoint{self: nil}}, map[string][]endpoint{}
+	for node, e := range o.locate(all) {
+		pods := c.nodes[node]
+		switch {
+		case o[e.addr] != "" || node == self: // a node's own address tells nothing of its pods
+		case before[e.service][e.addr]:
+			kept[node] = choose(kept[node], e)
+		default:
+			pods = choose(pods, e)
 		}
+		c.nodes[node] = pods
+	}
+	for node, pods := range kept {
+		for _, e := range c.nodes[node] {
+			pods = choose(pods, e)
+		}
+		c.nodes[node] = pods
+	}
+	for _, pods := range c.nodes {
+		slices.SortFunc(pods, byAddr)
 	}
 	for _, s := range all {
 		if s.Service == apiService.Name && s.Name.Namespace == apiService.Namespace {
@@ -66,23 +90,72 @@ func (o owners) count(all []*model.EndpointSlice, self string, suspects map[neti
 	return c
 }
 
-// endpointsOf lists the endpoints of some nodes, each once.
-func (o owners) endpointsOf(all []*model.EndpointSlice, nodes []string) map[string][]netip.Addr {
+func byAddr(a, b endpoint) int { return a.addr.Compare(b.addr) }
+
+func sameAddr(a, b endpoint) bool { return a.addr == b.addr }
+
+// choose offers one more pod for a node's probedPods. They come from as many namespaces
+// as they can, so that no one tenant or policy decides whether they answer.
+func choose(pods []endpoint, e endpoint) []endpoint {
+	indexOf := func(namespace string) int {
+		return slices.IndexFunc(pods, func(pod endpoint) bool { return pod.service.Namespace == namespace })
+	}
+	switch {
+	case slices.ContainsFunc(pods, func(pod endpoint) bool { return pod.addr == e.addr }):
+	case len(pods) < probedPods:
+		return append(pods, e)
+	case indexOf(e.service.Namespace) < 0:
+		for i, pod := range pods {
+			if indexOf(pod.service.Namespace) < i {
+				pods[i] = e
+				break
+			}
+		}
+	}
+	return pods
+}
+
+// lostOne reports whether one of a Service's chosen pods is missing from its slices.
+func (o owners) lostOne(chosen map[netip.Addr]bool, all []*model.EndpointSlice) bool {
+	if len(chosen) == 0 {
+		return false
+	}
+	missing := maps.Clone(chosen)
+	for _, e := range o.locate(all) {
+		delete(missing, e.addr)
+	}
+	return len(missing) > 0
+}
+
+// suspicions finds the nodes of endpoints that have left a client waiting. The
+// values of waiting say whether that was one of the [regulars].
+func (o owners) suspicions(all []*model.EndpointSlice, waiting map[netip.Addr]bool) map[string][]suspicion {
+	byNode := map[string][]suspicion{}
+	for node, e := range o.locate(all) {
+		if regular, suspected := waiting[e.addr]; suspected {
+			byNode[node] = append(byNode[node], suspicion{e, regular})
+		}
+	}
+	return byNode
+}
+
+// endpointsOf lists the endpoints of some nodes, each address once.
+func (o owners) endpointsOf(all []*model.EndpointSlice, nodes []string) map[string][]endpoint {
 	if len(nodes) == 0 {
 		return nil
 	}
-	endpoints := map[string][]netip.Addr{}
+	endpoints := map[string][]endpoint{}
 	for _, node := range nodes {
 		endpoints[node] = nil
 	}
-	for node, endpoint := range o.locate(all) {
+	for node, e := range o.locate(all) {
 		if list, wanted := endpoints[node]; wanted {
-			endpoints[node] = append(list, endpoint)
+			endpoints[node] = append(list, e)
 		}
 	}
 	for node, list := range endpoints {
-		slices.SortFunc(list, netip.Addr.Compare)
-		endpoints[node] = slices.Compact(list)
+		slices.SortFunc(list, byAddr)
+		endpoints[node] = slices.CompactFunc(list, sameAddr)
 	}
 	return endpoints
 }
@@ -91,9 +164,10 @@ func (o owners) endpointsOf(all []*model.EndpointSlice, nodes []string) map[stri
 func (w *Worker) takeCensus(context.Context) (rest time.Duration, next time.Time) {
 	var began time.Time
 	var o owners
-	w.inspect(func(l *ledger, now time.Time) { began, o = now, l.owners })
+	var chosen chosenPods
+	w.inspect(func(l *ledger, now time.Time) { began, o, chosen = now, l.owners, l.chosen })
 	self, all := w.Self(), w.Slices()
-	c := o.count(all, self, nil)
+	c := o.count(all, self, chosen)
 	var silent []string
 	w.update(func(l *ledger, now time.Time) {
 		l.takeCensus(self, c, now)
@@ -105,6 +179,6 @@ func (w *Worker) takeCensus(context.Context) (rest time.Duration, next time.Time
 	return max(restFactor*time.Since(began), 100*time.Millisecond), next
 }
 
-func (w *Worker) noteEndpoints(byNode map[string][]netip.Addr) {
+func (w *Worker) noteEndpoints(byNode map[string][]endpoint) {
 	w.inspect(func(l *ledger, now time.Time) { l.noteEndpoints(byNode, now) })
 }

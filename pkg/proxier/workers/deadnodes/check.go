@@ -22,13 +22,14 @@ const (
 	headStart, spacing = 60 * time.Millisecond, 15 * time.Millisecond
 	// With 30% of packets lost each way, all of suspectProbes fail twice in 100,000 checks.
 	suspectProbes, witnessProbes = 16, 4
-	// probedPods is how many of a silent node's endpoints are probed. Their silence
-	// means nothing, since a NetworkPolicy may drop probes, but an answer is proof of life.
+	// After the window, a node gets a probe every tailSpacing until minSilence is over.
+	tailSpacing = 100 * time.Millisecond
+	// probedPods is how many of a node's pods the roll call probes. A check adds as many at random.
 	probedPods = 3
 
-	// A dead node gets a new probe every returnPeriod. Earlier ones stay open for
-	// returnWindow, in case it comes back farther away than it was.
-	returnPeriod, returnWindow = 500 * time.Millisecond, 3 * time.Second
+	// A dead node gets a new probe every returnPeriod. Some stay open for returnWindow and
+	// a few for lateWindow, as do the first of a check, in case the node is only far away.
+	returnPeriod, returnWindow, lateWindow = 500 * time.Millisecond, 3 * time.Second, 10 * time.Second
 )
 
 // Any pod can fill the table. The kernel then drops some of our probes and not others.
@@ -44,15 +45,15 @@ func (w *Worker) checkSuspects(ctx context.Context) (rest time.Duration, next ti
 		suspects, w.suspects = w.suspects, map[netip.Addr]bool{}
 	})
 	all := w.Slices()
-	c := o.count(all, w.Self(), suspects)
+	suspicions := o.suspicions(all, suspects)
 
 	var checks []check
 	var silent []string
 	witnesses := map[string]func() []testimony{}
 	var askers []func() []testimony
 	w.inspect(func(l *ledger, now time.Time) {
-		for node, endpoint := range c.suspects {
-			if !l.suspect(node, endpoint, now) {
+		for node, s := range suspicions {
+			if !l.suspect(node, s, now) {
 				w.Metrics.NodesChecked(unknown.String(), 1)
 			}
 		}
@@ -62,7 +63,7 @@ func (w *Worker) checkSuspects(ctx context.Context) (rest time.Duration, next ti
 		}
 		for _, c := range checks {
 			if witnesses[c.zone] == nil {
-				chosen := l.witnesses(c.zone)
+				chosen := l.witnesses(c.zone, now)
 				witnesses[c.zone] = sync.OnceValue(func() []testimony { return askWitnesses(ctx, chosen) })
 			}
 			silent, askers = append(silent, c.name), append(askers, witnesses[c.zone])
@@ -78,14 +79,22 @@ func (w *Worker) checkSuspects(ctx context.Context) (rest time.Duration, next ti
 // judge checks a node and, if it is dead, stays with it until it is back in use.
 func (w *Worker) judge(ctx context.Context, c check, witnesses func() []testimony) {
 	began := time.Now()
-	a, err := probe(ctx, []target{c.known, c.known}, headStart/2, headStart+2*c.roundTrip)
-	e := evidence{answer: a}
-	if errors.Is(err, errSilent) {
+	searching, s := newSearch(ctx)
+	defer s.close()
+	late := func() (evidence, error) { return c.knock(searching, 1, returnPeriod, lateWindow) }
+	s.start(late)
+	if runner.Sleep(searching, headStart/2) == nil {
+		s.start(late)
+	}
+	var e evidence
+	var err error
+	if runner.Sleep(searching, headStart/2+2*c.roundTrip) == nil {
 		w.inspect(func(_ *ledger, now time.Time) { c.refetch(now) })
 		w.directory.Wake()
 		defer w.hearing.end()
-		if err = w.hearing.begin(ctx); err == nil {
-			e, err = w.gather(ctx, c, witnesses, began)
+		if err = w.hearing.begin(searching); err == nil {
+			w.running.Go(func() { witnesses() })
+			e, err = w.gather(searching, c, witnesses, began)
 		}
 	}
 	if ctx.Err() != nil {
@@ -94,6 +103,7 @@ func (w *Worker) judge(ctx context.Context, c check, witnesses func() []testimon
 	if err != nil {
 		e = evidence{}
 	}
+	e = s.lifeOr(e)
 	var found finding
 	w.update(func(l *ledger, now time.Time) {
 		c.verdict = DeadNode{Node: c.name, Since: now, Evidence: describe(c, e)}
@@ -103,9 +113,24 @@ func (w *Worker) judge(ctx context.Context, c check, witnesses func() []testimon
 	w.Metrics.NodesChecked(found.String(), 1)
 	if found == dead {
 		w.triage.Wake() // the rest of its zone may be suspected now
-		w.awaitReturn(ctx, c, began)
+		reason := w.awaitReturn(searching, s, c, began)
+		w.update(func(l *ledger, now time.Time) {
+			if ctx.Err() == nil && l.current(c.peer) {
+				c.reason = reason
+				l.conclude(c, s.lifeOr(evidence{}), now)
+			}
+		})
 	}
 	w.rollCall.Wake()
+}
+
+// knock probes a node where it is known to answer, a number of times.
+func (c check) knock(ctx context.Context, times int, spacing, window time.Duration) (evidence, error) {
+	a, err := probe(ctx, slices.Repeat([]target{c.known}, times), spacing, window)
+	if errors.Is(err, errSilent) {
+		err = nil
+	}
+	return evidence{answer: a}, err
 }
 
 func describe(c check, e evidence) string {
@@ -114,18 +139,21 @@ func describe(c check, e evidence) string {
 		cause = fmt.Sprintf("endpoint %s left a client waiting", c.cause)
 	}
 	return fmt.Sprintf("%s, and the node did not answer at %s within %v, as it used to, while %d of %d control probes worked",
-		cause, c.known.Addr(), c.window().Round(time.Millisecond), e.witnesses-e.silentWitnesses, e.witnesses)
+		cause, c.known.Addr(), max(c.window(), minSilence).Round(time.Millisecond), e.witnesses-e.silentWitnesses, e.witnesses)
 }
 
 // gather looks for any sign of life, while the witnesses show whether one could reach us.
 func (w *Worker) gather(ctx context.Context, c check, witnesses func() []testimony, since time.Time) (evidence, error) {
-	w.running.Go(func() { witnesses() })
-	e, err := w.seekLife(ctx, c, since, spacing, c.window(), suspectProbes)
-	if err != nil || e.finding() != unknown {
-		return e, err
+	e, err := w.seekLife(ctx, c, spacing, c.window(), suspectProbes)
+	if left := minSilence - time.Since(since); err == nil && !e.showsLife() && left > 0 {
+		turns := 1 + left/tailSpacing
+		e, err = c.knock(ctx, int(turns), max(left/turns, time.Millisecond), left)
 	}
-	if entries, limit, err := host.ConntrackUse(); err == nil && limit > 0 && entries > limit-limit/20 {
-		return e, errTableFull
+	if err == nil && !e.showsLife() {
+		e, err = w.confirmSilence(c, since)
+	}
+	if err != nil || e.showsLife() {
+		return e, err
 	}
 	for _, t := range witnesses() {
 		// A witness that could not be asked is no evidence.
@@ -134,23 +162,36 @@ func (w *Worker) gather(ctx context.Context, c check, witnesses func() []testimo
 			if t.err != nil {
 				e.silentWitnesses++
 			}
+			e.remoteWitness = e.remoteWitness || t.err == nil && t.node != w.Self()
 		}
 	}
 	return e, nil
 }
 
-// seekLife probes a node where it is known to answer, by turns with its other
-// targets and its pods. It finds nothing if those are silent, and no client got a reply.
-func (w *Worker) seekLife(
-	ctx context.Context, c check, since time.Time, spacing, window time.Duration, turns int,
-) (e evidence, err error) {
-	var endpoints []netip.Addr
+// confirmSilence follows probes that got no answer. It finds nothing, and returns no
+// error, if no client has had a reply since a time, and our probes could get out.
+func (w *Worker) confirmSilence(c check, since time.Time) (e evidence, err error) {
+	var endpoints []endpoint
 	w.inspect(func(*ledger, time.Time) { endpoints = c.endpoints })
-	var pods []netip.Addr
-	for _, i := range rand.Perm(len(endpoints))[:min(len(endpoints), probedPods)] {
-		pods = append(pods, endpoints[i])
+	if e.replied, err = w.anyReplied(endpoints, since); e.replied || err != nil {
+		return e, err
 	}
-	others := slices.Concat(c.others, targetsAt(pods, ping, healthPort))
+	if entries, limit, err := host.ConntrackUse(); err == nil && limit > 0 && entries > limit-limit/20 {
+		return e, errTableFull
+	}
+	return e, nil
+}
+
+// seekLife probes a node where it is known to answer, by turns with its other targets and its pods.
+func (w *Worker) seekLife(ctx context.Context, c check, spacing, window time.Duration, turns int) (e evidence, err error) {
+	var endpoints, pods []endpoint
+	w.inspect(func(*ledger, time.Time) { endpoints, pods = c.endpoints, c.answeringPods() })
+	for _, i := range rand.Perm(len(endpoints))[:min(len(endpoints), probedPods)] {
+		if !slices.ContainsFunc(pods, func(pod endpoint) bool { return sameAddr(pod, endpoints[i]) }) {
+			pods = append(pods, endpoints[i])
+		}
+	}
+	others := slices.Concat(c.others, podTargets(pods))
 	var targets []target
 	for turn := range max(turns, len(others)) {
 		if turn < turns {
@@ -164,7 +205,7 @@ func (w *Worker) seekLife(
 	a, err := probe(ctx, targets, spacing, window)
 	switch {
 	case errors.Is(err, errSilent):
-		e.replied, err = w.anyReplied(endpoints, since)
+		err = nil
 	case err != nil:
 	case a.from == c.known || slices.Contains(c.others, a.from):
 		e.answer = a
@@ -193,58 +234,39 @@ func askWitnesses(ctx context.Context, witnesses []check) []testimony {
 	return all
 }
 
-// awaitReturn ends a node's outage at its first sign of life, or after maxAside.
-func (w *Worker) awaitReturn(ctx context.Context, c check, silentSince time.Time) {
-	var probing sync.WaitGroup
-	defer probing.Wait()
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	end := func(e evidence, reason string) {
-		w.update(func(l *ledger, now time.Time) {
-			if ctx.Err() == nil && l.current(c.peer) {
-				c.reason = reason
-				if l.conclude(c, e, now) == unknown {
-					c.forget(now)
-				}
-			}
-			cancel()
-		})
-	}
+// awaitReturn keeps probing a dead node until its outage is over, and says why it is.
+func (w *Worker) awaitReturn(ctx context.Context, s *search, c check, silentSince time.Time) (reason string) {
+	// Rounds are counted instead of seconds: a proxy that was stalled, or could not
+	// probe, has not seen the node silent meanwhile.
+	for round, silentRounds := 0, 0; ctx.Err() == nil; round++ {
+		if round%4 == 0 {
+			s.start(func() (evidence, error) { return w.seekLife(ctx, c, 2*spacing, returnWindow, 1) })
+		}
+		if round%8 == 2 {
+			s.start(func() (evidence, error) { return c.knock(ctx, 1, returnPeriod, lateWindow) })
+		}
+		e, probeErr := c.knock(ctx, 1, returnPeriod, returnPeriod)
+		s.note(e)
+		e, err := w.confirmSilence(c, silentSince)
+		s.note(e)
+		silent := errors.Join(probeErr, err, ctx.Err()) == nil
+		if silent {
+			silentRounds++
+		}
 
-	for round := 0; ctx.Err() == nil; round++ {
-		probing.Go(func() {
-			var e evidence
-			if round%4 == 0 {
-				e, _ = w.seekLife(ctx, c, silentSince, 2*spacing, returnWindow, 1)
-			} else if a, err := probe(ctx, []target{c.known}, returnPeriod, returnPeriod); err == nil {
-				e.answer = a
-			}
-			if e.finding() != unknown {
-				end(e, "it answers again")
-			}
-		})
-		_ = runner.Sleep(ctx, returnPeriod) // the loop's condition sees an early end
-
-		var endpoints []netip.Addr
-		var outage model.Outage
-		var current, lapsed bool
+		var over, long bool
 		w.inspect(func(l *ledger, now time.Time) {
-			endpoints, outage = c.endpoints, c.outage
-			current, lapsed = l.current(c.peer), c.lapsed(now.Sub(silentSince))
+			over, long = !l.current(c.peer) || c.lapsed(now.Sub(silentSince)), c.turnsLong(silentRounds)
 		})
-		switch replied, _ := w.anyReplied(endpoints, silentSince); {
-		case !current:
-			return
-		case replied:
-			end(evidence{replied: true}, "its endpoints answer again")
-		case lapsed:
-			end(evidence{}, fmt.Sprintf("after %v, the readiness of its pods is up to date", maxAside))
-		case time.Since(silentSince) > longOutage && outage == model.ShortOutage:
-			w.update(func(*ledger, time.Time) {
-				if ctx.Err() == nil {
-					c.outage = model.LongOutage
-				}
-			})
+		if silent && long {
+			w.update(func(*ledger, time.Time) { c.outage = model.LongOutage })
+		}
+		if over {
+			return fmt.Sprintf("after %v, the API server still has its pods in service", time.Since(silentSince).Round(time.Minute))
 		}
 	}
+	if s.lifeOr(evidence{}).replied {
+		return "its endpoints answer again"
+	}
+	return "it answers again"
 }

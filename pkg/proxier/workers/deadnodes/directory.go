@@ -1,6 +1,7 @@
 package deadnodes
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"math/rand/v2"
@@ -62,8 +63,8 @@ func (w *Worker) fetchNode(ctx context.Context, name string) error {
 	node, err := w.Node(ctx, name)
 	moved := false
 	w.update(func(l *ledger, now time.Time) {
-		if p := l.peers[name]; p != nil && err != nil {
-			p.fetchLater(l, now)
+		if err != nil {
+			l.noteFailedFetch(name, now)
 		} else if moved = l.noteNode(name, node, now); moved {
 			l.indexOwners()
 		}
@@ -80,9 +81,18 @@ type nodeRequest struct {
 	due  time.Time
 }
 
-// nextRequest returns the request that is due first.
+func (r nodeRequest) orSooner(p *peer) nodeRequest {
+	if !p.fetchAt.IsZero() && (r.due.IsZero() || p.fetchAt.Before(r.due)) {
+		return nodeRequest{p.name, p.fetchAt}
+	}
+	return r
+}
+
+// nextRequest returns the request that is due first. New pods wait for some, which go before
+// the repeated requests for silent nodes: after a zone's death, those fill the queue for minutes.
 func (l *ledger) nextRequest(now time.Time) (first nodeRequest) {
 	others, missing := 0, 0
+	var pressing nodeRequest
 	for name, p := range l.peers {
 		if !p.active {
 			continue
@@ -93,10 +103,12 @@ func (l *ledger) nextRequest(now time.Time) (first nodeRequest) {
 		if p.fetched.IsZero() {
 			missing++
 		}
-		if !p.fetchAt.IsZero() && (first.due.IsZero() || p.fetchAt.Before(first.due)) {
-			first = nodeRequest{name, p.fetchAt}
+		first = first.orSooner(p)
+		if (p.awaited || p.fetched.IsZero()) && !p.fetchAt.After(now) {
+			pressing = pressing.orSooner(p)
 		}
 	}
+	first = cmp.Or(pressing, first)
 	if others == 0 && !l.newAPIServer {
 		return nodeRequest{}
 	}
@@ -136,6 +148,13 @@ func (l *ledger) noteList(nodes []*model.Node, ok bool, now time.Time) {
 	l.indexOwners()
 }
 
+func (l *ledger) noteFailedFetch(name string, now time.Time) {
+	if p := l.peers[name]; p != nil {
+		p.unheard = true
+		p.fetchLater(l, now)
+	}
+}
+
 // noteNode takes a Node, or nil if it is missing, and reports whether its addresses changed.
 func (l *ledger) noteNode(name string, node *model.Node, now time.Time) (moved bool) {
 	p := l.peers[name]
@@ -145,6 +164,7 @@ func (l *ledger) noteNode(name string, node *model.Node, now time.Time) (moved b
 	if node == nil {
 		node = new(model.Node)
 	}
+	p.unheard, p.awaited = false, false
 	moved = !slices.Equal(p.addresses, node.Addresses)
 	// A Node that was just deleted may still have its pods in service. If it is dead, it stays so.
 	if len(node.IPs) == 0 && p.checking {

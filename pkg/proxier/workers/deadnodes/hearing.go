@@ -2,7 +2,6 @@ package deadnodes
 
 import (
 	"context"
-	"net/netip"
 	"sync"
 	"time"
 
@@ -44,9 +43,9 @@ func (h *hearing) end() {
 }
 
 // anyReplied reports whether one of the endpoints has replied to a client since a time.
-func (w *Worker) anyReplied(endpoints []netip.Addr, since time.Time) (bool, error) {
-	for _, endpoint := range endpoints {
-		left, err := w.reader.TimeLeft(w.Table(), ruleset.Answered, endpoint)
+func (w *Worker) anyReplied(endpoints []endpoint, since time.Time) (bool, error) {
+	for _, e := range endpoints {
+		left, err := w.reader.TimeLeft(w.Table(), ruleset.Answered, e.addr)
 		if err != nil || left > 0 && ruleset.AnsweredTimeout-left <= time.Since(since) {
 			return err == nil, err
 		}

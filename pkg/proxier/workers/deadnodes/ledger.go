@@ -15,11 +15,16 @@ const (
 	// size of the cluster. So all nodes together check one 500 times a second at most.
 	minRecheck, pausePerNode = time.Second, 2 * time.Millisecond
 
+	// minSilence is how long a node must be silent to be dead. It is as long as can
+	// be, if the node is to be set aside within 2 s, since a sudden delay looks the same.
+	minSilence = 1300 * time.Millisecond
 	// longOutage is the silence after which UDP sessions and sticky clients move.
 	longOutage = 5 * time.Second
 	// maxAside ends a finding that the control plane has not confirmed. It needs
 	// under a minute to take a dead node's pods out of service.
 	maxAside = 2 * time.Minute
+	// maxAsideUnheard takes its place while the API server does not answer, which may have died too.
+	maxAsideUnheard = 10 * time.Minute
 
 	// A probe waits minWindow, or three round trips of a node that is far away.
 	minWindow, maxWindow = 650 * time.Millisecond, 6 * time.Second
@@ -42,6 +47,7 @@ type ledger struct {
 	peers    map[string]*peer
 	size     int // the peers that have addresses
 	owners   owners
+	chosen   chosenPods
 	captured captures
 	counted  time.Time // the last census
 
@@ -62,19 +68,29 @@ type peer struct {
 	zone             string
 	fetched, fetchAt time.Time
 	fetchFailures    int
+	unheard          bool // the last request got no answer, not even "not found"
+	awaited          bool // it has new pods, which wait for the request
 
 	// known is where it answers when alive. Without that it is never set aside.
-	known               target
-	roundTrip           time.Duration
-	calling             bool
-	callAt, firstMissed time.Time
-	missedCalls         int
+	known                       target
+	roundTrip                   time.Duration
+	calling                     bool
+	called, callAt, firstMissed time.Time
+	missedCalls                 int
+	// former is what known was until lost, and vetoed when its pods last outlived it.
+	former       target
+	lost, vetoed time.Time
+
+	// pods are probed by the roll call, and answering are those that answered. Neither is modified.
+	pods, answering []endpoint
+	podlessCalls    int                  // in a row, which no pod answered
+	missed          map[string]time.Time // by namespace: see noteMissed
 
 	suspected bool
-	endpoint  netip.Addr // that left a client waiting; invalid if its zone is the suspect
+	endpoint  netip.Addr // that left a client waiting; invalid if only its zone is the suspect
 	checking  bool       // which lasts for as long as it is dead
 	checked   time.Time
-	endpoints []netip.Addr // while checking; never modified
+	endpoints []endpoint // while checking; never modified
 
 	outage  model.Outage
 	verdict DeadNode
@@ -100,7 +116,7 @@ func (l *ledger) renew(p *peer, reason string, now time.Time) *peer {
 	p.reason = reason
 	fresh := &peer{
 		name: p.name, active: p.active, lastActive: p.lastActive,
-		ips: p.ips, addresses: p.addresses, zone: p.zone, fetched: p.fetched, callAt: now,
+		ips: p.ips, addresses: p.addresses, zone: p.zone, fetched: p.fetched, pods: p.pods, callAt: now,
 	}
 	l.peers[p.name] = fresh
 	return fresh
@@ -108,30 +124,42 @@ func (l *ledger) renew(p *peer, reason string, now time.Time) *peer {
 
 func (l *ledger) current(p *peer) bool { return l.peers[p.name] == p }
 
-func (p *peer) forget(now time.Time) { p.known, p.callAt, p.missedCalls = target{}, now, 0 }
-
-func (l *ledger) answered(p *peer, a answer, now time.Time) {
-	p.callAt, p.missedCalls = now.Add(l.callPeriod()), 0
-	if a.roundTrip > 2*p.roundTrip+headStart {
-		p.callAt = now.Add(minRecheck) // a passing delay must not slow its checks for long
+// forget makes a node's silence mean nothing, until it answers a call.
+func (p *peer) forget(now time.Time) {
+	if p.known.IsValid() {
+		p.former, p.lost = p.known, now
 	}
-	p.known, p.roundTrip = a.from, a.roundTrip
+	p.known, p.callAt, p.missedCalls = target{}, now, 0
+}
+
+func (p *peer) callBy(t time.Time) {
+	if t.Before(p.callAt) {
+		p.callAt = t
+	}
+}
+
+func (p *peer) answered(a answer, now time.Time) {
+	if a.roundTrip > 2*p.roundTrip+headStart {
+		p.callBy(now.Add(minRecheck)) // a passing delay must not slow its checks for long
+	}
+	p.known, p.roundTrip, p.missedCalls, p.vetoed = a.from, a.roundTrip, 0, time.Time{}
 }
 
 func (l *ledger) censusDue(now time.Time) bool { return now.Sub(l.counted) > censusPeriod }
 
-func (l *ledger) namesNewNode(all []*model.EndpointSlice) bool {
+// outdatesCensus reports whether a Service now names a new node, or has lost a pod that is probed.
+func (l *ledger) outdatesCensus(service model.Name, all []*model.EndpointSlice) bool {
 	for node := range l.owners.locate(all) {
 		if p := l.peers[node]; p == nil || !p.active {
 			return true
 		}
 	}
-	return false
+	return l.owners.lostOne(l.chosen[service], all)
 }
 
 func (l *ledger) takeCensus(self string, c census, now time.Time) {
-	l.self, l.counted = self, now
-	for name := range c.nodes {
+	l.self, l.counted, l.chosen = self, now, chosenPods{}
+	for name, pods := range c.nodes {
 		if l.peers[name] == nil {
 			l.peers[name] = &peer{name: name}
 		}
@@ -140,10 +168,11 @@ func (l *ledger) takeCensus(self string, c census, now time.Time) {
 			p.fetchAt = now
 		}
 		p.active, p.lastActive = true, now
+		l.notePods(p, pods, now)
 	}
 	for name, p := range l.peers {
-		switch {
-		case c.nodes[name]:
+		switch _, counted := c.nodes[name]; {
+		case counted:
 		case len(p.ips) == 0 || now.Sub(p.lastActive) > forgetAfter && !p.active:
 			delete(l.peers, name)
 		case p.active:
@@ -163,8 +192,16 @@ func (l *ledger) takeCensus(self string, c census, now time.Time) {
 }
 
 // lapsed reports whether the control plane has had time to confirm a death, and has not.
-// It has not had its say if the Node cannot be fetched: the API server may have died too.
-func (p *peer) lapsed(silence time.Duration) bool { return silence > maxAside && p.fetchFailures == 0 }
+func (p *peer) lapsed(silence time.Duration) bool {
+	return silence > maxAsideUnheard || silence > maxAside && !p.unheard
+}
+
+// turnsLong reports whether a dead node has been seen silent for long enough to move its
+// sessions. One that was only swept up with its zone has failed no client, and keeps them.
+func (p *peer) turnsLong(silentRounds int) bool {
+	return p.outage == model.ShortOutage && p.endpoint.IsValid() &&
+		minSilence+time.Duration(silentRounds)*returnPeriod >= longOutage
+}
 
 func (l *ledger) silentNodes() (names []string) {
 	for name, p := range l.peers {
@@ -175,30 +212,41 @@ func (l *ledger) silentNodes() (names []string) {
 	return names
 }
 
-func (l *ledger) noteEndpoints(byNode map[string][]netip.Addr, now time.Time) {
+func (l *ledger) noteEndpoints(byNode map[string][]endpoint, now time.Time) {
 	for name, endpoints := range byNode {
 		p := l.peers[name]
 		if p == nil || !p.checking {
 			continue
 		}
-		if p.outage != model.NoOutage && !slices.Equal(p.endpoints, endpoints) {
-			p.fetchAt = now // new pods suggest a new machine
+		isNew := func(e endpoint) bool {
+			_, had := slices.BinarySearchFunc(p.endpoints, e, byAddr)
+			return !had
+		}
+		if p.endpoints != nil && slices.ContainsFunc(endpoints, isNew) {
+			p.fetchAt, p.awaited = now, true // new pods suggest a new machine
 		}
 		p.endpoints = endpoints
 	}
 }
 
 // suspect reports false for a node that would be checked, but is not known to answer.
-func (l *ledger) suspect(name string, endpoint netip.Addr, now time.Time) bool {
+func (l *ledger) suspect(name string, suspicions []suspicion, now time.Time) bool {
 	p := l.peers[name]
-	if p == nil || name == l.self || p.checking || now.Sub(p.checked) < l.pause(minRecheck) {
+	if p == nil || name == l.self {
+		return true
+	}
+	for _, s := range suspicions {
+		p.noteMissed(s, now)
+		p.endpoint = s.addr
+	}
+	if p.checking || now.Sub(p.checked) < l.pause(minRecheck) {
 		return true // a client that goes on waiting is sampled again
 	}
 	if !p.known.IsValid() {
 		p.checked = now
 		return false
 	}
-	p.suspected, p.endpoint = true, endpoint
+	p.suspected = true
 	return true
 }
 
@@ -212,7 +260,11 @@ type check struct {
 	roundTrip time.Duration
 }
 
-func (c check) window() time.Duration { return min(max(3*c.roundTrip, minWindow), maxWindow) }
+func (c check) window() time.Duration { return windowFor(c.roundTrip) }
+
+func windowFor(roundTrip time.Duration) time.Duration {
+	return min(max(3*roundTrip, minWindow), maxWindow)
+}
 
 func (l *ledger) checkOf(p *peer) check {
 	others := slices.DeleteFunc(l.targetsOf(p), func(t target) bool { return t == p.known })
@@ -236,12 +288,14 @@ func (l *ledger) beginChecks(now time.Time) (checks []check, more bool) {
 }
 
 // witnesses picks at random, so that no node is the witness of all. Those outside
-// the suspects' zone come first, as the whole of it may be dead.
-func (l *ledger) witnesses(zone string) (witnesses []check) {
+// the suspects' zone come first, as the whole of it may be dead. A node that has lately stopped
+// answering is still one, or a firewall around all nodes would use up the witnesses against it.
+func (l *ledger) witnesses(zone string, now time.Time) (witnesses []check) {
 	var others []*peer
 	for name, p := range l.peers {
 		switch {
-		case !p.known.IsValid() || p.outage != model.NoOutage:
+		case p.outage != model.NoOutage:
+		case !p.known.IsValid() && (name == l.self || now.Sub(p.lost) > 2*l.callPeriod()):
 		case name == l.self:
 			witnesses = append(witnesses, l.checkOf(p))
 		default:
@@ -252,9 +306,21 @@ func (l *ledger) witnesses(zone string) (witnesses []check) {
 	rank := map[bool]int{true: 1}
 	slices.SortStableFunc(others, func(a, b *peer) int { return cmp.Compare(rank[a.zone == zone], rank[b.zone == zone]) })
 	for _, p := range others[:min(len(others), maxWitnesses)] {
-		witnesses = append(witnesses, l.checkOf(p))
+		c := l.checkOf(p)
+		c.known = cmp.Or(p.known, p.former)
+		witnesses = append(witnesses, c)
 	}
 	return witnesses
+}
+
+// hasBystander reports whether a third node is in use, besides this one and a suspect.
+func (l *ledger) hasBystander(suspect *peer) bool {
+	for name, p := range l.peers {
+		if name != l.self && p != suspect && p.active && len(p.ips) > 0 && p.outage == model.NoOutage {
+			return true
+		}
+	}
+	return false
 }
 
 // evidence is what one check of a suspected node found.
@@ -265,13 +331,17 @@ type evidence struct {
 	replied bool
 	// Witnesses are known to answer, and show that probes work.
 	witnesses, silentWitnesses int
+	// remoteWitness says that another node answered. Our own answer crosses no network.
+	remoteWitness bool
 }
+
+func (e evidence) showsLife() bool { return e.answer.from.IsValid() || e.replied }
 
 // finding is what evidence amounts to.
 type finding uint8
 
 const (
-	unknown  finding = iota // the node is not known to answer, or the check could not be made
+	unknown  finding = iota // the node or its pods are not known to answer, or the check could not be made
 	alive                   // the node answered
 	vetoed                  // it did not, but its endpoints did
 	isolated                // it is silent, and so are most others: the fault is here
@@ -301,44 +371,91 @@ func isMost(some, all int) bool { return 2*some > all }
 // conclude records the end of a check or of an outage, and returns the finding.
 func (l *ledger) conclude(c check, e evidence, now time.Time) finding {
 	p, found := c.peer, e.finding()
-	if found == dead && (!l.current(p) || p.known != c.known) {
-		found = unknown // what we knew of the node went out of date meanwhile
+	if found == dead && !l.provesDeath(c, e, now) {
+		found = unknown
 	}
 	switch {
 	case found == dead:
 		p.outage = model.ShortOutage
 		l.sweep(p.zone, now)
 		return dead
-	case found == vetoed, e.answer.rejected:
-		p.forget(now) // it lives, so its silence means nothing until it answers a call
-	case found == alive && p.outage == model.NoOutage && e.answer.from == p.known:
-		l.answered(p, e.answer, now)
-	case found == alive:
-		// The answer may be a poor measure: it came late, or where the node is not known to answer.
-		p.callAt = now
+	case found == alive && p.outage == model.NoOutage && p.reliesOn(e.answer):
+		p.answered(e.answer, now)
+		// A new policy may be what keeps the client waiting, and it may deny probes too.
+		p.callBy(p.called.Add(recallChecks * l.pause(minRecheck)))
+	case e.showsLife(), p.outage != model.NoOutage:
+		p.forget(now) // it was silent where it should have answered, and yet is not dead
+	}
+	if e.showsLife() {
+		p.missed = nil
+	}
+	if found == vetoed {
+		p.vetoed = now
 	}
 	p.checking, p.endpoints, p.outage = false, nil, model.NoOutage
 	return found
 }
 
-// sweep suspects the rest of a zone in which several nodes are dead.
+// reliesOn reports whether an answer is one that a call would have accepted, from where the node is known.
+func (p *peer) reliesOn(a answer) bool {
+	return a.from == p.known && !a.rejected && a.roundTrip < callWindow
+}
+
+// provesDeath weighs a silence against what is known of the node by now.
+func (l *ledger) provesDeath(c check, e evidence, now time.Time) bool {
+	p := c.peer
+	switch {
+	case !l.current(p) || p.known != c.known:
+		return false // what we knew of the node went out of date meanwhile
+	case !e.remoteWitness && l.hasBystander(p):
+		return false
+	case !p.endpoint.IsValid() && l.firewalled(p.zone, now):
+		return false
+	}
+	return p.podsFellSilent(now)
+}
+
+// firewalled reports whether a node of a zone has just fallen silent while its pods live.
+// The same firewall may be what silences the others.
+func (l *ledger) firewalled(zone string, now time.Time) bool {
+	for _, p := range l.peers {
+		if p.zone == zone && now.Sub(p.vetoed) < maxAside {
+			return true
+		}
+	}
+	return false
+}
+
+// sweep suspects the rest of a zone in which several nodes have failed clients.
+// Nodes that have no zone are not known to share a fate.
 func (l *ledger) sweep(zone string, now time.Time) {
 	var rest []*peer
-	silent := 0
+	failed := 0
 	for name, p := range l.peers {
 		switch {
 		case p.zone != zone || name == l.self:
-		case p.outage != model.NoOutage:
-			silent++
+		case p.outage != model.NoOutage && p.endpoint.IsValid():
+			failed++
 		case !p.checking && !p.suspected && now.Sub(p.checked) > l.pause(sweepAfter):
 			rest = append(rest, p)
 		}
 	}
-	if silent < zoneOutage {
+	if zone == "" || failed < zoneOutage || l.firewalled(zone, now) {
 		return
 	}
 	for _, p := range rest {
 		p.suspected, p.endpoint = true, netip.Addr{}
+	}
+}
+
+// undoSweep takes back the nodes of a zone that were set aside without failing a client.
+func (l *ledger) undoSweep(zone string, now time.Time) {
+	for _, p := range l.peers {
+		if p.zone == zone && p.outage != model.NoOutage && !p.endpoint.IsValid() {
+			p.forget(now)
+			fresh := l.renew(p, "a firewall silences nodes of its zone", now)
+			fresh.former, fresh.lost = p.former, p.lost
+		}
 	}
 }
 

@@ -14,7 +14,7 @@ import (
 var (
 	start     = time.Unix(1000, 0)
 	somePod   = netip.MustParseAddr("10.244.0.1")
-	silence   = evidence{witnesses: 5}
+	silence   = evidence{witnesses: 5, remoteWitness: true}
 	anyAnswer = answer{from: netip.AddrPortFrom(somePod, ping)}
 )
 
@@ -25,16 +25,21 @@ func nodeOf(i int) *model.Node {
 	return &model.Node{Name: nameOf(i), Zone: fmt.Sprint("zone-", i%3), IPs: ips, Addresses: ips}
 }
 
+// podOf returns a node's only pod.
+func podOf(i int) endpoint {
+	return endpoint{netip.AddrFrom4([4]byte{10, 1, byte(i >> 8), byte(i)}), model.Name{Namespace: "shop", Name: "web"}}
+}
+
 // censusOf has the nodes from 0, which is this one, to size-1.
 func censusOf(size int) census {
-	c := census{nodes: map[string]bool{}}
+	c := census{nodes: map[string][]endpoint{}}
 	for i := range size {
-		c.nodes[nameOf(i)] = true
+		c.nodes[nameOf(i)] = []endpoint{podOf(i)}
 	}
 	return c
 }
 
-// ledgerOf returns a ledger whose nodes have all answered at their health port.
+// ledgerOf returns a ledger whose nodes have all answered at their health port, as have their pods.
 func ledgerOf(size int) *ledger {
 	l := newLedger()
 	l.takeCensus(nameOf(0), censusOf(size), start)
@@ -44,7 +49,7 @@ func ledgerOf(size int) *ledger {
 	}
 	l.noteList(nodes, true, start)
 	for _, p := range l.peers {
-		l.answered(p, answer{from: netip.AddrPortFrom(p.ips[0], healthPort)}, start)
+		l.answeredCall(p, roll{answer{from: netip.AddrPortFrom(p.ips[0], healthPort)}, p.pods, p.pods}, start)
 	}
 	return l
 }
@@ -52,12 +57,20 @@ func ledgerOf(size int) *ledger {
 // begin suspects a node, and returns its check.
 func (l *ledger) begin(t *testing.T, i int, now time.Time) check {
 	t.Helper()
-	l.suspect(nameOf(i), somePod, now)
-	checks, _ := l.beginChecks(now)
+	l.suspect(nameOf(i), []suspicion{{endpoint: podOf(i)}}, now)
+	checks := l.beginAll(now)
 	if len(checks) == 0 || checks[0].name != nameOf(i) {
 		t.Fatalf("node %d is not the first to be checked", i)
 	}
 	return checks[0]
+}
+
+func (l *ledger) beginAll(now time.Time) []check {
+	checks, _ := l.beginChecks(now)
+	for _, c := range checks {
+		l.noteEndpoints(map[string][]endpoint{c.name: c.pods}, now)
+	}
+	return checks
 }
 
 func (l *ledger) wantAside(t *testing.T, names ...string) {
@@ -123,22 +136,81 @@ func TestANodeThatMissesCallsForLongIsNoLongerKnown(t *testing.T) {
 	if after := now.Sub(start); after < time.Minute || after > 3*time.Minute {
 		t.Errorf("it was known for %v more", after)
 	}
-	if l.suspect(p.name, somePod, now) {
+	if l.suspect(p.name, []suspicion{{endpoint: podOf(1)}}, now) {
 		t.Error("it can still be suspected")
 	}
 }
 
-func TestAnOutageLapsesOnlyIfTheAPIServerHasHadItsSay(t *testing.T) {
+func TestEveryOutageLapses(t *testing.T) {
 	l := ledgerOf(3)
 	c := l.begin(t, 1, start)
 	l.conclude(c, silence, start)
 	if c.lapsed(time.Minute) || !c.lapsed(3*time.Minute) {
 		t.Error("the outage does not last for about two minutes")
 	}
+	l.noteFailedFetch(c.name, start)
+	if c.lapsed(3*time.Minute) || !c.lapsed(11*time.Minute) {
+		t.Error("without an API server, it does not last for about ten")
+	}
 	l.noteNode(c.name, nil, start)
 	l.wantAside(t, c.name)
-	if c.lapsed(time.Hour) {
-		t.Error("it lapses although the Node is deleted")
+	if !c.lapsed(3 * time.Minute) {
+		t.Error("that the Node is deleted does not count as an answer")
+	}
+}
+
+func TestSessionsMoveAfterRoundsOfSilence(t *testing.T) {
+	l := ledgerOf(3)
+	c := l.begin(t, 1, start)
+	l.conclude(c, silence, start)
+	if c.turnsLong(7) || !c.turnsLong(8) {
+		t.Error("they do not move in the first round that ends after 5 s")
+	}
+}
+
+func TestANodeThatWasSilentInVainMustAnswerACallAgain(t *testing.T) {
+	known := netip.AddrPortFrom(nodeOf(1).IPs[0], healthPort)
+	for name, c := range map[string]struct {
+		afterOutage bool
+		evidence
+		stillKnown bool
+	}{
+		"it answers where it did": {false, evidence{answer: answer{from: known}}, true},
+		"it answers elsewhere":    {false, evidence{answer: anyAnswer}, false},
+		"it rejects":              {false, evidence{answer: answer{from: known, rejected: true}}, false},
+		"it answers very late":    {false, evidence{answer: answer{from: known, roundTrip: 4 * time.Second}}, false},
+		"its pods answer":         {false, evidence{replied: true}, false},
+		"it is back":              {true, evidence{answer: answer{from: known}}, false},
+		"its outage lapses":       {true, evidence{}, false},
+	} {
+		l := ledgerOf(3)
+		check := l.begin(t, 1, start)
+		if c.afterOutage {
+			l.conclude(check, silence, start)
+		}
+		if l.conclude(check, c.evidence, start); check.peer.known.IsValid() != c.stillKnown {
+			t.Errorf("%s: it is known at %v", name, check.peer.known)
+		}
+	}
+}
+
+func TestAFirewallDoesNotUseUpTheWitnesses(t *testing.T) {
+	l := ledgerOf(60)
+	for i := 2; i < 60; i++ {
+		l.conclude(l.begin(t, i, start), evidence{replied: true}, start)
+	}
+	witnesses := l.witnesses("zone-1", start.Add(time.Minute))
+	if len(witnesses) != 1+maxWitnesses || slices.ContainsFunc(witnesses, func(w check) bool { return !w.known.IsValid() }) {
+		t.Errorf("%d witnesses, or one has no target", len(witnesses))
+	}
+}
+
+func TestThisNodeSufficesAsAWitnessOnlyIfThereIsNoOther(t *testing.T) {
+	for size, want := range map[int]finding{2: dead, 3: unknown} {
+		l := ledgerOf(size)
+		if found := l.conclude(l.begin(t, 1, start), evidence{witnesses: 1}, start); found != want {
+			t.Errorf("among %d nodes: %v, want %v", size, found, want)
+		}
 	}
 }
 
@@ -166,10 +238,76 @@ func TestAZoneIsSweptOnceThreeOfItsNodesAreDead(t *testing.T) {
 	if len(checks) != 7 || slices.ContainsFunc(checks, func(c check) bool { return c.zone != "zone-1" }) {
 		t.Errorf("%d checks, want the other 7 of the zone", len(checks))
 	}
-	for _, w := range l.witnesses("zone-1") {
+	for _, w := range l.witnesses("zone-1", start) {
 		if w.zone == "zone-1" || w.name == nameOf(2) {
 			t.Errorf("%s is a witness", w.name)
 		}
+	}
+}
+
+// killThree has three nodes of zone 1 fail clients, and returns the checks of the sweep.
+func (l *ledger) killThree(t *testing.T) []check {
+	t.Helper()
+	for _, i := range []int{1, 4, 7} {
+		l.conclude(l.begin(t, i, start), silence, start)
+	}
+	return l.beginAll(start)
+}
+
+func TestNodesWithoutAZoneAreNotSwept(t *testing.T) {
+	l := ledgerOf(30)
+	for _, p := range l.peers {
+		p.zone = ""
+	}
+	if swept := l.killThree(t); len(swept) > 0 {
+		t.Errorf("%d checks", len(swept))
+	}
+}
+
+func TestASweptNodeKeepsItsSessionsUntilItFailsAClient(t *testing.T) {
+	l := ledgerOf(30)
+	c := l.killThree(t)[0]
+	if found := l.conclude(c, silence, start); found != dead || c.turnsLong(100) {
+		t.Errorf("it is %v, or its sessions move", found)
+	}
+	if l.suspect(c.name, []suspicion{{endpoint: c.pods[0]}}, start); !c.turnsLong(100) {
+		t.Error("they stay although a client waits")
+	}
+}
+
+func TestAVetoStopsAndUndoesASweep(t *testing.T) {
+	l := ledgerOf(30)
+	swept := l.killThree(t)
+	early, firewalled, late := swept[0], swept[1], swept[2]
+	l.conclude(early, silence, start)
+	l.conclude(firewalled, evidence{replied: true}, start)
+	if found := l.conclude(late, silence, start); found != unknown {
+		t.Errorf("after the veto, a swept node was found %v", found)
+	}
+	l.missedCall(firewalled.peer, start)
+	l.wantAside(t, nameOf(1), nameOf(4), nameOf(7))
+
+	firewalled.called = start
+	l.answeredCall(firewalled.peer, roll{answer: anyAnswer}, start)
+	if l.firewalled("zone-1", start) {
+		t.Error("the veto outlasts the firewall")
+	}
+}
+
+func TestAReplacedMachineIsFetchedFirst(t *testing.T) {
+	l, later := ledgerOf(300), start.Add(time.Minute)
+	for _, c := range l.killThree(t) {
+		l.conclude(c, silence, start)
+		c.refetch(start)
+	}
+	l.noteEndpoints(map[string][]endpoint{nameOf(1): {}}, later.Add(-time.Second)) // no sign of a new machine
+	l.noteEndpoints(map[string][]endpoint{nameOf(7): {podOf(999)}}, later)
+	if r := l.nextRequest(later); r.name != nameOf(7) {
+		t.Errorf("the next request is for %s", r.name)
+	}
+	l.noteFailedFetch(nameOf(7), later)
+	if r := l.nextRequest(later); r.name == nameOf(7) {
+		t.Error("its failure holds up the others")
 	}
 }
 
@@ -178,7 +316,7 @@ func TestAllNodesTogetherCannotSwampOne(t *testing.T) {
 		l, checks := ledgerOf(size), 0
 		const seconds = 100
 		for now := start; now.Before(start.Add(seconds * time.Second)); now = now.Add(250 * time.Millisecond) {
-			l.suspect(nameOf(1), somePod, now)
+			l.suspect(nameOf(1), []suspicion{{endpoint: podOf(1)}}, now)
 			begun, _ := l.beginChecks(now)
 			for _, c := range begun {
 				l.conclude(c, evidence{answer: answer{from: c.known}}, now)
@@ -194,7 +332,7 @@ func TestAllNodesTogetherCannotSwampOne(t *testing.T) {
 func TestADistantNodeGetsLonger(t *testing.T) {
 	l := ledgerOf(3)
 	far := l.peers[nameOf(1)]
-	l.answered(far, answer{from: far.known, roundTrip: 600 * time.Millisecond}, start)
+	far.answered(answer{from: far.known, roundTrip: 600 * time.Millisecond}, start)
 	if far.callAt.After(start.Add(time.Second)) {
 		t.Error("its distance is not measured again soon")
 	}
@@ -253,7 +391,7 @@ func TestAnAddressOfTwoNodesIsNeithers(t *testing.T) {
 	slice := &model.EndpointSlice{Endpoints: []model.Endpoint{
 		{Addr: nodeOf(1).IPs[0], Ready: true}, {Addr: twin.IPs[0], Ready: true}, {Addr: somePod, Node: "unready"},
 	}}
-	if got := maps.Collect(l.owners.locate([]*model.EndpointSlice{slice})); len(got) != 1 || got[twin.Name] != twin.IPs[0] {
+	if got := maps.Collect(l.owners.locate([]*model.EndpointSlice{slice})); len(got) != 1 || got[twin.Name].addr != twin.IPs[0] {
 		t.Errorf("the endpoints are on %v", got)
 	}
 }

@@ -4,19 +4,22 @@ import (
 	"context"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
 const (
-	// At most batchSize nodes are called, and as many checked, in batchPause. More could
+	// About batchSize addresses are called, and as many nodes checked, in batchPause. More could
 	// overflow the kernel's table of neighbours, which by default has 1,024 entries.
 	batchSize, batchPause = 50, 500 * time.Millisecond
 	// A near node answers the first probe of a call, and so is sent no other.
 	callSpacing, callWindow = 100 * time.Millisecond, 3 * time.Second
 	// A node is called again after minCallPeriod, or callPerNode times the size of the cluster.
 	minCallPeriod, callPerNode = 5 * time.Minute, 2 * time.Second
+	// A node that keeps being suspected is called after the time of recallChecks checks.
+	recallChecks = 5
 )
 
 // callNodes probes the nodes that are due, to learn where they answer.
@@ -24,21 +27,27 @@ func (w *Worker) callNodes(ctx context.Context) (rest time.Duration, next time.T
 	w.inspect(func(l *ledger, now time.Time) {
 		var due []*peer
 		due, next = l.dueCalls(now)
-		rest = batchPause * time.Duration(len(due)) / batchSize
 		for _, p := range due {
-			targets := l.targetsOf(p)
-			w.running.Go(func() { w.call(ctx, p, targets) })
+			targets, pods := l.targetsOf(p), p.pods
+			rest += batchPause * time.Duration(1+len(pods)) / batchSize
+			w.running.Go(func() { w.call(ctx, p, targets, pods) })
 		}
 	})
 	return rest, next
 }
 
-func (w *Worker) call(ctx context.Context, p *peer, targets []target) {
-	a, err := seekAnswer(ctx, targets, callWindow)
+// roll is the result of a call that a node answered.
+type roll struct {
+	answer
+	asked, answering []endpoint
+}
+
+func (w *Worker) call(ctx context.Context, p *peer, targets []target, pods []endpoint) {
+	r, err := callNode(ctx, targets, pods)
 	w.update(func(l *ledger, now time.Time) {
 		p.calling = false
-		if err == nil && !l.captured.has(a.from) {
-			l.answered(p, a, now)
+		if err == nil && !l.captured.has(r.from) {
+			l.answeredCall(p, r, now)
 		} else {
 			l.missedCall(p, now)
 		}
@@ -47,6 +56,38 @@ func (w *Worker) call(ctx context.Context, p *peer, targets []target) {
 		w.directory.Wake()
 	}
 	w.rollCall.Wake()
+}
+
+func callNode(ctx context.Context, targets []target, pods []endpoint) (r roll, err error) {
+	if r.answer, err = seekAnswer(ctx, targets, callWindow); err != nil {
+		return r, err
+	}
+	errs := make([]error, len(pods))
+	var asking sync.WaitGroup
+	for i, pod := range pods {
+		asking.Go(func() { _, errs[i] = seekAnswer(ctx, podTargets([]endpoint{pod}), windowFor(r.roundTrip)) })
+	}
+	asking.Wait()
+	r.asked = pods
+	for i, pod := range pods {
+		if errs[i] == nil {
+			r.answering = append(r.answering, pod)
+		}
+	}
+	if len(r.answering) < len(pods) {
+		// Had the node just died, we would unlearn its pods when we need them most.
+		_, err = seekAnswer(ctx, targets, callWindow)
+	}
+	return r, err
+}
+
+// podTargets leaves out the ports at which pods serve, so that no application sees a probe.
+func podTargets(pods []endpoint) []target {
+	var addrs []netip.Addr
+	for _, pod := range pods {
+		addrs = append(addrs, pod.addr)
+	}
+	return targetsAt(addrs, ping, healthPort)
 }
 
 // seekAnswer finds a target that can be relied on to answer, which one that rejects cannot.
@@ -63,11 +104,13 @@ func seekAnswer(ctx context.Context, targets []target, window time.Duration) (an
 
 // dueCalls begins the calls that are due, and says when the next is.
 func (l *ledger) dueCalls(now time.Time) (due []*peer, next time.Time) {
+	addresses := 0
 	for _, p := range l.peers {
 		switch {
 		case !p.active || len(p.ips) == 0 || p.calling || p.outage != model.NoOutage:
-		case !p.callAt.After(now) && len(due) < batchSize:
-			p.calling = true
+		case !p.callAt.After(now) && addresses < batchSize:
+			p.calling, p.called = true, now
+			addresses += 1 + len(p.pods)
 			due = append(due, p)
 		case next.IsZero() || p.callAt.Before(next):
 			next = p.callAt
@@ -80,14 +123,54 @@ func (l *ledger) callPeriod() time.Duration {
 	return max(minCallPeriod, time.Duration(l.size)*callPerNode)
 }
 
+// notePods takes the pods that a census has chosen for a node.
+func (l *ledger) notePods(p *peer, pods []endpoint, now time.Time) {
+	if !slices.EqualFunc(p.pods, pods, sameAddr) {
+		p.podlessCalls = 0
+		p.callBy(now)
+	}
+	p.pods = pods
+	if len(p.ips) == 0 {
+		return // it is not called, so a change of its pods is worth no census
+	}
+	for _, pod := range pods {
+		if l.chosen[pod.service] == nil {
+			l.chosen[pod.service] = map[netip.Addr]bool{}
+		}
+		l.chosen[pod.service][pod.addr] = true
+	}
+}
+
+func (l *ledger) answeredCall(p *peer, r roll, now time.Time) {
+	if p.lost.After(p.called) {
+		return // a check has found the node silent since it gave this answer
+	}
+	p.answering, p.callAt = r.answering, now.Add(l.callPeriod())
+	switch {
+	case !slices.EqualFunc(p.pods, r.asked, sameAddr):
+		p.callAt = now
+	case len(r.answering) > 0 || len(r.asked) == 0:
+		p.podlessCalls = 0
+	default:
+		// The routes to a new node's pods may be late. A policy is likelier, so back off fast.
+		p.podlessCalls++
+		p.callAt = now.Add(l.backOff(1 + 3*p.podlessCalls))
+	}
+	p.answered(r.answer, now)
+}
+
 // missedCall leaves a node known for a while. It may just have died, with clients yet to come.
 func (l *ledger) missedCall(p *peer, now time.Time) {
 	if p.missedCalls++; p.missedCalls == 1 {
 		p.firstMissed = now
 		p.refetch(now)
+		// One veto may be a lost probe, or a pod that was the first to answer after a pause.
+		if now.Sub(p.vetoed) < maxAside {
+			l.undoSweep(p.zone, now)
+		}
 	}
-	if now.Sub(p.firstMissed) > maxAside/2 && p.outage == model.NoOutage {
-		p.known = target{}
+	if p.known.IsValid() && now.Sub(p.firstMissed) > maxAside/2 && p.outage == model.NoOutage {
+		p.former, p.lost, p.known = p.known, now, target{}
 	}
 	p.callAt = now.Add(l.backOff(p.missedCalls))
 }

@@ -51,7 +51,7 @@ func (w *Worker) readSamples(context.Context) (rest time.Duration, next time.Tim
 			klog.V(2).InfoS("Cannot read the samples of new connections", "family", family, "err", err)
 		}
 	}
-	return patience, next
+	return patience / 2, next
 }
 
 func (w *Worker) suspectIfUnanswered(s nft.Sample) error {
@@ -59,9 +59,16 @@ func (w *Worker) suspectIfUnanswered(s nft.Sample) error {
 	if errors.Is(err, conntrack.ErrGone) {
 		return nil // it was refused, which is an answer
 	}
-	if err == nil && flow.State == conntrack.Unanswered {
-		w.inspect(func(*ledger, time.Time) { w.suspects[flow.Target.Addr()] = true })
-		w.triage.Wake()
+	if err != nil {
+		return err
 	}
-	return err
+	v := visit{s.Client.Addr(), flow.Target, flow.Protocol}
+	if flow.State != conntrack.Unanswered {
+		w.regulars.add(v)
+		return nil
+	}
+	addr, regular := flow.Target.Addr(), w.regulars.take(v)
+	w.inspect(func(*ledger, time.Time) { w.suspects[addr] = w.suspects[addr] || regular })
+	w.triage.Wake()
+	return nil
 }

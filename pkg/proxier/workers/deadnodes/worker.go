@@ -1,18 +1,18 @@
 // Package deadnodes sets aside the endpoints of a node that has died, long
 // before the control plane notices.
 //
-// Silence proves death only of a node that is known to answer when alive. A
-// firewall is as silent as a dead machine, so:
+// Silence counts only against what is known to answer when alive. A firewall or
+// a NetworkPolicy is as silent as a dead machine, so:
 //
-//  1. A roll call finds out, while all is well, where each node answers probes.
-//     A node that does not answer it is never set aside (rollcall.go).
-//  2. The rules sample new connections. One that stays unanswered casts suspicion
-//     on its endpoint's node (samples.go).
-//  3. That node is dead if it no longer answers where it did, nor anywhere else,
-//     nor do its pods, while other nodes still answer (check.go).
-//  4. It is back in use at the first sign of life.
+//  1. A roll call finds out, while all is well, where each node and a few of its pods
+//     answer probes. A node that does not answer it is never set aside (rollcall.go).
+//  2. The rules sample new connections. That shows which clients get answers, and one
+//     that gets none casts suspicion on its endpoint's node (samples.go).
+//  3. That node is dead if nothing is heard from it or its pods, while other nodes
+//     still answer (check.go), and a pod that used to answer is among the silent (proof.go).
+//  4. It is back in use at the first sign of life, and must answer a call again.
 //
-// The decisions are in ledger.go, which does no I/O.
+// The decisions are in ledger.go and proof.go, which do no I/O.
 package deadnodes
 
 import (
@@ -62,12 +62,13 @@ type Worker struct {
 	running  sync.WaitGroup
 	fetchLog rate.Sometimes
 	sampled  time.Time // when the sampler last ran
+	regulars regulars  // the sampler's
 
 	census, directory, rollCall, sampler, triage *task
 
 	mu       sync.Mutex
 	ledger   *ledger
-	suspects map[netip.Addr]bool // endpoints that triage has yet to see
+	suspects map[netip.Addr]bool // endpoints that triage has yet to see; true if a regular waits
 	aside    map[string]*peer    // as last published
 	outages  *model.Outages
 }
@@ -99,7 +100,7 @@ func (w *Worker) Apply(c *workers.Commit) {
 			w.publish()
 			w.rollCall.Wake()
 		}
-		needsCensus = needsCensus || change.Name == apiService || w.ledger.namesNewNode(slices)
+		needsCensus = needsCensus || change.Name == apiService || w.ledger.outdatesCensus(change.Name, slices)
 	}
 	if needsCensus {
 		w.census.Wake()
