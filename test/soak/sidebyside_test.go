@@ -41,6 +41,7 @@ type arena struct {
 	closed    []string // the names of the closedMembers
 	guarded   []string // of those whose pods are under default-deny, from before the proxies start
 	chronicle chronicle
+	stalls    []spell // of this process
 	running   sync.WaitGroup
 }
 
@@ -78,6 +79,7 @@ func sideBySide(t *testing.T, seed uint64, length time.Duration) {
 	for _, s := range a.sides {
 		a.startClients(ctx, s)
 	}
+	a.noteStalls(ctx)
 	a.play(drawHistory(seed, fleetSize, length))
 	stop()
 	a.running.Wait()
@@ -190,6 +192,27 @@ func (a *arena) repeat(ctx context.Context, every time.Duration, f func(int)) {
 	})
 }
 
+// noteStalls records when a busy machine holds this process up. It is what delays packets, so
+// a node that is meant to be slow is then silent for longer than nftproxy waits.
+func (a *arena) noteStalls(ctx context.Context) {
+	const tick, stall = 20 * time.Millisecond, 200 * time.Millisecond
+	last := time.Now()
+	a.repeat(ctx, tick, func(int) {
+		now := time.Now()
+		if now.Sub(last) > stall {
+			a.stalls = append(a.stalls, spell{from: last, to: now})
+		}
+		last = now
+	})
+}
+
+// heldUp reports whether a stall lengthened a member's delay just before a time.
+func (a *arena) heldUp(member string, at time.Time) bool {
+	since := at.Add(-lag)
+	return slices.ContainsFunc(a.chronicle.during(member, since, at), func(s spell) bool { return s.name == "delay" }) &&
+		slices.ContainsFunc(a.stalls, func(s spell) bool { return s.from.Before(at) && s.to.After(since) })
+}
+
 func (a *arena) startClients(ctx context.Context, s *side) {
 	for _, c := range []struct {
 		name      string
@@ -299,6 +322,8 @@ func (a *arena) judgeVerdicts() {
 			}
 		} else if recent := silences(at.Add(-lag)); len(recent) > 0 {
 			aside = append(aside, at.Sub(recent[0].from))
+		} else if a.heldUp(m[3], at) {
+			a.Logf("the test itself stalled, and so silenced a node: %s", m[0])
 		} else {
 			a.Errorf("a node that was answering was set aside: %s", m[0])
 		}
