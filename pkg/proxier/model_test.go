@@ -230,7 +230,7 @@ func (t modelT) namespace() *sandbox.NetNS {
 	return ns
 }
 
-var generation = regexp.MustCompile(`([a-z]|-\d+)\.\d(\s|,)`)
+var generation = regexp.MustCompile(`([a-z]|-\d+)\.\d([\s,:])`)
 
 // contents lists the ruleset by object, without what history may change: the
 // generation, the order of objects, and how pools are numbered and arranged.
