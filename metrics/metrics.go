@@ -57,6 +57,8 @@ type Metrics struct {
 	nodesAside *prometheus.GaugeVec
 	nodeChecks *prometheus.CounterVec
 
+	refusals, serviceRefusals *prometheus.CounterVec
+
 	builder
 	families atomic.Pointer[[]model.Family]
 
@@ -135,10 +137,15 @@ func (m *Metrics) defineOwn(b builder) {
 	m.nodesAside = b.gauge("nftproxy_node_set_aside",
 		"1 for each node that gets no new connections because it seems dead.", "peer")
 	m.nodeChecks = b.counter("nftproxy_node_checks_total", "Checks of nodes whose endpoints left a client waiting.", "result")
+	m.refusals = b.counter("nftproxy_endpoint_refusals_total", "TCP connections that an endpoint refused, by what followed.", "outcome")
+	m.serviceRefusals = b.counter("nftproxy_service_endpoint_refusals_total", "The same, for each counted Service port.",
+		"namespace", "service", "port", "outcome")
 
 	// increase() misses the first step of a series that does not start at zero.
 	m.repairs.WithLabelValues(string(ForeignWrite))
 	m.repairs.WithLabelValues(string(LostEvents))
+	m.refusals.WithLabelValues(string(Retried))
+	m.refusals.WithLabelValues(string(Refused))
 	for _, result := range []string{success, failure} {
 		m.configReloads.WithLabelValues(result)
 		m.manifestReloads.WithLabelValues(result)

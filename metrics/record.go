@@ -172,5 +172,29 @@ func (m *Metrics) NodesChecked(result string, count int) {
 	m.nodeChecks.WithLabelValues(result).Add(float64(count))
 }
 
+// RefusalOutcome says what followed an endpoint's refusal.
+type RefusalOutcome string
+
+// The outcomes. A connection that two endpoints refuse has both.
+const (
+	Retried RefusalOutcome = "retried" // another endpoint was tried
+	Refused RefusalOutcome = "refused" // the client got the reset
+)
+
+// CountRefusal records a refusal by any endpoint.
+func (m *Metrics) CountRefusal(outcome RefusalOutcome) {
+	m.refusals.WithLabelValues(string(outcome)).Inc()
+}
+
+// CountServiceRefusal records one for a Service port.
+func (m *Metrics) CountServiceRefusal(service model.Name, port string, outcome RefusalOutcome) {
+	m.serviceRefusals.WithLabelValues(text(service.Namespace), text(service.Name), text(port), string(outcome)).Inc()
+}
+
+// ForgetRefusals deletes a Service's series.
+func (m *Metrics) ForgetRefusals(service model.Name) {
+	m.serviceRefusals.DeletePartialMatch(map[string]string{"namespace": text(service.Namespace), "service": text(service.Name)})
+}
+
 // text makes s fit for a label: the client library panics on invalid UTF-8.
 func text(s string) string { return strings.ToValidUTF8(s, "\uFFFD") }

@@ -15,6 +15,8 @@ import (
 type HostFeatures struct {
 	Families     model.PerFamily[bool]
 	TCPBeLiberal bool
+	// NoRawSockets is set if the daemon cannot send the segments that retries take.
+	NoRawSockets bool
 
 	lacks       []ruleset.Lack
 	addresses   []netip.Addr
@@ -46,7 +48,7 @@ func GatherFacts(o options.Proxy, host HostFeatures, node *model.Node, serviceCI
 		Families: host.Families, MasqueradeAll: o.MasqueradeAll, MasqueradeBit: o.MasqueradeBit,
 		NodePorts: slices.Clone(o.NodePorts.CIDRs), ServiceCIDRs: serviceCIDRs,
 		Behavior: o.Behavior, RouteLocalnet: o.NodePorts.RouteLocalnet,
-		Sample: o.AvoidDeadNodes, HearReplies: host.hearReplies,
+		Sample: o.AvoidDeadNodes, HearReplies: host.hearReplies, Retry: o.RetryRefused && !host.NoRawSockets,
 	}
 	s.DoWithout(host.lacks)
 	n.Families = s.Families

@@ -11,6 +11,7 @@ import (
 // Server answers each TCP or SCTP connection, each later write on one, and
 // each UDP datagram with a line: its name, the source it saw, and its port.
 type Server struct {
+	listeners []net.Listener
 	name      string
 	datagrams atomic.Int64
 	muted     atomic.Bool
@@ -18,6 +19,13 @@ type Server struct {
 
 // Datagrams returns how many UDP datagrams have arrived.
 func (s *Server) Datagrams() int64 { return s.datagrams.Load() }
+
+// Crash closes the TCP ports, so that the kernel refuses new connections.
+func (s *Server) Crash() {
+	for _, l := range s.listeners {
+		l.Close()
+	}
+}
 
 // Mute stops the answers to UDP datagrams.
 func (s *Server) Mute() { s.muted.Store(true) }
@@ -33,6 +41,7 @@ func (h *Host) Serve(name string, addrs ...netip.AddrPort) *Server {
 				return err
 			}
 			h.t.Cleanup(func() { tcp.Close() })
+			s.listeners = append(s.listeners, tcp)
 			go s.serveStreams(tcp, addr.Port())
 
 			udp, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(addr))

@@ -16,6 +16,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/deadnodes"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/retry"
 )
 
 // Status is how a daemon is doing at one time.
@@ -43,6 +44,10 @@ type Status struct {
 	WithoutEndpoints []model.Name `json:"withoutEndpoints,omitempty"`
 	// SetAside lists the nodes that get no new connections, because they seem dead.
 	SetAside []deadnodes.DeadNode `json:"setAside,omitempty"`
+	// Refusing lists the endpoints that have refused a connection in the last minute.
+	Refusing []retry.Refusing `json:"refusing,omitempty"`
+	// NoRetries says why such connections are not retried, though they should be.
+	NoRetries string `json:"noRetries,omitempty"`
 }
 
 // Waiting says why a daemon does not serve.
@@ -117,6 +122,15 @@ func (s *Status) Print(out *screen.Screen, all bool) {
 	if len(s.WithoutEndpoints) > 0 {
 		rows = append(rows, row("no endpoints", screen.Doubt.Text(screen.List(s.WithoutEndpoints, maxNames))))
 	}
+	if s.NoRetries != "" {
+		rows = append(rows, row("no retries", screen.Doubt.Text(s.NoRetries)))
+	}
+	refusing, more := screen.Cut(s.Refusing, maxNames, "endpoints", screen.Plain.Text(""))
+	for _, r := range refusing {
+		rows = append(rows, row("refusing", screen.Doubt.Textf("%s of %s: %s, the last %v ago",
+			r.Endpoint, r.Service, model.Count(r.Count, "connection"), s.since(r.Last))))
+	}
+	rows = append(rows, more...)
 	setAside, more := screen.Cut(s.SetAside, maxNames, "nodes", screen.Plain.Text(""))
 	for _, v := range setAside {
 		rows = append(rows, row("set aside", screen.Doubt.Textf("%s, for %v: %s", v.Node, s.since(v.Since), v.Evidence)))

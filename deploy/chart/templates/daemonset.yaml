@@ -81,7 +81,7 @@ spec:
             {{- else }}
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN]
+              add: [NET_ADMIN, NET_RAW]
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             seccompProfile:

@@ -31,6 +31,7 @@ type Flags struct {
 	defaultBalance string
 	serviceMetrics bool
 	avoidDeadNodes bool
+	retryRefused   bool
 
 	inCluster func() bool
 }
@@ -124,6 +125,7 @@ func (f *Flags) defineTraffic() {
 	fs.BoolVar(&c.IPVS.StrictARP, f.field("ipvs-strict-arp", "ipvs.strictARP"), false,
 		"in ipvs mode, answer no ARP for Service addresses")
 	fs.BoolVar(&f.serviceMetrics, "service-metrics", false, "count connections for every Service, not only annotated ones")
+	fs.BoolVar(&f.retryRefused, "retry-refused", true, "send a connection that a pod refuses to another pod")
 	fs.BoolVar(&f.avoidDeadNodes, "avoid-dead-nodes", true, "send no new connections to a node that has stopped answering")
 
 	fs.DurationVar(&c.IPTables.SyncPeriod.Duration, f.field("iptables-sync-period", "iptables.syncPeriod"), c.IPTables.SyncPeriod.Duration,

@@ -34,6 +34,7 @@ func (f *Flags) proxy(cfg *v1alpha1.KubeProxyConfiguration, r *report) Proxy {
 		DefaultBalance: model.BalanceRandom,
 		ServiceMetrics: f.serviceMetrics,
 		AvoidDeadNodes: f.avoidDeadNodes,
+		RetryRefused:   f.retryRefused,
 	}
 	p.Behavior = behaviors[p.Mode]
 	p.Behavior.AnswerARP = p.Behavior.AnswerARP && !cfg.IPVS.StrictARP

@@ -61,6 +61,7 @@ type Proxy struct {
 	DefaultBalance model.Balance // never empty
 	ServiceMetrics bool          // count connections for every Service
 	AvoidDeadNodes bool
+	RetryRefused   bool
 }
 
 // NodePortAddresses is nodePortAddresses with the mode's default applied.

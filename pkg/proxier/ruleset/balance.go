@@ -56,15 +56,17 @@ func (l *layout) balance() {
 		rule.Rule{setBits(tierMask, 0), toPick})
 	l.weigh()
 
-	l.chain("pick", append(slices.Repeat([]rule.Rule{{rule.Jump{Chain: "draw"}}}, draws),
-		rule.Rule{setBits(sizeMask, classOf(1)), rule.Goto{Chain: "draw"}})...)
+	chosen := []rule.Rule{l.followChoice()}
+	l.chain("pick", slices.Concat(chosen, slices.Repeat([]rule.Rule{{rule.Jump{Chain: "draw"}}}, draws),
+		[]rule.Rule{{setBits(sizeMask, classOf(1)), rule.Goto{Chain: "draw"}}})...)
 
 	large := slices.Index(sizes, smallPool) + 1
 	l.chain("draw", append(l.draws(plainTable, sizes[1:large]),
 		l.sharedDraws("draw-shared", sharedTable), rule.Rule{rule.Goto{Chain: "draw-large"}})...)
 	l.chain("draw-large", l.draws(plainTable, sizes[large:])...)
 	if l.usesTables(hashedTable, sharedHashedTable) {
-		l.chain("hash", append(l.draws(hashedTable, l.sizesInUse(hashedTable)), l.sharedDraws("hash-shared", sharedHashedTable))...)
+		l.chain("hash", slices.Concat(chosen, l.draws(hashedTable, l.sizesInUse(hashedTable)),
+			[]rule.Rule{l.sharedDraws("hash-shared", sharedHashedTable)})...)
 	}
 }
 

@@ -1,7 +1,9 @@
 package ruleset
 
 import (
+	"cmp"
 	"net/netip"
+	"strconv"
 	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -25,6 +27,14 @@ func (r *FrontendRules) Service() model.Name { return r.plan.Service.Name }
 
 // Affinity returns how long a client sticks to an endpoint, or zero.
 func (r *FrontendRules) Affinity() time.Duration { return r.plan.Service.Affinity }
+
+// Hashed reports whether endpoints are chosen by the client's address.
+func (r *FrontendRules) Hashed() bool { return r.plan.Hashed }
+
+// PortLabel names the Service port in metrics: by its name, or else its number.
+func (r *FrontendRules) PortLabel() string {
+	return cmp.Or(r.Port.Name, strconv.Itoa(int(r.Port.Port)))
+}
 
 // Sources returns the clients that the frontend admits; nil admits everybody.
 func (r *FrontendRules) Sources() *plan.Sources {

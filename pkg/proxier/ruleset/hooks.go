@@ -36,9 +36,9 @@ func (l *layout) hooks() {
 	l.natHook("nat-output", rule.Output, dnatPriority+offset,
 		slices.Concat(start, l.spareDaemon(), []rule.Rule{bound}, services)...)
 
-	// Nothing is left to do for a connection that has had a reply, unless it may still have a tag.
+	// Nothing is left to do for a connection that has had a reply, unless it may still have a tag, or that reply is a refusal.
 	settled := rule.SeenReply
-	if l.Gated {
+	if l.Gated || l.Retry {
 		settled = rule.Assured
 	}
 	// These follow DNAT, so what is still untranslated found no endpoint.
@@ -48,7 +48,9 @@ func (l *layout) hooks() {
 			rule.Rule{rule.Conn{Flag: settled}, rule.Return{}},
 			rule.Rule{isBorrowed, firstPacket, rule.Jump{Chain: "restore-priority"}},
 			when(l.Gated, rule.HasTag{Tag: model.AnyTag}, rule.Jump{Chain: "untag"}),
-			when(l.Gated, rule.Conn{Flag: rule.SeenReply}, rule.Return{}),
+			l.hearRefusals(),
+			when(settled != rule.SeenReply, rule.Conn{Flag: rule.SeenReply}, rule.Return{}),
+			when(point == rule.Output, l.hearInstructions()...),
 			when(l.uses(affinityTimeout), firstPacket, rule.Jump{Chain: "record"}),
 			// A firewall accepts by the mark, so it is set before iptables' FORWARD chain.
 			when(point == rule.Forward, firstPacket, translated, rule.Jump{Chain: "hairpin"}),

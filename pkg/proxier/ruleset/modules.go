@@ -11,13 +11,16 @@ type Need uint8
 // The needs.
 const (
 	ForFamily    Need = iota // any rule of the IP family
-	ForHashing               // source hashing and session affinity
-	ForLogging               // noticing dead nodes
+	ForHashing               // source hashing, session affinity and retries
+	ForLogging               // noticing dead nodes and refusals
 	ForAddresses             // telling the host's addresses, for which the daemon's list stands in
 )
 
 func (n Need) String() string {
-	return [...]string{"the basic rules", "source hashing and session affinity", "avoiding dead nodes", "the test for a local address"}[n]
+	return [...]string{
+		"the basic rules",
+		"source hashing, session affinity and retries", "avoiding dead nodes, and retries", "the test for a local address",
+	}[n]
 }
 
 // Module is a kernel module that the rules use.
@@ -89,6 +92,7 @@ func (s *Settings) DoWithout(lacks []Lack) {
 		}
 		s.NoHash = s.NoHash || lack.Need == ForHashing
 		s.Sample = s.Sample && lack.Need != ForLogging
+		s.Retry = s.Retry && lack.Need != ForLogging && lack.Need != ForHashing
 		s.NoFIB[lack.Family] = s.NoFIB[lack.Family] || lack.Need == ForAddresses
 	}
 }

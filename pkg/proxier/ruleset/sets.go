@@ -1,6 +1,8 @@
 package ruleset
 
 import (
+	"slices"
+
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
@@ -101,7 +103,7 @@ func allSets(family model.Family) []*rule.Set {
 	for _, o := range CountedOutcomes {
 		sets = append(sets, Counters[o])
 	}
-	return append(sets, nodeSets...)
+	return slices.Concat(sets, retrySets, nodeSets)
 }
 
 func frontendSet(name, comment string) *rule.Set {

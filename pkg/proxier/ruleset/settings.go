@@ -36,6 +36,8 @@ type Settings struct {
 
 	// Sample has the rules fill [Sampled], and HearReplies has them fill [Answered].
 	Sample, HearReplies bool
+	// Retry has the rules hold back an endpoint's refusal, so that the daemon can choose another.
+	Retry bool
 	// NoHash is set if the kernel cannot hash.
 	NoHash bool
 	// NoFIB is set for a family in which the kernel cannot tell the rules which addresses are the

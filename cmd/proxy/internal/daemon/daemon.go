@@ -29,6 +29,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/health"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/ipvsaddr"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/relay"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/retry"
 )
 
 // daemon connects the parts of the proxy, for one wait and the serving that follows.
@@ -49,6 +50,7 @@ type daemon struct {
 	firewall      *firewall.Worker
 	counters      *counters.Collector
 	deadNodes     *deadnodes.Worker
+	retries       *retry.Worker
 	ipvsAddresses *ipvsaddr.Worker
 	relay         *relay.Worker
 	healthPorts   *health.Worker
@@ -113,6 +115,10 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 	d.deadNodes = d.newDeadNodes()
 	if o.Proxy.AvoidDeadNodes {
 		d.proxier.AddWorkers(d.deadNodes)
+	}
+	d.retries = retry.New(d.proxier.View, d.metrics, d.proxier.Warn)
+	if o.Proxy.RetryRefused {
+		d.proxier.AddWorkers(d.retries)
 	}
 	return d, nil
 }
@@ -228,7 +234,9 @@ func (d *daemon) apply(o *options.Options) <-chan struct{} {
 	if err := host.SetOOMScoreAdj(o.OOMScoreAdj); err != nil {
 		klog.V(1).InfoS("Cannot set oom_score_adj", "err", err)
 	}
-	return d.proxier.Configure(o.Proxy, proxier.HostFeatures{Families: d.families, TCPBeLiberal: host.TCPBeLiberal()})
+	return d.proxier.Configure(o.Proxy, proxier.HostFeatures{
+		Families: d.families, TCPBeLiberal: host.TCPBeLiberal(), NoRawSockets: retry.Check() != nil,
+	})
 }
 
 // publish shows o as the options in force, to queries and on the metrics port.

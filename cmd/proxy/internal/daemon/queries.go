@@ -80,8 +80,17 @@ func (d *daemon) status(context.Context, struct{}) (*query.Status, error) {
 	if src.Client != nil {
 		s.Source = src.Client.Server()
 	}
+	s.Refusing, s.NoRetries = d.retries.Refusing(), d.whyNoRetries()
 	s.AddServices(d.proxier.View)
 	return s, nil
+}
+
+// whyNoRetries is empty if refused connections are retried, or are not meant to be.
+func (d *daemon) whyNoRetries() string {
+	if err := d.retries.Failure(); err != nil && d.applied.Load().Proxy.RetryRefused {
+		return err.Error()
+	}
+	return ""
 }
 
 func (d *daemon) doctor(ctx context.Context, _ struct{}) (_ *doctor.Daemon, err error) {

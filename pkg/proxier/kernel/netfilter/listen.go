@@ -75,6 +75,8 @@ const (
 	logAttrCommand, logAttrMode, logAttrQueueThreshold = 1, 2, 5
 
 	logBind, logCopyPacket = 1, 2
+
+	packetAttrMark, packetAttrPayload = 2, 9
 )
 
 // BindLog makes the socket the one listener of an NFLOG group, until it is
@@ -86,4 +88,12 @@ func (s *Socket) BindLog(group uint16, snapLen uint32) error {
 		e.Bytes(logAttrMode, append(big.AppendUint32(nil, snapLen), logCopyPacket, 0))
 		e.Uint32(logAttrQueueThreshold, 1)
 	}, nil)
+}
+
+// Logged returns what an NFLOG message holds. The packet starts at its IP header.
+func (m Message) Logged() (group uint16, mark uint32, packet []byte) {
+	if len(m.payload) >= 4 {
+		group = big.Uint16(m.payload[2:])
+	}
+	return group, uint32(m.Attributes().Get(packetAttrMark).Number()), m.Attributes().Get(packetAttrPayload)
 }

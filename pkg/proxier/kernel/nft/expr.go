@@ -15,6 +15,7 @@ import (
 // connBits has the bit of each flag, from linux/netfilter/nf_conntrack_common.h.
 var connBits = [...]uint32{
 	rule.New: expr.CtStateBitNEW, rule.SeenReply: 1 << 1, rule.Assured: 1 << 2, rule.Confirmed: 1 << 3, rule.DNATed: 1 << 5,
+	rule.Dying: 1 << 9,
 }
 
 const first = netfilter.Register
@@ -69,6 +70,13 @@ func (c *compiler) statement(statement rule.Statement) {
 			netfilter.Compare(word(0), !s.Not))
 	case rule.Limit:
 		c.emit(&expr.Limit{Type: expr.LimitTypePkts, Rate: uint64(s.PerSecond), Unit: expr.LimitTimeSecond, Burst: s.Burst})
+	case rule.IsRefusal:
+		const flagsOffset, rstAndAck = 13, 0x14
+		c.statement(rule.IsProtocol{Protocol: model.TCP})
+		c.emit(netfilter.LoadTransport(first, flagsOffset, 1), netfilter.Compare([]byte{rstAndAck}, false))
+	case rule.StoreMark:
+		c.key(s.Field)
+		c.emit(&expr.Meta{Key: expr.MetaKeyMARK, Register: first, SourceRegister: true})
 	case rule.IsReply:
 		c.emit(&expr.Ct{Key: expr.CtKeyDIRECTION, Register: first}, netfilter.Compare([]byte{1}, false))
 	case rule.HasPriority:
@@ -212,6 +220,12 @@ func (c *compiler) field(f rule.Field, register uint32) {
 		}
 	case rule.SourceHash:
 		c.hash(register, f.N, rule.Field{Source: rule.SourceAddr})
+	case rule.Sequence:
+		c.emit(netfilter.LoadTransport(register, 4, 4))
+	case rule.Acknowledged:
+		c.emit(netfilter.LoadTransport(register, 8, 4))
+	case rule.OriginalDestHash:
+		c.hash(register, f.N, rule.Field{Source: rule.OriginalDestAddr}, rule.Field{Source: rule.OriginalDestPort})
 	case rule.DestHash:
 		c.hash(register, f.N, rule.Field{Source: rule.DestAddr}, rule.Field{Source: rule.DestPort})
 	}

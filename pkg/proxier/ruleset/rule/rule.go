@@ -83,6 +83,9 @@ const (
 	SourceHash                          // jhash ip saddr mod N
 	DestHash                            // jhash ip daddr . th dport mod N
 	MetaPriority                        // meta priority
+	OriginalDestHash                    // DestHash of what the client asked for
+	Sequence                            // tcp sequence
+	Acknowledged                        // tcp ackseq
 )
 
 // IsAddr reports whether the field is an IP address.
@@ -102,6 +105,7 @@ const (
 	Confirmed                 // ct status confirmed: not the first packet
 	SeenReply                 // ct status seen-reply
 	Assured                   // ct status assured: past its handshake
+	Dying                     // ct status dying: conntrack has just deleted it
 )
 
 // Matches.
@@ -139,6 +143,8 @@ type (
 		Flag ConnFlag
 		Not  bool
 	}
+	// IsRefusal matches the segment with which TCP answers a SYN to a closed port: RST and ACK.
+	IsRefusal struct{}
 	// IsReply matches a packet from the server to the client.
 	IsReply struct{}
 	// Limit matches PerSecond packets a second, and up to Burst at once.
@@ -163,6 +169,8 @@ type (
 type (
 	// SetMark sets a bit of the packet mark.
 	SetMark struct{ Bit uint32 }
+	// StoreMark replaces the packet mark.
+	StoreMark struct{ Field Field }
 	// FlipMark inverts a bit of the packet mark.
 	FlipMark struct{ Bit uint32 }
 	// SetTag replaces the tag in the connection mark.

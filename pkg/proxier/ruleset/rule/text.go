@@ -177,6 +177,12 @@ func (f Field) unmasked(t Table) string {
 		return fmt.Sprintf("jhash %s saddr mod %d seed %#x", t.ip(), f.N, HashSeed)
 	case DestHash:
 		return fmt.Sprintf("jhash %s daddr . th dport mod %d seed %#x", t.ip(), f.N, HashSeed)
+	case OriginalDestHash:
+		return fmt.Sprintf("jhash ct original %s daddr . ct original proto-dst mod %d seed %#x", t.ip(), f.N, HashSeed)
+	case Sequence:
+		return "tcp sequence"
+	case Acknowledged:
+		return "tcp ackseq"
 	default:
 		return "meta priority"
 	}
@@ -213,7 +219,7 @@ func (s Conn) text(Table) string {
 	if s.Flag == New {
 		key = "state"
 	}
-	flag := [...]string{"new", "dnat", "confirmed", "seen-reply", "assured"}[s.Flag]
+	flag := [...]string{"new", "dnat", "confirmed", "seen-reply", "assured", "dying"}[s.Flag]
 	if s.Not {
 		flag = "! " + flag
 	}
@@ -277,19 +283,21 @@ func (s SetTag) text(Table) string {
 	return fmt.Sprintf("ct mark set ct mark & %#x | %#x", ^uint32(model.TagMask), uint32(s.Tag))
 }
 
-func (s Log) text(Table) string        { return fmt.Sprintf("log group %d snaplen %d", s.Group, s.SnapLen) }
-func (IsReply) text(Table) string      { return "ct direction reply" }
-func (s IsProtocol) text(Table) string { return "meta l4proto " + strings.ToLower(s.Protocol.String()) }
-func (s HasMark) text(Table) string    { return fmt.Sprintf("meta mark & %#x != 0", s.Bit) }
-func (s SetMark) text(Table) string    { return fmt.Sprintf("meta mark set meta mark | %#x", s.Bit) }
-func (s FlipMark) text(Table) string   { return fmt.Sprintf("meta mark set meta mark ^ %#x", s.Bit) }
-func (Masquerade) text(Table) string   { return "masquerade fully-random" }
-func (s Jump) text(t Table) string     { return "jump " + t.Qualify(s.Chain) }
-func (s Goto) text(t Table) string     { return "goto " + t.Qualify(s.Chain) }
-func (Return) text(Table) string       { return "return" }
-func (Accept) text(Table) string       { return "accept" }
-func (Drop) text(Table) string         { return "drop" }
-func (Reject) text(Table) string       { return "reject" }
+func (s Log) text(Table) string         { return fmt.Sprintf("log group %d snaplen %d", s.Group, s.SnapLen) }
+func (IsRefusal) text(Table) string     { return "tcp flags == rst | ack" }
+func (s StoreMark) text(t Table) string { return "meta mark set " + s.Field.text(t) }
+func (IsReply) text(Table) string       { return "ct direction reply" }
+func (s IsProtocol) text(Table) string  { return "meta l4proto " + strings.ToLower(s.Protocol.String()) }
+func (s HasMark) text(Table) string     { return fmt.Sprintf("meta mark & %#x != 0", s.Bit) }
+func (s SetMark) text(Table) string     { return fmt.Sprintf("meta mark set meta mark | %#x", s.Bit) }
+func (s FlipMark) text(Table) string    { return fmt.Sprintf("meta mark set meta mark ^ %#x", s.Bit) }
+func (Masquerade) text(Table) string    { return "masquerade fully-random" }
+func (s Jump) text(t Table) string      { return "jump " + t.Qualify(s.Chain) }
+func (s Goto) text(t Table) string      { return "goto " + t.Qualify(s.Chain) }
+func (Return) text(Table) string        { return "return" }
+func (Accept) text(Table) string        { return "accept" }
+func (Drop) text(Table) string          { return "drop" }
+func (Reject) text(Table) string        { return "reject" }
 
 func operator(not bool) string {
 	if not {

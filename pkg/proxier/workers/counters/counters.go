@@ -11,7 +11,6 @@ import (
 	"errors"
 	"maps"
 	"slices"
-	"strconv"
 	"sync"
 
 	"k8s.io/klog/v2"
@@ -111,7 +110,7 @@ func (c *Collector) update(change ruleset.Change) {
 	for i := range change.New.Frontends {
 		rules := &change.New.Frontends[i]
 		for _, o := range ruleset.CountedOutcomes {
-			s, e := series{cmp.Or(rules.Port.Name, strconv.Itoa(int(rules.Port.Port))), o}, element{ruleset.Counters[o], rules.Key()}
+			s, e := series{rules.PortLabel(), o}, element{ruleset.Counters[o], rules.Key()}
 			if total := cmp.Or(next.totals[s], old.totals[s]); rules.Counts(o) {
 				next.totals[s] = cmp.Or(total, new(uint64))
 				next.meters[e] = meter{cmp.Or(old.meters[e].last, new(uint64)), next.totals[s]}

@@ -1,0 +1,121 @@
+package ruleset
+
+import (
+	"math"
+	"net/netip"
+	"time"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+// This file has the kernel's half of retrying refused connections. Package retry gives the model.
+
+const (
+	// HeldLogGroup is the NFLOG group of the resets that the rules drop. Their mark is the [FrontendHash].
+	HeldLogGroup = 28274
+	// PassedLogGroup is that of the resets that go on to the client.
+	PassedLogGroup = 28275
+	// RefusalSnapLen covers the longest IP header, and a TCP header.
+	RefusalSnapLen = 80
+
+	// InstructionPriority is the SO_PRIORITY of the segments by which the daemon writes to the retry
+	// maps. Hundreds of commits a second would keep restarting every other program's dumps.
+	InstructionPriority = model.DaemonPriority + 0x10
+	// RetryTimeout is more than the 3 s within which any client repeats a first SYN.
+	RetryTimeout = 5 * time.Second
+
+	// graceTimeout is how long the daemon may take to answer, before resets pass again.
+	graceTimeout = time.Second
+	// owedTimeout starts anew with each refusal.
+	owedTimeout = 24 * time.Hour
+)
+
+// heldLimit bounds the daemon's work, and keeps the sets below from filling.
+var heldLimit = rule.Limit{PerSecond: 5000, Burst: 1000}
+
+var (
+	// nft has one name for all 32-bit numbers in a key, and before 1.0 it aborts on that of a sequence number.
+	attemptKey = []rule.Column{rule.NumberColumn, rule.NumberColumn}
+
+	tried      = retrySet("tried", "connection attempts that were refused once", attemptKey[:1], nil)
+	retryAddrs = retrySet("retry-addresses", "frontend's hash and a SYN's sequence number to address", attemptKey, targetValue[:1])
+	retryPorts = retrySet("retry-ports", "likewise, to port", attemptKey, targetValue[1:])
+
+	// These two have one element at most. The daemon is overdue while owed has it and grace has not.
+	owed  = retrySet("retry-owed", "set by a refusal, and cleared by the daemon", []rule.Column{rule.ProtocolColumn}, nil)
+	grace = retrySet("retry-grace", "set while the daemon may still answer in time", []rule.Column{rule.ProtocolColumn}, nil)
+
+	retrySets = []*rule.Set{tried, retryAddrs, retryPorts, owed, grace}
+
+	isTCP        = rule.IsProtocol{Protocol: model.TCP}
+	sequence     = rule.Field{Source: rule.Sequence}
+	acknowledged = rule.Field{Source: rule.Acknowledged}
+)
+
+func retrySet(name, comment string, key, value []rule.Column) *rule.Set {
+	return &rule.Set{Name: name, Comment: comment, Key: key, Value: value, Size: 1 << 16, Dynamic: true}
+}
+
+// FrontendHash is how the rules name the address and port that a client dialled. A
+// logged packet shows only the endpoint, and many kernels cannot log its conntrack entry.
+func FrontendHash(dialled netip.AddrPort) uint32 { return rule.HashOfDest(dialled, math.MaxUint32) }
+
+// hearRefusals belongs in the filter hooks. Conntrack deletes an entry whose first reply is a reset.
+func (l *layout) hearRefusals() rule.Rule {
+	return when(l.Retry, rule.Conn{Flag: rule.Dying}, rule.Jump{Chain: "refused"})
+}
+
+// hearInstructions belongs in the output hook.
+func (l *layout) hearInstructions() rule.Rule {
+	return when(l.Retry, rule.HasPriority{Value: InstructionPriority}, isTCP, rule.Goto{Chain: "instruct"})
+}
+
+// followChoice sends a repeated SYN to the endpoint that the daemon has chosen for it.
+func (l *layout) followChoice() rule.Rule {
+	attempt := rule.Key{{Source: rule.DestHash, N: math.MaxUint32}, sequence}
+	return when(l.Retry, isTCP, rule.DNAT{Key: attempt, Map: retryAddrs, PortKey: attempt, PortMap: retryPorts})
+}
+
+func (l *layout) retry() {
+	if !l.Retry {
+		return
+	}
+	protocol := rule.Key{{Source: rule.Protocol}}
+	dialled := func(addr rule.Field) rule.Rule {
+		frontend := rule.Key{addr, {Source: rule.Protocol}, {Source: rule.OriginalDestPort}}
+		return rule.Rule{
+			// A bare reset is no refusal: it ends a connection that conntrack had forgotten.
+			rule.IsRefusal{}, rule.IsReply{}, translated, rule.In{Key: frontend, Set: Frontends}, heldLimit, rule.Goto{Chain: "hold"},
+		}
+	}
+	l.chain("refused",
+		rule.Rule{rule.FromInterface{Name: "lo"}, rule.Return{}}, // the output hook has seen it
+		dialled(rule.Field{Source: rule.OriginalDestAddr}),
+		dialled(l.byNodePort().addr))
+
+	pass := rule.Rule{rule.Log{Group: PassedLogGroup, SnapLen: RefusalSnapLen}, rule.Accept{}}
+	l.chain("hold",
+		append(rule.Rule{isTCP, rule.In{Key: rule.Key{acknowledged}, Set: tried}}, pass...),
+		// With no daemon, as after a rollback, holding a reset would only delay the client.
+		rule.Rule{rule.In{Key: protocol, Set: owed, Not: true}, note(grace, protocol, graceTimeout)},
+		rule.Rule{note(owed, protocol, owedTimeout)},
+		append(rule.Rule{rule.In{Key: protocol, Set: grace, Not: true}}, pass...),
+		rule.Rule{
+			isTCP, note(tried, rule.Key{acknowledged}, RetryTimeout),
+			rule.StoreMark{Field: rule.Field{Source: rule.OriginalDestHash, N: math.MaxUint32}},
+			rule.Log{Group: HeldLogGroup, SnapLen: RefusalSnapLen}, rule.Drop{},
+		})
+
+	// An instruction is addressed to the chosen endpoint, and has the key in its two numbers.
+	// One to loopback only says that the daemon is there.
+	choose := func(m *rule.Set, value rule.Field) rule.Rule {
+		return rule.Rule{isTCP, rule.Write{Op: rule.Update, Set: m, Key: rule.Key{acknowledged, sequence}, Value: rule.Key{value}, Timeout: RetryTimeout}}
+	}
+	l.chain("instruct",
+		rule.Rule{rule.Write{Op: rule.Delete, Set: owed, Key: protocol}},
+		to(model.Loopback[l.family], rule.Drop{}),
+		choose(retryAddrs, daddr),
+		choose(retryPorts, rule.Field{Source: rule.DestPort}),
+		rule.Rule{rule.Drop{}})
+}

@@ -1,0 +1,148 @@
+package retry
+
+import (
+	"cmp"
+	"maps"
+	"math"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+)
+
+const (
+	// An endpoint is no choice for hopeless after a refusal, and a second choice for doubtful.
+	hopeless, doubtful = time.Second, 5 * time.Second
+	// remembered is how long after its last refusal an endpoint is listed.
+	remembered = time.Minute
+	// broken is for how long an endpoint must refuse before the Service's owner
+	// hears of it. An exiting pod leaves its slice well within that time.
+	broken = 10 * time.Second
+	// warningPause separates the events of one Service.
+	warningPause = 10 * time.Minute
+)
+
+// attempt is a SYN, with all its repeats.
+type attempt struct {
+	client   netip.AddrPort
+	sequence uint32
+}
+
+// Refusing is an endpoint that has lately refused connections.
+type Refusing struct {
+	Service  model.Name     `json:"service"`
+	Endpoint netip.AddrPort `json:"endpoint"`
+	Count    int            `json:"count"`
+	Since    time.Time      `json:"since"`
+	Last     time.Time      `json:"last"`
+}
+
+// ledger remembers refusals, and chooses by them. It does no I/O.
+type ledger struct {
+	refusing map[netip.AddrPort]*Refusing
+	// retries holds the attempts whose second SYN may yet be refused.
+	retries map[attempt]retried
+	// warned has each Service that has had a refusal, with the time of its last event.
+	warned map[model.Name]time.Time
+	swept  time.Time
+}
+
+type retried struct {
+	rules *ruleset.FrontendRules
+	at    time.Time
+}
+
+func newLedger() ledger {
+	return ledger{refusing: map[netip.AddrPort]*Refusing{}, retries: map[attempt]retried{}, warned: map[model.Name]time.Time{}}
+}
+
+// refused notes a refusal. It returns the endpoint's record if the Service's owner should hear of it now.
+func (l *ledger) refused(service model.Name, endpoint netip.AddrPort, now time.Time) *Refusing {
+	l.sweep(now)
+	r := l.refusing[endpoint]
+	if r == nil || now.Sub(r.Last) > remembered {
+		r = &Refusing{Endpoint: endpoint, Since: now}
+		l.refusing[endpoint] = r
+	}
+	r.Service, r.Last = service, now
+	r.Count++
+
+	last := l.warned[service]
+	l.warned[service] = last
+	if now.Sub(r.Since) < broken || now.Sub(last) < warningPause {
+		return nil
+	}
+	l.warned[service] = now
+	return r
+}
+
+// sweep bounds the ledger by the rules' limit on refusals.
+func (l *ledger) sweep(now time.Time) {
+	if now.Sub(l.swept) < time.Second {
+		return
+	}
+	l.swept = now
+	maps.DeleteFunc(l.refusing, func(_ netip.AddrPort, r *Refusing) bool { return now.Sub(r.Last) > remembered })
+	maps.DeleteFunc(l.retries, func(_ attempt, r retried) bool { return now.Sub(r.at) > ruleset.RetryTimeout })
+}
+
+// choose returns the member of a pool that is likeliest to accept. Equals share the retries by their
+// weights. The same seed gives the same one, whichever others come and go (rendezvous hashing).
+func (l *ledger) choose(pool plan.Backends, seed uint32, now time.Time) (choice netip.AddrPort, found bool) {
+	var bestQuiet time.Duration
+	var bestLot float64
+	for _, b := range pool {
+		quiet := doubtful
+		if r := l.refusing[b.Target()]; r != nil {
+			quiet = min(now.Sub(r.Last), doubtful)
+		}
+		if b.Weight == 0 || quiet < hopeless {
+			continue
+		}
+		if lot := lotOf(b, seed); quiet > bestQuiet || quiet == bestQuiet && lot > bestLot {
+			choice, found, bestQuiet, bestLot = b.Target(), true, quiet, lot
+		}
+	}
+	return choice, found
+}
+
+// lotOf is greatest for each member in proportion to its weight: https://en.wikipedia.org/wiki/Rendezvous_hashing#Weighted_rendezvous_hash
+func lotOf(b plan.Backend, seed uint32) float64 {
+	var source rand.PCG
+	source.Seed(uint64(seed), uint64(rule.HashOfDest(b.Target(), math.MaxUint32)))
+	uniform := (float64(source.Uint64()>>12) + 0.5) / (1 << 52)
+	return float64(b.Weight) / -math.Log(uniform)
+}
+
+func (l *ledger) retried(a attempt, r *ruleset.FrontendRules, now time.Time) {
+	l.retries[a] = retried{r, now}
+}
+
+// takeRetry returns the frontend of an attempt that was retried, or nil.
+func (l *ledger) takeRetry(a attempt) *ruleset.FrontendRules {
+	r := l.retries[a]
+	delete(l.retries, a)
+	return r.rules
+}
+
+// forget reports whether a Service that has gone ever had a refusal.
+func (l *ledger) forget(service model.Name) bool {
+	_, had := l.warned[service]
+	delete(l.warned, service)
+	return had
+}
+
+func (l *ledger) list(now time.Time) (list []Refusing) {
+	for _, r := range l.refusing {
+		if now.Sub(r.Last) <= remembered {
+			list = append(list, *r)
+		}
+	}
+	slices.SortFunc(list, func(a, b Refusing) int { return cmp.Or(a.Service.Compare(b.Service), a.Endpoint.Compare(b.Endpoint)) })
+	return list
+}

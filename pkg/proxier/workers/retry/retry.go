@@ -1,0 +1,227 @@
+// Package retry gives a TCP connection that one pod refuses to another.
+//
+// A pod that has crashed or is exiting answers each SYN with a reset, until the API has caught up. It has
+// accepted nothing, so a second try is safe. The client makes that try itself, so traffic policies,
+// masquerading and NetworkPolicies apply as to any connection:
+//
+//  1. The rules drop the pod's reset, and log it. Conntrack has already forgotten the attempt.
+//  2. The worker chooses another endpoint, and writes that into a map, keyed by the SYN's sequence number.
+//  3. It prompts the client with a segment that acknowledges the wrong number. Linux then repeats its SYN
+//     at once: https://git.kernel.org/torvalds/c/9603d47bad46. Other clients do so on their own timer.
+//  4. That SYN finds the choice. If it is refused too, the reset goes on to the client.
+//
+// If no other endpoint is worth a try, the worker sends the reset itself. If the worker has not
+// answered for a second, the rules let all resets through until it does.
+package retry
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/nftproxy/nftproxy/metrics"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
+)
+
+const (
+	// bindPeriod is how often the worker tries to listen. In an upgrade, the old process may still do so.
+	bindPeriod = time.Second
+	// logBuffer holds the rules' burst of refusals.
+	logBuffer = 4 << 20
+
+	// ReasonRefusing is that of the event which tells a Service's owner what retries hide.
+	ReasonRefusing = "EndpointRefusing"
+)
+
+// Rules is the view of what is in the kernel.
+type Rules interface {
+	Host() ruleset.Host
+	Services() []*ruleset.ServiceRules
+	Match(model.Frontend) *ruleset.FrontendRules
+}
+
+// Worker implements [workers.Worker].
+type Worker struct {
+	rules   Rules
+	metrics *metrics.Metrics
+	warn    workers.Warn
+
+	// For Run only.
+	sender    sender
+	frontends frontendIndex
+
+	mu      sync.Mutex
+	ledger  ledger
+	failure error
+}
+
+// New returns a worker. It does not touch the kernel.
+func New(rules Rules, m *metrics.Metrics, warn workers.Warn) *Worker {
+	return &Worker{rules: rules, metrics: m, warn: warn, ledger: newLedger()}
+}
+
+// Apply implements [workers.Worker].
+func (w *Worker) Apply(c *workers.Commit) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, change := range c.Changes {
+		if change.New == nil && w.ledger.forget(change.Name) {
+			w.metrics.ForgetRefusals(change.Name)
+		}
+	}
+}
+
+// Run implements [workers.Worker].
+func (w *Worker) Run(ctx context.Context) {
+	if w.setFailure(w.sender.open()) != nil {
+		return
+	}
+	defer w.sender.close()
+	for w.setFailure(w.listen(ctx)) != nil && runner.Sleep(ctx, bindPeriod) == nil {
+		continue
+	}
+}
+
+func (w *Worker) setFailure(err error) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if err != nil && w.failure == nil {
+		klog.InfoS("Refused connections are not retried", "reason", err)
+	}
+	w.failure = err
+	return err
+}
+
+// Failure says why refused connections are not retried, or is nil if they are.
+func (w *Worker) Failure() error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if settings := w.rules.Host().Settings; w.failure == nil && !settings.Retry && settings.Families != (model.PerFamily[bool]{}) {
+		return errors.New("the kernel lacks a module that the log names")
+	}
+	return w.failure
+}
+
+// Refusing lists the endpoints that have lately refused connections.
+func (w *Worker) Refusing() []Refusing {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.ledger.list(time.Now())
+}
+
+func (w *Worker) listen(ctx context.Context) error {
+	var socket netfilter.Socket
+	defer socket.Close()
+	for _, group := range []uint16{ruleset.PassedLogGroup, ruleset.HeldLogGroup} {
+		if err := socket.BindLog(group, ruleset.RefusalSnapLen); err != nil {
+			return fmt.Errorf("listen to NFLOG group %d, which needs the module nfnetlink_log and no other listener: %w", group, err)
+		}
+	}
+	socket.GrowReceiveBuffer(logBuffer)
+	_ = w.setFailure(nil)
+	for _, family := range model.Families {
+		w.sender.report(family) // the rules may have given up on an earlier run
+	}
+	// A client whose message is lost repeats its SYN on its own timer, and is balanced anew.
+	return socket.Listen(ctx, w.hear, func() {})
+}
+
+// hear handles one logged reset. Nothing is done about a segment that cannot be sent: see listen.
+func (w *Worker) hear(m netfilter.Message) {
+	group, mark, packet := m.Logged()
+	reset, ok := parseSegment(packet)
+	if !ok {
+		return
+	}
+	// The reset acknowledges the SYN.
+	a := attempt{client: reset.to, sequence: reset.ack - 1}
+	now, family := time.Now(), model.FamilyOf(a.client.Addr())
+	if group == ruleset.PassedLogGroup {
+		w.sender.report(family)
+		w.passed(a, reset.from, now)
+		return
+	}
+	dialled, rules := w.frontends.find(w.rules, mark, now)
+	if rules == nil {
+		w.sender.report(family)
+		return
+	}
+	choice, found := w.choose(a, rules, reset.from, now)
+	if found {
+		w.sender.instruct(dialled, choice, a)
+		w.sender.prompt(dialled, a)
+		w.count(rules, metrics.Retried)
+	} else {
+		w.sender.report(family)
+		w.sender.refuse(dialled, a)
+		w.count(rules, metrics.Refused)
+	}
+}
+
+func (w *Worker) choose(a attempt, r *ruleset.FrontendRules, refuser netip.AddrPort, now time.Time) (netip.AddrPort, bool) {
+	seed := rand.Uint32()
+	if r.Affinity() > 0 || r.Hashed() {
+		seed = rule.HashOfSource(a.client.Addr(), 1<<31) // the same on every node
+	}
+	pool := r.Port.Backends(r.Pool(originOf(a.client.Addr(), r, w.rules.Host())))
+
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.note(r, refuser, now)
+	choice, found := w.ledger.choose(pool, seed, now)
+	if found {
+		w.ledger.retried(a, r, now)
+	}
+	return choice, found
+}
+
+// originOf takes a client for an outside one unless its address proves otherwise. Local endpoints suit anybody.
+func originOf(client netip.Addr, r *ruleset.FrontendRules, host ruleset.Host) plan.Origin {
+	switch {
+	case host.Has(client):
+		return plan.FromNode
+	// Another node's pod gets a local endpoint at a Local NodePort.
+	case host.PodCIDR[r.Family()].Contains(client) && !r.IsNodePort():
+		return plan.FromPod
+	}
+	return plan.FromOutside
+}
+
+// passed counts a refusal that has reached its client.
+func (w *Worker) passed(a attempt, refuser netip.AddrPort, now time.Time) {
+	w.mu.Lock()
+	r := w.ledger.takeRetry(a)
+	if r != nil {
+		w.note(r, refuser, now)
+	}
+	w.mu.Unlock()
+	w.count(r, metrics.Refused)
+}
+
+func (w *Worker) note(r *ruleset.FrontendRules, refuser netip.AddrPort, now time.Time) {
+	if news := w.ledger.refused(r.Service(), refuser, now); news != nil {
+		w.warn(r.Service(), model.Problem{Reason: ReasonRefusing, Message: fmt.Sprintf(
+			"%s has refused %s in %v, though it is an endpoint; those that another endpoint can take are retried",
+			refuser, model.Count(news.Count, "connection"), now.Sub(news.Since).Round(time.Second))})
+	}
+}
+
+// count takes nil if the frontend is not known.
+func (w *Worker) count(r *ruleset.FrontendRules, outcome metrics.RefusalOutcome) {
+	w.metrics.CountRefusal(outcome)
+	if r != nil && r.Counts(model.Forwarded) {
+		w.metrics.CountServiceRefusal(r.Service(), r.PortLabel(), outcome)
+	}
+}

@@ -1,0 +1,77 @@
+package retry
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/net/ipv4"
+	"golang.org/x/net/ipv6"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	tcpHeaderLen = 20
+	hopLimit     = 64
+
+	flagFIN, flagRST, flagACK = 0x01, 0x04, 0x10
+)
+
+var big = binary.BigEndian
+
+// segment is a TCP segment with no options and no data.
+type segment struct {
+	from, to      netip.AddrPort
+	sequence, ack uint32
+	flags         uint8
+}
+
+// parseSegment reads the start of an IP packet.
+func parseSegment(packet []byte) (s segment, ok bool) {
+	var addresses, tcp []byte
+	switch {
+	case len(packet) < ipv4.HeaderLen+tcpHeaderLen:
+	case packet[0]>>4 == ipv4.Version:
+		addresses, tcp = packet[12:20], packet[min(4*int(packet[0]&0xf), len(packet)):]
+	case packet[6] == unix.IPPROTO_TCP:
+		addresses, tcp = packet[8:40], packet[ipv6.HeaderLen:]
+	}
+	if len(tcp) < tcpHeaderLen {
+		return s, false
+	}
+	from, _ := netip.AddrFromSlice(addresses[:len(addresses)/2])
+	to, _ := netip.AddrFromSlice(addresses[len(addresses)/2:])
+	return segment{
+		from: netip.AddrPortFrom(from, big.Uint16(tcp)), to: netip.AddrPortFrom(to, big.Uint16(tcp[2:])),
+		sequence: big.Uint32(tcp[4:]), ack: big.Uint32(tcp[8:]), flags: tcp[13],
+	}, true
+}
+
+// packet returns the segment with its IP header. The kernel fills in IPv4's length and checksum.
+func (s segment) packet() []byte {
+	tcp := make([]byte, tcpHeaderLen)
+	big.PutUint16(tcp, s.from.Port())
+	big.PutUint16(tcp[2:], s.to.Port())
+	big.PutUint32(tcp[4:], s.sequence)
+	big.PutUint32(tcp[8:], s.ack)
+	tcp[12], tcp[13] = tcpHeaderLen/4<<4, s.flags
+
+	addresses := slices.Concat(s.from.Addr().AsSlice(), s.to.Addr().AsSlice())
+	big.PutUint16(tcp[16:], checksum(slices.Concat(addresses, []byte{0, unix.IPPROTO_TCP, 0, tcpHeaderLen}, tcp)))
+
+	header := []byte{0: ipv6.Version << 4, 5: tcpHeaderLen, 6: unix.IPPROTO_TCP, 7: hopLimit}
+	if s.to.Addr().Is4() {
+		header = []byte{0: ipv4.Version<<4 | ipv4.HeaderLen/4, 8: hopLimit, 9: unix.IPPROTO_TCP, 11: 0}
+	}
+	return slices.Concat(header, addresses, tcp)
+}
+
+// checksum is that of RFC 1071, for an even number of bytes.
+func checksum(data []byte) uint16 {
+	var sum uint32
+	for pair := range slices.Chunk(data, 2) {
+		sum += uint32(big.Uint16(pair))
+		sum = sum&0xffff + sum>>16
+	}
+	return ^uint16(sum)
+}

@@ -1,0 +1,182 @@
+package traffic
+
+import (
+	"fmt"
+	"net/netip"
+	"testing"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+func inBothModes(t *testing.T, test func(r *lab.Rig)) {
+	t.Parallel()
+	for _, mode := range []string{lab.IPTablesMode, lab.NFTablesMode} {
+		t.Run(mode, func(t *testing.T) { test(lab.NewRig(t, mode)) })
+	}
+}
+
+func crashed(p *lab.Pod) *lab.Pod {
+	p.Crash()
+	return p
+}
+
+func refusals(r *lab.Rig, outcome string) float64 {
+	return r.Proxy.Metric("nftproxy_endpoint_refusals_total", "outcome", outcome)
+}
+
+// answers makes connections that must all be answered, and counts by whom.
+func answers(r *lab.Rig, from *lab.Host, to netip.AddrPort, n int) map[string]int {
+	r.Helper()
+	byPod := map[string]int{}
+	for range n {
+		got := from.Connect(lab.TCP, to)
+		if got.Verdict != lab.Answered {
+			r.Fatalf("from %s to %s: %v", from.Name, to, got)
+		}
+		byPod[got.Pod]++
+	}
+	return byPod
+}
+
+func TestARefusedConnectionGoesToAnotherPod(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		var services []lab.Service
+		for i, pod := range []*lab.Pod{r.B, r.Lab.AddNode("far").AddPod("far"), r.Node.AddHostPod("host")} {
+			services = append(services, lab.NewService(i+1, r.A, crashed(pod)))
+		}
+		r.Apply(services...)
+		r.Start()
+		for _, s := range services {
+			for _, from := range []*lab.Host{r.Client, r.Node.Host, r.Outside, r.A.Host} {
+				for _, to := range r.Frontends(s) {
+					answers(r, from, to, 8)
+				}
+			}
+		}
+		if refusals(r, "retried") == 0 || refusals(r, "refused") > 0 {
+			r.Errorf("%v were retried, and %v refused", refusals(r, "retried"), refusals(r, "refused"))
+		}
+		r.WantQuietLog()
+	})
+}
+
+// Every connection of these clients meets the crashed pod first.
+func TestStickyAndHashedClientsAreRetriedAtOnceOnOnePod(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		pods := map[string]*lab.Pod{"a": r.A, "b": r.B, "c": r.C}
+		for i := range 3 {
+			name := fmt.Sprint("pod-", i)
+			pods[name] = r.Node.AddPod(name)
+		}
+		sticky, hashed := lab.NewService(1, r.A, r.B, r.C), lab.NewService(2, pods["pod-0"], pods["pod-1"], pods["pod-2"])
+		sticky.AffinitySeconds = 600
+		hashed.Annotations = map[string]string{model.BalanceAnnotation: string(model.BalanceSourceHash)}
+		r.Apply(sticky, hashed)
+		r.Start()
+		for family, s := range []lab.Service{sticky, hashed} {
+			to := s.LoadBalancerIP.At(lab.Families[family], lab.ServicePort)
+			pods[r.Outside.Connect(lab.TCP, to).Pod].Crash()
+			if byPod := answers(r, r.Outside, to, 20); len(byPod) != 1 {
+				r.Errorf("%s: answered by %v", s.Name, byPod)
+			}
+			// A probe gives up before the client's own timer would repeat the SYN.
+			lab.Eventually(r, "a prompt retry", func() error { return r.Outside.Probe(lab.TCP, to).Want(lab.Answered) })
+		}
+	})
+}
+
+func TestRetriesSpreadEvenly(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A, r.B, crashed(r.C))
+	s.Annotations = map[string]string{model.MetricsAnnotation: "true"}
+	r.Apply(s)
+	r.Start()
+	// If one pod had all the retries, it would answer 400.
+	if byPod := answers(r, r.Client, s.ClusterIP.At(lab.IPv4, lab.ServicePort), 600); max(byPod["a"], byPod["b"]) > 360 {
+		t.Errorf("answered by %v", byPod)
+	}
+	counted := r.Proxy.Metric("nftproxy_service_endpoint_refusals_total", "service", s.Name, "port", "tcp", "outcome", "retried")
+	if counted < 100 || counted > 300 {
+		t.Errorf("%v of 600 are counted as retried", counted)
+	}
+	r.Command("status").Want(0, "refusing", r.C.IP.At(lab.IPv4, lab.PodPort).String()+" of default/"+s.Name)
+}
+
+func TestARetryKeepsLocalPoliciesAndTheClientsAddress(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		far := r.Lab.AddNode("far").AddPod("far")
+		s, lonely := lab.NewService(1, r.A, crashed(r.B), far), lab.NewService(2, r.B, far)
+		s.ExternalLocal, s.InternalLocal, lonely.ExternalLocal, lonely.InternalLocal = true, true, true, true
+		r.Apply(s, lonely)
+		r.Start()
+		for range 10 {
+			r.WantPod(r.Client, s.ClusterIP.Both(lab.ServicePort), "a")
+			for _, to := range append(s.LoadBalancerIP.Both(lab.ServicePort), r.Node.IP.Both(s.NodePort())...) {
+				if got := r.Outside.Connect(lab.TCP, to); got.WantPod("a") != nil || got.Masqueraded {
+					r.Fatalf("to %s: %v", to, got)
+				}
+			}
+		}
+		for _, family := range lab.Families {
+			r.Must(r.Client.Connect(lab.TCP, lonely.ClusterIP.At(family, lab.ServicePort)).Want(lab.Refused))
+			r.Must(r.Outside.Connect(lab.TCP, lonely.LoadBalancerIP.At(family, lab.ServicePort)).Want(lab.Refused))
+			answers(r, r.Client, lonely.LoadBalancerIP.At(family, lab.ServicePort), 10)
+		}
+	})
+}
+
+func TestAClientIsRefusedIfAllPodsRefuse(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		one, all := lab.NewService(1, crashed(r.A)), lab.NewService(2, r.A, crashed(r.B), crashed(r.C))
+		r.Apply(one, all)
+		r.Start()
+		made := 0.0
+		for _, from := range []*lab.Host{r.Client, r.Node.Host, r.Outside} {
+			for _, to := range append(r.Frontends(all), r.Frontends(one)...) {
+				r.Must(from.Connect(lab.TCP, to).Want(lab.Refused))
+				made++
+			}
+			// This is no connection to a Service.
+			r.Must(from.Connect(lab.TCP, r.A.IP.At(lab.IPv4, lab.PodPort)).Want(lab.Refused))
+		}
+		lab.Eventually(r, "each to be counted, after one retry at most", func() error {
+			if refused, retried := refusals(r, "refused"), refusals(r, "retried"); refused < made || retried == 0 || retried > made {
+				return fmt.Errorf("of %v, %v were refused and %v retried", made, refused, retried)
+			}
+			return nil
+		})
+		for _, from := range []*lab.Host{r.Client, r.Node.Host, r.Outside} {
+			r.AwaitVerdict(from, r.Frontends(one), lab.Refused) // before the client's own timer
+		}
+	})
+}
+
+func TestWithNoDaemonRefusalsPass(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		dead, half := lab.NewService(1, crashed(r.A)), lab.NewService(2, r.A, r.B)
+		r.Apply(dead, half)
+		r.Start().Kill()
+		for _, to := range dead.ClusterIP.Both(lab.ServicePort) {
+			r.Must(r.Client.Connect(lab.TCP, to).Want(lab.Refused))
+			r.Client.AwaitVerdict(lab.TCP, to, lab.Refused)
+		}
+		r.Start()
+		for _, to := range half.ClusterIP.Both(lab.ServicePort) {
+			answers(r, r.Client, to, 20)
+		}
+	})
+}
+
+func TestRetriesCanBeOff(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A, crashed(r.B))
+	r.Apply(s)
+	r.Start("--retry-refused=false")
+	r.AwaitVerdict(r.Client, r.Frontends(s), lab.Refused)
+	r.Proxy.Stop()
+
+	r.StartUnder([]string{lab.Tool(t, "setpriv"), "--bounding-set=-net_raw", "--inh-caps=-net_raw"})
+	r.AwaitVerdict(r.Client, r.Frontends(s), lab.Refused)
+	r.Command("status").Want(0, "no retries", "CAP_NET_RAW")
+}
