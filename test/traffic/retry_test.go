@@ -22,7 +22,7 @@ func crashed(p *lab.Pod) *lab.Pod {
 }
 
 func refusals(r *lab.Rig, outcome string) float64 {
-	return r.Proxy.Metric("nftproxy_endpoint_refusals_total", "outcome", outcome)
+	return r.Proxy.Metric("nftproxy_endpoint_refusals_total", fmt.Sprintf("outcome=%q", outcome))
 }
 
 // answers makes connections that must all be answered, and counts by whom.
@@ -96,7 +96,7 @@ func TestRetriesSpreadEvenly(t *testing.T) {
 	if byPod := answers(r, r.Client, s.ClusterIP.At(lab.IPv4, lab.ServicePort), 600); max(byPod["a"], byPod["b"]) > 360 {
 		t.Errorf("answered by %v", byPod)
 	}
-	counted := r.Proxy.Metric("nftproxy_service_endpoint_refusals_total", "service", s.Name, "port", "tcp", "outcome", "retried")
+	counted := r.Proxy.Metric("nftproxy_service_endpoint_refusals_total", `service="service-1"`, `port="tcp"`, `outcome="retried"`)
 	if counted < 100 || counted > 300 {
 		t.Errorf("%v of 600 are counted as retried", counted)
 	}
