@@ -17,7 +17,7 @@ apiServer:
 trial: true
 
 # False does the privileged steps in an init container, and leaves the main one
-# with only NET_ADMIN.
+# with only NET_ADMIN and NET_RAW.
 privileged: true
 
 # Fields of a KubeProxyConfiguration. A change is applied with no restart.

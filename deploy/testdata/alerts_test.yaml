@@ -146,6 +146,19 @@ tests:
           - exp_labels: {namespace: ns, service: bad, severity: warning}
             exp_annotations: {summary: Most connections to ns/bad find no endpoint.}
 
+  - name: refusals
+    interval: 1m
+    input_series:
+      - {series: 'nftproxy_endpoint_refusals_total{instance="bad", outcome="retried"}', values: 0+10x15}
+      - {series: 'nftproxy_endpoint_refusals_total{instance="bad", outcome="refused"}', values: 0x15}
+      - {series: 'nftproxy_endpoint_refusals_total{instance="rollout", outcome="retried"}', values: 0x8 500x7}
+    alert_rule_test:
+      - alertname: NFTProxyEndpointsRefusing
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: Ready pods keep refusing connections from bad; "nftproxy status" names them.}
+
   - name: conntrack
     interval: 1m
     input_series:

@@ -179,4 +179,5 @@ func TestRetriesCanBeOff(t *testing.T) {
 	r.StartUnder([]string{lab.Tool(t, "setpriv"), "--bounding-set=-net_raw", "--inh-caps=-net_raw"})
 	r.AwaitVerdict(r.Client, r.Frontends(s), lab.Refused)
 	r.Command("status").Want(0, "no retries", "CAP_NET_RAW")
+	r.Command("doctor").Want(0, "refused connections are not retried", "CAP_NET_RAW")
 }

@@ -89,6 +89,9 @@ func (e examination) proxy(f *findings) {
 	case d.OutOfTouch != "":
 		f.add(Warn, reconnect, "the rules may be stale, since nftproxy is %s", d.OutOfTouch)
 	}
+	if e.Daemon != nil && e.Daemon.NoRetries != "" {
+		f.add(Warn, "mend that and restart, or pass --retry-refused=false", "refused connections are not retried: %s", e.Daemon.NoRetries)
+	}
 	f.unknown(e.DaemonErr)
 	f.otherwise("nftproxy is serving")
 }

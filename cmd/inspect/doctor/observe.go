@@ -26,7 +26,7 @@ type Daemon struct {
 	// Synced is set once its rules are in.
 	Synced bool
 	// Each of these is empty if all is well.
-	Waiting, OutOfTouch, SyncError, ConfigError, ManifestError string
+	Waiting, OutOfTouch, SyncError, ConfigError, ManifestError, NoRetries string
 }
 
 // Node is what has been read of a node. An error leaves the fields before it partial.

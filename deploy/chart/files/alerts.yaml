@@ -94,6 +94,14 @@ groups:
           severity: warning
         annotations:
           summary: Most connections to {{ $labels.namespace }}/{{ $labels.service }} find no endpoint.
+      - alert: NFTProxyEndpointsRefusing
+        # Retries hide these from clients. A rollout causes only short bursts.
+        expr: sum without (outcome) (rate(nftproxy_endpoint_refusals_total[2m])) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Ready pods keep refusing connections from {{ $labels.instance }}; "nftproxy status" names them.
       - alert: NFTProxyConntrackNearlyFull
         expr: nftproxy_conntrack_entries / (nftproxy_conntrack_entries_limit > 0) > 0.9
         for: 5m

@@ -99,6 +99,7 @@ func (d *daemon) doctor(ctx context.Context, _ struct{}) (_ *doctor.Daemon, err 
 		Synced:      view.Installed().Generation != 0,
 		OutOfTouch:  src.outOfTouch(),
 		SyncError:   cmp.Or(history.LastError, history.Unserved),
+		NoRetries:   d.whyNoRetries(),
 		ConfigError: refusal(&d.configError), ManifestError: refusal(&src.manifestError),
 	}
 	if waiting := d.waiting.Load(); waiting != nil {
