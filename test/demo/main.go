@@ -62,6 +62,9 @@ func run(t lab.TB, out io.Writer) {
 	d.showHealth()
 	d.showMetrics()
 
+	d.heading("A pod crashes, and no connection fails")
+	d.crashPod()
+
 	d.heading("A node dies, and no connection fails")
 	d.killNode()
 

@@ -19,7 +19,7 @@ func TestDemo(t *testing.T) {
 			t.Errorf("no %q before the change", want)
 		}
 	}
-	for _, want := range []string{"/healthz: 200", "nftproxy_services 2", " connections, 0 failed", "1 node set aside"} {
+	for _, want := range []string{"/healthz: 200", "nftproxy_services 2", "went to api-b; 0 failed", " connections, 0 failed", "1 node set aside"} {
 		if !strings.Contains(after, want) {
 			t.Errorf("no %q after the change", want)
 		}
