@@ -1,6 +1,7 @@
 package traffic
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"testing"
@@ -61,8 +62,7 @@ func TestARefusedConnectionGoesToAnotherPod(t *testing.T) {
 	})
 }
 
-// Every connection of these clients meets the crashed pod first.
-func TestStickyAndHashedClientsAreRetriedAtOnceOnOnePod(t *testing.T) {
+func TestStickyAndHashedClientsAreRetriedOnOnePod(t *testing.T) {
 	inBothModes(t, func(r *lab.Rig) {
 		pods := map[string]*lab.Pod{"a": r.A, "b": r.B, "c": r.C}
 		for i := range 3 {
@@ -80,10 +80,87 @@ func TestStickyAndHashedClientsAreRetriedAtOnceOnOnePod(t *testing.T) {
 			if byPod := answers(r, r.Outside, to, 20); len(byPod) != 1 {
 				r.Errorf("%s: answered by %v", s.Name, byPod)
 			}
-			// A probe gives up before the client's own timer would repeat the SYN.
-			lab.Eventually(r, "a prompt retry", func() error { return r.Outside.Probe(lab.TCP, to).Want(lab.Answered) })
+		}
+		if retried := refusals(r, "retried"); retried != 1+20 {
+			r.Errorf("%v retries, want one of the sticky client and all of the hashed one", retried)
 		}
 	})
+}
+
+// A probe gives up before the client's own timer would repeat the SYN.
+func TestThePromptPassesFirewallsThatDropInvalidPackets(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		const firewall = `table inet firewall {
+	chain in { type filter hook input priority 0; ct state invalid drop; }
+	chain out { type filter hook output priority -5; ct state invalid drop; }
+}`
+		r.Node.NFT(firewall)
+		r.Client.NFT(firewall)
+		hashed := lab.NewService(1, r.A, r.B, r.C)
+		hashed.Annotations = map[string]string{model.BalanceAnnotation: string(model.BalanceSourceHash)}
+		r.Apply(hashed)
+		r.Start()
+		pods := map[string]*lab.Pod{"a": r.A, "b": r.B, "c": r.C}
+		var first []*lab.Pod
+		for _, to := range hashed.ClusterIP.Both(lab.ServicePort) {
+			first = append(first, pods[r.Client.Connect(lab.TCP, to).Pod])
+		}
+		for _, pod := range first {
+			pod.Crash()
+		}
+		r.AwaitVerdict(r.Client, hashed.ClusterIP.Both(lab.ServicePort), lab.Answered)
+		for _, pod := range pods {
+			pod.Crash()
+		}
+		r.AwaitVerdict(r.Client, hashed.ClusterIP.Both(lab.ServicePort), lab.Refused)
+	})
+}
+
+// deafen has a host ignore prompts, as other systems do.
+func deafen(h *lab.Host) {
+	h.NFT("table inet deaf { chain in { type filter hook input priority 0; tcp flags == ack tcp window 0 drop; }; }")
+}
+
+func TestAChoiceIsTakenBackWhenItsEndpointLeaves(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1, crashed(r.A))
+	s.AffinitySeconds = 600
+	r.Apply(s)
+	r.Start()
+	to := s.ClusterIP.At(lab.IPv4, lab.ServicePort)
+	r.Must(r.Client.Connect(lab.TCP, to).Want(lab.Refused)) // the client now sticks to a
+	deafen(r.Client)
+	r.B.NFT("table inet gone { chain in { type filter hook input priority 0; meta l4proto tcp drop; }; }")
+	s.Endpoints = lab.Endpoints(r.A, r.B)
+	r.Apply(s)
+	r.AwaitCommand(r.B.IP[lab.IPv4].String(), "explain", "default/"+s.Name)
+
+	outcome := make(chan lab.Outcome)
+	go func() { outcome <- r.Client.Connect(lab.TCP, to) }()
+	lab.Eventually(t, "the retry", func() error {
+		if refusals(r, "retried") == 0 {
+			return errors.New("none is counted")
+		}
+		return nil
+	})
+	s.Endpoints = lab.Endpoints(r.C)
+	r.Apply(s)
+	r.Must((<-outcome).WantPod("c"))
+}
+
+// Linux ignores the prompt once it has repeated its SYN, and would wait ever longer.
+func TestTheRefusalOfARepeatedSYNIsNotHeld(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1, crashed(r.A), crashed(r.B))
+	for _, pod := range []*lab.Pod{r.A, r.B} {
+		pod.NFT("table inet busy { chain in { type filter hook input priority 0; tcp flags syn numgen inc mod 2 == 0 drop; }; }")
+	}
+	r.Apply(s)
+	r.Start("--avoid-dead-nodes=false")
+	r.Must(r.Client.Connect(lab.TCP, s.ClusterIP.At(lab.IPv4, lab.ServicePort)).Want(lab.Refused))
+	if retried := refusals(r, "retried"); retried > 0 {
+		t.Errorf("%v retries", retried)
+	}
 }
 
 func TestRetriesSpreadEvenly(t *testing.T) {

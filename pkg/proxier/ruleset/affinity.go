@@ -114,10 +114,32 @@ func (l *layout) recall(role poolRole, s scope) []rule.Rule {
 				loadID, rule.LoadPriority{Key: tier.key, Map: tier.set}, setBits(borrowedMask, borrowed),
 				rule.DNAT{Key: s.key(priority), Map: tokenMaps[role]},
 			},
-			rule.Rule{loadID, rule.Write{Op: rule.Delete, Set: tier.set, Key: tier.key, Value: rule.Key{priority}}})
+			rule.Rule{loadID, tier.forget()})
 	}
-	// If the lookup misses, an id or a token must not pass for the handle of some other pool.
-	return append(rules, rule.Rule{rule.SetPriority{Value: uint32(borrowed)}, loadPool(role, s)})
+	return append(rules, reloadPool(role, s))
+}
+
+func (t clientsTier) forget() rule.Write {
+	return rule.Write{Op: rule.Delete, Set: t.set, Key: t.key, Value: rule.Key{priority}}
+}
+
+// reloadPool first clears the priority. If the lookup misses, an id or a token must not pass for the handle of some other pool.
+func reloadPool(role poolRole, s scope) rule.Rule {
+	return rule.Rule{rule.SetPriority{Value: uint32(borrowed)}, loadPool(role, s)}
+}
+
+// reassign is [layout.followChoice] for a frontend that may have affinity. The client's record
+// goes, so that it sticks to the new endpoint, and does not move again when the refusing one leaves.
+func (l *layout) reassign(role poolRole, s scope) rule.Rule {
+	if !l.Retry || !l.uses(affinityTimeout) {
+		return l.followChoice()
+	}
+	var rules []rule.Rule
+	for _, tier := range clientsTiers(l.family) {
+		rules = append(rules, rule.Rule{rule.LoadPriority{Key: s.key(), Map: StickyIDMaps[role]}, tier.forget()})
+	}
+	chain := l.chain(role.prefix()+"reassign"+s.suffix, append(rules, reloadPool(role, s), rule.Rule{rule.Goto{Chain: "balance"}})...)
+	return rule.Rule{isTCP, hasChoice, rule.Goto{Chain: chain.Name}}
 }
 
 // record notes the endpoint of a new connection, for both of its port's pools.

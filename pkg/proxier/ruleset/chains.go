@@ -90,7 +90,7 @@ func (l *layout) serve(role poolRole, s scope) {
 	balance := rule.Goto{Chain: "balance"}
 	if to := l.toServe(role, s); to != balance {
 		l.chain(to.Chain, slices.Concat(
-			[]rule.Rule{{bitsAre(hasExtras, 0), balance}, l.followChoice(), when(l.uses(counting), s.in(Counters[model.Forwarded]))},
+			[]rule.Rule{{bitsAre(hasExtras, 0), balance}, l.reassign(role, s), when(l.uses(counting), s.in(Counters[model.Forwarded]))},
 			l.recall(role, s),
 			[]rule.Rule{{balance}})...)
 	}

@@ -22,9 +22,17 @@ const (
 	// InstructionPriority is the SO_PRIORITY of the segments by which the daemon writes to the retry
 	// maps. Hundreds of commits a second would keep restarting every other program's dumps.
 	InstructionPriority = model.DaemonPriority + 0x10
+	// PromptPriority is that of its segments to clients. It differs in one bit.
+	PromptPriority = InstructionPriority + 0x10
 	// RetryTimeout is more than the 3 s within which any client repeats a first SYN.
 	RetryTimeout = 5 * time.Second
 
+	// triedTimeout is more than the longest pause between two SYNs. Otherwise each would be held as the first.
+	triedTimeout = 130 * time.Second
+	// atOnce stands in for a deletion, which kernels from before 2023 never free when a rule makes it.
+	atOnce = time.Millisecond
+	// rawPriority is before conntrack, and before iptables' raw table.
+	rawPriority = -310
 	// graceTimeout is how long the daemon may take to answer, before resets pass again.
 	graceTimeout = time.Second
 	// owedTimeout starts anew with each refusal.
@@ -39,6 +47,8 @@ var (
 	attemptKey = []rule.Column{rule.NumberColumn, rule.NumberColumn}
 
 	tried      = retrySet("tried", "connection attempts that were refused once", attemptKey[:1], nil)
+	repeating  = retrySet("repeating", "clients that have repeated a SYN, and would ignore a prompt", []rule.Column{rule.AddrColumn, rule.PortColumn}, nil)
+	chosen     = retrySet("retry-chosen", "connection attempts whose entries in the two maps hold", attemptKey, nil)
 	retryAddrs = retrySet("retry-addresses", "frontend's hash and a SYN's sequence number to address", attemptKey, targetValue[:1])
 	retryPorts = retrySet("retry-ports", "likewise, to port", attemptKey, targetValue[1:])
 
@@ -46,15 +56,17 @@ var (
 	owed  = retrySet("retry-owed", "set by a refusal, and cleared by the daemon", []rule.Column{rule.ProtocolColumn}, nil)
 	grace = retrySet("retry-grace", "set while the daemon may still answer in time", []rule.Column{rule.ProtocolColumn}, nil)
 
-	retrySets = []*rule.Set{tried, retryAddrs, retryPorts, owed, grace}
+	retrySets = []*rule.Set{tried, repeating, chosen, retryAddrs, retryPorts, owed, grace}
 
 	isTCP        = rule.IsProtocol{Protocol: model.TCP}
 	sequence     = rule.Field{Source: rule.Sequence}
 	acknowledged = rule.Field{Source: rule.Acknowledged}
+	attemptOfSYN = rule.Key{{Source: rule.DestHash, N: math.MaxUint32}, sequence}
+	hasChoice    = rule.In{Key: attemptOfSYN, Set: chosen}
 )
 
 func retrySet(name, comment string, key, value []rule.Column) *rule.Set {
-	return &rule.Set{Name: name, Comment: comment, Key: key, Value: value, Size: 1 << 16, Dynamic: true}
+	return &rule.Set{Name: name, Comment: comment, Key: key, Value: value, Size: 1 << 18, Dynamic: true}
 }
 
 // FrontendHash is how the rules name the address and port that a client dialled. A
@@ -73,15 +85,25 @@ func (l *layout) hearInstructions() rule.Rule {
 
 // followChoice sends a repeated SYN to the endpoint that the daemon has chosen for it.
 func (l *layout) followChoice() rule.Rule {
-	attempt := rule.Key{{Source: rule.DestHash, N: math.MaxUint32}, sequence}
-	return when(l.Retry, isTCP, rule.DNAT{Key: attempt, Map: retryAddrs, PortKey: attempt, PortMap: retryPorts})
+	return when(l.Retry, isTCP, hasChoice, rule.DNAT{Key: attemptOfSYN, Map: retryAddrs, PortKey: attemptOfSYN, PortMap: retryPorts})
+}
+
+// noteRepeat is for a SYN that was not answered the first time. Linux obeys a prompt only
+// before its first repeat, so holding that client's refusal would cost it a longer and longer pause.
+func (l *layout) noteRepeat() rule.Rule {
+	client := rule.Key{saddr, {Source: rule.SourcePort}}
+	return when(l.Retry, rule.Conn{Flag: rule.SeenReply, Not: true}, isTCP, rule.Conn{Flag: rule.Confirmed}, note(repeating, client, RetryTimeout))
 }
 
 func (l *layout) retry() {
 	if !l.Retry {
 		return
 	}
-	protocol := rule.Key{{Source: rule.Protocol}}
+	// Conntrack would take a prompt for the start of a connection, and the client's next SYN for its reply.
+	ours := rule.HasPriority{Value: InstructionPriority, Mask: ^uint32(InstructionPriority ^ PromptPriority)}
+	l.filterHook("raw-output", rule.Output, rawPriority, rule.Rule{ours, rule.NoTrack{}})
+
+	protocol, client := rule.Key{{Source: rule.Protocol}}, rule.Key{daddr, {Source: rule.DestPort}}
 	dialled := func(addr rule.Field) rule.Rule {
 		frontend := rule.Key{addr, {Source: rule.Protocol}, {Source: rule.OriginalDestPort}}
 		return rule.Rule{
@@ -97,25 +119,31 @@ func (l *layout) retry() {
 	pass := rule.Rule{rule.Log{Group: PassedLogGroup, SnapLen: RefusalSnapLen}, rule.Accept{}}
 	l.chain("hold",
 		append(rule.Rule{isTCP, rule.In{Key: rule.Key{acknowledged}, Set: tried}}, pass...),
+		append(rule.Rule{isTCP, rule.In{Key: client, Set: repeating}}, pass...),
 		// With no daemon, as after a rollback, holding a reset would only delay the client.
 		rule.Rule{rule.In{Key: protocol, Set: owed, Not: true}, note(grace, protocol, graceTimeout)},
 		rule.Rule{note(owed, protocol, owedTimeout)},
 		append(rule.Rule{rule.In{Key: protocol, Set: grace, Not: true}}, pass...),
 		rule.Rule{
-			isTCP, note(tried, rule.Key{acknowledged}, RetryTimeout),
+			isTCP, note(tried, rule.Key{acknowledged}, triedTimeout),
+			// With TCP Fast Open, the second SYN has no data, and its reset another number.
+			note(repeating, client, graceTimeout),
 			rule.StoreMark{Field: rule.Field{Source: rule.OriginalDestHash, N: math.MaxUint32}},
 			rule.Log{Group: HeldLogGroup, SnapLen: RefusalSnapLen}, rule.Drop{},
 		})
 
-	// An instruction is addressed to the chosen endpoint, and has the key in its two numbers.
-	// One to loopback only says that the daemon is there.
+	// An instruction is addressed to the chosen endpoint, and has the key in its two numbers. One that looks
+	// like a refusal takes a choice back. One to loopback only says that the daemon is there.
+	attempt := rule.Key{acknowledged, sequence}
 	choose := func(m *rule.Set, value rule.Field) rule.Rule {
-		return rule.Rule{isTCP, rule.Write{Op: rule.Update, Set: m, Key: rule.Key{acknowledged, sequence}, Value: rule.Key{value}, Timeout: RetryTimeout}}
+		return rule.Rule{isTCP, rule.Write{Op: rule.Update, Set: m, Key: attempt, Value: rule.Key{value}, Timeout: RetryTimeout}}
 	}
 	l.chain("instruct",
-		rule.Rule{rule.Write{Op: rule.Delete, Set: owed, Key: protocol}},
+		rule.Rule{note(grace, protocol, graceTimeout), note(owed, protocol, atOnce)},
 		to(model.Loopback[l.family], rule.Drop{}),
+		rule.Rule{rule.IsRefusal{}, note(chosen, attempt, atOnce), rule.Drop{}},
 		choose(retryAddrs, daddr),
 		choose(retryPorts, rule.Field{Source: rule.DestPort}),
+		rule.Rule{isTCP, note(chosen, attempt, RetryTimeout)},
 		rule.Rule{rule.Drop{}})
 }

@@ -111,14 +111,14 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		Connections: d.counters.All, Localhost: d.counters.Localhost,
 		ConntrackUse: host.ConntrackUse, FailedInserts: d.failedInserts,
 	})
+	d.retries = retry.New(d.proxier.View, d.metrics, d.proxier.Warn)
+	if o.Proxy.RetryRefused {
+		d.proxier.AddWorkers(d.retries) // before the search for stale flows
+	}
 	d.proxier.AddWorkers(d.counters, flows, d.firewall, d.relay, d.healthPorts, d.ipvsAddresses)
 	d.deadNodes = d.newDeadNodes()
 	if o.Proxy.AvoidDeadNodes {
 		d.proxier.AddWorkers(d.deadNodes)
-	}
-	d.retries = retry.New(d.proxier.View, d.metrics, d.proxier.Warn)
-	if o.Proxy.RetryRefused {
-		d.proxier.AddWorkers(d.retries)
 	}
 	return d, nil
 }

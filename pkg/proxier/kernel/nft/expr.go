@@ -118,6 +118,8 @@ func (c *compiler) statement(statement rule.Statement) {
 		c.emit(write)
 	case rule.Log:
 		c.emit(&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_SNAPLEN, Group: s.Group, Snaplen: s.SnapLen})
+	case rule.NoTrack:
+		c.emit(&expr.Notrack{})
 	case rule.Jump:
 		c.emit(&expr.Verdict{Kind: expr.VerdictJump, Chain: c.table.Qualify(s.Chain)})
 	case rule.Goto:

@@ -207,6 +207,8 @@ type (
 		Group   uint16
 		SnapLen uint32
 	}
+	// NoTrack keeps the packet from conntrack.
+	NoTrack struct{}
 	// Jump runs a chain and comes back.
 	Jump struct{ Chain string }
 	// Goto runs a chain in place of the rest of this one.

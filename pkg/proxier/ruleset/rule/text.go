@@ -286,6 +286,7 @@ func (s SetTag) text(Table) string {
 func (s Log) text(Table) string         { return fmt.Sprintf("log group %d snaplen %d", s.Group, s.SnapLen) }
 func (IsRefusal) text(Table) string     { return "tcp flags == rst | ack" }
 func (s StoreMark) text(t Table) string { return "meta mark set " + s.Field.text(t) }
+func (NoTrack) text(Table) string       { return "notrack" }
 func (IsReply) text(Table) string       { return "ct direction reply" }
 func (s IsProtocol) text(Table) string  { return "meta l4proto " + strings.ToLower(s.Protocol.String()) }
 func (s HasMark) text(Table) string     { return fmt.Sprintf("meta mark & %#x != 0", s.Bit) }

@@ -28,7 +28,11 @@ func (x *frontendIndex) find(rules Rules, hash uint32, now time.Time) (netip.Add
 	if !known {
 		return dialled, nil
 	}
-	return dialled, rules.Match(model.Frontend{Addr: dialled.Addr(), Protocol: model.TCP, Port: dialled.Port()})
+	return dialled, rules.Match(tcpFrontend(dialled))
+}
+
+func tcpFrontend(dialled netip.AddrPort) model.Frontend {
+	return model.Frontend{Addr: dialled.Addr(), Protocol: model.TCP, Port: dialled.Port()}
 }
 
 func (x *frontendIndex) build(rules Rules) {

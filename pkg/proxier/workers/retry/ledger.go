@@ -46,19 +46,22 @@ type Refusing struct {
 type ledger struct {
 	refusing map[netip.AddrPort]*Refusing
 	// retries holds the attempts whose second SYN may yet be refused.
-	retries map[attempt]retried
+	retries map[attempt]choice
 	// warned has each Service that has had a refusal, with the time of its last event.
 	warned map[model.Name]time.Time
 	swept  time.Time
 }
 
-type retried struct {
-	rules *ruleset.FrontendRules
-	at    time.Time
+// choice is where an attempt's next SYN is to go.
+type choice struct {
+	dialled, endpoint netip.AddrPort
+	rules             *ruleset.FrontendRules
+	pool              plan.Pool
+	at                time.Time
 }
 
 func newLedger() ledger {
-	return ledger{refusing: map[netip.AddrPort]*Refusing{}, retries: map[attempt]retried{}, warned: map[model.Name]time.Time{}}
+	return ledger{refusing: map[netip.AddrPort]*Refusing{}, retries: map[attempt]choice{}, warned: map[model.Name]time.Time{}}
 }
 
 // refused notes a refusal. It returns the endpoint's record if the Service's owner should hear of it now.
@@ -88,12 +91,12 @@ func (l *ledger) sweep(now time.Time) {
 	}
 	l.swept = now
 	maps.DeleteFunc(l.refusing, func(_ netip.AddrPort, r *Refusing) bool { return now.Sub(r.Last) > remembered })
-	maps.DeleteFunc(l.retries, func(_ attempt, r retried) bool { return now.Sub(r.at) > ruleset.RetryTimeout })
+	maps.DeleteFunc(l.retries, func(_ attempt, c choice) bool { return now.Sub(c.at) > ruleset.RetryTimeout })
 }
 
 // choose returns the member of a pool that is likeliest to accept. Equals share the retries by their
 // weights. The same seed gives the same one, whichever others come and go (rendezvous hashing).
-func (l *ledger) choose(pool plan.Backends, seed uint32, now time.Time) (choice netip.AddrPort, found bool) {
+func (l *ledger) choose(pool plan.Backends, seed uint32, now time.Time) (best netip.AddrPort, found bool) {
 	var bestQuiet time.Duration
 	var bestLot float64
 	for _, b := range pool {
@@ -105,10 +108,10 @@ func (l *ledger) choose(pool plan.Backends, seed uint32, now time.Time) (choice 
 			continue
 		}
 		if lot := lotOf(b, seed); quiet > bestQuiet || quiet == bestQuiet && lot > bestLot {
-			choice, found, bestQuiet, bestLot = b.Target(), true, quiet, lot
+			best, found, bestQuiet, bestLot = b.Target(), true, quiet, lot
 		}
 	}
-	return choice, found
+	return best, found
 }
 
 // lotOf is greatest for each member in proportion to its weight: https://en.wikipedia.org/wiki/Rendezvous_hashing#Weighted_rendezvous_hash
@@ -117,17 +120,6 @@ func lotOf(b plan.Backend, seed uint32) float64 {
 	source.Seed(uint64(seed), uint64(rule.HashOfDest(b.Target(), math.MaxUint32)))
 	uniform := (float64(source.Uint64()>>12) + 0.5) / (1 << 52)
 	return float64(b.Weight) / -math.Log(uniform)
-}
-
-func (l *ledger) retried(a attempt, r *ruleset.FrontendRules, now time.Time) {
-	l.retries[a] = retried{r, now}
-}
-
-// takeRetry returns the frontend of an attempt that was retried, or nil.
-func (l *ledger) takeRetry(a attempt) *ruleset.FrontendRules {
-	r := l.retries[a]
-	delete(l.retries, a)
-	return r.rules
 }
 
 // forget reports whether a Service that has gone ever had a refusal.

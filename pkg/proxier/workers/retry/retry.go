@@ -58,13 +58,12 @@ type Worker struct {
 	metrics *metrics.Metrics
 	warn    workers.Warn
 
-	// For Run only.
+	// mu is held from reading a pool until the choice is written, so that Apply sees every choice that its commit outdates.
+	mu        sync.Mutex
 	sender    sender
 	frontends frontendIndex
-
-	mu      sync.Mutex
-	ledger  ledger
-	failure error
+	ledger    ledger
+	failure   error
 }
 
 // New returns a worker. It does not touch the kernel.
@@ -72,10 +71,18 @@ func New(rules Rules, m *metrics.Metrics, warn workers.Warn) *Worker {
 	return &Worker{rules: rules, metrics: m, warn: warn, ledger: newLedger()}
 }
 
-// Apply implements [workers.Worker].
+// Apply implements [workers.Worker]. It takes back the choices of endpoints that have left. That must come
+// before the search for stale flows, or a client that repeats its SYN later would hang at one.
 func (w *Worker) Apply(c *workers.Commit) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	w.ledger.sweep(time.Now())
+	for a, made := range w.ledger.retries {
+		if now := w.rules.Match(tcpFrontend(made.dialled)); now != made.rules && !serves(now, made) {
+			w.sender.revoke(a, made)
+			delete(w.ledger.retries, a)
+		}
+	}
 	for _, change := range c.Changes {
 		if change.New == nil && w.ledger.forget(change.Name) {
 			w.metrics.ForgetRefusals(change.Name)
@@ -83,8 +90,18 @@ func (w *Worker) Apply(c *workers.Commit) {
 	}
 }
 
+func serves(r *ruleset.FrontendRules, c choice) bool {
+	if r == nil {
+		return false
+	}
+	pool := r.Port.Backends(c.pool)
+	i, found := pool.Index(c.endpoint)
+	return found && pool[i].Weight > 0
+}
+
 // Run implements [workers.Worker].
 func (w *Worker) Run(ctx context.Context) {
+	// Apply sends nothing before listen has made a choice.
 	if w.setFailure(w.sender.open()) != nil {
 		return
 	}
@@ -145,46 +162,45 @@ func (w *Worker) hear(m netfilter.Message) {
 	if !ok {
 		return
 	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	// The reset acknowledges the SYN.
 	a := attempt{client: reset.to, sequence: reset.ack - 1}
-	now, family := time.Now(), model.FamilyOf(a.client.Addr())
 	if group == ruleset.PassedLogGroup {
-		w.sender.report(family)
-		w.passed(a, reset.from, now)
-		return
-	}
-	dialled, rules := w.frontends.find(w.rules, mark, now)
-	if rules == nil {
-		w.sender.report(family)
-		return
-	}
-	choice, found := w.choose(a, rules, reset.from, now)
-	if found {
-		w.sender.instruct(dialled, choice, a)
-		w.sender.prompt(dialled, a)
-		w.count(rules, metrics.Retried)
+		w.passed(a, reset.from, time.Now())
 	} else {
-		w.sender.report(family)
-		w.sender.refuse(dialled, a)
-		w.count(rules, metrics.Refused)
+		w.held(a, reset.from, mark, time.Now())
 	}
 }
 
-func (w *Worker) choose(a attempt, r *ruleset.FrontendRules, refuser netip.AddrPort, now time.Time) (netip.AddrPort, bool) {
+// held answers a client whose refusal the rules have dropped.
+func (w *Worker) held(a attempt, refuser netip.AddrPort, frontendHash uint32, now time.Time) {
+	family := model.FamilyOf(a.client.Addr())
+	dialled, r := w.frontends.find(w.rules, frontendHash, now)
+	if r == nil {
+		w.sender.report(family)
+		w.count(nil, metrics.Retried) // on the client's own timer
+		return
+	}
+	w.note(r, refuser, now)
+
 	seed := rand.Uint32()
 	if r.Affinity() > 0 || r.Hashed() {
 		seed = rule.HashOfSource(a.client.Addr(), 1<<31) // the same on every node
 	}
-	pool := r.Port.Backends(r.Pool(originOf(a.client.Addr(), r, w.rules.Host())))
-
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.note(r, refuser, now)
-	choice, found := w.ledger.choose(pool, seed, now)
-	if found {
-		w.ledger.retried(a, r, now)
+	pool := r.Pool(originOf(a.client.Addr(), r, w.rules.Host()))
+	endpoint, found := w.ledger.choose(r.Port.Backends(pool), seed, now)
+	if !found {
+		w.sender.report(family)
+		w.count(r, metrics.Refused)
+		w.sender.refuse(dialled, a)
+		return
 	}
-	return choice, found
+	made := choice{dialled: dialled, endpoint: endpoint, rules: r, pool: pool, at: now}
+	w.ledger.retries[a] = made
+	w.sender.instruct(a, made)
+	w.count(r, metrics.Retried)
+	w.sender.prompt(dialled, a)
 }
 
 // originOf takes a client for an outside one unless its address proves otherwise. Local endpoints suit anybody.
@@ -201,12 +217,12 @@ func originOf(client netip.Addr, r *ruleset.FrontendRules, host ruleset.Host) pl
 
 // passed counts a refusal that has reached its client.
 func (w *Worker) passed(a attempt, refuser netip.AddrPort, now time.Time) {
-	w.mu.Lock()
-	r := w.ledger.takeRetry(a)
+	w.sender.report(model.FamilyOf(a.client.Addr()))
+	r := w.ledger.retries[a].rules // nil unless it is a second refusal
+	delete(w.ledger.retries, a)
 	if r != nil {
 		w.note(r, refuser, now)
 	}
-	w.mu.Unlock()
 	w.count(r, metrics.Refused)
 }
 

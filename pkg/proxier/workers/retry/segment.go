@@ -14,7 +14,7 @@ const (
 	tcpHeaderLen = 20
 	hopLimit     = 64
 
-	flagFIN, flagRST, flagACK = 0x01, 0x04, 0x10
+	flagRST, flagACK = 0x04, 0x10
 )
 
 var big = binary.BigEndian

@@ -16,8 +16,7 @@ import (
 // answers with a reset of that number. Were it the SYN's own, an ICMP error about the reset would end the connect.
 const promptOffset = 1 << 14
 
-// sender has raw sockets. Each of its segments is invalid as the first of a connection,
-// so conntrack makes no entry that the client's next SYN could be taken for.
+// sender has raw sockets. The rules know its segments by their priority.
 type sender struct {
 	toClients, toRules model.PerFamily[int]
 }
@@ -34,12 +33,12 @@ func Check() error {
 
 func (s *sender) open() (err error) {
 	for family, domain := range [...]int{model.IPv4: unix.AF_INET, model.IPv6: unix.AF_INET6} {
-		for _, fd := range []*int{&s.toClients[family], &s.toRules[family]} {
+		for priority, fd := range map[int]*int{ruleset.PromptPriority: &s.toClients[family], ruleset.InstructionPriority: &s.toRules[family]} {
 			var openErr error
 			// With IPPROTO_RAW the caller writes the IP header, and nothing is received.
 			*fd, openErr = unix.Socket(domain, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.IPPROTO_RAW)
-			if openErr == nil && fd == &s.toRules[family] {
-				openErr = unix.SetsockoptInt(*fd, unix.SOL_SOCKET, unix.SO_PRIORITY, ruleset.InstructionPriority)
+			if openErr == nil {
+				openErr = unix.SetsockoptInt(*fd, unix.SOL_SOCKET, unix.SO_PRIORITY, priority)
 			}
 			if openErr != nil && !errors.Is(openErr, unix.EAFNOSUPPORT) {
 				err = fmt.Errorf("open a raw socket, which needs CAP_NET_RAW: %w", openErr)
@@ -61,10 +60,19 @@ func (s *sender) close() {
 }
 
 // instruct has the rules send an attempt's next SYN to an endpoint.
-func (s *sender) instruct(dialled, endpoint netip.AddrPort, a attempt) {
+func (s *sender) instruct(a attempt, c choice) { send(s.toRules, instruction(a, c)) }
+
+// revoke undoes instruct.
+func (s *sender) revoke(a attempt, c choice) {
+	revocation := instruction(a, c)
+	revocation.flags = flagACK | flagRST
+	send(s.toRules, revocation)
+}
+
+func instruction(a attempt, c choice) segment {
 	// The rules compare this field's bytes with a hash that is in the host's byte order.
-	hash := big.Uint32(binary.NativeEndian.AppendUint32(nil, ruleset.FrontendHash(dialled)))
-	send(s.toRules, segment{from: dialled, to: endpoint, sequence: a.sequence, ack: hash})
+	hash := big.Uint32(binary.NativeEndian.AppendUint32(nil, ruleset.FrontendHash(c.dialled)))
+	return segment{from: c.dialled, to: c.endpoint, sequence: a.sequence, ack: hash}
 }
 
 // report tells the rules that the daemon is there.
@@ -74,8 +82,7 @@ func (s *sender) report(family model.Family) {
 }
 
 func (s *sender) prompt(dialled netip.AddrPort, a attempt) {
-	// Conntrack would take a bare ACK for a connection in mid-stream. The client ignores the FIN.
-	send(s.toClients, segment{from: dialled, to: a.client, ack: a.sequence - promptOffset, flags: flagACK | flagFIN})
+	send(s.toClients, segment{from: dialled, to: a.client, ack: a.sequence - promptOffset, flags: flagACK})
 }
 
 func (s *sender) refuse(dialled netip.AddrPort, a attempt) {
