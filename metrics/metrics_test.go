@@ -90,6 +90,7 @@ func sampleSources(v string) Sources {
 func (s scraped) useText(v string) {
 	name := model.Name{Namespace: v, Name: v}
 	s.SetProblems(name, []model.Problem{{Reason: v}})
+	s.CountServiceRefusal(name, v, Retried)
 	s.SetNodeAside(v, true)
 	s.NodesChecked("dead", 1)
 	s.AddSources(sampleSources(v))

@@ -1,11 +1,15 @@
 package traffic
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/test/lab"
@@ -63,5 +67,32 @@ func keepsPriority(r *lab.Rig) {
 			r.Errorf("packets had the priorities and marks %q, want %q", seen, want)
 		}
 		r.Node.NFT("delete table inet classifier")
+	}
+}
+
+func TestOneSocketKeepsItsPriorityOverManyFlows(t *testing.T) {
+	const flows = 500
+	r := lab.NewRig(t)
+	s := lab.Service{Name: "many", ClusterIP: lab.ClusterIP(1), Endpoints: lab.Endpoints(r.A)}
+	for port := range uint16(flows) {
+		s.Ports = append(s.Ports, lab.Port{Name: fmt.Sprint("p", port), Protocol: lab.UDP, Port: 1 + port})
+	}
+	r.Apply(s)
+	r.Start()
+	r.Node.NFT("table inet seen { chain out { type filter hook postrouting priority 200; ct status dnat meta priority 0:6 counter; }; }")
+	r.Must(r.Node.NS.Do(func() error {
+		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(fd)
+		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PRIORITY, 6)
+		for _, port := range s.Ports {
+			err = errors.Join(err, unix.Sendto(fd, []byte("?"), 0, &unix.SockaddrInet4{Addr: s.ClusterIP[lab.IPv4].As4(), Port: int(port.Port)}))
+		}
+		return err
+	}))
+	if seen := r.Node.NFT("list table inet seen"); !strings.Contains(seen, fmt.Sprintf("packets %d ", flows)) {
+		t.Errorf("of %d flows, these kept their priority:\n%s", flows, seen)
 	}
 }

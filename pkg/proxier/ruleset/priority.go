@@ -4,7 +4,6 @@ import (
 	"math"
 	"time"
 
-	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
@@ -15,7 +14,7 @@ import (
 //	a fork       fork id | odds, on the way to a tier: see weights.go
 //	a sticky id, and then a token: see affinity.go
 //
-// The daemon's own connections come with [model.DaemonPriority], and get that back like any other.
+// The daemon's own connections come with model.DaemonPriority, and get that back like any other.
 type handle uint32
 
 const (
@@ -65,28 +64,21 @@ func setBits(mask, value handle) rule.SetPriority {
 	return rule.SetPriority{Keep: uint32(^mask), Value: uint32(value)}
 }
 
-// nft 1.0.6 cannot list a rule that writes an IPv6 address and more to a map, so that is hashed.
-var savedPriorities = model.PerFamily[*rule.Set]{priorityMap(rule.AddrColumn), priorityMap(rule.NumberColumn)}
-
-func priorityMap(client rule.Column) *rule.Set {
-	return &rule.Set{
-		Name: "priorities", Comment: "source of a first packet to the priority that it came with",
-		Key: []rule.Column{client, rule.PortColumn}, Value: priorityValue, Size: 1 << 20, Dynamic: true,
-	}
+// nft 1.0.6 cannot list a rule that writes an IPv6 address and more to a map, so the addresses are hashed.
+var savedPriorities = &rule.Set{
+	Name: "priorities", Comment: "addresses and source port of a first packet to the priority that it came with",
+	Key: []rule.Column{rule.NumberColumn, rule.PortColumn}, Value: priorityValue, Size: 1 << 20, Dynamic: true,
 }
 
+// keepPriority leaves its elements to expire. Those that a rule deletes crowd their bucket until
+// they are collected, and kernels from before 2023 never free them.
 func (l *layout) keepPriority() {
-	client := saddr
-	if l.family == model.IPv6 && l.NoHash {
-		client = constant(0)
-	} else if l.family == model.IPv6 {
-		client = rule.Field{Source: rule.SourceHash, N: math.MaxUint32}
+	addresses := rule.Field{Source: rule.PairHash, N: math.MaxUint32}
+	if l.NoHash {
+		addresses = constant(0)
 	}
-	saved, key := savedPriorities[l.family], rule.Key{client, {Source: rule.SourcePort}}
-	forget := rule.Write{Op: rule.Delete, Set: saved, Key: key, Value: rule.Key{priority}}
-	// IPv4 forwarding sets the priority anew. Nothing is restored then, and the timeout clears up.
-	l.chain("save-priority",
-		rule.Rule{forget},
-		rule.Rule{rule.HasPriority{Not: true}, rule.Write{Op: rule.Add, Set: saved, Key: key, Value: rule.Key{priority}, Timeout: time.Second}})
-	l.chain("restore-priority", rule.Rule{rule.SetPriority{}}, rule.Rule{rule.LoadPriority{Key: key, Map: saved}, forget})
+	key := rule.Key{addresses, {Source: rule.SourcePort}}
+	save := rule.Write{Op: rule.Update, Set: savedPriorities, Key: key, Value: rule.Key{priority}, Timeout: time.Second}
+	l.chain("save-priority", rule.Rule{rule.HasPriority{Not: true}, save})
+	l.chain("restore-priority", rule.Rule{rule.SetPriority{}}, rule.Rule{rule.LoadPriority{Key: key, Map: savedPriorities}})
 }

@@ -96,7 +96,7 @@ func allSets(family model.Family) []*rule.Set {
 	sets := []*rule.Set{
 		Frontends, poolMaps[defaultPool], poolMaps[outsidePool],
 		tableMaps[plainTable], tableMaps[hashedTable], tableMaps[sharedTable], tableMaps[sharedHashedTable], targetPorts, branches,
-		external, lacking, rejected, localNodePorts, restricted, Allowed, clusterIPs, equalDigits, savedPriorities[family],
+		external, lacking, rejected, localNodePorts, restricted, Allowed, clusterIPs, equalDigits, savedPriorities,
 		sticky, StickyIDMaps[0], StickyIDMaps[1], tokenMaps[defaultPool], tokenMaps[outsidePool], timeouts, clients[family], overflowClients,
 	}
 	sets = append(sets, Attempted, Contacted, Retried, reported, Sampled, Answered, LocalhostCounters)

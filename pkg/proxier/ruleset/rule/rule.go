@@ -84,6 +84,7 @@ const (
 	DestHash                            // jhash ip daddr . th dport mod N
 	MetaPriority                        // meta priority
 	OriginalDestHash                    // DestHash of what the client asked for
+	PairHash                            // jhash ip saddr . ct original ip daddr mod N, which DNAT does not change
 	Sequence                            // tcp sequence
 	Acknowledged                        // tcp ackseq
 )
