@@ -26,10 +26,10 @@ type container struct {
 	rig *lab.Rig
 }
 
-func startContainer(r *lab.Rig, program lab.Program, args ...string) container {
+func startContainer(r *lab.Rig, args ...string) container {
 	r.Helper()
-	line := slices.Concat([]string{"--mount", "env", "KUBE_PROXY_NFTABLES_SKIP_KERNEL_VERSION_CHECK=1", program.Path(r)}, args)
-	c := container{r.Node.Start(string(program), exec.Command("unshare", line...)), r}
+	line := slices.Concat([]string{"--mount", "env", "KUBE_PROXY_NFTABLES_SKIP_KERNEL_VERSION_CHECK=1", lab.NFTProxy.Path(r)}, args)
+	c := container{r.Node.Start(string(lab.NFTProxy), exec.Command("unshare", line...)), r}
 	c.AwaitLog("Starting nftproxy")
 	return c
 }
@@ -57,7 +57,7 @@ func newUpgradeRig(t *testing.T) *upgradeRig {
 	r := &upgradeRig{Rig: lab.NewRig(t, lab.NFTablesMode, withRelay)}
 	r.service = lab.NewService(1, r.A).WithHealthCheck()
 	r.Apply(append(manyServices(300, 10), r.service)...)
-	r.old = startContainer(r.Rig, lab.NFTProxy, r.Args()...)
+	r.old = startContainer(r.Rig, r.Args()...)
 	r.old.Await(lab.Patience, r.old.ready)
 
 	get := func(url string) func() error { return func() error { return r.Node.WantStatus(url, http.StatusOK) } }
@@ -109,7 +109,7 @@ func (r *upgradeRig) wantFollowed(pod *lab.Pod) {
 func TestUpgradesFailNoProbe(t *testing.T) {
 	r := newUpgradeRig(t)
 	for _, pod := range []*lab.Pod{r.B, r.C} {
-		next := startContainer(r.Rig, lab.NFTProxy, r.Args()...)
+		next := startContainer(r.Rig, r.Args()...)
 		next.Await(lab.Patience, next.ready)
 		r.old.AwaitLog("Handed over")
 		r.Must(r.old.ready())
@@ -134,11 +134,11 @@ func TestABrokenUpgradeIsNotReadyAndLeavesTheNodeAlone(t *testing.T) {
 		r.Must(r.old.ready())
 		next.Kill()
 	}
-	unreachable := startContainer(r.Rig, lab.NFTProxy, "--hostname-override="+r.Node.Name, "--conntrack-max-per-core=0", "--master=http://127.0.0.1:1")
+	unreachable := startContainer(r.Rig, "--hostname-override="+r.Node.Name, "--conntrack-max-per-core=0", "--master=http://127.0.0.1:1")
 	unreachable.AwaitLog("Waiting")
 	wantHalted(unreachable, r.B)
 
-	misnamed := startContainer(r.Rig, lab.NFTProxy, r.Args("--hostname-override=another")...)
+	misnamed := startContainer(r.Rig, r.Args("--hostname-override=another")...)
 	misnamed.AwaitLog("does not hand over")
 	wantHalted(misnamed, r.C)
 }
@@ -147,7 +147,7 @@ func TestTheOldProcessServesAgainIfTheNewOnesSyncFails(t *testing.T) {
 	lab.NeedOwnedTables(t)
 	r := newUpgradeRig(t)
 	ownTable(r.Rig, "ip nftproxy") // no load of iptables mode can succeed
-	broken := startContainer(r.Rig, lab.NFTProxy, r.Args(lab.IPTablesMode)...)
+	broken := startContainer(r.Rig, r.Args(lab.IPTablesMode)...)
 	if broken.Wait().Success() || !strings.Contains(broken.Log(), "the older nftproxy keeps the node") {
 		t.Errorf("the new process ended with\n%s", broken.Log())
 	}
@@ -160,7 +160,7 @@ func TestTheOldProcessServesAgainIfTheNewOneCannotWriteItsGate(t *testing.T) {
 	lab.NeedOwnedTables(t)
 	r := newUpgradeRig(t)
 	ownTable(r.Rig, "ip nat")
-	broken := startContainer(r.Rig, lab.NFTProxy, r.Args(lab.IPTablesMode)...)
+	broken := startContainer(r.Rig, r.Args(lab.IPTablesMode)...)
 	if broken.Wait().Success() || !strings.Contains(broken.Log(), "keeps the node, since IPv4 is not served") {
 		t.Errorf("the new process ended with\n%s", broken.Log())
 	}
@@ -212,7 +212,7 @@ func TestAnUpgradeFromAVersionThatCannotHandOver(t *testing.T) {
 	s := lab.NewService(1, r.A)
 	r.Apply(s)
 	old := r.StartProgram(lab.Format2)
-	next := startContainer(r, lab.NFTProxy, r.Args()...)
+	next := startContainer(r, r.Args()...)
 	next.Await(lab.Patience, next.ready)
 	old.Stop()
 	next.AwaitLog("Loaded all rules")
