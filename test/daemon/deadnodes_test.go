@@ -143,7 +143,7 @@ func TestARepeatedDNSQueryFindsADeadNode(t *testing.T) {
 }
 
 func TestAvoidingDeadNodesCanBeTurnedOff(t *testing.T) {
-	n := newThreeNodes(lab.NewRig(t, "--avoid-dead-nodes=false"))
+	n := newThreeNodes(lab.NewRig(t, "--avoid-dead-nodes=false", "--retry-refused=false"))
 	probes := n.countProbes()
 	n.Start()
 	n.Lab.Unplug(n.victim.Node.Host)

@@ -137,7 +137,9 @@ func (p *process) waitAndServe(ctx context.Context) (*daemon, error) {
 	p.standingBy.Store(upgrading() && (d.health.Snapshot().Ready || p.standingBy.Load()))
 	p.holder.Store(nil)
 	bind.CloseAdopted()
-	if !upgrading() {
+	if errors.Is(context.Cause(d.ctx), errGaveUp) {
+		d.lingering(ctx, nil).release() // it may have accepted requests at the ports that it shares
+	} else if !upgrading() {
 		d.closePorts() // a reload may have opened one since
 	}
 	p.options = d.options // it may have been reloaded

@@ -68,6 +68,8 @@ const (
 	lastAnswers = time.Second
 )
 
+var errGaveUp = errors.New("the older nftproxy keeps the node")
+
 // successor ends the old process's daemon, as the cause of its context's end.
 type successor struct{ conn net.Conn }
 
@@ -212,7 +214,7 @@ func (d *daemon) giveUpOnFailure(ctx context.Context) {
 }
 
 func (d *daemon) giveUp(why string) {
-	d.fail(errors.New("the older nftproxy keeps the node, since " + why))
+	d.fail(fmt.Errorf("%w, since %s", errGaveUp, why))
 }
 
 // tryGate says why iptables would not take the first family's gate, which the versions that cannot hand over did without.
