@@ -108,7 +108,7 @@ func expiredWatch(r *lab.Rig, c *cluster.Cluster) {
 	releaseSlices()
 
 	r.AwaitPod(r.Client, r.Frontends(changed), "b")
-	r.Client.AwaitVerdict(lab.TCP, emptied.ClusterIP.At(lab.IPv4, lab.ServicePort), lab.Rejected)
+	r.Client.AwaitVerdict(lab.TCP, emptied.ClusterIP.At(lab.IPv4, lab.ServicePort), lab.Refused)
 	awaitFreshStart(r)
 	if r.Proxy.Metric("rest_client_requests_total", `code="410"`) != 2 {
 		r.Error("the watches did not both expire")

@@ -14,7 +14,7 @@ func TestDemo(t *testing.T) {
 	var out strings.Builder
 	run(t, &out)
 	before, after, _ := strings.Cut(out.String(), "the same UDP flow is answered by web-")
-	for _, want := range []string{"web-a, which saw", "web-b, which saw", "web-c, which saw", "5432: rejected", "no: conditions.ready is false", "agrees"} {
+	for _, want := range []string{"web-a, which saw", "web-b, which saw", "web-c, which saw", "5432: refused", "no: conditions.ready is false", "agrees"} {
 		if !strings.Contains(before, want) {
 			t.Errorf("no %q before the change", want)
 		}

@@ -68,7 +68,7 @@ func (n *network) connect(p path, timeout time.Duration) result {
 	if o.Pod == decoy {
 		o.Port = 0
 	}
-	return result{o.Verdict, o.Pod, o.Port, o.Masqueraded}
+	return result{asRejection(o.Verdict), o.Pod, o.Port, o.Masqueraded}
 }
 
 // compare returns an error unless nftproxy is right on a path. The result is

@@ -35,6 +35,14 @@ func (w *world) expected(p path, timeout time.Duration) result {
 	return w.theirs.connect(p, timeout)
 }
 
+// asRejection takes nftproxy's TCP reset for kube-proxy's ICMP error. Decoys answer what neither turns away.
+func asRejection(v lab.Verdict) lab.Verdict {
+	if v == lab.Refused {
+		return lab.Rejected
+	}
+	return v
+}
+
 // excused reports whether two results differ only because of where a neighbour's rules stand.
 func (w *world) excused(p path, our, their result) bool {
 	switch {

@@ -109,8 +109,8 @@ var passCases = []nodeCase{
 		n.impersonate(outside)
 		return checks{expect: func() {
 			n.wantAnswer(n.Node.Host, outside, "gateway")
-			n.AwaitVerdict(n.Client, outside, lab.Rejected)
-			n.AwaitVerdict(n.Node.Host, s.ClusterIP.Both(lab.ServicePort), lab.Rejected)
+			n.AwaitRejection(n.Client, outside)
+			n.AwaitRejection(n.Node.Host, s.ClusterIP.Both(lab.ServicePort))
 		}}
 	}},
 	{name: "another port of a ClusterIP is routed", modeOnly: true, prepare: func(n *node) checks {
@@ -160,7 +160,7 @@ var localhostCases = []nodeCase{
 				to := netip.AddrPortFrom(netip.MustParseAddr(ip), s.NodePort())
 				n.Node.AwaitPod(lab.TCP, to, "a")
 				n.wantAnswer(n.Node.Host, []netip.AddrPort{to}, "a")
-				n.Must(n.Node.Connect(lab.TCP, netip.AddrPortFrom(to.Addr(), empty.NodePort())).Want(lab.Rejected))
+				n.Must(n.Node.Connect(lab.TCP, netip.AddrPortFrom(to.Addr(), empty.NodePort())).Want(n.Proxy.Program.Rejection(lab.TCP)))
 			}
 			n.Must(n.Node.Connect(lab.TCP, lab.Loopback.At(lab.IPv6, s.NodePort())).Want(lab.Refused))
 		}}

@@ -93,7 +93,7 @@ COMMIT
 			n.wantAnswer(from, untouched, "gateway")
 		}
 		n.wantSource(n.Outside, n.Node.IP.Both(bare.NodePort()), n.Outside.IP)
-		n.AwaitVerdict(n.Outside, n.Node.IP.Both(empty.NodePort()), lab.Rejected)
+		n.AwaitRejection(n.Outside, n.Node.IP.Both(empty.NodePort()))
 	}}
 }
 
@@ -169,7 +169,7 @@ COMMIT
 			for _, from := range []*lab.Host{n.Outside, n.Client} {
 				n.wantAnswer(from, slices.Concat(s.ClusterIP.Both(s.Ports[0].Port), n.Node.IP.Both(s.NodePort())), "a")
 				n.wantAnswer(from, n.Node.IP.Both(hostPort), "c")
-				n.AwaitVerdict(from, n.Frontends(empty), lab.Rejected)
+				n.AwaitRejection(from, n.Frontends(empty))
 			}
 			n.wantAnswer(n.Outside, guarded.LoadBalancerIP.Both(lab.ServicePort), "a")
 			n.WantNoPod(n.Client, guarded.LoadBalancerIP.Both(lab.ServicePort))

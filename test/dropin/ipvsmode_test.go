@@ -27,7 +27,7 @@ func TestIPVSModeServesAHostWithNoDefaultRoute(t *testing.T) {
 	r.Command("doctor").Want(0)
 
 	r.Apply(empty)
-	r.AwaitVerdict(r.Client, empty.ClusterIP.Both(lab.ServicePort), lab.Rejected)
+	r.AwaitVerdict(r.Client, empty.ClusterIP.Both(lab.ServicePort), lab.Refused)
 	r.Delete(s, empty)
 	r.Store.Apply(r.Node.Object())
 	lab.Eventually(t, "the routes to go", func() error {

@@ -92,7 +92,7 @@ func (n *iptablesNode) swapBesidePlugins() {
 
 	n.web.Endpoints = nil
 	n.Apply(n.web)
-	n.AwaitVerdict(n.Client, n.web.ClusterIP.Both(lab.ServicePort), lab.Rejected)
+	n.AwaitRejection(n.Client, n.web.ClusterIP.Both(lab.ServicePort))
 }
 
 func (n *iptablesNode) swapWithAffinity(mode string) {

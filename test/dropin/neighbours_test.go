@@ -62,7 +62,7 @@ COMMIT
 			for _, from := range n.clients() {
 				n.wantAnswer(from, n.Frontends(allowed), "a")
 				n.WantNoPod(from, denied.ClusterIP.Both(lab.ServicePort))
-				n.AwaitVerdict(from, empty.ClusterIP.Both(lab.ServicePort), lab.Rejected)
+				n.AwaitRejection(from, empty.ClusterIP.Both(lab.ServicePort))
 			}
 			n.wantAnswer(n.A.Host, n.Frontends(allowed), "a")
 			n.wantSource(n.Client, allowed.ClusterIP.Both(lab.ServicePort), n.Client.IP)
@@ -335,7 +335,7 @@ func foreignJump(n *node) checks {
 			if n.Proxy.Program == lab.NFTProxy {
 				s.Endpoints = nil
 				n.Apply(s)
-				n.AwaitVerdict(n.Client, n.Frontends(s), lab.Rejected)
+				n.AwaitRejection(n.Client, n.Frontends(s))
 			}
 		},
 	}

@@ -41,6 +41,12 @@ func (r *Rig) AwaitVerdict(from *Host, addrs []netip.AddrPort, v Verdict) {
 	}
 }
 
+// AwaitRejection waits until the rig's Proxy turns away TCP connections to each address.
+func (r *Rig) AwaitRejection(from *Host, addrs []netip.AddrPort) {
+	r.Helper()
+	r.AwaitVerdict(from, addrs, r.Proxy.Program.Rejection(TCP))
+}
+
 // WantNoPod expects that a TCP connection to each address is not answered.
 func (r *Rig) WantNoPod(from *Host, addrs []netip.AddrPort) {
 	r.Helper()

@@ -28,7 +28,7 @@ type Verdict string
 const (
 	Answered Verdict = "answered"
 	Rejected Verdict = "rejected" // by ICMP port-unreachable
-	Refused  Verdict = "refused"  // by a TCP reset: it arrived where nothing listens
+	Refused  Verdict = "refused"  // by a TCP reset
 	Dropped  Verdict = "dropped"  // nothing came back in time
 	Failed   Verdict = "failed"   // in some other way: see Outcome.Err
 )

@@ -28,6 +28,14 @@ const (
 // Releases lists the versions whose kernel state an upgrade must take over.
 var Releases = []Program{Format1, Format2}
 
+// Rejection returns what a client gets from the program at a Service without endpoints.
+func (p Program) Rejection(protocol Protocol) Verdict {
+	if p == NFTProxy && protocol == TCP {
+		return Refused
+	}
+	return Rejected
+}
+
 // Path returns the program's file.
 func (p Program) Path(t TB) string {
 	t.Helper()

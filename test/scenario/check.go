@@ -30,7 +30,8 @@ type check struct {
 	Observation
 	name    string
 	client  *lab.Host
-	decider int    // which node's proxy
+	decider int // which node's proxy
+	program lab.Program
 	podPort uint16 // where endpoints must be reached
 }
 
@@ -78,7 +79,7 @@ func (c check) inEachProtocol(to Destination) (checks []check) {
 
 // path finds the two ends of connections from one source to one destination.
 func (w *world) path(s lab.Service, from Source, to Destination, f lab.Family) check {
-	c := check{Observation: Observation{Service: s, Source: from, To: w.address(s, to, f)}, client: w.client(from)}
+	c := check{Observation: Observation{Service: s, Source: from, To: w.address(s, to, f)}, client: w.client(from), program: w.target.Program}
 	switch from {
 	case Node:
 		c.From = w.node1.SecondIP[f]
@@ -207,6 +208,9 @@ func (c check) run() error {
 
 func (c check) judge(o lab.Outcome) error {
 	want := c.Result
+	if want.Verdict == lab.Rejected {
+		want.Verdict = c.program.Rejection(c.Protocol)
+	}
 	hairpin := c.Source == EndpointPod && o.Pod == c.client.Name
 	switch {
 	case o.Verdict != want.Verdict,

@@ -187,7 +187,7 @@ func TestLocalhostRejections(t *testing.T) {
 			{Protocol: lab.UDP, To: lab.Loopback.At(f, served.NodePort())},
 		} {
 			probe.Timeout = lab.Patience
-			r.Must(r.Node.Send(probe).Want(lab.Rejected))
+			r.Must(r.Node.Send(probe).Want(lab.NFTProxy.Rejection(probe.Protocol)))
 		}
 		r.Node.AwaitPod(lab.TCP, lab.Loopback.At(f, served.NodePort()), "a")
 	}

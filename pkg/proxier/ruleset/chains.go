@@ -183,13 +183,19 @@ func (l *layout) unserved() {
 	if l.StrictFilter {
 		// A SYN repeated from before the Service existed is not refused: its
 		// flow is about to be deleted, and the next one will connect.
-		leaving = append(leaving, rule.Rule{firstPacket, rule.In{Key: rule.Key{daddr}, Set: clusterIPs}, rule.Reject{}})
+		leaving = append(leaving, rule.Rule{firstPacket, rule.In{Key: rule.Key{daddr}, Set: clusterIPs}, turnAway})
 		for _, p := range l.ofFamily(l.ServiceCIDRs) {
 			leaving = append(leaving, to(p, rule.Drop{}))
 		}
 	}
 	l.chain("unserved", leaving...)
+
+	// The kernel sends each client about one ICMP error a second, so most of its connections would time out.
+	l.chain(turnAway.Chain, rule.Rule{rule.Reset{}}, rule.Rule{rule.Reject{}})
 }
+
+// turnAway tells a client at once that nothing is there.
+var turnAway = rule.Goto{Chain: "turn-away"}
 
 // hairpin marks an endpoint that is sent to itself. nftables cannot compare two fields, so
 // that is found digit by digit, which needs no knowledge of which endpoints are local.

@@ -24,7 +24,7 @@ func (l *layout) gate() {
 	l.tagFrontend(l.byNodePort())
 
 	// A connection whose mark has no room for a tag is refused at once.
-	l.chain("reject-by-gate", tagAs(model.TagReject), rule.Rule{rule.Reject{}})
+	l.chain("reject-by-gate", tagAs(model.TagReject), rule.Rule{turnAway})
 	l.chain("drop-by-gate", tagAs(model.TagDrop), rule.Rule{rule.Drop{}})
 
 	// The filter chains go on after this one only with what is ours to judge.
@@ -66,7 +66,7 @@ func (l *layout) reject() rule.Statement {
 	if l.Gated {
 		return rule.Goto{Chain: "reject-by-gate"}
 	}
-	return rule.Reject{}
+	return turnAway
 }
 
 func (l *layout) drop() rule.Statement {

@@ -56,11 +56,11 @@ func legacyRule(r iptables.Rule) Rule {
 		f, addr := model.PerFamily[field]{sourceAddr4, sourceAddr6}[model.FamilyOf(r.Source.Addr())], r.Source.Addr().AsSlice()
 		d.add(match{f, net.CIDRMask(r.Source.Bits(), 8*len(addr)), []span{{addr, addr}}, r.NotSource})
 	}
-	if r.Match != (iptables.Match{Source: r.Source, NotSource: r.NotSource, States: r.States, NotStates: r.NotStates}) {
+	if r.Target == iptables.Reset || r.Match != (iptables.Match{Source: r.Source, NotSource: r.NotSource, States: r.States, NotStates: r.NotStates}) {
 		d.add(match{field: "[matches]"})
 	}
 	actions := map[iptables.Target]Action{
-		iptables.Accept: Accept, iptables.Drop: Drop, iptables.Reject: Reject,
+		iptables.Accept: Accept, iptables.Drop: Drop, iptables.Reject: Reject, iptables.Reset: Reject,
 		iptables.Return: leave, iptables.Jump: jump, iptables.Goto: goTo,
 	}
 	d.Target = r.Chain

@@ -94,6 +94,7 @@ func (s site) everything() (OwnedChain, []string) {
 		{Match: Match{States: DNAT, Original: frontend}, Target: Return},
 		{Match: Match{States: DNAT, Original: model.NodePort(s.id.Family, model.TCP, 30000)}, Target: Accept},
 		{Target: SetMark, Bits: 0x4000},
+		{Match: Match{Tag: model.TagReject}, Target: Reset},
 	}}
 	return chain, []string{
 		`-A INPUT -m comment --comment "to ours" -j OURS`,
@@ -104,6 +105,7 @@ func (s site) everything() (OwnedChain, []string) {
 		fmt.Sprintf("-A OURS -m conntrack --ctstate DNAT --ctproto 17 --ctorigdst %s --ctorigdstport 80 -j RETURN", frontend.Addr),
 		"-A OURS -m conntrack --ctstate DNAT --ctproto 6 --ctorigdstport 30000 -j ACCEPT",
 		"-A OURS -j MARK --set-xmark 0x4000/0x4000",
+		"-A OURS -p tcp -m connmark --mark 0x9c000000/0xff000000 -j REJECT --reject-with tcp-reset",
 	}
 }
 
@@ -177,7 +179,7 @@ func TestOthersRulesAndCountersStay(t *testing.T) {
 			table, readErr := c.Read(s.id, Forward, "ZZZ", "MISSING")
 			want := Table{Exists: true, Chains: map[string]Chain{
 				Forward: {DropPolicy: true, Rules: []Rule{{Match: Match{Unknown: true}, Target: Goto, Chain: "AAA"}}},
-				"ZZZ":   {References: 1, Rules: []Rule{{Match: Match{Unknown: true}, Target: Reject}, {Target: Jump, Chain: "AAA"}}},
+				"ZZZ":   {References: 1, Rules: []Rule{{Target: Reset}, {Target: Jump, Chain: "AAA"}}},
 			}}
 			s.want("the table", []string{fmt.Sprint(table)}, []string{fmt.Sprint(want)})
 			uses, listErr := c.Uses(s.id)

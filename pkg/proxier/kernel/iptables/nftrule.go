@@ -44,7 +44,7 @@ func encodeRule(b *netfilter.Batch, family model.Family, r Rule) {
 	}
 	b.Rule(family, append(list, &expr.Counter{}, target))
 
-	if r.protocol() != 0 { // xt_tcp checks the rule's protocol
+	if r.protocol() != 0 { // xt_tcp and REJECT check the rule's protocol
 		compat := b.Nest(unix.NFTA_RULE_COMPAT)
 		b.Uint32(unix.NFTA_RULE_COMPAT_PROTO, uint32(r.protocol()))
 		b.Uint32(unix.NFTA_RULE_COMPAT_FLAGS, 0)
@@ -77,7 +77,7 @@ func decodeRule(family model.Family, rule netfilter.Attributes) Rule {
 	for name, data := range netfilter.Expressions(rule) {
 		d.expression(name, data)
 	}
-	d.Unknown = d.Unknown || d.protocol != d.Match.protocol() // -p must go with a port
+	d.Unknown = d.Unknown || d.protocol != d.Rule.protocol() // -p must go with a port or a reset
 	if code, chain, ok := netfilter.Verdict(rule); ok {
 		for target, known := range nftVerdicts {
 			if expr.VerdictKind(code) == known {

@@ -133,12 +133,13 @@ const (
 type Target uint8
 
 // The targets. Goto is only ever read. Reject is written with ICMP port-unreachable, and
-// Masquerade with fully random ports.
+// Masquerade with fully random ports. Reset rejects with a TCP reset, and its rule matches only TCP.
 const (
 	UnknownTarget Target = iota
 	Accept
 	Drop
 	Reject
+	Reset
 	Return
 	Jump
 	Goto

@@ -59,6 +59,7 @@ type (
 // What REJECT and MASQUERADE are told. The latter takes nf_nat_ipv4_multi_range_compat or nf_nat_range.
 var (
 	portUnreachable = model.PerFamily[uint32]{3, 4}
+	tcpReset        = model.PerFamily[uint32]{7, 6}
 	masqueradeInfo  = model.PerFamily[[]byte]{aligned([5]uint32{1, fullyRandom}), aligned([10]uint32{fullyRandom})}
 )
 
@@ -148,6 +149,8 @@ func (r Rule) targetExtension(family model.Family) (extension, bool) {
 		return extension{"CONNMARK", 2, aligned(connmarkTargetInfo{mark: r.Bits, packetMask: math.MaxUint32})}, true
 	case Reject:
 		return extension{"REJECT", 0, aligned(portUnreachable[family])}, true
+	case Reset:
+		return extension{"REJECT", 0, aligned(tcpReset[family])}, true
 	case Masquerade:
 		return extension{"MASQUERADE", 0, masqueradeInfo[family]}, true
 	}
@@ -202,12 +205,12 @@ func (m *Match) readConntrack(family model.Family, info conntrackInfo) {
 // readTarget sets r's target from an extension.
 func (r *Rule) readTarget(family model.Family, e extension) {
 	if e.name == "REJECT" {
-		r.Target = Reject
-		return
+		r.Target = Reject // with any ICMP error
 	}
 	value := load[uint32](e.data)
 	for _, c := range []Rule{
-		{Target: SetMark, Bits: value}, {Target: FlipMark, Bits: value}, {Target: FlipConnMark, Bits: value}, {Target: Masquerade},
+		{Target: SetMark, Bits: value}, {Target: FlipMark, Bits: value}, {Target: FlipConnMark, Bits: value},
+		{Target: Masquerade}, {Target: Reset},
 	} {
 		if written, _ := c.targetExtension(family); e.equal(written) {
 			r.Target, r.Bits = c.Target, c.Bits
@@ -228,8 +231,8 @@ func (m *Match) readPrefix(addr, mask []byte) netip.Prefix {
 	return netip.PrefixFrom(ip, ones)
 }
 
-func (m Match) protocol() uint8 {
-	if m.TCPPort != 0 {
+func (r Rule) protocol() uint8 {
+	if r.TCPPort != 0 || r.Target == Reset {
 		return unix.IPPROTO_TCP
 	}
 	return 0

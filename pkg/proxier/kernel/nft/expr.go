@@ -130,6 +130,9 @@ func (c *compiler) statement(statement rule.Statement) {
 		c.emit(&expr.Verdict{Kind: expr.VerdictAccept})
 	case rule.Drop:
 		c.emit(&expr.Verdict{Kind: expr.VerdictDrop})
+	case rule.Reset:
+		c.statement(rule.IsProtocol{Protocol: model.TCP})
+		c.emit(&expr.Reject{Type: unix.NFT_REJECT_TCP_RST})
 	case rule.Reject:
 		c.emit(&expr.Reject{Type: unix.NFT_REJECT_ICMP_UNREACH, Code: unreachable[c.table.Family]})
 	default:

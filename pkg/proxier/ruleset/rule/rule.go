@@ -222,6 +222,8 @@ type (
 	Drop struct{}
 	// Reject answers with ICMP port-unreachable.
 	Reject struct{}
+	// Reset answers a TCP packet with a reset. Other packets go on to the next rule.
+	Reset struct{}
 )
 
 // WriteOp is what a [Write] does, with the kernel's numbering.

@@ -301,6 +301,7 @@ func (Return) text(Table) string        { return "return" }
 func (Accept) text(Table) string        { return "accept" }
 func (Drop) text(Table) string          { return "drop" }
 func (Reject) text(Table) string        { return "reject" }
+func (Reset) text(Table) string         { return "reject with tcp reset" }
 
 func operator(not bool) string {
 	if not {

@@ -87,6 +87,8 @@ func keepPassed(nat iptables.Table) []iptables.Change {
 
 func (p policy) refusalChain() iptables.OwnedChain {
 	rules := []iptables.Rule{
+		// The kernel limits the rate of ICMP errors, but not that of resets.
+		{Match: iptables.Match{Tag: model.TagReject}, Comment: "has no endpoints", Target: iptables.Reset},
 		{Match: iptables.Match{Tag: model.TagReject}, Comment: "has no endpoints", Target: iptables.Reject},
 		{Match: iptables.Match{Tag: model.TagDrop}, Comment: "has no local endpoints, or denies this source", Target: iptables.Drop},
 	}

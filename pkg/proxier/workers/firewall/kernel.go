@@ -97,7 +97,7 @@ func (p *pass) keep(ctx context.Context, family model.Family, wanted policy) err
 func (p *pass) shielded() (addresses []netip.Addr) {
 	filter, _ := tablesOf(p.home.backend, model.IPv4)
 	for _, r := range p.tables[filter].Chains[RefusalChain].Rules {
-		if addr := r.Match.Destination.Addr(); addr.IsValid() && r == shield(addr) {
+		if addr := r.Destination.Addr(); addr.IsValid() && r == shield(addr) {
 			addresses = append(addresses, addr)
 		}
 	}
