@@ -58,6 +58,7 @@ type Metrics struct {
 	nodeChecks *prometheus.CounterVec
 
 	refusals, serviceRefusals *prometheus.CounterVec
+	resets, serviceResets     *prometheus.CounterVec
 
 	builder
 	families atomic.Pointer[[]model.Family]
@@ -140,12 +141,16 @@ func (m *Metrics) defineOwn(b builder) {
 	m.refusals = b.counter("nftproxy_endpoint_refusals_total", "TCP connections that an endpoint refused, by what followed.", "outcome")
 	m.serviceRefusals = b.counter("nftproxy_service_endpoint_refusals_total", "The same, for each counted Service port.",
 		"namespace", "service", "port", "outcome")
+	m.resets = b.counter("nftproxy_connections_reset_total", "TCP connections that were ended because their pod was gone.")
+	m.serviceResets = b.counter("nftproxy_service_connections_reset_total", "The same, for each counted Service port.",
+		"namespace", "service", "port")
 
 	// increase() misses the first step of a series that does not start at zero.
 	m.repairs.WithLabelValues(string(ForeignWrite))
 	m.repairs.WithLabelValues(string(LostEvents))
 	m.refusals.WithLabelValues(string(Retried))
 	m.refusals.WithLabelValues(string(Refused))
+	m.resets.WithLabelValues()
 	for _, result := range []string{success, failure} {
 		m.configReloads.WithLabelValues(result)
 		m.manifestReloads.WithLabelValues(result)

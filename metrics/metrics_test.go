@@ -93,6 +93,7 @@ func (s scraped) useText(v string) {
 	s.CountServiceRefusal(name, v, Retried)
 	s.SetNodeAside(v, true)
 	s.NodesChecked("dead", 1)
+	s.CountServiceReset(name, v)
 	s.AddSources(sampleSources(v))
 	ctx := context.Background()
 	clientmetrics.RequestResult.Increment(ctx, "200", http.MethodGet, v)

@@ -193,7 +193,24 @@ func (m *Metrics) CountServiceRefusal(service model.Name, port string, outcome R
 
 // ForgetRefusals deletes a Service's series.
 func (m *Metrics) ForgetRefusals(service model.Name) {
-	m.serviceRefusals.DeletePartialMatch(map[string]string{"namespace": text(service.Namespace), "service": text(service.Name)})
+	m.serviceRefusals.DeletePartialMatch(labelsOf(service))
+}
+
+// CountReset records a connection that was ended because its pod was gone.
+func (m *Metrics) CountReset() { m.resets.WithLabelValues().Inc() }
+
+// CountServiceReset records one for a Service port.
+func (m *Metrics) CountServiceReset(service model.Name, port string) {
+	m.serviceResets.WithLabelValues(text(service.Namespace), text(service.Name), text(port)).Inc()
+}
+
+// ForgetResets deletes a Service's series.
+func (m *Metrics) ForgetResets(service model.Name) {
+	m.serviceResets.DeletePartialMatch(labelsOf(service))
+}
+
+func labelsOf(service model.Name) map[string]string {
+	return map[string]string{"namespace": text(service.Namespace), "service": text(service.Name)}
 }
 
 // text makes s fit for a label: the client library panics on invalid UTF-8.

@@ -94,7 +94,7 @@ type inbox struct {
 	repair    metrics.RepairReason // empty if none is needed
 	culprit   string
 	outages   *model.Outages
-	hear      bool            // see [Proxier.HearReplies]
+	hearers   int             // see [Proxier.HearReplies]
 	awaiting  []chan struct{} // to be closed by the next complete sync
 }
 
@@ -191,11 +191,18 @@ func (p *Proxier) SetOutages(outages *model.Outages) {
 	p.runner.Hurry()
 }
 
-// HearReplies turns on or off the rule that fills [ruleset.Answered]. The channel
+// HearReplies adds or removes one user of the rule that fills [ruleset.Answered]. The channel
 // is closed once the kernel's rules follow.
 func (p *Proxier) HearReplies(on bool) <-chan struct{} {
 	applied := make(chan struct{})
-	p.post(func(in *inbox) { in.hear, in.awaiting = on, append(in.awaiting, applied) })
+	p.post(func(in *inbox) {
+		if on {
+			in.hearers++
+		} else {
+			in.hearers--
+		}
+		in.awaiting = append(in.awaiting, applied)
+	})
 	p.runner.Hurry()
 	return applied
 }

@@ -134,7 +134,7 @@ func (p *Proxier) readInbox() {
 		p.Tracker.replanOutages(l.planner.outages, in.outages)
 		l.planner.outages = in.outages
 	}
-	in.host.hearReplies = in.hear
+	in.host.hearReplies = in.hearers > 0
 	in.awaiting = append(l.in.awaiting, in.awaiting...)
 	l.in = in
 }

@@ -35,6 +35,7 @@ func (f *Flags) proxy(cfg *v1alpha1.KubeProxyConfiguration, r *report) Proxy {
 		ServiceMetrics: f.serviceMetrics,
 		AvoidDeadNodes: f.avoidDeadNodes,
 		RetryRefused:   f.retryRefused,
+		ResetGone:      f.resetGone,
 	}
 	p.Behavior = behaviors[p.Mode]
 	p.Behavior.AnswerARP = p.Behavior.AnswerARP && !cfg.IPVS.StrictARP

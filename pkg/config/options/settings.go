@@ -62,6 +62,7 @@ type Proxy struct {
 	ServiceMetrics bool          // count connections for every Service
 	AvoidDeadNodes bool
 	RetryRefused   bool
+	ResetGone      bool
 }
 
 // NodePortAddresses is nodePortAddresses with the mode's default applied.

@@ -18,7 +18,7 @@ var (
 	Contacted = endpointSet("contacted", "endpoints that were lately given a UDP or SCTP flow", 1<<20)
 )
 
-// These sets serve only to find dead nodes.
+// These sets serve to find dead nodes, and Answered also pods that are gone.
 var (
 	// Sampled holds a few connections that have just asked for an answer. The daemon
 	// asks conntrack whether they got one, so no rule has to look at replies.
@@ -91,7 +91,7 @@ func (l *layout) sample(matches ...rule.Statement) rule.Rule {
 }
 
 // hearReplies must see established connections too: one reply proves a node alive.
-// Every packet pays for that, so the rule exists only while a node is in doubt.
+// Every packet pays for that, so the rule exists only while a node or a pod is in doubt.
 func (l *layout) hearReplies() rule.Rule {
 	return when(l.HearReplies, rule.IsReply{}, translated, note(Answered, rule.Key{saddr}, AnsweredTimeout))
 }

@@ -26,6 +26,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/counters"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/deadnodes"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/gone"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/health"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/ipvsaddr"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/relay"
@@ -119,6 +120,9 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 	d.deadNodes = d.newDeadNodes()
 	if o.Proxy.AvoidDeadNodes {
 		d.proxier.AddWorkers(d.deadNodes)
+	}
+	if o.Proxy.ResetGone {
+		d.proxier.AddWorkers(gone.New(d.proxier.View, d.proxier.HearReplies, d.metrics))
 	}
 	return d, nil
 }

@@ -15,9 +15,13 @@ import (
 // From linux/netfilter/nf_conntrack_common.h and nf_conntrack_tcp.h.
 const (
 	statusSeenReply = 1 << 1
+	statusDNAT      = 1 << 5
+	statusOffloaded = 1 << 14
 
-	tcpSynSent, tcpSynReceived        = 1, 2
-	tcpLastAck, tcpTimeWait, tcpClose = 6, 7, 8
+	tcpUnacknowledged = 0x10 // IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED
+
+	tcpSynSent, tcpSynReceived, tcpEstablished = 1, 2, 3
+	tcpLastAck, tcpTimeWait, tcpClose          = 6, 7, 8
 )
 
 var errMalformed = errors.New("malformed conntrack entry")
@@ -52,6 +56,11 @@ type Flow struct {
 	Timeout time.Duration
 	// ID tells the flow from an earlier or later one with the same addresses.
 	ID uint32
+	// Unacknowledged says that the client has sent TCP data or a FIN to which no ACK has come.
+	// ReplyUnacknowledged says the same of the server.
+	Unacknowledged, ReplyUnacknowledged bool
+	// Offloaded flows are forwarded by a flowtable, past conntrack and all rules.
+	Offloaded bool
 
 	// The kernel's own name for the entry. The tuple points into the message,
 	// and includes a zone that applies to one direction only.
@@ -83,7 +92,7 @@ func decodeFlow(attributes netfilter.Attributes) (Flow, error) {
 		case nl.CTA_ID:
 			id = value
 		case nl.CTA_PROTOINFO:
-			f.tcpState = uint8(value.Get(nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE).Number())
+			f.decodeTCP(value.Get(nl.CTA_PROTOINFO_TCP))
 		case nl.CTA_TIMEOUT:
 			f.Timeout = time.Duration(value.Number()) * time.Second
 		case nl.CTA_ZONE:
@@ -93,9 +102,23 @@ func decodeFlow(attributes netfilter.Attributes) (Flow, error) {
 	if !f.Source.IsValid() || !f.Destination.IsValid() || !f.Target.IsValid() || len(status) != 4 || len(id) != 4 {
 		return Flow{}, errMalformed
 	}
-	f.ID = uint32(id.Number())
+	f.ID, f.Offloaded = uint32(id.Number()), status.Number()&statusOffloaded != 0
 	f.State = stateOf(f.Protocol, status.Number()&statusSeenReply != 0, f.tcpState)
 	return f, nil
+}
+
+func (f *Flow) decodeTCP(info netfilter.Attributes) {
+	for kind, value := range info.All() {
+		switch {
+		case len(value) == 0:
+		case kind == nl.CTA_PROTOINFO_TCP_STATE:
+			f.tcpState = value[0]
+		case kind == nl.CTA_PROTOINFO_TCP_FLAGS_ORIGINAL:
+			f.Unacknowledged = value[0]&tcpUnacknowledged != 0
+		case kind == nl.CTA_PROTOINFO_TCP_FLAGS_REPLY:
+			f.ReplyUnacknowledged = value[0]&tcpUnacknowledged != 0
+		}
+	}
 }
 
 func stateOf(protocol model.Protocol, replied bool, tcpState uint8) State {

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"time"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -29,6 +30,17 @@ const (
 	ctaStatsInsertFailed, ctaStatsDrop, ctaStatsEarlyDrop = 9, 10, 11
 )
 
+// Settle is how long a packet that met the old rules may take to leave its entry in the table.
+const Settle = 100 * time.Millisecond
+
+// Spent is the clock for what a dump costs: the processor time of the calling thread, to which
+// the goroutine must be locked. Waiting for a busy node's processors is no cost.
+func Spent() time.Duration {
+	var used unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &used) // fails only for a bad pointer
+	return time.Duration(used.Nano())
+}
+
 // ErrGone means that a flow has ended.
 var ErrGone = errors.New("the flow has ended")
 
@@ -46,6 +58,8 @@ type Filter struct {
 	Protocol model.Protocol
 	// Unanswered leaves out flows in any other state.
 	Unanswered bool
+	// Translated leaves out flows whose target is their destination.
+	Translated bool
 }
 
 // Dump calls visit for each flow, until it returns an error. visit may call Get
@@ -87,7 +101,7 @@ func (t *Table) DumpAll(visit func(Flow)) (err error) {
 // matches is needed because kernels before 5.15 do not filter by status:
 // https://git.kernel.org/torvalds/c/9344988d2979
 func (filter Filter) matches(f Flow) bool {
-	return !filter.Unanswered || f.State == Unanswered
+	return (!filter.Unanswered || f.State == Unanswered) && (!filter.Translated || f.Target != f.Destination)
 }
 
 // encode leaves addresses to the caller: many kernels invert the match of IPv6 ones. See
@@ -103,9 +117,16 @@ func (filter Filter) encode(e *netfilter.Encoder) {
 		e.Bytes(ctaFilterOrigFlags, binary.NativeEndian.AppendUint32(nil, filterProtocol))
 		e.Close(flags)
 	}
+	var set, unset uint32
 	if filter.Unanswered {
-		e.Uint32(nl.CTA_STATUS, 0)
-		e.Uint32(ctaStatusMask, statusSeenReply)
+		unset = statusSeenReply
+	}
+	if filter.Translated {
+		set = statusDNAT
+	}
+	if set|unset != 0 {
+		e.Uint32(nl.CTA_STATUS, set)
+		e.Uint32(ctaStatusMask, set|unset)
 	}
 }
 

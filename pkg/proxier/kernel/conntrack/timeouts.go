@@ -12,6 +12,8 @@ import (
 type Timeouts struct {
 	tcp [tcpClose + 1][]time.Duration // by state
 	udp []time.Duration
+	// repeating has the timeout for repeated segments, and then the usual one.
+	repeating []time.Duration
 }
 
 // ReadTimeouts leaves out those that the kernel does not show.
@@ -20,7 +22,7 @@ func ReadTimeouts() Timeouts {
 		1: {"syn_sent"}, {"syn_recv"}, {"unacknowledged", "established"},
 		{"fin_wait"}, {"close_wait"}, {"last_ack"}, {"time_wait"}, {"close"},
 	}
-	t := Timeouts{udp: readTimeouts("udp_timeout", "", "_stream")}
+	t := Timeouts{udp: readTimeouts("udp_timeout", "", "_stream"), repeating: readTimeouts("tcp_timeout_", "max_retrans", "established")}
 	for state, names := range states {
 		t.tcp[state] = readTimeouts("tcp_timeout_", names...)
 	}
@@ -51,4 +53,10 @@ func (t *Timeouts) Idle(f Flow) time.Duration {
 		}
 	}
 	return 0
+}
+
+// Repeating reports whether an established TCP flow has the short timeout that conntrack gives it when
+// a segment is repeated with no answer between, a window is closed, or data is unacknowledged.
+func (t *Timeouts) Repeating(f Flow) bool {
+	return f.tcpState == tcpEstablished && len(t.repeating) == 2 && f.Timeout <= t.repeating[0] && t.repeating[0] < t.repeating[1]
 }

@@ -4,7 +4,7 @@
 // Only the first packet of a flow meets the rules. A UDP or SCTP client that
 // keeps sending, or a TCP client that repeats its SYN, would otherwise stay
 // with an endpoint that has gone, or with no endpoint if it came before the
-// rules did. Established TCP connections are never touched.
+// rules did. Established TCP connections are left to package gone.
 //
 // Flows are judged against the present state rather than against a change, so a
 // scan is just as right after a restart or a repair. Scans run off the sync

@@ -4,8 +4,6 @@ import (
 	"net/netip"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
@@ -63,8 +61,4 @@ func (t *kernelTable) mayHave(endpoint netip.Addr) bool {
 	return noted(ruleset.Contacted) || t.endpoints[endpoint] || time.Since(t.dumped) > ruleset.ContactedTimeout-time.Minute
 }
 
-func (*kernelTable) spent() time.Duration {
-	var used unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &used) // fails only for a bad pointer
-	return time.Duration(used.Nano())
-}
+func (*kernelTable) spent() time.Duration { return conntrack.Spent() }

@@ -19,9 +19,8 @@ import (
 )
 
 const (
-	// settle is how long a packet that met the old rules may take to leave its
-	// entry in the table. A scan that begins sooner after a commit is repeated.
-	settle = 100 * time.Millisecond
+	// A scan that begins sooner than settle after a commit is repeated.
+	settle = conntrack.Settle
 	// patience is how long a TCP attempt may stay unanswered. The table does not
 	// give an entry's age, so it is counted from the scan that finds it.
 	patience = 500 * time.Millisecond
@@ -45,8 +44,7 @@ type table interface {
 	// Get reads a flow again. It and Delete give errGone if it has ended.
 	Get(flow) (flow, error)
 	Delete(flow) error
-	// spent is the clock for what the other calls cost: the processor time of
-	// the calling thread. Waiting for a busy node's processors is no cost.
+	// spent is the clock for what the other calls cost: see [conntrack.Spent].
 	spent() time.Duration
 	Close()
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/liveness"
 )
 
 const (
@@ -91,8 +92,8 @@ func (w *Worker) judge(ctx context.Context, c check, witnesses func() []testimon
 	if runner.Sleep(searching, headStart/2+2*c.roundTrip) == nil {
 		w.inspect(func(_ *ledger, now time.Time) { c.refetch(now) })
 		w.directory.Wake()
-		defer w.hearing.end()
-		if err = w.hearing.begin(searching); err == nil {
+		defer w.hearing.End()
+		if err = w.hearing.Begin(searching); err == nil {
 			w.running.Go(func() { witnesses() })
 			e, err = w.gather(searching, c, witnesses, began)
 		}
@@ -126,8 +127,8 @@ func (w *Worker) judge(ctx context.Context, c check, witnesses func() []testimon
 
 // knock probes a node where it is known to answer, a number of times.
 func (c check) knock(ctx context.Context, times int, spacing, window time.Duration) (evidence, error) {
-	a, err := probe(ctx, slices.Repeat([]target{c.known}, times), spacing, window)
-	if errors.Is(err, errSilent) {
+	a, err := liveness.Probe(ctx, slices.Repeat([]target{c.known}, times), spacing, window)
+	if errors.Is(err, liveness.ErrSilent) {
 		err = nil
 	}
 	return evidence{answer: a}, err
@@ -157,7 +158,7 @@ func (w *Worker) gather(ctx context.Context, c check, witnesses func() []testimo
 	}
 	for _, t := range witnesses() {
 		// A witness that could not be asked is no evidence.
-		if t.node != c.name && (t.err == nil || errors.Is(t.err, errSilent)) {
+		if t.node != c.name && (t.err == nil || errors.Is(t.err, liveness.ErrSilent)) {
 			e.witnesses++
 			if t.err != nil {
 				e.silentWitnesses++
@@ -202,12 +203,12 @@ func (w *Worker) seekLife(ctx context.Context, c check, spacing, window time.Dur
 		}
 	}
 
-	a, err := probe(ctx, targets, spacing, window)
+	a, err := liveness.Probe(ctx, targets, spacing, window)
 	switch {
-	case errors.Is(err, errSilent):
+	case errors.Is(err, liveness.ErrSilent):
 		err = nil
 	case err != nil:
-	case a.from == c.known || slices.Contains(c.others, a.from):
+	case a.From == c.known || slices.Contains(c.others, a.From):
 		e.answer = a
 	default:
 		e.replied = true
@@ -226,7 +227,7 @@ func askWitnesses(ctx context.Context, witnesses []check) []testimony {
 	var asking sync.WaitGroup
 	for i, c := range witnesses {
 		asking.Go(func() {
-			_, err := probe(ctx, slices.Repeat([]target{c.known}, witnessProbes), 2*spacing, c.window())
+			_, err := liveness.Probe(ctx, slices.Repeat([]target{c.known}, witnessProbes), 2*spacing, c.window())
 			all[i] = testimony{c.name, err}
 		})
 	}
@@ -269,4 +270,14 @@ func (w *Worker) awaitReturn(ctx context.Context, s *search, c check, silentSinc
 		return "its endpoints answer again"
 	}
 	return "it answers again"
+}
+
+// anyReplied reports whether one of the endpoints has replied to a client since a time.
+func (w *Worker) anyReplied(endpoints []endpoint, since time.Time) (bool, error) {
+	for _, e := range endpoints {
+		if replied, err := liveness.Replied(&w.reader, w.Table(), e.addr, since); replied || err != nil {
+			return replied, err
+		}
+	}
+	return false, nil
 }

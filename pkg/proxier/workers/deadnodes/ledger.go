@@ -139,10 +139,10 @@ func (p *peer) callBy(t time.Time) {
 }
 
 func (p *peer) answered(a answer, now time.Time) {
-	if a.roundTrip > 2*p.roundTrip+headStart {
+	if a.RoundTrip > 2*p.roundTrip+headStart {
 		p.callBy(now.Add(minRecheck)) // a passing delay must not slow its checks for long
 	}
-	p.known, p.roundTrip, p.missedCalls, p.vetoed = a.from, a.roundTrip, 0, time.Time{}
+	p.known, p.roundTrip, p.missedCalls, p.vetoed = a.From, a.RoundTrip, 0, time.Time{}
 }
 
 func (l *ledger) censusDue(now time.Time) bool { return now.Sub(l.counted) > censusPeriod }
@@ -335,7 +335,7 @@ type evidence struct {
 	remoteWitness bool
 }
 
-func (e evidence) showsLife() bool { return e.answer.from.IsValid() || e.replied }
+func (e evidence) showsLife() bool { return e.answer.From.IsValid() || e.replied }
 
 // finding is what evidence amounts to.
 type finding uint8
@@ -354,7 +354,7 @@ func (f finding) String() string {
 
 func (e evidence) finding() finding {
 	switch {
-	case e.answer.from.IsValid():
+	case e.answer.From.IsValid():
 		return alive
 	case e.replied:
 		return vetoed
@@ -398,7 +398,7 @@ func (l *ledger) conclude(c check, e evidence, now time.Time) finding {
 
 // reliesOn reports whether an answer is one that a call would have accepted, from where the node is known.
 func (p *peer) reliesOn(a answer) bool {
-	return a.from == p.known && !a.rejected && a.roundTrip < callWindow
+	return a.From == p.known && !a.Rejected && a.RoundTrip < callWindow
 }
 
 // provesDeath weighs a silence against what is known of the node by now.

@@ -15,7 +15,7 @@ var (
 	start     = time.Unix(1000, 0)
 	somePod   = netip.MustParseAddr("10.244.0.1")
 	silence   = evidence{witnesses: 5, remoteWitness: true}
-	anyAnswer = answer{from: netip.AddrPortFrom(somePod, ping)}
+	anyAnswer = answer{From: netip.AddrPortFrom(somePod, ping)}
 )
 
 func nameOf(i int) string { return fmt.Sprint("node-", i) }
@@ -49,7 +49,7 @@ func ledgerOf(size int) *ledger {
 	}
 	l.noteList(nodes, true, start)
 	for _, p := range l.peers {
-		l.answeredCall(p, roll{answer{from: netip.AddrPortFrom(p.ips[0], healthPort)}, p.pods, p.pods}, start)
+		l.answeredCall(p, roll{answer{From: netip.AddrPortFrom(p.ips[0], healthPort)}, p.pods, p.pods}, start)
 	}
 	return l
 }
@@ -175,12 +175,12 @@ func TestANodeThatWasSilentInVainMustAnswerACallAgain(t *testing.T) {
 		evidence
 		stillKnown bool
 	}{
-		"it answers where it did": {false, evidence{answer: answer{from: known}}, true},
+		"it answers where it did": {false, evidence{answer: answer{From: known}}, true},
 		"it answers elsewhere":    {false, evidence{answer: anyAnswer}, false},
-		"it rejects":              {false, evidence{answer: answer{from: known, rejected: true}}, false},
-		"it answers very late":    {false, evidence{answer: answer{from: known, roundTrip: 4 * time.Second}}, false},
+		"it rejects":              {false, evidence{answer: answer{From: known, Rejected: true}}, false},
+		"it answers very late":    {false, evidence{answer: answer{From: known, RoundTrip: 4 * time.Second}}, false},
 		"its pods answer":         {false, evidence{replied: true}, false},
-		"it is back":              {true, evidence{answer: answer{from: known}}, false},
+		"it is back":              {true, evidence{answer: answer{From: known}}, false},
 		"its outage lapses":       {true, evidence{}, false},
 	} {
 		l := ledgerOf(3)
@@ -319,7 +319,7 @@ func TestAllNodesTogetherCannotSwampOne(t *testing.T) {
 			l.suspect(nameOf(1), []suspicion{{endpoint: podOf(1)}}, now)
 			begun, _ := l.beginChecks(now)
 			for _, c := range begun {
-				l.conclude(c, evidence{answer: answer{from: c.known}}, now)
+				l.conclude(c, evidence{answer: answer{From: c.known}}, now)
 				checks++
 			}
 		}
@@ -332,7 +332,7 @@ func TestAllNodesTogetherCannotSwampOne(t *testing.T) {
 func TestADistantNodeGetsLonger(t *testing.T) {
 	l := ledgerOf(3)
 	far := l.peers[nameOf(1)]
-	far.answered(answer{from: far.known, roundTrip: 600 * time.Millisecond}, start)
+	far.answered(answer{From: far.known, RoundTrip: 600 * time.Millisecond}, start)
 	if far.callAt.After(start.Add(time.Second)) {
 		t.Error("its distance is not measured again soon")
 	}

@@ -34,7 +34,7 @@ func TestWhoseSilenceProvesADeath(t *testing.T) {
 	} {
 		l := ledgerOf(3)
 		p := l.peers[nameOf(1)]
-		l.answeredCall(p, roll{answer{from: netip.AddrPortFrom(p.ips[0], c.port)}, c.endpoints, c.answering}, start)
+		l.answeredCall(p, roll{answer{From: netip.AddrPortFrom(p.ips[0], c.port)}, c.endpoints, c.answering}, start)
 		l.suspect(p.name, []suspicion{c.waiting}, start)
 		checks, _ := l.beginChecks(start)
 		l.noteEndpoints(map[string][]endpoint{p.name: c.endpoints}, start)
@@ -50,7 +50,7 @@ func TestANewPolicyIsLearnedWhileTheNodeAnswers(t *testing.T) {
 	p.called, p.answering = start, nil
 	l.suspect(p.name, []suspicion{{podOf(1), true}}, start)
 	c := l.beginAll(start)[0]
-	l.conclude(c, evidence{answer: answer{from: c.known}}, start)
+	l.conclude(c, evidence{answer: answer{From: c.known}}, start)
 	if p.callAt.After(start.Add(5 * time.Second)) {
 		t.Error("its pods are not probed again soon")
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/liveness"
 )
 
 const (
@@ -46,7 +47,7 @@ func (w *Worker) call(ctx context.Context, p *peer, targets []target, pods []end
 	r, err := callNode(ctx, targets, pods)
 	w.update(func(l *ledger, now time.Time) {
 		p.calling = false
-		if err == nil && !l.captured.has(r.from) {
+		if err == nil && !l.captured.has(r.From) {
 			l.answeredCall(p, r, now)
 		} else {
 			l.missedCall(p, now)
@@ -65,7 +66,7 @@ func callNode(ctx context.Context, targets []target, pods []endpoint) (r roll, e
 	errs := make([]error, len(pods))
 	var asking sync.WaitGroup
 	for i, pod := range pods {
-		asking.Go(func() { _, errs[i] = seekAnswer(ctx, podTargets([]endpoint{pod}), windowFor(r.roundTrip)) })
+		asking.Go(func() { _, errs[i] = seekAnswer(ctx, podTargets([]endpoint{pod}), windowFor(r.RoundTrip)) })
 	}
 	asking.Wait()
 	r.asked = pods
@@ -93,13 +94,13 @@ func podTargets(pods []endpoint) []target {
 // seekAnswer finds a target that can be relied on to answer, which one that rejects cannot.
 func seekAnswer(ctx context.Context, targets []target, window time.Duration) (answer, error) {
 	for len(targets) > 0 {
-		a, err := probe(ctx, slices.Repeat(targets, 2), callSpacing, window)
-		if !a.rejected {
+		a, err := liveness.Probe(ctx, slices.Repeat(targets, 2), callSpacing, window)
+		if !a.Rejected {
 			return a, err
 		}
-		targets = slices.DeleteFunc(slices.Clone(targets), func(t target) bool { return t == a.from })
+		targets = slices.DeleteFunc(slices.Clone(targets), func(t target) bool { return t == a.From })
 	}
-	return answer{}, errSilent
+	return answer{}, liveness.ErrSilent
 }
 
 // dueCalls begins the calls that are due, and says when the next is.

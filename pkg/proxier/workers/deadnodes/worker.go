@@ -31,6 +31,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/liveness"
 )
 
 // Config is what a [Worker] is made of. Its functions are called from any goroutine.
@@ -48,7 +49,7 @@ type Config struct {
 	Table func() rule.TableName
 	// SetOutages and HearReplies are the proxier's. Like Event they must not block.
 	SetOutages  func(*model.Outages)
-	HearReplies func(on bool) (applied <-chan struct{})
+	HearReplies liveness.Switch
 	Event       func(node, eventType, reason, message string)
 	Metrics     *metrics.Metrics
 }
@@ -58,7 +59,7 @@ type Worker struct {
 	Config
 	reader   nft.Reader // its own, so that a check waits for no scrape
 	flows    conntrack.Table
-	hearing  hearing
+	hearing  *liveness.Hearing
 	running  sync.WaitGroup
 	fetchLog rate.Sometimes
 	sampled  time.Time // when the sampler last ran
@@ -75,7 +76,7 @@ type Worker struct {
 
 // New returns a worker that sends nothing until it runs.
 func New(c Config) *Worker {
-	w := &Worker{Config: c, ledger: newLedger(), suspects: map[netip.Addr]bool{}, hearing: hearing{set: c.HearReplies}}
+	w := &Worker{Config: c, ledger: newLedger(), suspects: map[netip.Addr]bool{}, hearing: liveness.NewHearing(c.HearReplies)}
 	w.fetchLog.Interval = time.Hour
 	for f := range dead + 1 {
 		c.Metrics.NodesChecked(f.String(), 0)
@@ -93,7 +94,7 @@ func (w *Worker) Apply(c *workers.Commit) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	now := time.Now()
-	needsCensus := c.Full || len(c.Changes) > 0 && (w.ledger.censusDue(now) || w.hearing.inUse())
+	needsCensus := c.Full || len(c.Changes) > 0 && (w.ledger.censusDue(now) || w.hearing.InUse())
 	for _, change := range c.Changes {
 		service, slices := w.Objects(change.Name)
 		if w.ledger.capture(change.Name, service, now) {

@@ -27,6 +27,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/metrics"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/segment"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
@@ -158,18 +159,18 @@ func (w *Worker) listen(ctx context.Context) error {
 // hear handles one logged reset. Nothing is done about a segment that cannot be sent: see listen.
 func (w *Worker) hear(m netfilter.Message) {
 	group, mark, packet := m.Logged()
-	reset, ok := parseSegment(packet)
+	reset, ok := segment.Parse(packet)
 	if !ok {
 		return
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	// The reset acknowledges the SYN.
-	a := attempt{client: reset.to, sequence: reset.ack - 1}
+	a := attempt{client: reset.To, sequence: reset.Ack - 1}
 	if group == ruleset.PassedLogGroup {
-		w.passed(a, reset.from, time.Now())
+		w.passed(a, reset.From, time.Now())
 	} else {
-		w.held(a, reset.from, mark, time.Now())
+		w.held(a, reset.From, mark, time.Now())
 	}
 }
 

@@ -2,12 +2,9 @@ package retry
 
 import (
 	"encoding/binary"
-	"errors"
-	"fmt"
 	"net/netip"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/segment"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
@@ -18,7 +15,7 @@ const promptOffset = 1 << 14
 
 // sender has raw sockets. The rules know its segments by their priority.
 type sender struct {
-	toClients, toRules model.PerFamily[int]
+	toClients, toRules *segment.Sender
 }
 
 // Check says why this process cannot send the segments that retries take, or returns nil.
@@ -32,69 +29,46 @@ func Check() error {
 }
 
 func (s *sender) open() (err error) {
-	for family, domain := range [...]int{model.IPv4: unix.AF_INET, model.IPv6: unix.AF_INET6} {
-		for priority, fd := range map[int]*int{ruleset.PromptPriority: &s.toClients[family], ruleset.InstructionPriority: &s.toRules[family]} {
-			var openErr error
-			// With IPPROTO_RAW the caller writes the IP header, and nothing is received.
-			*fd, openErr = unix.Socket(domain, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.IPPROTO_RAW)
-			if openErr == nil {
-				openErr = unix.SetsockoptInt(*fd, unix.SOL_SOCKET, unix.SO_PRIORITY, priority)
-			}
-			if openErr != nil && !errors.Is(openErr, unix.EAFNOSUPPORT) {
-				err = fmt.Errorf("open a raw socket, which needs CAP_NET_RAW: %w", openErr)
-			}
-		}
+	if s.toClients, err = segment.Open(ruleset.PromptPriority); err != nil {
+		return err
 	}
-	if err != nil {
-		s.close()
+	if s.toRules, err = segment.Open(ruleset.InstructionPriority); err != nil {
+		s.toClients.Close()
 	}
 	return err
 }
 
 func (s *sender) close() {
-	for _, fd := range append(s.toClients[:], s.toRules[:]...) {
-		if fd >= 0 {
-			_ = unix.Close(fd)
-		}
-	}
+	s.toClients.Close()
+	s.toRules.Close()
 }
 
 // instruct has the rules send an attempt's next SYN to an endpoint.
-func (s *sender) instruct(a attempt, c choice) { send(s.toRules, instruction(a, c)) }
+func (s *sender) instruct(a attempt, c choice) { s.toRules.Send(instruction(a, c)) }
 
 // revoke undoes instruct.
 func (s *sender) revoke(a attempt, c choice) {
 	revocation := instruction(a, c)
-	revocation.flags = flagACK | flagRST
-	send(s.toRules, revocation)
+	revocation.Flags = segment.ACK | segment.RST
+	s.toRules.Send(revocation)
 }
 
-func instruction(a attempt, c choice) segment {
+func instruction(a attempt, c choice) segment.Segment {
 	// The rules compare this field's bytes with a hash that is in the host's byte order.
-	hash := big.Uint32(binary.NativeEndian.AppendUint32(nil, ruleset.FrontendHash(c.dialled)))
-	return segment{from: c.dialled, to: c.endpoint, sequence: a.sequence, ack: hash}
+	hash := binary.BigEndian.Uint32(binary.NativeEndian.AppendUint32(nil, ruleset.FrontendHash(c.dialled)))
+	return segment.Segment{From: c.dialled, To: c.endpoint, Sequence: a.sequence, Ack: hash}
 }
 
 // report tells the rules that the daemon is there.
 func (s *sender) report(family model.Family) {
 	self := netip.AddrPortFrom(model.Localhost[family], 0)
-	send(s.toRules, segment{from: self, to: self})
+	s.toRules.Send(segment.Segment{From: self, To: self})
 }
 
 func (s *sender) prompt(dialled netip.AddrPort, a attempt) {
-	send(s.toClients, segment{from: dialled, to: a.client, ack: a.sequence - promptOffset, flags: flagACK})
+	s.toClients.Send(segment.Segment{From: dialled, To: a.client, Ack: a.sequence - promptOffset, Flags: segment.ACK})
 }
 
 func (s *sender) refuse(dialled netip.AddrPort, a attempt) {
-	send(s.toClients, segment{from: dialled, to: a.client, ack: a.sequence + 1, flags: flagACK | flagRST})
-}
-
-// send ignores errors. The rules drop every instruction, which the kernel reports as one.
-func send(sockets model.PerFamily[int], s segment) {
-	addr := s.to.Addr()
-	var to unix.Sockaddr = &unix.SockaddrInet6{Addr: addr.As16()}
-	if addr.Is4() {
-		to = &unix.SockaddrInet4{Addr: addr.As4()}
-	}
-	_ = unix.Sendto(sockets[model.FamilyOf(addr)], s.packet(), 0, to)
+	s.toClients.Send(segment.Segment{From: dialled, To: a.client, Ack: a.sequence + 1, Flags: segment.ACK | segment.RST})
 }

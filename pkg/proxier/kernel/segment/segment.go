@@ -1,4 +1,5 @@
-package retry
+// Package segment reads and sends bare TCP segments.
+package segment
 
 import (
 	"encoding/binary"
@@ -13,21 +14,22 @@ import (
 const (
 	tcpHeaderLen = 20
 	hopLimit     = 64
-
-	flagRST, flagACK = 0x04, 0x10
 )
+
+// TCP's flags.
+const FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 
 var big = binary.BigEndian
 
-// segment is a TCP segment with no options and no data.
-type segment struct {
-	from, to      netip.AddrPort
-	sequence, ack uint32
-	flags         uint8
+// Segment is a TCP segment with no options and no data.
+type Segment struct {
+	From, To      netip.AddrPort
+	Sequence, Ack uint32
+	Flags         uint8
 }
 
-// parseSegment reads the start of an IP packet.
-func parseSegment(packet []byte) (s segment, ok bool) {
+// Parse reads the start of an IP packet.
+func Parse(packet []byte) (s Segment, ok bool) {
 	var addresses, tcp []byte
 	switch {
 	case len(packet) < ipv4.HeaderLen+tcpHeaderLen:
@@ -41,26 +43,26 @@ func parseSegment(packet []byte) (s segment, ok bool) {
 	}
 	from, _ := netip.AddrFromSlice(addresses[:len(addresses)/2])
 	to, _ := netip.AddrFromSlice(addresses[len(addresses)/2:])
-	return segment{
-		from: netip.AddrPortFrom(from, big.Uint16(tcp)), to: netip.AddrPortFrom(to, big.Uint16(tcp[2:])),
-		sequence: big.Uint32(tcp[4:]), ack: big.Uint32(tcp[8:]), flags: tcp[13],
+	return Segment{
+		From: netip.AddrPortFrom(from, big.Uint16(tcp)), To: netip.AddrPortFrom(to, big.Uint16(tcp[2:])),
+		Sequence: big.Uint32(tcp[4:]), Ack: big.Uint32(tcp[8:]), Flags: tcp[13],
 	}, true
 }
 
 // packet returns the segment with its IP header. The kernel fills in IPv4's length and checksum.
-func (s segment) packet() []byte {
+func (s Segment) packet() []byte {
 	tcp := make([]byte, tcpHeaderLen)
-	big.PutUint16(tcp, s.from.Port())
-	big.PutUint16(tcp[2:], s.to.Port())
-	big.PutUint32(tcp[4:], s.sequence)
-	big.PutUint32(tcp[8:], s.ack)
-	tcp[12], tcp[13] = tcpHeaderLen/4<<4, s.flags
+	big.PutUint16(tcp, s.From.Port())
+	big.PutUint16(tcp[2:], s.To.Port())
+	big.PutUint32(tcp[4:], s.Sequence)
+	big.PutUint32(tcp[8:], s.Ack)
+	tcp[12], tcp[13] = tcpHeaderLen/4<<4, s.Flags
 
-	addresses := slices.Concat(s.from.Addr().AsSlice(), s.to.Addr().AsSlice())
+	addresses := slices.Concat(s.From.Addr().AsSlice(), s.To.Addr().AsSlice())
 	big.PutUint16(tcp[16:], checksum(slices.Concat(addresses, []byte{0, unix.IPPROTO_TCP, 0, tcpHeaderLen}, tcp)))
 
 	header := []byte{0: ipv6.Version << 4, 5: tcpHeaderLen, 6: unix.IPPROTO_TCP, 7: hopLimit}
-	if s.to.Addr().Is4() {
+	if s.To.Addr().Is4() {
 		header = []byte{0: ipv4.Version<<4 | ipv4.HeaderLen/4, 8: hopLimit, 9: unix.IPPROTO_TCP, 11: 0}
 	}
 	return slices.Concat(header, addresses, tcp)

@@ -1,4 +1,5 @@
-package deadnodes
+// Package liveness looks for signs of life from a node or a pod: it probes, and has the rules note replies to clients.
+package liveness
 
 import (
 	"bytes"
@@ -17,48 +18,33 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Nothing has to listen on a port that is probed, since a reset is an answer too.
-const ping, healthPort, kubeletPort = 0, 10256, 10250
+// Ping is the port of a target that gets a ping. Any other gets a SYN, to which a reset is an answer too.
+const Ping = 0
 
-// target is where a probe goes: a ping if the port is [ping], and otherwise a SYN.
-type target = netip.AddrPort
+// ErrSilent is the result of a probe that nothing answered. Any other error
+// says nothing about the host.
+var ErrSilent = errors.New("no answer")
 
-// targetsAt lists each port at each address. Other addresses than global unicast
-// ones would not reach the machine that is meant.
-func targetsAt(addrs []netip.Addr, ports ...uint16) (targets []target) {
-	for _, port := range ports {
-		for _, addr := range addrs {
-			if addr.IsGlobalUnicast() {
-				targets = append(targets, netip.AddrPortFrom(addr, port))
-			}
-		}
-	}
-	return targets
-}
-
-// errSilent is the result of a probe that nothing answered. Any other error
-// says nothing about the node.
-var errSilent = errors.New("no answer")
-
-type answer struct {
-	from      target
-	roundTrip time.Duration
-	// rejected says that it was an ICMP error. That proves life, but the next probe may
+// Answer is the first that a probe got.
+type Answer struct {
+	From      netip.AddrPort
+	RoundTrip time.Duration
+	// Rejected says that it was an ICMP error. That proves life, but the next probe may
 	// get none, since hosts limit the rate of those: see icmp_ratelimit in icmp(7).
-	rejected bool
+	Rejected bool
 }
 
-// probe asks targets in turn, spacing apart, until one answers or window has passed.
+// Probe asks targets in turn, spacing apart, until one answers or window has passed.
 // Only the silence of the first target counts: if this host fails to send a probe
 // there, the error says why. Other targets may be in a family that it cannot reach.
-func probe(ctx context.Context, targets []target, spacing, window time.Duration) (answer, error) {
+func Probe(ctx context.Context, targets []netip.AddrPort, spacing, window time.Duration) (Answer, error) {
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
 	// No context here may have a deadline: with one, socket.Conn ignores cancellation.
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	answers, failures := make(chan answer, len(targets)), make(chan error, len(targets))
+	answers, failures := make(chan Answer, len(targets)), make(chan error, len(targets))
 	// A ticker skips the ticks that are missed. So a process that was stalled
 	// waits longer, instead of finding everybody silent.
 	ticker := time.NewTicker(spacing)
@@ -69,8 +55,8 @@ func probe(ctx context.Context, targets []target, spacing, window time.Duration)
 				to, began := targets[step], time.Now()
 				switch rejected, err := ask(ctx, to); {
 				case err == nil:
-					answers <- answer{from: to, roundTrip: time.Since(began), rejected: rejected}
-				case to == targets[0] && !errors.Is(err, errSilent):
+					answers <- Answer{From: to, RoundTrip: time.Since(began), Rejected: rejected}
+				case to == targets[0] && !errors.Is(err, ErrSilent):
 					failures <- fmt.Errorf("probe %s: %w", to.Addr(), err)
 				}
 			})
@@ -79,15 +65,15 @@ func probe(ctx context.Context, targets []target, spacing, window time.Duration)
 		case a := <-answers:
 			return a, nil
 		case <-ctx.Done():
-			return answer{}, ctx.Err()
+			return Answer{}, ctx.Err()
 		case <-ticker.C:
 		}
 	}
 	select {
 	case err := <-failures:
-		return answer{}, err
+		return Answer{}, err
 	default:
-		return answer{}, errSilent
+		return Answer{}, ErrSilent
 	}
 }
 
@@ -104,12 +90,12 @@ var numbers = model.PerFamily[familyNumbers]{
 	{unix.AF_INET6, unix.SOL_IPV6, unix.IPV6_RECVERR, unix.IPPROTO_ICMPV6, []byte{128, 0, 0, 0}, 129},
 }
 
-// ask returns no error if the host at to answers in any way, and [errSilent]
+// ask returns no error if the host at to answers in any way, and [ErrSilent]
 // only if the probe was sent.
-func ask(ctx context.Context, to target) (rejected bool, err error) {
+func ask(ctx context.Context, to netip.AddrPort) (rejected bool, err error) {
 	family := numbers[model.FamilyOf(to.Addr())]
 	kind, protocol := unix.SOCK_STREAM, 0
-	if to.Port() == ping {
+	if to.Port() == Ping {
 		kind, protocol = unix.SOCK_RAW, family.icmp
 	}
 	conn, err := socket.Socket(family.domain, kind, protocol, "probe", nil)
@@ -126,7 +112,7 @@ func ask(ctx context.Context, to target) (rejected bool, err error) {
 	}
 
 	_, err = conn.Connect(ctx, sockaddr(to))
-	if err == nil && to.Port() == ping {
+	if err == nil && to.Port() == Ping {
 		err = echo(ctx, conn, family)
 	}
 	if err == nil {
@@ -135,17 +121,17 @@ func ask(ctx context.Context, to target) (rejected bool, err error) {
 	switch sender := icmpSender(conn); {
 	case sender == to.Addr():
 		return true, nil
-	case to.Port() != ping && (errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ECONNRESET)):
+	case to.Port() != Ping && (errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ECONNRESET)):
 		// Without a sender it was a reset. With one, a firewall on the way has
 		// rejected the probe, and a client would not be left waiting either.
 		return sender.IsValid(), nil
 	case sender.IsValid(), ctx.Err() != nil, errors.Is(err, unix.ETIMEDOUT):
-		return false, errSilent
+		return false, ErrSilent
 	}
 	return false, err // from this host: it has no route, port or buffer, or its firewall objects
 }
 
-func sockaddr(to target) unix.Sockaddr {
+func sockaddr(to netip.AddrPort) unix.Sockaddr {
 	if to.Addr().Is4() {
 		return &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
 	}

@@ -1,0 +1,212 @@
+package traffic
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+const (
+	resetsMetric = "nftproxy_connections_reset_total"
+	// fatalSilence is how long a pod that has left may answer nobody.
+	fatalSilence = 10 * time.Second
+
+	// Rules for a pod's own firewall.
+	dropAll    = "drop"
+	dropProbes = "meta l4proto { icmp, icmpv6 } drop; tcp flags == syn drop"
+)
+
+// filter puts rules on what a pod receives, until the function that it returns is called.
+func filter(p *lab.Pod, rules string) (remove func()) {
+	p.NFT("table inet faults { chain in { type filter hook input priority 0; " + rules + "; }; }")
+	return func() { p.NFT("delete table inet faults") }
+}
+
+func wantReset(o lab.Outcome) error {
+	if !errors.Is(o.Err, syscall.ECONNRESET) {
+		return fmt.Errorf("%v, want a reset", o)
+	}
+	return nil
+}
+
+func dial(r *lab.Rig, d net.Dialer, to netip.AddrPort) (conn net.Conn) {
+	r.Helper()
+	r.Must(r.Client.NS.Do(func() (err error) {
+		conn, err = d.Dial("tcp", to.String())
+		return err
+	}))
+	r.Cleanup(func() { conn.Close() })
+	r.Must(conn.SetDeadline(time.Now().Add(2 * lab.Patience)))
+	return conn
+}
+
+// departure is a Service whose only pod is about to leave it.
+type departure struct {
+	lab.Service
+	pod *lab.Pod
+}
+
+func (d *departure) at(f lab.Family) netip.AddrPort { return d.ClusterIP.At(f, lab.ServicePort) }
+
+// All cases share one silence of 10 s.
+func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		far := r.Lab.AddNode("far")
+		var all []*departure
+		add := func(name string) *departure {
+			pod := far.AddPod(name)
+			d := &departure{lab.NewService(len(all)+1, pod), pod}
+			all = append(all, d)
+			return d
+		}
+		replaced, last, ready, back := add("replaced"), add("last"), add("ready"), add("back")
+		busy, slow, unlucky := add("busy"), add("slow"), add("unlucky")
+		slow.Ports[0].TargetPort = 9000
+		slowListener := slow.pod.Listen(":9000")
+		apply := func() {
+			var services []lab.Service
+			for _, d := range all {
+				services = append(services, d.Service)
+			}
+			r.Apply(services...)
+		}
+		apply()
+		r.Start("-v=4", "--service-metrics", "--avoid-dead-nodes=false")
+
+		var doomed []*lab.Conn
+		for _, from := range []*lab.Host{r.Client, r.Outside, r.Node.Host} {
+			for _, to := range append(r.Frontends(replaced.Service), last.ClusterIP.Both(lab.ServicePort)...) {
+				doomed = append(doomed, from.Hold(to))
+			}
+		}
+		port := &net.TCPAddr{Port: 20000}
+		keepalives := net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second, Count: 120}
+		listening := dial(r, net.Dialer{LocalAddr: port, KeepAliveConfig: keepalives}, replaced.at(lab.IPv4))
+		_, err := listening.Read(make([]byte, 64))
+		r.Must(err)
+		idle := r.Client.Hold(replaced.at(lab.IPv6))
+		stalled := map[string]*lab.Conn{}
+		for _, d := range []*departure{ready, back, unlucky} {
+			stalled[d.pod.Name] = r.Client.Hold(d.at(lab.IPv4))
+		}
+		talking, quiet := r.Client.Hold(busy.at(lab.IPv4)), r.Client.Hold(busy.at(lab.IPv6))
+		stalled["busy"] = r.Outside.Hold(busy.LoadBalancerIP.At(lab.IPv4, lab.ServicePort))
+		upload := dial(r, net.Dialer{KeepAlive: -1}, slow.at(lab.IPv4))
+		download, err := slowListener.Accept()
+		r.Must(err)
+		defer download.Close()
+
+		filter(replaced.pod, dropAll)
+		for _, ip := range last.pod.IP.Strings() {
+			r.Node.Run("ip", "route", "add", "blackhole", ip) // as Calico leaves a block's unused addresses
+		}
+		filter(slow.pod, dropProbes)
+		mend := []func(){
+			filter(ready.pod, dropAll),
+			filter(back.pod, dropAll),
+			// Only its answers to another client show that it lives.
+			filter(busy.pod, dropProbes+"; ip saddr != "+r.Client.IP[lab.IPv4].String()+" meta nfproto ipv4 drop"),
+			// Only its answers to probes do.
+			filter(unlucky.pod, "tcp flags != syn drop; meta l4proto icmp drop"),
+			unlucky.pod.LosePackets(25),
+		}
+		replaced.Endpoints, busy.Endpoints = lab.Endpoints(r.A), nil
+		for _, d := range []*departure{last, back, slow, unlucky} {
+			d.Endpoints[0].State = lab.NotReady
+		}
+		apply()
+		r.AwaitPod(r.Client, r.Frontends(replaced.Service), "a")
+
+		began := time.Now()
+		var running sync.WaitGroup
+		running.Go(func() { _, _ = upload.Write(make([]byte, uploadSize)) }) // the reader reports a failure
+		for _, c := range stalled {
+			c.AskWithin(0)
+		}
+		for _, c := range doomed {
+			c.AskWithin(0)
+		}
+		outlast := func(d time.Duration) {
+			for time.Since(began) < d {
+				r.Must(talking.AskWithin(lab.Patience).WantPod("busy"))
+				time.Sleep(100 * time.Millisecond)
+			}
+		}
+		outlast(fatalSilence / 3)
+		back.Endpoints[0].State = lab.Ready
+		apply()
+		outlast(fatalSilence - time.Second)
+		if early := r.Proxy.Metric(resetsMetric); early > 0 && time.Since(began) < fatalSilence {
+			r.Errorf("%v connections were ended too soon", early)
+		}
+		lab.Eventually(r, "the resets", func() error {
+			r.Must(talking.AskWithin(lab.Patience).WantPod("busy"))
+			if got := r.Proxy.Metric(resetsMetric); int(got) <= len(doomed) {
+				return fmt.Errorf("%v, want %d", got, len(doomed)+1)
+			}
+			return nil
+		})
+		r.Logf("ended after %v", time.Since(began))
+		for _, c := range doomed {
+			r.Must(wantReset(c.Await(lab.Patience)))
+		}
+		_, err = listening.Read(make([]byte, 64))
+		r.Must(wantReset(lab.Outcome{Err: err}))
+		r.Must(listening.Close())
+		_, err = dial(r, net.Dialer{LocalAddr: port}, replaced.at(lab.IPv4)).Read(make([]byte, 64))
+		r.Must(err)
+
+		for _, remove := range mend {
+			remove()
+		}
+		for pod, c := range stalled {
+			r.Must(c.Await(lab.Patience).WantPod(pod))
+		}
+		r.Must(quiet.AskWithin(lab.Patience).WantPod("busy"))
+		_, err = io.CopyN(io.Discard, download, uploadSize)
+		r.Must(err)
+		running.Wait()
+		if o := idle.Await(0); o.Verdict != lab.Dropped {
+			r.Errorf("the idle connection: %v", o)
+		}
+		r.AwaitMetric(float64(len(doomed)+1), resetsMetric)
+		r.AwaitMetric(6, "nftproxy_service_connections_reset_total", fmt.Sprintf("service=%q", last.Name))
+		r.WantQuietLog()
+	})
+}
+
+// uploadSize is more than both ends' buffers hold.
+const uploadSize = 16 << 20
+
+func TestAConnectionToAGonePodEndsAfterARestartUnlessThatIsOff(t *testing.T) {
+	t.Parallel()
+	start := func(flag string) (*lab.Rig, *lab.Conn) {
+		r := lab.NewRigOn(t, lab.NewFiles(t, lab.ServiceCIDRObject()), flag)
+		s := lab.NewService(1, r.B)
+		r.Apply(s)
+		r.Start()
+		conn := r.Client.Hold(s.ClusterIP.At(lab.IPv4, lab.ServicePort))
+		r.Proxy.Stop()
+		filter(r.B, dropAll)
+		s.Endpoints = lab.Endpoints(r.A)
+		r.Apply(s)
+		r.Start()
+		conn.AskWithin(0)
+		return r, conn
+	}
+	off, kept := start("--reset-gone=false")
+	on, ended := start("--reset-gone=true")
+	// The live pod ignores repeated data, so only the answer to the prompt can draw the reset.
+	on.A.NFT("table inet faults { chain in { type filter hook input priority 0; tcp flags & psh != 0 drop; }; }")
+	on.Must(wantReset(ended.Await(lab.Patience)))
+	off.Must(kept.Await(time.Second).Want(lab.Dropped))
+	off.AwaitMetric(0, resetsMetric)
+}
