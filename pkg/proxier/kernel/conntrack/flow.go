@@ -14,9 +14,11 @@ import (
 
 // From linux/netfilter/nf_conntrack_common.h and nf_conntrack_tcp.h.
 const (
-	statusSeenReply = 1 << 1
-	statusDNAT      = 1 << 5
-	statusOffloaded = 1 << 14
+	statusSeenReply    = 1 << 1
+	statusConfirmed    = 1 << 3
+	statusDNAT         = 1 << 5
+	statusFixedTimeout = 1 << 10
+	statusOffloaded    = 1 << 14
 
 	tcpUnacknowledged = 0x10 // IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED
 
@@ -61,12 +63,15 @@ type Flow struct {
 	Unacknowledged, ReplyUnacknowledged bool
 	// Offloaded flows are forwarded by a flowtable, past conntrack and all rules.
 	Offloaded bool
+	// Expiring flows end on time, whatever packets come. [Table.KeepReplies] makes such.
+	Expiring bool
 
 	// The kernel's own name for the entry. The tuple points into the message,
 	// and includes a zone that applies to one direction only.
 	tuple netfilter.Attributes
 	zone  uint16
 
+	mark     uint32
 	tcpState uint8
 }
 
@@ -95,6 +100,8 @@ func decodeFlow(attributes netfilter.Attributes) (Flow, error) {
 			f.decodeTCP(value.Get(nl.CTA_PROTOINFO_TCP))
 		case nl.CTA_TIMEOUT:
 			f.Timeout = time.Duration(value.Number()) * time.Second
+		case nl.CTA_MARK:
+			f.mark = uint32(value.Number())
 		case nl.CTA_ZONE:
 			f.zone = uint16(value.Number())
 		}
@@ -103,6 +110,7 @@ func decodeFlow(attributes netfilter.Attributes) (Flow, error) {
 		return Flow{}, errMalformed
 	}
 	f.ID, f.Offloaded = uint32(id.Number()), status.Number()&statusOffloaded != 0
+	f.Expiring = status.Number()&statusFixedTimeout != 0
 	f.State = stateOf(f.Protocol, status.Number()&statusSeenReply != 0, f.tcpState)
 	return f, nil
 }

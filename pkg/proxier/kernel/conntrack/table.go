@@ -21,7 +21,7 @@ import (
 
 // Names from linux/netfilter/nfnetlink_conntrack.h that package nl lacks.
 const (
-	msgGetStatsCPU = 4
+	msgNew, msgGetStatsCPU = 0, 4
 
 	ctaFilter, ctaStatusMask = 25, 26
 	ctaFilterOrigFlags       = 1
@@ -152,22 +152,28 @@ func (t *Table) get(family model.Family, identify func(*netfilter.Encoder)) (Flo
 // Find reads the flow that a client has opened to a frontend, in the default
 // zone. The error is [ErrGone] if there is none.
 func (t *Table) Find(client netip.AddrPort, to model.Frontend) (Flow, error) {
+	return t.get(to.Family(), func(e *netfilter.Encoder) {
+		e.Close(openTuple(e, nl.CTA_TUPLE_ORIG, to.Protocol, client, netip.AddrPortFrom(to.Addr, to.Port)))
+	})
+}
+
+// openTuple writes a tuple, and leaves it for the caller to close.
+func openTuple(e *netfilter.Encoder, kind uint16, protocol model.Protocol, from, to netip.AddrPort) (start int) {
 	source, destination := uint16(nl.CTA_IP_V4_SRC), uint16(nl.CTA_IP_V4_DST)
-	if to.Family() == model.IPv6 {
+	if to.Addr().Is6() {
 		source, destination = nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST
 	}
-	return t.get(to.Family(), func(e *netfilter.Encoder) {
-		tuple := e.Nest(nl.CTA_TUPLE_ORIG)
-		addresses := e.Nest(nl.CTA_TUPLE_IP)
-		e.Bytes(source, client.Addr().AsSlice())
-		e.Bytes(destination, to.Addr.AsSlice())
-		e.Close(addresses)
-		ports := e.Nest(nl.CTA_TUPLE_PROTO)
-		e.Bytes(nl.CTA_PROTO_NUM, []byte{byte(to.Protocol)})
-		e.Uint16(nl.CTA_PROTO_SRC_PORT, client.Port())
-		e.Uint16(nl.CTA_PROTO_DST_PORT, to.Port)
-		e.Close(ports, tuple)
-	})
+	start = e.Nest(kind)
+	addresses := e.Nest(nl.CTA_TUPLE_IP)
+	e.Bytes(source, from.Addr().AsSlice())
+	e.Bytes(destination, to.Addr().AsSlice())
+	e.Close(addresses)
+	ports := e.Nest(nl.CTA_TUPLE_PROTO)
+	e.Bytes(nl.CTA_PROTO_NUM, []byte{byte(protocol)})
+	e.Uint16(nl.CTA_PROTO_SRC_PORT, from.Port())
+	e.Uint16(nl.CTA_PROTO_DST_PORT, to.Port())
+	e.Close(ports)
+	return start
 }
 
 // Delete spares a newer flow with the same addresses. The error is [ErrGone] if f has ended.
@@ -188,6 +194,9 @@ func (f Flow) identify(e *netfilter.Encoder) {
 
 func (t *Table) edit(operation int, family model.Family, identify func(*netfilter.Encoder), visit func(netfilter.Message)) error {
 	header := netfilter.Header{Type: netfilter.Conntrack(operation), Flags: unix.NLM_F_ACK, Proto: netfilter.Proto[family]}
+	if operation == msgNew {
+		header.Flags |= unix.NLM_F_CREATE | unix.NLM_F_EXCL
+	}
 	err := t.edits.Do(header, identify, visit)
 	switch {
 	case errors.Is(err, unix.ENOENT):

@@ -1,6 +1,7 @@
 package conntrack
 
 import (
+	"slices"
 	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
@@ -23,6 +24,7 @@ func ReadTimeouts() Timeouts {
 		{"fin_wait"}, {"close_wait"}, {"last_ack"}, {"time_wait"}, {"close"},
 	}
 	t := Timeouts{udp: readTimeouts("udp_timeout", "", "_stream"), repeating: readTimeouts("tcp_timeout_", "max_retrans", "established")}
+	slices.Sort(t.udp) // the shorter one gives the least that a flow can have been idle
 	for state, names := range states {
 		t.tcp[state] = readTimeouts("tcp_timeout_", names...)
 	}

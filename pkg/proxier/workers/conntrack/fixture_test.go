@@ -216,13 +216,14 @@ func (k kernel) send(from, to netip.AddrPort, flags byte) {
 func (k kernel) begin(from, to place) { k.send(from.in(k.family), to.in(k.family), syn) }
 
 // list reads the table with another decoder than ours. The result reports
-// whether a client had a flow.
+// whether a client had a flow, other than one that is kept for late answers.
 func (k kernel) list() func(from place) bool {
 	flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, model.PerFamily[netlink.InetFamily]{unix.AF_INET, unix.AF_INET6}[k.family])
 	lab.Must(k.t, err)
 	return func(from place) bool {
 		return slices.ContainsFunc(flows, func(f *netlink.ConntrackFlow) bool {
-			return f.Forward.Protocol == uint8(k.protocol) && f.Forward.SrcIP.Equal(from.in(k.family).Addr().AsSlice())
+			return f.TimeOut > uint32(answerGrace.Seconds()) &&
+				f.Forward.Protocol == uint8(k.protocol) && f.Forward.SrcIP.Equal(from.in(k.family).Addr().AsSlice())
 		})
 	}
 }

@@ -2,7 +2,10 @@ package conntrack
 
 import (
 	"net/netip"
+	"sync"
 	"time"
+
+	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -13,6 +16,13 @@ import (
 type flow = conntrack.Flow
 
 var errGone = conntrack.ErrGone
+
+const (
+	// answerGrace is how long a DNS server's answers still arrive after its flows have gone. Few resolvers wait longer.
+	answerGrace = 5 * time.Second
+	// longestQuery is how long resolvers wait for an answer, with room to spare: glibc and musl wait 5 s.
+	longestQuery = 10 * time.Second
+)
 
 // Sets reads the sets that packets fill.
 type Sets interface {
@@ -30,11 +40,14 @@ type kernelTable struct {
 	// The time at which the last whole dump began, and the endpoints of its flows.
 	dumped    time.Time
 	endpoints map[netip.Addr]bool
+	// timeouts are read by a dump that needs them.
+	timeouts func() conntrack.Timeouts
 }
 
 func (t *kernelTable) dump(visit func(flow) error) error {
 	filter := conntrack.Filter{Family: t.family, Protocol: t.protocol, Unanswered: t.protocol == model.TCP}
 	began, endpoints := time.Now(), map[netip.Addr]bool{}
+	t.timeouts = sync.OnceValue(conntrack.ReadTimeouts)
 	err := t.Dump(filter, func(f flow) error {
 		if f.Target != f.Destination {
 			endpoints[f.Target.Addr()] = true
@@ -45,6 +58,28 @@ func (t *kernelTable) dump(visit func(flow) error) error {
 		t.dumped, t.endpoints = began, endpoints
 	}
 	return err
+}
+
+// Delete lets the answer to a DNS query that is under way arrive. To spare the flow
+// for that long would keep a busy resolver's next queries with a pod that may be dead.
+func (t *kernelTable) Delete(f flow) error {
+	err := t.Table.Delete(f)
+	if err == nil && t.mayAwaitAnswer(f) {
+		if err := t.KeepReplies(f, answerGrace); err != nil {
+			klog.V(4).InfoS("A late DNS answer will be lost", "client", f.Source, "endpoint", f.Target, "err", err)
+		}
+	}
+	return err
+}
+
+// mayAwaitAnswer holds for a flow that has had a reply too, since a resolver sends several queries from one port.
+func (t *kernelTable) mayAwaitAnswer(f flow) bool {
+	isDNS := f.Protocol == model.UDP && (f.Destination.Port() == ruleset.DNSPort || f.Target.Port() == ruleset.DNSPort)
+	if !isDNS || f.Target == f.Destination {
+		return false
+	}
+	timeouts := t.timeouts()
+	return timeouts.Idle(f) <= longestQuery
 }
 
 // mayHave assumes that there are flows if it cannot tell.

@@ -21,6 +21,9 @@ type Services interface {
 // stale reports whether the rules would no longer send a flow where it goes.
 // retired reports whether a frontend that is unknown now used to be ours.
 func stale(f flow, services Services, retired func(model.Frontend) bool) bool {
+	if f.Expiring && f.Timeout <= answerGrace {
+		return false // it only lets late answers through
+	}
 	to := model.FrontendAt(f.Destination, f.Protocol)
 	translated := f.Target != f.Destination
 	rules := services.Match(to)
