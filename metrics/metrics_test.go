@@ -83,6 +83,11 @@ func sampleSources(v string) Sources {
 		Localhost:     func() ([]LocalhostRejections, error) { return []LocalhostRejections{{model.IPv4, model.UDP, 1}}, nil },
 		ConntrackUse:  func() (int, int, error) { return 1, 2, nil },
 		FailedInserts: func() (uint64, error) { return 3, nil },
+		InvalidDrops:  func() (uint64, error) { return 4, nil },
+		Unanswered:    func() (uint64, error) { return 5, nil },
+		ServiceUnanswered: func() ([]model.Connections, error) {
+			return []model.Connections{{Service: model.Name{Namespace: v, Name: v}, Port: v, Count: 1}}, nil
+		},
 	}
 }
 

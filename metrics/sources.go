@@ -21,6 +21,10 @@ type Sources struct {
 	Localhost     func() ([]LocalhostRejections, error)
 	ConntrackUse  func() (entries, limit int, err error)
 	FailedInserts func() (uint64, error)
+	InvalidDrops  func() (uint64, error)
+	// Unanswered is the node's total, and ServiceUnanswered those of counted Services.
+	Unanswered        func() (uint64, error)
+	ServiceUnanswered func() ([]model.Connections, error)
 }
 
 // AddSources registers the metrics that are read from them. It may be called once.
@@ -41,6 +45,17 @@ func (m *Metrics) AddSources(s Sources) {
 			}
 			return err
 		})
+	m.source(counter, "nftproxy_connections_unanswered_total", "TCP connections whose client had to repeat its SYN.", nil, single(s.Unanswered))
+	m.source(counter, "nftproxy_service_connections_unanswered_total", "The same, for each counted Service port.",
+		[]string{"namespace", "service", "port"}, func(to samples) error {
+			list, err := s.ServiceUnanswered()
+			for _, c := range list {
+				to.add(float64(c.Count), c.Service.Namespace, c.Service.Name, c.Port)
+			}
+			return err
+		})
+	m.source(counter, "kubeproxy_iptables_ct_state_invalid_dropped_packets_total", "Forwarded packets that were dropped as invalid.",
+		nil, single(s.InvalidDrops))
 	m.source(counter, "kubeproxy_nftables_localhost_nodeport_rejected_packets_total", "Packets to localhost NodePorts that were rejected.",
 		[]string{familyLabel, "protocol"}, func(to samples) error {
 			list, err := s.Localhost()
@@ -60,11 +75,7 @@ func (m *Metrics) AddSources(s Sources) {
 		return err
 	})
 	m.source(counter, "nftproxy_conntrack_insert_failed_total", "New flows that were lost because they clashed with another.",
-		nil, func(to samples) error {
-			n, err := s.FailedInserts()
-			to.add(float64(n))
-			return err
-		})
+		nil, single(s.FailedInserts))
 }
 
 // samples holds values by their labels. The key has room for those of any source.
@@ -101,5 +112,14 @@ func (s source) Collect(out chan<- prometheus.Metric) {
 	}
 	for labels, value := range all {
 		out <- prometheus.MustNewConstMetric(s.desc, s.valueType, value, labels[:s.labels]...)
+	}
+}
+
+// single reads a metric that has no labels.
+func single(read func() (uint64, error)) func(samples) error {
+	return func(to samples) error {
+		value, err := read()
+		to.add(float64(value))
+		return err
 	}
 }

@@ -36,6 +36,9 @@ const (
 	Denied    Outcome = "denied"    // the source ranges exclude the client
 	Untouched Outcome = "untouched" // no rule acts on it
 	Lost      Outcome = "lost"      // the address is another Service's
+
+	// Unanswered may follow Forwarded: the client had to repeat its SYN.
+	Unanswered Outcome = "unanswered"
 )
 
 // Connections counts the new connections to a Service port that had one outcome.

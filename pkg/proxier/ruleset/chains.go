@@ -222,6 +222,7 @@ func fixedElements(family model.Family) (list []rule.Element) {
 	for _, protocol := range model.Protocols {
 		list = append(list, rule.Element{Set: LocalhostCounters, Frontend: model.Frontend{Protocol: protocol}})
 	}
+	list = append(list, rule.Element{Set: UnansweredCounters, Frontend: model.Frontend{Protocol: model.TCP}})
 	pair := func(a netip.Addr) {
 		list = append(list, rule.Element{Set: equalDigits, Frontend: model.Frontend{Addr: a}, Target: netip.AddrPortFrom(a, 0)})
 	}

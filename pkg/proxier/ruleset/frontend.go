@@ -58,7 +58,8 @@ func (r *FrontendRules) outcome(pool plan.Pool) model.Outcome {
 // Counts reports whether the frontend has a counter for an outcome. That depends
 // on the Service alone, so that no change of endpoints resets a counter.
 func (r *FrontendRules) Counts(o model.Outcome) bool {
-	return r.plan.Counted && (o != model.Dropped || r.Local) && (o != model.Denied || r.Sources() != nil)
+	return r.plan.Counted && (o != model.Dropped || r.Local) && (o != model.Denied || r.Sources() != nil) &&
+		(o != model.Unanswered || r.Protocol == model.TCP)
 }
 
 // poolOf returns the pool that has a role for f, if any has.

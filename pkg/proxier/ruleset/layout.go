@@ -93,6 +93,15 @@ func (s scope) key(more ...rule.Field) rule.Key {
 	return append(rule.Key{s.addr, {Source: rule.Protocol}, {Source: rule.DestPort}}, more...)
 }
 
+// dialled is the key for a packet that has been translated.
+func (s scope) dialled() rule.Key {
+	addr := s.addr
+	if s == byAddress {
+		addr = rule.Field{Source: rule.OriginalDestAddr}
+	}
+	return rule.Key{addr, {Source: rule.Protocol}, {Source: rule.OriginalDestPort}}
+}
+
 func (s scope) in(set *rule.Set) rule.In    { return rule.In{Key: s.key(), Set: set} }
 func (s scope) notIn(set *rule.Set) rule.In { return rule.In{Key: s.key(), Set: set, Not: true} }
 

@@ -76,7 +76,8 @@ func (l *layout) observe() {
 		l.sample(unanswered, udp, rule.IsOriginalPort{Port: DNSPort}))
 	// Each rule has its own limit, so healthy connections cannot crowd out a repeated SYN.
 	l.chain("sample", l.sample(tcp))
-	l.chain("sample-retry", l.sample(tcp))
+	l.chain("sample-retry", l.sample(tcp), rule.Rule{rule.IsSYN{}, rule.Goto{Chain: "syn-again"}})
+	l.countUnanswered()
 }
 
 // sample adds a connection to [Sampled]. For nft to list it, the matches must name a protocol.

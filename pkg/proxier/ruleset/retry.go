@@ -104,17 +104,16 @@ func (l *layout) retry() {
 	l.filterHook("raw-output", rule.Output, rawPriority, rule.Rule{ours, rule.NoTrack{}})
 
 	protocol, client := rule.Key{{Source: rule.Protocol}}, rule.Key{daddr, {Source: rule.DestPort}}
-	dialled := func(addr rule.Field) rule.Rule {
-		frontend := rule.Key{addr, {Source: rule.Protocol}, {Source: rule.OriginalDestPort}}
+	dialled := func(s scope) rule.Rule {
 		return rule.Rule{
 			// A bare reset is no refusal: it ends a connection that conntrack had forgotten.
-			rule.IsRefusal{}, rule.IsReply{}, translated, rule.In{Key: frontend, Set: Frontends}, heldLimit, rule.Goto{Chain: "hold"},
+			rule.IsRefusal{}, rule.IsReply{}, translated, rule.In{Key: s.dialled(), Set: Frontends}, heldLimit, rule.Goto{Chain: "hold"},
 		}
 	}
 	l.chain("refused",
 		rule.Rule{rule.FromInterface{Name: "lo"}, rule.Return{}}, // the output hook has seen it
-		dialled(rule.Field{Source: rule.OriginalDestAddr}),
-		dialled(l.byNodePort().addr))
+		dialled(byAddress),
+		dialled(l.byNodePort()))
 
 	pass := rule.Rule{rule.Log{Group: PassedLogGroup, SnapLen: RefusalSnapLen}, rule.Accept{}}
 	l.chain("hold",

@@ -43,7 +43,7 @@ var Allowed = &rule.Set{
 }
 
 // CountedOutcomes lists the outcomes that a frontend can count.
-var CountedOutcomes = [...]model.Outcome{model.Forwarded, model.Rejected, model.Dropped, model.Denied}
+var CountedOutcomes = [...]model.Outcome{model.Forwarded, model.Rejected, model.Dropped, model.Denied, model.Unanswered}
 
 // Counters holds, for each of those, the set whose elements count it.
 var Counters = counterSets()
@@ -99,7 +99,7 @@ func allSets(family model.Family) []*rule.Set {
 		external, lacking, rejected, localNodePorts, restricted, Allowed, clusterIPs, equalDigits, savedPriorities,
 		sticky, StickyIDMaps[0], StickyIDMaps[1], tokenMaps[defaultPool], tokenMaps[outsidePool], timeouts, clients[family], overflowClients,
 	}
-	sets = append(sets, Attempted, Contacted, Retried, reported, Sampled, Answered, LocalhostCounters)
+	sets = append(sets, Attempted, Contacted, Retried, reported, Sampled, Answered, LocalhostCounters, repeated, UnansweredCounters)
 	for _, o := range CountedOutcomes {
 		sets = append(sets, Counters[o])
 	}

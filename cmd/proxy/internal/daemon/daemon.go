@@ -111,6 +111,8 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		Watches:     func() []model.Staleness { return d.source.Load().staleness() },
 		Connections: d.counters.All, Localhost: d.counters.Localhost,
 		ConntrackUse: host.ConntrackUse, FailedInserts: d.failedInserts,
+		Unanswered: d.counters.Unanswered, ServiceUnanswered: d.counters.AllUnanswered,
+		InvalidDrops: new(firewall.InvalidDrops).Total,
 	})
 	d.retries = retry.New(d.proxier.View, d.metrics, d.proxier.Warn)
 	if o.Proxy.RetryRefused {

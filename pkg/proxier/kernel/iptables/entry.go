@@ -161,6 +161,11 @@ func (e entry) verdict() (verdict int32, ok bool) {
 	return load[int32](target.data), target.name == standardTarget
 }
 
+// counter returns the last field of the header.
+func (e entry) counter() counter {
+	return load[counter](e.data[headerSize[e.family]-int(unsafe.Sizeof(counter{})):])
+}
+
 func (e entry) verdictOffset() int { return e.targetOffset + extensionHeaderSize }
 
 func (e entry) rule() (r Rule) {

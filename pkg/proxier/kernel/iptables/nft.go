@@ -102,6 +102,20 @@ func (n nft) uses(id ID) (map[string]int, error) {
 	return uses, err
 }
 
+func (n nft) packets(id ID, chain string, r Rule) (packets uint64, err error) {
+	err = n.list(id, unix.NFT_MSG_GETRULE, chain, func(a netfilter.Attributes) {
+		if decodeRule(id.Family, a) != r {
+			return
+		}
+		for name, data := range netfilter.Expressions(a) {
+			if name == "counter" {
+				packets = data.Get(unix.NFTA_COUNTER_PACKETS).Number()
+			}
+		}
+	})
+	return packets, err
+}
+
 func (n nft) edit(ctx context.Context, id ID, chains []string, plan Plan) (changed bool, err error) {
 	t, err := n.readHandles(id, chains)
 	if err != nil {

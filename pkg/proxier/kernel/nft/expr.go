@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/segment"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
@@ -71,9 +72,11 @@ func (c *compiler) statement(statement rule.Statement) {
 	case rule.Limit:
 		c.emit(&expr.Limit{Type: expr.LimitTypePkts, Rate: uint64(s.PerSecond), Unit: expr.LimitTimeSecond, Burst: s.Burst})
 	case rule.IsRefusal:
-		const flagsOffset, rstAndAck = 13, 0x14
-		c.statement(rule.IsProtocol{Protocol: model.TCP})
-		c.emit(netfilter.LoadTransport(first, flagsOffset, 1), netfilter.Compare([]byte{rstAndAck}, false))
+		c.loadTCPFlags()
+		c.emit(netfilter.Compare([]byte{segment.RST | segment.ACK}, false))
+	case rule.IsSYN:
+		c.loadTCPFlags()
+		c.emit(netfilter.And(first, []byte{segment.SYN | segment.ACK}), netfilter.Compare([]byte{segment.SYN}, false))
 	case rule.StoreMark:
 		c.key(s.Field)
 		c.emit(&expr.Meta{Key: expr.MetaKeyMARK, Register: first, SourceRegister: true})
@@ -255,3 +258,9 @@ func or(register uint32, bits []byte) expr.Any {
 }
 
 func word(v uint32) []byte { return native.AppendUint32(nil, v) }
+
+func (c *compiler) loadTCPFlags() {
+	const offset = 13
+	c.statement(rule.IsProtocol{Protocol: model.TCP})
+	c.emit(netfilter.LoadTransport(first, offset, 1))
+}

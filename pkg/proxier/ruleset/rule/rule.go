@@ -146,6 +146,8 @@ type (
 	}
 	// IsRefusal matches the segment with which TCP answers a SYN to a closed port: RST and ACK.
 	IsRefusal struct{}
+	// IsSYN matches the segment that opens a TCP connection.
+	IsSYN struct{}
 	// IsReply matches a packet from the server to the client.
 	IsReply struct{}
 	// Limit matches PerSecond packets a second, and up to Burst at once.

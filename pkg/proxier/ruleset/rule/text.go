@@ -289,6 +289,7 @@ func (s Log) text(Table) string         { return fmt.Sprintf("log group %d snapl
 func (IsRefusal) text(Table) string     { return "tcp flags == rst | ack" }
 func (s StoreMark) text(t Table) string { return "meta mark set " + s.Field.text(t) }
 func (NoTrack) text(Table) string       { return "notrack" }
+func (IsSYN) text(Table) string         { return "tcp flags & (syn | ack) == syn" }
 func (IsReply) text(Table) string       { return "ct direction reply" }
 func (s IsProtocol) text(Table) string  { return "meta l4proto " + strings.ToLower(s.Protocol.String()) }
 func (s HasMark) text(Table) string     { return fmt.Sprintf("meta mark & %#x != 0", s.Bit) }

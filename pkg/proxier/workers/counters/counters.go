@@ -38,10 +38,11 @@ type Collector struct {
 	reading    sync.Mutex
 	loaded     rule.Table        // its name and generation
 	rejections map[element]meter // of localhost NodePorts, by family and protocol
+	unanswered map[element]meter // by family
 
-	mu        sync.Mutex
-	services  map[model.Name]*service
-	localhost model.PerFamily[bool]
+	mu                  sync.Mutex
+	services            map[model.Name]*service
+	localhost, families model.PerFamily[bool]
 }
 
 // service is replaced, not modified, when its Service changes.
@@ -73,8 +74,9 @@ func (m meter) read(count uint64) {
 
 // New returns a collector with no Services.
 func New(kernel Kernel) *Collector {
-	c := &Collector{kernel: kernel, services: map[model.Name]*service{}, rejections: map[element]meter{}}
+	c := &Collector{kernel: kernel, services: map[model.Name]*service{}, rejections: map[element]meter{}, unanswered: map[element]meter{}}
 	for _, family := range model.Families {
+		c.unanswered[element{ruleset.UnansweredCounters, model.NodePort(family, model.TCP, 0)}] = meter{new(uint64), new(uint64)}
 		for _, protocol := range model.Protocols {
 			c.rejections[element{ruleset.LocalhostCounters, model.NodePort(family, protocol, 0)}] = meter{new(uint64), new(uint64)}
 		}
@@ -92,7 +94,7 @@ func (c *Collector) Apply(commit *workers.Commit) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.localhost = commit.Settings.Relay
+	c.localhost, c.families = commit.Settings.Relay, commit.Settings.Families
 }
 
 // Run implements [workers.Worker]. Counters are read only when asked for.
@@ -131,7 +133,8 @@ func (c *Collector) reloaded(loaded rule.Table) {
 	// If the new generation has the old one's number, the old sets were deleted.
 	if c.loaded.Generation != 0 && c.loaded != loaded {
 		_, err := c.readLocalhost()
-		if err := errors.Join(err, c.readAll(services)); err != nil {
+		_, unansweredErr := c.readUnanswered()
+		if err := errors.Join(err, unansweredErr, c.readAll(services, ruleset.CountedOutcomes[:])); err != nil {
 			klog.ErrorS(err, "Connections since the last scrape go uncounted")
 		}
 	}
@@ -144,6 +147,9 @@ func (c *Collector) reloaded(loaded rule.Table) {
 	for _, m := range c.rejections {
 		*m.last = 0
 	}
+	for _, m := range c.unanswered {
+		*m.last = 0
+	}
 }
 
 func (c *Collector) snapshot() []*service {
@@ -152,20 +158,30 @@ func (c *Collector) snapshot() []*service {
 	return slices.Collect(maps.Values(c.services))
 }
 
-// All reads every counter, and returns the totals.
-func (c *Collector) All() (samples []model.Connections, err error) {
+// Each new connection has one of firstOutcomes, so their totals can be added up.
+var firstOutcomes = []model.Outcome{model.Forwarded, model.Rejected, model.Dropped, model.Denied}
+
+// All returns every Service's totals of new connections.
+func (c *Collector) All() ([]model.Connections, error) { return c.totals(firstOutcomes) }
+
+// AllUnanswered returns every Service's totals of [model.Unanswered].
+func (c *Collector) AllUnanswered() ([]model.Connections, error) {
+	return c.totals([]model.Outcome{model.Unanswered})
+}
+
+func (c *Collector) totals(outcomes []model.Outcome) (samples []model.Connections, err error) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
 	services := c.snapshot()
-	err = c.readAll(services)
+	err = c.readAll(services, outcomes)
 	for _, s := range services {
-		samples = s.appendSamples(samples)
+		samples = s.appendSamples(samples, outcomes)
 	}
 	return samples, err
 }
 
-// readAll dumps each set that has a counter in use.
-func (c *Collector) readAll(services []*service) (err error) {
+// readAll dumps the outcomes' sets that have a counter in use.
+func (c *Collector) readAll(services []*service, outcomes []model.Outcome) (err error) {
 	meters, sets := map[element]meter{}, map[element]bool{}
 	for _, s := range services {
 		for e, m := range s.meters {
@@ -174,6 +190,9 @@ func (c *Collector) readAll(services []*service) (err error) {
 		}
 	}
 	for e := range sets {
+		if !slices.ContainsFunc(outcomes, func(o model.Outcome) bool { return ruleset.Counters[o] == e.set }) {
+			continue
+		}
 		err = errors.Join(err, c.kernel.Counts(c.table(e), e.set, func(f model.Frontend, count uint64) {
 			if m, ok := meters[element{e.set, f}]; ok {
 				m.read(count)
@@ -202,14 +221,16 @@ func (c *Collector) Service(name model.Name) ([]model.Connections, error) {
 		}
 	}
 	rank := func(o model.Outcome) int { return slices.Index(ruleset.CountedOutcomes[:], o) }
-	return slices.SortedFunc(slices.Values(s.appendSamples(nil)), func(a, b model.Connections) int {
+	return slices.SortedFunc(slices.Values(s.appendSamples(nil, firstOutcomes)), func(a, b model.Connections) int {
 		return cmp.Or(cmp.Compare(a.Port, b.Port), rank(a.Outcome)-rank(b.Outcome))
 	}), nil
 }
 
-func (s *service) appendSamples(to []model.Connections) []model.Connections {
+func (s *service) appendSamples(to []model.Connections, outcomes []model.Outcome) []model.Connections {
 	for key, total := range s.totals {
-		to = append(to, model.Connections{Service: s.name, Port: key.port, Outcome: key.outcome, Count: *total})
+		if slices.Contains(outcomes, key.outcome) {
+			to = append(to, model.Connections{Service: s.name, Port: key.port, Outcome: key.outcome, Count: *total})
+		}
 	}
 	return to
 }
@@ -232,6 +253,26 @@ func (c *Collector) readLocalhost() (samples []metrics.LocalhostRejections, err 
 		}
 	}
 	return samples, err
+}
+
+// Unanswered returns the node's total of [model.Unanswered], for Services that are counted or not.
+func (c *Collector) Unanswered() (uint64, error) {
+	c.reading.Lock()
+	defer c.reading.Unlock()
+	return c.readUnanswered()
+}
+
+func (c *Collector) readUnanswered() (total uint64, err error) {
+	c.mu.Lock()
+	served := c.families
+	c.mu.Unlock()
+	for e, m := range c.unanswered {
+		if served[e.frontend.Family()] {
+			err = errors.Join(err, c.readOne(e, m))
+		}
+		total += *m.total
+	}
+	return total, err
 }
 
 func (c *Collector) table(e element) rule.Table {

@@ -142,9 +142,7 @@ func (p policy) forwardChain() iptables.OwnedChain {
 	established := iptables.Match{States: iptables.Related | iptables.Established}
 	rules := []iptables.Rule{accept("kubernetes forwarding conntrack rule", established)}
 	if p.dropInvalid {
-		// An invalid reply is not translated back, so it would draw a reset:
-		// https://github.com/kubernetes/kubernetes/issues/74839
-		rules = append(rules, iptables.Rule{Match: iptables.Match{States: iptables.Invalid}, Target: iptables.Drop})
+		rules = append(rules, invalidDrop)
 	}
 	rules = append(rules, accept(comment, iptables.Match{Mark: p.mark}))
 	if p.changesMark() {
