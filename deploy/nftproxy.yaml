@@ -64,7 +64,6 @@ spec:
     rollingUpdate:
       maxSurge: 1
       maxUnavailable: 0
-  minReadySeconds: 10
   template:
     metadata:
       labels:
@@ -145,6 +144,8 @@ spec:
               command: [nftproxy, check, ready]
             timeoutSeconds: 5
             periodSeconds: 5
+            # A pod that ends soon after it has taken over must halt the update too.
+            successThreshold: 3
           livenessProbe:
             exec:
               command: [nftproxy, check, live]

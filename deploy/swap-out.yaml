@@ -1,7 +1,6 @@
 # Puts kube-proxy back into its DaemonSet, after any number of upgrades of nftproxy.
 spec:
   updateStrategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
-  minReadySeconds: 0
   template:
     spec:
       containers:

@@ -1,8 +1,7 @@
 # Changes the version of nftproxy in the DaemonSet kube-proxy. docs/migrating.md has the command.
 spec:
-  # The new pod takes over from the old one, which stays until the new has been ready for a while.
+  # The new pod takes over from the old one, which stays if it cannot.
   updateStrategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
-  minReadySeconds: 10
   template:
     spec:
       containers:
@@ -17,3 +16,5 @@ spec:
             exec: {command: [/usr/local/bin/nftproxy, check, ready]}
             periodSeconds: 5
             timeoutSeconds: 5
+            # A pod that ends soon after it has taken over must halt the update too.
+            successThreshold: 3

@@ -49,8 +49,8 @@ tolerations:
 maxSurge: 1
 maxUnavailable: 0
 updateStrategy: {}
-# The old pod serves again if the new one ends within this time, and the update halts.
-minReadySeconds: 10
+# With maxSurge, a value above 0 can stall an update: the DaemonSet controller may miss the moment.
+minReadySeconds: 0
 
 # These two need the Prometheus Operator. The PodMonitor opens the metrics port
 # on every address of the node, unless config.metricsBindAddress is set.

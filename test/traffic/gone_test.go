@@ -79,7 +79,7 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 			r.Apply(services...)
 		}
 		apply()
-		r.Start("-v=4", "--service-metrics", "--avoid-dead-nodes=false")
+		r.Start("-v=4", "--service-metrics", "--reset-gone", "--avoid-dead-nodes=false")
 
 		var doomed []*lab.Conn
 		for _, from := range []*lab.Host{r.Client, r.Outside, r.Node.Host} {

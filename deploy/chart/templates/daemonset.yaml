@@ -91,6 +91,8 @@ spec:
           readinessProbe:
             {{- include "nftproxy.probe" "ready" | nindent 12 }}
             periodSeconds: 5
+            # A pod that ends soon after it has taken over must halt the update too.
+            successThreshold: 3
           livenessProbe:
             {{- include "nftproxy.probe" "live" | nindent 12 }}
             periodSeconds: 20

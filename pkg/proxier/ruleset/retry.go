@@ -39,7 +39,7 @@ const (
 	owedTimeout = 24 * time.Hour
 )
 
-// heldLimit bounds the daemon's work, and keeps the sets below from filling.
+// heldLimit bounds the daemon's work. Should a set below fill all the same, resets pass.
 var heldLimit = rule.Limit{PerSecond: 5000, Burst: 1000}
 
 var (

@@ -66,7 +66,8 @@ broken_chart() {
 }
 
 by_chart() {
-	manual deploying Install -e s/=VERSION/=v1/ -e s/10.0.0.10/192.168.77.1/ -e "s/mode=iptables/mode=$MODE/" -e 's|fd00:10:244::/56|fd00:244::/56|'
+	manual deploying Install -e s/=VERSION/=v1/ -e s/10.0.0.10/192.168.77.1/ -e 's|fd00:10:244::/56|fd00:244::/56|' \
+		-e "s/mode=iptables/mode=$MODE --set config.conntrack.maxPerCore=0/"
 	under_traffic manual deploying 'Try it on a few nodes' -e s/worker-1/n1/ -e '/nftproxy status/d'
 	under_traffic manual deploying 'Run it everywhere'
 	await runs_only app.kubernetes.io/name=nftproxy $repository:v1
