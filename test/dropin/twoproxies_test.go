@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nftproxy/nftproxy/test/cluster"
 	"github.com/nftproxy/nftproxy/test/lab"
@@ -91,7 +92,9 @@ func (p *twoProxies) kubeProxyFirst() {
 
 	// kubelet restarts a container that keeps failing only after a back-off.
 	kubeProxy.Kill()
+	killed := time.Now()
 	nftproxy.AwaitReady()
+	p.Logf("nftproxy was ready %v after kube-proxy's end", time.Since(killed))
 	p.wantMoves()
 	kubeProxy.Relaunch()
 	p.awaitOnlyKubeProxy(kubeProxy)
