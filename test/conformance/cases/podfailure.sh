@@ -47,9 +47,22 @@ measure() {
 }
 
 start_web
-kubectl create deployment shop --replicas 3 --image registry.k8s.io/e2e-test-images/agnhost:2.56 --dry-run=client -o yaml |
-	kubectl patch --local -f - -o yaml --patch '{spec: {template: {spec: {containers: [{name: agnhost, args: [netexec],
-		readinessProbe: {tcpSocket: {port: 8080}, periodSeconds: 1}}]}}}}' | kubectl apply -f -
+kubectl apply -f - <<-END
+	apiVersion: apps/v1
+	kind: Deployment
+	metadata: {name: shop}
+	spec:
+	  replicas: 3
+	  selector: {matchLabels: {app: shop}}
+	  template:
+	    metadata: {labels: {app: shop}}
+	    spec:
+	      containers:
+	        - name: shop
+	          image: registry.k8s.io/e2e-test-images/agnhost:2.56
+	          args: [netexec]
+	          readinessProbe: {tcpSocket: {port: 8080}, periodSeconds: 1}
+END
 kubectl create service clusterip shop --clusterip 10.96.0.82 --tcp 80:8080
 measure kube-proxy
 swap_in
