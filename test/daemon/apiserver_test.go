@@ -57,7 +57,9 @@ func awaitFreshStart(r *lab.Rig, flags ...string) {
 	r.Helper()
 	fresh := lab.New(r).AddNode(r.Node.Name)
 	defer fresh.StartProxy(lab.NFTProxy, r.Args(flags...)...).Kill()
-	lab.Eventually(r, "the rules of a fresh start", func() error { return r.Node.Ruleset().Want(fresh.Ruleset()) })
+	lab.Eventually(r, "the rules of a fresh start", func() error {
+		return r.Node.Ruleset().WithoutHistory().Want(fresh.Ruleset().WithoutHistory())
+	})
 }
 
 func killWithSlowServer(r *lab.Rig, c *cluster.Cluster) {

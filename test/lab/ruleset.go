@@ -17,7 +17,7 @@ type Ruleset []string
 var (
 	generation   = regexp.MustCompile(`"frontends(\.\d+)"`)
 	counts       = regexp.MustCompile(`"packets": \d+, "bytes": \d+`)
-	trafficNotes = regexp.MustCompile(`^"(attempted|contacted|retried|reported|sampled|answered)"$`)
+	trafficNotes = regexp.MustCompile(`^"(attempted|contacted|retried|reported|sampled|answered|priorities|tried|repeating|retry-.*|repeated)"$`)
 	expiry       = regexp.MustCompile(`"expires": \d+`)
 )
 
@@ -52,6 +52,45 @@ func (h *Host) Ruleset() (lines Ruleset) {
 			delete(fields, "elem")
 			delete(fields, "handle")
 			lines = append(lines, fmt.Sprintf("%s %s %s", kind, place, fields))
+		}
+	}
+	slices.Sort(lines)
+	return lines
+}
+
+// poolElement matches an element that holds a pool's id. The groups are the family and the map.
+var (
+	poolElement = regexp.MustCompile(`^element ("\w+") \S+ "((?:outside-)?pools|(?:shared-)?(?:backends|buckets)|target-ports|branches)" `)
+	poolHandle  = regexp.MustCompile(`"[ab][0-9a-f]{3}:[0-9a-f]+"`)
+)
+
+// WithoutHistory numbers the pools by their first frontends. Their ids depend on the order in which Services came.
+func (r Ruleset) WithoutHistory() Ruleset {
+	const idShift = 11
+	type pool struct {
+		family string
+		id     uint32
+	}
+	parse := func(family, handle string) (_ pool, rest uint32) {
+		var major, minor uint32
+		_, _ = fmt.Sscanf(handle, `"%x:%x"`, &major, &minor) // poolHandle has matched
+		return pool{family, (major<<16 | minor) >> idShift}, minor % (1 << idShift)
+	}
+	numbers := map[pool]int{}
+	for _, line := range r {
+		if match := poolElement.FindStringSubmatch(line); match != nil && strings.HasSuffix(match[2], "pools") {
+			if p, _ := parse(match[1], poolHandle.FindString(line)); numbers[p] == 0 {
+				numbers[p] = len(numbers) + 1
+			}
+		}
+	}
+	lines := slices.Clone(r)
+	for i, line := range lines {
+		if match := poolElement.FindStringSubmatch(line); match != nil {
+			lines[i] = poolHandle.ReplaceAllStringFunc(line, func(handle string) string {
+				p, rest := parse(match[1], handle)
+				return fmt.Sprintf(`"pool %d, %x"`, numbers[p], rest)
+			})
 		}
 	}
 	slices.Sort(lines)
