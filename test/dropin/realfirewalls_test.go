@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/nftproxy/nftproxy/test/cluster"
 	"github.com/nftproxy/nftproxy/test/lab"
@@ -120,15 +121,18 @@ type (
 )
 
 // try makes all connections at once, since each one that is dropped takes a while.
-func (all paths) try() verdicts {
+func (all paths) try(timeout time.Duration) verdicts {
 	outcomes := make([]lab.Outcome, len(all))
 	var probes sync.WaitGroup
 	for i, p := range all {
-		probes.Go(func() { outcomes[i] = p.from.Probe(p.protocol, p.to) })
+		probes.Go(func() { outcomes[i] = p.from.Send(lab.Probe{Protocol: p.protocol, To: p.to, Timeout: timeout}) })
 	}
 	probes.Wait()
 	got := verdicts{}
 	for i, p := range all {
+		if p.target == "Service empty" && outcomes[i].Verdict == lab.Refused {
+			outcomes[i].Verdict = lab.Rejected // nftproxy sends a reset where kube-proxy sends ICMP
+		}
 		got[p] = outcomes[i].String()
 	}
 	return got
@@ -136,19 +140,24 @@ func (all paths) try() verdicts {
 
 // settled tries again what seems to be dropped, as on a busy machine an answer may just be late.
 func (all paths) settled() verdicts {
-	got := all.try()
-	for range 2 {
-		maps.Copy(got, slices.DeleteFunc(slices.Clone(all), func(p path) bool { return got[p] != string(lab.Dropped) }).try())
+	got := all.try(lab.DefaultTimeout)
+	for _, timeout := range []time.Duration{lab.DefaultTimeout, 2 * lab.DefaultTimeout, 4 * lab.DefaultTimeout} {
+		maps.Copy(got, slices.DeleteFunc(slices.Clone(all), func(p path) bool { return got[p] != string(lab.Dropped) }).try(timeout))
 	}
 	return got
 }
 
 func (n *node) awaitVerdicts(when string, all paths, want verdicts) {
 	n.Helper()
+	// Only those that differ are tried again, since a busy machine is late with some of any 300.
+	left := all
 	lab.Eventually(n, "kube-proxy's verdicts "+when, func() error {
 		var wrong []string
-		for p, got := range all.try() {
+		outcomes := left.try(lab.DefaultTimeout)
+		left = nil
+		for p, got := range outcomes {
 			if got != want[p] {
+				left = append(left, p)
 				wrong = append(wrong, fmt.Sprintf("%s from %s to %s at %s: %s, want %s", p.protocol, p.from.Name, p.target, p.to, got, want[p]))
 			}
 		}

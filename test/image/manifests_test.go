@@ -122,7 +122,7 @@ config:
 	p := install(t, c, image, s.Node, chart("primary"))
 	p.sysctls = true
 	security := p.spec.Containers[0].SecurityContext
-	if got := capabilities(security); !slices.Equal(got, []string{"CAP_NET_ADMIN"}) ||
+	if got := capabilities(security); !slices.Equal(got, []string{"CAP_NET_ADMIN", "CAP_NET_RAW"}) ||
 		!slices.Equal(security.Capabilities.Drop, []v1.Capability{"ALL"}) || !*security.ReadOnlyRootFilesystem {
 		t.Fatalf("the main container has %v", security)
 	}

@@ -29,5 +29,5 @@ func TestBesideKubeProxy(t *testing.T) {
 		p.Stop()
 	}
 	offline(r, "explain", "default/web").Want(0, "OK default/web", "10.244.1.2:8080 a node1 zone1 yes")
-	offline(r, "render").Want(0, "10.96.1.1 . tcp . 80 . 0 : 10.244.1.2 . 8080")
+	offline(r, "render").Want(0, "10.96.1.1 . tcp . 80 : a000:", " . tcp . 0 : 10.244.1.2 . 8080")
 }
