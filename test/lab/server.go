@@ -6,12 +6,14 @@ import (
 	"net/netip"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Server answers each TCP or SCTP connection, each later write on one, and
 // each UDP datagram with a line: its name, the source it saw, and its port.
 type Server struct {
-	listeners []net.Listener
+	listeners []*net.TCPListener
 	name      string
 	datagrams atomic.Int64
 	muted     atomic.Bool
@@ -23,6 +25,10 @@ func (s *Server) Datagrams() int64 { return s.datagrams.Load() }
 // Crash closes the TCP ports, so that the kernel refuses new connections.
 func (s *Server) Crash() {
 	for _, l := range s.listeners {
+		// A child that another test has just forked holds the socket too, and closing alone would leave it accepting.
+		if raw, err := l.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) })
+		}
 		l.Close()
 	}
 }
