@@ -76,7 +76,7 @@ type Port struct {
 	Family model.Family
 	// HasEndpoints reports a ready or draining endpoint on any node.
 	HasEndpoints bool
-	// MaxSlots is the most elements that one frontend may spend on one pool.
+	// MaxSlots is the most elements that one pool may have.
 	MaxSlots  uint16
 	Frontends []Frontend
 

@@ -166,17 +166,20 @@ func TestPastALimitAServiceIsServedInPart(t *testing.T) {
 	for _, c := range []struct {
 		given, want size
 		problem     string
+		affinity    time.Duration
 	}{
-		{size{MaxPool, 30_000, 1, 1, 1}, size{MaxPool, 0, 1, 1, 1}, ""},
-		{size{1, 100_000, 1, 1, 1}, size{1, 0, 1, 1, 1}, ""},
-		{size{MaxPool + 1, 0, 1, 1, 1}, size{MaxPool, 0, 1, 1, 1}, "only the first 65535"},
-		{size{10_000, 0, 1, 100, 1}, size{5_000, 0, 1, 100, 1}, "only the first 5000"},
-		{size{1, 0, MaxAddresses + 1, 1, 1}, size{1, 0, MaxAddresses, 1, 1}, "only the first 1001 are served"},
-		{size{1, 0, 500, 100, 1}, size{1, 0, 499, 100, 1}, "only the first 500 are served"},
-		{size{1, 0, 10, 100, 501}, size{1, 0, 10, 100, 500}, "only the first 500 are admitted"},
+		{size{MaxPool, 30_000, 1, 1, 1}, size{MaxPool, 0, 1, 1, 1}, "", 0},
+		{size{1, 100_000, 1, 1, 1}, size{1, 0, 1, 1, 1}, "", 0},
+		{size{MaxPool + 1, 0, 1, 1, 1}, size{MaxPool, 0, 1, 1, 1}, "only the first 65535", 0},
+		{size{10_001, 0, 9, 100, 1}, size{10_000, 0, 9, 100, 1}, "only the first 10000", 0},
+		{size{10_000, 0, 1, 100, 1}, size{5_000, 0, 1, 100, 1}, "only the first 5000", time.Hour},
+		{size{1, 0, MaxAddresses + 1, 1, 1}, size{1, 0, MaxAddresses, 1, 1}, "only the first 1001 are served", 0},
+		{size{1, 0, 500, 100, 1}, size{1, 0, 499, 100, 1}, "only the first 500 are served", 0},
+		{size{1, 0, 10, 100, 501}, size{1, 0, 10, 100, 500}, "only the first 500 are admitted", 0},
 	} {
 		svc, s := service(), slice("a")
 		svc.LoadBalancerIPs, svc.Ports, svc.Restricted, s.Ports = nil, nil, true, nil
+		svc.Affinity = c.affinity
 		for i := range c.given.ready + c.given.unready {
 			s.Endpoints = append(s.Endpoints, model.Endpoint{Addr: addr(10, 0, i), Ready: i >= c.given.unready})
 		}
