@@ -156,25 +156,33 @@ func TestTheLastOldPodGetsAtMostTwiceItsShare(t *testing.T) {
 }
 
 func TestAnAddressPassesBetweenLargeServicesAtOnce(t *testing.T) {
-	n, pods := newFarmNode(t), lab.AbsentEndpoints(3*2100)
-	first, second := farmed(1, 2, pods[:2100]), farmed(2, 2, pods[2100:4200])
-	address := lab.LoadBalancerIP(1).Only(lab.IPv4)
-	first.LoadBalancerIP, first.AffinitySeconds, second.AffinitySeconds = address, 60, 60
-	n.apply(first, second)
+	for name, size := range map[string]int{"as many pods": 2100, "fewer pods": 1100} {
+		t.Run(name, func(t *testing.T) {
+			n, pods := newFarmNode(t), lab.AbsentEndpoints(4*2100)
+			oldOwners := pods[:2100]
+			first, second := farmed(1, 2, oldOwners), farmed(2, 2, pods[2100:4200])
+			address := lab.LoadBalancerIP(1).Only(lab.IPv4)
+			first.LoadBalancerIP, first.AffinitySeconds, second.AffinitySeconds = address, 60, 60
+			n.apply(first, second)
 
-	first.LoadBalancerIP, second.LoadBalancerIP, second.Endpoints = lab.IPs{}, address, pods[4200:6300]
-	transactions := 0
-	n.kernel.afterUpdate = func() {
-		transactions++
-		for client := range 20 {
-			if got := n.reach(first, address, client%2, client); !holds(pods[:2100], got) && !holds(second.Endpoints, got) {
-				t.Fatalf("after %d transactions the address leads to %v", transactions, got)
+			// Both get other pods too, which the address must not lead to while the wrong Service has it.
+			first.LoadBalancerIP, first.Endpoints = lab.IPs{}, pods[4200:][:size]
+			second.LoadBalancerIP, second.Endpoints = address, pods[6300:][:size]
+			transactions := 0
+			n.kernel.afterUpdate = func() {
+				transactions++
+				for i := range 20 {
+					client := 20*transactions + i // who has no affinity yet
+					if got := n.reach(first, address, i%2, client); !holds(oldOwners, got) && !holds(second.Endpoints, got) {
+						t.Fatalf("after %d transactions the address leads to %v", transactions, got)
+					}
+				}
 			}
-		}
-	}
-	n.apply(first, second)
-	if got := n.reach(second, address, 0, 0); transactions < 3 || !holds(second.Endpoints, got) {
-		t.Errorf("after all %d transactions the address leads to %v", transactions, got)
+			n.apply(first, second)
+			if got := n.reach(second, address, 0, 0); transactions < 3 || !holds(second.Endpoints, got) {
+				t.Errorf("after all %d transactions the address leads to %v", transactions, got)
+			}
+		})
 	}
 }
 

@@ -1,7 +1,6 @@
 package proxier
 
 import (
-	"cmp"
 	"errors"
 	"io"
 	"time"
@@ -46,12 +45,5 @@ func NewPreview(o options.Proxy, host HostFeatures, deliver func(config.Handler)
 
 // Render writes the ruleset as input for nft -f.
 func (p *Preview) Render(w io.Writer) error {
-	var all rule.Delta
-	for part := range p.planner.Prepare().Everything() {
-		all.Table = cmp.Or(all.Table, part.Table)
-		all.AddSets = append(all.AddSets, part.AddSets...)
-		all.PutChains = append(all.PutChains, part.PutChains...)
-		all.Add = append(all.Add, part.Add...)
-	}
-	return rule.Print(w, &all, firstGeneration)
+	return rule.Print(w, p.planner.Prepare().Whole(), firstGeneration)
 }

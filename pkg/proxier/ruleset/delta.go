@@ -35,17 +35,23 @@ func (step *Step) NeedsLoad() bool {
 func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 	return func(yield func(*rule.Delta) bool) {
 		s := step.state
-		// Until the last part, the rules serve the features of before and after.
 		chains := s.chains
 		put := func(d *rule.Delta, next []chainChange) {
 			d.PutChains, d.DeleteChains = changedChains(chains, next)
 			chains = next
 		}
+		// Until the last part, the chains serve the features of before and after.
 		interim := sync.OnceValue(step.interimChains)
 		w := writer{yield: func(d *rule.Delta) bool {
 			put(d, interim())
 			return yield(d)
 		}}
+		// A packet that is inside the chains during a commit goes on with the old rules, but finds the new
+		// elements. If those needed a rule that came with them, as for the first hashed Service, the packet would
+		// leave untranslated, and so would the client's repeats of it. So new rules get a transaction of their own.
+		if added, _ := s.uses.features.transitions(step.uses.features); len(added) > 0 {
+			w.endPartAt(0)
+		}
 
 		step.sharedElements(&w, timeouts)
 		for _, c := range step.Changes {
@@ -191,6 +197,17 @@ func (step *Step) Everything() iter.Seq[*rule.Delta] {
 		}
 		w.endPartAt(0)
 	}
+}
+
+// Whole returns all parts of [Step.Everything] in one, for printing.
+func (step *Step) Whole() *rule.Delta {
+	all := &rule.Delta{Table: step.settings.Table()}
+	for part := range step.Everything() {
+		all.AddSets = append(all.AddSets, part.AddSets...)
+		all.PutChains = append(all.PutChains, part.PutChains...)
+		all.Add = append(all.Add, part.Add...)
+	}
+	return all
 }
 
 // services returns the rules of every Service as they are after the step.

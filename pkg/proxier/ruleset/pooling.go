@@ -90,34 +90,19 @@ func (g *pooling) finish() {
 // fairPools is all that a Service gets once ids run short, so that a few huge ones cannot take them all.
 const fairPools = 256
 
-// fillPools lists the pools that the frontends use, and gives them ids and tables.
-//
-// A pool takes over an old one if all frontends that had that, and that are left, now have it.
-// Any other is written beside the old ones under a new id, and each frontend moves to it at once.
+// fillPools lists the pools that the frontends use, and gives them ids and tables. A pool
+// that has a forerunner is written as a difference to it. Any other is written beside the
+// old ones under a new id, and each frontend then moves to it at once.
 func (p *ServiceRules) fillPools(before *ServiceRules, free *ids) {
-	heirs := map[*pool]*pool{}
+	forerunners := p.forerunners(before)
 	for i := range p.Frontends {
 		r := &p.Frontends[i]
 		for _, role := range poolRoles {
-			if old := before.Frontend(r.Key()).pool(role); old == nil {
-				continue
-			} else if heir, seen := heirs[old]; seen && heir != r.pools[role] {
-				heirs[old] = nil
-			} else if !seen {
-				heirs[old] = r.pools[role]
-			}
-		}
-	}
-	for i := range p.Frontends {
-		r := &p.Frontends[i]
-		for _, role := range poolRoles {
-			next, old := r.pools[role], before.Frontend(r.Key()).pool(role)
+			next := r.pools[role]
 			if next == nil || next.id != 0 {
 				continue
 			}
-			if heirs[old] != next || !next.canReplace(old) {
-				old = nil
-			}
+			old := forerunners[next]
 			greedy := old == nil && len(p.pools) >= fairPools && free.pools.halfFull()
 			if greedy || !next.fill(old, free) {
 				p.outOfIDs = true
@@ -129,4 +114,42 @@ func (p *ServiceRules) fillPools(before *ServiceRules, free *ids) {
 			}
 		}
 	}
+}
+
+// forerunners finds, for each new pool, the old one whose elements it can change in place.
+//
+// While that change is under way, a packet meets some endpoints of each. That is right only for a frontend that
+// goes from the one pool to the other. An address that passes to another Service, for instance, must not lead to
+// its old owner's new pods meanwhile. So two pools must have the same frontends, or else the same endpoints.
+func (p *ServiceRules) forerunners(before *ServiceRules) map[*pool]*pool {
+	if before == nil {
+		return nil
+	}
+	type move struct{ from, to *pool }
+	var moves []move
+	users := map[*pool]int{}
+	moved := map[move]int{}
+	Change{Old: before, New: p}.Frontends(func(_ model.Frontend, old, next *FrontendRules) {
+		for _, role := range poolRoles {
+			m := move{old.pool(role), next.pool(role)}
+			users[m.from]++
+			users[m.to]++
+			moved[m]++
+			if m.from != nil && m.to != nil && moved[m] == 1 {
+				moves = append(moves, m)
+			}
+		}
+	})
+
+	found, taken := map[*pool]*pool{}, map[*pool]bool{}
+	for _, m := range moves {
+		sameFrontends := moved[m] == users[m.from] && moved[m] == users[m.to]
+		if found[m.to] != nil || taken[m.from] || !m.to.canReplace(m.from) {
+			continue
+		}
+		if sameFrontends || slices.Equal(m.from.members, m.to.members) {
+			found[m.to], taken[m.from] = m.from, true
+		}
+	}
+	return found
 }

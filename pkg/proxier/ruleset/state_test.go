@@ -28,11 +28,15 @@ func service(n int) *model.Service {
 }
 
 func planOf(svc *model.Service, node string, pods ...int) *plan.Plan {
+	return plan.Build(inputOf(svc, node, pods...))
+}
+
+func inputOf(svc *model.Service, node string, pods ...int) plan.Input {
 	s := &model.EndpointSlice{Ports: []model.SlicePort{{Protocol: model.TCP, Port: 8080}}}
 	for _, n := range pods {
 		s.Endpoints = append(s.Endpoints, model.Endpoint{Addr: ip(10, 244, n), Node: "far", Ready: true, Serving: true})
 	}
-	return plan.Build(plan.Input{Service: svc, Slices: []*model.EndpointSlice{s}, Node: plan.Node{Name: node, Families: ipv4Only, ExternalIPs: true}})
+	return plan.Input{Service: svc, Slices: []*model.EndpointSlice{s}, Node: plan.Node{Name: node, Families: ipv4Only, ExternalIPs: true}}
 }
 
 func span(from, to int) (list []int) {
@@ -113,6 +117,23 @@ func TestALargeChangeComesInSmallPartsThatCanBeUndone(t *testing.T) {
 	maps.DeleteFunc(written, func(_ rule.Element, n int) bool { return n == 0 })
 	if parts < 5 || len(written) > 0 {
 		t.Errorf("%d parts, and %d elements are not as before", parts, len(written))
+	}
+}
+
+// No test can hold a packet inside the chains during a commit, so this one looks at the transactions.
+func TestRulesComeBeforeTheElementsThatNeedThem(t *testing.T) {
+	s, svc := newState(), service(1)
+	install(s, planOf(svc, "n", 1, 2))
+	hashed := *svc
+	hashed.Balance = model.BalanceSourceHash
+	s.Put(svc.Name, planOf(&hashed, "n", 1, 2))
+
+	var parts []string
+	for d := range s.Prepare().Deltas() {
+		parts = append(parts, fmt.Sprintf("chains=%t elements=%t", len(d.PutChains) > 0, d.Elements() > 0))
+	}
+	if want := []string{"chains=true elements=false", "chains=false elements=true"}; !slices.Equal(parts, want) {
+		t.Errorf("the transactions have %q, want %q", parts, want)
 	}
 }
 
