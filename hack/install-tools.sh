@@ -93,13 +93,16 @@ install_suite() {
 		"$hack/unpack-debian.sh" "${release#*/}" "$root" nftables iptables
 		loader=$(cd "$root" && find . -path '*-linux-gnu/ld-linux*' -print -quit)
 		libraries=usr/lib/$(basename "${loader%/*}")
+		mkdir -p "$root/loaders"
 		for program in ip{,6}tables-{nft,legacy}{,-save,-restore} nft; do
+			# The kernel names a process after the file that was run, and nftproxy logs who changed its rules.
+			ln -sf "../$loader" "$root/loaders/$program"
 			cat >"$tools/bin/$program-$name" <<-END
 				#!/bin/sh
 				self=\$(/bin/readlink -f "\$0")
 				root=\${self%/bin/*}/$name
 				export XTABLES_LIBDIR="\$root/$libraries/xtables"
-				exec "\$root/$loader" --library-path "\$root/${loader%/*}:\$root/$libraries" "\$root/usr/sbin/$program" "\$@"
+				exec "\$root/loaders/$program" --library-path "\$root/${loader%/*}:\$root/$libraries" "\$root/usr/sbin/$program" "\$@"
 			END
 			chmod +x "$tools/bin/$program-$name"
 		done

@@ -4,8 +4,9 @@
 #   test/vm/run.sh [PACKAGE...]
 #
 # The default is every package whose tests use the sandbox, with the tests
-# tagged vm. The guest sees this machine's files, and so its nft and iptables,
-# through a read-only share; what it writes stays in its memory.
+# tagged vm. The guest sees this machine's files through a read-only share;
+# what it writes stays in its memory. Its nft is of the same Debian release as
+# its kernel, so 5.10 comes with nft 0.9.8.
 #
 #   RUN         a pattern for -run
 #   TESTFLAGS   more flags for the test binaries, such as -test.v
@@ -34,6 +35,7 @@ arm64)
 *) die "ARCH must be amd64 or arm64" ;;
 esac
 declare -A suites=([5.10]=bullseye [6.1]=bookworm [6.12]=trixie)
+declare -A nfts=([5.10]=nft-debian11 [6.1]=nft-debian12 [6.12]=nft-debian13)
 [[ -v suites[$version] ]] || die "KERNEL must be one of ${!suites[*]}"
 
 for need in "$emulator" depmod:kmod xz:xz-utils cpio:cpio ipvsadm:ipvsadm ipset:ipset; do
@@ -60,8 +62,13 @@ unpack_kernel() {
 build_tests() {
 	local package dir binary flags=("-test.run=${RUN:-}" -test.timeout=60m) more
 	read -ra more <<<"${TESTFLAGS:-}"
+	mkdir "$work/bin"
+	if [ "$arch" = amd64 ]; then
+		hack/install-tools.sh "${nfts[$version]}"
+		ln -s "$(PATH=$PATH:$PWD/.tools/bin command -v "${nfts[$version]}")" "$work/bin/nft"
+	fi
 	{
-		printf 'export PATH=%q NFTPROXY_BIN=%q\n' "$PATH:/usr/sbin:/sbin" "$work/nftproxy"
+		printf 'export PATH=%q NFTPROXY_BIN=%q\n' "$work/bin:$PATH:/usr/sbin:/sbin" "$work/nftproxy"
 		printf 'export KUBEBUILDER_ASSETS=%q\n' "${KUBEBUILDER_ASSETS:-}"
 		# The guest has no network, and would take minutes to build the releases. A test outside it leaves them here.
 		printf 'export NFTPROXY_RELEASES=%q\n' "${NFTPROXY_RELEASES:-${XDG_CACHE_HOME:-$HOME/.cache}/nftproxy-tests}"
