@@ -136,8 +136,8 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 	lab.Must(t, err)
 	for _, want := range []string{
 		"intro\n", "method\n",
-		"| Start |  | 2.0 s | 200 s |  | over 300 s |",
-		"| Slowest kind of change | 40 ms | 45 ms | 0.15 s |  |  |",
+		"| Start | 2.0 s / 200 s | 100x |",
+		"| Slowest kind of change | 45 ms / 0.15 s | 3.33x |",
 	} {
 		if strings.Count(string(page), want) != 1 || strings.Contains(string(page), "stale") {
 			t.Fatalf("want %q once, and nothing stale, in:\n%s", want, page)
@@ -146,6 +146,14 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 
 	if strings.Contains(string(page), "Target") {
 		t.Errorf("the page speaks of targets:\n%s", page)
+	}
+
+	details, err := os.ReadFile(out + "-details.md")
+	lab.Must(t, err)
+	for _, want := range []string{"| Start | - / over 300 s |  |", "| Slowest kind of change | 40 ms |"} {
+		if !strings.Contains(string(details), want) {
+			t.Errorf("want %q in:\n%s", want, details)
+		}
 	}
 
 	svg, err := os.ReadFile(out + ".svg")

@@ -42,7 +42,7 @@ func parseFlags() (*settings, error) {
 		fmt.Sprintf("clusters: SERVICESxENDPOINTS[+TRAIT[=N]]... with traits from %v, or shapes; none only redraws", traits))
 	peers := flag.String("peers", "floor,nftproxy,nftables,nftproxy-iptables,iptables",
 		"what to measure; nftables and iptables are the modes of kube-proxy "+kubeProxyVersion+", and nftproxy is in nftables mode")
-	flag.StringVar(&s.out, "out", "dist/performance", "update this path's .json, .md and .svg, keeping other results")
+	flag.StringVar(&s.out, "out", "dist/performance", "update this path's .json, .md, -details.md and .svg, keeping other results")
 	flag.BoolVar(&s.short, "short", false, "leave out the data path, the kernel's memory, idling and, but for +flows, churn")
 	flag.DurationVar(&s.limit, "limit", 5*time.Minute, "give up on a proxy that takes longer over a start or a change")
 	flag.DurationVar(&s.repeatFor, "repeat-for", 10*time.Second, "stop repeating a measurement after this long")
@@ -83,7 +83,7 @@ func (s *settings) run(t lab.TB) {
 		within(t, func(t lab.TB) { s.measure(t, shape, all) })
 	}
 	lab.Must(t, all.save(s.out))
-	fmt.Printf("%s\nWrote %[2]s.json, %[2]s.md and %[2]s.svg\n", all.tables()+all.verdicts(), s.out)
+	fmt.Printf("%s\nWrote %[2]s.json, %[2]s.md, %[2]s-details.md and %[2]s.svg\n", all.summary()+all.details()+all.verdicts(), s.out)
 }
 
 // measure runs every peer against one cluster, and saves after each.

@@ -46,9 +46,10 @@ type setup struct {
 var (
 	ours, twin = setup{title: "nftproxy, nftables", peer: nftproxy}, setup{title: "The same again", peer: nftproxy}
 	theirs     = setup{title: "kube-proxy " + kubeProxyVersion + ", nftables", peer: nftables}
+	noRetries  = setup{title: "With `--retry-refused=false`", peer: nftproxy, flags: []string{"--retry-refused=false"}}
 
 	setups = []setup{
-		{title: "Floor", peer: floor}, theirs, ours, twin,
+		{title: "Floor", peer: floor}, theirs, ours, twin, noRetries,
 		{title: "With `--avoid-dead-nodes=false`", peer: nftproxy, flags: []string{"--avoid-dead-nodes=false"}},
 		{title: "Beside a Service with affinity", peer: nftproxy, beside: affinity},
 		{title: "Beside one with source ranges", peer: nftproxy, beside: ranges},

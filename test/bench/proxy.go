@@ -139,7 +139,7 @@ func (p *proxy) rest(window, limit time.Duration) bool {
 
 // wakeUpRate returns how often in a second the proxy's threads wake up.
 func (p *proxy) wakeUpRate(spell time.Duration) float64 {
-	time.Sleep(2 * spell) // the Go runtime goes on giving memory back for a while after any work
+	time.Sleep(spell / 2) // the Go runtime goes on giving memory back for a while after any work
 	before := wakeUps(p.Pid())
 	time.Sleep(spell)
 	return (wakeUps(p.Pid()) - before) / spell.Seconds()

@@ -115,15 +115,20 @@ func (all *results) save(out string) error {
 	if err != nil {
 		return err
 	}
-	page, err := os.ReadFile(out + ".md")
+	return errors.Join(
+		os.MkdirAll(filepath.Dir(out), 0o755),
+		os.WriteFile(out+".json", append(data, '\n'), 0o644),
+		writeTables(out+".md", all.summary()),
+		writeTables(out+"-details.md", all.details()),
+		os.WriteFile(out+".svg", []byte(all.chart()), 0o644))
+}
+
+func writeTables(path, tables string) error {
+	page, err := os.ReadFile(path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	before, rest, _ := strings.Cut(string(page), tablesBegin)
 	_, after, _ := strings.Cut(rest, tablesEnd)
-	return errors.Join(
-		os.MkdirAll(filepath.Dir(out), 0o755),
-		os.WriteFile(out+".json", append(data, '\n'), 0o644),
-		os.WriteFile(out+".md", []byte(before+tablesBegin+all.tables()+tablesEnd+after), 0o644),
-		os.WriteFile(out+".svg", []byte(all.chart()), 0o644))
+	return os.WriteFile(path, []byte(before+tablesBegin+tables+tablesEnd+after), 0o644)
 }

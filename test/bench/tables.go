@@ -10,13 +10,16 @@ import (
 
 // The figures of the page's tables.
 var (
-	sideBySide = []figure{
-		coldStart, warmStart, quietChange, slowestChange, churnChange, churnCPU,
-		steadyMemory, peakMemory, rulesMemory, idleWakeUps,
-	}
+	headline = []figure{coldStart, warmStart, quietChange, slowestChange, churnChange, churnCPU, steadyMemory, peakMemory}
+	lesser   = []figure{rulesMemory, idleWakeUps}
+	floored  = []figure{coldStart, quietChange, slowestChange}
 	byShape  = []figure{coldStart, warmStart, replacePod, slowestChange, steadyMemory}
 	oursOnly = []figure{scrape, explainLive, explainFiles, render, filesStart}
 )
+
+const theirName = "kube-proxy " + kubeProxyVersion
+
+var pathTitles = cells(paths, func(p path) string { return string(p) })
 
 // hardCases are figures that only some clusters have, or that their row would hide.
 var hardCases = []struct {
@@ -69,22 +72,57 @@ func (all *results) thorough() []clusterName {
 	})
 }
 
-// tables are for users, and so say nothing of targets.
-func (all *results) tables() string {
+// summary has the results of nftables mode. Like details it is for users, and so says nothing of targets.
+func (all *results) summary() string {
 	var p page
-	fmt.Fprintf(&p, "\nMeasured on %s.\n", all.Machine)
+	fmt.Fprintf(&p, "\nMeasured on %s, with both proxies in `nftables` mode.\n", all.Machine)
+	p.versus(all, "Control plane: nftproxy / "+theirName, nftproxy, nftables, headline)
+
+	p.table("Data path, as a share of a bare node's rate: nftproxy / "+theirName, slices.Concat([]string{""}, pathTitles, []string{"Noise"})...)
+	for _, name := range slices.Sorted(maps.Keys(all.Paths)) {
+		r := all.Paths[name]
+		row := cells(paths, func(p path) string {
+			return percent(r.Shares[ours.title][p]) + " / " + percent(r.Shares[theirs.title][p])
+		}, name.title())
+		p.row(append(row, fmt.Sprintf("%.1f", 100*r.disagreement()))...)
+	}
+	return p.String() + "\n"
+}
+
+// versus has two columns for each cluster that had the whole trial: both peers' figures, and their ratio.
+func (p *page) versus(all *results, title string, our, their peerName, figures []figure) {
+	columns := []string{""}
+	for _, name := range all.thorough() {
+		columns = append(columns, name.title(), "Ratio")
+	}
+	p.table(title, columns...)
+	for _, f := range figures {
+		row := []string{titles[f]}
+		for _, name := range all.thorough() {
+			r, lead := all.Runs[name], ""
+			if ratio, ok := cost(f, r[their], r[our]); ok {
+				lead = formatRatio(ratio)
+			}
+			row = append(row, pair(f, r[our], r[their]), lead)
+		}
+		p.row(row...)
+	}
+}
+
+// details has all other results.
+func (all *results) details() string {
+	var p page
+	p.versus(all, "`iptables` mode: nftproxy / "+theirName, gated, iptables, slices.Concat(headline, lesser))
+	p.versus(all, "More of `nftables` mode: nftproxy / "+theirName, nftproxy, nftables, lesser)
 	for _, name := range slices.Sorted(maps.Keys(all.Paths)) {
 		p.paths(name, all.Paths[name])
 	}
 	thorough := all.thorough()
-	for _, name := range thorough {
-		r := all.Runs[name]
-		p.table(name.title(), cells(peers, func(p peer) string { return p.title }, "", "Floor")...)
-		for _, f := range sideBySide {
-			p.row(cells(peers, func(p peer) string { return r[p.name].cell(f) }, titles[f], r[floor].cell(f))...)
-		}
-	}
 	if len(thorough) > 0 {
+		p.table("Floors", cells(thorough, clusterName.title, "")...)
+		for _, f := range floored {
+			p.row(cells(thorough, func(name clusterName) string { return all.Runs[name][floor].cell(f) }, titles[f])...)
+		}
 		p.table("nftproxy's commands and options", cells(thorough, clusterName.title, "")...)
 		for _, f := range oursOnly {
 			p.row(cells(thorough, func(name clusterName) string { return all.Runs[name].ours().cell(f) }, titles[f])...)
@@ -97,7 +135,7 @@ func (all *results) tables() string {
 }
 
 func (p *page) paths(name clusterName, r *pathResults) {
-	p.table("Data path at "+name.title()+", as a share of a bare node's rate", cells(paths, func(p path) string { return string(p) }, "")...)
+	p.table("Data path at "+name.title()+", as a share of a bare node's rate", append([]string{""}, pathTitles...)...)
 	for _, s := range setups {
 		if shares := r.Shares[s.title]; shares != nil {
 			p.row(cells(paths, func(p path) string { return percent(shares[p]) }, s.title)...)
@@ -121,7 +159,7 @@ func (p *page) shapes(all *results, shown []clusterName) {
 	row := func(title string, name clusterName) {
 		if r := all.Runs[name]; r != nil && !slices.Contains(shown, name) {
 			shown = append(slices.Clip(shown), name)
-			p.row(cells(byShape, r.pair, title, "`"+string(name)+"`")...)
+			p.row(cells(byShape, func(f figure) string { return pair(f, r.ours(), r[nftables]) }, title, "`"+string(name)+"`")...)
 		}
 	}
 	for _, s := range catalogue {
@@ -143,6 +181,6 @@ func (p *page) shapes(all *results, shown []clusterName) {
 // ours is for figures that depend little on the mode.
 func (r runs) ours() *result { return cmp.Or(r[nftproxy], r[gated]) }
 
-func (r runs) pair(f figure) string {
-	return cmp.Or(r.ours().cell(f), "-") + " / " + cmp.Or(r[nftables].cell(f), "-")
+func pair(f figure, our, their *result) string {
+	return cmp.Or(our.cell(f), "-") + " / " + cmp.Or(their.cell(f), "-")
 }

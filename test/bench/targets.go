@@ -86,7 +86,7 @@ func (all *results) verdicts() string {
 const maxBystanderCost = 0.01
 
 func (p *page) judgePaths(name clusterName, r *pathResults) {
-	p.table("Data path at "+name.title()+", in points", cells(paths, func(p path) string { return string(p) }, "")...)
+	p.table("Data path at "+name.title()+", in points", append([]string{""}, pathTitles...)...)
 	compare := func(title string, a, b setup, least float64) {
 		if r.Shares[a.title] == nil || r.Shares[b.title] == nil {
 			return
@@ -97,6 +97,7 @@ func (p *page) judgePaths(name clusterName, r *pathResults) {
 		}, title)...)
 	}
 	compare("Ahead of kube-proxy", ours, theirs, 0)
+	compare("Cost of retries", ours, noRetries, -maxBystanderCost)
 	for _, s := range setups {
 		if s.beside != "" {
 			compare(s.title, s, ours, -maxBystanderCost)

@@ -13,8 +13,8 @@ import (
 // How often each measurement is made, if -repeat-for allows.
 const starts, changes, lifecycles, commands = 5, 25, 5, 3
 
-// idleSpell is how long a proxy is watched while nothing changes.
-const idleSpell = 10 * time.Second
+// idleSpell is how long a proxy is watched while nothing changes. It covers one of client-go's pings.
+const idleSpell = 30 * time.Second
 
 // trial is one peer's turn with one cluster.
 type trial struct {
