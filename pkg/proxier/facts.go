@@ -21,6 +21,7 @@ type HostFeatures struct {
 	lacks       []ruleset.Lack
 	addresses   []netip.Addr
 	hearReplies bool // see [Proxier.HearReplies]
+	hearRedials bool // see [Proxier.HearRedials]
 }
 
 // Facts is everything besides the Services that shapes the rules.
@@ -48,7 +49,8 @@ func GatherFacts(o options.Proxy, host HostFeatures, node *model.Node, serviceCI
 		Families: host.Families, MasqueradeAll: o.MasqueradeAll, MasqueradeBit: o.MasqueradeBit,
 		NodePorts: slices.Clone(o.NodePorts.CIDRs), ServiceCIDRs: serviceCIDRs,
 		Behavior: o.Behavior, RouteLocalnet: o.NodePorts.RouteLocalnet,
-		Sample: o.AvoidDeadNodes, HearReplies: host.hearReplies, Retry: o.RetryRefused && !host.NoRawSockets,
+		Sample: o.AvoidDeadNodes, HearReplies: host.hearReplies, HearRedials: host.hearRedials,
+		Retry: o.RetryRefused && !host.NoRawSockets,
 	}
 	s.DoWithout(host.lacks)
 	n.Families = s.Families

@@ -95,6 +95,7 @@ type inbox struct {
 	culprit   string
 	outages   *model.Outages
 	hearers   int             // see [Proxier.HearReplies]
+	redials   int             // see [Proxier.HearRedials]
 	awaiting  []chan struct{} // to be closed by the next complete sync
 }
 
@@ -194,12 +195,21 @@ func (p *Proxier) SetOutages(outages *model.Outages) {
 // HearReplies adds or removes one user of the rule that fills [ruleset.Answered]. The channel
 // is closed once the kernel's rules follow.
 func (p *Proxier) HearReplies(on bool) <-chan struct{} {
+	return p.countUser(on, func(in *inbox) *int { return &in.hearers })
+}
+
+// HearRedials is HearReplies for the rule that fills [ruleset.Redialled].
+func (p *Proxier) HearRedials(on bool) <-chan struct{} {
+	return p.countUser(on, func(in *inbox) *int { return &in.redials })
+}
+
+func (p *Proxier) countUser(on bool, users func(*inbox) *int) <-chan struct{} {
 	applied := make(chan struct{})
 	p.post(func(in *inbox) {
 		if on {
-			in.hearers++
+			*users(in)++
 		} else {
-			in.hearers--
+			*users(in)--
 		}
 		in.awaiting = append(in.awaiting, applied)
 	})

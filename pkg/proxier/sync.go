@@ -135,6 +135,7 @@ func (p *Proxier) readInbox() {
 		l.planner.outages = in.outages
 	}
 	in.host.hearReplies = in.hearers > 0
+	in.host.hearRedials = in.redials > 0
 	in.awaiting = append(l.in.awaiting, in.awaiting...)
 	l.in = in
 }

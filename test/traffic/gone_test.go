@@ -48,6 +48,26 @@ func dial(r *lab.Rig, d net.Dialer, to netip.AddrPort) (conn net.Conn) {
 	return conn
 }
 
+// mute keeps a host's resets from leaving, until the function that it returns is called.
+func mute(h *lab.Host) (unmute func()) {
+	h.NFT("table inet mute { chain out { type filter hook output priority 0; tcp flags & rst != 0 drop; }; }")
+	return func() { h.NFT("delete table inet mute") }
+}
+
+// abort closes a connection with a reset. If that is muted, conntrack takes the connection for idle.
+func abort(conn net.Conn) error { return errors.Join(conn.(*net.TCPConn).SetLinger(0), conn.Close()) }
+
+func redial(r *lab.Rig, d net.Dialer, to netip.AddrPort) error {
+	d.Timeout = 3 * lab.Patience
+	return r.Client.NS.Do(func() error {
+		conn, err := d.Dial("tcp", to.String())
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	})
+}
+
 // departure is a Service whose only pod is about to leave it.
 type departure struct {
 	lab.Service
@@ -69,6 +89,8 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		}
 		replaced, last, ready, back := add("replaced"), add("last"), add("ready"), add("back")
 		busy, slow, unlucky := add("busy"), add("slow"), add("unlucky")
+		guarded, forgotten := add("guarded"), add("forgotten")
+		guarded.pod.NFT("table inet tracking { chain in { type filter hook input priority 0; ct state new counter; }; }")
 		slow.Ports[0].TargetPort = 9000
 		slowListener := slow.pod.Listen(":9000")
 		apply := func() {
@@ -79,7 +101,7 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 			r.Apply(services...)
 		}
 		apply()
-		r.Start("-v=4", "--service-metrics", "--reset-gone", "--avoid-dead-nodes=false")
+		r.Start("-v=4", "--service-metrics", "--avoid-dead-nodes=false")
 
 		var doomed []*lab.Conn
 		for _, from := range []*lab.Host{r.Client, r.Outside, r.Node.Host} {
@@ -93,8 +115,15 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		_, err := listening.Read(make([]byte, 64))
 		r.Must(err)
 		idle := r.Client.Hold(replaced.at(lab.IPv6))
+		stalled6 := r.Outside.Hold(r.Node.IP.At(lab.IPv6, guarded.NodePort()))
+		reused := net.Dialer{LocalAddr: &net.TCPAddr{Port: 20001}}
+		abandoned := dial(r, reused, forgotten.at(lab.IPv6))
+		_, err = abandoned.Read(make([]byte, 64))
+		unmute := mute(r.Client)
+		r.Must(errors.Join(err, abort(abandoned)))
+		unmute()
 		stalled := map[string]*lab.Conn{}
-		for _, d := range []*departure{ready, back, unlucky} {
+		for _, d := range []*departure{ready, back, unlucky, guarded} {
 			stalled[d.pod.Name] = r.Client.Hold(d.at(lab.IPv4))
 		}
 		talking, quiet := r.Client.Hold(busy.at(lab.IPv4)), r.Client.Hold(busy.at(lab.IPv6))
@@ -105,6 +134,7 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		defer download.Close()
 
 		filter(replaced.pod, dropAll)
+		filter(forgotten.pod, dropAll)
 		for _, ip := range last.pod.IP.Strings() {
 			r.Node.Run("ip", "route", "add", "blackhole", ip) // as Calico leaves a block's unused addresses
 		}
@@ -114,12 +144,15 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 			filter(back.pod, dropAll),
 			// Only its answers to another client show that it lives.
 			filter(busy.pod, dropProbes+"; ip saddr != "+r.Client.IP[lab.IPv4].String()+" meta nfproto ipv4 drop"),
-			// Only its answers to probes do.
-			filter(unlucky.pod, "tcp flags != syn drop; meta l4proto icmp drop"),
+			// Only its answers to the node's probes do.
+			filter(unlucky.pod, "ip saddr "+r.Client.IP[lab.IPv4].String()+" drop; meta l4proto icmp drop"),
 			unlucky.pod.LosePackets(25),
+			// A policy denies all new connections, and every segment with data is lost. Only the probes inside a flow get through.
+			filter(guarded.pod, "icmpv6 type != echo-request accept; ct state != established drop; tcp flags & psh != 0 drop"),
 		}
 		replaced.Endpoints, busy.Endpoints = lab.Endpoints(r.A), nil
-		for _, d := range []*departure{last, back, slow, unlucky} {
+		forgotten.Endpoints = replaced.Endpoints
+		for _, d := range []*departure{last, back, slow, unlucky, guarded} {
 			d.Endpoints[0].State = lab.NotReady
 		}
 		apply()
@@ -128,6 +161,9 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		began := time.Now()
 		var running sync.WaitGroup
 		running.Go(func() { _, _ = upload.Write(make([]byte, uploadSize)) }) // the reader reports a failure
+		var redialErr error
+		running.Go(func() { redialErr = redial(r, reused, forgotten.at(lab.IPv6)) })
+		stalled6.AskWithin(0)
 		for _, c := range stalled {
 			c.AskWithin(0)
 		}
@@ -147,10 +183,11 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		if early := r.Proxy.Metric(resetsMetric); early > 0 && time.Since(began) < fatalSilence {
 			r.Errorf("%v connections were ended too soon", early)
 		}
+		ended := len(doomed) + 3 // the listening, the idle and the abandoned one
 		lab.Eventually(r, "the resets", func() error {
 			r.Must(talking.AskWithin(lab.Patience).WantPod("busy"))
-			if got := r.Proxy.Metric(resetsMetric); int(got) <= len(doomed) {
-				return fmt.Errorf("%v, want %d", got, len(doomed)+1)
+			if got := r.Proxy.Metric(resetsMetric); int(got) < ended {
+				return fmt.Errorf("%v, want %d", got, ended)
 			}
 			return nil
 		})
@@ -174,10 +211,10 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		_, err = io.CopyN(io.Discard, download, uploadSize)
 		r.Must(err)
 		running.Wait()
-		if o := idle.Await(0); o.Verdict != lab.Dropped {
-			r.Errorf("the idle connection: %v", o)
-		}
-		r.AwaitMetric(float64(len(doomed)+1), resetsMetric)
+		r.Must(redialErr)
+		r.Must(stalled6.Await(lab.Patience).WantPod("guarded"))
+		r.Must(wantReset(idle.Await(lab.Patience)))
+		r.AwaitMetric(float64(ended), resetsMetric)
 		r.AwaitMetric(6, "nftproxy_service_connections_reset_total", fmt.Sprintf("service=%q", last.Name))
 		r.WantQuietLog()
 	})
@@ -209,4 +246,40 @@ func TestAConnectionToAGonePodEndsAfterARestartUnlessThatIsOff(t *testing.T) {
 	on.Must(wantReset(ended.Await(lab.Patience)))
 	off.Must(kept.Await(time.Second).Want(lab.Dropped))
 	off.AwaitMetric(0, resetsMetric)
+}
+
+// One client's silence is proof for all, also for more than the daemon can watch.
+func TestAllOfAGonePodsConnectionsEndTogether(t *testing.T) {
+	const crowd = 10_000
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.B)
+	s.Ports[0].TargetPort = 9000
+	listener := r.B.Listen(":9000")
+	r.Apply(s)
+	r.Start()
+	to := s.ClusterIP.At(lab.IPv4, lab.ServicePort)
+	// The crowd is only in conntrack, since a process may not have that many sockets.
+	unmute := mute(r.Client)
+	mute(r.B.Host)
+	for i := range crowd - 1 {
+		conn := dial(r, net.Dialer{LocalAddr: &net.TCPAddr{Port: 20000 + i}}, to)
+		accepted, err := listener.Accept()
+		r.Must(err)
+		r.Must(errors.Join(abort(conn), abort(accepted)))
+	}
+	unmute()
+	last := dial(r, net.Dialer{KeepAlive: -1}, to)
+	filter(r.B, dropAll)
+	s.Endpoints = nil
+	r.Apply(s)
+	r.AwaitRejection(r.Client, []netip.AddrPort{to})
+
+	began := time.Now()
+	r.Must(last.SetDeadline(began.Add(2 * lab.Patience)))
+	_, err := last.Write([]byte("?"))
+	r.Must(err)
+	_, err = last.Read(make([]byte, 1))
+	r.Must(wantReset(lab.Outcome{Err: err}))
+	r.AwaitMetric(crowd, resetsMetric)
+	r.Logf("ended after %v", time.Since(began))
 }

@@ -127,7 +127,7 @@ func (f *Flags) defineTraffic() {
 		"in ipvs mode, answer no ARP for Service addresses")
 	fs.BoolVar(&f.serviceMetrics, "service-metrics", false, "count connections for every Service, not only annotated ones")
 	fs.BoolVar(&f.retryRefused, "retry-refused", true, "send a connection that a pod refuses to another pod")
-	fs.BoolVar(&f.resetGone, "reset-gone", false, "end connections to a pod that has left its Service and answers nobody")
+	fs.BoolVar(&f.resetGone, "reset-gone", true, "end connections to a pod that has left its Service and answers nobody")
 	fs.BoolVar(&f.avoidDeadNodes, "avoid-dead-nodes", true, "send no new connections to a node that has stopped answering")
 
 	fs.DurationVar(&c.IPTables.SyncPeriod.Duration, f.field("iptables-sync-period", "iptables.syncPeriod"), c.IPTables.SyncPeriod.Duration,

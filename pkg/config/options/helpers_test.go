@@ -90,7 +90,7 @@ func defaultOptions() *Options {
 			NodeName: "worker", Mode: ModeIPTables, DetectLocal: DetectClusterCIDR, MasqueradeBit: 14,
 			NodePorts:   NodePortAddresses{CIDRs: everywhere, RouteLocalnet: true},
 			Behavior:    behaviors[ModeIPTables],
-			ExternalIPs: true, AvoidDeadNodes: true, RetryRefused: true,
+			ExternalIPs: true, AvoidDeadNodes: true, RetryRefused: true, ResetGone: true,
 			SyncPeriod: 30 * time.Second, DefaultBalance: model.BalanceRandom,
 		},
 		Conntrack:      Conntrack{MaxPerCore: 32768, Min: 131072, TCPEstablished: 24 * time.Hour, TCPCloseWait: time.Hour},

@@ -78,6 +78,7 @@ func (l *layout) observe() {
 	l.chain("sample", l.sample(tcp))
 	l.chain("sample-retry", l.sample(tcp), rule.Rule{rule.IsSYN{}, rule.Goto{Chain: "syn-again"}})
 	l.countUnanswered()
+	l.noteRedials()
 }
 
 // sample adds a connection to [Sampled]. For nft to list it, the matches must name a protocol.

@@ -36,6 +36,8 @@ type Settings struct {
 
 	// Sample has the rules fill [Sampled], and HearReplies has them fill [Answered].
 	Sample, HearReplies bool
+	// HearRedials has them fill [Redialled].
+	HearRedials bool
 	// Retry has the rules hold back an endpoint's refusal, so that the daemon can choose another.
 	Retry bool
 	// NoHash is set if the kernel cannot hash.

@@ -124,7 +124,7 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		d.proxier.AddWorkers(d.deadNodes)
 	}
 	if o.Proxy.ResetGone {
-		d.proxier.AddWorkers(gone.New(d.proxier.View, d.proxier.HearReplies, d.metrics))
+		d.proxier.AddWorkers(gone.New(d.proxier.View, d.proxier.HearReplies, d.proxier.HearRedials, d.metrics))
 	}
 	return d, nil
 }

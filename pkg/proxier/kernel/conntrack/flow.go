@@ -81,6 +81,9 @@ func (f Flow) Clone() Flow {
 	return f
 }
 
+// Zoned reports whether another program's rules have put the flow in a conntrack zone.
+func (f Flow) Zoned() bool { return f.zone != 0 || f.tuple.Get(ctaTupleZone) != nil }
+
 // decodeFlow does not allocate.
 func decodeFlow(attributes netfilter.Attributes) (Flow, error) {
 	var f Flow

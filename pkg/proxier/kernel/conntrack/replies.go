@@ -28,7 +28,7 @@ const unusedZone = 28276
 // server's packets find it, while the client's do not, and meet the rules as a new flow.
 // It does nothing for a flow that had a zone, and fails on a kernel without zones.
 func (t *Table) KeepReplies(f Flow, d time.Duration) error {
-	if f.zone != 0 || f.tuple.Get(ctaTupleZone) != nil {
+	if f.Zoned() {
 		return nil
 	}
 	return t.edit(msgNew, model.FamilyOf(f.Destination.Addr()), func(e *netfilter.Encoder) {

@@ -27,13 +27,13 @@ func (w *Worker) Apply(c *workers.Commit) {
 	w.last = workers.Commit{Settings: c.Settings, Addresses: c.Addresses}
 }
 
-// translatesAlike overlooks HearReplies, which comes and goes with each doubt about a node and moves no flow.
+// translatesAlike overlooks the rules that come and go with each doubt about a node or a pod, and move no flow.
 func translatesAlike(a, b *ruleset.Settings) bool {
 	if a == b || b == nil {
 		return a == b
 	}
 	same := *a
-	same.HearReplies = b.HearReplies
+	same.HearReplies, same.HearRedials = b.HearReplies, b.HearRedials
 	return reflect.DeepEqual(&same, b)
 }
 

@@ -1,17 +1,21 @@
 // Package gone ends the TCP connections to a pod that has vanished. Their clients
 // would otherwise repeat themselves for a quarter of an hour.
 //
-// A pod that leaves its Service may be alive, and one on a dead node only turns unready:
-// https://github.com/kubernetes/kubernetes/issues/104098. So the API raises the question, and silence answers it:
+// The API cannot say that a pod is gone. One that leaves its Service may be alive, and one on a dead node only
+// turns unready: https://github.com/kubernetes/kubernetes/issues/104098. So the API raises the question, and
+// silence answers it. A pod goes through these states:
 //
-//  1. When an endpoint stops serving, a scan lists its flows. It gets no new ones, so
-//     from then on the worker reads those singly.
-//  2. While a client waits for the endpoint, the rules note its replies to anybody. If there are none, it is probed.
-//  3. After 10 s of silence, the flows whose clients went on sending are deleted.
-//  4. The client's next segment is balanced anew, and draws a reset from a live pod or from our own refusal.
-//     The worker prompts that segment, since the client's own timer may have backed off to two minutes.
+//	serving   Nothing is done, whatever becomes of its packets.
+//	left      It no longer serves, and a scan of conntrack has found its flows, which are "stranded" (scan.go).
+//	          It gets no new ones, so each round reads those singly, and idle ones less often.
+//	awaited   A client is waiting for its answer. The rules now note its replies to anybody, and it is
+//	          probed (probe.go). Each sign of life starts its silence anew.
+//	gone      It has been silent for 10 s, though a client went on sending (silence.go, which does no I/O).
+//	          All its stranded flows are deleted (end.go). Each client's next segment is then balanced anew,
+//	          and draws a reset from a live pod or from our own refusal.
 //
-// The decisions are in silence.go, which does no I/O.
+// Ending a live pod's connections is worse than the hang. So whatever may have hidden a reply, such as
+// an error, a stall or a reload of the rules, starts the silence anew too.
 package gone
 
 import (
@@ -23,7 +27,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/metrics"
@@ -37,15 +40,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/liveness"
 )
 
-const (
-	// period is the time between two rounds, each of which reads at most maxReads flows.
-	period, maxReads = time.Second, 2048
-
-	// A round of probes has probesPerRound of them, half pings and half SYNs.
-	probesPerRound, probeSpacing, probeWindow = 8, 250 * time.Millisecond, 3 * time.Second
-	// maxProbed endpoints are probed at a time, which bounds the sockets.
-	maxProbed = 64
-)
+// period is the time between two rounds, each of which reads at most maxReads flows.
+const period, maxReads = time.Second, 2048
 
 // Rules is the view of what is in the kernel.
 type Rules interface {
@@ -58,35 +54,45 @@ type Rules interface {
 type Worker struct {
 	rules    Rules
 	metrics  *metrics.Metrics
-	hearing  *liveness.Hearing
 	scanners model.PerFamily[*scanner]
 	rounds   *runner.Runner
 	// reloaded says that the rules were written anew, and so may have missed replies.
 	reloaded atomic.Bool
 
 	// For the rounds only.
-	table     conntrack.Table
-	timeouts  conntrack.Timeouts
-	reader    nft.Reader
-	sender    *segment.Sender // nil without CAP_NET_RAW
-	listening bool
-	flows     []*watched // the one that was read longest ago is first
-	silences  map[netip.Addr]*silence
-	probing   int
-	probed    chan probeResult
-	running   sync.WaitGroup
+	table            conntrack.Table
+	timeouts         conntrack.Timeouts
+	reader           nft.Reader
+	replies, redials listener
+	prober           prober
+	toClients        *segment.Sender
+	flows            []*watched // the one whose turn came longest ago is first
+	silences         map[netip.Addr]*silence
 }
 
-type probeResult struct {
-	*silence
-	silent bool
+// listener is the worker's use of a rule that every packet pays for.
+type listener struct {
+	hearing *liveness.Hearing
+	on      bool
+}
+
+func (l *listener) set(ctx context.Context, on bool) (err error) {
+	switch {
+	case on && !l.on:
+		err = l.hearing.Begin(ctx)
+	case !on && l.on:
+		l.hearing.End()
+	}
+	l.on = on
+	return err
 }
 
 // New returns a worker. It does not touch the kernel.
-func New(rules Rules, hearReplies liveness.Switch, m *metrics.Metrics) *Worker {
+func New(rules Rules, hearReplies, hearRedials liveness.Switch, m *metrics.Metrics) *Worker {
 	w := &Worker{
-		rules: rules, metrics: m, hearing: liveness.NewHearing(hearReplies),
-		silences: map[netip.Addr]*silence{}, probed: make(chan probeResult, maxProbed),
+		rules: rules, metrics: m,
+		replies: listener{hearing: liveness.NewHearing(hearReplies)},
+		redials: listener{hearing: liveness.NewHearing(hearRedials)},
 	}
 	w.rounds = runner.NewPaced(w.round, func(_, took time.Duration) time.Duration { return max(period-took, period/2) }, period)
 	for _, family := range model.Families {
@@ -117,15 +123,22 @@ func (w *Worker) Apply(c *workers.Commit) {
 
 // Run implements [workers.Worker].
 func (w *Worker) Run(ctx context.Context) {
+	var err error
+	if w.toClients, err = segment.Open(ruleset.PromptPriority); err == nil {
+		defer w.toClients.Close()
+		err = w.prober.open()
+	}
+	if err != nil {
+		klog.InfoS("Connections to pods that are gone are not ended", "reason", err)
+		return
+	}
+	defer w.prober.close()
 	defer w.table.Close()
 	defer w.reader.Close()
-	defer w.running.Wait()
-	if sender, err := segment.Open(ruleset.PromptPriority); err == nil {
-		w.sender = sender
-		defer sender.Close()
-	}
+	var scanning sync.WaitGroup
+	defer scanning.Wait()
 	for _, s := range w.scanners {
-		w.running.Go(func() { s.run(ctx) })
+		scanning.Go(func() { s.run(ctx) })
 	}
 	w.rounds.Run(ctx)
 }
@@ -138,7 +151,7 @@ func (w *Worker) round(ctx context.Context) error {
 		err = w.listen(ctx)
 	}
 	if err == nil {
-		err = w.endUnanswered()
+		err = w.endFlowsOfTheGone(ctx)
 	}
 	if err != nil {
 		clear(w.silences)
@@ -146,7 +159,7 @@ func (w *Worker) round(ctx context.Context) error {
 	}
 	if len(w.flows) == 0 {
 		w.flows = nil // frees the array
-		return nil
+		return errors.Join(w.replies.set(ctx, false), w.redials.set(ctx, false))
 	}
 	klog.V(4).InfoS("Watching connections to endpoints that have left", "connections", len(w.flows), "awaited", len(w.silences))
 	w.rounds.Wake()
@@ -172,125 +185,85 @@ func (w *Worker) takeScans() {
 	}
 }
 
-// readFlows reads those whose turn it is, and forgets any that have ended or whose endpoint is back.
+// readFlows reads those that are due, and forgets any that have ended or whose endpoint is back.
 func (w *Worker) readFlows() error {
 	// Each read can wait for another program's dump. A round that took too long would void every silence.
-	deadline := time.Now().Add(period)
-	for due := min(len(w.flows), maxReads); due > 0 && time.Now().Before(deadline); due-- {
-		f, before := w.flows[0], time.Now()
-		now, err := w.table.Get(f.Flow)
-		if err != nil && !errors.Is(err, conntrack.ErrGone) {
-			return err
+	began, reads := time.Now(), 0
+	for range len(w.flows) {
+		if reads == maxReads || time.Since(began) > period {
+			break
+		}
+		f, keep := w.flows[0], true
+		if f.isDue(began) {
+			reads++
+			var err error
+			if keep, err = w.read(f); err != nil {
+				return err
+			}
 		}
 		w.flows = w.flows[1:]
-		if err == nil && now.ID == f.ID && stranded(now, w.rules) != nil {
-			f.update(now, isWaiting(now, &w.timeouts), before, time.Now(), w.silences[f.Target.Addr()])
+		if keep {
 			w.flows = append(w.flows, f)
 		}
 	}
 	return nil
 }
 
-// listen seeks signs of life from the endpoints that clients are waiting for.
+func (w *Worker) read(f *watched) (stillStranded bool, err error) {
+	r := reading{before: time.Now()}
+	r.flow, err = w.table.Get(f.Flow)
+	r.after = time.Now()
+	switch {
+	case errors.Is(err, conntrack.ErrGone):
+		return false, nil
+	case err != nil:
+		return false, err
+	case r.flow.ID != f.ID || stranded(r.flow, w.rules) == nil:
+		return false, nil
+	}
+	pod := f.Target.Addr()
+	left, err := w.reader.TimeLeft(w.rules.Host().Table(), ruleset.Redialled, pod)
+	if err != nil {
+		return false, err
+	}
+	if left > 0 {
+		r.redialledAt = r.before.Add(left - ruleset.RedialledTimeout)
+	}
+	r.waiting = isWaiting(r.flow, &w.timeouts)
+	f.update(r, w.silences[pod])
+	return true, nil
+}
+
+// listen seeks signs of life from the pods that clients are waiting for.
 func (w *Worker) listen(ctx context.Context) error {
-	awaited := map[netip.Addr]uint16{}
+	awaited := map[netip.Addr][]*watched{}
 	for _, f := range w.flows {
 		if f.waiting {
-			awaited[f.Target.Addr()] = f.Target.Port()
+			awaited[f.Target.Addr()] = append(awaited[f.Target.Addr()], f)
 		}
 	}
-	if err := w.setListening(ctx, len(awaited) > 0); err != nil {
+	if err := errors.Join(w.replies.set(ctx, len(awaited) > 0), w.redials.set(ctx, len(w.flows) > 0)); err != nil {
 		return err
 	}
-	for len(w.probed) > 0 {
-		result := <-w.probed
-		result.endProbes(result.silent, time.Now())
-		w.probing--
-	}
+	w.prober.collect()
 	known := w.silences
 	w.silences = make(map[netip.Addr]*silence, len(awaited))
 	if w.reloaded.Swap(false) {
 		clear(known)
 	}
 	table := w.rules.Host().Table()
-	for addr, port := range awaited {
-		s := known[addr]
+	for pod, flows := range awaited {
+		s := known[pod]
 		if s == nil {
 			s = newSilence(time.Now())
 		}
-		replied, err := liveness.Replied(&w.reader, table, addr, s.since)
+		replied, err := liveness.Replied(&w.reader, table, pod, s.since)
 		if err != nil {
 			return err
 		}
 		s.note(replied, time.Now())
-		w.silences[addr] = s
-		if w.probing < maxProbed && s.beginProbes(time.Now()) {
-			w.probing++
-			w.running.Go(func() { w.probed <- probeResult{s, isSilent(ctx, addr, port)} })
-		}
+		w.silences[pod] = s
+		w.prober.probe(ctx, s, flows)
 	}
 	return nil
-}
-
-func (w *Worker) setListening(ctx context.Context, on bool) (err error) {
-	switch {
-	case on && !w.listening:
-		err = w.hearing.Begin(ctx)
-	case !on && w.listening:
-		w.hearing.End()
-	}
-	w.listening = on
-	return err
-}
-
-// isSilent also asks at the port that clients use, which a NetworkPolicy is the likeliest to leave open.
-func isSilent(ctx context.Context, addr netip.Addr, port uint16) bool {
-	targets := []netip.AddrPort{netip.AddrPortFrom(addr, port), netip.AddrPortFrom(addr, liveness.Ping)}
-	_, err := liveness.Probe(ctx, slices.Repeat(targets, probesPerRound/len(targets)), probeSpacing, probeWindow)
-	return slices.ContainsFunc(silentErrors, func(silent error) bool { return errors.Is(err, silent) })
-}
-
-// A pod's route may go with it, or leave a blackhole route in its place, for which the kernel gives EINVAL.
-// Any other failure to send a probe says nothing of the pod.
-var silentErrors = []error{liveness.ErrSilent, unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EINVAL}
-
-func (w *Worker) endUnanswered() error {
-	ended := map[netip.AddrPort]int{}
-	defer func() {
-		for endpoint, count := range ended {
-			klog.InfoS("Ended connections to an endpoint that has left, and answers nobody", "endpoint", endpoint, "connections", count)
-		}
-	}()
-	for _, f := range w.flows {
-		if !w.silences[f.Target.Addr()].condemns(f) {
-			continue
-		}
-		w.rules.CatchUp() // the endpoint may just have come back
-		rules := stranded(f.Flow, w.rules)
-		if rules == nil {
-			continue
-		}
-		err := w.table.Delete(f.Flow)
-		if errors.Is(err, conntrack.ErrGone) {
-			continue
-		}
-		if err != nil {
-			return err
-		}
-		ended[f.Target]++
-		w.prompt(f.Flow)
-		w.metrics.CountReset()
-		if rules.Counts(model.Forwarded) {
-			w.metrics.CountServiceReset(rules.Service(), rules.PortLabel())
-		}
-	}
-	return nil
-}
-
-// prompt has the client send a segment now. TCP answers a SYN on an open connection with an ACK, whatever
-// its numbers: https://www.rfc-editor.org/rfc/rfc5961#section-4.2. Conntrack makes no entry for a SYN with an ACK.
-func (w *Worker) prompt(f conntrack.Flow) {
-	if w.sender != nil {
-		w.sender.Send(segment.Segment{From: f.Destination, To: f.Source, Flags: segment.SYN | segment.ACK})
-	}
 }

@@ -19,6 +19,7 @@ import (
 
 const (
 	// A family has at most maxFlows watched, and as many again whose clients are waiting.
+	// They only have to show that a pod is gone: the others are then ended with them.
 	maxFlows = 4096
 
 	// A scan reads the whole table, so scans take one part in scanShare of a core, on average over longestPause.
@@ -62,7 +63,7 @@ func (s *scanner) scan(ctx context.Context) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	began := conntrack.Spent()
-	err := s.table.Dump(conntrack.Filter{Family: s.family, Protocol: model.TCP, Translated: true}, func(f conntrack.Flow) error {
+	err := s.table.Dump(serviceFlows(s.family), func(f conntrack.Flow) error {
 		switch {
 		case stranded(f, s.rules) == nil:
 		case len(found) < maxFlows, len(found) < 2*maxFlows && isWaiting(f, &timeouts):
@@ -89,13 +90,17 @@ func (s *scanner) scan(ctx context.Context) error {
 	return nil
 }
 
+func serviceFlows(family model.Family) conntrack.Filter {
+	return conntrack.Filter{Family: family, Protocol: model.TCP, Translated: true}
+}
+
 // stranded returns a flow's frontend if the flow is open, and its pod no longer serves that frontend.
 func stranded(f conntrack.Flow, rules Rules) *ruleset.FrontendRules {
-	// The rules see no packet of an offloaded flow, and no reply from the host itself.
-	if f.State == conntrack.Closed || f.Offloaded {
+	if f.State == conntrack.Closed {
 		return nil
 	}
 	r := rules.Match(model.FrontendAt(f.Destination, f.Protocol))
+	// The rules note no reply from the host itself, which is alive anyway.
 	if r == nil || serves(r.Port.Serving, f.Target.Addr()) || rules.Host().Has(f.Target.Addr()) {
 		return nil
 	}

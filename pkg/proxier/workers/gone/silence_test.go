@@ -1,6 +1,7 @@
 package gone
 
 import (
+	"cmp"
 	"slices"
 	"testing"
 	"time"
@@ -11,8 +12,10 @@ import (
 // history is what happens on one flow, in seconds from the first look at it.
 type history struct {
 	flow         conntrack.Flow
+	bare         bool      // conntrack shows repeats without data, until the first probe
 	sends        []float64 // the client's segments
 	replies      []float64 // the pod's, to any client
+	redials      []float64 // the client's SYNs from the same port
 	answersProbe bool
 	stall        [2]int // the worker does not run between these
 }
@@ -26,14 +29,26 @@ func (h history) endedAt() int {
 		if second > h.stall[0] && second < h.stall[1] {
 			continue
 		}
-		now, last := start.Add(time.Duration(second)*time.Second), 0.0
-		for _, at := range h.sends {
-			if at <= float64(second) {
-				last = at
+		now := start.Add(time.Duration(second) * time.Second)
+		latest := func(times []float64) (last float64) {
+			for _, at := range times {
+				if at <= float64(second) {
+					last = at
+				}
 			}
+			return last
 		}
-		h.flow.Timeout = time.Duration(300+last-float64(second)) * time.Second
-		if f.update(h.flow, isWaiting(h.flow, new(conntrack.Timeouts)), now, now, s); !f.waiting {
+		r := reading{flow: h.flow, before: now, after: now}
+		r.flow.Timeout = time.Duration(300+latest(h.sends)-float64(second)) * time.Second
+		r.waiting = isWaiting(r.flow, new(conntrack.Timeouts)) || h.bare && second < 2
+		if at := latest(h.redials); at > 0 && float64(second)-at < 10 {
+			r.redialledAt = start.Add(time.Duration(at * float64(time.Second)))
+		}
+		if f.isDue(now) {
+			f.update(r, s)
+		}
+		if !f.waiting {
+			s = nil
 			continue
 		}
 		if s == nil {
@@ -45,8 +60,11 @@ func (h history) endedAt() int {
 		s.note(slices.ContainsFunc(h.replies, func(at float64) bool {
 			return at > s.since.Sub(start).Seconds() && at <= float64(second) && float64(second)-at < 10
 		}), now)
-		s.beginProbes(now)
-		if s.condemns(&f) {
+		if s.needsProbes() {
+			s.flowRounds++
+			s.probedAt = cmp.Or(s.probedAt, now)
+		}
+		if s.provesGone(&f) {
 			return second
 		}
 	}
@@ -74,6 +92,10 @@ func TestOnlyAClientThatSendsIntoSilenceLosesItsFlow(t *testing.T) {
 		"the client only answers the pod":  {history{flow: sending, sends: shifted(1.5), replies: backoff}, 0},
 		"the client sends no more":         {history{flow: sending}, 0},
 		"the client owes an ACK":           {history{flow: conntrack.Flow{ReplyUnacknowledged: true}, sends: backoff}, 0},
+		"keepalives go unanswered":         {history{bare: true, sends: []float64{3, 6, 9, 12}}, 11},
+		"two window probes are lost":       {history{bare: true, sends: []float64{20, 60}}, 0},
+		"an idle client dials again":       {history{redials: []float64{15.1, 16.1, 18.1, 22.1, 30.1, 46.1}}, 30},
+		"the flow is offloaded":            {history{flow: conntrack.Flow{Unacknowledged: true, Offloaded: true}, sends: backoff}, 0},
 		"a reply expires during a stall":   {history{flow: sending, sends: []float64{6.2}, replies: []float64{9.5}, stall: [2]int{9, 30}}, 0},
 	} {
 		if got := c.endedAt(); got != c.want {

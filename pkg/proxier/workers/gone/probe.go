@@ -1,0 +1,97 @@
+package gone
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/segment"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/liveness"
+)
+
+const (
+	// A round from the node has nodeProbes, half pings and half SYNs. One inside flows has flowProbes.
+	nodeProbes, flowProbes    = 8, 2
+	probeSpacing, probeWindow = 250 * time.Millisecond, 3 * time.Second
+	// maxProbed pods are probed from the node at a time, which bounds the sockets.
+	maxProbed = 64
+)
+
+// prober asks silent pods for a sign of life in two ways, since a firewall may stop either. A NetworkPolicy drops
+// what comes from the node, but passes the segments of an open connection. A strict firewall drops a SYN among those.
+type prober struct {
+	toPods *segment.Sender
+
+	underWay int
+	results  chan probeResult
+	running  sync.WaitGroup
+}
+
+type probeResult struct {
+	*silence
+	silent bool
+}
+
+func (p *prober) open() (err error) {
+	p.results = make(chan probeResult, maxProbed)
+	p.toPods, err = segment.Open(model.DaemonPriority)
+	return err
+}
+
+func (p *prober) close() {
+	p.running.Wait()
+	p.toPods.Close()
+}
+
+// probe sends what is due to a pod, for which the clients of some flows are waiting.
+func (p *prober) probe(ctx context.Context, s *silence, flows []*watched) {
+	if !s.needsProbes() {
+		return
+	}
+	for range flowProbes {
+		p.probeInside(flows[rand.N(len(flows))].Flow)
+	}
+	s.flowRounds++
+
+	if s.probedAt.IsZero() && p.underWay < maxProbed {
+		s.probedAt = time.Now()
+		p.underWay++
+		endpoint := flows[0].Target
+		p.running.Go(func() { p.results <- probeResult{s, ignoresNode(ctx, endpoint)} })
+	}
+}
+
+// collect gives the rounds from the node that have ended to their silences.
+func (p *prober) collect() {
+	for len(p.results) > 0 {
+		result := <-p.results
+		result.endProbes(result.silent, time.Now())
+		p.underWay--
+	}
+}
+
+// probeInside sends a SYN in the client's name, which conntrack translates like the client's own segments.
+// TCP answers a SYN on an open connection with an ACK, and changes nothing: https://www.rfc-editor.org/rfc/rfc5961#section-4.2.
+// The rules note that ACK like any reply.
+func (p *prober) probeInside(f conntrack.Flow) {
+	p.toPods.Send(segment.Segment{From: f.Source, To: f.Destination, Flags: segment.SYN})
+}
+
+// ignoresNode also asks at the port that clients use, which a NetworkPolicy is the likeliest to leave open.
+func ignoresNode(ctx context.Context, endpoint netip.AddrPort) bool {
+	targets := []netip.AddrPort{endpoint, netip.AddrPortFrom(endpoint.Addr(), liveness.Ping)}
+	_, err := liveness.Probe(ctx, slices.Repeat(targets, nodeProbes/len(targets)), probeSpacing, probeWindow)
+	return slices.ContainsFunc(silentErrors, func(silent error) bool { return errors.Is(err, silent) })
+}
+
+// A pod's route may go with it, or leave a blackhole route in its place, for which the kernel gives EINVAL.
+// Any other failure to send a probe says nothing of the pod.
+var silentErrors = []error{liveness.ErrSilent, unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EINVAL}
