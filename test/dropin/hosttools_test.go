@@ -33,10 +33,6 @@ func TestTheHostsNFTListsOurRules(t *testing.T) {
 	})
 }
 
-// noMapUpdates is what nft before 1.1 says of a rule that records affinity, which it then gives as text.
-// 0.9.8 says it on its standard output.
-const noMapUpdates = "warning: stmt ops map have no json callback\n"
-
 // aboutIPTables matches what nft says of kube-proxy's chains too. It finds the MASQUERADE of only one family.
 var aboutIPTables = regexp.MustCompile(`is managed by iptables-nft|XT target MASQUERADE not found`)
 
@@ -60,14 +56,14 @@ func listWith(r *lab.Rig, nft string, services []lab.Service) (text string) {
 		got := r.Exec(lab.Tool(r, nft), args...)
 		// nft only remarks on the tables of iptables. It complains of what it cannot decode.
 		for line := range strings.Lines(got.Stderr) {
-			if line != noMapUpdates && !aboutIPTables.MatchString(line) {
+			if line != lab.NoMapUpdates && !aboutIPTables.MatchString(line) {
 				r.Errorf("%s %q says %s", nft, args, line)
 			}
 		}
 		if got.Status != 0 {
 			r.Fatalf("%s %q: status %d", nft, args, got.Status)
 		}
-		return strings.ReplaceAll(got.Stdout, noMapUpdates, "")
+		return strings.ReplaceAll(got.Stdout, lab.NoMapUpdates, "")
 	}
 	if tables := list("list", "tables"); !proxyTable.MatchString(tables) {
 		r.Errorf("%s lists the tables\n%s", nft, tables)

@@ -21,10 +21,14 @@ var (
 	expiry       = regexp.MustCompile(`"expires": \d+`)
 )
 
+// NoMapUpdates is what nft --json before 1.1 says of a rule that writes to a map, which it then gives as text.
+// 0.9.8 says it on its standard output.
+const NoMapUpdates = "warning: stmt ops map have no json callback\n"
+
 // Ruleset lists the host's nftables.
 func (h *Host) Ruleset() (lines Ruleset) {
 	h.t.Helper()
-	text := h.Run(Tool(h.t, "nft"), "-j", "list", "ruleset")
+	text := strings.ReplaceAll(h.Run(Tool(h.t, "nft"), "-j", "list", "ruleset"), NoMapUpdates, "")
 	text = expiry.ReplaceAllString(counts.ReplaceAllString(text, `"packets": 0`), `"expires": 0`)
 	if match := generation.FindStringSubmatch(text); match != nil {
 		text = withoutSuffix(text, match[1])
