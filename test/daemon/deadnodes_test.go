@@ -95,6 +95,9 @@ func TestADeadNodeIsSetAsideUntilItReturns(t *testing.T) {
 			t.Errorf("while the node was dead: %v", report)
 		}
 	}
+	for _, to := range sticky.ClusterIP.Both(lab.ServicePort) { // each address of the pod must leave a sticky client waiting
+		n.Must(n.Outside.Connect(lab.TCP, to).WantPod("bystander"))
+	}
 	n.wantAvoided(n.web, hashed, sticky, hinted)
 	n.Must(n.Client.Probe(lab.TCP, clusterIP4(lonely)).Want(lab.Dropped)) // an empty pool would reject
 	n.AwaitMetric(1, asideMetric, `peer="`+n.victim.Node.Name+`"`)
@@ -143,7 +146,7 @@ func TestARepeatedDNSQueryFindsADeadNode(t *testing.T) {
 }
 
 func TestAvoidingDeadNodesCanBeTurnedOff(t *testing.T) {
-	n := newThreeNodes(lab.NewRig(t, "--avoid-dead-nodes=false", "--retry-refused=false"))
+	n := newThreeNodes(lab.NewRig(t, "--avoid-dead-nodes=false", "--retry-refused=false", "--reset-gone=false"))
 	probes := n.countProbes()
 	n.Start()
 	n.Lab.Unplug(n.victim.Node.Host)
@@ -155,7 +158,7 @@ func TestAvoidingDeadNodesCanBeTurnedOff(t *testing.T) {
 	if sent := probes(); sent > 0 {
 		t.Errorf("%d probes", sent)
 	}
-	for _, text := range []string{"log group", "limit rate", "@sampled", "@reported", "@answered"} {
+	for _, text := range []string{"log group", "limit rate", "@sampled", "@reported", "@answered", "@asked"} {
 		if strings.Contains(n.Node.NFT("list ruleset"), text) {
 			t.Errorf("a rule still has %q", text)
 		}

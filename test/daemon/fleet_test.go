@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"errors"
 	"net/netip"
 	"strings"
 	"testing"
@@ -108,9 +109,9 @@ func TestAnEndpointAtANodesAddressNeedsNoNodeName(t *testing.T) {
 	f.wantAvoided(api)
 }
 
-// TCP's own back-off would leave 14 s between the probes of a node that has been away for this long.
+// TCP's own back-off would leave 31 s between the probes of a node that has been away for this long.
 func TestANodeIsBackSoonAfterALongAbsence(t *testing.T) {
-	const absence, late = 23 * time.Second, 10 * time.Second
+	const absence, late = 40 * time.Second, 10 * time.Second
 	f := newFleetRig(lab.NewRig(t), 5)
 	away := f.Members[:2]
 	f.start()
@@ -154,53 +155,93 @@ func TestAReplacedMachineIsUsed(t *testing.T) {
 	traffic.Stop()
 }
 
-func TestSessionsOutlastAPauseButNotADeath(t *testing.T) {
+// sessions has a UDP session and a sticky client with the victim's pod, in Services that have another pod too.
+type sessions struct {
+	*fleetRig
+	other         lab.Member
+	plain, sticky lab.Service
+	udp           *lab.Conn
+}
+
+func newSessions(t *testing.T) *sessions {
 	f := newFleetRig(lab.NewRig(t), 3)
-	other := f.Members[1]
-	plain, sticky := lab.FleetService(f.victim), lab.FleetService(f.victim)
-	sticky.AffinitySeconds = 600
-	f.Apply(plain, sticky)
+	s := &sessions{fleetRig: f, other: f.Members[1], plain: lab.FleetService(f.victim), sticky: lab.FleetService(f.victim)}
+	s.sticky.AffinitySeconds = 600
+	f.Apply(s.plain, s.sticky)
 	f.start()
-	session, resolver := f.Client.DialUDP(clusterIP4(plain)), f.Client.Pin(plain.ClusterIP.At(lab.IPv4, 53))
-	wantSessions := func(pod string) {
-		t.Helper()
-		f.Must(session.AskWithin(lab.Patience).WantPod(pod))
-		f.Must(f.Client.Connect(lab.TCP, clusterIP4(sticky)).WantPod(pod))
-	}
-	wantSessions(f.victim.Name)
-	plain.Endpoints = lab.FleetService(f.victim, other).Endpoints
-	sticky.Endpoints = plain.Endpoints
-	f.Apply(plain, sticky)
-	f.AwaitCommand(other.PodIP.String(), "explain", "default/"+sticky.Name)
-	f.connect(f.Client, f.web, deniedTimeout, 30)
+	s.udp = f.Client.DialUDP(clusterIP4(s.plain))
+	s.wantWith(f.victim)
+	return s
+}
 
-	paused := time.Now()
-	resume := f.kill(f.victim)
-	waiting := f.Client.StartTraffic(lab.Probe{To: clusterIP4(sticky), Timeout: lab.Patience}, 5, 5)
-	resolver.AwaitPod(other.Name)
-	for _, newcomer := range []*lab.Host{f.A.Host, f.B.Host, f.C.Host, f.Outside, f.Node.Host} {
-		f.Must(newcomer.Connect(lab.TCP, clusterIP4(sticky)).WantPod(other.Name))
-	}
-	time.Sleep(time.Until(paused.Add(2500 * time.Millisecond)))
-	resume()
-	if took := time.Since(paused); took > 5*time.Second {
-		t.Skipf("this machine is so busy that the pause took %v", took)
-	}
-	f.Proxy.AwaitLog(backLog)
-	wantSessions(f.victim.Name)
-	if report := waiting.Stop(); report.ByPod[f.victim.Name] != report.Made {
-		t.Errorf("the sticky client, during the pause: %v", report)
-	}
+func (s *sessions) addOtherPod() {
+	s.plain.Endpoints = lab.FleetService(s.victim, s.other).Endpoints
+	s.sticky.Endpoints = s.plain.Endpoints
+	s.Apply(s.plain, s.sticky)
+	s.AwaitCommand(s.other.PodIP.String(), "explain", "default/"+s.sticky.Name)
+}
 
-	f.AwaitKnownNodes(3)
+func (s *sessions) wantWith(m lab.Member) {
+	s.Helper()
+	s.Must(s.udp.AskWithin(lab.Patience).WantPod(m.Name))
+	s.Must(s.Client.Connect(lab.TCP, clusterIP4(s.sticky)).WantPod(m.Name))
+}
+
+func TestBusySessionsOutlastAPause(t *testing.T) {
+	const pause = 2500 * time.Millisecond
+	s := newSessions(t)
+	s.addOtherPod()
+	s.connect(s.Client, s.web, deniedTimeout, 30)
+	// On a busy machine, a pause may be over before the proxy has found the node dead.
+	lab.Eventually(t, "a pause that sets the node aside", func() error {
+		s.AwaitKnownNodes(3)
+		s.InjectFor(pause, lab.Silent, lab.Addrs(s.victim)...)
+		waiting := s.Client.StartTraffic(lab.Probe{To: clusterIP4(s.sticky), Timeout: lab.Patience}, 5, 5)
+		lab.Eventually(t, "an answer", func() error { return s.udp.AskWithin(100 * time.Millisecond).Want(lab.Answered) })
+		waiting.AwaitMore(t, 5-waiting.Made())
+		if report := waiting.Stop(); report.ByPod[s.victim.Name] != report.Made {
+			t.Errorf("the sticky client, during the pause: %v", report)
+		}
+		s.wantWith(s.victim)
+		if !strings.Contains(s.Proxy.Log(), backLog) {
+			return errors.New("none has")
+		}
+		return nil
+	})
+	s.wantWith(s.victim)
+}
+
+func TestSessionsLeaveADeadNodeAfterNewClientsDo(t *testing.T) {
+	s := newSessions(t)
+	resolver := s.Client.Pin(s.plain.ClusterIP.At(lab.IPv4, 53))
+	s.addOtherPod()
+	s.connect(s.Client, s.web, deniedTimeout, 30)
+
 	died := time.Now()
-	f.kill(f.victim)
-	lab.Eventually(t, "the session to move", func() error { return session.AskWithin(100 * time.Millisecond).WantPod(other.Name) })
+	s.kill(s.victim)
+	resolver.AwaitPod(s.other.Name)
+	for _, newcomer := range []*lab.Host{s.A.Host, s.B.Host, s.C.Host, s.Outside, s.Node.Host} {
+		s.Must(newcomer.Connect(lab.TCP, clusterIP4(s.sticky)).WantPod(s.other.Name))
+	}
+	lab.Eventually(t, "the session to move", func() error { return s.udp.AskWithin(100 * time.Millisecond).WantPod(s.other.Name) })
 	if took := time.Since(died); took < 5*time.Second {
 		t.Errorf("the session moved after only %v", took)
 	}
 	t.Logf("the session moved after %v", time.Since(died))
-	wantSessions(other.Name)
+	s.wantWith(s.other)
+}
+
+// One change closes the node, and has its pod deny probes and one client. Until another client comes, that looks like death.
+func TestIdleSessionsOutlastAChangeThatPassesForDeath(t *testing.T) {
+	s := newSessions(t)
+	s.addOtherPod()
+	s.Inject(lab.Closed, s.victim.IP)
+	s.Deny(s.victim, s.C.Host, s.Node.Host)
+	s.connect(s.C.Host, s.web, deniedTimeout, 30)
+	s.Proxy.AwaitLog(asideLog)
+	time.Sleep(7 * time.Second) // past the time at which waiting sessions would move
+	s.wantWith(s.victim)
+	s.Proxy.AwaitLog("its endpoints answer again")
 }
 
 // The victim's pod denies one client and our probes, which casts suspicion on its node.

@@ -66,7 +66,9 @@ func TestAHealthyNodeIsNotSetAside(t *testing.T) {
 			n.victim.Node.Delay(300 * time.Millisecond)
 		}, foundAlive},
 		"the node is suddenly over a second away": {func(n *threeNodes) {
-			n.victim.Node.Delay(1200 * time.Millisecond)
+			// The test's own process holds the packets, and may be late. A quarter
+			// of a second more would make the delay a pause.
+			n.victim.Node.Delay(1050 * time.Millisecond)
 		}, foundAlive},
 		"this node is cut off": {func(n *threeNodes) { n.Lab.Unplug(n.Node.Host) }, `result="isolated"`},
 	} {
@@ -182,7 +184,7 @@ func TestNoNodeIsCheckedWhileAllIsWell(t *testing.T) {
 		}
 	}
 	report := traffic.Stop()
-	if checks := n.Proxy.Metric(checksMetric); report.Lost > 0 || checks > slow {
+	if checks := n.Proxy.Metric(checksMetric); report.Lost > 0 || checks > 4*slow { // each of two nodes, at once and when its next turn comes
 		t.Errorf("%v checks for %v slow answers, during %v", checks, slow, report)
 	}
 	t.Logf("%v slow answers", slow)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/vishvananda/netlink"
@@ -18,6 +19,7 @@ type Fleet struct {
 
 	router *Node
 	host   *Host
+	pods   atomic.Int32 // that were ever started
 }
 
 // Member is a node of a [Fleet]. Its pod answers under the node's name.
@@ -35,21 +37,23 @@ const (
 	Unreachable Fault = "unreachable" // the router says host-unreachable
 	Lossy       Fault = "lossy"       // a quarter is dropped, each way
 	Delayed     Fault = "delayed"     // by FleetDelay
+	Distant     Fault = "distant"     // by FleetDistance
+	Refusing    Fault = "refusing"    // new TCP connections are reset
 	Closed      Fault = "closed"      // a firewall drops all that is sent to it
 	NoPing      Fault = "no-ping"
 	No10250     Fault = "no-10250"
 	No10256     Fault = "no-10256"
 )
 
-// FleetDelay is the round trip of an address that is [Delayed].
-const FleetDelay = 400 * time.Millisecond
+// The round trips of an address that is [Delayed], and of one that is [Distant].
+const FleetDelay, FleetDistance = 400 * time.Millisecond, 2 * time.Second
 
 var fleetRange = netip.MustParsePrefix("10.200.0.0/15")
 
 const fleetRules = `table ip faults {
 	%s
 	set denied { type ipv4_addr . ipv4_addr; }
-	chain delay { type filter hook prerouting priority -400; ip daddr @delayed meta mark set 1; }
+	chain delay { type filter hook prerouting priority -400; ip daddr @delayed meta mark set 1; ip daddr @distant meta mark set 2; }
 	chain forward {
 		type filter hook forward priority 0;
 		ip daddr @silent drop; ip saddr @silent drop
@@ -60,6 +64,7 @@ const fleetRules = `table ip faults {
 		ip daddr @no-10250 tcp dport 10250 drop
 		ip daddr @no-10256 tcp dport 10256 drop
 		ip saddr . ip daddr @denied drop
+		ip daddr @refusing tcp flags == syn reject with tcp reset
 	}
 }`
 
@@ -83,11 +88,12 @@ func (l *Lab) AddFleet(size, zones int) *Fleet {
 	}
 
 	var sets strings.Builder
-	for _, fault := range []Fault{Silent, Unreachable, Lossy, Delayed, Closed, NoPing, No10250, No10256} {
-		fmt.Fprintf(&sets, "set %s { type ipv4_addr; }\n", fault)
+	for _, fault := range []Fault{Silent, Unreachable, Lossy, Delayed, Distant, Refusing, Closed, NoPing, No10250, No10256} {
+		fmt.Fprintf(&sets, "set %s { type ipv4_addr; flags timeout; }\n", fault)
 	}
 	f.router.NFT(fmt.Sprintf(fleetRules, &sets))
 	f.router.Delay(FleetDelay, "-m mark --mark 1")
+	f.router.Delay(FleetDistance, "-m mark --mark 2")
 	for i := range size {
 		f.Add(fmt.Sprint("member-", UniqueID()), fmt.Sprint("zone-", i%zones))
 	}
@@ -98,10 +104,17 @@ func (l *Lab) AddFleet(size, zones int) *Fleet {
 func (f *Fleet) Add(name, zone string) Member {
 	f.host.t.Helper()
 	ip := IPs{fleetRange.Addr()}.Add(1 + len(f.Members))
-	m := Member{Name: name, Zone: zone, IP: ip[IPv4], PodIP: ip.Add(1 << 16)[IPv4]}
-	f.host.Serve(name, netip.AddrPortFrom(m.PodIP, PodPort))
+	m := Member{Name: name, Zone: zone, IP: ip[IPv4], PodIP: f.StartPod(name)}
 	f.Members = append(f.Members, m)
 	return m
+}
+
+// StartPod starts a pod at a new address. It answers under a name.
+func (f *Fleet) StartPod(name string) netip.Addr {
+	f.host.t.Helper()
+	addr := IPs{fleetRange.Addr()}.Add(1<<16 + int(f.pods.Add(1)))[IPv4]
+	f.Serve(name, netip.AddrPortFrom(addr, PodPort))
+	return addr
 }
 
 // Serve answers at one more address of the fleet, under a name.
@@ -114,6 +127,15 @@ func (f *Fleet) Inject(fault Fault, addrs ...netip.Addr) (mend func()) {
 		elements = append(elements, addr.String())
 	}
 	return f.add(string(fault), elements)
+}
+
+// InjectFor has the kernel end the fault, which it does on time however busy the machine is.
+func (f *Fleet) InjectFor(d time.Duration, fault Fault, addrs ...netip.Addr) {
+	var elements []string
+	for _, addr := range addrs {
+		elements = append(elements, fmt.Sprintf("%s timeout %dms", addr, d.Milliseconds()))
+	}
+	f.add(string(fault), elements)
 }
 
 // Deny is a NetworkPolicy that keeps clients from a member's pod.

@@ -20,7 +20,7 @@ type Conn struct {
 // Hold opens a TCP connection, which must be answered, and keeps it until the lab ends.
 func (h *Host) Hold(to netip.AddrPort) *Conn {
 	h.t.Helper()
-	c := h.keep(Probe{Protocol: TCP, To: to})
+	c := h.DialTCP(to)
 	c.First = c.socket.receive(Patience)
 	if c.First.Verdict != Answered {
 		h.t.Fatalf("connecting from %s to %s: %v", h.Name, to, c.First)
@@ -32,6 +32,12 @@ func (h *Host) Hold(to netip.AddrPort) *Conn {
 func (h *Host) DialUDP(to netip.AddrPort) *Conn {
 	h.t.Helper()
 	return h.keep(Probe{Protocol: UDP, To: to})
+}
+
+// DialTCP begins a connection that lasts until the lab ends. Await tells what becomes of it.
+func (h *Host) DialTCP(to netip.AddrPort) *Conn {
+	h.t.Helper()
+	return h.keep(Probe{Protocol: TCP, To: to})
 }
 
 func (h *Host) keep(p Probe) *Conn {

@@ -51,18 +51,19 @@ func (h *Host) Delay(d time.Duration, matches ...string) {
 	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{NetNS: h.NS.Fd()})
 	h.check(err)
 	h.t.Cleanup(func() { conn.Close() })
+	queue := uint16(UniqueID())
 	send := func(kind netlink.HeaderType, attrs ...netlink.Attribute) error {
 		data, _ := netlink.MarshalAttributes(attrs) // fails only for one that is too long
 		_, err := conn.Send(netlink.Message{
 			Header: netlink.Header{Type: unix.NFNL_SUBSYS_QUEUE<<8 | kind, Flags: netlink.Request},
-			Data:   append(make([]byte, 4), data...), // queue 0
+			Data:   append(binary.BigEndian.AppendUint16([]byte{unix.AF_UNSPEC, unix.NFNETLINK_V0}, queue), data...),
 		})
 		return err
 	}
 	h.check(send(configMessage,
 		netlink.Attribute{Type: attrCommand, Data: []byte{bindCommand, 0, 0, 0}},
 		netlink.Attribute{Type: attrParams, Data: []byte{0, 0, 0, 0, copyMeta}}))
-	h.Restore(IPTablesNFT, "*raw\n-A PREROUTING -i "+Uplink+" "+strings.Join(matches, " ")+" -j NFQUEUE --queue-num 0\nCOMMIT\n")
+	h.Restore(IPTablesNFT, fmt.Sprintf("*raw\n-A PREROUTING -i %s %s -j NFQUEUE --queue-num %d\nCOMMIT\n", Uplink, strings.Join(matches, " "), queue))
 
 	go func() {
 		for packets, err := conn.Receive(); err == nil; packets, err = conn.Receive() {

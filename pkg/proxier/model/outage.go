@@ -11,7 +11,7 @@ const (
 	// ShortOutage may be a pause, as in a live migration. New connections and DNS
 	// avoid the node, while UDP sessions and sticky clients wait for it.
 	ShortOutage
-	// LongOutage moves those too.
+	// LongOutage moves those too. An endpoint reaches it only once one of them is waiting.
 	LongOutage
 )
 
@@ -20,15 +20,21 @@ type Outages struct {
 	ByName map[string]Outage
 	// ByAddress is for endpoints that have no nodeName, such as the API servers'.
 	ByAddress map[netip.Addr]Outage
+	// Abandoned holds the endpoints of those nodes that have reached [LongOutage].
+	Abandoned map[netip.Addr]bool
 }
 
-// Of returns the outage of an endpoint's node.
+// Of returns the outage of an endpoint.
 func (o *Outages) Of(e *Endpoint) Outage {
-	switch {
-	case o == nil:
+	if o == nil {
 		return NoOutage
-	case e.Node == "":
-		return o.ByAddress[e.Addr]
 	}
-	return o.ByName[e.Node]
+	outage := o.ByName[e.Node]
+	if e.Node == "" {
+		outage = o.ByAddress[e.Addr]
+	}
+	if outage != NoOutage && o.Abandoned[e.Addr] {
+		return LongOutage
+	}
+	return outage
 }

@@ -46,6 +46,7 @@ func (l *layout) hooks() {
 		l.filterHook(name, point, filterPriority-offset,
 			when(point != rule.Output, l.hearReplies()...),
 			l.hearRedials(),
+			l.hearRequests(),
 			rule.Rule{rule.Conn{Flag: settled}, rule.Return{}},
 			rule.Rule{isBorrowed, firstPacket, rule.Jump{Chain: "restore-priority"}},
 			when(l.Gated, rule.HasTag{Tag: model.AnyTag}, rule.Jump{Chain: "untag"}),

@@ -29,6 +29,8 @@ var (
 	reported = endpointSet("reported", "endpoints that have just had a connection sampled", 4096)
 	// Answered is filled only under [Settings.HearReplies].
 	Answered = endpointSet("answered", "endpoints that have just replied, while a node is in doubt", 1<<20)
+	// Asked is filled at the same times. It shows which endpoints of a dead node have a UDP session waiting.
+	Asked = endpointSet("asked", "endpoints that were just sent a datagram, while a node is in doubt", 1<<20)
 )
 
 const (
@@ -44,6 +46,8 @@ const (
 	// DNSPort marks the only UDP flows that are known to want an answer, and to have no session.
 	DNSPort = 53
 
+	// askedTimeout is more than the time between two looks at [Asked].
+	askedTimeout = time.Second
 	// attemptedTimeout is more than the 3 s within which any client repeats a first SYN.
 	attemptedTimeout = 4 * time.Second
 	// retriedTimeout is the time after which conntrack forgets an unanswered SYN.
@@ -96,4 +100,10 @@ func (l *layout) sample(matches ...rule.Statement) rule.Rule {
 // Every packet pays for that, so the rule exists only while a node or a pod is in doubt.
 func (l *layout) hearReplies() rule.Rule {
 	return when(l.HearReplies, rule.IsReply{}, translated, note(Answered, rule.Key{saddr}, AnsweredTimeout))
+}
+
+// hearRequests is the counterpart of [layout.hearReplies] for datagrams from clients.
+func (l *layout) hearRequests() rule.Rule {
+	udp := rule.IsProtocol{Protocol: model.UDP}
+	return when(l.HearReplies && l.Sample, udp, rule.IsRequest{}, translated, note(Asked, rule.Key{daddr}, askedTimeout))
 }

@@ -99,7 +99,7 @@ func allSets(family model.Family) []*rule.Set {
 		external, lacking, rejected, localNodePorts, restricted, Allowed, clusterIPs, equalDigits, savedPriorities,
 		sticky, StickyIDMaps[0], StickyIDMaps[1], tokenMaps[defaultPool], tokenMaps[outsidePool], timeouts, clients[family], overflowClients,
 	}
-	sets = append(sets, Attempted, Contacted, Retried, reported, Sampled, Answered, Redialled, LocalhostCounters, repeated, UnansweredCounters)
+	sets = append(sets, Attempted, Contacted, Retried, reported, Sampled, Answered, Asked, Redialled, LocalhostCounters, repeated, UnansweredCounters)
 	for _, o := range CountedOutcomes {
 		sets = append(sets, Counters[o])
 	}

@@ -137,6 +137,7 @@ func (d *daemon) newDeadNodes() *deadnodes.Worker {
 		Node:        func(ctx context.Context, name string) (*model.Node, error) { return d.source.Load().Node(ctx, name) },
 		Nodes:       func(ctx context.Context) ([]*model.Node, error) { return d.source.Load().Nodes(ctx) },
 		Table:       func() rule.TableName { return d.proxier.View.Host().Table() },
+		Match:       d.proxier.View.Match,
 		SetOutages:  d.proxier.SetOutages,
 		HearReplies: d.proxier.HearReplies,
 		Event:       func(node, kind, reason, message string) { d.source.Load().NodeEvent(node, kind, reason, message) },

@@ -80,6 +80,8 @@ func (c *compiler) statement(statement rule.Statement) {
 	case rule.StoreMark:
 		c.key(s.Field)
 		c.emit(&expr.Meta{Key: expr.MetaKeyMARK, Register: first, SourceRegister: true})
+	case rule.IsRequest:
+		c.emit(&expr.Ct{Key: expr.CtKeyDIRECTION, Register: first}, netfilter.Compare([]byte{0}, false))
 	case rule.IsReply:
 		c.emit(&expr.Ct{Key: expr.CtKeyDIRECTION, Register: first}, netfilter.Compare([]byte{1}, false))
 	case rule.HasPriority:

@@ -150,6 +150,8 @@ type (
 	IsSYN struct{}
 	// IsReply matches a packet from the server to the client.
 	IsReply struct{}
+	// IsRequest matches a packet from the client to the server.
+	IsRequest struct{}
 	// Limit matches PerSecond packets a second, and up to Burst at once.
 	Limit struct{ PerSecond, Burst uint32 }
 	// HasMark matches when a bit of the packet mark is set.

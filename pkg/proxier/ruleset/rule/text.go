@@ -291,6 +291,7 @@ func (s StoreMark) text(t Table) string { return "meta mark set " + s.Field.text
 func (NoTrack) text(Table) string       { return "notrack" }
 func (IsSYN) text(Table) string         { return "tcp flags & (syn | ack) == syn" }
 func (IsReply) text(Table) string       { return "ct direction reply" }
+func (IsRequest) text(Table) string     { return "ct direction original" }
 func (s IsProtocol) text(Table) string  { return "meta l4proto " + strings.ToLower(s.Protocol.String()) }
 func (s HasMark) text(Table) string     { return fmt.Sprintf("meta mark & %#x != 0", s.Bit) }
 func (s SetMark) text(Table) string     { return fmt.Sprintf("meta mark set meta mark | %#x", s.Bit) }

@@ -55,7 +55,7 @@ func (w *Worker) publish() {
 	for name, p := range before {
 		switch {
 		case aside[name] != nil:
-		case w.ledger.current(p) && p.outage != model.NoOutage:
+		case w.ledger.current(p) && p.isDead:
 			w.announceBack(name, "most nodes look dead, so the fault is likely here")
 		default:
 			w.announceBack(name, p.reason)
@@ -67,12 +67,13 @@ func (l *ledger) outagesOf(aside map[string]*peer) *model.Outages {
 	if len(aside) == 0 {
 		return nil
 	}
-	o := &model.Outages{ByName: map[string]model.Outage{}, ByAddress: map[netip.Addr]model.Outage{}}
+	o := &model.Outages{ByName: map[string]model.Outage{}, ByAddress: map[netip.Addr]model.Outage{}, Abandoned: map[netip.Addr]bool{}}
 	for name, p := range aside {
-		o.ByName[name] = p.outage
+		o.ByName[name] = model.ShortOutage
+		maps.Copy(o.Abandoned, p.abandoned)
 		for _, addr := range p.addresses {
 			if l.owners[addr] == name {
-				o.ByAddress[addr] = p.outage
+				o.ByAddress[addr] = model.ShortOutage
 			}
 		}
 	}

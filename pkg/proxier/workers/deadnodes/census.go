@@ -127,13 +127,12 @@ func (o owners) lostOne(chosen map[netip.Addr]bool, all []*model.EndpointSlice) 
 	return len(missing) > 0
 }
 
-// suspicions finds the nodes of endpoints that have left a client waiting. The
-// values of waiting say whether that was one of the [regulars].
-func (o owners) suspicions(all []*model.EndpointSlice, waiting map[netip.Addr]bool) map[string][]suspicion {
+// suspicions finds the nodes of endpoints that have left a client waiting.
+func (o owners) suspicions(all []*model.EndpointSlice, heard complaints) map[string][]suspicion {
 	byNode := map[string][]suspicion{}
 	for node, e := range o.locate(all) {
-		if regular, suspected := waiting[e.addr]; suspected {
-			byNode[node] = append(byNode[node], suspicion{e, regular})
+		if c, suspected := heard[e.addr]; suspected {
+			byNode[node] = append(byNode[node], suspicion{e, c})
 		}
 	}
 	return byNode

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -12,8 +13,8 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
-	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/liveness"
 )
@@ -23,58 +24,34 @@ const (
 	headStart, spacing = 60 * time.Millisecond, 15 * time.Millisecond
 	// With 30% of packets lost each way, all of suspectProbes fail twice in 100,000 checks.
 	suspectProbes, witnessProbes = 16, 4
+	// minSilence is how long a node must be silent to be dead. It is as long as can
+	// be, if the node is to be set aside within 2 s, since a sudden delay looks the same.
+	minSilence = 1300 * time.Millisecond
+	// A probe waits minWindow, or three round trips of a node that is far away.
+	minWindow, maxWindow = 650 * time.Millisecond, 6 * time.Second
 	// After the window, a node gets a probe every tailSpacing until minSilence is over.
 	tailSpacing = 100 * time.Millisecond
 	// probedPods is how many of a node's pods the roll call probes. A check adds as many at random.
 	probedPods = 3
-
-	// A dead node gets a new probe every returnPeriod. Some stay open for returnWindow and
-	// a few for lateWindow, as do the first of a check, in case the node is only far away.
-	returnPeriod, returnWindow, lateWindow = 500 * time.Millisecond, 3 * time.Second, 10 * time.Second
 )
 
 // Any pod can fill the table. The kernel then drops some of our probes and not others.
 var errTableFull = errors.New("the conntrack table is full")
 
-// checkSuspects begins the checks that are due.
-func (w *Worker) checkSuspects(ctx context.Context) (rest time.Duration, next time.Time) {
-	var began time.Time
-	var o owners
-	var suspects map[netip.Addr]bool
-	w.inspect(func(l *ledger, now time.Time) {
-		began, o = now, l.owners
-		suspects, w.suspects = w.suspects, map[netip.Addr]bool{}
-	})
-	all := w.Slices()
-	suspicions := o.suspicions(all, suspects)
+// check is one look at a suspected node.
+type check struct {
+	*peer
+	// These are copies, for use without the lock.
+	cause     netip.Addr
+	known     target
+	others    []target
+	roundTrip time.Duration
+}
 
-	var checks []check
-	var silent []string
-	witnesses := map[string]func() []testimony{}
-	var askers []func() []testimony
-	w.inspect(func(l *ledger, now time.Time) {
-		for node, s := range suspicions {
-			if !l.suspect(node, s, now) {
-				w.Metrics.NodesChecked(unknown.String(), 1)
-			}
-		}
-		var more bool
-		if checks, more = l.beginChecks(now); more {
-			next = now
-		}
-		for _, c := range checks {
-			if witnesses[c.zone] == nil {
-				chosen := l.witnesses(c.zone, now)
-				witnesses[c.zone] = sync.OnceValue(func() []testimony { return askWitnesses(ctx, chosen) })
-			}
-			silent, askers = append(silent, c.name), append(askers, witnesses[c.zone])
-		}
-	})
-	w.noteEndpoints(o.endpointsOf(all, silent))
-	for i, c := range checks {
-		w.running.Go(func() { w.judge(ctx, c, askers[i]) })
-	}
-	return max(min(restFactor*time.Since(began), batchPause), batchPause*time.Duration(len(checks))/batchSize), next
+func (c check) window() time.Duration { return windowFor(c.roundTrip) }
+
+func windowFor(roundTrip time.Duration) time.Duration {
+	return min(max(3*roundTrip, minWindow), maxWindow)
 }
 
 // judge checks a node and, if it is dead, stays with it until it is back in use.
@@ -106,11 +83,14 @@ func (w *Worker) judge(ctx context.Context, c check, witnesses func() []testimon
 	}
 	e = s.lifeOr(e)
 	var found finding
+	var probed int
 	w.update(func(l *ledger, now time.Time) {
+		probed = len(c.answeringPods())
 		c.verdict = DeadNode{Node: c.name, Since: now, Evidence: describe(c, e)}
 		found = l.conclude(c, e, now)
 	})
-	klog.V(2).InfoS("Checked a suspected node", "node", c.name, "endpoint", c.cause, "result", found, "err", err)
+	klog.V(2).InfoS("Checked a suspected node", "node", c.name, "endpoint", c.cause, "result", found, "took", time.Since(began),
+		"podsKnownToAnswer", probed, "clientsStillWaitingIn", e.missed, "witnesses", e.witnesses, "silentWitnesses", e.silentWitnesses, "err", err)
 	w.Metrics.NodesChecked(found.String(), 1)
 	if found == dead {
 		w.triage.Wake() // the rest of its zone may be suspected now
@@ -146,7 +126,8 @@ func describe(c check, e evidence) string {
 // gather looks for any sign of life, while the witnesses show whether one could reach us.
 func (w *Worker) gather(ctx context.Context, c check, witnesses func() []testimony, since time.Time) (evidence, error) {
 	e, err := w.seekLife(ctx, c, spacing, c.window(), suspectProbes)
-	if left := minSilence - time.Since(since); err == nil && !e.showsLife() && left > 0 {
+	// The clock is not asked what is left: time in which the daemon did not run is no silence.
+	if left := minSilence - headStart - c.window(); err == nil && !e.showsLife() && left > 0 {
 		turns := 1 + left/tailSpacing
 		e, err = c.knock(ctx, int(turns), max(left/turns, time.Millisecond), left)
 	}
@@ -166,7 +147,23 @@ func (w *Worker) gather(ctx context.Context, c check, witnesses func() []testimo
 			e.remoteWitness = e.remoteWitness || t.err == nil && t.node != w.Self()
 		}
 	}
+	e.missed = w.stillMissed(c)
 	return e, nil
+}
+
+// stillMissed looks again at the attempts that count against a node. One whose
+// answer was only late, as from a busy server, shows that its pod was alive.
+func (w *Worker) stillMissed(c check) (namespaces []string) {
+	var missed map[string]attempt
+	w.inspect(func(*ledger, time.Time) { missed = maps.Clone(c.missed) })
+	var flows conntrack.Table
+	defer flows.Close()
+	for namespace, a := range missed {
+		if flow, err := flows.Find(a.client, a.frontend); err == nil && flow.State == conntrack.Unanswered {
+			namespaces = append(namespaces, namespace)
+		}
+	}
+	return namespaces
 }
 
 // confirmSilence follows probes that got no answer. It finds nothing, and returns no
@@ -233,43 +230,6 @@ func askWitnesses(ctx context.Context, witnesses []check) []testimony {
 	}
 	asking.Wait()
 	return all
-}
-
-// awaitReturn keeps probing a dead node until its outage is over, and says why it is.
-func (w *Worker) awaitReturn(ctx context.Context, s *search, c check, silentSince time.Time) (reason string) {
-	// Rounds are counted instead of seconds: a proxy that was stalled, or could not
-	// probe, has not seen the node silent meanwhile.
-	for round, silentRounds := 0, 0; ctx.Err() == nil; round++ {
-		if round%4 == 0 {
-			s.start(func() (evidence, error) { return w.seekLife(ctx, c, 2*spacing, returnWindow, 1) })
-		}
-		if round%8 == 2 {
-			s.start(func() (evidence, error) { return c.knock(ctx, 1, returnPeriod, lateWindow) })
-		}
-		e, probeErr := c.knock(ctx, 1, returnPeriod, returnPeriod)
-		s.note(e)
-		e, err := w.confirmSilence(c, silentSince)
-		s.note(e)
-		silent := errors.Join(probeErr, err, ctx.Err()) == nil
-		if silent {
-			silentRounds++
-		}
-
-		var over, long bool
-		w.inspect(func(l *ledger, now time.Time) {
-			over, long = !l.current(c.peer) || c.lapsed(now.Sub(silentSince)), c.turnsLong(silentRounds)
-		})
-		if silent && long {
-			w.update(func(*ledger, time.Time) { c.outage = model.LongOutage })
-		}
-		if over {
-			return fmt.Sprintf("after %v, the API server still has its pods in service", time.Since(silentSince).Round(time.Minute))
-		}
-	}
-	if s.lifeOr(evidence{}).replied {
-		return "its endpoints answer again"
-	}
-	return "it answers again"
 }
 
 // anyReplied reports whether one of the endpoints has replied to a client since a time.

@@ -159,12 +159,35 @@ func TestEveryOutageLapses(t *testing.T) {
 	}
 }
 
-func TestSessionsMoveAfterRoundsOfSilence(t *testing.T) {
-	l := ledgerOf(3)
-	c := l.begin(t, 1, start)
-	l.conclude(c, silence, start)
-	if c.turnsLong(7) || !c.turnsLong(8) {
-		t.Error("they do not move in the first round that ends after 5 s")
+func TestWhenTheSessionsOfAnEndpointMove(t *testing.T) {
+	const never, afterFiveSeconds = 0, 8
+	pod, neighbour := podOf(1), podOf(99)
+	for name, c := range map[string]struct {
+		sticky        bool // the first complaint
+		asked         endpoint
+		askedAt, want int // in rounds
+	}{
+		"no session waits":                {want: never},
+		"a sticky client waits":           {sticky: true, want: afterFiveSeconds},
+		"a UDP session waits":             {asked: pod, askedAt: 6, want: afterFiveSeconds},
+		"an idle UDP session wakes up":    {asked: pod, askedAt: 30, want: 30 + waitingRounds},
+		"a session waits for another pod": {asked: neighbour, askedAt: 6, want: never},
+	} {
+		l := ledgerOf(3)
+		l.suspect(nameOf(1), []suspicion{{pod, complaint{sticky: c.sticky}}}, start)
+		check := l.beginAll(start)[0]
+		l.conclude(check, silence, start)
+		moved := never
+		for round := 1; round < 100 && moved == never; round++ {
+			check.noteSilentRound(round, map[int][]netip.Addr{c.askedAt: {c.asked.addr}}[round])
+			aside, _ := l.aside()
+			if l.outagesOf(aside).Of(&model.Endpoint{Addr: pod.addr, Node: check.name}) == model.LongOutage {
+				moved = round
+			}
+		}
+		if moved != c.want {
+			t.Errorf("%s: they move in round %d, want %d", name, moved, c.want)
+		}
 	}
 }
 
@@ -261,17 +284,6 @@ func TestNodesWithoutAZoneAreNotSwept(t *testing.T) {
 	}
 	if swept := l.killThree(t); len(swept) > 0 {
 		t.Errorf("%d checks", len(swept))
-	}
-}
-
-func TestASweptNodeKeepsItsSessionsUntilItFailsAClient(t *testing.T) {
-	l := ledgerOf(30)
-	c := l.killThree(t)[0]
-	if found := l.conclude(c, silence, start); found != dead || c.turnsLong(100) {
-		t.Errorf("it is %v, or its sessions move", found)
-	}
-	if l.suspect(c.name, []suspicion{{endpoint: c.pods[0]}}, start); !c.turnsLong(100) {
-		t.Error("they stay although a client waits")
 	}
 }
 

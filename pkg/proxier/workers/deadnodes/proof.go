@@ -3,18 +3,12 @@ package deadnodes
 import (
 	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-const (
-	// maxRegulars bounds each of the two generations of [regulars].
-	maxRegulars = 1 << 13
-	// missedFor is how long a regular's unanswered connection counts against a node.
-	// The check that it causes begins sooner, even in the largest cluster.
-	missedFor = 30 * time.Second
-)
+// maxRegulars bounds each of the two generations of [regulars].
+const maxRegulars = 1 << 13
 
 // visit is a client's way to an endpoint, in as much detail as a NetworkPolicy can tell.
 type visit struct {
@@ -43,22 +37,16 @@ func (r *regulars) take(v visit) bool {
 	return was
 }
 
-// suspicion is an endpoint that has left a client waiting.
-type suspicion struct {
-	endpoint
-	regular bool // the client is one of the [regulars]
-}
-
 // noteMissed records a client whose silence counts. No NetworkPolicy applies at
 // a node's own address, so there any client's does.
-func (p *peer) noteMissed(s suspicion, now time.Time) {
+func (p *peer) noteMissed(s suspicion) {
 	if !s.regular && !slices.Contains(p.addresses, s.addr) {
 		return
 	}
 	if p.missed == nil {
-		p.missed = map[string]time.Time{}
+		p.missed = map[string]attempt{}
 	}
-	p.missed[s.service.Namespace] = now
+	p.missed[s.service.Namespace] = s.attempt
 }
 
 // answeringPods returns the pods that are known to answer probes, and still in service.
@@ -70,15 +58,13 @@ func (p *peer) answeringPods() []endpoint {
 
 // podsFellSilent reports, of a node from which nothing was heard, whether that is
 // news for its pods too. If not, a new firewall on the node would explain it all.
-func (p *peer) podsFellSilent(now time.Time) bool {
+func (p *peer) podsFellSilent(missed []string) bool {
 	namespaces := map[string]bool{}
 	for _, pod := range p.answeringPods() {
 		namespaces[pod.service.Namespace] = true
 	}
-	for namespace, at := range p.missed {
-		if now.Sub(at) < missedFor {
-			namespaces[namespace] = true
-		}
+	for _, namespace := range missed {
+		namespaces[namespace] = true
 	}
 	if p.known.Port() == ping {
 		return len(namespaces) > 0

@@ -1,6 +1,7 @@
 package deadnodes
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 	"testing"
@@ -13,6 +14,15 @@ func podIn(namespace string, i int) endpoint {
 	return endpoint{podOf(i).addr, model.Name{Namespace: namespace}}
 }
 
+func byRegular(e endpoint) suspicion { return suspicion{e, complaint{regular: true}} }
+
+// silenceOf is what a check finds if every client that it knows of still waits.
+func silenceOf(c check) evidence {
+	e := silence
+	e.missed = slices.Collect(maps.Keys(c.missed))
+	return e
+}
+
 func TestWhoseSilenceProvesADeath(t *testing.T) {
 	shop, bank, gone := podIn("shop", 1), podIn("bank", 2), podIn("shop", 3)
 	hostNetwork := endpoint{addr: nodeOf(1).IPs[0]}
@@ -23,14 +33,14 @@ func TestWhoseSilenceProvesADeath(t *testing.T) {
 		waiting              suspicion
 		want                 finding
 	}{
-		"a pod that answered probes":        {ping, pods{shop, bank}, pods{bank}, suspicion{shop, false}, dead},
-		"a pod that answered the client":    {ping, pods{shop, bank}, nil, suspicion{shop, true}, dead},
-		"a pod that answered neither":       {ping, pods{shop, bank}, nil, suspicion{shop, false}, unknown},
-		"a pod that is out of service":      {ping, pods{shop}, pods{gone}, suspicion{shop, false}, unknown},
-		"an endpoint that no policy covers": {ping, pods{hostNetwork}, nil, suspicion{hostNetwork, false}, dead},
-		"a port, and one of two tenants":    {healthPort, pods{shop, bank}, pods{shop}, suspicion{shop, true}, unknown},
-		"a port, and two tenants":           {healthPort, pods{shop, bank}, pods{bank}, suspicion{shop, true}, dead},
-		"a port, and the only tenant":       {healthPort, pods{shop}, pods{shop}, suspicion{shop, false}, dead},
+		"a pod that answered probes":        {ping, pods{shop, bank}, pods{bank}, suspicion{endpoint: shop}, dead},
+		"a pod that answered the client":    {ping, pods{shop, bank}, nil, byRegular(shop), dead},
+		"a pod that answered neither":       {ping, pods{shop, bank}, nil, suspicion{endpoint: shop}, unknown},
+		"a pod that is out of service":      {ping, pods{shop}, pods{gone}, suspicion{endpoint: shop}, unknown},
+		"an endpoint that no policy covers": {ping, pods{hostNetwork}, nil, suspicion{endpoint: hostNetwork}, dead},
+		"a port, and one of two tenants":    {healthPort, pods{shop, bank}, pods{shop}, byRegular(shop), unknown},
+		"a port, and two tenants":           {healthPort, pods{shop, bank}, pods{bank}, byRegular(shop), dead},
+		"a port, and the only tenant":       {healthPort, pods{shop}, pods{shop}, suspicion{endpoint: shop}, dead},
 	} {
 		l := ledgerOf(3)
 		p := l.peers[nameOf(1)]
@@ -38,7 +48,7 @@ func TestWhoseSilenceProvesADeath(t *testing.T) {
 		l.suspect(p.name, []suspicion{c.waiting}, start)
 		checks, _ := l.beginChecks(start)
 		l.noteEndpoints(map[string][]endpoint{p.name: c.endpoints}, start)
-		if found := l.conclude(checks[0], silence, start); found != c.want {
+		if found := l.conclude(checks[0], silenceOf(checks[0]), start); found != c.want {
 			t.Errorf("%s: %v, want %v", name, found, c.want)
 		}
 	}
@@ -48,15 +58,39 @@ func TestANewPolicyIsLearnedWhileTheNodeAnswers(t *testing.T) {
 	l := ledgerOf(3)
 	p := l.peers[nameOf(1)]
 	p.called, p.answering = start, nil
-	l.suspect(p.name, []suspicion{{podOf(1), true}}, start)
+	l.suspect(p.name, []suspicion{byRegular(podOf(1))}, start)
 	c := l.beginAll(start)[0]
 	l.conclude(c, evidence{answer: answer{From: c.known}}, start)
 	if p.callAt.After(start.Add(5 * time.Second)) {
 		t.Error("its pods are not probed again soon")
 	}
 	later := start.Add(2 * time.Second)
-	if found := l.conclude(l.begin(t, 1, later), silence, later); found != unknown {
+	c = l.begin(t, 1, later)
+	if found := l.conclude(c, silenceOf(c), later); found != unknown {
 		t.Errorf("the client that is denied by now had it found %v", found)
+	}
+}
+
+// A client loses one packet just after a check. Much later a firewall closes the node, whose pods deny probes.
+func TestOneLostPacketDoesNotCountLater(t *testing.T) {
+	l := ledgerOf(3)
+	l.peers[nameOf(1)].answering = nil
+	c := l.begin(t, 1, start)
+	answered := evidence{answer: answer{From: c.known}}
+	l.conclude(c, answered, start)
+
+	soon := start.Add(minRecheck / 2)
+	l.suspect(c.name, []suspicion{byRegular(podOf(1))}, soon)
+	checks, next := l.beginChecks(soon)
+	if len(checks) > 0 || !next.Equal(start.Add(minRecheck)) {
+		t.Fatalf("%d checks at once, and the next at %v", len(checks), next)
+	}
+	l.conclude(l.beginAll(next)[0], answered, next)
+
+	later := start.Add(10 * time.Second)
+	c = l.begin(t, 1, later)
+	if found := l.conclude(c, silenceOf(c), later); found != unknown {
+		t.Errorf("the node was found %v", found)
 	}
 }
 

@@ -108,7 +108,7 @@ func (l *ledger) dueCalls(now time.Time) (due []*peer, next time.Time) {
 	addresses := 0
 	for _, p := range l.peers {
 		switch {
-		case !p.active || len(p.ips) == 0 || p.calling || p.outage != model.NoOutage:
+		case !p.active || len(p.ips) == 0 || p.calling || p.isDead:
 		case !p.callAt.After(now) && addresses < batchSize:
 			p.calling, p.called = true, now
 			addresses += 1 + len(p.pods)
@@ -170,7 +170,7 @@ func (l *ledger) missedCall(p *peer, now time.Time) {
 			l.undoSweep(p.zone, now)
 		}
 	}
-	if p.known.IsValid() && now.Sub(p.firstMissed) > maxAside/2 && p.outage == model.NoOutage {
+	if p.known.IsValid() && now.Sub(p.firstMissed) > maxAside/2 && !p.isDead {
 		p.former, p.lost, p.known = p.known, now, target{}
 	}
 	p.callAt = now.Add(l.backOff(p.missedCalls))

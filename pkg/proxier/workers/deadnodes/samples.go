@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -21,6 +22,37 @@ const patience = 200 * time.Millisecond
 
 // clockTick is the longest step of the kernel's clock.
 const clockTick = 10 * time.Millisecond
+
+// attempt is a connection or a query, as conntrack can find it again.
+type attempt struct {
+	client   netip.AddrPort
+	frontend model.Frontend
+}
+
+// complaint says that an endpoint has left clients waiting.
+type complaint struct {
+	attempt
+	regular bool // the attempt is that of one of the [regulars]
+	sticky  bool // some client is bound to the endpoint by session affinity
+}
+
+// complaints holds one for each endpoint.
+type complaints map[netip.Addr]complaint
+
+func (all complaints) add(endpoint netip.Addr, c complaint) {
+	earlier := all[endpoint]
+	if earlier.regular && !c.regular {
+		c.attempt, c.regular = earlier.attempt, true
+	}
+	c.sticky = c.sticky || earlier.sticky
+	all[endpoint] = c
+}
+
+// suspicion is a complaint whose endpoint has been found in a Service.
+type suspicion struct {
+	endpoint
+	complaint
+}
 
 // awaitSamples calls wake whenever the rules say that there are samples, until ctx ends.
 func awaitSamples(ctx context.Context, wake func()) error {
@@ -67,8 +99,9 @@ func (w *Worker) suspectIfUnanswered(s nft.Sample) error {
 		w.regulars.add(v)
 		return nil
 	}
-	addr, regular := flow.Target.Addr(), w.regulars.take(v)
-	w.inspect(func(*ledger, time.Time) { w.suspects[addr] = w.suspects[addr] || regular })
+	rules := w.Match(s.Frontend)
+	c := complaint{attempt{s.Client, s.Frontend}, w.regulars.take(v), rules != nil && rules.Affinity() > 0}
+	w.inspect(func(*ledger, time.Time) { w.complaints.add(flow.Target.Addr(), c) })
 	w.triage.Wake()
 	return nil
 }

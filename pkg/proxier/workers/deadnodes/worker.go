@@ -1,23 +1,7 @@
-// Package deadnodes sets aside the endpoints of a node that has died, long
-// before the control plane notices.
-//
-// Silence counts only against what is known to answer when alive. A firewall or
-// a NetworkPolicy is as silent as a dead machine, so:
-//
-//  1. A roll call finds out, while all is well, where each node and a few of its pods
-//     answer probes. A node that does not answer it is never set aside (rollcall.go).
-//  2. The rules sample new connections. That shows which clients get answers, and one
-//     that gets none casts suspicion on its endpoint's node (samples.go).
-//  3. That node is dead if nothing is heard from it or its pods, while other nodes
-//     still answer (check.go), and a pod that used to answer is among the silent (proof.go).
-//  4. It is back in use at the first sign of life, and must answer a call again.
-//
-// The decisions are in ledger.go and proof.go, which do no I/O.
 package deadnodes
 
 import (
 	"context"
-	"net/netip"
 	"sync"
 	"time"
 
@@ -28,6 +12,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
@@ -47,6 +32,8 @@ type Config struct {
 
 	// Table names the table that holds the rules now.
 	Table func() rule.TableName
+	// Match returns the frontend that a destination is translated by, or nil.
+	Match func(model.Frontend) *ruleset.FrontendRules
 	// SetOutages and HearReplies are the proxier's. Like Event they must not block.
 	SetOutages  func(*model.Outages)
 	HearReplies liveness.Switch
@@ -67,16 +54,16 @@ type Worker struct {
 
 	census, directory, rollCall, sampler, triage *task
 
-	mu       sync.Mutex
-	ledger   *ledger
-	suspects map[netip.Addr]bool // endpoints that triage has yet to see; true if a regular waits
-	aside    map[string]*peer    // as last published
-	outages  *model.Outages
+	mu         sync.Mutex
+	ledger     *ledger
+	complaints complaints       // that triage has yet to see
+	aside      map[string]*peer // as last published
+	outages    *model.Outages
 }
 
 // New returns a worker that sends nothing until it runs.
 func New(c Config) *Worker {
-	w := &Worker{Config: c, ledger: newLedger(), suspects: map[netip.Addr]bool{}, hearing: liveness.NewHearing(c.HearReplies)}
+	w := &Worker{Config: c, ledger: newLedger(), complaints: complaints{}, hearing: liveness.NewHearing(c.HearReplies)}
 	w.fetchLog.Interval = time.Hour
 	for f := range dead + 1 {
 		c.Metrics.NodesChecked(f.String(), 0)
