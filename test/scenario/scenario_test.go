@@ -26,6 +26,7 @@ func TestListing(t *testing.T) {
 
 	nft := lab.Tool(t, "nft")
 	text, asJSON := w.node1.Run(nft, "list", "ruleset"), w.node1.Run(nft, "-j", "list", "ruleset")
+	asJSON = strings.ReplaceAll(asJSON, lab.NoMapUpdates, "")
 	if !json.Valid([]byte(asJSON)) {
 		t.Errorf("not JSON:\n%s", asJSON)
 	}

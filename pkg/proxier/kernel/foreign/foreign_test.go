@@ -73,7 +73,7 @@ func TestFate(t *testing.T) {
 		exceptions        bool
 	}{
 		{forward("policy drop", ""), "policy drop", false},
-		{forward(usual+"jump zones; reject with icmpx admin-prohibited", "chain zones { };"), "reject", false},
+		{forward(usual+"jump zones; reject with icmpx type admin-prohibited", "chain zones { };"), "reject", false},
 		{forward(usual+"ct status dnat accept; reject", ""), "", false},
 		{forward(usual+`iifname "cni0" jump zone; reject`, "chain zone { accept; };"), "reject", true},
 		{forward(usual+`iifname "cni0" jump zone; reject`, "chain zone { drop; };"), "reject", false},
