@@ -137,6 +137,39 @@ func TestRulesComeBeforeTheElementsThatNeedThem(t *testing.T) {
 	}
 }
 
+// A node is drained while another tenant's large Services are still coming in.
+func TestManySmallChangesWaitForLittleOfABacklog(t *testing.T) {
+	const ordinary = 1000
+	s := newState()
+	put := func(first, count int, pods []int) {
+		for n := first; n < first+count; n++ {
+			s.Put(service(n).Name, planOf(service(n), "n", pods...))
+		}
+	}
+	put(0, ordinary, span(0, 50))
+	s.Prepare().Finish()
+	put(5000, 30, span(0, 10_000))
+	s.PrepareTurn().Finish()
+
+	put(0, ordinary, span(1, 51))
+	written := 0
+	for waiting := ordinary; waiting > 0; {
+		step := s.PrepareTurn()
+		for d := range step.Deltas() {
+			written += d.Elements()
+		}
+		step.Finish()
+		for _, c := range step.Changes {
+			if c.Old != nil {
+				waiting--
+			}
+		}
+	}
+	if written > 3*turnSize {
+		t.Errorf("the small changes waited for %d elements", written)
+	}
+}
+
 func TestChainsAndSetsDoNotGrowWithServices(t *testing.T) {
 	objects := func(services, timeouts int) int {
 		s := newState()

@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 
+	"k8s.io/apimachinery/pkg/util/sets"
+
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/buckets"
@@ -13,57 +15,61 @@ import (
 // turnSize is about the number of elements that the kernel takes in a tenth of a second.
 const turnSize = 32_000
 
-// backlog holds the Services whose changes did not fit in a step, so that one tenant's
-// large change delays nobody else's. They and the latest changes take turns.
+// backlog holds the Services whose changes did not fit in a step. Turns go alternately to the smallest
+// changes, so that one tenant's large ones delay nobody else's, and to the oldest, so that none waits for ever.
 type backlog struct {
-	queue []model.Name
-	due   bool // it has the next turn
+	queue []model.Name // oldest first
+	due   bool         // the oldest have the next turn
 }
 
 // PrepareTurn is Prepare for as many of the changes as take little time. [State.Behind] tells of the others.
 func (s *State) PrepareTurn() *Step {
 	s.settle()
-	if s.installedSettings != s.settings || len(s.dirty) == 1 {
+	if s.installedSettings != s.settings || len(s.dirty) <= 1 {
 		return s.Prepare()
 	}
-	b, waiting := &s.backlog, map[model.Name]bool{}
-	b.queue = slices.DeleteFunc(b.queue, func(name model.Name) bool {
-		_, waiting[name] = s.dirty[name]
-		return !waiting[name]
-	})
-	latest, costs := []model.Name{}, map[model.Name]int{}
+	costs := map[model.Name]int{}
 	for name := range s.dirty {
-		if !waiting[name] {
-			latest, costs[name] = append(latest, name), s.cost(name)
-		}
+		costs[name] = s.cost(name)
 	}
-	slices.SortFunc(latest, func(x, y model.Name) int { return cmp.Or(costs[x]-costs[y], x.Compare(y)) })
+	smallestFirst := slices.SortedFunc(maps.Keys(costs), func(x, y model.Name) int { return cmp.Or(costs[x]-costs[y], x.Compare(y)) })
+	b := &s.backlog
+	b.queue = stillWaiting(b.queue, smallestFirst)
 
-	var turn []model.Name
-	if len(b.queue) > 0 && (b.due || len(latest) == 0) {
-		n := max(s.fitting(b.queue), 1)
-		turn, b.queue, b.due = b.queue[:n], b.queue[n:], false
-	} else {
-		n := s.fitting(latest)
-		if len(b.queue) == 0 {
-			n = max(n, min(len(latest), 1))
-		}
-		turn, b.queue, b.due = latest[:n], append(b.queue, latest[n:]...), true
+	order := smallestFirst
+	if b.due {
+		order = b.queue
 	}
-	if len(turn) < len(s.dirty) {
-		turn = slices.Concat(turn, s.exchanging())
+	turn := slices.Clone(order[:max(fitting(order, costs), 1)])
+	behind := len(turn) < len(order)
+	if behind {
+		turn = append(turn, s.exchanging()...)
 	}
+	b.due = behind && !b.due
 	return s.prepare(turn)
+}
+
+// stillWaiting returns the changed Services, of which those in the queue come first and keep their order.
+func stillWaiting(queue, changed []model.Name) (next []model.Name) {
+	unplaced := sets.New(changed...)
+	for _, name := range slices.Concat(queue, changed) {
+		if unplaced.Has(name) {
+			unplaced.Delete(name)
+			next = append(next, name)
+		}
+	}
+	return next
 }
 
 // Behind reports whether changes are waiting for a turn.
 func (s *State) Behind() bool { return len(s.dirty) > 0 }
 
 // fitting returns how many of the first Services fit in a turn.
-func (s *State) fitting(names []model.Name) int {
+func fitting(names []model.Name, costs map[model.Name]int) int {
 	spent := 0
 	for i, name := range names {
-		if spent += s.cost(name); spent > turnSize {
+		spent += costs[name]
+		if spent > turnSize {
 			return i
 		}
 	}
