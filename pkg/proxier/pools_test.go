@@ -186,6 +186,37 @@ func TestAnAddressPassesBetweenLargeServicesAtOnce(t *testing.T) {
 	}
 }
 
+func TestAStickyClientKeepsItsPodWhenAPolicyChanges(t *testing.T) {
+	for _, policy := range []string{"internal", "external"} {
+		for _, wasLocal := range []bool{false, true} {
+			t.Run(fmt.Sprintf("%s local=%t", policy, wasLocal), func(t *testing.T) {
+				n, pods := newFarmNode(t), lab.AbsentEndpoints(4)
+				for i := range pods {
+					pods[i].Node = "here"
+				}
+				s := farmed(1, 1, pods)
+				s.AffinitySeconds = 600
+				to, local := s.ClusterIP, &s.InternalLocal
+				if policy == "external" {
+					s.LoadBalancerIP = lab.LoadBalancerIP(1).Only(lab.IPv4)
+					to, local = s.LoadBalancerIP, &s.ExternalLocal
+				}
+				survey := func(isLocal bool) (reached [50]netip.Addr) {
+					*local = isLocal
+					n.apply(s)
+					for client := range reached {
+						reached[client] = n.reach(s, to, 0, client)
+					}
+					return reached
+				}
+				if before, after := survey(wasLocal), survey(!wasLocal); before != after {
+					t.Errorf("the clients had\n%v\nand then\n%v", before, after)
+				}
+			})
+		}
+	}
+}
+
 func TestAHashedClientMeetsTheOldTableOrTheNew(t *testing.T) {
 	n, pods := newFarmNode(t), lab.AbsentEndpoints(1025)
 	s := farmed(1, 2, pods[:1024])

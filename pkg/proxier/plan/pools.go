@@ -18,6 +18,9 @@ const (
 
 func (p Pool) String() string { return [...]string{"cluster", "local"}[p] }
 
+// Other returns the port's other pool.
+func (p Pool) Other() Pool { return ClusterPool + LocalPool - p }
+
 // Backends returns the members of one pool.
 func (port *Port) Backends(pool Pool) Backends {
 	if pool == LocalPool {

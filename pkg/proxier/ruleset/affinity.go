@@ -22,6 +22,10 @@ import (
 // A token is a hash of the endpoint. When an endpoint leaves a pool its token
 // goes, so its clients move with that commit, and no record needs rewriting.
 //
+// A port has two ids, one for its Cluster pool and one for its Local pool. A client with no
+// record under the one is looked up under the other, so that it keeps its endpoint when a
+// traffic policy changes, if the new pool has that endpoint too.
+//
 // Records outlive the daemon. The clients maps, and the way in which ids and
 // tokens are made, are a stored format.
 
@@ -46,7 +50,8 @@ var (
 	idValue, tokenValue = []rule.Column{rule.IDColumn}, []rule.Column{rule.TokenColumn}
 	hashedClientKey     = []rule.Column{rule.NumberColumn, rule.IDColumn}
 
-	sticky = frontendSet("sticky", "frontends with affinity")
+	sticky   = frontendSet("sticky", "frontends with affinity")
+	twoPools = frontendSet("two-pools", "those of them whose port uses both of its pools")
 	// StickyIDMaps hold the id of a frontend's default pool, and that of its port's other pool.
 	StickyIDMaps = [...]*rule.Set{
 		{Name: "sticky-ids", Comment: "such a frontend to the id of its clients' records", Key: frontendKey, Value: idValue},
@@ -106,15 +111,20 @@ func (l *layout) recall(role poolRole, s scope) []rule.Rule {
 		return nil
 	}
 	// The id of an outside pool is that of the port's other pool.
-	loadID := rule.LoadPriority{Key: s.key(), Map: StickyIDMaps[role]}
+	own := rule.LoadPriority{Key: s.key(), Map: StickyIDMaps[role]}
+	other := rule.LoadPriority{Key: s.key(), Map: StickyIDMaps[1-role]}
+	follow := func(id rule.LoadPriority, tier clientsTier) rule.Rule {
+		return rule.Rule{
+			id, rule.LoadPriority{Key: tier.key, Map: tier.set}, setBits(borrowedMask, borrowed),
+			rule.DNAT{Key: s.key(priority), Map: tokenMaps[role]},
+		}
+	}
 	rules := []rule.Rule{when(l.uses(counting), s.notIn(sticky), rule.Goto{Chain: "balance"})}
 	for _, tier := range clientsTiers(l.family) {
-		rules = append(rules,
-			rule.Rule{
-				loadID, rule.LoadPriority{Key: tier.key, Map: tier.set}, setBits(borrowedMask, borrowed),
-				rule.DNAT{Key: s.key(priority), Map: tokenMaps[role]},
-			},
-			rule.Rule{loadID, tier.forget()})
+		rules = append(rules, follow(own, tier), rule.Rule{own, tier.forget()})
+	}
+	for _, tier := range clientsTiers(l.family) {
+		rules = append(rules, follow(other, tier))
 	}
 	return append(rules, reloadPool(role, s))
 }
@@ -142,7 +152,7 @@ func (l *layout) reassign(role poolRole, s scope) rule.Rule {
 	return rule.Rule{isTCP, hasChoice, rule.Goto{Chain: chain.Name}}
 }
 
-// record notes the endpoint of a new connection, for both of its port's pools.
+// record notes the endpoint of a new connection, for each pool that its port uses.
 // It runs after DNAT, where conntrack knows the frontend.
 func (l *layout) record() {
 	if !l.uses(affinityTimeout) {
@@ -159,9 +169,9 @@ func (l *layout) record() {
 			// nft can type the original port only after a protocol match.
 			is := rule.IsProtocol{Protocol: protocol}
 			find = append(find, slices.Concat(rule.Rule{is, rule.In{Key: key, Set: sticky}}, conditions, rule.Rule{rule.Goto{Chain: name}}))
-			for _, ids := range StickyIDMaps {
-				rules = append(rules, rule.Rule{is, rule.LoadPriority{Key: key, Map: ids}, rule.Jump{Chain: "remember"}})
-			}
+			rules = append(rules,
+				rule.Rule{is, rule.LoadPriority{Key: key, Map: StickyIDMaps[0]}, rule.Jump{Chain: "remember"}},
+				rule.Rule{is, rule.In{Key: key, Set: twoPools}, rule.LoadPriority{Key: key, Map: StickyIDMaps[1]}, rule.Jump{Chain: "remember"}})
 		}
 		l.chain(name, append(rules, giveBack)...)
 	}
@@ -249,11 +259,11 @@ func recordKeys(id uint32, client netip.Addr) [2]rule.Element {
 func (r *FrontendRules) Recall(
 	pool plan.Pool, client netip.Addr, read func(rule.Element) (token uint32, left time.Duration),
 ) (endpoint netip.AddrPort, left time.Duration, ok bool) {
-	id, found := r.stickyID(pool)
-	if !found {
+	if r.Affinity() == 0 {
 		return endpoint, 0, false
 	}
-	for _, key := range recordKeys(id, client) {
+	own, other := recordKeys(r.stickyID(pool), client), recordKeys(r.stickyID(pool.Other()), client)
+	for _, key := range append(own[:], other[:]...) {
 		token, left := read(key)
 		for _, b := range r.Port.Backends(pool) {
 			if left > 0 && tokenOf(b.Target()) == token {

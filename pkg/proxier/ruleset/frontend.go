@@ -19,7 +19,7 @@ type FrontendRules struct {
 	plan *plan.Plan
 	// pools has nil for a role that no pool has, or whose pool is empty.
 	pools     [len(poolRoles)]*pool
-	stickyIDs *[]uint32 // nil without affinity
+	stickyIDs [len(StickyIDMaps)]uint32
 }
 
 // Service returns the name of the frontend's owner.
@@ -122,6 +122,7 @@ func (r *FrontendRules) memberships(to []rule.Element) []rule.Element {
 	add(r.outcome(r.Pool(plan.FromOutside)) == model.Rejected, rejected)
 	add(r.isLocalNodePort(), localNodePorts)
 	add(r.Affinity() > 0, sticky)
+	add(len(r.recordedIDs()) > 1, twoPools)
 	for _, o := range CountedOutcomes {
 		if r.Counts(o) {
 			add(true, Counters[o])
@@ -153,20 +154,27 @@ func (r *FrontendRules) flags() (flags handle) {
 	return flags
 }
 
-// StickyIDs returns, with affinity, the id of the default pool, and that of the
-// port's other pool if it has two.
+// StickyIDs returns, with affinity, the id of the default pool and that of the port's other pool.
 func (r *FrontendRules) StickyIDs() []uint32 {
-	if r.stickyIDs == nil {
+	if r.Affinity() == 0 {
 		return nil
 	}
-	return *r.stickyIDs
+	return r.stickyIDs[:]
 }
 
-func (r *FrontendRules) stickyID(which plan.Pool) (id uint32, found bool) {
-	for i, p := range stickyPools(r.plan.Service, r.Port, r.Frontend) {
-		if p.which == which {
-			return r.StickyIDs()[i], true
-		}
+// stickyID means something only with affinity.
+func (r *FrontendRules) stickyID(which plan.Pool) uint32 {
+	if which == r.Pool(plan.FromPod) {
+		return r.stickyIDs[0]
 	}
-	return 0, false
+	return r.stickyIDs[1]
+}
+
+// recordedIDs returns those of the ids under which the rules write records.
+func (r *FrontendRules) recordedIDs() []uint32 {
+	ids, svc := r.StickyIDs(), r.plan.Service
+	if len(r.Port.Frontends) == 1 || !svc.InternalLocal && !svc.ExternalLocal {
+		return ids[:min(len(ids), 1)]
+	}
+	return ids
 }

@@ -49,8 +49,8 @@ func (step *Step) Inherit(stickyClients StickyClients) (records []rule.Record) {
 		for i := range c.New.Frontends {
 			r := &c.New.Frontends[i]
 			for _, pool := range [...]plan.Pool{plan.ClusterPool, plan.LocalPool} {
-				if id, found := r.stickyID(pool); found && r.Kind == plan.ClusterIP {
-					records = append(records, inheritPool(c.New.Plan.Service, r.Port, pool, id, stickyClients)...)
+				if r.Kind == plan.ClusterIP {
+					records = append(records, inheritPool(c.New.Plan.Service, r.Port, pool, r.stickyID(pool), stickyClients)...)
 				}
 			}
 		}

@@ -56,12 +56,8 @@ func compile(p *plan.Plan, before *ServiceRules, owners *claims, free *ids, coar
 }
 
 func (r *FrontendRules) takeStickyIDs(free stickyIDs) {
-	if r.Affinity() == 0 {
-		return
-	}
-	r.stickyIDs = new([]uint32)
-	for _, p := range stickyPools(r.plan.Service, r.Port, r.Frontend) {
-		*r.stickyIDs = append(*r.stickyIDs, free.take(p))
+	for i, p := range stickyPools(r.plan.Service, r.Port, r.Frontend) {
+		r.stickyIDs[i] = free.take(p)
 	}
 }
 

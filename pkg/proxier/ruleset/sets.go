@@ -97,7 +97,8 @@ func allSets(family model.Family) []*rule.Set {
 		Frontends, poolMaps[defaultPool], poolMaps[outsidePool],
 		tableMaps[plainTable], tableMaps[hashedTable], tableMaps[sharedTable], tableMaps[sharedHashedTable], targetPorts, branches,
 		external, lacking, rejected, localNodePorts, restricted, Allowed, clusterIPs, equalDigits, savedPriorities,
-		sticky, StickyIDMaps[0], StickyIDMaps[1], tokenMaps[defaultPool], tokenMaps[outsidePool], timeouts, clients[family], overflowClients,
+		sticky, twoPools, StickyIDMaps[0], StickyIDMaps[1], tokenMaps[defaultPool], tokenMaps[outsidePool], timeouts,
+		clients[family], overflowClients,
 	}
 	sets = append(sets, Attempted, Contacted, Retried, reported, Sampled, Answered, Asked, Redialled, LocalhostCounters, repeated, UnansweredCounters)
 	for _, o := range CountedOutcomes {

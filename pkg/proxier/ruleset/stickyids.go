@@ -79,18 +79,13 @@ func idOf(name string) uint32 {
 	return h.Sum32()
 }
 
-// stickyPools lists, with affinity, a frontend's default pool, and its port's other pool if that has two.
+// stickyPools lists, with affinity, a frontend's default pool and its port's other pool.
 func stickyPools(svc *model.Service, port *plan.Port, f plan.Frontend) []stickyPool {
 	if svc.Affinity == 0 {
 		return nil
 	}
-	own := stickyPool{svc.Name, port.Port, port.Protocol, f.Pool(plan.FromPod)}
-	if len(port.Frontends) == 1 || !svc.InternalLocal && !svc.ExternalLocal {
-		return []stickyPool{own}
-	}
-	other := own
-	other.which = plan.ClusterPool + plan.LocalPool - own.which
-	return []stickyPool{own, other}
+	own := f.Pool(plan.FromPod)
+	return []stickyPool{{svc.Name, port.Port, port.Protocol, own}, {svc.Name, port.Port, port.Protocol, own.Other()}}
 }
 
 // StoredIDs is what an earlier run has left in [StickyIDMaps].

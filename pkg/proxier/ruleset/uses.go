@@ -51,7 +51,7 @@ func (u uses) add(p *ServiceRules, n int32) {
 		if p.Plan.Counted {
 			u.features.add(feature{family: family, kind: counting}, n)
 		}
-		for _, id := range r.StickyIDs() {
+		for _, id := range r.recordedIDs() {
 			seconds := int(r.Affinity().Seconds())
 			u.elements.add(sharedElement{family.Unspecified(), id, uint32(seconds)}, n)
 			u.features.add(feature{family, affinityTimeout, seconds, id % timeoutGroups}, n)
