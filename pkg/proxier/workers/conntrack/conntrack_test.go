@@ -87,7 +87,7 @@ func TestARepeatedSYNConnectsAndEstablishedTCPSurvives(t *testing.T) {
 		lab.Must(t, err)
 		defer server.Close()
 
-		k.nft("insert rule inet t arrivals tcp flags syn / syn,ack " + k.ip() + " daddr != " + podA.in(s.family).Addr().String() + " drop")
+		k.nft("insert rule inet t arrivals tcp flags & (syn | ack) == syn " + k.ip() + " daddr != " + podA.in(s.family).Addr().String() + " drop")
 		results := make(chan error, 2)
 		for _, c := range []place{early, misled} {
 			go func() {
