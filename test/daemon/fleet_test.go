@@ -291,6 +291,31 @@ func TestAFirewallIsNotTakenForDeath(t *testing.T) {
 	}
 }
 
+// The pod denies probes. It answers a client late, and before the check for that client has its turn.
+func TestALateAnswerIsNoSilence(t *testing.T) {
+	f := newFleetRig(lab.NewRig(t), 3)
+	solo := lab.FleetService(f.victim)
+	f.Apply(solo)
+	f.Deny(f.victim, f.C.Host, f.Node.Host)
+	f.start()
+	query := lab.Probe{Protocol: lab.UDP, To: solo.ClusterIP.At(lab.IPv4, 53), Timeout: lab.Patience}
+	regular := f.Client.StartTraffic(query, 10, 100)
+	regular.AwaitMore(t, 10)
+	regular.Stop()
+
+	f.Inject(lab.Delayed, f.victim.PodIP)
+	provokeCheck := func() {
+		checks, denied := f.Proxy.Metric(checksMetric), f.connect(f.C.Host, solo, 10*time.Millisecond, 2)
+		defer denied.Stop()
+		f.AwaitMetricAbove(checks, checksMetric)
+	}
+	provokeCheck()
+	f.Inject(lab.Closed, f.victim.IP)
+	f.Must(f.Client.Send(query).WantPod(f.victim.Name))
+	provokeCheck()
+	wantNoneAside(f.Rig)
+}
+
 // No pod answers probes, so only clients that used to get answers can tell.
 func TestADeadNodeIsNoticedUnderDefaultDeny(t *testing.T) {
 	f := newFleetRig(lab.NewRig(t), 3)
