@@ -17,6 +17,8 @@ const (
 	mayMoveAfter = 5 * time.Second
 	// idleFor separates the packets of an idle session, so that a node can be set aside for long between two.
 	idleFor = 9 * time.Second
+	// lull is how long only denied clients ask for the Services of a member that is sealed.
+	lull = 9 * time.Second
 	// hangsAfter is when a client gives up on a connection to a pod that has vanished.
 	hangsAfter = 40 * time.Second
 )
@@ -55,6 +57,9 @@ func (a *arena) startClients(ctx context.Context, s *side) {
 		a.repeat(ctx, time.Second/c.perSecond, func(i int) {
 			a.running.Go(func() {
 				g, probe, began := a.groups[i%len(a.groups)], c.probe, time.Now()
+				if c.from == s.Client && a.inLull(g) {
+					return
+				}
 				probe.To = frontend(g.plain, c.port)
 				if o := c.from.Send(probe); c.name != "" {
 					k := a.kindOf(c.name, g.names(), began)
@@ -66,19 +71,31 @@ func (a *arena) startClients(ctx context.Context, s *side) {
 	}
 	for _, g := range a.groups {
 		plain, sticky := frontend(g.plain, lab.ServicePort), frontend(g.sticky, lab.ServicePort)
-		a.keepSession(ctx, s, "UDP session", time.Second/2, s.Client.DialUDP(plain).Ask)
-		a.keepSession(ctx, s, "idle UDP session", idleFor, s.Client.DialUDP(plain).Ask)
-		a.keepSession(ctx, s, "sticky client", time.Second/2, func() lab.Outcome { return s.Client.Probe(lab.TCP, sticky) })
-		a.keepSession(ctx, s, "idle sticky client", idleFor, func() lab.Outcome { return s.B.Probe(lab.TCP, sticky) })
+		a.keepSession(ctx, s, g, "UDP session", time.Second/2, s.Client.DialUDP(plain).Ask)
+		a.keepSession(ctx, s, g, "idle UDP session", idleFor, s.Client.DialUDP(plain).Ask)
+		a.keepSession(ctx, s, g, "sticky client", time.Second/2, func() lab.Outcome { return s.Client.Probe(lab.TCP, sticky) })
+		a.keepSession(ctx, s, g, "idle sticky client", idleFor, func() lab.Outcome { return s.B.Probe(lab.TCP, sticky) })
 		a.repeat(ctx, time.Second, func(int) { a.holdConnection(ctx, s, g) })
 	}
 }
 
+func (a *arena) inLull(g group) bool {
+	since := time.Now().Add(-lull)
+	return slices.ContainsFunc(g.members, func(m lab.Member) bool {
+		return slices.ContainsFunc(a.chronicle.during(m.Name, since, time.Now()), func(s spell) bool {
+			return s.trouble == sealing && s.from.After(since)
+		})
+	})
+}
+
 // keepSession counts a session as lost when another pod answers it, unless its own has died or was silent for long.
-func (a *arena) keepSession(ctx context.Context, s *side, name string, every time.Duration, ask func() lab.Outcome) {
+func (a *arena) keepSession(ctx context.Context, s *side, g group, name string, every time.Duration, ask func() lab.Outcome) {
 	var pod string
 	var answered time.Time
 	a.repeat(ctx, every, func(int) {
+		if a.inLull(g) {
+			return
+		}
 		asked := time.Now()
 		o := ask()
 		if o.Verdict != lab.Answered {
@@ -123,6 +140,9 @@ func (a *arena) holdConnection(ctx context.Context, s *side, g group) {
 			return
 		}
 		time.Sleep(time.Second)
+		for ctx.Err() == nil && a.inLull(g) {
+			time.Sleep(time.Second)
+		}
 	}
 }
 

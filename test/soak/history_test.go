@@ -70,9 +70,7 @@ var troubles = []*trouble{
 	{name: "policy, node closed", shortest: 5 * second, most: 20 * second, inject: func(a *arena, m lab.Member) []func() {
 		return []func(){a.deny(m, false), a.fleet.Inject(lab.Silent, m.IP)}
 	}},
-	{name: "policy, all probes lost", shortest: 10 * second, most: 20 * second, traits: seemsSilent, inject: func(a *arena, m lab.Member) []func() {
-		return []func(){a.deny(m, true), a.fleet.Inject(lab.Silent, m.IP)}
-	}},
+	sealing,
 }
 
 var (
@@ -81,6 +79,11 @@ var (
 	policy    = &trouble{name: "policy", shortest: 5 * second, most: 20 * second, inject: func(a *arena, m lab.Member) []func() {
 		return []func(){a.deny(m, true)}
 	}}
+	// sealing closes a node and its pod to all probes at once. It comes with a lull, since one reply to any client shows life.
+	sealing = &trouble{name: "policy, all probes lost", shortest: lull + 3*second, most: 20 * second, traits: seemsSilent,
+		inject: func(a *arena, m lab.Member) []func() {
+			return []func(){a.deny(m, true), a.fleet.Inject(lab.Silent, m.IP)}
+		}}
 	// These are troubles of no member, and the chronicle has them under everybody.
 	restart = &trouble{name: "restart of both proxies"}
 	stall   = &trouble{name: "stall of the test"}
