@@ -33,6 +33,7 @@ func TestAPIServerFaults(t *testing.T) {
 	run("a silent connection is noticed", silentConnection)
 	run("the Node comes, changes and is recreated", nodeChanges)
 	run("problems become events", problemEvents)
+	run("a pod that keeps refusing becomes an event", refusalEvent)
 	run("a reload changes the kubeconfig", changeKubeconfig)
 
 	// Only c's own test may start and stop the server.
@@ -185,17 +186,33 @@ func problemEvents(r *lab.Rig, c *cluster.Cluster) {
 		thief.Name:      {"UnusableAddress", owner.Name},
 		halfClosed.Name: {"SourceRangesCloseFamily", "no IPv6 range"},
 	} {
-		lab.Eventually(r, "a warning for "+service, func() error {
-			var events v1.EventList
-			c.Read("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name="+service, &events)
-			if !slices.ContainsFunc(events.Items, func(e v1.Event) bool {
-				return e.Type == v1.EventTypeWarning && e.Reason == want[0] && strings.Contains(e.Message, want[1])
-			}) {
-				return fmt.Errorf("none of %d events has %q", len(events.Items), want)
-			}
-			return nil
-		})
+		awaitWarning(r, c, service, want[0], want[1])
 	}
+}
+
+func awaitWarning(r *lab.Rig, c *cluster.Cluster, service, reason, text string) {
+	r.Helper()
+	lab.Eventually(r, "a warning for "+service, func() error {
+		var events v1.EventList
+		c.Read("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name="+service, &events)
+		if !slices.ContainsFunc(events.Items, func(e v1.Event) bool {
+			return e.Type == v1.EventTypeWarning && e.Reason == reason && strings.Contains(e.Message, text)
+		}) {
+			return fmt.Errorf("none of %d events is %s with %q", len(events.Items), reason, text)
+		}
+		return nil
+	})
+}
+
+func refusalEvent(r *lab.Rig, c *cluster.Cluster) {
+	s := lab.NewService(45, r.A, r.B)
+	r.B.Crash()
+	r.Apply(s)
+	r.Start()
+	traffic := r.Client.StartSerialTraffic(lab.Probe{To: s.ClusterIP.At(lab.IPv4, lab.ServicePort), Timeout: lab.Patience}, 20, 1000)
+	awaitWarning(r, c, s.Name, "EndpointRefusing", r.B.IP.At(lab.IPv4, lab.PodPort).String())
+	wantNoLoss(r, traffic)
+	r.WantLoggedOnce("EndpointRefusing")
 }
 
 // outages has the API server come back without streaming lists, and then with them.

@@ -89,7 +89,7 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		}
 		replaced, last, ready, back := add("replaced"), add("last"), add("ready"), add("back")
 		busy, slow, unlucky := add("busy"), add("slow"), add("unlucky")
-		guarded, forgotten := add("guarded"), add("forgotten")
+		guarded, forgotten, draining := add("guarded"), add("forgotten"), add("draining")
 		guarded.pod.NFT("table inet tracking { chain in { type filter hook input priority 0; ct state new counter; }; }")
 		slow.Ports[0].TargetPort = 9000
 		slowListener := slow.pod.Listen(":9000")
@@ -123,7 +123,7 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		r.Must(errors.Join(err, abort(abandoned)))
 		unmute()
 		stalled := map[string]*lab.Conn{}
-		for _, d := range []*departure{ready, back, unlucky, guarded} {
+		for _, d := range []*departure{ready, draining, back, unlucky, guarded} {
 			stalled[d.pod.Name] = r.Client.Hold(d.at(lab.IPv4))
 		}
 		talking, quiet := r.Client.Hold(busy.at(lab.IPv4)), r.Client.Hold(busy.at(lab.IPv6))
@@ -141,6 +141,7 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		filter(slow.pod, dropProbes)
 		mend := []func(){
 			filter(ready.pod, dropAll),
+			filter(draining.pod, dropAll),
 			filter(back.pod, dropAll),
 			// Only its answers to another client show that it lives.
 			filter(busy.pod, dropProbes+"; ip saddr != "+r.Client.IP[lab.IPv4].String()+" meta nfproto ipv4 drop"),
@@ -152,6 +153,7 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		}
 		replaced.Endpoints, busy.Endpoints = lab.Endpoints(r.A), nil
 		forgotten.Endpoints = replaced.Endpoints
+		draining.Endpoints[0].State = lab.Draining
 		for _, d := range []*departure{last, back, slow, unlucky, guarded} {
 			d.Endpoints[0].State = lab.NotReady
 		}

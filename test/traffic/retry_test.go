@@ -4,8 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"strings"
 	"testing"
+	"time"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/segment"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
@@ -178,6 +181,8 @@ func TestRetriesSpreadEvenly(t *testing.T) {
 		t.Errorf("%v of 600 are counted as retried", counted)
 	}
 	r.Command("status").Want(0, "refusing", r.C.IP.At(lab.IPv4, lab.PodPort).String()+" of default/"+s.Name)
+	explained := r.Command("explain", "default/"+s.Name)
+	explained.Want(0, "LIMITED", "retries may hide that "+r.C.IP.At(lab.IPv4, lab.PodPort).String())
 }
 
 func TestARetryKeepsLocalPoliciesAndTheClientsAddress(t *testing.T) {
@@ -257,4 +262,121 @@ func TestRetriesCanBeOff(t *testing.T) {
 	r.AwaitVerdict(r.Client, r.Frontends(s), lab.Refused)
 	r.Command("status").Want(0, "no retries", "CAP_NET_RAW")
 	r.Command("doctor").Want(0, "refused connections are not retried", "CAP_NET_RAW")
+}
+
+func TestAClientThatIgnoresPromptsIsRetriedOnItsOwnTimer(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		// Without the daemon's choice, the hash would lead the second SYN to the same pod.
+		s := lab.NewService(1, r.A, r.B)
+		s.Annotations = map[string]string{model.BalanceAnnotation: string(model.BalanceSourceHash)}
+		r.Apply(s)
+		r.Start()
+		to := s.ClusterIP.At(lab.IPv6, lab.ServicePort)
+		map[string]*lab.Pod{"a": r.A, "b": r.B}[r.Client.Connect(lab.TCP, to).Pod].Crash()
+		deafen(r.Client)
+		answers(r, r.Client, to, 2)
+		r.AwaitMetric(2, "nftproxy_endpoint_refusals_total", `outcome="retried"`)
+	})
+}
+
+func TestAClientThatOnePodDeniesMovesNobodyElse(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		s := lab.NewService(1, r.A, r.B)
+		s.AffinitySeconds = 600
+		r.Apply(s)
+		r.Start()
+		to := s.ClusterIP.At(lab.IPv4, lab.ServicePort)
+		home := r.WantSticky(r.Node.Host, to)
+		plain := lab.NewService(2, r.A, r.B)
+		r.Apply(plain)
+		plainTo := plain.ClusterIP.At(lab.IPv4, lab.ServicePort)
+		r.Client.AwaitVerdict(lab.TCP, plainTo, lab.Answered)
+		filter(map[string]*lab.Pod{"a": r.A, "b": r.B}[home], "ip saddr "+r.Client.IP[lab.IPv4].String()+" reject with tcp reset")
+
+		for _, to := range []netip.AddrPort{to, plainTo} {
+			if byPod := answers(r, r.Client, to, 30); byPod[home] > 0 {
+				r.Errorf("the denied client is answered by %v", byPod)
+			}
+		}
+		if byPod := answers(r, r.Node.Host, to, 10); byPod[home] != 10 {
+			r.Errorf("the client of %s is answered by %v", home, byPod)
+		}
+		if byPod := answers(r, r.Node.Host, plainTo, 40); len(byPod) != 2 {
+			r.Errorf("another client is answered by %v", byPod)
+		}
+	})
+}
+
+func TestResetsOfOpenConnectionsPass(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		s := lab.NewService(1, r.A)
+		r.Apply(s)
+		r.Start()
+		var held []*lab.Conn
+		for _, from := range []*lab.Host{r.Client, r.Node.Host, r.Outside} {
+			for _, to := range r.Frontends(s) {
+				held = append(held, from.Hold(to))
+			}
+		}
+		filter(r.A, "meta l4proto tcp reject with tcp reset")
+		for _, c := range held {
+			r.Must(wantReset(c.AskWithin(lab.Patience)))
+		}
+		if seen := refusals(r, "retried") + refusals(r, "refused"); seen > 0 {
+			r.Errorf("%v resets were taken for refusals", seen)
+		}
+	})
+}
+
+// counted reads the one counter of a host's table "tally".
+func counted(r *lab.Rig, h *lab.Host) (packets int) {
+	r.Helper()
+	_, rest, _ := strings.Cut(h.NFT("list table inet tally"), "counter packets ")
+	_, err := fmt.Sscan(rest, &packets)
+	r.Must(err)
+	return packets
+}
+
+func TestARefusalTakesTwoSYNsAtMost(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1, crashed(r.A), crashed(r.B), crashed(r.C))
+	r.Apply(s)
+	r.Start()
+	r.Client.NFT("table inet tally { chain out { type filter hook output priority 0; tcp flags == syn counter; }; }")
+	for range 10 {
+		before := counted(r, r.Client)
+		r.Must(r.Client.Connect(lab.TCP, s.ClusterIP.At(lab.IPv4, lab.ServicePort)).Want(lab.Refused))
+		if syns := counted(r, r.Client) - before; syns > 2 {
+			r.Errorf("refused after %d SYNs", syns)
+		}
+	}
+}
+
+func TestTheDaemonHearsOnlySoMuchOfAFloodOfRefusals(t *testing.T) {
+	const flood, perSecond, burst = 30_000, 5000, 1000
+	r := lab.NewRig(t)
+	s := lab.NewService(1, crashed(r.A), crashed(r.B))
+	r.Apply(s)
+	r.Start()
+	r.Client.NFT("table inet tally { chain in { type filter hook input priority 0; tcp flags & rst != 0 counter; }; }")
+	var sender *segment.Sender
+	r.Must(r.Client.NS.Do(func() (err error) {
+		sender, err = segment.Open(0)
+		return err
+	}))
+	defer sender.Close()
+
+	began := time.Now()
+	for i := range uint16(flood) {
+		from := netip.AddrPortFrom(r.Client.IP[lab.IPv4], 1024+i)
+		sender.Send(segment.Segment{From: from, To: s.ClusterIP.At(lab.IPv4, lab.ServicePort), Sequence: uint32(i), Flags: segment.SYN})
+	}
+	allowed := burst + int(perSecond*time.Since(began).Seconds())
+	r.AwaitMetricAbove(0, "nftproxy_endpoint_refusals_total")
+	if heard := int(refusals(r, "retried") + refusals(r, "refused")); heard > allowed {
+		r.Errorf("the daemon has heard of %d refusals, and %d are allowed", heard, allowed)
+	}
+	if passed := counted(r, r.Client); passed < flood-allowed {
+		r.Errorf("%d refusals reached the client, though only %d of %d may be held", passed, allowed, flood)
+	}
 }

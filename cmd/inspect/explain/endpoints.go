@@ -75,10 +75,13 @@ func (t endpointTable) usedRows(pool Pool, traffic []*Traffic) []screen.Row {
 		if e.Silent {
 			words = append(words, e.Remark())
 		}
+		if e.Refusals > 0 {
+			words = append(words, "refused "+model.Count(e.Refusals, "connection"))
+		}
 		if e.Probe != "" {
 			words = append(words, "probe: "+e.Result.String())
 		}
-		if !e.fails() && e.Repeats == 0 && !e.Stalls && len(e.Unresolved) == 0 {
+		if !e.fails() && e.Refusals == 0 && e.Repeats == 0 && !e.Stalls && len(e.Unresolved) == 0 {
 			sound = append(sound, t.row(e.Address.String(), e, screen.Good.Text(strings.Join(words, "; "))))
 		} else {
 			faulty = append(faulty, t.row(e.Address.String(), e, screen.Bad.Text(strings.Join(words, "; "))))

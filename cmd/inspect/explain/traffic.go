@@ -12,12 +12,15 @@ import (
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers/retry"
 )
 
 const (
 	// maxDescribed bounds the requests to the API server: thousands of Services can share an address.
 	maxDescribed    = 5
 	describeTimeout = 2 * time.Second
+	// stillRefusing is how long after its last refusal an endpoint is blamed. A restarted pod must soon be cleared.
+	stillRefusing = 15 * time.Second
 )
 
 // Traffic is what is known of one endpoint beyond the plan.
@@ -30,6 +33,8 @@ type Traffic struct {
 	probe.Result
 	// ByNode is the node that has the address By, if that is known.
 	ByNode string `json:"byNode,omitempty"`
+	// Refusals counts the connections that it has refused in its current spell, which retries may have hidden.
+	Refusals int `json:"refusals,omitempty"`
 
 	setAside bool
 }
@@ -63,6 +68,18 @@ func (r *Report) AddTraffic(ctx context.Context, view *proxier.View, describe fl
 			}
 		}
 		s.setTraffic(live[s.Name], infos)
+	}
+}
+
+// AddRefusals follows [Report.AddTraffic].
+func (r *Report) AddRefusals(refusing []retry.Refusing, now time.Time) {
+	for i := range r.Services {
+		index := r.Services[i].trafficIndex()
+		for _, e := range refusing {
+			if t := index[model.FrontendAt(e.Endpoint, model.TCP)]; t != nil && now.Sub(e.Last) < stillRefusing {
+				t.Refusals = e.Count
+			}
+		}
 	}
 }
 

@@ -27,6 +27,7 @@ func (r *Report) Weigh() {
 			s.addFinding(Limited, screen.Finding{Seen: text})
 		}
 		w.failures()
+		w.hiddenRefusals()
 		w.losses()
 		w.stalls()
 		w.lookups()
@@ -154,6 +155,24 @@ func (w weighing) failures() {
 			w.addFinding(verdict, w.describe(f, alike[f], w.pools[pool.Name]))
 		}
 	}
+}
+
+// hiddenRefusals names the endpoints that have refused real connections. Conntrack keeps no trace of those.
+func (w weighing) hiddenRefusals() {
+	refusing := w.where(func(t *Traffic) bool { return t.Refusals > 0 && !t.fails() })
+	if len(refusing) == 0 {
+		return
+	}
+	first, count := refusing[0], 0
+	for _, t := range refusing {
+		count += t.Refusals
+	}
+	finding := screen.Finding{
+		Seen:   fmt.Sprintf("retries may hide that %s lately refused %s", such(refusing), model.Count(count, "connection")),
+		Causes: []string{"the process has crashed, is exiting, or does not listen on that port", "a network policy that rejects some clients"},
+		Next:   w.podCommand(first, kubectl("describe pod")),
+	}
+	w.addFinding(Limited, finding)
 }
 
 // some words a part of a pool.

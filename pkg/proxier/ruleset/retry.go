@@ -90,6 +90,7 @@ func (l *layout) followChoice() rule.Rule {
 
 // noteRepeat is for a SYN that was not answered the first time. Linux obeys a prompt only
 // before its first repeat, so holding that client's refusal would cost it a longer and longer pause.
+// The set [repeated] would not do: a reset has the SYN's number plus one, and no rule can subtract.
 func (l *layout) noteRepeat() rule.Rule {
 	client := rule.Key{saddr, {Source: rule.SourcePort}}
 	return when(l.Retry, rule.Conn{Flag: rule.SeenReply, Not: true}, isTCP, rule.Conn{Flag: rule.Confirmed}, note(repeating, client, RetryTimeout))
@@ -129,7 +130,8 @@ func (l *layout) retry() {
 			note(repeating, client, graceTimeout),
 			rule.StoreMark{Field: rule.Field{Source: rule.OriginalDestHash, N: math.MaxUint32}},
 			rule.Log{Group: HeldLogGroup, SnapLen: RefusalSnapLen}, rule.Drop{},
-		})
+		},
+		pass) // one of those two sets is full
 
 	// An instruction is addressed to the chosen endpoint, and has the key in its two numbers. One that looks
 	// like a refusal takes a choice back. One to loopback only says that the daemon is there.

@@ -49,6 +49,7 @@ func (d *daemon) serveQueries() {
 		}
 		if q.Traffic {
 			report.AddTraffic(ctx, view, src.Describe)
+			report.AddRefusals(d.retries.Refusing(), time.Now())
 		}
 		return report, nil
 	})

@@ -47,10 +47,13 @@ type ledger struct {
 	refusing map[netip.AddrPort]*Refusing
 	// retries holds the attempts whose second SYN may yet be refused.
 	retries map[attempt]choice
-	// warned has each Service that has had a refusal, with the time of its last event.
-	warned map[model.Name]time.Time
-	swept  time.Time
+	// services has each Service that has had a refusal.
+	services map[model.Name]*history
+	swept    time.Time
 }
+
+// history has the times of a Service's last refusal and of its last event.
+type history struct{ refused, warned time.Time }
 
 // choice is where an attempt's next SYN is to go.
 type choice struct {
@@ -61,7 +64,7 @@ type choice struct {
 }
 
 func newLedger() ledger {
-	return ledger{refusing: map[netip.AddrPort]*Refusing{}, retries: map[attempt]choice{}, warned: map[model.Name]time.Time{}}
+	return ledger{refusing: map[netip.AddrPort]*Refusing{}, retries: map[attempt]choice{}, services: map[model.Name]*history{}}
 }
 
 // refused notes a refusal. It returns the endpoint's record if the Service's owner should hear of it now.
@@ -75,13 +78,19 @@ func (l *ledger) refused(service model.Name, endpoint netip.AddrPort, now time.T
 	r.Service, r.Last = service, now
 	r.Count++
 
-	last := l.warned[service]
-	l.warned[service] = last
-	if now.Sub(r.Since) < broken || now.Sub(last) < warningPause {
+	h := cmp.Or(l.services[service], &history{})
+	l.services[service], h.refused = h, now
+	if now.Sub(r.Since) < broken || now.Sub(h.warned) < warningPause {
 		return nil
 	}
-	l.warned[service] = now
+	h.warned = now
 	return r
+}
+
+// hasChoices reports whether the rules may still hold a choice that was made for a Service.
+func (l *ledger) hasChoices(service model.Name, now time.Time) bool {
+	h := l.services[service]
+	return h != nil && now.Sub(h.refused) <= ruleset.RetryTimeout
 }
 
 // sweep bounds the ledger by the rules' limit on refusals.
@@ -124,8 +133,8 @@ func lotOf(b plan.Backend, seed uint32) float64 {
 
 // forget reports whether a Service that has gone ever had a refusal.
 func (l *ledger) forget(service model.Name) bool {
-	_, had := l.warned[service]
-	delete(l.warned, service)
+	_, had := l.services[service]
+	delete(l.services, service)
 	return had
 }
 

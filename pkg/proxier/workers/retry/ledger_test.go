@@ -59,7 +59,7 @@ func TestOnlyALastingRefusalIsAnEvent(t *testing.T) {
 		t.Errorf("events after %v", events)
 	}
 	l.sweep(start.Add(2*warningPause + remembered))
-	if len(l.refusing) > 0 || !l.forget(web) || len(l.warned) > 0 {
+	if len(l.refusing) > 0 || !l.forget(web) || len(l.services) > 0 {
 		t.Errorf("the ledger keeps %+v", l)
 	}
 }

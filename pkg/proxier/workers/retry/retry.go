@@ -11,7 +11,12 @@
 //  4. That SYN finds the choice. If it is refused too, the reset goes on to the client.
 //
 // If no other endpoint is worth a try, the worker sends the reset itself. If the worker has not
-// answered for a second, the rules let all resets through until it does.
+// answered for a second, the rules let all resets through until it does. So whatever fails here, the
+// client gets the refusal that it would have had anyway.
+//
+// The rules' half is in ruleset/retry.go. They talk to the worker through NFLOG, and the worker to them by
+// segments that a rule reads and drops (sender.go), so a retry takes no commit. The ledger remembers who has
+// refused, and chooses (ledger.go, which does no I/O). frontends.go finds the address that a client dialled.
 package retry
 
 import (
@@ -78,15 +83,20 @@ func (w *Worker) Apply(c *workers.Commit) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.ledger.sweep(time.Now())
+	mayBeOutdated := c.Full
+	for _, change := range c.Changes {
+		mayBeOutdated = mayBeOutdated || w.ledger.hasChoices(change.Name, time.Now())
+		if change.New == nil && w.ledger.forget(change.Name) {
+			w.metrics.ForgetRefusals(change.Name)
+		}
+	}
+	if !mayBeOutdated {
+		return // a flood of refusals must not slow the updates of other Services
+	}
 	for a, made := range w.ledger.retries {
 		if now := w.rules.Match(tcpFrontend(made.dialled)); now != made.rules && !serves(now, made) {
 			w.sender.revoke(a, made)
 			delete(w.ledger.retries, a)
-		}
-	}
-	for _, change := range c.Changes {
-		if change.New == nil && w.ledger.forget(change.Name) {
-			w.metrics.ForgetRefusals(change.Name)
 		}
 	}
 }

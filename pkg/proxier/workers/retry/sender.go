@@ -3,6 +3,7 @@ package retry
 import (
 	"encoding/binary"
 	"net/netip"
+	"sync"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/segment"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -19,14 +20,15 @@ type sender struct {
 }
 
 // Check says why this process cannot send the segments that retries take, or returns nil.
-func Check() error {
+// It tries once, so that a shortage of sockets during a reload cannot turn retries off.
+var Check = sync.OnceValue(func() error {
 	var s sender
 	err := s.open()
 	if err == nil {
 		s.close()
 	}
 	return err
-}
+})
 
 func (s *sender) open() (err error) {
 	if s.toClients, err = segment.Open(ruleset.PromptPriority); err != nil {
