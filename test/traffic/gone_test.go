@@ -270,7 +270,7 @@ func TestAllOfAGonePodsConnectionsEndTogether(t *testing.T) {
 		r.Must(errors.Join(abort(conn), abort(accepted)))
 	}
 	unmute()
-	last := dial(r, net.Dialer{KeepAlive: -1}, to)
+	last := dial(r, net.Dialer{LocalAddr: &net.TCPAddr{Port: 20000 + crowd}, KeepAlive: -1}, to)
 	filter(r.B, dropAll)
 	s.Endpoints = nil
 	r.Apply(s)

@@ -380,3 +380,17 @@ func TestTheDaemonHearsOnlySoMuchOfAFloodOfRefusals(t *testing.T) {
 		r.Errorf("%d refusals reached the client, though only %d of %d may be held", passed, allowed, flood)
 	}
 }
+
+func TestRefusalsPassWhileTheRulesCanRememberNoMore(t *testing.T) {
+	r := lab.NewRig(t, lab.IPTablesMode)
+	// The daemon takes over a set that exists, so this one is full from the start.
+	r.Node.NFT("table ip nftproxy { set tried { typeof numgen random mod 1; size 1; flags dynamic,timeout; elements = { 1 }; }; }")
+	s := lab.NewService(1, r.A, crashed(r.B))
+	r.Apply(s)
+	r.Start()
+	r.Client.AwaitVerdict(lab.TCP, s.ClusterIP.At(lab.IPv4, lab.ServicePort), lab.Refused)
+	r.AwaitMetricAbove(0, "nftproxy_endpoint_refusals_total", `outcome="refused"`)
+	if retried := refusals(r, "retried"); retried > 0 {
+		t.Errorf("%v retries", retried)
+	}
+}
