@@ -66,6 +66,7 @@ cp -r "$here"/{cases,cluster} "$repository"/{deploy,docs} "$STAGE"
 ln -s "$downloads"/bin/* "$programs"/bin/* "$STAGE/bin"
 ln -s "$downloads/debian/usr/lib/cni" "$STAGE/cni"
 ln -s "$images/images.tar" "$STAGE/images"
+CGO_ENABLED=0 go build -C "$here" -o "$STAGE/bin/" ./steady ./graceful
 if [[ $CNI == flannel ]]; then
 	flannel=$(cached flannel)
 	ln -s "$flannel/flannel" "$STAGE/bin"

@@ -4,18 +4,10 @@
 set -euo pipefail
 . cases/lib.sh
 
-# during COMMAND... opens about 100 connections a second from a pod on n1 while a command runs, and for 3 s more.
+# during COMMAND... opens 100 connections a second from a pod on n1 while a command runs, and for 3 s more.
 # It prints how many it made, how many no pod accepted, and how many broke later.
 during() {
-	{ "$@" >&2 && sleep 3; } &
-	local change=$!
-	for _ in $(seq 20000); do
-		kill -0 $change 2>/dev/null || break
-		nsenter --net="${clients[0]}" curl --silent --output /dev/null --max-time 5 \
-			--write-out '%{exitcode} %{num_connects}\n' 10.96.0.82/hostname &
-		sleep 0.01
-	done | awk '$1 != 0 {failed[$2 > 0]++} END {print NR, failed[0] + 0, failed[1] + 0}'
-	wait $change
+	{ sleep 1 && "$@" >&2 && sleep 3; } | nsenter --net="${clients[0]}" steady 10.96.0.82:80
 }
 
 restart() {
@@ -27,7 +19,6 @@ crash() {
 	local node container
 	read -r node container < <(kubectl get pods --selector app=shop \
 		-o 'jsonpath={.items[0].spec.nodeName} {.items[0].status.containerStatuses[0].containerID}{"\n"}')
-	sleep 1 # for the traffic to start
 	on_node "${node#n}" ctr -n k8s.io tasks kill --signal KILL "${container#*://}"
 }
 
@@ -60,8 +51,10 @@ kubectl apply -f - <<-END
 	      containers:
 	        - name: shop
 	          image: registry.k8s.io/e2e-test-images/agnhost:2.56
-	          args: [netexec]
+	          command: [/graceful]
+	          volumeMounts: [{name: server, mountPath: /graceful, readOnly: true}]
 	          readinessProbe: {tcpSocket: {port: 8080}, periodSeconds: 1}
+	      volumes: [{name: server, hostPath: {path: $STAGE/bin/graceful, type: File}}]
 END
 kubectl create service clusterip shop --clusterip 10.96.0.82 --tcp 80:8080
 measure kube-proxy
