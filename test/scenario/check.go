@@ -16,14 +16,15 @@ import (
 const (
 	// Drops are waited for all at once, so a table pays this only a few times.
 	dropTimeout = 300 * time.Millisecond
-	// Only a failing check waits this long.
-	answerTimeout = 5 * time.Second
 
 	// Each row is checked at least six times over, so few connections expose a pod too many.
 	minConnections = 6
 	// With this many for each pod, one is missed with a chance below 1e-21.
 	maxConnections = 50
 )
+
+// Only a failing check waits this long.
+var answerTimeout = lab.Patience / 6
 
 // check is one source, destination, family and protocol of a Row.
 type check struct {
