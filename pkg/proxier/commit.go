@@ -11,38 +11,28 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// commitAndPublish writes what is wanted, less whatever the kernel refuses, and
-// then tells everyone else. It reports whether it wrote all rules anew.
+// commitAndPublish writes what is wanted, and then tells everyone else. It reports whether it wrote all rules anew.
 func (p *Proxier) commitAndPublish() (full bool, err error) {
 	l := &p.loop
 	p.View.committing.Lock()
 	defer p.View.committing.Unlock()
-	for {
-		prepare := l.planner.Prepare
-		if l.state == inSync {
-			prepare = l.planner.PrepareTurn
-		}
-		step := prepare()
-		full, err = p.write(step)
-		refusal, refused := errors.AsType[*rule.Refusal](err)
-		switch {
-		case err == nil:
-			step.Finish()
-			p.publish(step.Changes, full)
-			err = p.retireOldRules()
-			if full {
-				p.inheritAffinity(step)
-				l.table = l.planner.Settings().Table()
-			}
-			return full, err
-		case refused && l.planner.Refuse(refusal):
-		case refused && !full:
-			// Even removing the Service's elements failed. A full load deletes no element.
-			l.state = outOfSync
-		default:
-			return full, err
-		}
+	prepare := l.planner.Prepare
+	if l.state == inSync {
+		prepare = l.planner.PrepareTurn
 	}
+	step := prepare()
+	full, err = p.write(step)
+	if err != nil {
+		return full, err
+	}
+	step.Finish()
+	p.publish(step.Changes, full)
+	err = p.retireOldRules()
+	if full {
+		p.inheritAffinity(step)
+		l.table = l.planner.Settings().Table()
+	}
+	return full, err
 }
 
 // write commits a step as a difference if it can, and otherwise loads everything.
@@ -88,7 +78,7 @@ func (p *Proxier) update(step *ruleset.Step) (err error) {
 	}
 	for _, inverse := range step.Undo(done) {
 		if undoErr := p.kernel.Update(inverse); undoErr != nil {
-			return fmt.Errorf("%w: after %v: %v", nft.ErrOutOfSync, err, undoErr) //nolint:errorlint // no Service is to blame
+			return fmt.Errorf("%w: after %w: %w", nft.ErrOutOfSync, err, undoErr)
 		}
 	}
 	return err

@@ -53,7 +53,7 @@ func GatherFacts(o options.Proxy, host HostFeatures, node *model.Node, serviceCI
 		Retry: o.RetryRefused && !host.NoRawSockets,
 	}
 	s.DoWithout(host.lacks)
-	n.Families = s.Families
+	n.Families, n.NoHash = s.Families, s.NoHash
 	for _, addr := range host.addresses {
 		if s.NoFIB[model.FamilyOf(addr)] {
 			s.LocalAddresses = append(s.LocalAddresses, addr)

@@ -17,7 +17,6 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/test/sandbox"
 )
 
@@ -41,9 +40,6 @@ func TestModel(t *testing.T) {
 				w.change(rt, r, "slice")
 				sync()
 				r.kernel.fault = noFault
-			case "refuse":
-				culprit := serviceName.Draw(rt, "culprit")
-				r.kernel.refuse = func(e rule.Change[rule.Element]) bool { return *e.Service == culprit }
 			case "edit":
 				if edit := rapid.SampledFrom(edits).Draw(rt, "edit"); ns.Command("nft", edit).Run() == nil {
 					r.Notice(nft.Notice{OurTable: true})
@@ -57,10 +53,6 @@ func TestModel(t *testing.T) {
 			if r.kernel.unexpected != nil {
 				rt.Fatalf("the kernel rejected a difference: %v", r.kernel.unexpected)
 			}
-		}
-		r.kernel.refuse = nil
-		for _, name := range r.loop.planner.Degraded() {
-			r.loop.planner.Retry(name)
 		}
 		r.mustSync(t)
 
@@ -82,7 +74,7 @@ func TestModel(t *testing.T) {
 var (
 	actions = slices.Concat(
 		slices.Repeat([]string{"service", "slice"}, 8),
-		[]string{"delete service", "delete slice", "node", "configure", "restart", "fault", "refuse", "edit", "dead node"})
+		[]string{"delete service", "delete slice", "node", "configure", "restart", "fault", "edit", "dead node"})
 	edits = []string{"flush ruleset", "flush table ip6 kube-proxy", "flush map ip kube-proxy backends.1", "add chain ip kube-proxy stray"}
 
 	// The universe is small, so that Services often clash.

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
-	"github.com/nftproxy/nftproxy/pkg/proxier/admit"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
@@ -14,14 +13,14 @@ import (
 
 // planner turns the tracker's changes into plans. It does no I/O.
 type planner struct {
-	*admit.Admission
+	*ruleset.State
 	facts     Facts
 	outages   *model.Outages
 	storedIDs ruleset.StoredIDs // until the first plans are made
 	ramps     plan.Ramps
 }
 
-func newPlanner() *planner { return &planner{Admission: admit.New()} }
+func newPlanner() *planner { return &planner{State: ruleset.NewState()} }
 
 // absorb plans what has changed. It reports false if the tracker is not ready.
 func (p *planner) absorb(t *Tracker, o options.Proxy, host HostFeatures, now time.Time) ([]trigger, bool) {
@@ -32,9 +31,9 @@ func (p *planner) absorb(t *Tracker, o options.Proxy, host HostFeatures, now tim
 	for _, c := range changed {
 		observed := plan.Observed{Outages: p.outages, Warming: p.ramps.Observe(c.name, c.Service, c.Slices, now)}
 		if c.Service == nil {
-			p.Propose(c.name, nil)
+			p.Put(c.name, nil)
 		} else {
-			p.Propose(c.name, plan.Build(plan.Input{Service: c.Service, Slices: c.Slices, Node: p.facts.Node, Observed: observed}))
+			p.Put(c.name, plan.Build(plan.Input{Service: c.Service, Slices: c.Slices, Node: p.facts.Node, Observed: observed}))
 		}
 	}
 	if ok && p.storedIDs != nil {
@@ -49,7 +48,7 @@ func (p *planner) learn(facts Facts) bool {
 	if reflect.DeepEqual(facts.Settings, p.Settings()) {
 		facts.Settings = p.Settings()
 	}
-	replan := facts.Node != p.facts.Node || facts.Settings.NoHash != p.Settings().NoHash
+	replan := facts.Node != p.facts.Node
 	p.facts = facts
 	p.Configure(facts.Settings)
 	return replan

@@ -64,8 +64,7 @@ const (
 // faultyKernel is the real kernel, with faults on request.
 type faultyKernel struct {
 	*nft.Conn
-	fault  fault
-	refuse func(rule.Change[rule.Element]) bool // may be nil
+	fault fault
 	// lacks is the text of a statement for which the kernel has no module.
 	lacks string
 
@@ -81,11 +80,6 @@ func (k *faultyKernel) refusal(d *rule.Delta) error {
 		var text strings.Builder
 		if err := rule.Print(&text, &rule.Delta{PutChains: d.PutChains}, 1); err != nil || strings.Contains(text.String(), k.lacks) {
 			return unix.ENOENT
-		}
-	}
-	for _, e := range d.Add {
-		if k.refuse != nil && e.Service != nil && k.refuse(e) {
-			return &rule.Refusal{Service: *e.Service, Set: e.Object.Set, Err: errInjected}
 		}
 	}
 	return nil

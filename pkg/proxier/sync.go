@@ -9,7 +9,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
-	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
@@ -24,9 +23,9 @@ import (
 //	          the difference. It goes to outOfSync if another program writes to our
 //	          tables, or if the outcome of a write is unknown.
 //
-// A write that is known to have changed nothing leaves the state as it is. If one
-// Service is at fault it is degraded, and the sync goes on without it. Otherwise
-// the sync fails, its changes stay pending, and the runner tries again.
+// A write that is known to have changed nothing leaves the state as it is: the sync
+// fails, its changes stay pending, and the runner tries again. No single Service can
+// be the cause, since a Service is only elements of fixed size, within plan's limits.
 //
 // One goroutine runs the loop, and only it touches [loop] and the kernel. Others
 // write to the tracker and the inbox, and read the view.
@@ -36,13 +35,6 @@ const (
 	waiting state = iota
 	outOfSync
 	inSync
-)
-
-const (
-	firstRetry = time.Second
-	// retryBatch bounds the degraded Services that one sync tries again, and so
-	// the time for which they can hold up the next change.
-	retryBatch = 4
 )
 
 type loop struct {
@@ -56,11 +48,7 @@ type loop struct {
 
 	cleanUpAt    time.Time // zero if there is nothing to clean up
 	cleanUpPause time.Duration
-
-	toRetry    []model.Name // what is left of a round of retries
-	retryAt    time.Time    // when the next round starts; zero if none is planned
-	retryPause time.Duration
-	alarm      *time.Timer
+	alarm        *time.Timer
 }
 
 // sync brings the kernel in line. After an error the runner calls it again.
@@ -102,11 +90,10 @@ func (p *Proxier) sync(ctx context.Context) error {
 		p.runner.Hurry()
 	}
 	p.cleanUp()
-	err = p.retryDegraded()
 	if complete { // or else an overdue alarm would ring again and again; the end of the list wakes the loop
 		p.setAlarm()
 	}
-	return err
+	return nil
 }
 
 func (p *Proxier) readInbox() {
@@ -175,37 +162,10 @@ func (p *Proxier) succeeded(full bool, took time.Duration) {
 	}
 }
 
-// retryDegraded gives a few refused Services another try, in a commit of their
-// own. Rounds of such tries come less often each time.
-func (p *Proxier) retryDegraded() error {
-	l, now := &p.loop, time.Now()
-	switch {
-	case len(l.toRetry) > 0:
-	case l.retryAt.IsZero() && len(l.planner.Degraded()) == 0:
-		l.retryPause = 0
-	case l.retryAt.IsZero():
-		l.retryPause = min(max(2*l.retryPause, firstRetry), l.in.options.SyncPeriod)
-		l.retryAt = now.Add(l.retryPause)
-	case !l.retryAt.After(now):
-		l.toRetry, l.retryAt = l.planner.Degraded(), time.Time{}
-	}
-	if len(l.toRetry) == 0 {
-		return nil
-	}
-	n := min(len(l.toRetry), retryBatch)
-	for _, name := range l.toRetry[:n] {
-		l.planner.Retry(name)
-	}
-	l.toRetry = l.toRetry[n:]
-	p.runner.Wake()
-	_, err := p.commitAndPublish()
-	return err
-}
-
-// setAlarm asks for a sync when a retry, a clean-up or a step of a slow start is due.
+// setAlarm asks for a sync when a clean-up or a step of a slow start is due.
 func (p *Proxier) setAlarm() {
 	l := &p.loop
-	due := slices.DeleteFunc([]time.Time{l.retryAt, l.cleanUpAt, l.planner.ramps.Next()}, time.Time.IsZero)
+	due := slices.DeleteFunc([]time.Time{l.cleanUpAt, l.planner.ramps.Next()}, time.Time.IsZero)
 	if l.alarm != nil {
 		l.alarm.Stop()
 	}

@@ -104,7 +104,7 @@ func (v *View) publish(changes []ruleset.Change, p *planner, addresses []netip.A
 		} else {
 			v.services[c.Name] = c.New
 		}
-		before, after := v.problems[c.Name], p.Problems(c)
+		before, after := v.problems[c.Name], c.New.Problems()
 		if !slices.Equal(before, after) {
 			news = append(news, problemChange{c.Name, before, after})
 		}

@@ -23,6 +23,7 @@ const (
 	ReasonFamilyClosed    = "SourceRangesCloseFamily"
 	ReasonOverLimit       = "OverLimit"
 	ReasonWeightIgnored   = "WeightIgnored"
+	ReasonNoHash          = "SourceHashUnsupported"
 )
 
 // Node holds the facts about a node, and the settings, that plans depend on.
@@ -34,6 +35,8 @@ type Node struct {
 	ExternalIPs    bool
 	DefaultBalance model.Balance
 	CountAll       bool
+	// NoHash is set if the kernel lacks nft_hash, which source hashing and affinity both need.
+	NoHash bool
 }
 
 // Observed is what the daemon has seen of a Service's endpoints for itself.
@@ -117,6 +120,7 @@ func build(in Input, why *Reasons) *Plan {
 	p.Hashed = svc.Balance == model.BalanceSourceHash || svc.Balance == "" && in.Node.DefaultBalance == model.BalanceSourceHash
 
 	b := builder{Input: in, plan: p, why: why}
+	b.doWithoutHashing()
 	if !p.Hashed {
 		b.groups = findGroups(svc.Split, in.Slices)
 	}
@@ -129,6 +133,17 @@ func build(in Input, why *Reasons) *Plan {
 		}
 	}
 	return p
+}
+
+// doWithoutHashing keeps a Service working on a kernel that would refuse the rules for its affinity or hashing.
+func (b *builder) doWithoutHashing() {
+	if !b.Node.NoHash || !b.plan.Hashed && b.Service.Affinity == 0 {
+		return
+	}
+	plain := *b.Service
+	plain.Affinity = 0
+	b.Service, b.plan.Service, b.plan.Hashed = &plain, &plain, false
+	b.problem(ReasonNoHash, "this kernel lacks nft_hash, so each connection's endpoint is chosen at random")
 }
 
 func (b *builder) countEndpoints() {

@@ -288,37 +288,3 @@ func TestRamps(t *testing.T) {
 		}
 	}
 }
-
-func TestWithinKeepsOnlyWhatTheServiceStillHas(t *testing.T) {
-	const clusterIP, balancer, external, nodePort = "10.96.0.1", "203.0.113.1", "198.51.100.1", "0.0.0.0"
-	version := func() *model.Service {
-		s := service()
-		s.ExternalIPs, s.Ports[0].NodePort = addrs(external), 30080
-		return s
-	}
-	for name, c := range map[string]struct {
-		change func(*model.Service)
-		want   []string
-	}{
-		"nothing":           {func(*model.Service) {}, []string{clusterIP, balancer, external, nodePort}},
-		"ClusterIP":         {func(s *model.Service) { s.ClusterIPs = addrs("10.96.0.2") }, nil},
-		"port":              {func(s *model.Service) { s.Ports[0].Port++ }, nil},
-		"NodePort":          {func(s *model.Service) { s.Ports[0].NodePort++ }, []string{clusterIP, balancer, external}},
-		"externalIP":        {func(s *model.Service) { s.ExternalIPs = nil }, []string{clusterIP, balancer, nodePort}},
-		"kind of address":   {func(s *model.Service) { s.LoadBalancerIPs = s.ExternalIPs }, []string{clusterIP, nodePort}},
-		"health check port": {func(s *model.Service) { s.HealthCheckNodePort++ }, []string{clusterIP, balancer, external, nodePort}},
-	} {
-		now := version()
-		c.change(now)
-		kept := Build(Input{Service: version(), Slices: nil, Node: here}).Within(now)
-		var got []string
-		for _, port := range kept.Ports {
-			for _, f := range port.Frontends {
-				got = append(got, f.Addr.String())
-			}
-		}
-		if health := kept.Service.HealthCheckNodePort; !slices.Equal(got, c.want) || (health == 0) != (name == "health check port") {
-			t.Errorf("%s changed: %v and health port %d, want %v", name, got, health, c.want)
-		}
-	}
-}

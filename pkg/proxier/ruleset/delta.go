@@ -247,14 +247,13 @@ func (w *writer) endPartAt(elements int) {
 // elementDiff writes one side of a difference: what is new or changed, or else what is gone.
 type elementDiff struct {
 	*writer
-	family  model.Family
-	service *model.Name
-	adding  bool
+	family model.Family
+	adding bool
 }
 
 // write takes an element whose key the other side lacks.
 func (d elementDiff) write(e rule.Element) {
-	if c := (elementChange{Object: e, Family: d.family, Service: d.service}); d.adding {
+	if c := (elementChange{Object: e, Family: d.family}); d.adding {
 		d.Add = append(d.Add, c)
 	} else {
 		d.Delete = append(d.Delete, c)
@@ -275,13 +274,7 @@ func onlyPort(port uint16) netip.AddrPort { return netip.AddrPortFrom(netip.Addr
 // frontend adds a frontend's new tokens and ranges, then changes the memberships that lead to them, and then
 // deletes the old ones. A part may therefore end anywhere in between. Either side may be nil, or another Service's.
 func (w *writer) frontend(f model.Frontend, before, after *FrontendRules) {
-	side := func(r *FrontendRules, adding bool) elementDiff {
-		if r == nil {
-			return elementDiff{}
-		}
-		return elementDiff{w, f.Family(), &r.plan.Service.Name, adding}
-	}
-	deleting, adding := side(before, false), side(after, true)
+	deleting, adding := elementDiff{w, f.Family(), false}, elementDiff{w, f.Family(), true}
 	adding.contents(after, before)
 
 	w.oldMemberships, w.newMemberships = before.memberships(w.oldMemberships[:0]), after.memberships(w.newMemberships[:0])

@@ -67,7 +67,7 @@ func (p *pool) expectations() (list []Expectation) {
 		}
 		list = append(list, Expectation{pastTheEnd, p.family(), true})
 	}
-	return append(list, additions(func(w *writer) { w.pool(nil, p, nil, true) })...)
+	return append(list, additions(func(w *writer) { w.pool(p, nil, true) })...)
 }
 
 // additions lists the elements that write adds.

@@ -17,13 +17,13 @@ func (w *writer) pools(before, after *ServiceRules, adding bool) {
 		byID[p.id] = p
 	}
 	for _, p := range own.allPools() {
-		w.pool(&own.Plan.Service.Name, p, byID[p.id], adding)
+		w.pool(p, byID[p.id], adding)
 	}
 }
 
-func (w *writer) pool(service *model.Name, own, other *pool, adding bool) {
+func (w *writer) pool(own, other *pool, adding bool) {
 	w.endPartAt(partSize)
-	d := poolDiff{elementDiff{w, own.family(), service, adding}, own, other}
+	d := poolDiff{elementDiff{w, own.family(), adding}, own, other}
 	d.ports()
 	d.tables()
 	d.forks()

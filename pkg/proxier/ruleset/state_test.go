@@ -266,10 +266,11 @@ func TestPastTheHashBudgetTheNewestAreCoarseOnAllNodes(t *testing.T) {
 		want("past the budget", "[1024 0 128 1 128 1]")
 
 		for _, pods := range []int{1, 2, 0, 64} {
-			d := install(s, hashed(1, pods, node))
-			if slices.ContainsFunc(append(d.Add, d.Delete...), func(e elementChange) bool { return *e.Service != service(1).Name }) {
-				t.Errorf("scaling to %d changes another Service", pods)
+			s.Put(service(1).Name, hashed(1, pods, node))
+			if changes := s.Prepare().Changes; len(changes) != 1 {
+				t.Errorf("scaling to %d changes %d Services", pods, len(changes))
 			}
+			install(s)
 		}
 		s.Put(service(0).Name, nil)
 		s.Put(service(1).Name, nil)

@@ -24,8 +24,6 @@ type batch struct {
 	// chunkSize, if positive, is the size at which the batch commits what it has.
 	// With zero it is one transaction.
 	chunkSize int
-	// byService keeps each Service's elements in messages of their own.
-	byService bool
 
 	subjects []subject // one for each message
 	commits  uint32    // how many of its transactions have applied
@@ -34,19 +32,10 @@ type batch struct {
 
 // subject says what a message is about, in case the kernel refuses it.
 type subject struct {
-	kind    int
-	table   rule.TableName
-	family  model.Family
-	name    string // of a chain or a set
-	set     *rule.Set
-	service *model.Name
-	mixed   bool // it has elements of several Services
-}
-
-// failure is the kernel's refusal of one message. Nothing of its transaction applied.
-type failure struct {
-	subject
-	err error
+	kind   int
+	table  rule.TableName
+	family model.Family
+	name   string // of a chain or a set
 }
 
 var verbs = map[int]string{
@@ -56,12 +45,6 @@ var verbs = map[int]string{
 	unix.NFT_MSG_NEWSET: "add set", unix.NFT_MSG_DELSET: "delete set",
 	unix.NFT_MSG_NEWSETELEM: "add elements to", unix.NFT_MSG_DELSETELEM: "delete elements from",
 }
-
-func (f *failure) Error() string {
-	return fmt.Sprintf("%s %s (%s): %v", verbs[f.kind], cmp.Or(f.name, string(f.table)), f.family, f.err)
-}
-
-func (f *failure) Unwrap() error { return f.err }
 
 // add appends a message, which is about the batch's table unless s names another.
 func (b *batch) add(s subject, flags uint16, fill func()) {
@@ -92,10 +75,14 @@ func (b *batch) commit() error {
 // describe says which change an error is about.
 func (b *batch) describe(err error) error {
 	if refused, ok := errors.AsType[*netfilter.BatchError](err); ok {
-		err = &failure{b.subjects[refused.Index], refused.Err}
+		s := b.subjects[refused.Index]
+		err = fmt.Errorf("%s %s (%s): %w", verbs[s.kind], cmp.Or(s.name, string(s.table)), s.family, refused.Err)
 	}
-	if errors.Is(err, unix.EPERM) {
+	switch {
+	case errors.Is(err, unix.EPERM):
 		return fmt.Errorf("%w (the proxy needs CAP_NET_ADMIN)", err)
+	case errors.Is(err, netfilter.ErrUnknownOutcome):
+		return fmt.Errorf("%w: %w", ErrOutOfSync, err)
 	}
 	return err
 }
@@ -128,7 +115,7 @@ func (b *batch) addSets(generation int, sets []rule.Change[*rule.Set]) {
 		if !c.Object.Dynamic {
 			flags |= unix.NLM_F_EXCL
 		}
-		s := subject{kind: unix.NFT_MSG_NEWSET, family: c.Family, name: t.SetName(c.Object), service: c.Service}
+		s := subject{kind: unix.NFT_MSG_NEWSET, family: c.Family, name: t.SetName(c.Object)}
 		b.add(s, flags, func() { encodeSet(&b.Encoder, c.Family, c.Object, uint32(i+1)) })
 	}
 }
@@ -137,7 +124,7 @@ func (b *batch) addSets(generation int, sets []rule.Change[*rule.Set]) {
 func (b *batch) putChains(generation int, chains []rule.Change[*rule.Chain]) {
 	for _, c := range chains {
 		name := rule.Table{Generation: generation}.ChainName(c.Object)
-		b.add(subject{kind: unix.NFT_MSG_NEWCHAIN, family: c.Family, name: name, service: c.Service}, unix.NLM_F_CREATE, func() {
+		b.add(subject{kind: unix.NFT_MSG_NEWCHAIN, family: c.Family, name: name}, unix.NLM_F_CREATE, func() {
 			if c.Object.Hook != nil {
 				b.Hook(hookOf(c.Object))
 				b.Uint32(unix.NFTA_CHAIN_POLICY, netfilter.VerdictAccept)
@@ -149,7 +136,7 @@ func (b *batch) putChains(generation int, chains []rule.Change[*rule.Chain]) {
 		name := t.ChainName(c.Object)
 		b.delete(unix.NFT_MSG_DELRULE, c.Family, name)
 		for _, r := range c.Object.Rules {
-			b.addRule(t, subject{kind: unix.NFT_MSG_NEWRULE, family: c.Family, name: name, service: c.Service}, r)
+			b.addRule(t, subject{kind: unix.NFT_MSG_NEWRULE, family: c.Family, name: name}, r)
 		}
 	}
 }
@@ -182,7 +169,7 @@ func (b *batch) elements(kind, generation int, changes []rule.Change[rule.Elemen
 		c := &changes[i]
 		key := groupKey{c.Family, c.Object.Set}
 		g, ok := filling[key]
-		if !ok || len(groups[g]) == perMessage || b.byService && groups[g][0].Service != c.Service {
+		if !ok || len(groups[g]) == perMessage {
 			g, filling[key] = len(groups), len(groups)
 			groups = append(groups, nil)
 		}
@@ -195,10 +182,7 @@ func (b *batch) elements(kind, generation int, changes []rule.Change[rule.Elemen
 
 func (b *batch) elementMessage(kind int, t rule.Table, group []*rule.Change[rule.Element]) {
 	set, adding := group[0].Object.Set, kind == unix.NFT_MSG_NEWSETELEM
-	s := subject{kind: kind, family: t.Family, name: t.SetName(set), set: set, service: group[0].Service}
-	for _, c := range group {
-		s.mixed = s.mixed || c.Service != s.service
-	}
+	s := subject{kind: kind, family: t.Family, name: t.SetName(set)}
 	var flags uint16
 	if adding && !set.Dynamic {
 		// An element that is there already shows that our picture is wrong.

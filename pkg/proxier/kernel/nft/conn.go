@@ -11,7 +11,6 @@ package nft
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -44,10 +43,9 @@ type Conn struct {
 	monitor   *Monitor // nil if there is none
 
 	// serving is what the last successful Load made. Its Family means nothing.
-	serving   rule.Table
-	skeleton  *rule.Delta
-	stale     model.PerFamily[stale]
-	byService bool // the last load was refused, so look for the Service at fault
+	serving  rule.Table
+	skeleton *rule.Delta
+	stale    model.PerFamily[stale]
 }
 
 // Open changes nothing in the kernel.
@@ -81,43 +79,17 @@ func (c *Conn) chunked(table rule.TableName) *batch {
 	return &batch{socket: &c.writer, table: table, chunkSize: c.chunkSize}
 }
 
-// Update applies d as one transaction. The error is a [*rule.Refusal] if one
-// Service is at fault.
+// Update applies d as one transaction.
 func (c *Conn) Update(d *rule.Delta) error {
-	apply := func(byService bool) error {
-		b := c.transaction(c.serving.Name)
-		b.byService = byService
-		b.delta(c.serving.Generation, d)
-		return b.commit()
-	}
-	err := apply(false)
-	switch f := blamable(err); {
+	b := c.transaction(c.serving.Name)
+	b.delta(c.serving.Generation, d)
+	err := b.commit()
+	switch {
 	case errors.Is(err, unix.EEXIST), errors.Is(err, unix.ENOENT), errors.Is(err, unix.EBUSY):
+		// The tables do not hold what the difference was worked out against.
 		return fmt.Errorf("%w: %w", ErrOutOfSync, err)
-	case errors.Is(err, unix.ENFILE):
+	case errors.Is(err, unix.ENFILE): // a set is full
 		return fmt.Errorf("%w: %w", ErrTooLarge, err)
-	case f != nil && f.mixed:
-		err = apply(true)
-	}
-	return classify(err)
-}
-
-// blamable returns the failure in err, unless it says more about the node or
-// the state of the tables than about what was sent.
-func blamable(err error) *failure {
-	general := []error{unix.ENOENT, unix.ENOMEM, unix.ENOBUFS, unix.EPERM, unix.EBUSY, unix.EAGAIN, unix.EINTR}
-	if f, ok := errors.AsType[*failure](err); ok && !slices.Contains(general, f.err) {
-		return f
-	}
-	return nil
-}
-
-func classify(err error) error {
-	if f := blamable(err); f != nil && f.service != nil && !f.mixed {
-		return &rule.Refusal{Service: *f.service, Set: f.set, Err: err}
-	}
-	if errors.Is(err, netfilter.ErrUnknownOutcome) {
-		return fmt.Errorf("%w: %w", ErrOutOfSync, err)
 	}
 	return err
 }

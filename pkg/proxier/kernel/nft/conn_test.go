@@ -160,7 +160,7 @@ func TestLookUpComparesValues(t *testing.T) {
 	}
 }
 
-func TestTheServiceThatTheKernelRefusesIsNamed(t *testing.T) {
+func TestARefusedWriteChangesNothing(t *testing.T) {
 	r := newRig(t)
 	for n := range 5 {
 		r.put(n, 2, 0)
@@ -169,8 +169,8 @@ func TestTheServiceThatTheKernelRefusesIsNamed(t *testing.T) {
 	before := r.nft("list ruleset")
 	wantRefusal := func(err error) {
 		t.Helper()
-		if refusal, ok := errors.AsType[*rule.Refusal](err); !ok || refusal.Service != name(7) || refusal.Set != ruleset.Allowed {
-			t.Errorf("got %v, want a refusal of the ranges of %s", err, name(7))
+		if err == nil || errors.Is(err, ErrOutOfSync) || !strings.Contains(err.Error(), "add elements to allowed.") {
+			t.Errorf("got %v, want a refusal that names the set", err)
 		}
 	}
 

@@ -26,12 +26,7 @@ func (c *Conn) Load(parts iter.Seq[*rule.Delta], beforeSwitch func()) error {
 	if errors.Is(err, errDisturbed) {
 		err = c.load(parts, false, beforeSwitch)
 	}
-	if f := blamable(err); f != nil && f.mixed {
-		c.byService = true
-		err = c.load(parts, false, beforeSwitch)
-	}
-	c.byService = c.byService && err != nil
-	return classify(err)
+	return err
 }
 
 // loader is one attempt at a load.
@@ -62,7 +57,6 @@ func (c *Conn) load(parts iter.Seq[*rule.Delta], muted bool, beforeSwitch func()
 // fill writes all but the base chains.
 func (l *loader) fill(parts iter.Seq[*rule.Delta], muted bool) (err error) {
 	b := l.chunked("") // the first part names the table
-	b.byService = l.byService
 	var m *mute
 	defer func() { err = cmp.Or(m.end(), err) }()
 	for part := range parts {

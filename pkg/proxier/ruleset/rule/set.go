@@ -170,8 +170,6 @@ type Delta struct {
 type Change[T interface{ *Set | *Chain | Element }] struct {
 	Object T
 	Family model.Family
-	// Service is the one to blame if the kernel refuses, or nil.
-	Service *model.Name
 }
 
 // Elements counts the elements that d writes.
@@ -181,14 +179,3 @@ func (d *Delta) Elements() int { return len(d.Delete) + len(d.Add) }
 func (d *Delta) Empty() bool {
 	return d.Elements()+len(d.AddSets)+len(d.PutChains)+len(d.DeleteChains) == 0
 }
-
-// Refusal is the kernel's rejection of one Service's part of a [Delta].
-type Refusal struct {
-	Service model.Name
-	// Set is the set that refused an element, or nil.
-	Set *Set
-	Err error
-}
-
-func (r *Refusal) Error() string { return "Service " + r.Service.String() + ": " + r.Err.Error() }
-func (r *Refusal) Unwrap() error { return r.Err }

@@ -10,9 +10,8 @@ import (
 	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/config/convert"
-	"github.com/nftproxy/nftproxy/pkg/proxier/admit"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -92,77 +91,6 @@ func (n *node) problemSeries() int {
 	return 0
 }
 
-func (n *node) refuse(s lab.Service, set string) {
-	n.kernel.refuse = func(e rule.Change[rule.Element]) bool {
-		return e.Service.Name == s.Name && strings.HasPrefix(e.Object.Set.Name, set)
-	}
-}
-
-func TestRefusedServiceKeepsItsRulesWhileOthersUpdate(t *testing.T) {
-	n := newNode(t)
-	n.apply(balancer(1, n.a), balancer(2, n.a))
-	bad, good := balancer(1, n.b), balancer(2, n.b)
-	n.refuse(bad, "")
-	n.apply(bad, good)
-	n.want(bad.ClusterIP, "a")
-	n.want(good.ClusterIP, "b")
-	n.wantProblem(bad, admit.ReasonRefused, "last good rules")
-	if n.kernel.loads != 1 || !n.health.Snapshot().Ready {
-		t.Errorf("%d loads, and health %+v", n.kernel.loads, n.health.Snapshot())
-	}
-
-	// With no further change, the retry's timer asks for the sync that cures it.
-	n.kernel.refuse = nil
-	lab.Eventually(t, "a retry", func() error {
-		n.mustSync(t)
-		if n.problemSeries() > 0 {
-			return errInjected
-		}
-		return nil
-	})
-	n.want(bad.ClusterIP, "b")
-}
-
-func TestRefusedServiceDoesNotStopTheFirstLoad(t *testing.T) {
-	n := newNode(t)
-	bad, good := balancer(1, n.a), balancer(2, n.b)
-	n.refuse(bad, "")
-	n.apply(bad, good)
-	n.want(good.ClusterIP, "b")
-	n.wantProblem(bad, admit.ReasonRefused, "no rules")
-}
-
-func TestRefusedRestrictionClosesTheAddress(t *testing.T) {
-	for set, clusterIP := range map[string]string{"allowed": "a", "restricted": "", "backends": "a"} {
-		t.Run(set, func(t *testing.T) {
-			n := newNode(t)
-			s := balancer(1, n.a)
-			n.apply(s)
-			n.want(s.LoadBalancerIP, "a")
-
-			n.refuse(s, set)
-			s.SourceRanges = []string{"172.16.0.0/12"}
-			if set == "backends" {
-				s.Endpoints = []lab.Endpoint{n.b}
-			}
-			n.apply(s)
-			n.want(s.LoadBalancerIP, "")
-			n.want(s.ClusterIP, clusterIP)
-			n.wantProblem(s, admit.ReasonRefused, "injected")
-		})
-	}
-}
-
-func TestRefusedAffinityLeavesTheServiceWorking(t *testing.T) {
-	n := newNode(t)
-	s := balancer(1, n.a)
-	s.AffinitySeconds = 60
-	n.refuse(s, "tokens")
-	n.apply(s)
-	n.want(s.ClusterIP, "a")
-	n.wantProblem(s, admit.ReasonRefused, "without affinity")
-}
-
 func TestAKernelWithoutHashingChoosesAtRandom(t *testing.T) {
 	n := newNode(t)
 	n.kernel.lacks = "jhash"
@@ -170,7 +98,7 @@ func TestAKernelWithoutHashingChoosesAtRandom(t *testing.T) {
 	s.Annotations = map[string]string{model.BalanceAnnotation: "source-hash"}
 	n.apply(s)
 	n.want(s.ClusterIP, "a")
-	n.wantProblem(s, admit.ReasonNoHash, "nft_hash")
+	n.wantProblem(s, plan.ReasonNoHash, "nft_hash")
 }
 
 func TestAKernelThatLacksAModuleOfOneFamilyServesTheOther(t *testing.T) {

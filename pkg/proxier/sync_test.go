@@ -1,0 +1,76 @@
+package proxier
+
+import (
+	"testing"
+
+	"github.com/nftproxy/nftproxy/pkg/config/convert"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/test/lab"
+)
+
+func TestEndpointsThatAreNotReadyCountTowardsNoLimit(t *testing.T) {
+	n := newNode(t)
+	s := balancer(1, n.a)
+	n.put(s)
+	slice, _ := convert.EndpointSlice(s.Slice(lab.IPv4))
+	slice.Endpoints = append(slice.Endpoints, make([]model.Endpoint, plan.MaxPool)...)
+	n.Tracker.OnEndpointSliceUpdate(slice)
+	n.mustSync(t)
+	n.want(s.ClusterIP, "a")
+	if problems := n.View.Summary().Problems; len(problems) > 0 {
+		t.Errorf("problems %v", problems)
+	}
+}
+
+func TestAFailedUpdateNeedsNoRoomForALoad(t *testing.T) {
+	for name, fault := range map[string]fault{"at once": failsOutright, "midway": failsLater} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t)
+			s := balancer(1, n.a)
+			n.apply(s)
+
+			n.kernel.fault, s.Endpoints = fault, []lab.Endpoint{n.b}
+			large := balancer(2, lab.AbsentEndpoints(3000)...)
+			n.put(s, large)
+			if n.sync(t.Context()) == nil {
+				t.Fatal("the sync did not fail")
+			}
+			n.want(s.ClusterIP, "a")
+
+			n.kernel.fault = noFault
+			n.mustSync(t)
+			n.want(s.ClusterIP, "b")
+			if n.kernel.loads != 1 {
+				t.Errorf("%d loads", n.kernel.loads)
+			}
+		})
+	}
+}
+
+func TestNewOptionsCountOnlyOnceTheyApply(t *testing.T) {
+	n := newNode(t)
+	n.apply(balancer(1, n.a))
+	before := n.health.Snapshot().LastSync
+
+	o := defaultOptions()
+	o.MasqueradeAll = true
+	n.Tracker.Reset()
+	applied := n.Configure(o, AnyHost)
+	n.mustSync(t)
+	select {
+	case <-applied:
+		t.Fatal("the options count as applied before the new source has listed")
+	default:
+	}
+	if now := n.health.Snapshot().LastSync; !now.Equal(before) {
+		t.Errorf("the last sync moved from %v to %v", before, now)
+	}
+
+	n.listed()
+	n.mustSync(t)
+	<-applied
+	if !n.View.Host().MasqueradeAll {
+		t.Error("the options did not apply")
+	}
+}
