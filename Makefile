@@ -17,7 +17,7 @@ PARALLEL ?= 6
 WITH_BINARY = NFTPROXY_BIN=$(CURDIR)/bin/nftproxy
 
 .DEFAULT_GOAL := build
-.PHONY: build test lint e2e demo help
+.PHONY: build test test-quick lint e2e demo help
 
 build: ## Build the static binary bin/nftproxy
 	$(STATIC) $(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/nftproxy ./cmd/proxy
@@ -25,6 +25,13 @@ build: ## Build the static binary bin/nftproxy
 test: build ## Run the unit tests and the real-kernel tests, in namespaces
 	@hack/install-tools.sh nft iptables ipset conntrack ip nsenter nft-debian11 nft-debian12 nft-debian13
 	$(WITH_BINARY) GORACE=atexit_sleep_ms=0 $(GO) test $(RACE) -parallel $(PARALLEL) -timeout 30m ./...
+
+# The tests that make namespaces mostly need nft or iptables too, and take the time.
+UNIT = $$($(GO) list -f '{{.ImportPath}} {{.TestImports}} {{.XTestImports}}' ./... | awk '!/test\/sandbox/ { print $$1 }')
+
+test-quick: build ## Run the unit tests and the table of scenarios, in under a minute, installing nothing
+	$(STATIC) $(GO) test $(UNIT)
+	$(WITH_BINARY) $(STATIC) $(GO) test -parallel $(PARALLEL) -run '^TestFromFiles$$' ./test/scenario
 
 lint: ## Run golangci-lint, shellcheck, and go vet with every build tag
 	@hack/install-tools.sh golangci-lint shellcheck
@@ -100,7 +107,7 @@ DURATION ?= 10m
 soak: build ## Run traffic through updates and faults for DURATION, and the tests at the limits of size (RUN=pattern)
 	@hack/install-tools.sh
 	$(WITH_BINARY) $(GO) test -tags soak -count=1 -v -timeout=0 -run '$(RUN)' ./test/soak -duration=$(DURATION)
-	$(GO) test -count=1 ./pkg/proxier -run TestModel -rapid.seed=0 -rapid.checks=200
+	$(GO) test -count=1 ./pkg/proxier -run TestModel -rapid.checks=200
 
 .PHONY: install release
 BINDIR ?= /usr/local/bin

@@ -56,7 +56,10 @@ func TestChartLints(t *testing.T) {
 }
 
 func TestWorkflows(t *testing.T) {
-	for name, command := range map[string]string{"ci.yaml": ".ci/run", "release.yaml": "make release"} {
+	for _, c := range [][2]string{
+		{"ci.yaml", ".ci/run"}, {"release.yaml", "make release"}, {"scheduled.yaml", "make soak"}, {"scheduled.yaml", "make test-oldkernel"},
+	} {
+		name, command := c[0], c[1]
 		workflow := "../.github/workflows/" + name
 		run(t, "actionlint", workflow)
 		if !strings.Contains(readText(t, workflow), " "+command) {

@@ -51,8 +51,14 @@ declare -A sources=(
 )
 defaults=("${!sources[@]}")
 
-# Only a release needs these.
+# Only a release or a virtual machine needs these.
 sources+=(
+	[qemu-system-x86_64]=apt:qemu-system-x86
+	[qemu-system-aarch64]=apt:qemu-system-arm
+	[depmod]=apt:kmod
+	[xz]=apt:xz-utils
+	[cpio]=apt:cpio
+	[ipvsadm]=apt:ipvsadm
 	[goreleaser]=conda:goreleaser=2.11.2
 	[syft]=conda:syft=1.44.0
 )

@@ -22,7 +22,7 @@ import (
 
 // TestModel checks that any history of changes, restarts, faults and outside
 // edits leaves the real kernel as a fresh start on the final state would.
-// Try more with: go test ./pkg/proxier -run TestModel -rapid.seed=0 -rapid.checks=500
+// Each run has new histories. A failure prints the -rapid.seed that repeats it.
 func TestModel(t *testing.T) {
 	rapid.Check(t, func(rt *rapid.T) {
 		t := modelT{rt, t}

@@ -30,7 +30,7 @@ import (
 func TestMain(m *testing.M) {
 	klog.SetLogger(logr.Discard())
 	// The command line is parsed later, and overrides these.
-	if err := errors.Join(flag.Set("rapid.seed", "1"), flag.Set("rapid.checks", "15"), flag.Set("rapid.nofailfile", "true")); err != nil {
+	if err := errors.Join(flag.Set("rapid.checks", "15"), flag.Set("rapid.nofailfile", "true")); err != nil {
 		panic(err)
 	}
 	sandbox.Main(m)

@@ -4,6 +4,7 @@ package daemon
 
 import (
 	"errors"
+	"fmt"
 	"net/http"
 	"regexp"
 	"strings"
@@ -11,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/google/go-cmp/cmp"
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/nftproxy/nftproxy/test/cluster"
@@ -75,10 +77,7 @@ func scrapeInUse(t *testing.T, c *cluster.Cluster, program lab.Program) map[stri
 	r.Apply(s)
 	r.AwaitPod(r.Client, s.ClusterIP.Both(lab.ServicePort), "a")
 	s.Endpoints = lab.Endpoints(r.B)
-	for _, slice := range s.Slices() {
-		slice.SetAnnotations(map[string]string{v1.EndpointsLastChangeTriggerTime: time.Now().Format(time.RFC3339Nano)})
-		c.Apply(slice)
-	}
+	applyTriggered(c, s)
 	lab.Eventually(t, "the change to be measured", func() error {
 		m := proxy.Metrics()
 		for _, name := range []string{
@@ -96,4 +95,72 @@ func scrapeInUse(t *testing.T, c *cluster.Cluster, program lab.Program) map[stri
 	scrape, err := r.Node.Get(lab.MetricsURL + "/metrics")
 	r.Must(err)
 	return seriesShapes(strings.Split(scrape.Body, "\n"))
+}
+
+// counters are the series whose values alerts and dashboards compare across an upgrade from kube-proxy.
+var counters = []string{
+	"kubeproxy_sync_proxy_rules_service_changes_total",
+	"kubeproxy_sync_proxy_rules_endpoint_changes_total",
+	"kubeproxy_sync_proxy_rules_no_local_endpoints_total",
+	"kubeproxy_network_programming_duration_seconds_count",
+	"kubeproxy_proxy_healthz_total",
+	"kubeproxy_proxy_livez_total",
+}
+
+func TestCountersRiseAsTheRealKubeProxysDo(t *testing.T) {
+	t.Parallel()
+	theirs := rises(t, lab.KubeProxy)
+	for _, name := range counters {
+		if theirs.Sum(name) == 0 {
+			t.Errorf("kube-proxy's %s did not rise", name)
+		}
+	}
+	if diff := cmp.Diff(theirs, rises(t, lab.NFTProxy)); diff != "" {
+		t.Errorf("the rises differ (-kube-proxy +nftproxy):\n%s", diff)
+	}
+}
+
+// rises returns how much each of the counters grows over a fixed series of events.
+func rises(t *testing.T, program lab.Program) lab.Metrics {
+	c := cluster.Start(t)
+	r := lab.NewRigOn(t, c)
+	web := lab.NewService(1, r.A)
+	r.Apply(web)
+	r.StartProgram(program, lab.NFTablesMode)
+	defer r.Proxy.Kill()
+	r.AwaitPod(r.Client, web.ClusterIP.Both(lab.ServicePort), "a")
+	before := r.Proxy.Metrics()
+
+	elsewhere, deleted := lab.NewService(2), lab.NewService(3, r.A)
+	elsewhere.Endpoints, elsewhere.InternalLocal, elsewhere.ExternalLocal = lab.AbsentEndpoints(1), true, true
+	r.Apply(elsewhere, deleted)
+	r.AwaitPod(r.Client, deleted.ClusterIP.Both(lab.ServicePort), "a")
+	c.Delete(deleted.Objects()...)
+	r.AwaitVerdict(r.Client, deleted.ClusterIP.Both(lab.ServicePort), lab.Dropped)
+	r.Must(errors.Join(r.Node.WantStatus(lab.HealthURL+"/healthz", 200), r.Node.WantStatus(lab.HealthURL+"/livez", 200)))
+
+	web.Endpoints = lab.Endpoints(r.B)
+	applyTriggered(c, web)
+	rise := lab.Metrics{}
+	lab.Eventually(t, "the change to be measured in both families", func() error {
+		now := r.Proxy.Metrics()
+		for _, name := range counters {
+			for series, value := range now.Select(name) {
+				rise[series] = value - before[series]
+			}
+		}
+		if measured := rise.Sum("kubeproxy_network_programming_duration_seconds_count"); measured < 2 {
+			return fmt.Errorf("%v are", measured)
+		}
+		return nil
+	})
+	return rise
+}
+
+// applyTriggered writes a Service's slices as the EndpointSlice controller does, with the time of their cause.
+func applyTriggered(c *cluster.Cluster, s lab.Service) {
+	for _, slice := range s.Slices() {
+		slice.SetAnnotations(map[string]string{v1.EndpointsLastChangeTriggerTime: time.Now().Format(time.RFC3339Nano)})
+		c.Apply(slice)
+	}
 }

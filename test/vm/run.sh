@@ -23,11 +23,11 @@ die() { echo "test-oldkernel: $*" >&2; exit 1; }
 packages=("linux-image-$arch" busybox-static)
 case $arch in
 amd64)
-	version=${KERNEL:-6.1} console=ttyS0 emulator=qemu-system-x86_64:qemu-system-x86
+	version=${KERNEL:-6.1} console=ttyS0 emulator=qemu-system-x86_64
 	machine=(-cpu max)
 	;;
 arm64)
-	version=${KERNEL:-6.12} console=ttyAMA0 emulator=qemu-system-aarch64:qemu-system-arm
+	version=${KERNEL:-6.12} console=ttyAMA0 emulator=qemu-system-aarch64
 	machine=(-machine virt -cpu cortex-a72)
 	packages+=(bash dash coreutils util-linux procps kmod iproute2 nftables iptables conntrack ipset ipvsadm)
 	[ "$version" = 6.12 ] || die "an arm64 guest runs only KERNEL=6.12"
@@ -38,9 +38,8 @@ declare -A suites=([5.10]=bullseye [6.1]=bookworm [6.12]=trixie)
 declare -A nfts=([5.10]=nft-debian11 [6.1]=nft-debian12 [6.12]=nft-debian13)
 [[ -v suites[$version] ]] || die "KERNEL must be one of ${!suites[*]}"
 
-for need in "$emulator" depmod:kmod xz:xz-utils cpio:cpio ipvsadm:ipvsadm ipset:ipset; do
-	command -v "${need%:*}" >/dev/null || die "${need%:*} is missing: install the package ${need#*:}"
-done
+hack/install-tools.sh "$emulator" depmod xz cpio ipvsadm
+hack/install-tools.sh # what the tests use
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -60,17 +59,17 @@ unpack_kernel() {
 
 # Writes $work/tests, which the guest runs.
 build_tests() {
-	local package dir binary flags=("-test.run=${RUN:-}" -test.timeout=60m) more
+	local package dir binary flags=("-test.run=${RUN:-}" -test.timeout=120m) more
 	read -ra more <<<"${TESTFLAGS:-}"
+	CGO_ENABLED=0 "$GO" test -count=1 -run '^$' ./test/dropin >/dev/null
 	mkdir "$work/bin"
 	if [ "$arch" = amd64 ]; then
-		hack/install-tools.sh "${nfts[$version]}"
 		ln -s "$(PATH=$PATH:$PWD/.tools/bin command -v "${nfts[$version]}")" "$work/bin/nft"
 	fi
 	{
 		printf 'export PATH=%q NFTPROXY_BIN=%q\n' "$work/bin:$PATH:/usr/sbin:/sbin" "$work/nftproxy"
 		printf 'export KUBEBUILDER_ASSETS=%q\n' "${KUBEBUILDER_ASSETS:-}"
-		# The guest has no network, and would take minutes to build the releases. A test outside it leaves them here.
+		# The guest has no network, and would take minutes to build the releases. The TestMain of test/dropin leaves them here.
 		printf 'export NFTPROXY_RELEASES=%q\n' "${NFTPROXY_RELEASES:-${XDG_CACHE_HOME:-$HOME/.cache}/nftproxy-tests}"
 		echo 'status=0'
 	} >"$work/tests"
@@ -117,7 +116,7 @@ build_initramfs
 echo "Booting Linux $release"
 share=security_model=none,readonly=on,multidevs=remap
 # With a thread for each CPU, qemu 7.2 can run code that the kernel has since patched, which ends in "Oops: int3".
-"${emulator%:*}" "${machine[@]}" -accel tcg,thread=single -smp 2 -m 4G -nodefaults -nic none -display none -no-reboot \
+"$emulator" "${machine[@]}" -accel tcg,thread=single -smp 2 -m 4G -nodefaults -nic none -display none -no-reboot \
 	-kernel "$kernel/boot/vmlinuz-$release" -initrd "$work/initramfs" \
 	-append "console=$console loglevel=3 panic=-1 mitigations=off" \
 	-virtfs "local,path=/,mount_tag=host,$share" -virtfs "local,path=$kernel,mount_tag=debian,$share" \
