@@ -50,7 +50,7 @@ func (r *Reader) legacyChains(family model.Family) (chains []BaseChain, err erro
 func legacyRule(r iptables.Rule) Rule {
 	d := decoder{comment: r.Comment}
 	if r.States != 0 {
-		d.add(xtStates(uint32(r.States), r.NotStates))
+		d.add(xtStates(r.States, r.NotStates))
 	}
 	if r.Source.IsValid() {
 		f, addr := model.PerFamily[field]{sourceAddr4, sourceAddr6}[model.FamilyOf(r.Source.Addr())], r.Source.Addr().AsSlice()

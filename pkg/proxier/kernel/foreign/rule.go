@@ -81,7 +81,7 @@ func decodeRule(message netfilter.Attributes, elements func(set string) []netfil
 	d.Handle = message.Get(unix.NFTA_RULE_HANDLE).Number()
 	// User data is a type, a length and a value. A comment has type 0, and comes first.
 	if data := message.Get(unix.NFTA_RULE_USERDATA); len(data) > 2 && data[0] == 0 {
-		d.comment = cString(data[2:])
+		d.comment = unix.ByteSliceToString(data[2:])
 	}
 	for name, data := range netfilter.Expressions(message) {
 		d.expression(name, data)
@@ -286,9 +286,4 @@ func payloadField(data netfilter.Attributes) field {
 		return ""
 	}
 	return f
-}
-
-func cString(b []byte) string {
-	s, _, _ := bytes.Cut(b, []byte{0})
-	return string(s)
 }

@@ -3,15 +3,20 @@ package foreign
 import (
 	"encoding/binary"
 	"math"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 )
 
 // iptables-nft keeps most matches and targets as the structs of linux/netfilter/xt_*.h.
 
 func (d *decoder) xtMatch(name string, revision uint64, info []byte) {
-	const tcpSize, udpSize, conntrackSize = 12, 10, 154
+	const tcpSize, udpSize = 12, 10
+	states, inverted, onlyStates := iptables.ReadStates(info)
 	switch {
 	case name == "comment":
-		d.comment = cString(info)
+		d.comment = unix.ByteSliceToString(info)
 	case name == "udp" && len(info) >= udpSize:
 		d.xtPorts(info, info[8])
 	case name == "tcp" && len(info) >= tcpSize:
@@ -19,8 +24,8 @@ func (d *decoder) xtMatch(name string, revision uint64, info []byte) {
 		if option, flagMask := info[8], info[9]; option != 0 || flagMask != 0 {
 			d.add(match{field: "[tcp flags]"})
 		}
-	case name == "conntrack" && revision >= 2 && len(info) >= conntrackSize:
-		d.xtConntrack(info)
+	case name == "conntrack" && revision >= 2 && onlyStates:
+		d.add(xtStates(states, inverted))
 	default:
 		d.add(match{field: field("[-m " + name + "]")})
 	}
@@ -37,25 +42,14 @@ func (d *decoder) xtPorts(info []byte, inverted byte) {
 	}
 }
 
-// xtConntrack reads --ctstate from struct xt_conntrack_mtinfo2 or 3.
-func (d *decoder) xtConntrack(info []byte) {
-	const flagsAt, invertedAt, statesAt = 146, 148, 150
-	const byState, stateAlias = 1, 1 << 13
-	if native.Uint16(info[flagsAt:])&^stateAlias != byState {
-		d.add(match{field: "[-m conntrack]"})
-		return
-	}
-	d.add(xtStates(uint32(native.Uint16(info[statesAt:])), native.Uint16(info[invertedAt:])&byState != 0))
-}
-
 // xtStates turns --ctstate into the test that nft would make.
-func xtStates(states uint32, inverted bool) match {
-	const plainStates, dnatState = 0xf, 1 << 7 // the plain ones are numbered as in nft
+func xtStates(states iptables.State, inverted bool) match {
+	const plainStates = iptables.Invalid | iptables.Established | iptables.Related | iptables.New // numbered as in nft
 	none := make([]byte, 4)
 	switch {
 	case states&^plainStates == 0:
-		return match{connState, native.AppendUint32(nil, states), []span{{none, none}}, !inverted}
-	case states == dnatState:
+		return match{connState, native.AppendUint32(nil, uint32(states)), []span{{none, none}}, !inverted}
+	case states == iptables.DNAT:
 		return match{connStatus, native.AppendUint32(nil, statusDNAT), []span{{none, none}}, !inverted}
 	}
 	return match{field: "[--ctstate]"}

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"k8s.io/klog/v2"
+	"k8s.io/utils/cpuset"
 
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
@@ -177,18 +179,8 @@ func seconds(d time.Duration) int { return int((d + time.Second - 1) / time.Seco
 
 // onlineCPUs counts the host's CPUs. The runtime counts only those that this
 // process may use, but the table serves every pod.
-func (r root) onlineCPUs() (count int) {
+func (r root) onlineCPUs() int {
 	list, _ := os.ReadFile(r.path("sys/devices/system/cpu/online")) // such as "0-3,6"
-	for span := range strings.SplitSeq(string(list), ",") {
-		var first, last int
-		switch n, _ := fmt.Sscanf(span, "%d-%d", &first, &last); n {
-		case 1:
-			count++
-		case 2:
-			count += last - first + 1
-		default:
-			return runtime.NumCPU()
-		}
-	}
-	return count
+	online, _ := cpuset.Parse(strings.TrimSpace(string(list)))
+	return cmp.Or(online.Size(), runtime.NumCPU()) // a container may hide the file
 }

@@ -202,6 +202,13 @@ func (m *Match) readConntrack(family model.Family, info conntrackInfo) {
 	}
 }
 
+// ReadStates reads the data of a conntrack match of revision 2 or 3. It reports false if that tests more than --ctstate.
+func ReadStates(data []byte) (states State, inverted, ok bool) {
+	const stateAlias = 1 << 13 // it was written as -m state
+	info := load[conntrackInfo](data)
+	return State(info.states), info.invertedFlags&byState != 0, info.flags&^stateAlias == byState
+}
+
 // readTarget sets r's target from an extension.
 func (r *Rule) readTarget(family model.Family, e extension) {
 	if e.name == "REJECT" {
