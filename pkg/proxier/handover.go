@@ -11,7 +11,6 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
-	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
 // A family is served once its rules are in, and in iptables and ipvs modes also its gate. Until
@@ -96,9 +95,7 @@ func (p *Proxier) afterLoad() {
 	if err != nil {
 		klog.ErrorS(err, "Cannot read all of the earlier rules, so flows of Services that have gone may linger")
 	}
-	// No lock is needed: only this goroutine changes the view.
-	replaced = slices.DeleteFunc(replaced, func(f model.Frontend) bool { return p.View.frontends[f] != nil })
-	p.tellWorkers(workers.Commit{Replaced: replaced})
+	p.retire(slices.DeleteFunc(replaced, p.View.hasFrontend)...)
 	p.loop.cleanUpAt = time.Now()
 	go debug.FreeOSMemory() // a load's garbage is several times what stays
 }

@@ -73,6 +73,7 @@ type Proxier struct {
 
 	runner     *runner.Runner
 	workers    []workers.Worker
+	retire     func(...model.Frontend)
 	loop       loop
 	synced     chan struct{}
 	markSynced func()
@@ -113,7 +114,7 @@ type History struct {
 func New(c Config) *Proxier {
 	p := &Proxier{
 		kernel: c.Kernel, metrics: c.Metrics, health: c.Health, warn: c.Warn, inheritedAffinity: c.InheritedAffinity,
-		inbox: inbox{options: c.Options, host: c.Host}, synced: make(chan struct{}),
+		inbox: inbox{options: c.Options, host: c.Host}, synced: make(chan struct{}), retire: func(...model.Frontend) {},
 	}
 	p.markSynced = sync.OnceFunc(func() { close(p.synced) })
 	p.runner = runner.New(p.sync, c.Options.MinSyncPeriod, c.Options.SyncPeriod)
@@ -142,6 +143,10 @@ func (p *Proxier) Run(ctx context.Context) {
 
 // AddWorkers adds to those that hear of each commit, in order. Call it before Run.
 func (p *Proxier) AddWorkers(list ...workers.Worker) { p.workers = append(p.workers, list...) }
+
+// OnReplaced names who hears, after each full load, of the frontends that the earlier rules had and
+// ours lack. Those rules may have been another program's. Call it before Run.
+func (p *Proxier) OnReplaced(retire func(...model.Frontend)) { p.retire = retire }
 
 // KeepStickyIDs takes the ids under which an earlier run has recorded clients. Call it before Run.
 func (p *Proxier) KeepStickyIDs(stored ruleset.StoredIDs) { p.loop.planner.storedIDs = stored }

@@ -17,7 +17,12 @@ func (p *Proxier) publish(changes []ruleset.Change, full bool) {
 	l := &p.loop
 	before := p.View.Host().Settings
 	problems := p.View.publish(changes, l.planner, l.in.addresses, p.kernel.Generation())
-	p.tellWorkers(workers.Commit{Changes: changes, Full: full})
+	commit := &workers.Commit{
+		Changes: changes, Settings: l.planner.facts.Settings, Addresses: l.in.addresses, Generation: p.kernel.Generation(), Full: full,
+	}
+	for _, w := range p.workers {
+		w.Apply(commit)
+	}
 
 	for _, c := range problems {
 		p.metrics.SetProblems(c.name, c.after)
@@ -45,13 +50,6 @@ func (p *Proxier) publish(changes []ruleset.Change, full bool) {
 				log.InfoS("Service has lost its last endpoint", "service", c.Name)
 			}
 		}
-	}
-}
-
-func (p *Proxier) tellWorkers(c workers.Commit) {
-	c.Settings, c.Addresses, c.Generation = p.loop.planner.Settings(), p.loop.in.addresses, p.kernel.Generation()
-	for _, w := range p.workers {
-		w.Apply(&c)
 	}
 }
 

@@ -274,6 +274,12 @@ func (t *Tracker) get(name model.Name) (o Objects, pending bool) {
 	return t.objects[name], pending
 }
 
+func (t *Tracker) ownNode() *model.Node {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.node
+}
+
 // progress returns how many Services await a sync, and whether all watches have synced.
 func (t *Tracker) progress() (pending int, synced bool) {
 	t.mu.Lock()

@@ -142,10 +142,12 @@ func (v *View) Match(to model.Frontend) *ruleset.FrontendRules {
 }
 
 // Node returns the proxy's own Node, or nil if there has been none.
-func (v *View) Node() *model.Node {
-	v.tracker.mu.Lock()
-	defer v.tracker.mu.Unlock()
-	return v.tracker.node
+func (v *View) Node() *model.Node { return v.tracker.ownNode() }
+
+func (v *View) hasFrontend(f model.Frontend) bool {
+	v.mu.RLock()
+	defer v.mu.RUnlock()
+	return v.frontends[f] != nil
 }
 
 // Services returns what each Service has installed, ignored Services too, in no order.

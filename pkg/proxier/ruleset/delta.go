@@ -244,28 +244,36 @@ func (w *writer) endPartAt(elements int) {
 	}
 }
 
-// elementDiff writes one side of a difference: what is new or changed, or else what is gone.
+// elementDiff is one of the two passes that turn the old version of a pool or a frontend into the new.
+// Each pass walks the elements of its own version, and compares them with the other version:
+//
+//	the other version has      adding pass, over the new     deleting pass, over the old
+//	no such key                adds the element              deletes the element
+//	the key, another value     replaces the old element      does nothing
+//	the very same element      does nothing                  does nothing
+//
+// Between the passes both versions are whole, so that is when frontends move from one to the other.
 type elementDiff struct {
 	*writer
 	family model.Family
 	adding bool
 }
 
-// write takes an element whose key the other side lacks.
+// write is for an element whose key the other version lacks.
 func (d elementDiff) write(e rule.Element) {
-	if c := (elementChange{Object: e, Family: d.family}); d.adding {
+	c := elementChange{Object: e, Family: d.family}
+	if d.adding {
 		d.Add = append(d.Add, c)
 	} else {
 		d.Delete = append(d.Delete, c)
 	}
 }
 
-// replace takes the other side's element and our own, which have one key.
+// replace is for a key that the two versions map to different values.
 func (d elementDiff) replace(other, own rule.Element) {
 	if d.adding {
+		d.Delete = append(d.Delete, elementChange{Object: other, Family: d.family})
 		d.write(own)
-		d.adding = false
-		d.write(other)
 	}
 }
 

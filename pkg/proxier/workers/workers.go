@@ -26,9 +26,6 @@ type Commit struct {
 	Generation int
 	// Full is set if all rules were written anew.
 	Full bool
-	// Replaced lists the frontends of the rules that a full load replaced, which
-	// may have been another program's. It comes in a commit of its own.
-	Replaced []model.Frontend
 }
 
 // Worker keeps something outside the nftables rules in line with them.

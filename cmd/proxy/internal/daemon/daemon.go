@@ -99,6 +99,7 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		Warn:              func(service model.Name, uid string, p model.Problem) { d.source.Load().WarnService(service, uid, p) },
 	})
 	flows := conntrack.New(d.proxier.View, conn, d.metrics)
+	d.proxier.OnReplaced(flows.Retire)
 	d.firewall = firewall.New(firewall.Config{Report: d.proxier.SetGates, Opened: flows.Rescan})
 	d.counters = counters.New(&d.reader)
 	d.ipvsAddresses = ipvsaddr.New(ipvsaddr.Config{

@@ -17,7 +17,6 @@ func (w *Worker) Apply(c *workers.Commit) {
 		change.Frontends(w.frontendChanged)
 	}
 	w.nodePorts.FollowNodePorts(c.Changes)
-	w.retire(c.Replaced...)
 	if c.Full || !translatesAlike(c.Settings, w.last.Settings) || !slices.Equal(c.Addresses, w.last.Addresses) {
 		w.retireNodePortAddresses(c)
 		for _, family := range model.FamiliesIn(c.Settings.Families) {
@@ -79,7 +78,7 @@ func (w *Worker) retireNodePortAddresses(c *workers.Commit) {
 		}
 		for f := range w.nodePorts {
 			if f.Family() == model.FamilyOf(addr) {
-				w.retire(model.Frontend{Addr: addr, Port: f.Port, Protocol: f.Protocol})
+				w.Retire(model.Frontend{Addr: addr, Port: f.Port, Protocol: f.Protocol})
 			}
 		}
 	}

@@ -70,9 +70,9 @@ func (w *Worker) Rescan(family model.Family) {
 	}
 }
 
-// retire asks for a scan that also deletes the translated flows of frontends
+// Retire asks for a scan that also deletes the translated flows of frontends
 // that are gone, unless they are known again by then.
-func (w *Worker) retire(frontends ...model.Frontend) {
+func (w *Worker) Retire(frontends ...model.Frontend) {
 	for _, f := range frontends {
 		if s := w.scanners[scope{f.Family(), f.Protocol}]; s != nil {
 			s.request(f)

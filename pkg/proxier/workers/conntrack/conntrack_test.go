@@ -55,7 +55,7 @@ func TestAPinnedClientFollowsItsService(t *testing.T) {
 
 		k.nft("flush chain inet t services; add rule inet t services ct state new counter")
 		services.forget(s.frontend(clusterIP))
-		w.retire(s.frontend(clusterIP))
+		w.Retire(s.frontend(clusterIP))
 		awaitDelivery("the translation to end", clusterIP)
 	})
 }

@@ -172,7 +172,7 @@ func TestARetiredFrontendOutlastsFailuresAndIsThenForgotten(t *testing.T) {
 	f := &fakeTable{failures: 3}
 	withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
 		f.add(model.UDP, 1)
-		w.retire(udp4.frontend(clusterIP))
+		w.Retire(udp4.frontend(clusterIP))
 		if flows, dumps := f.after(time.Minute); flows != 0 || dumps != 4 {
 			t.Errorf("%d flows after %d dumps, want 0 after 4", flows, dumps)
 		}
@@ -189,7 +189,7 @@ func TestTCPAttemptsGetHalfASecondHoweverManyThereAre(t *testing.T) {
 	f := &fakeTable{}
 	withFake(t, f, func(t *testing.T, w *Worker, _ *state) {
 		f.add(model.TCP, attempts)
-		w.retire(tcp4.frontend(clusterIP))
+		w.Retire(tcp4.frontend(clusterIP))
 		if flows, _ := f.after(499 * time.Millisecond); flows != attempts {
 			t.Errorf("%d attempts were deleted early", attempts-flows)
 		}
