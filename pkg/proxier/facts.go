@@ -18,10 +18,8 @@ type HostFeatures struct {
 	// NoRawSockets is set if the daemon cannot send the segments that retries take.
 	NoRawSockets bool
 
-	lacks       []ruleset.Lack
-	addresses   []netip.Addr
-	hearReplies bool // see [Proxier.HearReplies]
-	hearRedials bool // see [Proxier.HearRedials]
+	lacks     []ruleset.Lack
+	addresses []netip.Addr
 }
 
 // Facts is everything besides the Services that shapes the rules.
@@ -49,8 +47,7 @@ func GatherFacts(o options.Proxy, host HostFeatures, node *model.Node, serviceCI
 		Families: host.Families, MasqueradeAll: o.MasqueradeAll, MasqueradeBit: o.MasqueradeBit,
 		NodePorts: slices.Clone(o.NodePorts.CIDRs), ServiceCIDRs: serviceCIDRs,
 		Behavior: o.Behavior, RouteLocalnet: o.NodePorts.RouteLocalnet,
-		Sample: o.AvoidDeadNodes, HearReplies: host.hearReplies, HearRedials: host.hearRedials,
-		Retry: o.RetryRefused && !host.NoRawSockets,
+		Sample: o.AvoidDeadNodes, Retry: o.RetryRefused && !host.NoRawSockets,
 	}
 	s.DoWithout(host.lacks)
 	n.Families, n.NoHash = s.Families, s.NoHash

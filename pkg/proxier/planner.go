@@ -15,6 +15,7 @@ import (
 type planner struct {
 	*ruleset.State
 	facts     Facts
+	hears     [ruleset.Signs]bool
 	outages   *model.Outages
 	storedIDs ruleset.StoredIDs // until the first plans are made
 	ramps     plan.Ramps
@@ -45,11 +46,17 @@ func (p *planner) absorb(t *Tracker, o options.Proxy, host HostFeatures, now tim
 
 // learn takes new facts, and reports whether plans depend on what changed.
 func (p *planner) learn(facts Facts) bool {
-	if reflect.DeepEqual(facts.Settings, p.Settings()) {
-		facts.Settings = p.Settings()
+	if reflect.DeepEqual(facts.Settings, p.facts.Settings) {
+		facts.Settings = p.facts.Settings
+	}
+	// Only the rules get the signs to hear. Those come and go with each doubt about a node or
+	// a pod, and workers would take each time for new settings, and check all that they keep.
+	if facts.Settings != p.facts.Settings || p.hears != p.Settings().Hears {
+		forRules := *facts.Settings
+		forRules.Hears = p.hears
+		p.Configure(&forRules)
 	}
 	replan := facts.Node != p.facts.Node
 	p.facts = facts
-	p.Configure(facts.Settings)
 	return replan
 }

@@ -95,9 +95,8 @@ type inbox struct {
 	repair    metrics.RepairReason // empty if none is needed
 	culprit   string
 	outages   *model.Outages
-	hearers   int             // see [Proxier.HearReplies]
-	redials   int             // see [Proxier.HearRedials]
-	awaiting  []chan struct{} // to be closed by the next complete sync
+	hearers   [ruleset.Signs]int // how many have asked the rules to hear each sign
+	awaiting  []chan struct{}    // to be closed by the next complete sync
 }
 
 // History tells how syncs have gone.
@@ -197,29 +196,22 @@ func (p *Proxier) SetOutages(outages *model.Outages) {
 	p.runner.Hurry()
 }
 
-// HearReplies adds or removes one user of the rule that fills [ruleset.Answered]. The channel
-// is closed once the kernel's rules follow.
-func (p *Proxier) HearReplies(on bool) <-chan struct{} {
-	return p.countUser(on, func(in *inbox) *int { return &in.hearers })
-}
-
-// HearRedials is HearReplies for the rule that fills [ruleset.Redialled].
-func (p *Proxier) HearRedials(on bool) <-chan struct{} {
-	return p.countUser(on, func(in *inbox) *int { return &in.redials })
-}
-
-func (p *Proxier) countUser(on bool, users func(*inbox) *int) <-chan struct{} {
-	applied := make(chan struct{})
-	p.post(func(in *inbox) {
-		if on {
-			*users(in)++
-		} else {
-			*users(in)--
-		}
-		in.awaiting = append(in.awaiting, applied)
-	})
-	p.runner.Hurry()
-	return applied
+// Hear returns a function that adds or removes one user of the rules that note a sign.
+// Its channel is closed once the kernel's rules follow.
+func (p *Proxier) Hear(sign ruleset.Sign) func(on bool) <-chan struct{} {
+	return func(on bool) <-chan struct{} {
+		applied := make(chan struct{})
+		p.post(func(in *inbox) {
+			if on {
+				in.hearers[sign]++
+			} else {
+				in.hearers[sign]--
+			}
+			in.awaiting = append(in.awaiting, applied)
+		})
+		p.runner.Hurry()
+		return applied
+	}
 }
 
 // Notice takes word of another program's commit.

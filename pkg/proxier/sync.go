@@ -121,8 +121,9 @@ func (p *Proxier) readInbox() {
 		p.Tracker.replanOutages(l.planner.outages, in.outages)
 		l.planner.outages = in.outages
 	}
-	in.host.hearReplies = in.hearers > 0
-	in.host.hearRedials = in.redials > 0
+	for sign, hearers := range in.hearers {
+		l.planner.hears[sign] = hearers > 0
+	}
 	in.awaiting = append(l.in.awaiting, in.awaiting...)
 	l.in = in
 }

@@ -1,11 +1,14 @@
 package proxier
 
 import (
+	"context"
 	"testing"
 
 	"github.com/nftproxy/nftproxy/pkg/config/convert"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
+	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -72,5 +75,38 @@ func TestNewOptionsCountOnlyOnceTheyApply(t *testing.T) {
 	<-applied
 	if !n.View.Host().MasqueradeAll {
 		t.Error("the options did not apply")
+	}
+}
+
+// lastCommit is a worker that only remembers.
+type lastCommit struct{ *workers.Commit }
+
+func (l *lastCommit) Apply(c *workers.Commit) { l.Commit = c }
+func (*lastCommit) Run(context.Context)       {}
+
+// New settings cost a scan of the conntrack table, and a doubt about a node must not.
+func TestWorkersGetNoNewSettingsForASign(t *testing.T) {
+	n := newNode(t)
+	last := new(lastCommit)
+	n.AddWorkers(last)
+	n.apply(balancer(1, n.a))
+	before, updates := last.Settings, n.kernel.updates
+
+	applied := n.Hear(ruleset.Reply)(true)
+	n.mustSync(t)
+	<-applied
+	if n.kernel.updates == updates {
+		t.Error("the rules did not change")
+	}
+	if last.Settings != before {
+		t.Error("the workers got new settings")
+	}
+
+	o := defaultOptions()
+	o.MasqueradeAll = true
+	n.Configure(o, AnyHost)
+	n.mustSync(t)
+	if last.Settings == before {
+		t.Error("the workers did not get settings that are new")
 	}
 }

@@ -27,7 +27,7 @@ var (
 		Key: append(slices.Clip(frontendKey), rule.TargetAddrColumn, rule.TargetPortColumn),
 	}
 	reported = endpointSet("reported", "endpoints that have just had a connection sampled", 4096)
-	// Answered is filled only under [Settings.HearReplies].
+	// Answered is filled only while the rules hear the sign [Reply].
 	Answered = endpointSet("answered", "endpoints that have just replied, while a node is in doubt", 1<<20)
 	// Asked is filled at the same times. It shows which endpoints of a dead node have a UDP session waiting.
 	Asked = endpointSet("asked", "endpoints that were just sent a datagram, while a node is in doubt", 1<<20)
@@ -99,11 +99,11 @@ func (l *layout) sample(matches ...rule.Statement) rule.Rule {
 // hearReplies must see established connections too: one reply proves a node alive.
 // Every packet pays for that, so the rule exists only while a node or a pod is in doubt.
 func (l *layout) hearReplies() rule.Rule {
-	return when(l.HearReplies, rule.IsReply{}, translated, note(Answered, rule.Key{saddr}, AnsweredTimeout))
+	return when(l.Hears[Reply], rule.IsReply{}, translated, note(Answered, rule.Key{saddr}, AnsweredTimeout))
 }
 
 // hearRequests is the counterpart of [layout.hearReplies] for datagrams from clients.
 func (l *layout) hearRequests() rule.Rule {
 	udp := rule.IsProtocol{Protocol: model.UDP}
-	return when(l.HearReplies && l.Sample, udp, rule.IsRequest{}, translated, note(Asked, rule.Key{daddr}, askedTimeout))
+	return when(l.Hears[Reply] && l.Sample, udp, rule.IsRequest{}, translated, note(Asked, rule.Key{daddr}, askedTimeout))
 }

@@ -14,7 +14,12 @@ import (
 //	a fork       fork id | odds, on the way to a tier: see weights.go
 //	a sticky id, and then a token: see affinity.go
 //
-// The daemon's own connections come with model.DaemonPriority, and get that back like any other.
+// The daemon also sets priorities on its own sockets, by which the rules know its packets. None of
+// these can be taken for a handle, and a packet gets it back like any other:
+//
+//	model.DaemonPriority   connections to the API server
+//	InstructionPriority    segments that tell the rules where to retry a connection: see retry.go
+//	PromptPriority         segments that make a client repeat its SYN at once
 type handle uint32
 
 const (

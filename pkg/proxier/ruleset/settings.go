@@ -34,10 +34,10 @@ type Settings struct {
 	// NodeCIDR is the Node's pod CIDR. No rule depends on it.
 	NodeCIDR model.PerFamily[netip.Prefix]
 
-	// Sample has the rules fill [Sampled], and HearReplies has them fill [Answered].
-	Sample, HearReplies bool
-	// HearRedials has them fill [Redialled].
-	HearRedials bool
+	// Sample has the rules fill [Sampled].
+	Sample bool
+	// Hears says which signs the rules note at present.
+	Hears [Signs]bool
 	// Retry has the rules hold back an endpoint's refusal, so that the daemon can choose another.
 	Retry bool
 	// NoHash is set if the kernel cannot hash.
@@ -47,6 +47,16 @@ type Settings struct {
 	NoFIB          model.PerFamily[bool]
 	LocalAddresses []netip.Addr
 }
+
+// Sign is a kind of packet that shows a worker what has become of a node or a pod. To look for one
+// costs every packet of every connection something, so the rules do it only while a worker asks.
+type Sign uint8
+
+const (
+	Reply  Sign = iota // from an endpoint, noted in [Answered]
+	Redial             // a SYN from the port of an open connection, noted in [Redialled]
+	Signs              // the number of them
+)
 
 // Table returns the name of the table that holds the rules.
 func (s *Settings) Table() rule.TableName {

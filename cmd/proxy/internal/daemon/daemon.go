@@ -21,6 +21,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/counters"
@@ -125,7 +126,7 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 		d.proxier.AddWorkers(d.deadNodes)
 	}
 	if o.Proxy.ResetGone {
-		d.proxier.AddWorkers(gone.New(d.proxier.View, d.proxier.HearReplies, d.proxier.HearRedials, d.metrics))
+		d.proxier.AddWorkers(gone.New(d.proxier.View, d.proxier.Hear(ruleset.Reply), d.proxier.Hear(ruleset.Redial), d.metrics))
 	}
 	return d, nil
 }
@@ -140,7 +141,7 @@ func (d *daemon) newDeadNodes() *deadnodes.Worker {
 		Table:       func() rule.TableName { return d.proxier.View.Host().Table() },
 		Match:       d.proxier.View.Match,
 		SetOutages:  d.proxier.SetOutages,
-		HearReplies: d.proxier.HearReplies,
+		HearReplies: d.proxier.Hear(ruleset.Reply),
 		Event:       func(node, kind, reason, message string) { d.source.Load().NodeEvent(node, kind, reason, message) },
 		Metrics:     d.metrics,
 	})

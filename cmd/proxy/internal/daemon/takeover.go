@@ -52,7 +52,7 @@ func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Fo
 			cleared = served
 			stop = d.start(func(ctx context.Context) {
 				migrate.TakeOver(ctx, migrate.Successor{
-					Families: served, Mark: d.firewall.Mark(), Exclude: ipvsExclude, Binds: d.ipvsAddresses.Binds,
+					Families: served, Mark: d.proxier.View.Host().Mark(), Exclude: ipvsExclude, Binds: d.ipvsAddresses.Binds,
 				})
 				seen.Store(new(d.footprints())) // so that what was removed is news if it comes back
 				d.firewall.Recheck()            // the leftovers may have been the last users of its chains

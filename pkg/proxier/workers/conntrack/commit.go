@@ -2,7 +2,6 @@ package conntrack
 
 import (
 	"net/netip"
-	"reflect"
 	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
@@ -17,23 +16,13 @@ func (w *Worker) Apply(c *workers.Commit) {
 		change.Frontends(w.frontendChanged)
 	}
 	w.nodePorts.FollowNodePorts(c.Changes)
-	if c.Full || !translatesAlike(c.Settings, w.last.Settings) || !slices.Equal(c.Addresses, w.last.Addresses) {
+	if c.Full || c.Settings != w.last.Settings || !slices.Equal(c.Addresses, w.last.Addresses) {
 		w.retireNodePortAddresses(c)
 		for _, family := range model.FamiliesIn(c.Settings.Families) {
 			w.Rescan(family)
 		}
 	}
 	w.last = workers.Commit{Settings: c.Settings, Addresses: c.Addresses}
-}
-
-// translatesAlike overlooks the rules that come and go with each doubt about a node or a pod, and move no flow.
-func translatesAlike(a, b *ruleset.Settings) bool {
-	if a == b || b == nil {
-		return a == b
-	}
-	same := *a
-	same.HearReplies, same.HearRedials = b.HearReplies, b.HearRedials
-	return reflect.DeepEqual(&same, b)
 }
 
 func (w *Worker) frontendChanged(f model.Frontend, before, after *ruleset.FrontendRules) {

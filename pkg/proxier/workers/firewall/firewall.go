@@ -169,13 +169,6 @@ func (w *Worker) shields(addresses []netip.Addr) bool {
 	return !slices.ContainsFunc(addresses, func(a netip.Addr) bool { return !slices.Contains(found, a) })
 }
 
-// Mark returns the masquerade mark of the last commit. There must have been one.
-func (w *Worker) Mark() uint32 {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return w.settings.Mark()
-}
-
 // Recheck says that a table of iptables may have changed. It does not block. A
 // pass that finds all in order commits nothing, so it causes no further one.
 func (w *Worker) Recheck() { w.runner.Wake() }
