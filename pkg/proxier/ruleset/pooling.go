@@ -143,7 +143,7 @@ func (p *ServiceRules) forerunners(before *ServiceRules) map[*pool]*pool {
 
 	found, taken := map[*pool]*pool{}, map[*pool]bool{}
 	for _, m := range moves {
-		sameFrontends := moved[m] == users[m.from] && moved[m] == users[m.to]
+		sameFrontends := users[m.from] == users[m.to] && users[m.to] == moved[m]
 		if found[m.to] != nil || taken[m.from] || !m.to.canReplace(m.from) {
 			continue
 		}
