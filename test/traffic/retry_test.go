@@ -10,6 +10,7 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/segment"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -63,6 +64,41 @@ func TestARefusedConnectionGoesToAnotherPod(t *testing.T) {
 		}
 		r.WantQuietLog()
 	})
+}
+
+// twinFrontends returns two Services, of one port each, whose IPv4 frontends have the same hash.
+func twinFrontends() (twins [2]lab.Service) {
+	seen := map[uint32]lab.Service{}
+	for n := 1; ; n++ {
+		for port := uint16(1); port < 30000; port++ {
+			s := lab.Service{Name: fmt.Sprint("twin-", n), ClusterIP: lab.ClusterIP(n), Ports: []lab.Port{{Port: port}}}
+			hash := ruleset.FrontendHash(s.ClusterIP.At(lab.IPv4, port))
+			if other, found := seen[hash]; found && other.Name != s.Name {
+				return [2]lab.Service{other, s}
+			}
+			seen[hash] = s
+		}
+	}
+}
+
+// One cluster in a hundred with 10,000 frontends has such a pair.
+func TestARetryStaysInItsServiceWhenTwoFrontendsHaveOneHash(t *testing.T) {
+	r := lab.NewRig(t)
+	twins := twinFrontends()
+	r.Start()
+	// The second is made after the daemon has learnt the hash of the first.
+	for i, pod := range []*lab.Pod{r.A, r.B} {
+		twins[i].Endpoints = lab.Endpoints(pod, crashed(r.Node.AddPod(fmt.Sprint("crashed-", i))))
+		r.Apply(twins[i])
+		to := twins[i].ClusterIP.At(lab.IPv4, twins[i].Ports[0].Port)
+		r.Client.AwaitPod(lab.TCP, to, pod.Name)
+		for range 30 {
+			r.WantPod(r.Client, []netip.AddrPort{to}, pod.Name)
+		}
+	}
+	for range 30 {
+		r.WantPod(r.Client, []netip.AddrPort{twins[0].ClusterIP.At(lab.IPv4, twins[0].Ports[0].Port)}, "a")
+	}
 }
 
 func TestStickyAndHashedClientsAreRetriedOnOnePod(t *testing.T) {

@@ -11,24 +11,41 @@ import (
 // rebuildPause is the least time between two builds of the index, in units of what a build takes.
 const rebuildPause = 10
 
-// frontendIndex undoes [ruleset.FrontendHash]. It is built when it has no answer, so syncs never pay for it.
-// If two frontends have one hash, the clients of the second are retried on their own timer, and at random.
+// frontendIndex finds the address and port that a client dialled, of which the rules log only the
+// [ruleset.FrontendHash]. It is built anew when it has no good answer, so syncs never pay for it.
 type frontendIndex struct {
-	byHash    map[uint32]netip.AddrPort
+	byHash    map[uint32][]netip.AddrPort
 	notBefore time.Time
 }
 
-// find returns nil rules for a hash that no frontend has.
-func (x *frontendIndex) find(rules Rules, hash uint32, now time.Time) (netip.AddrPort, *ruleset.FrontendRules) {
-	if _, known := x.byHash[hash]; !known && !now.Before(x.notBefore) {
+// find returns the frontend whose connection refuser has refused, or nil rules if it cannot tell.
+//
+// The hash alone is not enough. Two frontends may have the same, and the client of one would then be
+// sent to a pod of the other. So find looks for the frontend that has refuser among its endpoints.
+func (x *frontendIndex) find(rules Rules, hash uint32, refuser netip.AddrPort, now time.Time) (netip.AddrPort, *ruleset.FrontendRules) {
+	dialled, r := x.withEndpoint(rules, hash, refuser)
+	if r == nil && !now.Before(x.notBefore) {
 		x.build(rules)
 		x.notBefore = now.Add(rebuildPause * time.Since(now))
+		dialled, r = x.withEndpoint(rules, hash, refuser)
 	}
-	dialled, known := x.byHash[hash]
-	if !known {
-		return dialled, nil
+	// An exiting pod may have left its Service since it refused.
+	if r == nil && len(x.byHash[hash]) == 1 {
+		dialled = x.byHash[hash][0]
+		r = rules.Match(tcpFrontend(dialled))
 	}
-	return dialled, rules.Match(tcpFrontend(dialled))
+	return dialled, r
+}
+
+func (x *frontendIndex) withEndpoint(rules Rules, hash uint32, endpoint netip.AddrPort) (netip.AddrPort, *ruleset.FrontendRules) {
+	for _, dialled := range x.byHash[hash] {
+		if r := rules.Match(tcpFrontend(dialled)); r != nil {
+			if _, found := r.Port.Serving.Index(endpoint); found {
+				return dialled, r
+			}
+		}
+	}
+	return netip.AddrPort{}, nil
 }
 
 func tcpFrontend(dialled netip.AddrPort) model.Frontend {
@@ -36,10 +53,11 @@ func tcpFrontend(dialled netip.AddrPort) model.Frontend {
 }
 
 func (x *frontendIndex) build(rules Rules) {
-	x.byHash = map[uint32]netip.AddrPort{}
+	x.byHash = map[uint32][]netip.AddrPort{}
 	add := func(addr netip.Addr, port uint16) {
 		dialled := netip.AddrPortFrom(addr, port)
-		x.byHash[ruleset.FrontendHash(dialled)] = dialled
+		hash := ruleset.FrontendHash(dialled)
+		x.byHash[hash] = append(x.byHash[hash], dialled)
 	}
 	host := rules.Host()
 	for _, service := range rules.Services() {

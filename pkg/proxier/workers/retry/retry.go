@@ -187,7 +187,7 @@ func (w *Worker) hear(m netfilter.Message) {
 // held answers a client whose refusal the rules have dropped.
 func (w *Worker) held(a attempt, refuser netip.AddrPort, frontendHash uint32, now time.Time) {
 	family := model.FamilyOf(a.client.Addr())
-	dialled, r := w.frontends.find(w.rules, frontendHash, now)
+	dialled, r := w.frontends.find(w.rules, frontendHash, refuser, now)
 	if r == nil {
 		w.sender.report(family)
 		w.count(nil, metrics.Retried) // on the client's own timer
