@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/vishvananda/netlink"
+
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -220,6 +222,51 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		r.AwaitMetric(6, "nftproxy_service_connections_reset_total", fmt.Sprintf("service=%q", last.Name))
 		r.WantQuietLog()
 	})
+}
+
+// With multipath or policy routing, a segment that the node sends in a client's name may leave by another
+// interface than the client's own. The kernel deletes the conntrack entry of a masqueraded connection for that.
+func TestProbesSpareAMasqueradedConnectionOnANodeWithTwoRoutes(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.B)
+	s.Ports[0].TargetPort = 9000
+	listener := r.B.Listen(":9000")
+	second := netlink.NewVeth(netlink.NewLinkAttrs())
+	second.Name, second.PeerName, second.PeerNamespace = "second", "second", netlink.NsFd(r.B.NS.Fd())
+	r.Must(r.Node.Netlink.LinkAdd(second))
+	r.Node.Run("ip", "link", "set", "second", "up")
+	r.B.Run("ip", "link", "set", "second", "up")
+	r.Node.Run("ip", "route", "add", r.B.IP[lab.IPv4].String(), "dev", "second", "table", "100")
+	r.Node.Run("ip", "rule", "add", "iif", lab.Uplink, "lookup", "100")
+	r.Apply(s)
+	r.Start()
+
+	// The pod reads nothing for now, so the client waits at a closed window.
+	var upload net.Conn
+	r.Must(r.Outside.NS.Do(func() (err error) {
+		upload, err = net.DialTimeout("tcp", r.Node.IP.At(lab.IPv4, s.NodePort()).String(), lab.Patience)
+		return err
+	}))
+	var writing sync.WaitGroup
+	defer writing.Wait()
+	defer upload.Close()
+	download, err := listener.Accept()
+	r.Must(err)
+	defer download.Close()
+	writing.Go(func() { _, _ = upload.Write(make([]byte, uploadSize)) }) // the reader reports a failure
+	s.Endpoints[0].State = lab.NotReady
+	r.Apply(s)
+
+	for range 3 {
+		probe, err := listener.Accept()
+		if err != nil {
+			t.Fatalf("the daemon has stopped probing, as it does once the conntrack entry is gone: %v", err)
+		}
+		r.Must(probe.Close())
+	}
+	r.Must(download.SetDeadline(time.Now().Add(lab.Patience)))
+	_, err = io.CopyN(io.Discard, download, uploadSize)
+	r.Must(err)
 }
 
 // uploadSize is more than both ends' buffers hold.

@@ -53,15 +53,13 @@ func (p *prober) close() {
 
 // probe sends what is due to a pod, for which the clients of some flows are waiting.
 func (p *prober) probe(ctx context.Context, s *silence, flows []*watched) {
-	if !s.needsProbes() {
-		return
+	if s.needsFlowProbes() {
+		for range flowProbes {
+			p.probeInside(flows[rand.N(len(flows))].Flow)
+		}
+		s.flowRounds++
 	}
-	for range flowProbes {
-		p.probeInside(flows[rand.N(len(flows))].Flow)
-	}
-	s.flowRounds++
-
-	if s.probedAt.IsZero() && p.underWay < maxProbed {
+	if s.needsNodeProbes() && s.probedAt.IsZero() && p.underWay < maxProbed {
 		s.probedAt = time.Now()
 		p.underWay++
 		endpoint := flows[0].Target

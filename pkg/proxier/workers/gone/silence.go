@@ -54,8 +54,15 @@ func (s *silence) note(replied bool, now time.Time) {
 	s.until = now
 }
 
-// needsProbes is false for a pod that answers its clients.
-func (s *silence) needsProbes() bool { return s.until.Sub(s.since) >= period/2 }
+// needsNodeProbes is true from the first round in which the pod has answered no client.
+func (s *silence) needsNodeProbes() bool { return s.until.Sub(s.since) >= period/2 }
+
+// needsFlowProbes is true one round later, so a pod that answers the node gets no SYN inside its connections.
+// Such a SYN can do harm. With multipath or policy routing it may leave by another interface than the client's
+// segments, and if the connection is masqueraded, the kernel then deletes its conntrack entry. See nf_nat_oif_changed in
+// https://github.com/torvalds/linux/blob/master/include/net/netfilter/nf_nat.h. To the pod, a masqueraded client
+// has the node's address, so a NetworkPolicy that admits that client admits the node's probes too.
+func (s *silence) needsFlowProbes() bool { return s.until.Sub(s.since) >= period+period/2 }
 
 // endProbes takes the result of the round from the node.
 func (s *silence) endProbes(silent bool, now time.Time) {

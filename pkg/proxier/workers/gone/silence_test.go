@@ -60,8 +60,10 @@ func (h history) endedAt() int {
 		s.note(slices.ContainsFunc(h.replies, func(at float64) bool {
 			return at > s.since.Sub(start).Seconds() && at <= float64(second) && float64(second)-at < 10
 		}), now)
-		if s.needsProbes() {
+		if s.needsFlowProbes() {
 			s.flowRounds++
+		}
+		if s.needsNodeProbes() {
 			s.probedAt = cmp.Or(s.probedAt, now)
 		}
 		if s.provesGone(&f) {
