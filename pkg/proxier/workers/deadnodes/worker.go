@@ -65,6 +65,7 @@ type Worker struct {
 func New(c Config) *Worker {
 	w := &Worker{Config: c, ledger: newLedger(), complaints: complaints{}, hearing: liveness.NewHearing(c.HearReplies)}
 	w.fetchLog.Interval = time.Hour
+	w.sampled = time.Now()
 	for f := range dead + 1 {
 		c.Metrics.NodesChecked(f.String(), 0)
 	}
