@@ -164,28 +164,41 @@ func TestAFloodOfSYNsCausesFewProbes(t *testing.T) {
 	wantNoneAside(n.Rig)
 }
 
+// On a busy machine an answer may really be late, and then a check is right. Such a run shows nothing,
+// and is repeated with a new process. The test passes only after a whole run without a check.
 func TestNoNodeIsCheckedWhileAllIsWell(t *testing.T) {
+	// The proxy waits 0.2 s for an answer, by the kernel's clock, whose steps may be 10 ms.
+	const exchanges, late = 75, 190 * time.Millisecond
 	n := newThreeNodes(lab.NewRig(t))
 	dns, addr := n.dnsService(n.victim)
 	n.Apply(dns)
 	n.victim.Node.Delay(5 * time.Millisecond)
 	n.start("--v=2")
-	traffic := patientTraffic(n.Client, clusterIP4(n.web), 50)
-	slow := 0.0 // on a busy machine, not all is well
-	for traffic.Made() < 150 {
-		began := time.Now()
-		// Like a resolver, ask for both kinds of address before the first answer is in.
-		resolver := n.Client.DialUDP(addr)
-		resolver.AskWithin(time.Nanosecond)
-		n.Must(resolver.AskWithin(lab.Patience).WantPod("victim"))
-		traffic.AwaitMore(t, 1)
-		if time.Since(began) > 200*time.Millisecond {
-			slow++
+	pace := time.NewTicker(20 * time.Millisecond)
+	defer pace.Stop()
+	lab.Eventually(t, "a run without a check", func() error {
+		var slowest time.Duration
+		for range exchanges {
+			<-pace.C
+			began := time.Now()
+			// Like a resolver, ask for both kinds of address before the first answer is in.
+			resolver := n.Client.DialUDP(addr)
+			resolver.AskWithin(time.Nanosecond)
+			n.Must(resolver.AskWithin(lab.Patience).WantPod("victim"))
+			n.Must(n.Client.Connect(lab.TCP, clusterIP4(n.web)).Want(lab.Answered))
+			slowest = max(slowest, time.Since(began))
 		}
-	}
-	report := traffic.Stop()
-	if checks := n.Proxy.Metric(checksMetric); report.Lost > 0 || checks > 4*slow { // each of two nodes, at once and when its next turn comes
-		t.Errorf("%v checks for %v slow answers, during %v", checks, slow, report)
-	}
-	t.Logf("%v slow answers", slow)
+		checks := n.Proxy.Metric(checksMetric)
+		if checks == 0 {
+			return nil
+		}
+		err := fmt.Errorf("%v checks, and the slowest answer took %v", checks, slowest)
+		if slowest < late {
+			t.Fatal(err)
+		}
+		t.Log(err)
+		n.Proxy.Restart()
+		n.AwaitKnownNodes(2)
+		return err
+	})
 }
