@@ -2,11 +2,13 @@ package daemon
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/query"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
 
@@ -60,6 +62,28 @@ func timeLog(r *lab.Rig, text string) {
 	r.Logf("%q after %v", text, time.Since(began).Round(10*time.Millisecond))
 }
 
+// wantNoticedInTime has the victim die, and expects that it is set aside within 2 s. A busy machine can only
+// make the proxy slower, so the victim is revived and dies again until the proxy has once been in time.
+func (f *fleetRig) wantNoticedInTime(death lab.Fault) {
+	f.Helper()
+	limit := lab.Patience / 15 // 2 s, and more on an emulated CPU
+	lab.Eventually(f, "a death that is noticed in time", func() error {
+		f.AwaitKnownNodes(len(f.Members))
+		revive := f.Inject(death, lab.Addrs(f.victim)...)
+		died := time.Now()
+		f.AwaitMetric(1, asideMetric)
+		status := lab.Decode[query.Status](f.Command("status", "-o", "json"))
+		took := status.SetAside[0].Since.Sub(died).Round(10 * time.Millisecond)
+		f.Logf("set aside after %v", took)
+		if took <= limit {
+			return nil
+		}
+		revive()
+		f.AwaitMetric(0, asideMetric)
+		return fmt.Errorf("the last one took %v", took)
+	})
+}
+
 func wantNoneAside(r *lab.Rig) {
 	r.Helper()
 	if strings.Contains(r.Proxy.Log(), asideLog) || r.Proxy.Metric(checksMetric, `result="dead"`) > 0 {
@@ -81,8 +105,7 @@ func TestADeadNodeIsNoticed(t *testing.T) {
 			f.start()
 			// These are masqueraded, and a pod's are not.
 			f.connect(f.Node.Host, f.web, c.timeout, 30).AwaitMore(t, 10)
-			f.Inject(c.death, lab.Addrs(f.victim)...)
-			timeLog(f.Rig, asideLog)
+			f.wantNoticedInTime(c.death)
 			f.wantAvoided(f.web)
 
 			if state := f.Proxy.Stop(); !state.Success() { // which must not wait for a probe
@@ -153,6 +176,36 @@ func TestAReplacedMachineIsUsed(t *testing.T) {
 	f.kill(fresh)
 	f.AwaitMetric(1, asideMetric)
 	traffic.Stop()
+}
+
+// The kubelet reports a new address only with its next status update, after the proxy has first fetched the Node.
+func TestANodeIsKnownAgainAtANewAddress(t *testing.T) {
+	f := newFleetRig(lab.NewRig(t), 3)
+	f.Deny(f.victim, f.Client) // which makes the proxy check the node
+	f.start()
+	f.Inject(lab.Silent, f.victim.IP)
+	denied := f.connect(f.Client, f.web, deniedTimeout, 30)
+	f.AwaitMetric(2, "nftproxy_nodes_known")
+	denied.Stop()
+
+	time.Sleep(10 * time.Second) // the period of the kubelet's updates
+	f.victim.IP = f.Add(f.victim.Name, f.victim.Zone).IP
+	f.Store.Apply(f.victim.Object())
+	f.AwaitKnownNodes(3)
+	wantNoneAside(f.Rig)
+}
+
+// Only one process can listen to the NFLOG group that announces samples, and the old one goes on running.
+func TestADeadNodeIsNoticedAfterAnUpgrade(t *testing.T) {
+	f := newFleetRig(lab.NewRig(t), 3)
+	f.start()
+	successor := startContainer(f.Rig, f.Args()...)
+	f.Proxy.AwaitLog("Handed over")
+	f.AwaitKnownNodes(3)
+	f.connect(f.Client, f.web, deniedTimeout, 30)
+	f.kill(f.victim)
+	successor.AwaitLog(asideLog)
+	f.wantAvoided(f.web)
 }
 
 // sessions has a UDP session and a sticky client with the victim's pod, in Services that have another pod too.
@@ -298,8 +351,8 @@ func TestALateAnswerIsNoSilence(t *testing.T) {
 	f.Apply(solo)
 	f.Deny(f.victim, f.C.Host, f.Node.Host)
 	f.start()
-	query := lab.Probe{Protocol: lab.UDP, To: solo.ClusterIP.At(lab.IPv4, 53), Timeout: lab.Patience}
-	regular := f.Client.StartTraffic(query, 10, 100)
+	lookup := lab.Probe{Protocol: lab.UDP, To: solo.ClusterIP.At(lab.IPv4, 53), Timeout: lab.Patience}
+	regular := f.Client.StartTraffic(lookup, 10, 100)
 	regular.AwaitMore(t, 10)
 	regular.Stop()
 
@@ -311,7 +364,7 @@ func TestALateAnswerIsNoSilence(t *testing.T) {
 	}
 	provokeCheck()
 	f.Inject(lab.Closed, f.victim.IP)
-	f.Must(f.Client.Send(query).WantPod(f.victim.Name))
+	f.Must(f.Client.Send(lookup).WantPod(f.victim.Name))
 	provokeCheck()
 	wantNoneAside(f.Rig)
 }

@@ -141,6 +141,27 @@ func TestANodeThatMissesCallsForLongIsNoLongerKnown(t *testing.T) {
 	}
 }
 
+func TestASilentNodeIsFetchedOnlyWhileItMayHaveMoved(t *testing.T) {
+	for answeredBefore, want := range map[bool]int{true: 7, false: 1} {
+		l, fetches := ledgerOf(3), 0
+		p := l.peers[nameOf(1)]
+		if !answeredBefore {
+			p.known = target{}
+		}
+		p.forget(start)
+		for now := start; now.Before(start.Add(time.Hour)); now = p.callAt {
+			l.missedCall(p, now)
+			if !p.fetchAt.IsZero() {
+				fetches++
+				l.noteNode(p.name, nodeOf(1), now)
+			}
+		}
+		if fetches != want {
+			t.Errorf("it answered before: %v; %d requests in an hour, want %d", answeredBefore, fetches, want)
+		}
+	}
+}
+
 func TestEveryOutageLapses(t *testing.T) {
 	l := ledgerOf(3)
 	c := l.begin(t, 1, start)

@@ -162,9 +162,14 @@ func (l *ledger) answeredCall(p *peer, r roll, now time.Time) {
 
 // missedCall leaves a node known for a while. It may just have died, with clients yet to come.
 func (l *ledger) missedCall(p *peer, now time.Time) {
-	if p.missedCalls++; p.missedCalls == 1 {
-		p.firstMissed = now
+	p.missedCalls++
+	// The node may have a new address, which its kubelet reports only with its next status update. So the Node is
+	// fetched again for a while after the node was lost. Behind a firewall, doing so for ever would load the API server.
+	if p.missedCalls == 1 || now.Sub(p.lost) < maxAside {
 		p.refetch(now)
+	}
+	if p.missedCalls == 1 {
+		p.firstMissed = now
 		// One veto may be a lost probe, or a pod that was the first to answer after a pause.
 		if now.Sub(p.vetoed) < maxAside {
 			l.undoSweep(p.zone, now)
