@@ -29,8 +29,10 @@ const (
 
 	// triedTimeout is more than the longest pause between two SYNs. Otherwise each would be held as the first.
 	triedTimeout = 130 * time.Second
-	// atOnce stands in for a deletion, which kernels from before 2023 never free when a rule makes it.
-	atOnce = time.Millisecond
+	// atOnce is the timeout with which a rule removes an element, since kernels from before 2023 never free
+	// one that a rule deletes. It is one tick of the slowest kernel clock (HZ=100). Kernels from before late 2024
+	// round a shorter timeout down to zero, which means for ever: https://git.kernel.org/torvalds/c/e0c47281723f
+	atOnce = 10 * time.Millisecond
 	// rawPriority is before conntrack, and before iptables' raw table.
 	rawPriority = -310
 	// graceTimeout is how long the daemon may take to answer, before resets pass again.
