@@ -92,6 +92,9 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		replaced, last, ready, back := add("replaced"), add("last"), add("ready"), add("back")
 		busy, slow, unlucky := add("busy"), add("slow"), add("unlucky")
 		guarded, forgotten, draining := add("guarded"), add("forgotten"), add("draining")
+		// The pod that is replaced stays ready in this Service, so an idle connection to it must not be ended.
+		other := &departure{lab.NewService(len(all)+1, replaced.pod), replaced.pod}
+		all = append(all, other)
 		guarded.pod.NFT("table inet tracking { chain in { type filter hook input priority 0; ct state new counter; }; }")
 		slow.Ports[0].TargetPort = 9000
 		slowListener := slow.pod.Listen(":9000")
@@ -117,6 +120,7 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		_, err := listening.Read(make([]byte, 64))
 		r.Must(err)
 		idle := r.Client.Hold(replaced.at(lab.IPv6))
+		r.Client.Hold(other.at(lab.IPv4))
 		stalled6 := r.Outside.Hold(r.Node.IP.At(lab.IPv6, guarded.NodePort()))
 		reused := net.Dialer{LocalAddr: &net.TCPAddr{Port: 20001}}
 		abandoned := dial(r, reused, forgotten.at(lab.IPv6))
@@ -195,7 +199,10 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 			}
 			return nil
 		})
-		r.Logf("ended after %v", time.Since(began))
+		// That is 20 s, but for an emulated machine.
+		if took, limit := time.Since(began), lab.Patience*2/3; took > limit {
+			r.Errorf("ended after %v, want %v at most", took, limit)
+		}
 		for _, c := range doomed {
 			r.Must(wantReset(c.Await(lab.Patience)))
 		}

@@ -3,11 +3,16 @@ package traffic
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/segment"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
@@ -63,6 +68,79 @@ func TestARefusedConnectionGoesToAnotherPod(t *testing.T) {
 			r.Errorf("%v were retried, and %v refused", refusals(r, "retried"), refusals(r, "refused"))
 		}
 		r.WantQuietLog()
+	})
+}
+
+func TestRetriesReachBridgedAndLocalhostClients(t *testing.T) {
+	t.Parallel()
+	for _, mode := range []string{lab.IPTablesMode, lab.IPVSMode} {
+		t.Run(mode, func(t *testing.T) {
+			r := lab.NewRig(t, mode)
+			client := r.Node.AddBridgedPod("bridged").Host
+			s := lab.NewService(1, r.Node.AddBridgedPod("live"), crashed(r.Node.AddBridgedPod("crashed")))
+			r.Apply(s)
+			r.Start("--masquerade-all")
+			for _, from := range []*lab.Host{client, r.Node.Host} {
+				for _, to := range r.Frontends(s) {
+					answers(r, from, to, 8)
+				}
+			}
+			if mode == lab.IPTablesMode {
+				answers(r, r.Node.Host, netip.AddrPortFrom(model.Localhost[model.IPv4], s.NodePort()), 20)
+			}
+		})
+	}
+}
+
+// The rules must not take a daemon that has had nothing to do for one that has stopped answering.
+func TestTheFirstRefusalAfterAQuietSpellIsRetried(t *testing.T) {
+	r := lab.NewRig(t, lab.IPTablesMode)
+	s := lab.NewService(1, r.A, crashed(r.B))
+	r.Apply(s)
+	r.Start()
+	for range 2 {
+		lab.Eventually(t, "the rules to forget the daemon's last answer", func() error {
+			sets := r.Node.NFT("list set ip nftproxy retry-grace") + r.Node.NFT("list set ip nftproxy retry-owed")
+			if strings.Contains(sets, "elements") {
+				return errors.New(sets)
+			}
+			return nil
+		})
+		answers(r, r.Client, s.ClusterIP.At(lab.IPv4, lab.ServicePort), 20)
+	}
+}
+
+func TestARetryPassesNoNetworkPolicy(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		r.Node.NFT(fmt.Sprintf("table ip cni { chain pods { type filter hook forward priority 0; ip saddr %s ip daddr %s drop; }; }",
+			r.Client.IP[lab.IPv4], r.A.IP[lab.IPv4]))
+		s := lab.NewService(1, r.A, crashed(r.B))
+		r.Apply(s)
+		r.Start()
+		to := s.ClusterIP.At(lab.IPv4, lab.ServicePort)
+		lab.Eventually(r, "a few retries", func() error {
+			r.WantNoPod(r.Client, []netip.AddrPort{to})
+			if retried := refusals(r, "retried"); retried < 3 {
+				return fmt.Errorf("%v so far", retried)
+			}
+			return nil
+		})
+		answers(r, r.Outside, to, 10)
+	})
+}
+
+func TestRefusalsOfWhatOtherProgramsTranslatePass(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		const hostPort = 9000
+		r.Node.NFT(fmt.Sprintf("table ip hostports { chain in { type nat hook prerouting priority -110; tcp dport %d dnat to %s; }; }",
+			hostPort, crashed(r.B).IP.At(lab.IPv4, lab.PodPort)))
+		r.Apply(lab.NewService(1, r.A, r.B))
+		r.Start()
+		r.Outside.NFT(tallySYNs)
+		r.Must(r.Outside.Connect(lab.TCP, r.Node.IP.At(lab.IPv4, hostPort)).Want(lab.Refused))
+		if syns := counted(r, r.Outside); syns != 1 {
+			r.Errorf("refused after %d SYNs", syns)
+		}
 	})
 }
 
@@ -265,7 +343,12 @@ func TestAClientIsRefusedIfAllPodsRefuse(t *testing.T) {
 			return nil
 		})
 		for _, from := range []*lab.Host{r.Client, r.Node.Host, r.Outside} {
-			r.AwaitVerdict(from, r.Frontends(one), lab.Refused) // before the client's own timer
+			for _, to := range append(r.Frontends(all), r.Frontends(one)...) {
+				// A busy machine may be late now and then, but the client's own timer would be late every time.
+				lab.Eventually(r, "a refusal within 0.2 s", func() error {
+					return from.Send(lab.Probe{To: to, Timeout: 200 * time.Millisecond}).Want(lab.Refused)
+				})
+			}
 		}
 	})
 }
@@ -275,8 +358,13 @@ func TestWithNoDaemonRefusalsPass(t *testing.T) {
 		dead, half := lab.NewService(1, crashed(r.A)), lab.NewService(2, r.A, r.B)
 		r.Apply(dead, half)
 		r.Start().Kill()
+		r.Client.NFT(tallySYNs)
 		for _, to := range dead.ClusterIP.Both(lab.ServicePort) {
+			before := counted(r, r.Client)
 			r.Must(r.Client.Connect(lab.TCP, to).Want(lab.Refused))
+			if syns := counted(r, r.Client) - before; syns > 2 {
+				r.Errorf("refused after %d SYNs", syns)
+			}
 			r.Client.AwaitVerdict(lab.TCP, to, lab.Refused)
 		}
 		r.Start()
@@ -292,12 +380,36 @@ func TestRetriesCanBeOff(t *testing.T) {
 	r.Apply(s)
 	r.Start("--retry-refused=false")
 	r.AwaitVerdict(r.Client, r.Frontends(s), lab.Refused)
+	if strings.Contains(r.Node.NFT("list ruleset"), fmt.Sprint("log group ", ruleset.HeldLogGroup)) {
+		t.Error("the rules still hold refusals")
+	}
 	r.Proxy.Stop()
 
 	r.StartUnder([]string{lab.Tool(t, "setpriv"), "--bounding-set=-net_raw", "--inh-caps=-net_raw"})
 	r.AwaitVerdict(r.Client, r.Frontends(s), lab.Refused)
 	r.Command("status").Want(0, "no retries", "CAP_NET_RAW")
 	r.Command("doctor").Want(0, "refused connections are not retried", "CAP_NET_RAW")
+}
+
+// In an upgrade, the old process has the NFLOG groups until it exits.
+func TestRetriesBeginWhenTheLogGroupIsFree(t *testing.T) {
+	r := lab.NewRig(t)
+	var other netfilter.Socket
+	r.Must(r.Node.NS.Do(func() error { return other.BindLog(ruleset.HeldLogGroup, ruleset.RefusalSnapLen) }))
+	dead, half := lab.NewService(1, crashed(r.A)), lab.NewService(2, r.A, r.B)
+	r.Apply(dead, half)
+	r.Start()
+	r.AwaitCommand("no other listener", "status")
+	r.Must(r.Client.Connect(lab.TCP, dead.ClusterIP.At(lab.IPv4, lab.ServicePort)).Want(lab.Refused))
+
+	other.Close()
+	lab.Eventually(t, "status to drop its warning", func() error {
+		if got := r.Command("status"); got.Has("no retries") {
+			return fmt.Errorf("%v", got)
+		}
+		return nil
+	})
+	answers(r, r.Client, half.ClusterIP.At(lab.IPv4, lab.ServicePort), 20)
 }
 
 func TestAClientThatIgnoresPromptsIsRetriedOnItsOwnTimer(t *testing.T) {
@@ -364,6 +476,8 @@ func TestResetsOfOpenConnectionsPass(t *testing.T) {
 	})
 }
 
+const tallySYNs = "table inet tally { chain out { type filter hook output priority 0; tcp flags == syn counter; }; }"
+
 // counted reads the one counter of a host's table "tally".
 func counted(r *lab.Rig, h *lab.Host) (packets int) {
 	r.Helper()
@@ -378,7 +492,7 @@ func TestARefusalTakesTwoSYNsAtMost(t *testing.T) {
 	s := lab.NewService(1, crashed(r.A), crashed(r.B), crashed(r.C))
 	r.Apply(s)
 	r.Start()
-	r.Client.NFT("table inet tally { chain out { type filter hook output priority 0; tcp flags == syn counter; }; }")
+	r.Client.NFT(tallySYNs)
 	for range 10 {
 		before := counted(r, r.Client)
 		r.Must(r.Client.Connect(lab.TCP, s.ClusterIP.At(lab.IPv4, lab.ServicePort)).Want(lab.Refused))
@@ -386,6 +500,44 @@ func TestARefusalTakesTwoSYNsAtMost(t *testing.T) {
 			r.Errorf("refused after %d SYNs", syns)
 		}
 	}
+}
+
+// The refusal of a SYN with data acknowledges the data too, so the daemon mistakes the SYN's sequence number.
+func TestAFastOpenClientIsAnsweredOrRefusedAfterTwoSYNsAtMost(t *testing.T) {
+	r := lab.NewRig(t)
+	dead, half := lab.NewService(1, crashed(r.A)), lab.NewService(2, r.A, r.B)
+	r.Apply(dead, half)
+	r.Start()
+	r.Client.Sysctl("net.ipv4.tcp_fastopen", "5") // data in the SYN, even without a cookie
+	r.Client.NFT(tallySYNs)
+	fastOpen := net.Dialer{Control: func(_, _ string, c syscall.RawConn) error {
+		var err error
+		controlErr := c.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_FASTOPEN_CONNECT, 1) })
+		return errors.Join(controlErr, err)
+	}}
+	ask := func(s lab.Service) (syns int, err error) {
+		before := counted(r, r.Client)
+		conn := dial(r, fastOpen, s.ClusterIP.At(lab.IPv4, lab.ServicePort))
+		_, err = conn.Write([]byte("?"))
+		if err == nil {
+			_, err = conn.Read(make([]byte, 64))
+		}
+		syns = counted(r, r.Client) - before
+		if syns > 2 || err != nil && !errors.Is(err, syscall.ECONNREFUSED) {
+			t.Fatalf("%s: after %d SYNs: %v", s.Name, syns, err)
+		}
+		return syns, err
+	}
+	if _, err := ask(dead); err == nil {
+		t.Error("a crashed pod has answered")
+	}
+	lab.Eventually(t, "an answer to a second SYN", func() error {
+		syns, err := ask(half)
+		if syns == 1 {
+			return errors.New("the first went to the live pod")
+		}
+		return err
+	})
 }
 
 func TestTheDaemonHearsOnlySoMuchOfAFloodOfRefusals(t *testing.T) {
