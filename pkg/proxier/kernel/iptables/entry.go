@@ -2,12 +2,14 @@ package iptables
 
 import (
 	"bytes"
+	"encoding/binary"
 	"net/netip"
 	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/netfilter"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -29,26 +31,7 @@ var legacyVerdicts = map[Target]int32{Drop: -1, Accept: -2, Return: -5}
 
 // The structs of ip_tables.h, ip6_tables.h and x_tables.h.
 type (
-	entryHeader4 struct { // ipt_entry
-		source, destination, sourceMask, destinationMask [4]byte
-		_                                                [4][16]byte // interfaces
-		protocol                                         uint16
-		flags, inverted                                  uint8
-		entryLinks
-		_ counter
-	}
-
-	entryHeader6 struct { // ip6t_entry
-		source, destination, sourceMask, destinationMask [16]byte
-		_                                                [4][16]byte // interfaces
-		protocol                                         uint16
-		_, flags, inverted                               uint8
-		entryLinks
-		_ uint32
-		_ counter
-	}
-
-	entryLinks struct {
+	entryLinks struct { // the middle of ipt_entry and ip6t_entry
 		_                  uint32
 		targetOffset, size uint16
 		_                  uint32
@@ -64,55 +47,54 @@ type (
 const (
 	extensionHeaderSize = int(unsafe.Sizeof(extensionHeader{}))
 
-	invertSource   = 0x08 // IPT_INV_SRCIP
-	flagProtocolV6 = 0x01 // IP6T_F_PROTO
+	invertSource = 0x08 // IPT_INV_SRCIP
 )
 
+// An entry's header is struct ipt_entry or ip6t_entry. It holds four addresses (see [addresses]), 64 bytes about
+// interfaces, the protocol, a byte of flags, a byte of inversions, [entryLinks], and last a [counter].
 var (
-	headerSize  = model.PerFamily[int]{int(unsafe.Sizeof(entryHeader4{})), int(unsafe.Sizeof(entryHeader6{}))}
-	linksOffset = model.PerFamily[uintptr]{
-		unsafe.Offsetof(entryHeader4{}.entryLinks), unsafe.Offsetof(entryHeader6{}.entryLinks),
-	}
-	flagGoto = model.PerFamily[uint8]{0x02, 0x04}
+	protocolOffset = model.PerFamily[int]{80, 128}
+	flagsOffset    = model.PerFamily[int]{82, 131}
+	linksOffset    = model.PerFamily[int]{84, 136}
+	headerSize     = model.PerFamily[int]{112, 168}
+
+	flagProtocol = model.PerFamily[uint8]{0, 0x01} // IP6T_F_PROTO; IPv4 needs none
+	flagGoto     = model.PerFamily[uint8]{0x02, 0x04}
 )
+
+// addresses returns the four fields with which a header starts.
+func addresses(family model.Family, header []byte) (source, destination, sourceMask, destinationMask []byte) {
+	n := netfilter.AddrLen[family]
+	return header[:n], header[n : 2*n], header[2*n : 3*n], header[3*n : 4*n]
+}
 
 // readHeader reads the addresses into m, and returns the flags.
 func (e entry) readHeader(m *Match) (flags uint8) {
-	if e.family == model.IPv4 {
-		h := load[entryHeader4](e.data)
-		m.Source = m.readPrefix(h.source[:], h.sourceMask[:])
-		m.Destination = m.readPrefix(h.destination[:], h.destinationMask[:])
-		m.NotSource = h.inverted&invertSource != 0
-		return h.flags
-	}
-	h := load[entryHeader6](e.data)
-	m.Source = m.readPrefix(h.source[:], h.sourceMask[:])
-	m.Destination = m.readPrefix(h.destination[:], h.destinationMask[:])
-	m.NotSource = h.inverted&invertSource != 0
-	return h.flags
+	source, destination, sourceMask, destinationMask := addresses(e.family, e.data)
+	flags, inversions := e.data[flagsOffset[e.family]], e.data[flagsOffset[e.family]+1]
+	m.Source = m.readPrefix(source, sourceMask)
+	m.Destination = m.readPrefix(destination, destinationMask)
+	m.NotSource = inversions&invertSource != 0
+	return flags
 }
 
 func encodeHeader(family model.Family, r Rule, links entryLinks) []byte {
-	var flags, inverted uint8
+	header := make([]byte, headerSize[family])
+	source, destination, sourceMask, destinationMask := addresses(family, header)
+	putPrefix(source, sourceMask, r.Source)
+	putPrefix(destination, destinationMask, r.Destination)
+	if r.protocol() != 0 {
+		binary.NativeEndian.PutUint16(header[protocolOffset[family]:], uint16(r.protocol()))
+		header[flagsOffset[family]] |= flagProtocol[family]
+	}
 	if r.Target == Goto {
-		flags = flagGoto[family]
+		header[flagsOffset[family]] |= flagGoto[family]
 	}
 	if r.NotSource {
-		inverted = invertSource
+		header[flagsOffset[family]+1] = invertSource
 	}
-	if family == model.IPv4 {
-		h := entryHeader4{protocol: uint16(r.protocol()), flags: flags, inverted: inverted, entryLinks: links}
-		putPrefix(h.source[:], h.sourceMask[:], r.Source)
-		putPrefix(h.destination[:], h.destinationMask[:], r.Destination)
-		return bytesOf(&h)
-	}
-	if r.protocol() != 0 {
-		flags |= flagProtocolV6
-	}
-	h := entryHeader6{protocol: uint16(r.protocol()), flags: flags, inverted: inverted, entryLinks: links}
-	putPrefix(h.source[:], h.sourceMask[:], r.Source)
-	putPrefix(h.destination[:], h.destinationMask[:], r.Destination)
-	return bytesOf(&h)
+	copy(header[linksOffset[family]:], bytesOf(&links))
+	return header
 }
 
 func putPrefix(addr, mask []byte, p netip.Prefix) {
