@@ -96,6 +96,7 @@ func (b *blob) table(chains []string) Table {
 			chain := Chain{DropPolicy: c.tail.rule().Target == Drop, References: references[name]}
 			for _, e := range c.rules {
 				chain.Rules = append(chain.Rules, e.rule())
+				chain.Packets = append(chain.Packets, e.counter().packets)
 			}
 			t.Chains[name] = chain
 		}

@@ -20,7 +20,6 @@ var errConflict = errors.New("other programs keep changing it")
 type backend interface {
 	read(id ID, chains []string) (Table, error)
 	uses(id ID) (map[string]int, error)
-	packets(id ID, chain string, r Rule) (uint64, error)
 	edit(ctx context.Context, id ID, chains []string, plan Plan) (changed bool, err error)
 }
 
@@ -52,12 +51,6 @@ func (c *Conn) Read(id ID, chains ...string) (Table, error) {
 func (c *Conn) Uses(id ID) (map[string]int, error) {
 	uses, err := c.backend(id).uses(id)
 	return uses, annotate("list", id, err)
-}
-
-// Packets returns how many packets a rule of a chain has matched, or zero if it is not there.
-func (c *Conn) Packets(id ID, chain string, r Rule) (uint64, error) {
-	packets, err := c.backend(id).packets(id, chain, r)
-	return packets, annotate("read", id, err)
 }
 
 // Edit reads the named chains, and makes the changes that plan returns. If there

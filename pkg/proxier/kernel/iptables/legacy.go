@@ -90,19 +90,6 @@ func (legacy) uses(id ID) (map[string]int, error) {
 	return uses, nil
 }
 
-func (legacy) packets(id ID, chain string, r Rule) (uint64, error) {
-	b, err := readLoaded(id)
-	if b == nil || b.chains[chain] == nil {
-		return 0, err
-	}
-	for _, e := range b.chains[chain].rules {
-		if e.rule() == r {
-			return e.counter().packets, nil
-		}
-	}
-	return 0, nil
-}
-
 func (l legacy) edit(ctx context.Context, id ID, chains []string, plan Plan) (changed bool, err error) {
 	t, err := l.read(id, chains)
 	if err != nil || len(plan(t)) == 0 {

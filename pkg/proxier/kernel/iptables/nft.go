@@ -35,11 +35,7 @@ func (id ID) nftables() netfilter.Table { return netfilter.TableOf(id.Family, id
 // list overlooks interruptions. Every commit to any table causes one, so on a busy
 // node that cannot count as a failure.
 func (n nft) list(id ID, operation int, chain string, visit func(netfilter.Attributes)) error {
-	err := n.socket.List(id.nftables(), operation, chain, visit)
-	if errors.Is(err, netfilter.ErrInterrupted) {
-		return nil
-	}
-	return err
+	return netfilter.IgnoreInterruption(n.socket.List(id.nftables(), operation, chain, visit))
 }
 
 // tableHandle returns zero if there is no such table.
@@ -83,6 +79,7 @@ func (n nft) readChain(id ID, name string, into nftTable) error {
 	var handles []uint64
 	err = n.list(id, unix.NFT_MSG_GETRULE, name, func(a netfilter.Attributes) {
 		c.Rules = append(c.Rules, decodeRule(id.Family, a))
+		c.Packets = append(c.Packets, packetsOf(a))
 		handles = append(handles, a.Get(unix.NFTA_RULE_HANDLE).Number())
 	})
 	c.References -= len(c.Rules) // the kernel counts both as uses
@@ -102,18 +99,13 @@ func (n nft) uses(id ID) (map[string]int, error) {
 	return uses, err
 }
 
-func (n nft) packets(id ID, chain string, r Rule) (packets uint64, err error) {
-	err = n.list(id, unix.NFT_MSG_GETRULE, chain, func(a netfilter.Attributes) {
-		if decodeRule(id.Family, a) != r {
-			return
+func packetsOf(rule netfilter.Attributes) uint64 {
+	for name, data := range netfilter.Expressions(rule) {
+		if name == "counter" {
+			return data.Get(unix.NFTA_COUNTER_PACKETS).Number()
 		}
-		for name, data := range netfilter.Expressions(a) {
-			if name == "counter" {
-				packets = data.Get(unix.NFTA_COUNTER_PACKETS).Number()
-			}
-		}
-	})
-	return packets, err
+	}
+	return 0
 }
 
 func (n nft) edit(ctx context.Context, id ID, chains []string, plan Plan) (changed bool, err error) {

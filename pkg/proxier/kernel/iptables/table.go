@@ -78,7 +78,9 @@ func (t Table) Has(chain string) bool {
 
 // Chain is a built-in or a user-defined chain.
 type Chain struct {
-	Rules      []Rule
+	Rules []Rule
+	// Packets holds, for each of Rules, how many packets it has matched.
+	Packets    []uint64
 	DropPolicy bool
 	// References counts the rules of the whole table that jump or go to it.
 	References int

@@ -28,6 +28,14 @@ const datagramSize = 36 << 10
 // missed objects because they changed meanwhile.
 var ErrInterrupted = errors.New("the kernel's state changed during a dump")
 
+// IgnoreInterruption returns err unless that is [ErrInterrupted]. It is for callers that can use an incomplete dump.
+func IgnoreInterruption(err error) error {
+	if errors.Is(err, ErrInterrupted) {
+		return nil
+	}
+	return err
+}
+
 // Socket is ready for use as the zero value. It opens on first use, and belongs to
 // the network namespace that it was opened in. Requests from several goroutines take
 // turns, so a user that must not wait needs its own. Closing one waits for any

@@ -97,7 +97,7 @@ func (c *Conn) Update(d *rule.Delta) error {
 // Try reports whether the kernel would take d, which must build its objects
 // from nothing. It tries them in a table of their own, and commits nothing.
 func (c *Conn) Try(d *rule.Delta) error {
-	b := &batch{socket: &c.writer, table: "nftproxy-probe"}
+	b := c.transaction("nftproxy-probe")
 	for _, family := range model.FamiliesIn(familiesOf(d)) {
 		b.addTable(family)
 	}

@@ -97,8 +97,7 @@ func (c *compiler) statement(statement rule.Statement) {
 		c.emit(&expr.Ct{Key: expr.CtKeyMARK, Register: first}, netfilter.And(first, word(s.Tag.Mask())),
 			netfilter.Compare(word(uint32(s.Tag)), false))
 	case rule.SetTag:
-		c.emit(&expr.Ct{Key: expr.CtKeyMARK, Register: first},
-			&expr.Bitwise{SourceRegister: first, DestRegister: first, Len: 4, Mask: word(^uint32(model.TagMask)), Xor: word(uint32(s.Tag))},
+		c.emit(&expr.Ct{Key: expr.CtKeyMARK, Register: first}, maskAndXor(^uint32(model.TagMask), uint32(s.Tag)),
 			&expr.Ct{Key: expr.CtKeyMARK, Register: first, SourceRegister: true})
 	case rule.SetMark:
 		c.mark(^s.Bit, s.Bit)
@@ -153,7 +152,7 @@ func (c *compiler) setPriority(s rule.SetPriority) {
 		return
 	}
 	c.key(rule.Field{Source: rule.MetaPriority})
-	c.emit(&expr.Bitwise{SourceRegister: first, DestRegister: first, Len: 4, Mask: word(s.Keep), Xor: word(s.Value)}, storePriority)
+	c.emit(maskAndXor(s.Keep, s.Value), storePriority)
 }
 
 func (c *compiler) dnat(s rule.DNAT) {
@@ -177,8 +176,13 @@ func (c *compiler) load(register uint32, key rule.Key, m *rule.Set) {
 func (c *compiler) mark(mask, xor uint32) {
 	c.emit(
 		&expr.Meta{Key: expr.MetaKeyMARK, Register: first},
-		&expr.Bitwise{SourceRegister: first, DestRegister: first, Len: 4, Mask: word(mask), Xor: word(xor)},
+		maskAndXor(mask, xor),
 		&expr.Meta{Key: expr.MetaKeyMARK, Register: first, SourceRegister: true})
+}
+
+// maskAndXor changes the word in the first register to word & mask ^ xor.
+func maskAndXor(mask, xor uint32) expr.Any {
+	return &expr.Bitwise{SourceRegister: first, DestRegister: first, Len: 4, Mask: word(mask), Xor: word(xor)}
 }
 
 func (c *compiler) key(fields ...rule.Field) (next uint32) { return c.fields(first, fields) }

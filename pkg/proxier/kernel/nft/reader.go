@@ -2,7 +2,6 @@ package nft
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"net/netip"
 	"time"
@@ -105,10 +104,7 @@ func (r *Reader) Samples(table rule.TableName, family model.Family, set *rule.Se
 			list = append(list, Sample{f, netip.AddrPortFrom(key[client:port].Addr(), big.Uint16(key[port:])), timeLeft(element)})
 		}
 	})
-	if errors.Is(err, netfilter.ErrInterrupted) {
-		return list, nil
-	}
-	return list, err
+	return list, netfilter.IgnoreInterruption(err)
 }
 
 func valueOf(element netfilter.Attributes) netfilter.Attributes {
@@ -161,10 +157,7 @@ func (r *Reader) Counts(t rule.Table, set *rule.Set, visit func(f model.Frontend
 			visit(f, packets(element))
 		}
 	})
-	if errors.Is(err, netfilter.ErrInterrupted) {
-		return nil
-	}
-	return err
+	return netfilter.IgnoreInterruption(err)
 }
 
 func packets(element netfilter.Attributes) uint64 {

@@ -33,7 +33,7 @@ type stale struct {
 func (r *Reader) tablesBut(own rule.TableName, family model.Family) (tables []rule.TableName, err error) {
 	for _, name := range allTables {
 		found, err := r.table(name, family)
-		if err != nil && !errors.Is(err, netfilter.ErrInterrupted) {
+		if netfilter.IgnoreInterruption(err) != nil {
 			return nil, err
 		}
 		if found.exists && name != own {

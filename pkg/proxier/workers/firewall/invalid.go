@@ -1,6 +1,7 @@
 package firewall
 
 import (
+	"slices"
 	"sync"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
@@ -30,9 +31,14 @@ func (d *InvalidDrops) Total() (uint64, error) {
 	for _, backend := range iptables.Backends {
 		for _, family := range model.Families {
 			id := iptables.ID{Backend: backend, Family: family, Name: iptables.Filter}
-			packets, err := conn.Packets(id, ForwardChain, invalidDrop)
+			filter, err := conn.Read(id, ForwardChain)
 			if err != nil {
 				return 0, err
+			}
+			var packets uint64
+			chain := filter.Chains[ForwardChain]
+			if i := slices.Index(chain.Rules, invalidDrop); i >= 0 {
+				packets = chain.Packets[i]
 			}
 			if packets < d.last[id] {
 				d.last[id] = 0
