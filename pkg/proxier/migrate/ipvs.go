@@ -90,7 +90,7 @@ func boundAddresses(link netlink.Link) (map[netip.Addr]netlink.Addr, error) {
 		return nil, nil
 	}
 	list, err := netlink.AddrList(link, netlink.FAMILY_ALL)
-	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) { // the sets make up for a gap
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) { // the ipsets also name kube-proxy's services
 		return nil, fmt.Errorf("list the addresses of %s: %w", host.IPVSLinkName, err)
 	}
 	bound := map[netip.Addr]netlink.Addr{}
@@ -122,8 +122,11 @@ func (l *ipvsLeftovers) drain(ctx context.Context, conn *iptables.Conn, s Succes
 		if err != nil {
 			return false, err
 		}
-		if err := l.unbindUnused(); err != nil || connections == 0 && !l.hasLeavingAddress() {
-			return true, err
+		if err := l.unbindUnused(); err != nil {
+			return false, err
+		}
+		if connections == 0 && !l.hasLeavingAddress() {
+			return true, nil
 		}
 		if !announced {
 			klog.InfoS("Keeping kube-proxy's IPVS services until their connections end",

@@ -23,8 +23,11 @@ func ReadTimeouts() Timeouts {
 		1: {"syn_sent"}, {"syn_recv"}, {"unacknowledged", "established"},
 		{"fin_wait"}, {"close_wait"}, {"last_ack"}, {"time_wait"}, {"close"},
 	}
-	t := Timeouts{udp: readTimeouts("udp_timeout", "", "_stream"), repeating: readTimeouts("tcp_timeout_", "max_retrans", "established")}
-	slices.Sort(t.udp) // the shorter one gives the least that a flow can have been idle
+	t := Timeouts{
+		udp:       readTimeouts("udp_timeout", "", "_stream"),
+		repeating: readTimeouts("tcp_timeout_", "max_retrans", "established"),
+	}
+	slices.Sort(t.udp) // Idle takes the first timeout that fits, and must not overstate
 	for state, names := range states {
 		t.tcp[state] = readTimeouts("tcp_timeout_", names...)
 	}
@@ -51,7 +54,7 @@ func (t *Timeouts) Idle(f Flow) time.Duration {
 	}
 	for _, full := range candidates {
 		if full >= f.Timeout {
-			return max(0, full-f.Timeout-time.Second) // the kernel rounds the rest down
+			return max(0, full-f.Timeout-time.Second) // the kernel rounds f.Timeout down
 		}
 	}
 	return 0
@@ -60,5 +63,9 @@ func (t *Timeouts) Idle(f Flow) time.Duration {
 // Repeating reports whether an established TCP flow has the short timeout that conntrack gives it when
 // a segment is repeated with no answer between, a window is closed, or data is unacknowledged.
 func (t *Timeouts) Repeating(f Flow) bool {
-	return f.tcpState == tcpEstablished && len(t.repeating) == 2 && f.Timeout <= t.repeating[0] && t.repeating[0] < t.repeating[1]
+	if f.tcpState != tcpEstablished || len(t.repeating) != 2 {
+		return false
+	}
+	short, usual := t.repeating[0], t.repeating[1]
+	return f.Timeout <= short && short < usual
 }

@@ -53,10 +53,12 @@ func legacyRule(r iptables.Rule) Rule {
 		d.add(xtStates(r.States, r.NotStates))
 	}
 	if r.Source.IsValid() {
-		f, addr := model.PerFamily[field]{sourceAddr4, sourceAddr6}[model.FamilyOf(r.Source.Addr())], r.Source.Addr().AsSlice()
+		f := model.PerFamily[field]{sourceAddr4, sourceAddr6}[model.FamilyOf(r.Source.Addr())]
+		addr := r.Source.Addr().AsSlice()
 		d.add(match{f, net.CIDRMask(r.Source.Bits(), 8*len(addr)), []span{{addr, addr}}, r.NotSource})
 	}
-	if r.Target == iptables.Reset || r.Match != (iptables.Match{Source: r.Source, NotSource: r.NotSource, States: r.States, NotStates: r.NotStates}) {
+	understood := iptables.Match{Source: r.Source, NotSource: r.NotSource, States: r.States, NotStates: r.NotStates}
+	if r.Target == iptables.Reset || r.Match != understood {
 		d.add(match{field: "[matches]"})
 	}
 	actions := map[iptables.Target]Action{

@@ -128,7 +128,7 @@ func loadConntrack() {
 
 func (r root) tuneConntrack(c options.Conntrack) (failed []Setting) {
 	for _, s := range r.pendingConntrack(c) {
-		if s.Err == nil { // never write blind: it might lower a limit
+		if s.Err == nil { // without the present value, a write might lower a limit
 			s.Err = r.write(s.File, s.Want)
 		}
 		if s.Err != nil {
@@ -143,7 +143,9 @@ func (r root) tuneConntrack(c options.Conntrack) (failed []Setting) {
 func (r root) pendingConntrack(c options.Conntrack) (pending []Setting) {
 	var limit, liberal int
 	if c.MaxPerCore > 0 {
-		limit = max(c.Min, min(min(c.MaxPerCore, maxScaledLimit)*r.onlineCPUs(), maxScaledLimit))
+		perCore := min(c.MaxPerCore, maxScaledLimit) // so that the product cannot overflow
+		scaled := min(perCore*r.onlineCPUs(), maxScaledLimit)
+		limit = max(c.Min, scaled)
 	}
 	if c.TCPBeLiberal {
 		liberal = 1

@@ -113,7 +113,8 @@ func (n nft) edit(ctx context.Context, id ID, chains []string, plan Plan) (chang
 	if err != nil {
 		return false, err
 	}
-	for changes := plan(t.Table); len(changes) > 0; changed = true {
+	changes := plan(t.Table)
+	for len(changes) > 0 {
 		if err := ctx.Err(); err != nil {
 			return changed, err
 		}
@@ -121,6 +122,7 @@ func (n nft) edit(ctx context.Context, id ID, chains []string, plan Plan) (chang
 		if err != nil {
 			return changed, err
 		}
+		changed = true
 		changes = changes[count:]
 	}
 	return changed, nil

@@ -16,7 +16,7 @@ type Batch struct {
 	GenID uint32
 
 	offsets []int
-	err     error // of the encoding
+	err     error // set if a rule could not be encoded
 }
 
 // BatchError is the kernel's refusal of one message. Nothing of its batch applied.
@@ -60,7 +60,7 @@ func (b *Batch) Len() int { return len(b.offsets) }
 // GrowSendBuffer asks for room for a batch of some size, and returns the size
 // that fits an open socket. In a user namespace the machine's net.core.wmem_max limits it.
 func (s *Socket) GrowSendBuffer(size int) int {
-	_ = s.conn.SetWriteBuffer(size) // the size is read back
+	_ = s.conn.SetWriteBuffer(size) // the next line reads what the kernel granted
 	got, _ := s.conn.WriteBuffer()
 	const overhead = 32 // what netlink_sendmsg keeps back
 	return got - overhead

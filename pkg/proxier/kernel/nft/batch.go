@@ -170,7 +170,8 @@ func (b *batch) elements(kind, generation int, changes []rule.Change[rule.Elemen
 		key := groupKey{c.Family, c.Object.Set}
 		g, ok := filling[key]
 		if !ok || len(groups[g]) == perMessage {
-			g, filling[key] = len(groups), len(groups)
+			g = len(groups)
+			filling[key] = g
 			groups = append(groups, nil)
 		}
 		groups[g] = append(groups[g], c)

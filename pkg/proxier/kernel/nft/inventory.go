@@ -113,13 +113,15 @@ func (t inventory) generations() (list []int) {
 // obstructs reports whether an object of the wrong kind has a name that the
 // skeleton needs. Anything may refer to it, so the whole table has to go.
 func (t inventory) obstructs(family model.Family, skeleton *rule.Delta) bool {
-	return slices.ContainsFunc(skeleton.AddSets, func(c rule.Change[*rule.Set]) bool {
+	setClashes := func(c rule.Change[*rule.Set]) bool {
 		found, ok := t.sets[c.Object.Name]
 		return ok && c.Object.Dynamic && c.Family == family && !found.holds(shapeOf(c.Object, family))
-	}) || slices.ContainsFunc(skeleton.PutChains, func(c rule.Change[*rule.Chain]) bool {
+	}
+	chainClashes := func(c rule.Change[*rule.Chain]) bool {
 		hook, ok := t.chains[c.Object.Name]
 		return ok && c.Object.Hook != nil && hook.Type == ""
-	})
+	}
+	return slices.ContainsFunc(skeleton.AddSets, setClashes) || slices.ContainsFunc(skeleton.PutChains, chainClashes)
 }
 
 // jumpedTo lists the chains that the rules of the named chains go on to.

@@ -40,7 +40,7 @@ type loader struct {
 func (c *Conn) load(parts iter.Seq[*rule.Delta], muted bool, beforeSwitch func()) error {
 	l := &loader{Conn: c}
 	for _, family := range model.Families {
-		c.stale[family].unlisted = true // should the load fail, nobody knows how far it got
+		c.stale[family].unlisted = true // a load that fails leaves objects that no inventory names
 	}
 	if err := l.fill(parts, muted); err != nil {
 		return err
@@ -114,9 +114,11 @@ func (l *loader) prepare() error {
 		if err != nil {
 			return err
 		}
-		l.found[family], taken = found, append(taken, found.generations()...)
+		l.found[family] = found
+		taken = append(taken, found.generations()...)
 	}
-	for l.generation = 1; slices.Contains(taken, l.generation); {
+	l.generation = 1
+	for slices.Contains(taken, l.generation) {
 		l.generation++
 	}
 	return b.commit()
@@ -153,7 +155,8 @@ func (l *loader) dropUnfinished(family model.Family) (stale, error) {
 	if err != nil || abandoned.empty() {
 		return found, err
 	}
-	_ = l.remove(l.skeleton.Table, family, abandoned) // what stays keeps its number, and DeleteStale tries again
+	// If this fails, the load picks a generation that is still free, and DeleteStale tries again later.
+	_ = l.remove(l.skeleton.Table, family, abandoned)
 	return l.survey(family)
 }
 
@@ -161,10 +164,11 @@ func (l *loader) switchOver() error {
 	b, base := l.transaction(l.skeleton.Table), chainsOf(l.skeleton, true)
 	for _, family := range model.Families {
 		for name, hook := range l.found[family].chains {
-			// A base chain that stays is flushed in place, which keeps NAT hooked.
-			if hook.Type != "" && !slices.ContainsFunc(base, func(c rule.Change[*rule.Chain]) bool {
+			stays := slices.ContainsFunc(base, func(c rule.Change[*rule.Chain]) bool {
 				return c.Object.Name == name && hookOf(c.Object) == hook
-			}) {
+			})
+			// putChains flushes and refills a base chain that stays, so that its NAT hook is never unregistered.
+			if hook.Type != "" && !stays {
 				b.delete(unix.NFT_MSG_DELRULE, family, name)
 				b.delete(unix.NFT_MSG_DELCHAIN, family, name)
 			}

@@ -71,7 +71,8 @@ func (r *Reader) LookUp(t rule.Table, e rule.Element) (s Stored, err error) {
 	}, func(a netfilter.Attributes) {
 		element := a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS, unix.NFTA_LIST_ELEM)
 		value := valueOf(element)
-		s = Stored{Found: true, Same: bytes.Equal(value, bytesOf(&e, e.Set.Value)), Left: timeLeft(element), Packets: packets(element)}
+		same := bytes.Equal(value, bytesOf(&e, e.Set.Value))
+		s = Stored{Found: true, Same: same, Left: timeLeft(element), Packets: packets(element)}
 		if len(value) == 4 {
 			s.Token = native.Uint32(value)
 		}
@@ -81,7 +82,8 @@ func (r *Reader) LookUp(t rule.Table, e rule.Element) (s Stored, err error) {
 
 // TimeLeft returns how long an address stays in a dynamic set of addresses, or zero if it is not there.
 func (r *Reader) TimeLeft(table rule.TableName, set *rule.Set, addr netip.Addr) (time.Duration, error) {
-	s, err := r.LookUp(rule.Table{Name: table, Family: model.FamilyOf(addr)}, rule.Element{Set: set, Frontend: model.Frontend{Addr: addr}})
+	t := rule.Table{Name: table, Family: model.FamilyOf(addr)}
+	s, err := r.LookUp(t, rule.Element{Set: set, Frontend: model.Frontend{Addr: addr}})
 	return s.Left, err
 }
 

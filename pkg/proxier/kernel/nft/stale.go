@@ -69,7 +69,9 @@ func (c *Conn) Replaced(frontends *rule.Set) (list []model.Frontend, failures er
 		read := func(table rule.TableName, found inventory) {
 			for set, s := range found.sets {
 				name, generation := rule.GenerationOf(set)
-				if name != frontends.Name && (generation != 0 || s.keyType != addressKey && s.keyType != nodePortKey) {
+				ours := name == frontends.Name
+				anotherProxys := generation == 0 && (s.keyType == addressKey || s.keyType == nodePortKey)
+				if !ours && !anotherProxys {
 					continue
 				}
 				failures = errors.Join(failures, c.eachElement(table, family, set, func(key, _ netfilter.Attributes) {
@@ -120,7 +122,9 @@ func (c *Conn) deleteUnused(family model.Family, s *stale) error {
 	}
 	if known := s.only(unused); !known.empty() {
 		time.Sleep(grace)
-		s.unlisted = c.remove(c.serving.Name, family, known) != nil || s.unlisted
+		if err := c.remove(c.serving.Name, family, known); err != nil {
+			s.unlisted = true
+		}
 	}
 	s.inventory = inventory{}
 	if !s.unlisted {

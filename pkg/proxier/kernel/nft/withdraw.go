@@ -45,8 +45,9 @@ func (c *Conn) withdraw(family model.Family) error {
 	if shared {
 		return c.remove(b.table, family, found.only(func(name string) bool {
 			_, generation := rule.GenerationOf(name)
-			// Each of kube-proxy's dynamic sets has a slash in its name.
-			return generation != 0 || found.sets[name].flags&unix.NFT_SET_TIMEOUT != 0 && !strings.Contains(name, "/")
+			// Our dynamic sets have no generation. kube-proxy's differ from them by a slash in the name.
+			ourDynamicSet := found.sets[name].flags&unix.NFT_SET_TIMEOUT != 0 && !strings.Contains(name, "/")
+			return generation != 0 || ourDynamicSet
 		}))
 	}
 	b.deleteTable(family, b.table)

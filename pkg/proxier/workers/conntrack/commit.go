@@ -31,7 +31,8 @@ func (w *Worker) frontendChanged(f model.Frontend, before, after *ruleset.Fronte
 	case after == nil:
 		s.requestFor(departed(before.Port.Serving, nil), f)
 	case before == nil || len(before.Port.Serving) == 0 && len(after.Port.Serving) > 0:
-		s.request() // for flows that came too early to be translated
+		// A client that sent before there was an endpoint has a conntrack entry without DNAT.
+		s.request()
 	default:
 		gone := departed(before.Port.Serving, after.Port.Serving)
 		s.requestFor(gone)
@@ -62,7 +63,9 @@ func departed(before, after plan.Backends) (addrs []netip.Addr) {
 // retireNodePortAddresses handles the addresses on which NodePorts no longer answer.
 func (w *Worker) retireNodePortAddresses(c *workers.Commit) {
 	for _, addr := range w.last.Addresses {
-		if !w.last.Settings.AnswersNodePorts(addr) || slices.Contains(c.Addresses, addr) && c.Settings.AnswersNodePorts(addr) {
+		answered := w.last.Settings.AnswersNodePorts(addr)
+		answers := slices.Contains(c.Addresses, addr) && c.Settings.AnswersNodePorts(addr)
+		if !answered || answers {
 			continue
 		}
 		for f := range w.nodePorts {

@@ -79,7 +79,8 @@ func (t *kernelTable) mayAwaitAnswer(f flow) bool {
 		return false
 	}
 	timeouts := t.timeouts()
-	return timeouts.Idle(f) <= longestQuery
+	sinceLastPacket := timeouts.Idle(f)
+	return sinceLastPacket <= longestQuery
 }
 
 // mayHave assumes that there are flows if it cannot tell.
@@ -92,8 +93,12 @@ func (t *kernelTable) mayHave(endpoint netip.Addr) bool {
 		// In this order, an attempt cannot pass from one set to the other unseen.
 		return noted(ruleset.Attempted) || noted(ruleset.Retried)
 	}
-	// A flow can last for ever, but the last dump saw it or the rules have noted it since.
-	return noted(ruleset.Contacted) || t.endpoints[endpoint] || time.Since(t.dumped) > ruleset.ContactedTimeout-time.Minute
+	// A UDP or SCTP flow can last for ever. One that began before the last dump has its endpoint in t.endpoints,
+	// and a later one has it in the set Contacted. But that set forgets. If the last dump is older than the
+	// set's oldest note, a flow that began in between is in neither. The minute is a safety margin.
+	ageOfLastDump := time.Since(t.dumped)
+	ageOfOldestNote := ruleset.ContactedTimeout - time.Minute
+	return noted(ruleset.Contacted) || t.endpoints[endpoint] || ageOfLastDump > ageOfOldestNote
 }
 
 func (*kernelTable) spent() time.Duration { return conntrack.Spent() }

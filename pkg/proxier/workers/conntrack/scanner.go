@@ -139,7 +139,8 @@ func (s *scanner) isRetired(f model.Frontend) bool {
 }
 
 func (s *scanner) stale(f flow) bool {
-	if s.protocol == model.TCP && f.State != conntrack.Unanswered || !stale(f, s.services, s.isRetired) {
+	answeredTCP := s.protocol == model.TCP && f.State != conntrack.Unanswered
+	if answeredTCP || !stale(f, s.services, s.isRetired) {
 		return false
 	}
 	// Packets meet new rules before the services show them, and a flow to a new
@@ -150,54 +151,66 @@ func (s *scanner) stale(f flow) bool {
 
 func (s *scanner) scan(ctx context.Context) error {
 	began := time.Now()
+	covered := began.Add(-settle) // this scan serves the requests that were made up to then
 	s.skipped = !s.needed()
 	if s.skipped {
-		if !s.finish(began.Add(-settle)) {
+		if !s.finish(covered) {
 			s.runner.Wake()
 		}
 		return nil
 	}
-	attempts, err := s.sweep(ctx)
+	held, err := s.sweep(ctx)
 	s.metrics.ObserveFlowScan(s.family, time.Since(began))
 	if err == nil && s.protocol == model.TCP {
-		err = s.revisit(ctx, attempts)
+		err = s.revisit(ctx, held)
 	} else if err == nil {
-		err = s.deleteReversed(ctx, attempts)
+		err = s.deleteReversed(ctx, held)
 	}
-	switch {
-	case err != nil && ctx.Err() == nil:
-		klog.ErrorS(err, "Cannot remove stale flows, and will retry", "family", s.family, "protocol", s.protocol)
-	case err == nil && (len(attempts) == maxAttempts || !s.finish(began.Add(-settle))):
+	if err != nil {
+		if ctx.Err() == nil {
+			klog.ErrorS(err, "Cannot remove stale flows, and will retry", "family", s.family, "protocol", s.protocol)
+		}
+		return err
+	}
+	// If held was full, flows may have been left out, so the requests stay for another scan.
+	if len(held) == maxAttempts || !s.finish(covered) {
 		s.runner.Wake()
 	}
-	return err
+	return nil
 }
 
 // sweep deletes stale flows, except for TCP attempts. It returns the flows that
 // need a second look: those attempts, or deleted flows that were untranslated.
-func (s *scanner) sweep(ctx context.Context) (attempts []flow, err error) {
+func (s *scanner) sweep(ctx context.Context) (held []flow, err error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	began := s.table.spent()
-	var deleting time.Duration // work done once, and so no reason to scan less often
+	var deleting time.Duration // not counted as reading, since the next scan will not have to delete these flows again
+	hold := func(f flow) {
+		if len(held) < maxAttempts {
+			held = append(held, f.Clone())
+		}
+	}
 	err = s.table.dump(func(f flow) error {
 		switch {
 		case !s.stale(f):
-		case s.protocol != model.TCP:
-			defer func(start time.Duration) { deleting += s.table.spent() - start }(s.table.spent())
-			if err := s.delete(f); err != nil {
+		case s.protocol == model.TCP:
+			hold(f)
+		default:
+			before := s.table.spent()
+			err := s.delete(f)
+			deleting += s.table.spent() - before
+			if err != nil {
 				return err
 			}
-			if f.Target == f.Destination && len(attempts) < maxAttempts {
-				attempts = append(attempts, f.Clone())
+			if f.Target == f.Destination {
+				hold(f)
 			}
-		case len(attempts) < maxAttempts:
-			attempts = append(attempts, f.Clone())
 		}
 		return ctx.Err()
 	})
 	s.reading = s.table.spent() - began - deleting
-	return attempts, err
+	return held, err
 }
 
 // revisit gives TCP attempts time to be answered, and deletes those that were not.
@@ -210,9 +223,10 @@ func (s *scanner) revisit(ctx context.Context, attempts []flow) error {
 // was on its way brings such a flow back with its ends exchanged. The client's
 // packets then pass for replies, and would never meet the rules.
 func (s *scanner) deleteReversed(ctx context.Context, deleted []flow) (err error) {
-	const rounds = 5 // each deletion can meet the same fate
+	const rounds = 5 // a further reply can bring the entry back again
+	reversed := func(then, now flow) bool { return now.Destination != then.Destination }
 	for i := 0; i < rounds && err == nil; i++ {
-		deleted, err = s.deleteLater(ctx, settle, deleted, func(then, now flow) bool { return now.Destination != then.Destination })
+		deleted, err = s.deleteLater(ctx, settle, deleted, reversed)
 	}
 	return err
 }
@@ -231,7 +245,8 @@ func (s *scanner) deleteLater(
 	for _, then := range flows {
 		now, err := s.table.Get(then)
 		if err == nil && condemned(then, now) {
-			deleted, err = append(deleted, then), s.delete(now)
+			deleted = append(deleted, then)
+			err = s.delete(now)
 		}
 		if err != nil && !errors.Is(err, errGone) {
 			return nil, err

@@ -22,7 +22,7 @@ type Services interface {
 // retired reports whether a frontend that is unknown now used to be ours.
 func stale(f flow, services Services, retired func(model.Frontend) bool) bool {
 	if f.Expiring && f.Timeout <= answerGrace {
-		return false // it only lets late answers through
+		return false // kernelTable.Delete made this entry, to let late DNS answers through
 	}
 	to := model.FrontendAt(f.Destination, f.Protocol)
 	translated := f.Target != f.Destination

@@ -74,7 +74,10 @@ func (m meter) read(count uint64) {
 
 // New returns a collector with no Services.
 func New(kernel Kernel) *Collector {
-	c := &Collector{kernel: kernel, services: map[model.Name]*service{}, rejections: map[element]meter{}, unanswered: map[element]meter{}}
+	c := &Collector{
+		kernel: kernel, services: map[model.Name]*service{},
+		rejections: map[element]meter{}, unanswered: map[element]meter{},
+	}
 	for _, family := range model.Families {
 		c.unanswered[element{ruleset.UnansweredCounters, model.NodePort(family, model.TCP, 0)}] = meter{new(uint64), new(uint64)}
 		for _, protocol := range model.Protocols {
@@ -113,7 +116,8 @@ func (c *Collector) update(change ruleset.Change) {
 		rules := &change.New.Frontends[i]
 		for _, o := range ruleset.CountedOutcomes {
 			s, e := series{rules.PortLabel(), o}, element{ruleset.Counters[o], rules.Key()}
-			if total := cmp.Or(next.totals[s], old.totals[s]); rules.Counts(o) {
+			total := cmp.Or(next.totals[s], old.totals[s])
+			if rules.Counts(o) {
 				next.totals[s] = cmp.Or(total, new(uint64))
 				next.meters[e] = meter{cmp.Or(old.meters[e].last, new(uint64)), next.totals[s]}
 			} else if total != nil {

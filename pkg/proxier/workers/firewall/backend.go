@@ -51,7 +51,7 @@ type home struct {
 type homeReason uint8
 
 const (
-	byDefault   homeReason = iota // or the chains are there already
+	byDefault   homeReason = iota // no sign of either program: where our chains are already, or else iptables-nft
 	byHint                        // kubelet uses it
 	byKubeProxy                   // kube-proxy used it, and will again after a rollback
 )
@@ -133,7 +133,8 @@ func leave(backend iptables.Backend, family model.Family) []edit {
 func remove(family model.Family) (edits []edit) {
 	for _, backend := range iptables.Backends {
 		_, nat := tablesOf(backend, family)
-		edits = append(append(edits, leave(backend, family)...), edit{nat, removeMarkChain}, edit{nat, passed.Remove})
+		edits = append(edits, leave(backend, family)...)
+		edits = append(edits, edit{nat, removeMarkChain}, edit{nat, passed.Remove})
 	}
 	return edits
 }

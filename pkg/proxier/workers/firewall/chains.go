@@ -78,8 +78,9 @@ var passed = iptables.OwnedChain{
 
 // keepPassed puts that chain only in a table that has others' rules to keep connections from.
 func keepPassed(nat iptables.Table) []iptables.Change {
-	others := func(r iptables.Rule) bool { return r.Chain != PassedChain && r.Chain != GateChain }
-	if slices.ContainsFunc(slices.Concat(nat.Chains[iptables.Prerouting].Rules, nat.Chains[iptables.Output].Rules), others) {
+	rules := slices.Concat(nat.Chains[iptables.Prerouting].Rules, nat.Chains[iptables.Output].Rules)
+	notOurs := func(r iptables.Rule) bool { return r.Chain != PassedChain && r.Chain != GateChain }
+	if slices.ContainsFunc(rules, notOurs) {
 		return passed.Ensure(nat)
 	}
 	return passed.Remove(nat)
@@ -108,7 +109,9 @@ func shield(addr netip.Addr) iptables.Rule {
 
 func (p policy) masqueradeChain() iptables.OwnedChain {
 	var rules []iptables.Rule
-	if next := (iptables.Match{Mark: p.nextMark}); p.changesMark() {
+	if p.changesMark() {
+		// A packet with the next mark gets the current one in its place, so that the rules below serve both.
+		next := iptables.Match{Mark: p.nextMark}
 		rules = append(rules,
 			iptables.Rule{Match: next, Target: iptables.SetMark, Bits: p.mark},
 			iptables.Rule{Match: next, Target: iptables.FlipMark, Bits: p.nextMark})

@@ -56,7 +56,7 @@ type Config struct {
 type Worker struct {
 	Config
 	runner *runner.Runner
-	took   atomic.Int64 // the last pass, as a time.Duration
+	took   atomic.Int64 // how long the last pass took to read the tables, as a time.Duration
 
 	mu       sync.Mutex
 	settings *ruleset.Settings
@@ -66,7 +66,7 @@ type Worker struct {
 	shieldKnown bool
 	openings    map[model.Name]opening
 
-	passing   *semaphore.Weighted // held for a pass; unlike a mutex, it can be given up on
+	passing   *semaphore.Weighted
 	conn      iptables.Conn
 	last      *pass
 	sysctls   Sysctls // what has been turned on
@@ -104,7 +104,8 @@ func (w *Worker) Apply(c *workers.Commit) {
 	if before == nil || basisOf(before) != basisOf(c.Settings) {
 		_ = w.syncNow() // a failure is logged, and the runner retries
 	}
-	if before != c.Settings || changed || c.Full { // the monitor is muted during a load
+	// During a full load the nftables monitor can miss another program's write to iptables.
+	if before != c.Settings || changed || c.Full {
 		w.Recheck()
 	}
 }
@@ -135,8 +136,9 @@ func (w *Worker) record(change ruleset.Change) bool {
 	} else {
 		w.openings[change.Name] = now
 	}
-	return now.health.Port != before.health.Port || now.health.Families != before.health.Families ||
-		w.settings.AcceptLocalPolicy && !slices.Equal(now.local, before.local)
+	healthChanged := now.health.Port != before.health.Port || now.health.Families != before.health.Families
+	localChanged := w.settings.AcceptLocalPolicy && !slices.Equal(now.local, before.local)
+	return healthChanged || localChanged
 }
 
 // Expect accepts mark as well as the one in force, before it returns. Call it
@@ -179,11 +181,16 @@ func (w *Worker) Run(ctx context.Context) {
 	var running sync.WaitGroup
 	defer running.Wait()
 	running.Go(func() { w.runner.Run(ctx) })
-	for runner.Sleep(ctx, iptables.UntilNextPoll(min(max(minPoll, pollShare*time.Duration(w.took.Load())), maxPoll))) == nil {
+	for runner.Sleep(ctx, w.untilNextPoll()) == nil {
 		if iptables.LegacyLoaded() {
 			w.Recheck()
 		}
 	}
+}
+
+func (w *Worker) untilNextPoll() time.Duration {
+	period := pollShare * time.Duration(w.took.Load())
+	return iptables.UntilNextPoll(min(max(minPoll, period), maxPoll))
 }
 
 func (w *Worker) syncNow() error {

@@ -84,7 +84,8 @@ func (p *pass) keep(ctx context.Context, family model.Family, wanted policy) err
 	// Failures from here on are the pass's, and are tried again.
 	_ = p.apply(ctx, p.keepMarkChains(p.home, family, wanted)...)
 	for _, backend := range iptables.Backends {
-		if _, nat := tablesOf(backend, family); backend == p.home.backend {
+		_, nat := tablesOf(backend, family)
+		if backend == p.home.backend {
 			_ = p.apply(ctx, edit{nat, passed.Remove})
 		} else {
 			_ = p.apply(ctx, append(leave(backend, family), edit{nat, keepPassed})...)
@@ -159,8 +160,10 @@ func Remove(ctx context.Context, families ...model.Family) error {
 	conn := new(iptables.Conn)
 	defer conn.Close()
 	p := newPass(conn, nil)
-	if host.RouteLocalnet.On() && !p.guarded() && p.apply(ctx, p.home.keepGuard()) != nil {
-		p.fail(host.RouteLocalnet.Set(false))
+	if host.RouteLocalnet.On() && !p.guarded() {
+		if err := p.apply(ctx, p.home.keepGuard()); err != nil {
+			p.fail(host.RouteLocalnet.Set(false))
+		}
 	}
 	for _, family := range families {
 		_ = p.apply(ctx, remove(family)...) // the pass keeps the error

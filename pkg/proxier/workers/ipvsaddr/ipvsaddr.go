@@ -58,7 +58,7 @@ type Worker struct {
 	// a quiet neighbour, and could never learn of it again once we had bound its address.
 	taken     map[netip.Addr]bool
 	poll      *time.Timer
-	tidy      bool // the mode is another, and nothing of ours is left
+	tidy      bool // the mode is not ipvs, and our routes and addresses have been removed
 	lastError string
 }
 
@@ -146,7 +146,8 @@ func (w *Worker) reconcile(behavior *model.Behavior) error {
 
 // putBindings never has an address bound that is not shielded.
 func (w *Worker) putBindings(wanted []netip.Addr) error {
-	if err := unbind(slices.DeleteFunc(slices.Clone(w.bound), func(a netip.Addr) bool { return slices.Contains(wanted, a) })); err != nil {
+	unwanted := slices.DeleteFunc(slices.Clone(w.bound), func(a netip.Addr) bool { return slices.Contains(wanted, a) })
+	if err := unbind(unwanted); err != nil {
 		return err
 	}
 	w.bound = wanted

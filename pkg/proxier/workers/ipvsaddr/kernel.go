@@ -67,7 +67,8 @@ func (n *network) readAddresses() error {
 	for _, a := range addresses {
 		own := hostAddress{host.PrefixOf(a.IPNet), a.LinkIndex}
 		if own.Addr().IsGlobalUnicast() && (device == nil || a.LinkIndex != device.Attrs().Index) {
-			n.own, n.taken[own.Addr()] = append(n.own, own), true
+			n.own = append(n.own, own)
+			n.taken[own.Addr()] = true
 		}
 	}
 	neighbours, neighbourErr := netlink.NeighList(0, netlink.FAMILY_V4)
