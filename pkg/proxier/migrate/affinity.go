@@ -26,11 +26,12 @@ const (
 	recentDir = "/proc/thread-self/net/xt_recent"
 )
 
-// Affinity holds kube-proxy's session affinity records: for each of its lists and
-// sets, the clients and the time since each was last seen.
+// Affinity holds kube-proxy's session affinity records: for each of its lists and sets, the clients and the time
+// since each was last seen.
 //
-// Names are computed and not parsed, because in a large cluster nothing but a hash
-// ties an endpoint's iptables rules to its Service.
+// To find an endpoint's records, we compute the name that kube-proxy would give them. The other direction is not
+// possible: in iptables mode the name is a hash, and in a large cluster kube-proxy leaves out the comments that
+// name the Service.
 type Affinity map[string]map[netip.Addr]time.Duration
 
 // ReadAffinity reads the records of kube-proxy's iptables mode, in either back
@@ -43,8 +44,8 @@ func ReadAffinity() (Affinity, error) {
 	return a, nil
 }
 
-// Clients returns those that kube-proxy sent to an endpoint of a Service port, each
-// with the time since it last did.
+// Clients returns the clients that kube-proxy sent to an endpoint of a Service port, each with the time since its
+// last connection.
 func (a Affinity) Clients(
 	service model.Name, portName string, protocol model.Protocol, endpoint netip.AddrPort,
 ) map[netip.Addr]time.Duration {
@@ -63,11 +64,15 @@ func digest(text string) string {
 	return base32.StdEncoding.EncodeToString(sum[:])
 }
 
+// recentName returns the name of an endpoint's xt_recent list. It must agree with servicePortEndpointChainName in
+// https://github.com/kubernetes/kubernetes/blob/003b231867644def61cba182b7c9137d37ff0014/pkg/proxy/iptables/proxier.go
 func recentName(service model.Name, portName, protocol string, endpoint netip.AddrPort) string {
 	port := strings.TrimSuffix(service.String()+":"+portName, ":")
 	return recentPrefix + digest(port + protocol + endpoint.String())[:16]
 }
 
+// setName returns the name of an endpoint's nftables set. It must agree with servicePortEndpointChainNameBase in
+// https://github.com/kubernetes/kubernetes/blob/01d7de5464ba38091b53e0a4d5077ddde9553c08/pkg/proxy/nftables/proxier.go
 func setName(service model.Name, portName, protocol string, endpoint netip.AddrPort) string {
 	const maxLength, ellipsis = 240, "..."
 	addr := strings.ReplaceAll(endpoint.Addr().String(), ":", ".")
@@ -116,8 +121,10 @@ func (a Affinity) readRecentLists() error {
 	return nil
 }
 
-// jiffies returns the clock by which xt_recent stamps its entries, and its period.
-// times(2) is that clock in hundredths of a second, and the coarse clocks tick with it.
+// jiffies returns the kernel's tick count, and the length of a tick. xt_recent prints last_seen in that unit, and
+// no system call gives it directly. But times(2) returns the same clock in hundredths of a second, and the
+// resolution of a coarse clock is one tick. See recent_seq_show in
+// https://github.com/torvalds/linux/blob/0079c5aee34880bcee7feee9960f0502c73dc5fa/net/netfilter/xt_recent.c
 func jiffies() (now uint64, tick time.Duration, err error) {
 	var resolution unix.Timespec
 	if err := unix.ClockGetres(unix.CLOCK_MONOTONIC_COARSE, &resolution); err != nil {

@@ -32,7 +32,7 @@ var fixedChains = map[string][]string{
 
 var bothFamilies = model.PerFamily[bool]{true, true}
 
-// drainChains stay for as long as IPVS has connections.
+// drainChains stay until IPVS has no connection left, because Service addresses stay on kube-ipvs0 for that long.
 var drainChains = []string{ipvsInputChain, ipvsOutputChain}
 
 // servicePrefixes start the names of the nat chains of a Service or an endpoint.
@@ -58,8 +58,8 @@ func classify(table string, uses map[string]int, keep []string) (left leftChains
 
 func (l leftChains) all() []string { return slices.Concat(l.fixed, l.services) }
 
-// flush empties the chains, the way in first. They refer to each other, so none
-// could be deleted before.
+// flush empties the chains. They jump to each other, and the kernel refuses to delete a chain that a rule refers
+// to. The fixed chains go first, so that no packet enters a Service's chains while only some of them are empty.
 func (l leftChains) flush(uses map[string]int) (changes []iptables.Change) {
 	for _, name := range l.all() {
 		if uses[name] > 0 {
@@ -69,7 +69,8 @@ func (l leftChains) flush(uses map[string]int) (changes []iptables.Change) {
 	return changes
 }
 
-// deleteServices spares a chain that another program's rule refers to.
+// deleteServices deletes the flushed chains of Services and endpoints, except any that another program's rule
+// jumps to.
 func (l leftChains) deleteServices(uses map[string]int) (changes []iptables.Change) {
 	for _, name := range l.services {
 		if n, exists := uses[name]; exists && n == 0 {
@@ -79,7 +80,7 @@ func (l leftChains) deleteServices(uses map[string]int) (changes []iptables.Chan
 	return changes
 }
 
-// deleteFixed deletes the jumps from the built-in chains too.
+// deleteFixed deletes the fixed chains, and the jumps to them from the built-in chains.
 func (l leftChains) deleteFixed(t iptables.Table) (changes []iptables.Change) {
 	for _, name := range l.fixed {
 		changes = append(changes, iptables.OwnedChain{Name: name, Hooks: iptables.Builtins[:]}.Remove(t)...)
@@ -87,8 +88,9 @@ func (l leftChains) deleteFixed(t iptables.Table) (changes []iptables.Change) {
 	return changes
 }
 
-// removable reports whether a removal has work to do, given the built-in chains and KUBE-SERVICES.
-// What an earlier one had to spare is neither hooked in nor unused.
+// removable reports whether a removal would change anything. builtins holds the built-in chains and KUBE-SERVICES.
+// An earlier removal may have had to spare chains that another program jumps to. Those do not count as leftovers,
+// so a chain counts only if kube-proxy's own jumps lead to it, or nothing uses it.
 func (l leftChains) removable(uses map[string]int, builtins iptables.Table) bool {
 	hooked := func(r iptables.Rule) bool { return slices.Contains(l.fixed, r.Chain) }
 	for _, chain := range builtins.Chains {
@@ -99,9 +101,9 @@ func (l leftChains) removable(uses map[string]int, builtins iptables.Table) bool
 	return firewall.HasKubeProxyRules(builtins) || slices.ContainsFunc(l.all(), func(name string) bool { return uses[name] == 0 })
 }
 
-// eachRuleset adds up what visit counts in the tables of each back end and
-// family. It goes to nat first, so that nothing is translated once its filters
-// have gone.
+// eachRuleset calls visit for each table of each back end and family, and describes the chains that it counts.
+// Table nat comes first. If filter were cleared first, kube-proxy's rules would for a moment translate connections
+// that its filter rules should have dropped.
 func eachRuleset(families model.PerFamily[bool], visit func(iptables.ID) (int, error)) (counts []string, err error) {
 	for _, backend := range iptables.Backends {
 		for _, family := range model.FamiliesIn(families) {
@@ -147,8 +149,8 @@ func removeChains(ctx context.Context, conn *iptables.Conn, families model.PerFa
 	return err
 }
 
-// clearTable returns how many chains went. A listing can miss chains while others
-// write, so it goes round until that no longer lessens them.
+// clearTable removes kube-proxy's chains from a table, and returns how many went. A listing can miss chains while
+// other programs write, so it lists and removes again until none is left or their number stops falling.
 func clearTable(ctx context.Context, conn *iptables.Conn, id iptables.ID, keep []string) (removed int, err error) {
 	for before := 0; ; {
 		uses, err := conn.Uses(id)
@@ -168,7 +170,8 @@ func clearTable(ctx context.Context, conn *iptables.Conn, id iptables.ID, keep [
 	}
 }
 
-// remove never reads a Service's rules, which would take minutes in a large cluster.
+// remove flushes and deletes the chains by name. It never reads a Service's rules, which would take minutes in a
+// large cluster.
 func (l leftChains) remove(ctx context.Context, conn *iptables.Conn, id iptables.ID, uses map[string]int) error {
 	apply := func(changes []iptables.Change) error {
 		_, err := conn.Edit(ctx, id, nil, func(iptables.Table) []iptables.Change { return changes })

@@ -9,16 +9,19 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
+// canaryChain is an empty chain that kube-proxy's iptables mode makes in three tables. It polls the one in mangle,
+// and syncs if that has gone: https://github.com/kubernetes/kubernetes/pull/81517
 const canaryChain = "KUBE-PROXY-CANARY"
 
-// Footprint is what kube-proxy's iptables and ipvs modes have in the kernel, in one family. A
-// kube-proxy that starts while nftproxy holds its ports shows by nothing else.
+// Footprint is what kube-proxy's iptables and ipvs modes have in the kernel, in one family. A kube-proxy that
+// starts second cannot bind its ports, since nftproxy has them, so this is the only sign of it.
 type Footprint struct {
-	// Started says that its canary chain is there, which iptables mode makes before it binds a port.
+	// Started says that the canary chain is there. iptables mode makes it at the start, before it binds a port.
 	Started bool
-	// Synced says that its chain for NodePorts is there, which each sync makes, and we do not.
+	// Synced says that the nat chain for NodePorts is there. Each of kube-proxy's syncs makes it, and we never do.
 	Synced bool
-	// Serving says that packets meet its Service rules, and Gate that they meet our gate there instead.
+	// Serving says that packets meet kube-proxy's Service rules in KUBE-SERVICES. Gate says that they meet our
+	// gate there.
 	Serving, Gate bool
 }
 
@@ -42,8 +45,8 @@ func ReadFootprint(conn *iptables.Conn, family model.Family) (f Footprint, err e
 	return f, err
 }
 
-// RequestSync has a kube-proxy in iptables mode sync within its syncPeriod, by
-// deleting the empty chain with which it notices a flush. Other modes have none.
+// RequestSync makes a kube-proxy in iptables mode sync within its syncPeriod, by deleting [canaryChain]. It has no
+// effect on the other modes.
 func RequestSync(ctx context.Context, conn *iptables.Conn, family model.Family) (failures error) {
 	plan := func(t iptables.Table) []iptables.Change {
 		if !t.Has(canaryChain) {

@@ -17,7 +17,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// ipvsSets lists the ipsets of ipvs mode. Some tell which IPVS services are its own.
+// ipvsSets lists the ipsets of kube-proxy's ipvs mode. The contents of some show which IPVS services are
+// kube-proxy's. For the names, and how NewIPSet derives and shortens those of IPv6, see
+// https://github.com/kubernetes/kubernetes/blob/025f2834a128798cef30018a5e6a6ae82b5ad885/pkg/proxy/ipvs/ipset.go
 var ipvsSets = []struct {
 	suffix    string
 	frontends bool           // it holds an address, a protocol and a port
@@ -47,7 +49,8 @@ func findIPSets() (names []string, frontends map[model.Frontend]bool, err error)
 	if _, err := os.Stat("/sys/module/ip_set"); err != nil { // a request would load the module
 		return nil, nil, nil
 	}
-	// The library logs each attribute that is newer than it is.
+	// The library writes a line to the standard logger for each attribute that it does not know, and newer kernels
+	// send such attributes. See parseAttrData in https://github.com/vishvananda/netlink/blob/v1.3.1/ipset_linux.go
 	defer log.SetOutput(log.Writer())
 	log.SetOutput(io.Discard)
 

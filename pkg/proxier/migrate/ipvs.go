@@ -21,11 +21,12 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// drainPauses separate the counts of the connections that remain. They grow, since one connection may last for weeks.
+// drainPauses are the waits between two looks at the remaining IPVS connections. They grow, since one connection
+// may last for weeks.
 var drainPauses = wait.Backoff{Duration: 2 * time.Second, Factor: 1.05, Cap: time.Minute, Steps: math.MaxInt}
 
-// ipvsLeftovers is what ipvs mode leaves besides its chains. The device and the
-// sets are the evidence of which services are kube-proxy's, so they go last.
+// ipvsLeftovers is what kube-proxy's ipvs mode leaves besides its chains. kube-ipvs0 and the ipsets are removed
+// last. They show which IPVS services are kube-proxy's, which a later run must know if this one is cut short.
 type ipvsLeftovers struct {
 	services []virtualService
 	link     netlink.Link // kube-ipvs0, or nil
@@ -35,7 +36,8 @@ type ipvsLeftovers struct {
 	stays func(netip.Addr) bool
 }
 
-// spare leaves out what serves a family that the successor does not, and the addresses that it wants.
+// spare takes off the list what must stay: everything of an IP family that we do not serve, and the addresses that
+// we want bound.
 func (l *ipvsLeftovers) spare(s Successor) {
 	l.services = slices.DeleteFunc(l.services, func(v virtualService) bool { return !s.Families[v.Family()] })
 	l.sets = slices.DeleteFunc(l.sets, func(name string) bool {
@@ -47,7 +49,7 @@ func (l *ipvsLeftovers) spare(s Successor) {
 	l.stays = func(addr netip.Addr) bool { return !s.Families[model.FamilyOf(addr)] || s.Binds(addr) }
 }
 
-// findIPVS returns nothing after an error.
+// findIPVS lists the leftovers. After an error the list is empty, but not nil.
 func findIPVS(exclude []netip.Prefix) (*ipvsLeftovers, error) {
 	none := &ipvsLeftovers{stays: func(netip.Addr) bool { return false }}
 	link, err := host.IPVSLink()
@@ -71,7 +73,9 @@ func findIPVS(exclude []netip.Prefix) (*ipvsLeftovers, error) {
 		return none, err
 	}
 
-	// IPVS services carry no owner, and keepalived or kube-vip may have their own.
+	// An IPVS service does not say who made it, and keepalived or kube-vip may have their own. It is kube-proxy's
+	// if the ipsets list it, as a frontend or as a NodePort on an address of the host. It is also kube-proxy's if
+	// its address is on kube-ipvs0 and outside ipvs.excludeCIDRs.
 	others := func(s virtualService) bool {
 		if listed[s.Frontend] {
 			return false
@@ -113,8 +117,8 @@ func (l *ipvsLeftovers) describe() (found []string) {
 	return found
 }
 
-// drain deletes each service, and then its address, once its connections have ended.
-// New ones never reach IPVS, because DNAT comes before it. The node's own still need the address.
+// drain deletes each IPVS service, and then its address, once its connections have ended. New connections never
+// reach IPVS, because our DNAT comes first. An address also waits for the node's own sockets: see [ownSources].
 func (l *ipvsLeftovers) drain(ctx context.Context, conn *iptables.Conn, s Successor) error {
 	total, announced := len(l.services), false
 	err := drainPauses.DelayFunc().Until(ctx, true, true, func(ctx context.Context) (done bool, err error) {
@@ -141,8 +145,8 @@ func (l *ipvsLeftovers) drain(ctx context.Context, conn *iptables.Conn, s Succes
 	return err
 }
 
-// deleteIdleServices counts the connections of the others. A UDP flow never ends,
-// so it does not count: its next datagram is translated afresh.
+// deleteIdleServices deletes the services that have no connection, and counts the connections of the rest. UDP
+// services are deleted at once. A busy UDP flow would never end, and our rules translate its next datagram.
 func (l *ipvsLeftovers) deleteIdleServices() (connections int, err error) {
 	var busy []virtualService
 	for _, s := range l.services {
@@ -169,8 +173,8 @@ func (l *ipvsLeftovers) hasLeavingAddress() bool {
 	return slices.ContainsFunc(slices.Collect(maps.Keys(l.bound)), func(addr netip.Addr) bool { return !l.stays(addr) })
 }
 
-// unbindUnused keeps the addresses that packets must still be delivered to for IPVS
-// to see them, and those that are the source of the node's own connections.
+// unbindUnused removes from kube-ipvs0 the addresses that nothing needs. An IPVS service needs its address, since
+// IPVS sees only packets for local addresses. So does a socket of the node that has it as its source.
 func (l *ipvsLeftovers) unbindUnused() error {
 	used, err := ownSources()
 	if err != nil {
@@ -183,7 +187,8 @@ func (l *ipvsLeftovers) unbindUnused() error {
 	if len(unbound) == 0 {
 		return err
 	}
-	// A connection that began meanwhile gets its address back, and sends again what it has lost.
+	// The node may have opened a connection between the listing and the removal. Put its address back, and TCP
+	// will retransmit what was lost.
 	late, lateErr := ownSources()
 	for addr := range late {
 		if binding, gone := unbound[addr]; gone {
@@ -213,10 +218,9 @@ func (l *ipvsLeftovers) unbind(keep func(netip.Addr) bool) (map[netip.Addr]netli
 	return unbound, nil
 }
 
-// masqueradeBound covers the node's own connections to an address that is still
-// bound. The kernel gives them that address as their source too, and a pod on
-// another node could not answer it. The rules go in one of kube-proxy's chains,
-// which it refills after a rollback.
+// masqueradeBound marks for masquerading the node's own new connections to Service addresses that are still bound.
+// The kernel gives such a connection the Service address as its source, and a pod on another node could not reply
+// to that. The rules go in one of kube-proxy's chains, so that kube-proxy overwrites them after a rollback.
 func (l *ipvsLeftovers) masqueradeBound(ctx context.Context, conn *iptables.Conn, s Successor) error {
 	for _, family := range model.FamiliesIn(s.Families) {
 		chain := iptables.OwnedChain{
@@ -247,7 +251,7 @@ func (l *ipvsLeftovers) masqueradeBound(ctx context.Context, conn *iptables.Conn
 	return nil
 }
 
-// remove waits for no connection.
+// remove deletes all the leftovers at once, without waiting for connections to end.
 func (l *ipvsLeftovers) remove(ctx context.Context) error {
 	for _, s := range l.services {
 		if err := s.delete(); err != nil {

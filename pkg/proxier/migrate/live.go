@@ -18,7 +18,7 @@ import (
 const (
 	defaultMetricsPort, defaultHealthPort = 10249, 10256
 
-	// answerTimeout is spent only on a privileged listener that stays silent.
+	// answerTimeout bounds the wait for a listener that accepts a connection and then says nothing.
 	answerTimeout = 2 * time.Second
 	maxAnswer     = 16 << 10
 )
@@ -47,10 +47,9 @@ func (k *KubeProxy) Alive() bool {
 	return err != nil || slices.Contains(listeners, k.listener)
 }
 
-// FindKubeProxy returns a live kube-proxy, or nil. It asks the listeners on
-// kube-proxy's default ports and on ports, at any address. Other programs must
-// not get stray requests. Another nftproxy that serves answers just like
-// kube-proxy, so rule that out first.
+// FindKubeProxy returns a live kube-proxy, or nil. It sends HTTP requests to whatever listens on kube-proxy's
+// default ports or on the given ones, at any address. It asks no other port, so that other programs get no stray
+// requests. Another nftproxy answers just as kube-proxy does, so the caller must rule that out first.
 func FindKubeProxy(ctx context.Context, ports ...uint16) (*KubeProxy, error) {
 	listeners, listErr := instance.Listeners()
 	own, ownErr := instance.OwnSockets()

@@ -1,15 +1,28 @@
-// Package migrate knows kube-proxy: how to tell that it runs, what it leaves on a
-// node, and how that is taken over and removed. Package daemon decides when to give
-// way to one, and package firewall keeps the chains that both proxies have.
+// Package migrate knows kube-proxy: how to tell that it runs, what it leaves on a node, and how that is taken over
+// and removed.
 //
 // A takeover goes in this order, so that no connection fails:
 //
-//  1. [ReadFootprint] says whether its rules carry traffic while the proxy starts.
-//  2. [ReadAffinity] reads its affinity records, for the first load.
-//  3. The proxy's own rules go in, and one transaction sends new connections to them.
-//  4. [TakeOver] removes its iptables chains. Connections that they translated
-//     carry on, because conntrack holds the translation.
-//  5. IPVS keeps that state itself, so its services go as their connections end.
+//  1. [ReadFootprint] says whether kube-proxy's rules carry traffic while nftproxy starts.
+//  2. [ReadAffinity] reads kube-proxy's affinity records, for the first load.
+//  3. Our rules go in, and one transaction sends new connections to them.
+//  4. [TakeOver] removes kube-proxy's iptables chains. Connections that they translated carry on, because
+//     conntrack holds the translation.
+//  5. IPVS does not leave its translations to conntrack, so each IPVS service is removed only when its
+//     connections have ended.
+//
+// This package only looks and removes. The rest of the hand-over with a live kube-proxy, in both directions, is
+// here:
+//
+//	cmd/proxy/internal/daemon/wait.go      Waits at the start until no kube-proxy runs.
+//	cmd/proxy/internal/daemon/takeover.go  Runs steps 1, 2, 4 and 5, and watches for kube-proxy's return.
+//	cmd/proxy/internal/daemon/yield.go     Notices a kube-proxy that starts second, and stops serving.
+//	cmd/proxy/internal/daemon/withdraw.go  Removes our rules from each family once kube-proxy's serve it.
+//	pkg/proxier/handover.go                Says when packets reach our rules, so that the old ones may go.
+//	pkg/proxier/workers/firewall           Step 3 in iptables and ipvs modes: rewrites the chains that both proxies have.
+//	pkg/proxier/kernel/nft/load.go         Step 3 in nftables mode: takes over the base chains of the shared table.
+//	pkg/proxier/kernel/nft/stale.go        Deletes the chains and sets of kube-proxy's nftables mode.
+//	pkg/proxier/kernel/nft/withdraw.go     Takes our objects out of the shared table, and leaves kube-proxy's.
 package migrate
 
 import (
@@ -48,19 +61,19 @@ func Remove(ctx context.Context, exclude []netip.Prefix) error {
 	conn := new(iptables.Conn)
 	defer conn.Close()
 	ipvs, err := findIPVS(exclude)
-	// Chains go before ipsets, which cannot while a rule uses them.
+	// The chains go first, because the kernel refuses to destroy an ipset that a rule uses.
 	return errors.Join(err, removeChains(ctx, conn, bothFamilies, nil), ipvs.remove(ctx))
 }
 
-// Successor is what a takeover must know of the proxy.
+// Successor is what a takeover must know about nftproxy, which succeeds kube-proxy.
 type Successor struct {
-	// Families holds those in which its rules serve. kube-proxy's stay in the others.
+	// Families holds the IP families in which our rules serve. In the others, kube-proxy's rules are left alone.
 	Families model.PerFamily[bool]
-	// Mark is its masquerade mark.
+	// Mark is our masquerade mark.
 	Mark uint32
 	// Exclude is as for [Find].
 	Exclude []netip.Prefix
-	// Binds reports whether it wants an address to stay on kube-ipvs0.
+	// Binds reports whether we want an address to stay on kube-ipvs0.
 	Binds func(netip.Addr) bool
 }
 
@@ -93,7 +106,8 @@ func (s Successor) takeOver(ctx context.Context) error {
 			return err
 		}
 	}
-	// Its addresses go before the chain that shields the host's ports on them.
+	// The addresses must go before KUBE-IPVS-FILTER does. Without that chain, the node's own ports would answer at
+	// them.
 	if err := ipvs.removeLink(); err != nil {
 		return err
 	}

@@ -80,7 +80,8 @@ func listVirtualServices() (services []virtualService, err error) {
 	return services, nil
 }
 
-// quiesce keeps new connections from the service's servers, and counts those that remain.
+// quiesce counts the service's connections. If there are any, it sets the weight of each real server to zero, so
+// that IPVS gives it no new ones.
 func (s virtualService) quiesce() (connections int, err error) {
 	servers, err := s.ipvs.request(ipvsGetServer, unix.NLM_F_DUMP, s.description)
 	if err != nil {

@@ -54,8 +54,9 @@ func NewPaced(run func(context.Context) error, pause Pause, lastRetry time.Durat
 	return &Runner{run: run, pause: pause, lastRetry: lastRetry, wake: make(chan struct{}, 1), hurry: make(chan struct{}, 1)}
 }
 
-// adaptivePause rests for as long as the quicker of the last two runs took, so
-// that slow syncs take half of a core, while a lone full load delays nothing.
+// adaptivePause pauses for as long as the quicker of the last two runs took, up to longestPause. So a stream of
+// slow syncs takes about half of a core, while a single slow one, such as a full load, does not delay the next
+// change.
 func adaptivePause() Pause {
 	var previous time.Duration
 	return func(idle, took time.Duration) time.Duration {
@@ -102,15 +103,15 @@ func (r *Runner) Run(ctx context.Context) {
 		} else {
 			backoff = min(max(2*backoff, firstRetry), r.lastRetry)
 			retry = time.After(backoff)
-			// A new change may be the cure, so it cuts a long back-off short,
-			// but steady churn must not turn failures into a busy loop.
+			// A wake may end the back-off early, since the new change may fix the failure. But it must wait for up
+			// to longestPause, or a steady stream of changes would retry in a busy loop.
 			pause = max(pause, min(backoff, longestPause))
 		}
 	}
 }
 
-// await waits for a reason to run, and reports whether to. It sits out the pause
-// only once there is one, which saves a lone change a second wake-up.
+// await waits for a wake or a retry, and then until notBefore. It reports false if ctx has ended. Waiting in that
+// order means that no timer fires at the end of a pause if there is nothing to do.
 func (r *Runner) await(ctx context.Context, retry <-chan time.Time, notBefore time.Time) bool {
 	select {
 	case <-ctx.Done():

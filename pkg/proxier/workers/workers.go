@@ -1,9 +1,8 @@
-// Package workers defines what acts on a commit once it is in the kernel. Each
-// folder below it is one worker.
+// Package workers defines what acts on a commit once it is in the kernel. Each folder below it is one worker.
 //
-// Workers come after the rules. The other way round, a load balancer could be
-// told of an endpoint that has no rule yet, and a busy UDP client could be
-// pinned to a dead pod again.
+// Workers run after the rules are written. If they ran first, a health check could draw traffic to an endpoint
+// that has no rule yet. And a UDP client whose conntrack entry was deleted could meet the old rules, and get the
+// dead pod again.
 package workers
 
 import (
@@ -33,7 +32,8 @@ type Worker interface {
 	// Apply is called on the sync loop, for every commit in order, and before
 	// the health port shows that commit. It should leave slow work to Run.
 	Apply(*Commit)
-	// Run works until ctx ends, and then frees what the worker holds, but for listening ports.
+	// Run works until ctx ends, and then frees what the worker holds. Listening ports are the exception: they stay
+	// open so that an upgrade can hand them to the new process.
 	Run(context.Context)
 }
 

@@ -28,8 +28,8 @@ const (
 
 var errMalformed = errors.New("malformed conntrack entry")
 
-// State is how far a flow has come. A TCP attempt that is refused has none,
-// because the kernel forgets it at once.
+// State is how far a flow has come. There is no state for a refused TCP attempt, because conntrack deletes the
+// entry when it sees the reset.
 type State uint8
 
 // The states of a flow.
@@ -63,11 +63,11 @@ type Flow struct {
 	Unacknowledged, ReplyUnacknowledged bool
 	// Offloaded flows are forwarded by a flowtable, past conntrack and all rules.
 	Offloaded bool
-	// Expiring flows end on time, whatever packets come. [Table.KeepReplies] makes such.
+	// Expiring flows have a fixed timeout, which packets do not extend. [Table.KeepReplies] makes such entries.
 	Expiring bool
 
-	// The kernel's own name for the entry. The tuple points into the message,
-	// and includes a zone that applies to one direction only.
+	// tuple and zone identify the entry in a request to the kernel. tuple is the original direction's, and points
+	// into the received message. A zone that applies to that direction only is inside tuple, and not in zone.
 	tuple netfilter.Attributes
 	zone  uint16
 

@@ -19,14 +19,15 @@ const (
 	ctaNATMinPort                         = 1
 )
 
-// unusedZone is one that no packet is in. The zones that Open vSwitch's users give out are mostly low, or above 64,000.
+// unusedZone is a conntrack zone that no packet should be in. Network plugins built on Open vSwitch use zones too,
+// but mostly low numbers or those above 64,000.
 const unusedZone = 28276
 
-// KeepReplies goes on translating the replies of a deleted UDP flow, for some whole seconds.
+// KeepReplies makes conntrack go on translating the replies of a deleted UDP flow, for d in whole seconds.
 //
-// It makes an entry like the old one, whose original direction alone is in another zone. So the
-// server's packets find it, while the client's do not, and meet the rules as a new flow.
-// It does nothing for a flow that had a zone, and fails on a kernel without zones.
+// It adds an entry like the deleted one, but puts the original direction in [unusedZone]. The server's packets
+// match the reply direction, and are translated back. The client's packets match nothing, so they meet the rules
+// as a new flow. It does nothing for a flow that had a zone, and fails on a kernel without zones.
 func (t *Table) KeepReplies(f Flow, d time.Duration) error {
 	if f.Zoned() {
 		return nil
@@ -35,7 +36,7 @@ func (t *Table) KeepReplies(f Flow, d time.Duration) error {
 		original := openTuple(e, nl.CTA_TUPLE_ORIG, f.Protocol, f.Source, f.Destination)
 		e.Uint16(ctaTupleZone, unusedZone)
 		e.Close(original)
-		// The kernel applies the translations to this tuple.
+		// The reply tuple is given untranslated. The kernel applies the two NAT attributes to it.
 		e.Close(openTuple(e, nl.CTA_TUPLE_REPLY, f.Protocol, f.Destination, f.Source))
 		encodeNAT(e, ctaNATDestination, f.Target)
 		encodeNAT(e, ctaNATSource, f.ReplyTo)

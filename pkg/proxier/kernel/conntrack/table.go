@@ -30,11 +30,11 @@ const (
 	ctaStatsInsertFailed, ctaStatsDrop, ctaStatsEarlyDrop = 9, 10, 11
 )
 
-// Settle is how long a packet that met the old rules may take to leave its entry in the table.
+// Settle is how long after a commit a packet that met the old rules may still add its entry to the table.
 const Settle = 100 * time.Millisecond
 
-// Spent is the clock for what a dump costs: the processor time of the calling thread, to which
-// the goroutine must be locked. Waiting for a busy node's processors is no cost.
+// Spent returns the processor time that the calling thread has used. Callers measure the cost of a dump with it,
+// and must lock the goroutine to its thread. Wall time would also count the wait for a processor on a busy node.
 func Spent() time.Duration {
 	var used unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &used) // fails only for a bad pointer
@@ -56,14 +56,14 @@ type Filter struct {
 	Family model.Family
 	// Protocol is zero for all.
 	Protocol model.Protocol
-	// Unanswered leaves out flows in any other state.
+	// Unanswered keeps only flows that have had no reply.
 	Unanswered bool
-	// Translated leaves out flows whose target is their destination.
+	// Translated keeps only flows that have DNAT.
 	Translated bool
 }
 
-// Dump calls visit for each flow, until it returns an error. visit may call Get
-// and Delete, and must [Flow.Clone] a flow that it keeps for them.
+// Dump calls visit for each flow that passes the filter, until visit returns an error. visit may call Get and
+// Delete. To pass a flow to those after visit has returned, keep a [Flow.Clone] of it.
 func (t *Table) Dump(filter Filter, visit func(Flow) error) error {
 	header := netfilter.Header{
 		Type:  netfilter.Conntrack(nl.IPCTNL_MSG_CT_GET),
@@ -98,13 +98,14 @@ func (t *Table) DumpAll(visit func(Flow)) (err error) {
 	return err
 }
 
-// matches is needed because kernels before 5.15 do not filter by status:
+// matches applies the filter in user space, because kernels before 5.15 ignore a filter by status:
 // https://git.kernel.org/torvalds/c/9344988d2979
 func (filter Filter) matches(f Flow) bool {
 	return (!filter.Unanswered || f.State == Unanswered) && (!filter.Translated || f.Target != f.Destination)
 }
 
-// encode leaves addresses to the caller: many kernels invert the match of IPv6 ones. See
+// encode asks the kernel to filter the dump by protocol and status. There is no filter by address, because many
+// kernels invert the comparison of IPv6 addresses, and return every entry but the wanted ones. See
 // ctnetlink_filter_match_tuple in net/netfilter/nf_conntrack_netlink.c.
 func (filter Filter) encode(e *netfilter.Encoder) {
 	if filter.Protocol != 0 {
@@ -130,8 +131,8 @@ func (filter Filter) encode(e *netfilter.Encoder) {
 	}
 }
 
-// Get reads the flow that has f's addresses now, in either direction. It may be
-// another one than f. The error is [ErrGone] if there is none.
+// Get reads the entry that now has f's addresses and ports, in either direction. It may be a newer flow than f,
+// which its ID shows. The error is [ErrGone] if there is none.
 func (t *Table) Get(f Flow) (Flow, error) {
 	return t.get(model.FamilyOf(f.Destination.Addr()), f.identify)
 }
@@ -176,10 +177,13 @@ func openTuple(e *netfilter.Encoder, kind uint16, protocol model.Protocol, from,
 	return start
 }
 
-// Delete spares a newer flow with the same addresses. The error is [ErrGone] if f has ended.
+// Delete deletes f. The request carries f's ID, so the kernel spares a newer flow with the same addresses. The
+// error is [ErrGone] if f has ended.
 func (t *Table) Delete(f Flow) error {
 	if len(f.tuple) == 0 {
-		return errMalformed // a deletion without a tuple flushes the table
+		// The kernel takes a deletion without a tuple as a flush of the whole table. See ctnetlink_del_conntrack in
+		// https://github.com/torvalds/linux/blob/0134e89c7bcc9fde1da962c82a120691e185619f/net/netfilter/nf_conntrack_netlink.c
+		return errMalformed
 	}
 	return t.edit(nl.IPCTNL_MSG_CT_DELETE, model.FamilyOf(f.Destination.Addr()), f.identify, nil)
 }

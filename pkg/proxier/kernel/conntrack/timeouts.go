@@ -8,16 +8,16 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Timeouts holds the kernel's timeouts. An entry does not give its age, but
-// what is left of its timeout shows how long it has been idle.
+// Timeouts holds conntrack's timeout sysctls. An entry does not say when its last packet came. But each packet
+// resets its timeout, so a UDP entry with 100 s left of 120 s has been idle for about 20 s.
 type Timeouts struct {
 	tcp [tcpClose + 1][]time.Duration // by state
 	udp []time.Duration
-	// repeating has the timeout for repeated segments, and then the usual one.
+	// repeating holds tcp_timeout_max_retrans and then tcp_timeout_established.
 	repeating []time.Duration
 }
 
-// ReadTimeouts leaves out those that the kernel does not show.
+// ReadTimeouts reads the sysctls. It leaves out any that cannot be read.
 func ReadTimeouts() Timeouts {
 	states := [...][]string{
 		1: {"syn_sent"}, {"syn_recv"}, {"unacknowledged", "established"},
@@ -60,8 +60,8 @@ func (t *Timeouts) Idle(f Flow) time.Duration {
 	return 0
 }
 
-// Repeating reports whether an established TCP flow has the short timeout that conntrack gives it when
-// a segment is repeated with no answer between, a window is closed, or data is unacknowledged.
+// Repeating reports whether conntrack has shortened the timeout of an established TCP flow. It does so when one
+// side retransmits and gets no answer, when a window is closed, or while data is unacknowledged.
 func (t *Timeouts) Repeating(f Flow) bool {
 	if f.tcpState != tcpEstablished || len(t.repeating) != 2 {
 		return false

@@ -2,12 +2,13 @@ package foreign
 
 import "slices"
 
-// Fate is what a base chain does to a packet.
+// Fate is what a base chain does to a packet. A [Packet] leaves some things unknown, such as its interface, so it
+// stands for many real packets. A rule is "certain" if it matches all of them.
 type Fate struct {
-	// Rule drops, rejects, translates or untracks the packet. It is nil if the
-	// packet passes. Rules that match only some such packets do not count.
+	// Rule is the certain rule, or the chain's policy, that drops, rejects, translates or untracks the packet. It
+	// is nil if there is none.
 	Rule *Rule
-	// Exceptions is set if an earlier rule lets some such packets pass.
+	// Exceptions is set if an earlier rule, which is not certain, may let some of the packets pass.
 	Exceptions bool
 	// Visited names the chains that the packet is sure to enter.
 	Visited []string
@@ -44,7 +45,8 @@ type walk struct {
 	err     error
 }
 
-// candidates returns the rules of a chain that may match, with verdict maps spread out.
+// candidates returns the rules of a chain that may match, and says of each whether it is certain. A rule with an
+// anonymous verdict map counts as one rule for each element.
 func (w *walk) candidates(c Chain) (rules []Rule, certain []bool) {
 	if slices.Contains(w.skip, c.Name) {
 		return nil, nil
@@ -76,7 +78,8 @@ func (w *walk) candidates(c Chain) (rules []Rule, certain []bool) {
 	return rules, certain
 }
 
-// chain reports whether the packet got a verdict. The kernel allows no loops.
+// chain follows the packet through a chain, and reports whether it got a verdict. The recursion ends, because the
+// kernel refuses rules that form a loop.
 func (w *walk) chain(c Chain) (decided bool) {
 	w.Visited = append(w.Visited, c.Name)
 	if c.Name == w.end {

@@ -1,9 +1,9 @@
-// Package foreign reads other programs' rules for the diagnostic commands: those
-// of nftables, iptables-nft and legacy iptables.
+// Package foreign reads other programs' rules for the diagnostic commands: those of nftables, iptables-nft and
+// legacy iptables.
 //
-// It words a rule without the nft tool, and works out what a chain would do to
-// a new connection. It knows the common expressions only. Any other is shown by
-// its name in brackets, and may or may not match.
+// It turns a rule into text without the nft tool, and works out what a chain would do to a new connection. It
+// knows only the common expressions. Any other is shown by its name in brackets, and whether it matches a packet
+// is unknown.
 package foreign
 
 import (
@@ -163,7 +163,7 @@ func (r *Reader) DropsInvalid(chains []BaseChain, name string) *Rule {
 	return nil
 }
 
-// elements returns nil for a set that cannot be read, which then may or may not match.
+// elements returns a set's elements, or nil if it cannot be read. The result of a lookup in it is then unknown.
 func (r *Reader) elements(t Table, set string) (elements []netfilter.Attributes) {
 	messages, _ := r.list(t.Table, unix.NFT_MSG_GETSETELEM, set)
 	for _, m := range messages {

@@ -14,8 +14,8 @@ import (
 // legacyPriorities gives the place of each legacy table at the hooks that come before routing.
 var legacyPriorities = map[string]int32{"raw": -300, iptables.Mangle: -150, iptables.NAT: -100, iptables.Filter: 0}
 
-// legacyChains lists the built-in chains that have a rule or drop. A legacy
-// table can only be read whole, so it keeps all the rules.
+// legacyChains lists the built-in chains of legacy iptables that have a rule or the policy DROP. A legacy table
+// can only be read whole, so it also stores the rules of every chain for [Reader.Rules].
 func (r *Reader) legacyChains(family model.Family) (chains []BaseChain, err error) {
 	for _, name := range slices.Sorted(maps.Keys(legacyPriorities)) {
 		id := iptables.ID{Backend: iptables.Legacy, Family: family, Name: name}

@@ -104,7 +104,8 @@ func (m match) test(p Packet) (matches, known bool) {
 	return within != m.negated, true
 }
 
-// isLoopback and isICMP know the exceptions that most firewalls make, and no Service's client meets.
+// isLoopback reports whether m tests for the input interface lo. Most firewalls have exceptions for that and for
+// ICMP. No client of a Service meets either, so test takes both as known not to match.
 func (m match) isLoopback() bool {
 	return len(m.spans) == 1 && (m.field == inputName && m.field.format(m.spans[0].low) == `"lo"` ||
 		m.field == inputIndex && m.field.format(m.spans[0].low) == "1")

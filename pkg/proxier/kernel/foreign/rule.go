@@ -160,7 +160,7 @@ func (d *decoder) load(name string, data netfilter.Attributes) {
 		f = connFields[data.Get(unix.NFTA_CT_KEY).Number()]
 	}
 	d.loaded = match{field: cmp.Or(f, field("["+name+"]"))}
-	d.register = data.Get(unix.NFTA_PAYLOAD_DREG).Number() // these three number it alike
+	d.register = data.Get(unix.NFTA_PAYLOAD_DREG).Number() // meta and ct use the same attribute number
 }
 
 func (d *decoder) add(m match) {
@@ -201,7 +201,8 @@ func (d *decoder) compare(operator uint64, value []byte) {
 	d.within(operator == unix.NFT_CMP_NEQ || operator == unix.NFT_CMP_LT || operator == unix.NFT_CMP_GT, s)
 }
 
-// lookup reads the sets that are written in the rule itself, unless they hold intervals or concatenations.
+// lookup decodes a set lookup. It reads the elements of an anonymous set, such as "{ 80, 443 }", unless they are
+// intervals or concatenations. For any other set, the result of the match is unknown.
 func (d *decoder) lookup(data netfilter.Attributes) {
 	set, register := data.Get(unix.NFTA_LOOKUP_SET).String(), data.Get(unix.NFTA_LOOKUP_DREG)
 	negated := data.Get(unix.NFTA_LOOKUP_FLAGS).Number()&unix.NFT_LOOKUP_F_INV != 0
@@ -267,7 +268,8 @@ func decodeVerdict(verdict netfilter.Attributes) (action Action, chain string) {
 	return actions[int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number())], verdict.Get(unix.NFTA_VERDICT_CHAIN).String()
 }
 
-// payloadField names a load by its place. The places that IPv4 and IPv6 rules use do not overlap.
+// payloadField names a payload load by its offset and size. It needs no IP family, because the fields that rules
+// commonly test have different offsets in IPv4 and IPv6.
 func payloadField(data netfilter.Attributes) field {
 	base, offset := data.Get(unix.NFTA_PAYLOAD_BASE).Number(), data.Get(unix.NFTA_PAYLOAD_OFFSET).Number()
 	size := data.Get(unix.NFTA_PAYLOAD_LEN).Number()

@@ -19,7 +19,8 @@ import (
 const (
 	// settleTime gathers a burst of changes into one report.
 	settleTime = 10 * time.Millisecond
-	// resubscribeDelay keeps a flood of changes from becoming a flood of dumps.
+	// resubscribeDelay is the wait before the addresses are listed again after notifications were lost. Without
+	// it, a flood of changes would cause a flood of dumps.
 	resubscribeDelay = 200 * time.Millisecond
 	// maxDumps bounds the attempts to list addresses that keep changing.
 	maxDumps = 5
@@ -83,7 +84,7 @@ func followAddresses(ctx context.Context, report func([]netip.Addr)) error {
 			if !open {
 				return nil
 			}
-			if link, _ := IPVSLink(); link != nil { // it may be newer than the list
+			if link, _ := IPVSLink(); link != nil { // the device may have been made since the listing
 				set.ipvsLink = link.Attrs().Index
 			}
 			changed := set.update(u.LinkIndex, u.LinkAddress, u.NewAddr)
@@ -129,7 +130,8 @@ func listAddresses() (addressSet, error) {
 	if link != nil {
 		set.ipvsLink = link.Attrs().Index
 	}
-	// An interrupted dump can skip addresses but invents none, so attempts add up.
+	// An interrupted dump can miss addresses, but all that it returns are real. So the results of the attempts are
+	// merged.
 	for range maxDumps {
 		list, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
 		if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {

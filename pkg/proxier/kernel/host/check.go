@@ -55,7 +55,8 @@ func CheckAccess() error {
 	return explainNFTables(askNetfilter(netfilter.NFTables(unix.NFT_MSG_GETGEN)))
 }
 
-// askNetfilter makes the kernel load a subsystem's module, and discards the answer.
+// askNetfilter sends an empty request to a netfilter subsystem, and returns only the error. The kernel loads the
+// subsystem's module if it must.
 func askNetfilter(request netfilter.Type) error {
 	var socket netfilter.Socket
 	defer socket.Close()

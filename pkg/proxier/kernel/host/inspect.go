@@ -41,7 +41,7 @@ type Bridge struct {
 	Addresses []netip.Addr
 	// Containers counts the ports that are veth links.
 	Containers int
-	// NoHairpin names those of them that cannot get their own packets back.
+	// NoHairpin names the veth ports without hairpin mode. A pod on one cannot reach itself through a Service.
 	NoHairpin []string
 	// Filtered says whether br_netfilter shows a family's bridged packets to the rules.
 	Filtered model.PerFamily[bool]
@@ -67,7 +67,8 @@ func Bridges() (bridges []Bridge, err error) {
 				continue
 			}
 			b.Containers++
-			// A promiscuous bridge passes such packets up to be routed. The error is of a port that has gone.
+			// A promiscuous bridge needs no hairpin mode, since it passes such packets to the host to be routed.
+			// An error means that the port has gone.
 			if info, err := netlink.LinkGetProtinfo(port); err == nil && !info.Hairpin && link.Attrs().Promisc == 0 {
 				b.NoHairpin = append(b.NoHairpin, port.Attrs().Name)
 			}
@@ -86,8 +87,8 @@ func Bridges() (bridges []Bridge, err error) {
 	return bridges, nil
 }
 
-// filtersBridge reads the switch for all bridges, which exists only with the
-// module, and then the bridge's own.
+// filtersBridge reports whether br_netfilter is loaded, and is switched on for all bridges or for this one. The
+// sysctl for all bridges exists only while the module is loaded.
 func (r root) filtersBridge(bridge, tool string) bool {
 	all, err := r.read("proc/sys/net/bridge/bridge-nf-call-" + tool)
 	own, _ := r.read("sys/class/net/" + bridge + "/bridge/nf_call_" + tool) // zero if sysfs is another namespace's

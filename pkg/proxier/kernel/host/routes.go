@@ -53,7 +53,7 @@ func RouteTo(addr netip.Addr) Route {
 	if err == nil && len(matched) > 0 {
 		r.Default = PrefixOf(matched[0].Dst).Bits() <= 0
 	}
-	neighbours, _ := netlink.NeighList(routes[0].LinkIndex, netlink.FAMILY_ALL) // without them, none is blamed
+	neighbours, _ := netlink.NeighList(routes[0].LinkIndex, netlink.FAMILY_ALL) // after an error, Unresolved stays false
 	r.Unresolved = slices.ContainsFunc(neighbours, func(n netlink.Neigh) bool {
 		isNextHop := model.AddrOf(n.IP) == r.Gateway || !r.Gateway.IsValid() && model.AddrOf(n.IP) == addr
 		return isNextHop && n.State&(netlink.NUD_FAILED|netlink.NUD_INCOMPLETE) != 0

@@ -23,7 +23,7 @@ const (
 	conntrackPrefix = "proc/sys/net/netfilter/nf_conntrack_"
 	hashSizeFile    = "sys/module/nf_conntrack/parameters/hashsize"
 
-	// maxScaledLimit stops the limit from growing without end with the cores.
+	// maxScaledLimit caps the nf_conntrack_max that maxPerCore gives on a machine with many cores.
 	maxScaledLimit = 1 << 20
 )
 
@@ -117,8 +117,8 @@ func SetOOMScoreAdj(value int) error {
 	return machine.write(file, value)
 }
 
-// loadConntrack makes the settings appear on a freshly booted node, where no
-// rule has needed the module yet.
+// loadConntrack makes the kernel load the conntrack module. On a freshly booted node no rule has needed it yet,
+// and its sysctls do not exist until it is loaded.
 func loadConntrack() {
 	const getStats = 5 // IPCTNL_MSG_CT_GET_STATS
 	if _, err := machine.read(conntrackPrefix + "max"); errors.Is(err, fs.ErrNotExist) {

@@ -16,7 +16,8 @@ import (
 )
 
 const (
-	// controlPrefix starts the name of the control socket, which every process has, with or without the lock.
+	// controlPrefix starts the abstract name of a control socket, which is for upgrades and exec probes. Every
+	// daemon process has one, even while it waits for the lock.
 	controlPrefix = "@nftproxy/control/"
 	maxMessage    = 64 << 10
 )
@@ -76,7 +77,7 @@ func Send[M any](conn net.Conn, message M, file *os.File) error {
 		_, err = conn.Write(text)
 		return err
 	}
-	// File.Fd would make the socket block, for all who share it.
+	// file.Fd is avoided because it can put the socket in blocking mode, for every process that shares it.
 	raw, err := file.SyscallConn()
 	if err != nil {
 		return err

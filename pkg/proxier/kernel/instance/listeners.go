@@ -31,7 +31,8 @@ func Listeners() (found []Listener, err error) {
 	const localField, stateField, uidField, inodeField, listening = 1, 3, 7, 9, "0A"
 	for _, table := range []string{"tcp", "tcp6"} {
 		err := scanSockets(table, func(fields []string) bool {
-			// Listeners come first, and a busy node has very many of the rest.
+			// The kernel lists listening sockets first. Stop at the first other one, since a busy node has very
+			// many.
 			if len(fields) <= inodeField || fields[stateField] != listening {
 				return false
 			}
@@ -50,8 +51,8 @@ func Listeners() (found []Listener, err error) {
 	return found, nil
 }
 
-// OwnSockets returns the inodes of this process's sockets. They mean the same
-// to a process in another pod, as a process ID would not.
+// OwnSockets returns the inodes of this process's sockets, for comparison with [Listener].Inode. Unlike a process
+// ID, an inode means the same in every pod.
 func OwnSockets() (inodes []uint64, err error) {
 	self, err := procfs.Self()
 	if err != nil {
@@ -67,11 +68,11 @@ func OwnSockets() (inodes []uint64, err error) {
 	return inodes, err
 }
 
-// scanSockets calls f with the fields of each socket in one of this network
-// namespace's tables, until it returns false.
+// scanSockets calls f with the fields of each line of a socket table in /proc/net, until f returns false.
 //
-// procfs would read every TCP socket of the node, and gives up on the unix table
-// if any user puts a newline in a socket's name.
+// Package procfs is not used for this. It reads all of the node's TCP sockets, and it fails on the whole unix
+// table if any user puts a newline in a socket's name. See parseNetUNIX in
+// https://github.com/prometheus/procfs/blob/v0.22.0/net_unix.go
 func scanSockets(table string, f func(fields []string) bool) error {
 	file, err := os.Open("/proc/thread-self/net/" + table)
 	if err != nil {

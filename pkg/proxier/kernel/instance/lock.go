@@ -1,9 +1,9 @@
-// Package instance keeps to one nftproxy in each network namespace, and lets
-// commands find it.
+// Package instance ensures that only one nftproxy writes rules in a network namespace, and lets commands find it.
 //
-// Pods share neither /run nor process IDs, so everything here belongs to the
-// network namespace. Nothing needs a writable file system, and nothing that a
-// process without privileges can do will block the daemon or pass for it.
+// Two pods on the host's network share neither /run nor process IDs, so lock files and PID files would not work.
+// Everything here belongs to the network namespace instead: the lock is an NFLOG group, and the sockets have
+// abstract names. None of it needs a writable file system. A process without privileges can neither block the
+// daemon nor pose as it.
 package instance
 
 import (
@@ -20,12 +20,13 @@ import (
 )
 
 const (
-	// lockGroup is the NFLOG group whose listener is the daemon. The kernel
-	// gives a group to one socket in a namespace, only with CAP_NET_ADMIN, and
-	// frees it when that process dies. Unlike an owned table, it does not show in
-	// a saved ruleset. No rule logs to it.
+	// lockGroup is the NFLOG group that serves as the lock. No rule logs to it. The kernel lets one socket in a
+	// network namespace bind a group, requires CAP_NET_ADMIN for that, and frees the group when the process dies.
+	// An nftables table with the owner flag would do the same, but would show in a saved ruleset. See
+	// nfulnl_recv_config in
+	// https://github.com/torvalds/linux/blob/02b5a6031ba7a8cbfde5d65ff9e13ecdbc4a92ca/net/netfilter/nfnetlink_log.c
 	lockGroup = 28272
-	// claimGroup is held in the same way by a process that asks for the lock.
+	// claimGroup is a second such lock: see [Claim].
 	claimGroup = 28271
 
 	pollPeriod = 25 * time.Millisecond
@@ -34,15 +35,17 @@ const (
 // ErrLocked means that another process holds the lock.
 var ErrLocked = errors.New("another nftproxy is running in this network namespace")
 
-// Lock is the right to write this network namespace's Service rules. The zero value
-// is not held. It lasts until Release or the end of the process, and must be kept referenced.
+// Lock is the right to write this network namespace's Service rules. The zero value is not held. It lasts until
+// Release or the end of the process. The holder must keep a reference to it, or the garbage collector closes its
+// socket.
 type Lock struct {
 	socket  *netfilter.Socket
 	isClaim bool
 }
 
-// Claim returns the lock that a process holds while it asks the daemon to hand over. That proves CAP_NET_ADMIN,
-// which being root does not: any pod on the host's network could otherwise have the daemon stop.
+// Claim returns the lock that a new process holds while it asks the daemon to hand over. Holding it proves that
+// the process has CAP_NET_ADMIN. Being root is not proof enough, or any root pod on the host's network could make
+// the daemon stop.
 func Claim() *Lock { return &Lock{isClaim: true} }
 
 // Claimed reports whether some process holds the [Claim].
@@ -78,8 +81,8 @@ func (l *Lock) TryAcquire() error {
 	if l.socket == nil {
 		l.socket = new(netfilter.Socket)
 	}
-	// A taken group and a missing capability both give EPERM, so first send
-	// something that only the latter can fail.
+	// The kernel answers EPERM both if the group is taken and if we lack CAP_NET_ADMIN. To tell the two apart,
+	// first send an empty request, which fails only for the second reason.
 	err := l.socket.Do(netfilter.Header{Type: unix.NLMSG_NOOP, Flags: unix.NLM_F_ACK}, nil, nil)
 	if err != nil {
 		return fmt.Errorf("take the instance lock (needs CAP_NET_ADMIN): %w", err)
@@ -95,7 +98,8 @@ func (l *Lock) TryAcquire() error {
 	case errors.Is(err, unix.EPERM):
 		return ErrLocked
 	case errors.Is(err, unix.EINVAL), errors.Is(err, unix.EOPNOTSUPP):
-		// Another daemon is still noticed by its servers, as kube-proxy is.
+		// Run without the lock. A daemon that is already serving is still found by its health and metrics ports,
+		// as kube-proxy is.
 		klog.Warning("The kernel has no nfnetlink_log, so two nftproxies that start together would miss each other")
 		return nil
 	}

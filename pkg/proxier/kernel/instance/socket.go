@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// socketPrefix starts the query socket's abstract name. Anyone can take such a
-// name, so the rest is random, and a client goes by who is listening.
+// socketPrefix starts the query socket's abstract name. Any user could take a fixed name first, so the rest of it
+// is random. A client tries each socket with this prefix, and checks the user of the process that listens.
 const socketPrefix = "@nftproxy/query/"
 
 // Errors of [Dial].

@@ -105,8 +105,8 @@ func (b *blob) table(chains []string) Table {
 }
 
 func (b *blob) apply(changes []Change) error {
-	// Indexes count the rules as they were read, so those keep their places until
-	// the end: a deleted one is left empty, and new ones wait beside them.
+	// A change's index counts the rules as they were read, so no rule may move until all changes are applied.
+	// Until then a deleted rule is an empty entry, and new rules are collected in inserted.
 	type place struct {
 		chain string
 		index int
@@ -150,7 +150,8 @@ func (b *blob) apply(changes []Change) error {
 	return nil
 }
 
-// assemble lays the table out. origins has each entry's index in the old table.
+// assemble encodes the table for the kernel. origins has each entry's index in the old table, or noOrigin for a
+// new one.
 func (b *blob) assemble() (info tableInfo, data []byte, origins []int) {
 	info = b.info
 	starts := map[string]int{}

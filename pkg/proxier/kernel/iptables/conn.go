@@ -23,9 +23,9 @@ type backend interface {
 	edit(ctx context.Context, id ID, chains []string, plan Plan) (changed bool, err error)
 }
 
-// Plan decides what to change in a table. It is called again if another program
-// gets in the way. A long list of changes may go in as several
-// transactions, so every prefix of it must be safe.
+// Plan decides what to change in a table. If another program changes the table meanwhile, it is called again with
+// a fresh reading. A long list of changes may be split over several transactions, so the rules must be safe to run
+// after any of its steps.
 type Plan func(Table) []Change
 
 // Conn reaches both back ends. The zero value is ready, and safe for concurrent use.
@@ -44,10 +44,9 @@ func (c *Conn) Read(id ID, chains ...string) (Table, error) {
 	return table, annotate("read", id, err)
 }
 
-// Uses lists all chains of a table without their rules, which a large cluster
-// has too many of to read. A chain's number is its rules plus the references to
-// it, so zero means that it can be deleted. Chains that others add or delete
-// meanwhile can make it miss some.
+// Uses lists all chains of a table, without their rules, of which kube-proxy leaves too many to read in a large
+// cluster. For each chain it gives the number of its rules plus the number of jumps to it, so zero means that the
+// chain can be deleted. It can miss chains if other programs add or delete some meanwhile.
 func (c *Conn) Uses(id ID) (map[string]int, error) {
 	uses, err := c.backend(id).uses(id)
 	return uses, annotate("list", id, err)

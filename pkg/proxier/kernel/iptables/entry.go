@@ -174,7 +174,8 @@ func (e entry) rule() (r Rule) {
 		}
 	}
 
-	// This finds interfaces, other protocols and other inversions.
+	// Encode what was read, and compare. A difference means a condition that Rule cannot hold, such as an
+	// interface, another protocol or another inversion.
 	conditions := linksOffset[e.family]
 	if !bytes.Equal(e.data[:conditions], encodeHeader(e.family, r, entryLinks{})[:conditions]) {
 		r.Unknown = true

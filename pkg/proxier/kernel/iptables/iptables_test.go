@@ -178,8 +178,11 @@ func TestOthersRulesAndCountersStay(t *testing.T) {
 		lab.Must(s, s.do(func(c *Conn) error {
 			table, readErr := c.Read(s.id, Forward, "ZZZ", "MISSING")
 			want := Table{Exists: true, Chains: map[string]Chain{
-				Forward: {DropPolicy: true, Rules: []Rule{{Match: Match{Unknown: true}, Target: Goto, Chain: "AAA"}}, Packets: []uint64{2}},
-				"ZZZ":   {References: 1, Rules: []Rule{{Target: Reset}, {Target: Jump, Chain: "AAA"}}, Packets: []uint64{5, 6}},
+				Forward: {
+					DropPolicy: true, Packets: []uint64{2},
+					Rules: []Rule{{Match: Match{Unknown: true}, Target: Goto, Chain: "AAA"}},
+				},
+				"ZZZ": {References: 1, Rules: []Rule{{Target: Reset}, {Target: Jump, Chain: "AAA"}}, Packets: []uint64{5, 6}},
 			}}
 			s.want("the table", []string{fmt.Sprint(table)}, []string{fmt.Sprint(want)})
 			uses, listErr := c.Uses(s.id)

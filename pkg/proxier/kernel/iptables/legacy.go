@@ -122,8 +122,8 @@ var logNoLock = sync.OnceFunc(func() {
 
 const defaultLockPath = "/run/xtables.lock"
 
-// lockXtables takes the lock that every writer of legacy tables must hold, or one
-// would undo another's change.
+// lockXtables takes the lock that the iptables programs take. A write replaces a whole legacy table, so of two
+// writers without the lock, one could undo the other's change.
 func lockXtables(ctx context.Context) (unlock func(), err error) {
 	const interval, patience = 10 * time.Millisecond, 5 * time.Second
 	path := cmp.Or(os.Getenv("XTABLES_LOCKFILE"), defaultLockPath)
@@ -151,9 +151,9 @@ func lockXtables(ctx context.Context) (unlock func(), err error) {
 	return func() { file.Close() }, nil
 }
 
-// UntilNextPoll returns how long to wait before looking at legacy iptables, which announces no change.
-// That is period if it is in use. Otherwise it is longer, and ends when the waits of other callers
-// do, so that an idle daemon wakes up once for all of them.
+// UntilNextPoll returns how long to wait before looking at legacy iptables, which announces no changes. The polls
+// are period apart if a legacy table is in use, and otherwise 10 s. They fall on multiples of that time, so that
+// an idle daemon wakes up once for all callers.
 func UntilNextPoll(period time.Duration) time.Duration {
 	const unused = 10 * time.Second
 	if !LegacyLoaded() {
@@ -210,8 +210,8 @@ func readBlob(id ID) (*blob, error) {
 	return parseBlob(id.Family, info, data)
 }
 
-// writeBlob replaces the table. The new one counts from zero, so the old one's
-// last counts are then added to the rules that stayed.
+// writeBlob replaces the table. The kernel starts the new table's counters at zero and hands back the old ones, so
+// a second call adds those to the rules that stayed.
 func writeBlob(id ID, b *blob) error {
 	info, data, origins := b.assemble()
 	old := make([]counter, b.info.entries)

@@ -32,8 +32,8 @@ type nftTable struct {
 
 func (id ID) nftables() netfilter.Table { return netfilter.TableOf(id.Family, id.Name) }
 
-// list overlooks interruptions. Every commit to any table causes one, so on a busy
-// node that cannot count as a failure.
+// list accepts an interrupted dump. A commit to any nftables table interrupts one, so on a busy node it might
+// never succeed otherwise.
 func (n nft) list(id ID, operation int, chain string, visit func(netfilter.Attributes)) error {
 	return netfilter.IgnoreInterruption(n.socket.List(id.nftables(), operation, chain, visit))
 }
@@ -128,11 +128,12 @@ func (n nft) edit(ctx context.Context, id ID, chains []string, plan Plan) (chang
 	return changed, nil
 }
 
-// commitSome commits as many changes as fit one transaction.
+// commitSome commits as many changes as fit in one transaction, and returns their number.
 //
-// Rules go by handle, and iptables-restore makes the table anew, after which the
-// same handle can be someone else's rule. So the table is checked to be the one
-// that was read, and the commit to follow that check with none in between.
+// The changes name rules by their handles. iptables-restore deletes a table and makes it anew, after which the
+// same handle can be another program's rule. So commitSome checks that the table's own handle is still the one
+// that was read. It also sets GenID, so that the kernel refuses the transaction if anybody commits after that
+// check.
 func (n nft) commitSome(id ID, t nftTable, changes []Change) (count int, err error) {
 	for range maxAttempts {
 		var b netfilter.Batch

@@ -16,10 +16,10 @@ var nftVerdicts = map[Target]expr.VerdictKind{
 	Accept: expr.VerdictAccept, Drop: expr.VerdictDrop, Return: expr.VerdictReturn, Jump: expr.VerdictJump, Goto: expr.VerdictGoto,
 }
 
-// encodeRule writes a rule as iptables 1.8.7 does: native expressions for the
-// addresses, the protocol and the verdict, and xt extensions for the rest. Later
-// releases write native matches for marks and ports, which 1.8.7 silently leaves
-// out of its listing; restoring that gives a bare "-j ACCEPT": https://issues.k8s.io/112477
+// encodeRule writes a rule as iptables 1.8.7 does: native expressions for the addresses, the protocol and the
+// verdict, and xt extensions for the rest. Later releases write native expressions for marks and ports too. But
+// 1.8.7 silently leaves those out when it lists a rule, so a save and restore with it would turn our rule into a
+// bare "-j ACCEPT": https://issues.k8s.io/112477
 func encodeRule(b *netfilter.Batch, family model.Family, r Rule) {
 	const register = netfilter.Register
 	var list []expr.Any

@@ -2,7 +2,7 @@ package iptables
 
 import "slices"
 
-// maxReplaced rules, with a flush before them, are sure to fit one transaction.
+// maxReplaced is a number of rules that is sure to fit in one transaction together with a flush.
 const maxReplaced = 16
 
 // OwnedChain is a user-defined chain whose every rule is ours.
@@ -38,26 +38,29 @@ func (o OwnedChain) Ensure(t Table) (changes []Change) {
 
 func (o OwnedChain) ensureJump(hook string, rules []Rule) []Change {
 	jump := Rule{Match: o.JumpMatch, Comment: o.JumpComment, Target: Jump, Chain: o.Name}
-	// Loading the output of "nft list" turns a match into a form that iptables cannot read.
+	// If a node saves its ruleset with "nft list" and loads it again, our jump's xt matches become native
+	// expressions, which iptables cannot read. Such a jump is still recognized as ours.
 	garbled := Rule{Match: Match{Unknown: true}, Target: Jump, Chain: o.Name}
 	i := slices.IndexFunc(rules, func(r Rule) bool { return o.IsJump(r) || r == garbled && o.JumpMatch != Match{} })
 	switch {
 	case i < 0:
 		return []Change{InsertRule(hook, 0, jump)}
 	case rules[i].Comment == "" && !slices.Contains(rules, jump):
-		// It also loses the comment, by which kube-proxy knows its jump.
+		// That round trip also drops the comment, without which kube-proxy would not find the jump after a
+		// rollback. Replace the jump in its place.
 		return []Change{InsertRule(hook, i, jump), DeleteRule(hook, i)}
 	}
 	return nil
 }
 
-// IsJump reports whether r sends all the packets through the chain that it must see.
+// IsJump reports whether r is a jump to the chain that has no conditions, or only those of JumpMatch.
 func (o OwnedChain) IsJump(r Rule) bool {
 	return r.Target == Jump && r.Chain == o.Name && (r.Match == Match{} || r.Match == o.JumpMatch)
 }
 
-// rewrite keeps the rules that are right and in order, with their counters. It
-// adds before it deletes, so that what both lists accept is never refused.
+// rewrite returns the changes that turn the rules have into o.Rules. Rules that are right and in order stay, and
+// keep their counters. Insertions come before deletions, so a packet that both the old and the new rules accept is
+// also accepted in between.
 func (o OwnedChain) rewrite(have []Rule) []Change {
 	position := make(map[Rule]int, len(o.Rules))
 	for i, r := range o.Rules {
@@ -85,7 +88,8 @@ func (o OwnedChain) rewrite(have []Rule) []Change {
 	return append(insertions, deletions...)
 }
 
-// replace puts all rules in the place of the chain's, which may be thousands of kube-proxy's.
+// replace flushes the chain and adds all of o.Rules, in one transaction. Deleting kube-proxy's rules one by one
+// could take thousands of changes, and so several transactions. present is the number of rules that the chain has.
 func (o OwnedChain) replace(present int) []Change {
 	changes := []Change{FlushChain(o.Name)}
 	for _, r := range o.Rules {

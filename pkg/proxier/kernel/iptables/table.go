@@ -86,8 +86,8 @@ type Chain struct {
 	References int
 }
 
-// Rule is a rule by its content. Equal rules do the same, unless they have
-// [Match.Unknown] or [UnknownTarget]; only other rules can be written.
+// Rule describes a rule by its content, and can be compared with ==. Equal rules do the same thing, unless they
+// have [Match.Unknown] or [UnknownTarget]. Rules with either of those cannot be written.
 type Rule struct {
 	Match
 	Comment string

@@ -88,8 +88,9 @@ func aligned[T any](v T) []byte {
 	return append(b, make([]byte, -len(b)&7)...)
 }
 
-// matches returns r's conditions other than its addresses and protocol. The order
-// is that of kubelet's and kube-proxy's commands, because "iptables -C" heeds it.
+// matches returns r's conditions other than its addresses and protocol. They are in the order that kubelet and
+// kube-proxy write them in. Both look for a rule with "iptables -C", which finds it only if the order is the same,
+// and would otherwise add a duplicate.
 func (r Rule) matches() (list []extension) {
 	if r.TCPPort != 0 {
 		info := tcpInfo{sourcePorts: [2]uint16{0, math.MaxUint16}, destinationPorts: [2]uint16{r.TCPPort, r.TCPPort}}
@@ -161,8 +162,8 @@ func (e extension) equal(o extension) bool {
 	return e.name == o.name && e.revision == o.revision && bytes.Equal(e.data, o.data)
 }
 
-// readMatch adds a match to r. It is understood only if writing what was read
-// gives the same bytes, so no option or inversion can be overlooked.
+// readMatch adds an xt match to r. It then encodes what it has read, and sets r.Unknown unless that gives the same
+// bytes. So an option or inversion that this code does not know cannot be overlooked.
 func (r *Rule) readMatch(family model.Family, e extension) {
 	repeated := false
 	switch e.name {

@@ -57,8 +57,8 @@ func (b *Batch) Add(t Table, operation int, flags uint16, name string, fill func
 // Len returns the number of messages.
 func (b *Batch) Len() int { return len(b.offsets) }
 
-// GrowSendBuffer asks for room for a batch of some size, and returns the size
-// that fits an open socket. In a user namespace the machine's net.core.wmem_max limits it.
+// GrowSendBuffer asks for a send buffer of some size, and returns the size of the largest batch that now fits. In
+// a user namespace the machine's net.core.wmem_max limits that. The socket must be open.
 func (s *Socket) GrowSendBuffer(size int) int {
 	_ = s.conn.SetWriteBuffer(size) // the next line reads what the kernel granted
 	got, _ := s.conn.WriteBuffer()
@@ -75,8 +75,9 @@ func (s *Socket) Commit(b *Batch) error {
 	return s.Check(b)
 }
 
-// Check is Commit without the effect: the kernel checks a batch that lacks its
-// end, and then abandons it.
+// Check reports whether the kernel would accept a batch, and empties it. It sends the batch without the message
+// that ends it, so the kernel processes every change and then aborts. See nfnetlink_rcv_batch in
+// https://github.com/torvalds/linux/blob/003087911af28941a95fa053db0ac36b2ee27207/net/netfilter/nfnetlink.c
 func (s *Socket) Check(b *Batch) error {
 	if b.Len() == 0 {
 		return nil
@@ -92,8 +93,8 @@ func (s *Socket) Check(b *Batch) error {
 	for i, offset := range b.offsets {
 		native.PutUint32(b.Buf[offset+seqOffset:], firstSeq+uint32(i))
 	}
-	// Only the last message is acknowledged, because thousands would overflow
-	// the socket. Errors are reported all the same.
+	// Ask for an acknowledgement of the last message only, because thousands of them would overflow the receive
+	// buffer. The kernel reports an error in any message without being asked.
 	last := b.Buf[b.offsets[b.Len()-1]+flagsOffset:]
 	native.PutUint16(last, native.Uint16(last)|unix.NLM_F_ACK)
 

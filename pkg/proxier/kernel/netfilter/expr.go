@@ -10,8 +10,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Register is the one that every statement starts in. The fields of a key
-// follow one another in 32-bit registers.
+// Register is the nftables register into which every statement loads its first value. The further fields of a key
+// go in the 32-bit registers after it.
 const Register = unix.NFT_REG32_00
 
 // The places of the addresses in an IP header, and their length.
@@ -42,8 +42,9 @@ func isTuple(key expr.CtKey) bool {
 	return key == expr.CtKeyPROTOSRC || key == expr.CtKeyPROTODST || key >= unix.NFT_CT_SRC_IP && key <= unix.NFT_CT_DST_IP6
 }
 
-// tuple loads a part of a connection's tuple. The library gives the direction
-// the wrong width, and leaves it out for addresses.
+// tuple encodes a ct expression that loads an address or a port of the connection. google/nftables cannot: it
+// writes the direction as four bytes where the kernel reads one, and omits it for the address keys that we use.
+// See marshalData in https://github.com/google/nftables/blob/v0.3.0/expr/ct.go
 func (b *Batch) tuple(ct *expr.Ct) {
 	element := b.Nest(unix.NFTA_LIST_ELEM)
 	b.String(unix.NFTA_EXPR_NAME, "ct")
@@ -71,7 +72,7 @@ func And(register uint32, mask []byte) expr.Any {
 	}
 }
 
-// Compare ends the rule unless [Register] holds data or, with not, anything else.
+// Compare ends the rule unless [Register] holds data. With not, it ends the rule if it does.
 func Compare(data []byte, not bool) expr.Any {
 	op := expr.CmpOpEq
 	if not {

@@ -10,9 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Join subscribes to one of the NFNLGRP_ groups. A socket that listens should
-// make no requests, which would discard what it has heard. The other methods of
-// a listener need an open socket.
+// Join opens the socket, and subscribes it to one of the NFNLGRP_ groups. Make no requests on it afterwards, since
+// a request would read and discard the notifications. Call it before Leave, GrowReceiveBuffer, Ignore or Listen,
+// which need an open socket.
 func (s *Socket) Join(group uint32) error {
 	if err := s.Open(); err != nil {
 		return err
@@ -41,7 +41,8 @@ func (s *Socket) Ignore(writer *Socket) error {
 	return s.conn.SetBPF(program)
 }
 
-// Listen passes on messages until ctx ends. It calls lost if some overflowed.
+// Listen passes messages to visit until ctx ends. It calls lost if the kernel has dropped some, as when the buffer
+// was full.
 func (s *Socket) Listen(ctx context.Context, visit func(Message), lost func()) error {
 	defer context.AfterFunc(ctx, func() { _ = s.conn.SetReadDeadline(time.Now()) })()
 	buf := make([]byte, datagramSize)

@@ -39,8 +39,8 @@ func (e *Encoder) names(t Table, operation int, name string) {
 	}
 }
 
-// List dumps a table's chains or sets or, with a name, the rules of a chain or the
-// elements of a set. What does not exist has none.
+// List dumps a table's chains or sets or, with a name, the rules of a chain or the elements of a set. A table,
+// chain or set that does not exist is no error, and has nothing to visit.
 func (s *Socket) List(t Table, operation int, name string, visit func(Attributes)) error {
 	return s.ask(t, operation, unix.NLM_F_DUMP, name, nil, visit)
 }
@@ -57,7 +57,7 @@ func (s *Socket) ask(t Table, operation int, flags uint16, name string, fill fun
 			fill(e)
 		}
 	}, func(m Message) {
-		// Dumps of tables and of chains ignore the table's name.
+		// The kernel ignores the table's name in a dump of tables or chains, and sends those of the whole family.
 		if a := m.Attributes(); t.Name == "" || a.Get(AttrTable).String() == t.Name {
 			visit(a)
 		}

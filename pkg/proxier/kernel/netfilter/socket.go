@@ -36,10 +36,9 @@ func IgnoreInterruption(err error) error {
 	return err
 }
 
-// Socket is ready for use as the zero value. It opens on first use, and belongs to
-// the network namespace that it was opened in. Requests from several goroutines take
-// turns, so a user that must not wait needs its own. Closing one waits for any
-// nftables commit, so keep it between uses.
+// Socket is a netfilter netlink socket. The zero value is ready: it opens on first use, in the network namespace
+// of the calling thread. Requests from several goroutines take turns, so a user that must not wait needs its own
+// socket. Keep it between uses, since the kernel makes a close wait for any nftables commit that is under way.
 type Socket struct {
 	mu     sync.Mutex
 	conn   *netlink.Conn // nil until it is open
@@ -139,9 +138,9 @@ func (s *Socket) reserve(n int) uint32 {
 	return s.seq - uint32(n) + 1
 }
 
-// exchange sends a datagram, and passes on every answer until none is left, so
-// that none can be taken for the answer to a later one. The kernel answers
-// within the call that sends, so no read has to wait.
+// exchange sends a datagram, and passes every answer to visit. It reads until the socket is empty, so that no
+// answer is left to be mistaken for that of a later request. The kernel queues its answer during the send, and
+// each further part of a dump during the previous read, so an empty socket means the end.
 func (s *Socket) exchange(request []byte, visit func(Message)) error {
 	if s.in == nil {
 		s.in = make([]byte, datagramSize)
@@ -174,8 +173,8 @@ func (s *Socket) control(use func(fd int) error) (err error) {
 	return err
 }
 
-// Repeat runs a step again for as long as it fails with cause, which is another
-// writer's doing, up to a number of attempts. It returns the last result.
+// Repeat runs step, and runs it again while it fails with cause, up to attempts times in all. It returns the last
+// result. cause is an error that another program's write brings about, such as [ErrInterrupted].
 func Repeat(attempts int, cause error, step func() error) error {
 	err := cause
 	for i := 0; i < attempts && errors.Is(err, cause); i++ {

@@ -12,7 +12,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// perMessage elements stay well under the 64 KiB that an attribute can hold.
+// perMessage is the most elements in one message. They share one netlink attribute, which can hold 64 KiB.
 const perMessage = 128
 
 // batch is a list of changes to one table, in either family. After an error it
@@ -108,7 +108,7 @@ func (b *batch) delete(kind int, family model.Family, name string) {
 	b.add(subject{kind: kind, family: family, name: name}, 0, nil)
 }
 
-// addSets takes over dynamic sets that exist. Other sets must be new.
+// addSets declares sets. A dynamic set may exist already, and then keeps its elements. Any other must be new.
 func (b *batch) addSets(generation int, sets []rule.Change[*rule.Set]) {
 	for i, c := range sets {
 		t, flags := rule.Table{Family: c.Family, Generation: generation}, uint16(unix.NLM_F_CREATE)
@@ -186,7 +186,8 @@ func (b *batch) elementMessage(kind int, t rule.Table, group []*rule.Change[rule
 	s := subject{kind: kind, family: t.Family, name: t.SetName(set)}
 	var flags uint16
 	if adding && !set.Dynamic {
-		// An element that is there already shows that our picture is wrong.
+		// If the element exists, the table is not as we believe. Have the kernel report that, so that a Load
+		// follows.
 		flags = unix.NLM_F_CREATE | unix.NLM_F_EXCL
 	}
 	b.add(s, flags, func() {
@@ -203,7 +204,8 @@ func (b *batch) delta(generation int, d *rule.Delta) {
 	b.putChains(generation, d.PutChains)
 	b.elements(unix.NFT_MSG_DELSETELEM, generation, d.Delete)
 	b.elements(unix.NFT_MSG_NEWSETELEM, generation, d.Add)
-	b.putChains(generation, d.DeleteChains) // so that they exist, and none jumps to another
+	// Declare and flush the chains first. The kernel refuses to delete one that is missing, or that a rule jumps to.
+	b.putChains(generation, d.DeleteChains)
 	for _, c := range d.DeleteChains {
 		b.delete(unix.NFT_MSG_DELCHAIN, c.Family, rule.Table{Generation: generation}.ChainName(c.Object))
 	}

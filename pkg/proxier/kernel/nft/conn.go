@@ -34,15 +34,16 @@ const (
 	maxChunk = 128 << 10
 )
 
-// Conn writes the tables of the network namespace that it was opened in. It is
-// for one goroutine at a time, but for the methods that say otherwise.
+// Conn writes the tables of the network namespace that it was opened in. Only one goroutine at a time may use it,
+// except for the methods of its [Reader], which any may call.
 type Conn struct {
 	Reader
 	writer    netfilter.Socket
 	chunkSize int
 	monitor   *Monitor // nil if there is none
 
-	// serving is what the last successful Load made. Its Family means nothing.
+	// serving is the table and generation that the last successful Load made, in all families. skeleton is that
+	// Load's first part, which has the sets and chains.
 	serving  rule.Table
 	skeleton *rule.Delta
 	stale    model.PerFamily[stale]
@@ -71,10 +72,12 @@ func (c *Conn) Close() {
 // Generation returns the generation that the last successful Load made.
 func (c *Conn) Generation() int { return c.serving.Generation }
 
+// transaction returns a batch that is committed as a whole.
 func (c *Conn) transaction(table rule.TableName) *batch {
 	return &batch{socket: &c.writer, table: table}
 }
 
+// chunked returns a batch that commits whenever it has grown to chunkSize, and so is not atomic.
 func (c *Conn) chunked(table rule.TableName) *batch {
 	return &batch{socket: &c.writer, table: table, chunkSize: c.chunkSize}
 }
@@ -86,7 +89,7 @@ func (c *Conn) Update(d *rule.Delta) error {
 	err := b.commit()
 	switch {
 	case errors.Is(err, unix.EEXIST), errors.Is(err, unix.ENOENT), errors.Is(err, unix.EBUSY):
-		// The tables do not hold what the difference was worked out against.
+		// d was computed against what we believe the tables hold, and they hold something else.
 		return fmt.Errorf("%w: %w", ErrOutOfSync, err)
 	case errors.Is(err, unix.ENFILE): // a set is full
 		return fmt.Errorf("%w: %w", ErrTooLarge, err)
@@ -94,8 +97,8 @@ func (c *Conn) Update(d *rule.Delta) error {
 	return err
 }
 
-// Try reports whether the kernel would take d, which must build its objects
-// from nothing. It tries them in a table of their own, and commits nothing.
+// Try reports whether the kernel would accept d, and commits nothing. It tries d in a new, empty table, so d must
+// create every object that it uses.
 func (c *Conn) Try(d *rule.Delta) error {
 	b := c.transaction("nftproxy-probe")
 	for _, family := range model.FamiliesIn(familiesOf(d)) {

@@ -13,7 +13,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// From linux/netfilter/nf_tables.h: a chain that goes with the rule that holds it.
+// NFTA_CHAIN_FLAGS and NFT_CHAIN_BINDING, from linux/netfilter/nf_tables.h. A chain with that flag is part of the
+// rule that jumps to it, and is deleted with that rule.
 const attrChainFlags, chainBinding = 10, 4
 
 // inventory names what one of our tables holds, whoever wrote it.
@@ -25,7 +26,7 @@ type inventory struct {
 
 func (r *Reader) table(name rule.TableName, family model.Family) (inventory, error) {
 	var t inventory
-	// A dump, because asking for a family that the kernel lacks may be an error.
+	// This is a dump, because a request for one table may fail if the kernel lacks the family.
 	err := r.list(name, family, unix.NFT_MSG_GETTABLE, "", func(a netfilter.Attributes) {
 		t.exists, t.dormant = true, netfilter.Dormant(a)
 	})
@@ -48,8 +49,9 @@ func (r *Reader) sets(name rule.TableName, family model.Family) (inventory, erro
 	return t, nil
 }
 
-// inventory is not whole if the error is [netfilter.ErrInterrupted]. That is common beside a large
-// and busy ruleset, since the kernel walks the chains of all tables, and any commit interrupts it.
+// inventory lists a table's sets and chains. If the error is [netfilter.ErrInterrupted], some may be missing. That
+// is common beside a large and busy ruleset: a dump of chains walks those of all tables, and a commit to any table
+// interrupts it.
 func (r *Reader) inventory(name rule.TableName, family model.Family) (inventory, error) {
 	t, setsErr := r.sets(name, family)
 	if !t.exists {
@@ -61,7 +63,9 @@ func (r *Reader) inventory(name rule.TableName, family model.Family) (inventory,
 	return t, setsErr
 }
 
-// askByName adds to an inventory that is not whole the chains that the skeleton has in any generation.
+// askByName completes an interrupted inventory, as far as our own chains go. For each generation that the
+// inventory shows, it asks the kernel for each of the skeleton's chains by name. No commit can interrupt such a
+// request.
 func (r *Reader) askByName(t inventory, family model.Family, skeleton *rule.Delta) (err error) {
 	for _, generation := range t.generations() {
 		for _, c := range skeleton.PutChains {
@@ -92,7 +96,7 @@ func (t inventory) noteSet(a netfilter.Attributes) {
 
 func (t inventory) empty() bool { return len(t.chains)+len(t.sets) == 0 }
 
-// only returns the sets, and chains other than base chains, that keep accepts.
+// only returns a copy with just the sets and chains whose names keep accepts. Base chains are always left out.
 func (t inventory) only(keep func(name string) bool) inventory {
 	t.chains, t.sets = maps.Clone(t.chains), maps.Clone(t.sets)
 	maps.DeleteFunc(t.chains, func(name string, hook netfilter.Hook) bool { return hook.Type != "" || !keep(name) })
@@ -110,8 +114,9 @@ func (t inventory) generations() (list []int) {
 	return list
 }
 
-// obstructs reports whether an object of the wrong kind has a name that the
-// skeleton needs. Anything may refer to it, so the whole table has to go.
+// obstructs reports whether another program has made an object that blocks a load: a set with the name of one of
+// our dynamic sets but another shape, or a regular chain with the name of one of our base chains. Any rule may
+// refer to that object, so the whole table has to be deleted.
 func (t inventory) obstructs(family model.Family, skeleton *rule.Delta) bool {
 	setClashes := func(c rule.Change[*rule.Set]) bool {
 		found, ok := t.sets[c.Object.Name]

@@ -13,14 +13,24 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Load replaces whatever the tables that its first part names hold,
-// dynamic sets aside. It trusts nothing
-// that it remembers. A new generation is filled in small transactions while the
-// old rules serve, and a last one points the base chains at it. So after any
-// error but [ErrOutOfSync], the old rules are as they were, unless their
-// table had an object of the wrong kind under one of our names.
+// Load replaces all that a table holds, except the dynamic sets, which packets fill. It reads the table first, and
+// relies on nothing that earlier calls have written. The first of parts is the skeleton: it names the table, and
+// has all sets and chains. The other parts have the elements.
 //
-// The first part has all sets and chains. beforeSwitch is called when they are filled.
+// The names of our sets and regular chains end in a generation number, as in "backends.2", so a new ruleset can be
+// built beside the one that serves. If generation 1 serves, the steps are:
+//
+//  1. prepare lists the table, deletes what failed loads have left, and picks the free generation 2.
+//  2. fill writes generation 2 in small transactions. No packet reaches it yet.
+//  3. Load calls beforeSwitch.
+//  4. switchOver points the base chains at generation 2, in one transaction.
+//  5. Later, the caller uses [Conn.Replaced], [Conn.Retire] and [Conn.DeleteStale] to deal with the old rules.
+//
+// So after any error but [ErrOutOfSync], the old rules still serve. The exception is a table that step 1 had to
+// delete: see [inventory.obstructs].
+//
+// The monitor is muted during step 2. If another program commits then, it may have changed our table unheard, so
+// Load starts again without muting. parts is then iterated a second time.
 func (c *Conn) Load(parts iter.Seq[*rule.Delta], beforeSwitch func()) error {
 	err := c.load(parts, c.monitor != nil, beforeSwitch)
 	if errors.Is(err, errDisturbed) {
@@ -93,8 +103,9 @@ func chainsOf(skeleton *rule.Delta, base bool) []rule.Change[*rule.Chain] {
 	})
 }
 
-// prepare makes sure of the tables, and chooses a generation that is free. It leaves a family
-// that the skeleton lacks alone: what is there, such as kube-proxy's rules, is all that it has.
+// prepare creates or wakes the table in each of the skeleton's families, and chooses a generation that is free in
+// all of them. It leaves any other family alone, since the rules there, which may be kube-proxy's, are all that
+// serve it.
 func (l *loader) prepare() error {
 	b := l.transaction(l.skeleton.Table)
 	var taken []int
@@ -124,8 +135,9 @@ func (l *loader) prepare() error {
 	return b.commit()
 }
 
-// survey lists a table. Other writers can interrupt every dump. Our own chains are then found by
-// name, and what else is hidden makes a transaction fail, or is found by DeleteStale.
+// survey lists the table. On a busy node other programs' commits may interrupt every dump, which must not stop a
+// load. Our own chains are then found by name. Any other object that the dump missed either makes a transaction of
+// the load fail, or is found later by DeleteStale.
 func (l *loader) survey(family model.Family) (stale, error) {
 	found, err := l.inventory(l.skeleton.Table, family)
 	if !errors.Is(err, netfilter.ErrInterrupted) {
@@ -134,8 +146,8 @@ func (l *loader) survey(family model.Family) (stale, error) {
 	return stale{inventory: found, unlisted: true}, l.askByName(found, family, l.skeleton)
 }
 
-// dropUnfinished lists a table, after removing generations that loads left unfinished:
-// a proxy that keeps failing must not fill the kernel with them.
+// dropUnfinished deletes the generations that no base chain leads to, and lists what remains. Each load that fails
+// or is killed leaves one, so a proxy in a crash loop would otherwise fill the kernel's memory.
 func (l *loader) dropUnfinished(family model.Family) (stale, error) {
 	found, err := l.survey(family)
 	if err != nil || len(found.generations()) == 0 {
@@ -160,6 +172,7 @@ func (l *loader) dropUnfinished(family model.Family) (stale, error) {
 	return l.survey(family)
 }
 
+// switchOver writes our base chains and deletes all others in the table, in one transaction.
 func (l *loader) switchOver() error {
 	b, base := l.transaction(l.skeleton.Table), chainsOf(l.skeleton, true)
 	for _, family := range model.Families {

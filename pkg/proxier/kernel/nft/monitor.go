@@ -28,9 +28,9 @@ type Notice struct {
 // Monitor hears of every commit to nftables but those of its [Conn].
 type Monitor struct{ socket netfilter.Socket }
 
-// Monitor starts listening, and may be called once, before any Load. Nothing
-// that is committed after it returns is missed, except during a Load: that makes
-// good any change to our tables, but those of iptables need another look.
+// Monitor starts listening for other programs' commits. Call it at most once, before any Load. It hears every
+// later commit, except while a Load has muted it. Load itself repairs our tables in that case, but the caller must
+// check the chains in iptables after each Load.
 func (c *Conn) Monitor() (*Monitor, error) {
 	c.monitor = new(Monitor)
 	socket := &c.monitor.socket
@@ -48,8 +48,8 @@ func (m *Monitor) Run(ctx context.Context, report func(Notice)) error {
 	return m.socket.Listen(ctx, func(msg netfilter.Message) { commit.note(msg, report) }, func() { report(Notice{Lost: true}) })
 }
 
-// note adds a message to the commit that it belongs to, which ends with a new
-// generation of the ruleset.
+// note adds a message to n, which describes the commit being received. The kernel ends each commit with an
+// NFT_MSG_NEWGEN message. note then reports n, if it matters, and resets it.
 func (n *Notice) note(m netfilter.Message, report func(Notice)) {
 	if m.Type == netfilter.NFTables(unix.NFT_MSG_NEWGEN) {
 		if n.OurTable || n.IPTables {

@@ -12,19 +12,21 @@ import (
 // errDisturbed means that somebody else committed while the monitor was muted.
 var errDisturbed = errors.New("another program committed during the load")
 
-// mute unsubscribes the monitor while a batch writes elements. If anybody
-// listens, the kernel builds a notice of each one, which doubles the cost of a
-// load. The generation id then shows whether others committed meanwhile. A
-// nil mute does nothing.
+// mute unsubscribes the monitor while a load writes elements. As long as any socket is subscribed, the kernel
+// builds a notification for each element, which doubles the cost of a load.
+//
+// Other programs' commits are detected by counting instead. The kernel's generation id rises by one for each
+// commit, so if it has risen by more than the batch's own commits, somebody else has written. A nil mute does
+// nothing.
 type mute struct {
 	conn  *Conn
 	batch *batch
-	// others is the kernel's count, less the batch's own commits.
+	// others is the generation id minus the batch's own commits. It stays the same unless another program commits.
 	others uint32
 }
 
-// mute starts one. From here on each commit of b must change something, or the
-// kernel would not count it. The family must have a table.
+// mute commits what b holds, and unsubscribes the monitor. From here on each commit of b must change something, or
+// the kernel would not count it. b's table must exist in family.
 func (c *Conn) mute(b *batch, family model.Family) (*mute, error) {
 	if err := b.commit(); err != nil {
 		return nil, err
@@ -33,8 +35,9 @@ func (c *Conn) mute(b *batch, family model.Family) (*mute, error) {
 	if err != nil {
 		return nil, fmt.Errorf("count the commits to nftables: %w", err)
 	}
-	// A commit is counted before its notices are sent. This changes nothing, but
-	// waits for the lock that such a commit holds.
+	// The kernel raises the id before it sends a commit's notifications. So count may include a commit that the
+	// monitor has yet to hear of. This transaction changes nothing, but it waits for the lock that such a commit
+	// holds.
 	barrier := c.transaction(b.table)
 	barrier.addTable(family)
 	if err := barrier.commit(); err != nil {

@@ -13,8 +13,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// dumpAttempts bounds the repeats of a dump that changes interrupt. Their results
-// add up, but the sum is still reported as [netfilter.ErrInterrupted].
+// dumpAttempts bounds the tries of a dump that commits keep interrupting. The caller sees the objects of every
+// try. If the last was interrupted too, it also gets [netfilter.ErrInterrupted].
 const dumpAttempts = 3
 
 // Reader reads our tables. The zero value is ready for use. Its calls take turns,
@@ -28,7 +28,7 @@ func tableOf(family model.Family, name rule.TableName) netfilter.Table {
 	return netfilter.TableOf(family, string(name))
 }
 
-// list is [netfilter.Socket.List], but may visit an answer more than once.
+// list is [netfilter.Socket.List], repeated if it is interrupted. So it may visit an object more than once.
 func (r *Reader) list(table rule.TableName, family model.Family, operation int, name string, visit func(netfilter.Attributes)) error {
 	return netfilter.Repeat(dumpAttempts, netfilter.ErrInterrupted, func() error {
 		return r.socket.List(tableOf(family, table), operation, name, visit)
@@ -56,7 +56,7 @@ type Stored struct {
 	Found, Same bool
 	// Token is the value in a map of clients.
 	Token uint32
-	// Left is the time until it expires. Older kernels show it until they collect it.
+	// Left is the time until it expires. Older kernels still find an expired element until they have collected it.
 	Left time.Duration
 	// Packets counts the matches in a set with counters.
 	Packets uint64
@@ -113,8 +113,13 @@ func valueOf(element netfilter.Attributes) netfilter.Attributes {
 	return element.Get(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE)
 }
 
-// eachElement visits each element of a set once. A dump during which the set's
-// hash table is resized repeats some elements and misses as many, unflagged.
+// eachElement visits each element of a set once.
+//
+// For each datagram of a dump, the kernel walks the set's hash table from the start and skips as many elements as
+// it has sent. If the hash table is resized in between, the dump repeats some elements and misses others, and is
+// not flagged as interrupted. So a repeated key is taken as the sign to dump again. See nft_hash_walk
+// (nft_rhash_walk in later kernels) in
+// https://github.com/torvalds/linux/blob/0337966d121ebebf73a1c346123e8112796e684e/net/netfilter/nft_set_hash.c
 func (r *Reader) eachElement(table rule.TableName, family model.Family, set string, visit func(key, element netfilter.Attributes)) error {
 	seenIn := map[string]int{}
 	var err error
@@ -151,8 +156,8 @@ func (r *Reader) Elements(t rule.Table, set *rule.Set, visit func(rule.Element))
 	})
 }
 
-// Counts reads the counters of a set of frontends. On a busy node it may pass some
-// over, which costs nothing but delay, as counters keep counting.
+// Counts reads the counters of a set of frontends. On a busy node it may miss some. No count is lost by that,
+// since the next reading includes it.
 func (r *Reader) Counts(t rule.Table, set *rule.Set, visit func(f model.Frontend, packets uint64)) error {
 	err := r.eachElement(t.Name, t.Family, t.SetName(set), func(key, element netfilter.Attributes) {
 		if f, ok := frontendOf(key, t.Family); ok {

@@ -54,7 +54,7 @@ func (r *Reader) AddrRecords(prefix string, visit func(AddrRecord)) (failures er
 
 // AddRecords adds those records whose keys the kernel does not have yet.
 func (c *Conn) AddRecords(table rule.TableName, records []rule.Record) error {
-	// A packet may write a key between our look and our write.
+	// A packet may add a key between the listing and the write. The kernel then refuses the write, so list again.
 	var err error
 	for range dumpAttempts {
 		b := c.chunked(table)
@@ -67,7 +67,8 @@ func (c *Conn) AddRecords(table rule.TableName, records []rule.Record) error {
 	return err
 }
 
-// absent leaves out the records whose keys the kernel, or an earlier record, has.
+// absent returns the records that can be added. It leaves out one that has expired, and one whose key is in the
+// kernel or in an earlier record.
 func (c *Conn) absent(table rule.TableName, records []rule.Record) (list []rule.Record) {
 	type setKey struct {
 		family model.Family
@@ -80,7 +81,7 @@ func (c *Conn) absent(table rule.TableName, records []rule.Record) (list []rule.
 		if keys == nil {
 			keys = map[string]bool{}
 			taken[set] = keys
-			// A key that this misses makes the write fail.
+			// If the listing fails and misses a key, the write fails and AddRecords tries again.
 			_ = c.eachElement(table, r.Family, set.name, func(key, _ netfilter.Attributes) { keys[string(key)] = true })
 		}
 		if key := string(bytesOf(e, e.Set.Key)); !keys[key] && e.Left >= time.Millisecond {

@@ -25,8 +25,8 @@ type shape struct {
 	flags, keyType, keyLen, dataType, dataLen uint32
 }
 
-// holds reports whether a set can stand in for another. The types may differ,
-// as they do once nft has saved and loaded a set.
+// holds reports whether a set of shape s can be used as one of shape other. It ignores the key and data types,
+// which change when nft saves and loads a set.
 func (s shape) holds(other shape) bool {
 	return s.flags == other.flags && s.keyLen == other.keyLen && s.dataLen == other.dataLen
 }
@@ -51,7 +51,8 @@ func datatype(c rule.Column, family model.Family) nftables.SetDatatype {
 	case rule.DestPort:
 		return nftables.TypeInetService
 	case rule.Random:
-		// nft 1.0.2 and older abort on an integer here. Later ones go by the user data.
+		// The true type is an integer, but nft 1.0.2 and older abort when they list a set that has one. Later
+		// versions take the type from the user data.
 		return nftables.TypeMark
 	case rule.MetaPriority:
 		return nftables.TypeClassID
@@ -178,7 +179,8 @@ func decodeElement(set *rule.Set, family model.Family, element netfilter.Attribu
 	return e, ok
 }
 
-// decodeColumns knows the columns of the sets that outlast a run.
+// decodeColumns reads a key or a value into e. It supports only the columns of the sets that a later run reads
+// back.
 func decodeColumns(e *rule.Element, family model.Family, data []byte, columns []rule.Column) bool {
 	for _, c := range columns {
 		size := 4

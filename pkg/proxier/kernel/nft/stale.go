@@ -12,7 +12,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// grace lets packets leave the old chains before those are emptied.
+// grace is the wait before old chains are emptied. A packet that entered them just before the switch may still be
+// in them.
 const grace = 20 * time.Millisecond
 
 // allTables lists the tables that any mode has used. Stored format 2 left a copy of its rules in the last.
@@ -20,11 +21,11 @@ var allTables = []rule.TableName{rule.SharedTable, rule.OwnTable, "nftproxy-stan
 
 // stale is what the last load has put out of use in one family.
 type stale struct {
-	// inventory is what its own table held before it.
+	// inventory is what the loaded table held before the load.
 	inventory
-	// unlisted is set if that table may hold more.
+	// unlisted is set if that table may hold stale objects that inventory lacks, so that it must be listed again.
 	unlisted bool
-	// tables are those of other modes and versions. They serve on until they are retired.
+	// tables are the tables of other modes and versions. They go on serving until Retire, which sets retired.
 	tables  []rule.TableName
 	retired bool
 }
@@ -43,8 +44,8 @@ func (r *Reader) tablesBut(own rule.TableName, family model.Family) (tables []ru
 	return tables, nil
 }
 
-// Retire unhooks a family's rules in the tables of other modes and versions. Call it once
-// packets reach the rules of the last Load. It reports whether there were any.
+// Retire makes a family's tables of other modes and versions dormant, so that packets no longer meet them. Call it
+// once packets reach the rules of the last Load. It reports whether there were any.
 func (c *Conn) Retire(family model.Family) (bool, error) {
 	s := &c.stale[family]
 	if s.retired || len(s.tables) == 0 {
@@ -59,9 +60,9 @@ func (c *Conn) Retire(family model.Family) (bool, error) {
 	return s.retired, err
 }
 
-// Replaced lists the frontends of the rules that the last Load replaced. Call it
-// before DeleteStale. frontends is where we keep ours. Another proxy's are in any
-// set with the same key, or with that key less the address.
+// Replaced lists the frontends of the rules that the last Load replaced. Call it before DeleteStale. Those of an
+// earlier nftproxy are in the set frontends, of any generation. Those of kube-proxy are in sets without a
+// generation whose key is an address, a protocol and a port or, for NodePorts, a protocol and a port.
 func (c *Conn) Replaced(frontends *rule.Set) (list []model.Frontend, failures error) {
 	for _, family := range model.Families {
 		addressKey, _ := concatenate(frontends.Key, family)
@@ -112,7 +113,8 @@ func (c *Conn) DeleteStale() (failures error) {
 	return failures
 }
 
-// deleteUnused goes by the names that the load found, and lists the table only if it must.
+// deleteUnused deletes the stale objects of the loaded table, by the names that the load found. It lists the table
+// again, which is slow beside a large ruleset, only if those names may be incomplete or their deletion fails.
 func (c *Conn) deleteUnused(family model.Family, s *stale) error {
 	unused := func(name string) bool {
 		_, generation := rule.GenerationOf(name)
@@ -136,7 +138,8 @@ func (c *Conn) deleteUnused(family model.Family, s *stale) error {
 	return err
 }
 
-// remove takes references away before what they refer to.
+// remove deletes chains and sets. The kernel refuses to delete an object that is in use, so the rules go first,
+// then the sets, whose elements may jump to chains, and then the chains.
 func (c *Conn) remove(table rule.TableName, family model.Family, unused inventory) error {
 	b := c.chunked(table)
 	for name := range unused.chains {

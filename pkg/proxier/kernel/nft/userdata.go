@@ -33,7 +33,7 @@ func (u userData) put(kind int, value []byte) userData {
 
 func (u userData) text(kind int, s string) userData { return u.put(kind, append([]byte(s), 0)) }
 
-// comment reads that of an element, which is all that we or nft store beside one.
+// comment returns an element's comment. Neither we nor nft store any other user data with an element.
 func (u userData) comment() string {
 	if len(u) < 2 || u[0] != elementComment {
 		return ""
@@ -62,6 +62,7 @@ func setUserData(s *rule.Set, family model.Family) (u userData) {
 	return u
 }
 
+// typeof encodes the expression that nft prints after "typeof" in a set's declaration.
 func typeof(columns []rule.Column, family model.Family) userData {
 	var parts userData
 	for i, c := range columns {
@@ -90,7 +91,7 @@ func typeof(columns []rule.Column, family model.Family) userData {
 
 func expression(kind uint32, body userData) userData { return words(kind).put(1, body) }
 
-// words numbers its values from zero.
+// words encodes each value as an item of user data, with the types 0, 1, 2 and so on.
 func words(values ...uint32) (u userData) {
 	for i, v := range values {
 		u = u.put(i, word(v))

@@ -19,8 +19,8 @@ func (r *Reader) KubeProxyServes(family model.Family) (bool, error) {
 	return slices.Contains(targets, "services"), err
 }
 
-// Withdraw removes our rules from a family. Our tables go, but for the shared one
-// if kube-proxy's rules serve from it.
+// Withdraw removes our rules from a family, for kube-proxy to serve it. It deletes our tables. If kube-proxy's
+// nftables mode already serves from the shared table, it deletes only our chains and sets from that one.
 func (c *Conn) Withdraw(family model.Family) error {
 	unshared, err := c.tablesBut(rule.SharedTable, family)
 	return errors.Join(err, c.deleteTables(family, unshared...),
@@ -32,7 +32,8 @@ func (c *Conn) withdraw(family model.Family) error {
 	if err != nil || !found.exists {
 		return err
 	}
-	// kube-proxy's first rules may come in between this look and the deletion.
+	// kube-proxy may write its first rules between the check below and the deletion of the table. With GenID set,
+	// the kernel then refuses the deletion with ERESTART, and Withdraw looks again.
 	b := c.transaction(rule.SharedTable)
 	b.GenID, err = c.writer.GenID()
 	if err != nil {

@@ -36,7 +36,8 @@ func (w *Worker) frontendChanged(f model.Frontend, before, after *ruleset.Fronte
 	default:
 		gone := departed(before.Port.Serving, after.Port.Serving)
 		s.requestFor(gone)
-		// Clients of a dead node are known to be waiting, however large the table is.
+		// An endpoint's node has just been found dead, so clients are waiting. Skip the pause between scans, which
+		// is long if the table is large.
 		if len(gone) > 0 && sumOutages(after.Port.Serving) > sumOutages(before.Port.Serving) {
 			s.runner.Hurry()
 		}
@@ -50,7 +51,8 @@ func sumOutages(backends plan.Backends) (stages int) {
 	return stages
 }
 
-// departed lists the endpoints whose flows a change makes stale.
+// departed lists the endpoints whose flows a change may make stale: those that have left, and those whose node has
+// reached a later stage of an outage.
 func departed(before, after plan.Backends) (addrs []netip.Addr) {
 	for i, j := range before.Match(after) {
 		if j < 0 || after[j].Outage > before[i].Outage {
@@ -60,7 +62,8 @@ func departed(before, after plan.Backends) (addrs []netip.Addr) {
 	return addrs
 }
 
-// retireNodePortAddresses handles the addresses on which NodePorts no longer answer.
+// retireNodePortAddresses retires the NodePorts at each address that has stopped serving them, because the host
+// has lost the address or nodePortAddresses has changed.
 func (w *Worker) retireNodePortAddresses(c *workers.Commit) {
 	for _, addr := range w.last.Addresses {
 		answered := w.last.Settings.AnswersNodePorts(addr)

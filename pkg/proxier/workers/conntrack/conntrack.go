@@ -1,14 +1,30 @@
-// Package conntrack deletes flows that the rules would no longer send where
-// they go.
+// Package conntrack deletes stale flows: conntrack entries that lead somewhere the rules would not send a new
+// flow.
 //
-// Only the first packet of a flow meets the rules. A UDP or SCTP client that
-// keeps sending, or a TCP client that repeats its SYN, would otherwise stay
-// with an endpoint that has gone, or with no endpoint if it came before the
-// rules did. Established TCP connections are left to package gone.
+// Only the first packet of a flow meets the NAT rules, and conntrack repeats that choice for the rest. Take a DNS
+// client that keeps its socket, and whose first query went to the pod 10.244.1.5. When the pod is deleted, the
+// queries still go there, and each one keeps the entry alive. Once the entry is deleted, the next query meets the
+// rules and gets a live pod. The same holds for SCTP, for a TCP client that repeats an unanswered SYN, and for a
+// client that sent before the Service had an endpoint, whose entry has no DNAT at all. Established TCP connections
+// are left to package gone.
 //
-// Flows are judged against the present state rather than against a change, so a
-// scan is just as right after a restart or a repair. Scans run off the sync
-// loop, filter in the kernel, and look at one flow at a time.
+// The table is divided into six scopes, one for each IP family and protocol. Each scope has a [scanner] with a
+// goroutine of its own. A stale flow is removed in these steps:
+//
+//  1. Request. On the sync loop, [Worker.Apply] notes what a commit may have made stale, and wakes the scanner.
+//     [Worker.Rescan] and [Worker.Retire] do so from any goroutine. None of them touches the kernel.
+//  2. Decide. The kernel walks its whole table for every dump. So if endpoints have only left, the scanner first
+//     asks whether this node has flows to them ([kernelTable.mayHave]), and skips the scan if not.
+//  3. Sweep. The scanner dumps its scope, and [stale] judges each flow by the rules that are installed now. It
+//     needs no history, so it is just as right after a restart or a repair. UDP and SCTP flows are deleted at
+//     once.
+//  4. Look again. A TCP attempt is deleted only if it is still unanswered after [patience]. A deleted flow that
+//     had no DNAT is checked for having come back ([scanner.deleteReversed]).
+//  5. Finish. The scanner forgets the requests that the scan has served, and pauses so as to take a bounded share
+//     of a core. Requests that remain get another scan.
+//
+// There is one thing that the installed rules cannot tell: whether a DNAT entry to an unknown address belongs to a
+// deleted Service or to another program. So a frontend that goes is remembered as "retired" until step 5.
 package conntrack
 
 import (
@@ -26,7 +42,7 @@ import (
 type Worker struct {
 	scanners map[scope]*scanner
 
-	// For Apply only.
+	// Only Apply uses these. last holds the settings and host addresses of the previous commit.
 	last      workers.Commit
 	nodePorts ruleset.RulesByFrontend
 }
@@ -70,8 +86,8 @@ func (w *Worker) Rescan(family model.Family) {
 	}
 }
 
-// Retire asks for a scan that also deletes the translated flows of frontends
-// that are gone, unless they are known again by then.
+// Retire asks for a scan that also deletes the DNAT entries of frontends that are gone. If a Service has such a
+// frontend again by the time of the scan, its flows are judged like any others.
 func (w *Worker) Retire(frontends ...model.Frontend) {
 	for _, f := range frontends {
 		if s := w.scanners[scope{f.Family(), f.Protocol}]; s != nil {

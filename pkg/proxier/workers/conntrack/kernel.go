@@ -18,13 +18,15 @@ type flow = conntrack.Flow
 var errGone = conntrack.ErrGone
 
 const (
-	// answerGrace is how long a DNS server's answers still arrive after its flows have gone. Few resolvers wait longer.
+	// answerGrace is how long a DNS server's answers are still translated after their flow was deleted. Few
+	// resolvers wait longer.
 	answerGrace = 5 * time.Second
-	// longestQuery is how long resolvers wait for an answer, with room to spare: glibc and musl wait 5 s.
+	// longestQuery is how long a resolver may be waiting for an answer, with room to spare: glibc and musl wait 5
+	// s.
 	longestQuery = 10 * time.Second
 )
 
-// Sets reads the sets that packets fill.
+// Sets reads the nftables sets in which the rules note the endpoints of new flows.
 type Sets interface {
 	TimeLeft(rule.TableName, *rule.Set, netip.Addr) (time.Duration, error)
 }
@@ -40,7 +42,7 @@ type kernelTable struct {
 	// The time at which the last whole dump began, and the endpoints of its flows.
 	dumped    time.Time
 	endpoints map[netip.Addr]bool
-	// timeouts are read by a dump that needs them.
+	// timeouts reads the conntrack timeout sysctls, at most once for each dump.
 	timeouts func() conntrack.Timeouts
 }
 
@@ -60,8 +62,9 @@ func (t *kernelTable) dump(visit func(flow) error) error {
 	return err
 }
 
-// Delete lets the answer to a DNS query that is under way arrive. To spare the flow
-// for that long would keep a busy resolver's next queries with a pod that may be dead.
+// Delete deletes a flow. If a DNS query may be under way on it, it leaves an entry that translates only replies,
+// so that the answer still reaches the resolver. Keeping the flow itself for that long would send the resolver's
+// next queries to a pod that may be dead.
 func (t *kernelTable) Delete(f flow) error {
 	err := t.Table.Delete(f)
 	if err == nil && t.mayAwaitAnswer(f) {
@@ -72,7 +75,8 @@ func (t *kernelTable) Delete(f flow) error {
 	return err
 }
 
-// mayAwaitAnswer holds for a flow that has had a reply too, since a resolver sends several queries from one port.
+// mayAwaitAnswer reports whether f is a translated DNS flow whose last packet is so recent that a resolver may
+// still be waiting. An earlier reply proves nothing, since a resolver sends several queries from one port.
 func (t *kernelTable) mayAwaitAnswer(f flow) bool {
 	isDNS := f.Protocol == model.UDP && (f.Destination.Port() == ruleset.DNSPort || f.Target.Port() == ruleset.DNSPort)
 	if !isDNS || f.Target == f.Destination {
@@ -83,14 +87,15 @@ func (t *kernelTable) mayAwaitAnswer(f flow) bool {
 	return sinceLastPacket <= longestQuery
 }
 
-// mayHave assumes that there are flows if it cannot tell.
+// mayHave implements [table] with lookups in the sets that the rules fill. If it cannot tell, it reports true.
 func (t *kernelTable) mayHave(endpoint netip.Addr) bool {
 	noted := func(set *rule.Set) bool {
 		left, err := t.sets.TimeLeft(t.holder(), set, endpoint)
 		return left > 0 || err != nil
 	}
 	if t.protocol == model.TCP {
-		// In this order, an attempt cannot pass from one set to the other unseen.
+		// A first SYN notes its endpoint in Attempted, and a repeated one in Retried. If Retried were read first,
+		// the client could repeat its SYN and the note in Attempted expire between the two lookups.
 		return noted(ruleset.Attempted) || noted(ruleset.Retried)
 	}
 	// A UDP or SCTP flow can last for ever. One that began before the last dump has its endpoint in t.endpoints,

@@ -19,15 +19,16 @@ import (
 )
 
 const (
-	// A scan that begins sooner than settle after a commit is repeated.
+	// A packet that met the old rules can add its entry up to settle after the commit. So a scan that begins
+	// sooner than that after a request is followed by another.
 	settle = conntrack.Settle
-	// patience is how long a TCP attempt may stay unanswered. The table does not
-	// give an entry's age, so it is counted from the scan that finds it.
+	// patience is how long a stale TCP attempt gets to be answered, since the endpoint may still accept it. A
+	// conntrack entry does not give its age, so the time counts from the scan that finds it.
 	patience = 500 * time.Millisecond
 	// maxAttempts bounds the flows held for a second look. Any more TCP attempts
 	// wait for another scan.
 	maxAttempts = 16384
-	// maxLookups of endpoints cost about as much as a scan.
+	// maxLookups is the number of calls to mayHave that cost about as much as a scan.
 	maxLookups = 2048
 
 	longestPause = 10 * time.Second
@@ -60,8 +61,9 @@ type scanner struct {
 	skipped  bool          // the last run had no need to scan
 
 	mu sync.Mutex
-	// The times of the last request for a scan, of each for a scan if an endpoint
-	// has flows, and of each frontend's retirement.
+	// The pending requests, each with the time when it was last made. requested asks for a scan in any case, and
+	// is zero if nobody has. departed holds endpoints that need a scan only if they have flows. retired holds
+	// frontends that are gone.
 	requested time.Time
 	departed  map[netip.Addr]time.Time
 	retired   map[model.Frontend]time.Time
@@ -93,6 +95,7 @@ func (s *scanner) pause(_, took time.Duration) time.Duration {
 	return min(max(500*time.Millisecond, 5*s.reading), longestPause)
 }
 
+// request asks for a scan, and marks any given frontends as retired.
 func (s *scanner) request(retired ...model.Frontend) {
 	s.mu.Lock()
 	s.requested = time.Now()
@@ -103,8 +106,10 @@ func (s *scanner) request(retired ...model.Frontend) {
 	s.runner.Wake()
 }
 
-// requestFor is request for a change that can affect only the flows to some endpoints.
-// A frontend that has none is retired all the same: its last ones may still await their scan.
+// requestFor asks for a scan only if one of the endpoints may have flows.
+//
+// The frontends are retired even if no endpoint is given. A Service may lose its endpoints in one commit and be
+// deleted in the next, and the scan for the first commit must still recognize its flows.
 func (s *scanner) requestFor(endpoints []netip.Addr, retired ...model.Frontend) {
 	if len(endpoints)+len(retired) == 0 {
 		return
@@ -121,8 +126,7 @@ func (s *scanner) requestFor(endpoints []netip.Addr, retired ...model.Frontend) 
 	s.runner.Wake()
 }
 
-// needed reports whether any flow can be stale. A scan walks the kernel's whole
-// hash table, however few flows match.
+// needed reports whether the pending requests call for a scan.
 func (s *scanner) needed() bool {
 	s.mu.Lock()
 	requested := !s.requested.IsZero()
@@ -143,12 +147,13 @@ func (s *scanner) stale(f flow) bool {
 	if answeredTCP || !stale(f, s.services, s.isRetired) {
 		return false
 	}
-	// Packets meet new rules before the services show them, and a flow to a new
-	// endpoint would look just like one to an endpoint that has gone.
+	// The kernel uses new rules a moment before s.services shows them. In that moment a flow to a new endpoint
+	// looks like a flow to one that has gone. So wait for any commit that is under way, and judge again.
 	s.services.CatchUp()
 	return stale(f, s.services, s.isRetired)
 }
 
+// scan does steps 2 to 5 of the package comment.
 func (s *scanner) scan(ctx context.Context) error {
 	began := time.Now()
 	covered := began.Add(-settle) // this scan serves the requests that were made up to then
@@ -179,8 +184,8 @@ func (s *scanner) scan(ctx context.Context) error {
 	return nil
 }
 
-// sweep deletes stale flows, except for TCP attempts. It returns the flows that
-// need a second look: those attempts, or deleted flows that were untranslated.
+// sweep dumps the scope, and deletes stale UDP and SCTP flows. It returns the flows that need a second look: for
+// TCP the stale attempts, and otherwise the deleted flows that had no DNAT.
 func (s *scanner) sweep(ctx context.Context) (held []flow, err error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -219,9 +224,9 @@ func (s *scanner) revisit(ctx context.Context, attempts []flow) error {
 	return err
 }
 
-// deleteReversed looks after untranslated flows that were deleted. A reply that
-// was on its way brings such a flow back with its ends exchanged. The client's
-// packets then pass for replies, and would never meet the rules.
+// deleteReversed checks that deleted flows without DNAT stay deleted. If a reply was on its way, conntrack takes
+// it for the first packet of a new flow, from the server to the client. The client's packets then count as replies
+// in that flow, and never meet the NAT rules. So such an entry is deleted too.
 func (s *scanner) deleteReversed(ctx context.Context, deleted []flow) (err error) {
 	const rounds = 5 // a further reply can bring the entry back again
 	reversed := func(then, now flow) bool { return now.Destination != then.Destination }
@@ -231,8 +236,8 @@ func (s *scanner) deleteReversed(ctx context.Context, deleted []flow) (err error
 	return err
 }
 
-// deleteLater waits, reads flows again by their tuples, and deletes and returns
-// those that are condemned.
+// deleteLater waits, and then reads the entry that now has each flow's addresses and ports. It deletes those for
+// which condemned holds, and returns the flows concerned.
 func (s *scanner) deleteLater(
 	ctx context.Context, wait time.Duration, flows []flow, condemned func(then, now flow) bool,
 ) (deleted []flow, err error) {
@@ -278,7 +283,7 @@ func (s *scanner) finish(upTo time.Time) bool {
 	return s.requested.IsZero() && len(s.departed)+len(s.retired) == 0
 }
 
-// after returns a new map, since a map never shrinks.
+// after returns the entries that are later than t. It makes a new map, since a Go map never gives memory back.
 func after[K comparable](t time.Time, times map[K]time.Time) map[K]time.Time {
 	rest := map[K]time.Time{}
 	for key, at := range times {

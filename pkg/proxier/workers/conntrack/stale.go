@@ -18,8 +18,8 @@ type Services interface {
 	CatchUp()
 }
 
-// stale reports whether the rules would no longer send a flow where it goes.
-// retired reports whether a frontend that is unknown now used to be ours.
+// stale reports whether a flow goes somewhere that the installed rules would not send it. retired reports whether
+// a frontend that the rules lack was ours until lately.
 func stale(f flow, services Services, retired func(model.Frontend) bool) bool {
 	if f.Expiring && f.Timeout <= answerGrace {
 		return false // kernelTable.Delete made this entry, to let late DNS answers through
@@ -28,6 +28,8 @@ func stale(f flow, services Services, retired func(model.Frontend) bool) bool {
 	translated := f.Target != f.Destination
 	rules := services.Match(to)
 	if rules == nil {
+		// No Service has this address. Other programs make DNAT entries too, as for hostPorts, and those must
+		// stay.
 		frontends := services.Host().Frontends(to)
 		return translated && slices.ContainsFunc(frontends[:], retired)
 	}
@@ -35,11 +37,12 @@ func stale(f flow, services Services, retired func(model.Frontend) bool) bool {
 		outage := rules.Port.Serving[i].Outage
 		return outage != model.NoOutage && leaves(f, outage, rules.Affinity() > 0)
 	}
-	// An untranslated flow to a NodePort may belong to a socket on the host.
+	// The target is not an endpoint of the Service. One such flow is spared: without DNAT, and to a NodePort that
+	// has no endpoints, it may belong to a socket of the host that happens to have that port.
 	return translated || !rules.IsNodePort() || len(rules.Port.Serving) > 0
 }
 
-// leaves reports whether a flow is to leave an endpoint whose node has an outage.
+// leaves reports whether a flow must be moved off an endpoint whose node has stopped answering.
 func leaves(f flow, outage model.Outage, sticky bool) bool {
 	switch {
 	case outage == model.ShortOutage && sticky:
@@ -47,7 +50,7 @@ func leaves(f flow, outage model.Outage, sticky bool) bool {
 	case f.Protocol != model.UDP:
 		return f.State == conntrack.Unanswered
 	}
-	// A busy UDP client would stay with a dead node for good. But it may have a
-	// session that only this endpoint knows, unless it is a resolver.
+	// A UDP client that keeps sending would stay with a dead node for good. But it may have a session that only
+	// this endpoint knows, so it is moved only once the outage is long. DNS has no sessions, and moves at once.
 	return outage == model.LongOutage || f.Destination.Port() == ruleset.DNSPort
 }

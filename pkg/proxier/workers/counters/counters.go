@@ -1,8 +1,12 @@
 // Package counters turns the kernel's counters into totals for each Service.
 //
-// A kernel counter lives only as long as its element: a reload, or a change of
-// address, starts it again. So each reading adds its increase to a total that
-// lasts as long as the Service port.
+// The rules count connections in set elements, one for each frontend and outcome. Such a counter starts again from
+// zero after a full load, or when the Service's address changes, but a Prometheus counter must not. So a [meter]
+// remembers each counter's last reading, and adds the increase to a total that lasts as long as the Service port.
+// The frontends of one port share a total.
+//
+// The worker has no goroutine. The kernel is read by whoever asks for totals, and by the sync loop after a full
+// load, just before the old counters are deleted.
 package counters
 
 import (
@@ -29,7 +33,8 @@ type Kernel interface {
 	Counts(rule.Table, *rule.Set, func(model.Frontend, uint64)) error
 }
 
-// Collector holds the totals. Only after a full load does Apply wait for a scrape.
+// Collector holds the totals, and implements [workers.Worker]. Apply waits for a scrape that is under way only
+// after a full load.
 type Collector struct {
 	kernel Kernel
 
@@ -62,7 +67,7 @@ type element struct {
 	frontend model.Frontend
 }
 
-// meter follows one kernel counter.
+// meter follows one kernel counter. last is its previous reading, and total is where increases are added.
 type meter struct{ last, total *uint64 }
 
 func (m meter) read(count uint64) {
@@ -134,7 +139,8 @@ func (c *Collector) reloaded(loaded rule.Table) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
 	services := c.snapshot()
-	// If the new generation has the old one's number, the old sets were deleted.
+	// If the new generation has the old one's number, another program had deleted the old sets, and there is
+	// nothing to read.
 	if c.loaded.Generation != 0 && c.loaded != loaded {
 		_, err := c.readLocalhost()
 		_, unansweredErr := c.readUnanswered()
@@ -162,7 +168,8 @@ func (c *Collector) snapshot() []*service {
 	return slices.Collect(maps.Values(c.services))
 }
 
-// Each new connection has one of firstOutcomes, so their totals can be added up.
+// firstOutcomes are those of a connection's first packet. Each connection has exactly one of them, so their totals
+// can be added up. Unanswered is apart because it comes on top of Forwarded.
 var firstOutcomes = []model.Outcome{model.Forwarded, model.Rejected, model.Dropped, model.Denied}
 
 // All returns every Service's totals of new connections.
@@ -184,7 +191,8 @@ func (c *Collector) totals(outcomes []model.Outcome) (samples []model.Connection
 	return samples, err
 }
 
-// readAll dumps the outcomes' sets that have a counter in use.
+// readAll updates the Services' meters for some outcomes. It dumps a set only if one of the Services has a counter
+// in it.
 func (c *Collector) readAll(services []*service, outcomes []model.Outcome) (err error) {
 	meters, sets := map[element]meter{}, map[element]bool{}
 	for _, s := range services {

@@ -8,11 +8,11 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// hintChain is how kubelet tells which back end the host uses:
+// hintChain is an empty chain that kubelet makes in table mangle, to show which back end the host uses:
 // https://github.com/kubernetes-sigs/iptables-wrappers
 const hintChain = "KUBE-IPTABLES-HINT"
 
-// relevantChains lists all that the decisions here look at, by table.
+// relevantChains lists, by table, the chains that a pass reads.
 var relevantChains = map[string][]string{
 	iptables.Filter: {iptables.Input, iptables.Forward, iptables.Output, ForwardChain, HealthChain, RefusalChain, GuardChain},
 	iptables.NAT:    {iptables.Prerouting, iptables.Output, iptables.Postrouting, GateChain, PassedChain, MasqueradeChain, MarkChain},
@@ -40,14 +40,14 @@ func (s tables) holders(table, chain string) []iptables.Backend {
 	return s.where(table, func(t iptables.Table) bool { return t.Has(chain) })
 }
 
-// A home is the one back end that has our chains. It is the one that kube-proxy would use. In the
-// other, our accept rules would come before policies that kube-proxy's traffic has to pass.
+// A home is the one iptables back end that holds our chains. It must be the one that kube-proxy would use. In the
+// other, our accept rules would come before network policies that kube-proxy's traffic has to pass.
 type home struct {
 	backend iptables.Backend
 	reason  homeReason
 }
 
-// homeReason says how a home was chosen. A better reason is greater.
+// homeReason says how a home was chosen. A greater value is stronger evidence.
 type homeReason uint8
 
 const (
@@ -56,8 +56,9 @@ const (
 	byKubeProxy                   // kube-proxy used it, and will again after a rollback
 )
 
-// home keeps the last choice unless the tables give a reason that is as good. A firewall's reload
-// wipes out the evidence for a while, and a table that cannot be read shows none.
+// home chooses the home from the evidence in the tables. It keeps the last choice if the evidence is now weaker
+// than it was then. A firewall's reload deletes kubelet's hint for a while, and the chains must not move because
+// of that.
 func (s tables) home(last home) home {
 	var now home
 	hinted := s.holders(iptables.Mangle, hintChain)
@@ -82,17 +83,19 @@ func (s tables) home(last home) home {
 	return now
 }
 
-// HasKubeProxyRules reports whether packets meet kube-proxy's Service rules in a nat table, of which
-// PREROUTING and [GateChain] have been read. Unlike the gate, those jump to further chains.
+// HasKubeProxyRules reports whether packets meet kube-proxy's Service rules in a nat table. The caller must have
+// read PREROUTING and [GateChain]. Both proxies have that chain, but only kube-proxy's jumps to further KUBE-
+// chains.
 func HasKubeProxyRules(nat iptables.Table) bool {
 	return entersGateChain(nat, func(r iptables.Rule) bool { return strings.HasPrefix(r.Chain, "KUBE-") })
 }
 
-// HasGate is [HasKubeProxyRules] for the gate.
+// HasGate reports whether packets meet our gate in a nat table, read as for [HasKubeProxyRules].
 func HasGate(nat iptables.Table) bool {
 	return !HasKubeProxyRules(nat) && entersGateChain(nat, func(r iptables.Rule) bool { return r.Target == iptables.Accept })
 }
 
+// entersGateChain reports whether PREROUTING jumps to GateChain, and that has a rule for which meets holds.
 func entersGateChain(nat iptables.Table, meets func(iptables.Rule) bool) bool {
 	return slices.ContainsFunc(nat.Chains[iptables.Prerouting].Rules, policy{}.gateChain().IsJump) &&
 		slices.ContainsFunc(nat.Chains[GateChain].Rules, meets)
@@ -104,7 +107,7 @@ type edit struct {
 	plan  iptables.Plan
 }
 
-// editsOf applies one of OwnedChain's plans to each chain.
+// editsOf returns an edit for each chain. plan is OwnedChain.Ensure or OwnedChain.Remove.
 func editsOf(
 	table iptables.ID, chains []iptables.OwnedChain, plan func(iptables.OwnedChain, iptables.Table) []iptables.Change,
 ) (edits []edit) {
@@ -119,7 +122,8 @@ func tablesOf(backend iptables.Backend, family model.Family) (filter, nat iptabl
 	return filter, iptables.ID{Backend: backend, Family: family, Name: iptables.NAT}
 }
 
-// leave takes a family's chains out of a back end, but for MarkChain and the guard.
+// leave returns the edits that take a family's chains out of one back end, except MarkChain, PassedChain and the
+// guard. The gate goes first, so that no connection is let through once the other chains are gone.
 func leave(backend iptables.Backend, family model.Family) []edit {
 	filter, nat := tablesOf(backend, family)
 	gateFirst := policy{}.natChains()
@@ -129,7 +133,7 @@ func leave(backend iptables.Backend, family model.Family) []edit {
 		editsOf(filter, policy{}.filterChains(), iptables.OwnedChain.Remove))
 }
 
-// remove takes a family's chains out of both back ends, but for the guard.
+// remove returns the edits that take a family's chains out of both back ends, except the guard.
 func remove(family model.Family) (edits []edit) {
 	for _, backend := range iptables.Backends {
 		_, nat := tablesOf(backend, family)
@@ -139,7 +143,9 @@ func remove(family model.Family) (edits []edit) {
 	return edits
 }
 
-// keepMarkChains serves plugins, which use the host's back end. Without the hint, that may be any that is in use.
+// keepMarkChains returns the edits that keep MarkChain wherever a network plugin may jump to it: in the home, and
+// in a back end that has it already. If nothing shows which back end the host uses, it goes in each that has a
+// table.
 func (s tables) keepMarkChains(h home, family model.Family, p policy) (edits []edit) {
 	for _, backend := range iptables.Backends {
 		filter, nat := tablesOf(backend, family)
@@ -151,7 +157,8 @@ func (s tables) keepMarkChains(h home, family model.Family, p policy) (edits []e
 	return edits
 }
 
-// keepGuard needs only one back end, since a drop in either is final.
+// keepGuard returns the edit that keeps the guard. One back end is enough, since a packet that either drops is
+// gone.
 func (h home) keepGuard() edit {
 	filter, _ := tablesOf(h.backend, model.IPv4)
 	return edit{filter, guard.Ensure}

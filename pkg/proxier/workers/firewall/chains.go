@@ -8,38 +8,60 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// The chains' names and the jumps' comments are exactly kube-proxy's. So its rules
-// turn into ours with no gap, and after a rollback it takes the chains for its own.
+// This file says what the chains hold. [model.Tag] describes the tags by which our nftables rules and these chains
+// talk to each other. The first packet of a connection meets the chains in this order:
+//
+//	nat PREROUTING, OUTPUT         KUBE-SERVICES        The gate: lets our nftables rules translate the packet.
+//	filter INPUT, FORWARD, OUTPUT  KUBE-PROXY-FIREWALL  Rejects or drops it, if our rules have tagged it so.
+//	filter FORWARD                 KUBE-FORWARD         Accepts it, if it is Service traffic.
+//	filter INPUT                   KUBE-NODEPORTS       Accepts it, if it is for a healthCheckNodePort.
+//	filter INPUT, OUTPUT           KUBE-FIREWALL        The guard: drops it, if a neighbour sent it to 127.0.0.0/8.
+//	nat POSTROUTING                KUBE-POSTROUTING     Masquerades it, if it has the masquerade mark.
+//
+// Within table filter, the order depends on where the jumps are.
+//
+// None of this can move to our own nftables table. Administrators and network plugins place their rules before or
+// after these jumps, and rely on that order. And an accept ends only its own table: if iptables' FORWARD chain has
+// the policy DROP, only a rule in iptables gets a packet past it.
+//
+// The chains' names and the jumps' comments are exactly kube-proxy's. So a takeover only replaces the rules inside
+// the chains, and after a rollback kube-proxy finds its jumps in place and replaces them again.
+
+// The chains that both proxies have.
 const (
 	// ForwardChain, in table filter, accepts Service traffic.
 	ForwardChain = "KUBE-FORWARD"
 	// HealthChain, in table filter, accepts health checks.
 	HealthChain = "KUBE-NODEPORTS"
-	// MarkChain, in table nat, lets others such as the portmap plugin ask for masquerading.
+	// MarkChain, in table nat, sets the masquerade mark. Our rules do not use it, but others jump to it, such as
+	// the portmap plugin's.
 	MarkChain = "KUBE-MARK-MASQ"
-	// GateChain, in table nat, lets connections through to our rules. [model.Tag] gives the model.
+	// GateChain, in table nat, lets connections through to our nftables rules.
 	GateChain = "KUBE-SERVICES"
-	// RefusalChain, in table filter, rejects and drops on behalf of our rules. Of the chains
-	// that could, it is the one that kube-proxy rewrites in both iptables and ipvs modes.
+	// RefusalChain, in table filter, rejects and drops on behalf of our rules. kube-proxy has several chains that
+	// could do so. This one it rewrites in both iptables and ipvs modes, so a rollback to either removes our
+	// rules.
 	RefusalChain = "KUBE-PROXY-FIREWALL"
-	// MasqueradeChain, in table nat, masquerades what has the mark.
+	// MasqueradeChain, in table nat, masquerades packets that have the masquerade mark.
 	MasqueradeChain = "KUBE-POSTROUTING"
-	// GuardChain, in table filter, keeps neighbours from loopback. kubelet writes it too.
+	// GuardChain, in table filter, keeps other machines from reaching the node's loopback addresses. kubelet
+	// writes it too.
 	GuardChain = "KUBE-FIREWALL"
 )
 
-// PassedChain, in table nat of the back end that lacks the gate, is ours alone.
+// PassedChain is the one chain that kube-proxy does not have. See [passed].
 const PassedChain = "NFTPROXY-PASSED"
 
 // policy is what one family's chains hold.
 type policy struct {
 	dropInvalid bool
-	// mark asks for masquerading. nextMark, if set, is about to replace it.
+	// mark is the masquerade mark. nextMark, if set, is about to replace it: see [Worker.Expect].
 	mark, nextMark uint32
 	healthPorts    []uint16
-	// unmarked are the frontends whose traffic is accepted though it has no mark.
+	// unmarked are the frontends whose connections ForwardChain accepts although they have no masquerade mark. In
+	// ipvs mode these are the external ones with a Local policy, which IPVS would have taken past FORWARD.
 	unmarked []model.Frontend
-	// shielded are the addresses at which the node's own ports must not answer.
+	// shielded are the addresses at which the node's own ports must not answer: see [Worker.Shield].
 	shielded []netip.Addr
 	// inherited says that the chains are in the back end that kube-proxy had them in.
 	inherited bool
@@ -49,9 +71,12 @@ func accept(comment string, match iptables.Match) iptables.Rule {
 	return iptables.Rule{Match: match, Comment: comment, Target: iptables.Accept}
 }
 
-// The comments of the gate. A later run learns from the second which back end to stay in.
+// The comments on the gate's rule. The second records that kube-proxy used this back end. A takeover removes all
+// other evidence of that, and a later run needs it to choose the same [home].
 const gateComment, inheritedGateComment = "nftproxy translates these", "nftproxy translates these, in kube-proxy's place"
 
+// gateChain turns TagServe into TagPassed, which tells our nftables rules that no earlier iptables rule has
+// claimed the connection. It then accepts the packet, so that later NAT rules in iptables cannot translate it.
 func (p policy) gateChain() iptables.OwnedChain {
 	comment := gateComment
 	if p.inherited {
@@ -60,23 +85,30 @@ func (p policy) gateChain() iptables.OwnedChain {
 	return iptables.OwnedChain{
 		Name: GateChain, Hooks: []string{iptables.Prerouting, iptables.Output}, JumpComment: "kubernetes service portals",
 		Rules: []iptables.Rule{
-			// It inverts bits, because nft lists a rule that sets the connection mark under a mask as one that does nothing.
+			// The tag is changed with an XOR. nft lists a CONNMARK rule that sets bits under a mask as a rule that
+			// does nothing, so such a rule would be lost on a node that saves and loads its ruleset with nft.
 			{Match: iptables.Match{Tag: model.TagServe}, Target: iptables.FlipConnMark, Bits: uint32(model.TagServe ^ model.TagPassed)},
 			accept(comment, iptables.Match{Tag: model.TagPassed}),
-			// A client outside the source ranges must not get in by a later rule, such as a hostPort's.
+			// This client is outside loadBalancerSourceRanges, and RefusalChain will drop the packet. Until then
+			// no later NAT rule, such as a hostPort's, may translate it.
 			accept("", iptables.Match{Tag: model.TagDrop}),
 		},
 	}
 }
 
-// passed keeps the other back end's NAT rules from a connection that has come through the gate. Of two
-// nat tables the newer comes first, and kube-proxy's would have translated it before the older saw it.
+// passed goes in table nat of the back end that does not have the gate.
+//
+// If both back ends have a nat table, the kernel runs the newer one first, and stops at the first that translates.
+// Under kube-proxy, a Service connection translated in the first table never reached the second. Our gate only
+// accepts, so the second table's rules would see the connection and might translate it. This chain accepts it
+// there as well.
 var passed = iptables.OwnedChain{
 	Name: PassedChain, Hooks: []string{iptables.Prerouting, iptables.Output}, JumpComment: gateComment,
 	Rules: []iptables.Rule{accept("", iptables.Match{Tag: model.TagPassed})},
 }
 
-// keepPassed puts that chain only in a table that has others' rules to keep connections from.
+// keepPassed is the plan for [passed]. The chain is wanted only if PREROUTING or OUTPUT has another program's
+// rules.
 func keepPassed(nat iptables.Table) []iptables.Change {
 	rules := slices.Concat(nat.Chains[iptables.Prerouting].Rules, nat.Chains[iptables.Output].Rules)
 	notOurs := func(r iptables.Rule) bool { return r.Chain != PassedChain && r.Chain != GateChain }
@@ -86,9 +118,12 @@ func keepPassed(nat iptables.Table) []iptables.Change {
 	return passed.Remove(nat)
 }
 
+// refusalChain acts on the tags of connections that have no endpoint or are not allowed, and holds the shield
+// rules.
 func (p policy) refusalChain() iptables.OwnedChain {
 	rules := []iptables.Rule{
-		// The kernel limits the rate of ICMP errors, but not that of resets.
+		// TCP gets a reset. The kernel limits the rate of ICMP errors, so with those some clients would time out
+		// instead.
 		{Match: iptables.Match{Tag: model.TagReject}, Comment: "has no endpoints", Target: iptables.Reset},
 		{Match: iptables.Match{Tag: model.TagReject}, Comment: "has no endpoints", Target: iptables.Reject},
 		{Match: iptables.Match{Tag: model.TagDrop}, Comment: "has no local endpoints, or denies this source", Target: iptables.Drop},
@@ -118,7 +153,7 @@ func (p policy) masqueradeChain() iptables.OwnedChain {
 	}
 	rules = append(rules,
 		iptables.Rule{Match: iptables.Match{Mark: p.mark, NotMark: true}, Target: iptables.Return},
-		// The mark is cleared so that a tunnel's outer packet does not inherit it.
+		// Clear the mark. Otherwise a tunnel's outer packet would inherit it, and be masqueraded too.
 		iptables.Rule{Target: iptables.FlipMark, Bits: p.mark},
 		iptables.Rule{Comment: "kubernetes service traffic requiring SNAT", Target: iptables.Masquerade})
 	return iptables.OwnedChain{
@@ -128,13 +163,15 @@ func (p policy) masqueradeChain() iptables.OwnedChain {
 
 func (p policy) changesMark() bool { return p.nextMark != 0 && p.nextMark != p.mark }
 
-// filterChains lists the chains of table filter. A missing jump goes first in its hook, so on a
-// new node KUBE-FORWARD comes first, and spares established packets the other jump.
+// filterChains lists the chains of table filter, in the order in which they are written. Each missing jump is
+// inserted at the top of its built-in chain. So on a new node the jump to KUBE-FORWARD ends up before the one to
+// KUBE-PROXY-FIREWALL, and packets of established connections are accepted without meeting the latter.
 func (p policy) filterChains() []iptables.OwnedChain {
 	return []iptables.OwnedChain{p.refusalChain(), p.forwardChain(), p.healthChain()}
 }
 
-// natChains lists the chains of table nat that have jumps. The gate is last, since it needs the others.
+// natChains lists the chains of table nat that built-in chains jump to. The gate is written last, because the
+// connections that it lets through need all the other chains.
 func (p policy) natChains() []iptables.OwnedChain {
 	return []iptables.OwnedChain{p.masqueradeChain(), p.gateChain()}
 }
@@ -171,7 +208,8 @@ func (p policy) markChain() iptables.OwnedChain {
 	return iptables.OwnedChain{Name: MarkChain, Rules: []iptables.Rule{{Target: iptables.SetMark, Bits: p.mark}}}
 }
 
-// removeMarkChain leaves the chain intact for as long as another rule jumps to it.
+// removeMarkChain is the plan that deletes MarkChain. While another program's rule jumps to the chain, it is left
+// as it is, since that program's masquerading would stop if it were emptied.
 func removeMarkChain(t iptables.Table) []iptables.Change {
 	if t.Chains[MarkChain].References > 0 {
 		return nil
@@ -181,11 +219,15 @@ func removeMarkChain(t iptables.Table) []iptables.Change {
 
 var loopback = model.Loopback[model.IPv4]
 
-// guard closes the hole that route_localnet opens: https://github.com/kubernetes/kubernetes/issues/90259
+// guard closes the hole that route_localnet opens, through which a machine on the same link could reach services
+// that listen on the node's 127.0.0.1: https://github.com/kubernetes/kubernetes/issues/90259
 //
-// The last rule is the very one that kubelet writes, or kubelet would add it. nft lists that rule
-// as "ct status dnat drop", with no negation, so a ruleset that was saved with nft and loaded again
-// would let neighbours in. The rules before it say the same in a way that every tool keeps.
+// The last rule is exactly kubelet's. kubelet would add it if it were missing, and we would remove it again. See
+// syncNetworkUtil in
+// https://github.com/kubernetes/kubernetes/blob/02c82103170054ca4a3db934a1129363dcb16dc9/pkg/kubelet/kubelet_network_linux.go
+//
+// That rule is not enough. nft lists it as "ct status dnat drop", with no negation, so it stops working on a node
+// that saves and loads its ruleset with nft. The first three rules say the same in a form that every tool keeps.
 var guard = iptables.OwnedChain{
 	Name:  GuardChain,
 	Hooks: []string{iptables.Input, iptables.Output},

@@ -1,13 +1,31 @@
-// Package firewall keeps what kube-proxy's iptables and ipvs modes keep outside
-// their Service rules: the fixed iptables chains, and the sysctls.
+// Package firewall keeps what kube-proxy's iptables and ipvs modes keep outside their Service rules: the fixed
+// iptables chains, and the sysctls. chains.go lists the chains and says why they must be in iptables. In nftables
+// mode the worker removes them.
 //
-// Three of the chains are the gate by which packets reach our rules; see [model.Tag].
-// Two accept Service traffic. Those cannot be in the proxy's own table, because a packet
-// must pass every table: only a rule in the firewall's own chain gets it past the firewall.
+// # Passes
 //
-// The worker makes passes. Each reads the chains in both back ends, and edits what differs.
-// One follows every commit that needs other rules, and every write to iptables by another
-// program. The sync loop waits for a pass only if its rules would not work without it.
+// All work is done in passes. A [pass] reads the chains from both iptables back ends (iptables-nft and legacy),
+// chooses the back end that they belong in (their [home]), and edits what differs from the wanted [policy]. It
+// compares with the kernel each time, so the same code sets up a new node, takes over kube-proxy's chains, and
+// repairs them after a firewall's reload. After each pass, [Config].Report tells the sync loop which IP families
+// lack the gate, which is the chain that lets connections through to our nftables rules.
+//
+// One pass runs at a time. Most run on the worker's own goroutine, which also retries failures. A caller that
+// cannot go on without the result runs a pass on its own goroutine instead ([Worker.syncNow]).
+//
+// # What starts a pass
+//
+//	Apply    The sync loop, after a commit. It waits for the pass after the first commit, and after a change
+//	         of the settings in [basis], since the new nftables rules do not work without it.
+//	Expect   The daemon, before a reload changes the masquerade mark. It waits.
+//	Shield   The ipvsaddr worker, before it binds an address to kube-ipvs0. It waits.
+//	Recheck  The daemon, when another program has written to iptables-nft, or kube-proxy's leftovers have
+//	         been removed. Run calls it on a timer for legacy iptables, which announces no changes.
+//
+// The last three bypass [workers.Worker], because Apply is called only after a commit of ours. Expect and Shield
+// must take effect before something else does. Otherwise packets with the new mark would go unmasqueraded, or a
+// bound address would expose the node's own ports, until the next pass. Recheck reports changes that come with no
+// commit of ours.
 package firewall
 
 import (
@@ -33,21 +51,22 @@ import (
 )
 
 const (
-	// The bounds of the pause between two passes, which is otherwise ten times a pass.
+	// The pause between two passes is ten times as long as a pass took, within these bounds.
 	minPause, maxPause = 100 * time.Millisecond, time.Second
-	// Legacy iptables announces no changes, so it is polled: at most this often,
-	// and with about one part in pollShare of a core.
+	// Legacy iptables is polled with about one part in pollShare of a core, at a period within these bounds.
 	minPoll, maxPoll = time.Second, 10 * time.Second
 	pollShare        = 100
-	// syncTimeout bounds a pass that the sync loop waits for.
+	// syncTimeout bounds a pass that a caller waits for.
 	syncTimeout = 10 * time.Second
 )
 
 // Config is what a [Worker] tells the rest of the proxy. The functions must not block.
 type Config struct {
-	// Report takes, after each pass, why each family has no gate.
+	// Report is called after each pass. closed holds the error that kept each family's gate from being written, or
+	// nil if the gate is in or is not needed.
 	Report func(closed model.PerFamily[error])
-	// Opened follows each writing of a family's gate. Flows that began without it are untranslated.
+	// Opened is called when a pass has had to write a family's gate. Flows that began while it was missing have
+	// conntrack entries without DNAT, which must be deleted.
 	Opened func(model.Family)
 }
 
@@ -58,14 +77,17 @@ type Worker struct {
 	runner *runner.Runner
 	took   atomic.Int64 // how long the last pass took to read the tables, as a time.Duration
 
+	// mu guards what is wanted, which Apply, Expect and Shield write and a pass reads.
 	mu       sync.Mutex
 	settings *ruleset.Settings
 	nextMark uint32
 	shielded []netip.Addr
-	// shieldKnown is set by Shield. Until then, an earlier run's addresses may still be bound.
+	// shieldKnown is set by the first call of Shield. Until then a pass keeps the shield rules that it finds,
+	// because the addresses of an earlier run may still be bound.
 	shieldKnown bool
 	openings    map[model.Name]opening
 
+	// passing is held for a pass, and guards the fields below. Unlike with a mutex, a wait can time out.
 	passing   *semaphore.Weighted
 	conn      iptables.Conn
 	last      *pass
@@ -77,7 +99,7 @@ type Worker struct {
 // opening is what one Service needs of the firewall beyond the fixed rules.
 type opening struct {
 	health model.HealthCheck
-	// local are the external frontends that keep the client's address.
+	// local are the external frontends with externalTrafficPolicy Local. Their packets have no masquerade mark.
 	local []model.Frontend
 }
 
@@ -89,8 +111,8 @@ func New(c Config) *Worker {
 	return w
 }
 
-// Apply implements [workers.Worker]. The first commit, and one with another mode or mark,
-// has its chains in the kernel or reported missing when it returns.
+// Apply implements [workers.Worker]. After the first commit, and after one that changes the [basis], it returns
+// only when the chains are in the kernel or have been reported missing.
 func (w *Worker) Apply(c *workers.Commit) {
 	w.mu.Lock()
 	before := w.settings
@@ -122,7 +144,7 @@ func basisOf(s *ruleset.Settings) basis {
 	return basis{s.Behavior, s.Families, s.Mark(), s.RouteLocalnet}
 }
 
-// record reports whether a Service needs other rules than before.
+// record stores a Service's opening, and reports whether the chains must change because of it.
 func (w *Worker) record(change ruleset.Change) bool {
 	now := opening{health: change.New.HealthCheck()}
 	change.Frontends(func(f model.Frontend, _, rules *ruleset.FrontendRules) {
@@ -141,8 +163,8 @@ func (w *Worker) record(change ruleset.Change) bool {
 	return healthChanged || localChanged
 }
 
-// Expect accepts mark as well as the one in force, before it returns. Call it
-// before packets get a new mark: the commit comes too late for the first of them.
+// Expect makes the chains accept and masquerade packets that have mark, as well as those with the mark in force.
+// The rules are in when it returns. Call it before the nftables rules start to set the new mark.
 func (w *Worker) Expect(mark uint32) error {
 	w.mu.Lock()
 	w.nextMark = mark
@@ -150,19 +172,22 @@ func (w *Worker) Expect(mark uint32) error {
 	return w.syncNow()
 }
 
-// Shield rejects new connections to the node at these addresses, which are its own only for the
-// sake of ARP. Connections to their Services are translated before. The rules are in when it returns.
+// Shield makes the node reject new connections to its own ports at these addresses, and at no others. They are
+// Service addresses that are bound only so that the node answers ARP for them. Connections to a Service port are
+// not affected, because DNAT has changed their destination by then. The rules are in when it returns.
 func (w *Worker) Shield(addresses []netip.Addr) error {
 	w.mu.Lock()
 	w.shielded, w.shieldKnown = addresses, true
 	w.mu.Unlock()
-	// A fault in another table must not keep the addresses unanswered.
+	// The pass may have failed on another table. If the shield rules are in, the caller can still bind the
+	// addresses.
 	if err := w.syncNow(); err != nil && !w.shields(addresses) {
 		return err
 	}
 	return nil
 }
 
+// shields reports whether the kernel has a shield rule for each of the addresses.
 func (w *Worker) shields(addresses []netip.Addr) bool {
 	conn := new(iptables.Conn)
 	defer conn.Close()
@@ -171,8 +196,8 @@ func (w *Worker) shields(addresses []netip.Addr) bool {
 	return !slices.ContainsFunc(addresses, func(a netip.Addr) bool { return !slices.Contains(found, a) })
 }
 
-// Recheck says that a table of iptables may have changed. It does not block. A
-// pass that finds all in order commits nothing, so it causes no further one.
+// Recheck asks for a pass, because a table of iptables may have changed. It does not block. The worker's own edits
+// lead here too, but the pass that follows finds nothing to write, so that ends.
 func (w *Worker) Recheck() { w.runner.Wake() }
 
 // Run implements [workers.Worker]. It leaves the rules in place.
@@ -193,6 +218,7 @@ func (w *Worker) untilNextPoll() time.Duration {
 	return iptables.UntilNextPoll(min(max(minPoll, period), maxPoll))
 }
 
+// syncNow makes a pass on the caller's goroutine.
 func (w *Worker) syncNow() error {
 	ctx, cancel := context.WithTimeout(context.Background(), syncTimeout)
 	defer cancel()
@@ -202,7 +228,8 @@ func (w *Worker) syncNow() error {
 // sync makes one pass, and logs a failure once.
 func (w *Worker) sync(ctx context.Context) error {
 	if err := w.passing.Acquire(ctx, 1); err != nil {
-		// The gates may be missing. The pass that is in the way, or the next, will tell.
+		// Nothing shows that the gates are in, so report them missing. The pass that is running, or the next,
+		// corrects that.
 		err = fmt.Errorf("wait for an earlier edit of iptables: %w", err)
 		w.Report(model.PerFamily[error]{err, err})
 		return err
@@ -220,8 +247,8 @@ func (w *Worker) sync(ctx context.Context) error {
 
 func (w *Worker) reconcile(ctx context.Context) error {
 	settings, policies, shieldKnown := w.wanted()
-	// Once the chains are gone they are left to others, but a guard is kept for
-	// good, because route_localnet stays on.
+	// In nftables mode, once the chains are removed, iptables is left alone. The exception is a node on which this
+	// worker has turned route_localnet on: that stays on, so the guard must stay in.
 	if settings == nil || !settings.Gated && w.removed && !w.sysctls.RouteLocalnet {
 		w.Report(model.PerFamily[error]{})
 		return nil
@@ -234,7 +261,7 @@ func (w *Worker) reconcile(ctx context.Context) error {
 		policies[model.IPv4].shielded = p.shielded()
 	}
 
-	// The pass keeps each error.
+	// The errors that are dropped here are collected in p.err.
 	if w.sysctls.RouteLocalnet {
 		_ = p.apply(ctx, p.home.keepGuard())
 	}
@@ -250,10 +277,12 @@ func (w *Worker) reconcile(ctx context.Context) error {
 		}
 	}
 	w.Report(closed)
-	// kube-proxy's leftovers refer to MarkChain, so it goes in a later pass.
+	// MarkChain cannot be removed while kube-proxy's leftover rules jump to it. Passes go on until it has gone
+	// too.
 	w.removed = !settings.Gated && p.err == nil && len(p.holders(iptables.NAT, MarkChain)) == 0
 
-	// As under kube-proxy, an administrator who turns a sysctl off again has the last word.
+	// Each sysctl is turned on only once. As under kube-proxy, it stays off if an administrator turns it off
+	// again.
 	p.turnOn(ctx, Sysctls{
 		RouteLocalnet: settings.RouteLocalnet && !w.sysctls.RouteLocalnet,
 		IPForward:     settings.IPForward && !w.sysctls.IPForward,
@@ -263,7 +292,7 @@ func (w *Worker) reconcile(ctx context.Context) error {
 	return p.err
 }
 
-// wanted returns nil settings before the first commit.
+// wanted returns what the chains should hold. The settings are nil before the first commit.
 func (w *Worker) wanted() (_ *ruleset.Settings, policies model.PerFamily[policy], shieldKnown bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()

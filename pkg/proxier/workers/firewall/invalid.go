@@ -8,8 +8,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// An invalid reply is not translated back, so it would draw a reset:
-// https://github.com/kubernetes/kubernetes/issues/74839
+// invalidDrop drops packets that conntrack finds invalid, such as a reply outside the TCP window. Conntrack does
+// not undo the DNAT of such a reply, so the client would get it from the pod's address, and answer with a reset
+// that ends the connection: https://github.com/kubernetes/kubernetes/issues/74839
 var invalidDrop = iptables.Rule{Match: iptables.Match{States: iptables.Invalid}, Target: iptables.Drop}
 
 // InvalidDrops adds up the counters of the rules that drop invalid packets. The zero value is ready for use.
@@ -19,7 +20,8 @@ type InvalidDrops struct {
 	total uint64
 }
 
-// Total never falls, though a counter starts again when another program zeroes or flushes its table.
+// Total returns the packets dropped so far. It never falls, although a rule's counter starts again from zero when
+// another program zeroes or flushes its table.
 func (d *InvalidDrops) Total() (uint64, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -26,7 +26,8 @@ type pass struct {
 	err    error
 }
 
-// newPass takes a table that cannot be read to be as last shows it. last may be nil.
+// newPass reads the tables and chooses the home. For a table that cannot be read it uses what the last pass saw,
+// since an empty one could change the home. last may be nil.
 func newPass(conn *iptables.Conn, last *pass) *pass {
 	last = cmp.Or(last, new(pass))
 	p := &pass{conn: conn, tables: tables{}}
@@ -51,7 +52,8 @@ func (p *pass) fail(err error) { p.err = errors.Join(p.err, err) }
 
 func (p *pass) pending(e edit) bool { return len(e.plan(p.tables[e.table])) > 0 }
 
-// apply stops at the first edit that fails.
+// apply makes those edits that have something to change. It stops at the first that fails, and also adds that
+// error to p.err.
 func (p *pass) apply(ctx context.Context, edits ...edit) error {
 	for _, e := range edits {
 		if !p.pending(e) {
@@ -69,8 +71,9 @@ func (p *pass) apply(ctx context.Context, edits ...edit) error {
 	return nil
 }
 
-// keep puts a family's chains in their home. It fails if that leaves the family without its gate.
-// Whatever served before, in either back end, then stays.
+// keep puts a family's chains in their home, and then takes them out of the other back end. It returns an error
+// only if the family is left without a gate. It then removes nothing, so that whatever served before goes on
+// serving.
 func (p *pass) keep(ctx context.Context, family model.Family, wanted policy) error {
 	wanted.inherited = p.home.reason == byKubeProxy
 	filter, nat := tablesOf(p.home.backend, family)
@@ -81,7 +84,7 @@ func (p *pass) keep(ctx context.Context, family model.Family, wanted policy) err
 		return err
 	}
 	p.opened[family] = err == nil && p.pending(edit{nat, wanted.gateChain().Ensure})
-	// Failures from here on are the pass's, and are tried again.
+	// The gate is in. Later failures only go to p.err, which makes the runner retry.
 	_ = p.apply(ctx, p.keepMarkChains(p.home, family, wanted)...)
 	for _, backend := range iptables.Backends {
 		_, nat := tablesOf(backend, family)
@@ -132,7 +135,7 @@ func Try(family model.Family) error {
 // Sysctls says which kernel settings a mode turns on.
 type Sysctls struct{ RouteLocalnet, IPForward bool }
 
-// turnOn never opens loopback before the guard is in.
+// turnOn sets the sysctls. It sets route_localnet only once the guard is in.
 func (p *pass) turnOn(ctx context.Context, s Sysctls) {
 	if s.RouteLocalnet && p.apply(ctx, p.home.keepGuard()) == nil {
 		if err := host.RouteLocalnet.Set(true); err != nil {
@@ -153,9 +156,9 @@ func Prepare(ctx context.Context, s Sysctls) error {
 	return p.err
 }
 
-// Remove deletes the chains that a [Worker] keeps. It leaves route_localnet as it
-// is, because connections and other programs may rely on it. If that is on, it
-// sees that the guard is in, and only failing that turns it off.
+// Remove deletes the chains that a [Worker] keeps. It leaves route_localnet on, because open connections and other
+// programs may rely on it, and so it makes sure that the guard is in. Only if the guard cannot be written does it
+// turn route_localnet off.
 func Remove(ctx context.Context, families ...model.Family) error {
 	conn := new(iptables.Conn)
 	defer conn.Close()

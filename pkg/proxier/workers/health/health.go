@@ -25,8 +25,9 @@ func New(node *healthcheck.Node, warn workers.Warn) *Worker {
 	})}
 }
 
-// Resume answers as an earlier run did, whose rules still serve. Otherwise a load balancer would
-// drop the node for as long as the API server is out of reach. Call it before the first commit.
+// Resume answers health checks as the previous run did, whose rules are still in the kernel. Otherwise a load
+// balancer would drop the node until the first sync, which cannot happen while the API server is out of reach.
+// Call it before the first commit.
 func (w *Worker) Resume(stored ruleset.StoredHealth, hostAddresses []netip.Addr) {
 	w.resumed = stored.Checks
 	w.servers.SetAddresses(stored.Settings.NodePortListenAddresses(hostAddresses))
@@ -45,13 +46,14 @@ func (w *Worker) Apply(c *workers.Commit) {
 			delete(w.resumed, change.Name)
 		}
 	}
+	// The first commit lists all Services, so a resumed check that it did not set is no longer wanted.
 	for gone := range w.resumed {
 		w.servers.Set(gone, model.HealthCheck{})
 	}
 	w.resumed = nil
 }
 
-// Run implements [workers.Worker]. The ports outlast it, for an upgrade's sake.
+// Run implements [workers.Worker]. The ports stay open until Close, so that an upgrade can hand them over.
 func (*Worker) Run(context.Context) {}
 
 // Close frees the ports.

@@ -40,7 +40,7 @@ const (
 type Config struct {
 	Services func() []*ruleset.ServiceRules
 	NodeIPs  func() model.PerFamily[netip.Addr]
-	// Shield closes the node's own ports at the given addresses, and only at those.
+	// Shield makes the node reject connections to its own ports at the given addresses, and at no others.
 	Shield func([]netip.Addr) error
 }
 
@@ -54,8 +54,9 @@ type Worker struct {
 	mu       sync.Mutex // held for a pass
 	bound    []netip.Addr
 	shielded *[]netip.Addr // nil until Shield has succeeded
-	// taken holds the Service addresses that were seen to be a machine's. The kernel forgets
-	// a quiet neighbour, and could never learn of it again once we had bound its address.
+	// taken holds the Service addresses that were seen to belong to a real machine, and so must never be bound.
+	// They are remembered here because the kernel forgets a quiet neighbour. If we then bound its address, the
+	// kernel would never ask for it by ARP again.
 	taken     map[netip.Addr]bool
 	poll      *time.Timer
 	tidy      bool // the mode is not ipvs, and our routes and addresses have been removed
@@ -70,8 +71,8 @@ func New(c Config) *Worker {
 	return w
 }
 
-// Apply implements [workers.Worker]. In ipvs mode it waits for the first pass, since the
-// takeover that follows unbinds whatever that pass has not asked for.
+// Apply implements [workers.Worker]. In ipvs mode the first commit waits for a pass. The takeover from kube-proxy
+// comes next, and removes from kube-ipvs0 every address for which [Worker.Binds] is not yet true.
 func (w *Worker) Apply(c *workers.Commit) {
 	first := w.behavior.Swap(&c.Settings.Behavior) == nil
 	changed := c.Settings != w.last.Settings || !slices.Equal(c.Addresses, w.last.Addresses)
@@ -144,7 +145,8 @@ func (w *Worker) reconcile(behavior *model.Behavior) error {
 	return errors.Join(found.putRoutes(routed, w.NodeIPs()), w.putBindings(bound))
 }
 
-// putBindings never has an address bound that is not shielded.
+// putBindings unbinds the addresses that are not wanted, then changes the shield, and then binds. In that order,
+// no address is ever bound without being shielded.
 func (w *Worker) putBindings(wanted []netip.Addr) error {
 	unwanted := slices.DeleteFunc(slices.Clone(w.bound), func(a netip.Addr) bool { return slices.Contains(wanted, a) })
 	if err := unbind(unwanted); err != nil {

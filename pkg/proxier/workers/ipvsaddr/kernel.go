@@ -27,7 +27,8 @@ const (
 	resolved = netlink.NUD_REACHABLE | netlink.NUD_STALE | netlink.NUD_DELAY | netlink.NUD_PROBE | netlink.NUD_PERMANENT
 )
 
-// readNetwork fails if every dump is interrupted: a default route that it missed would have us add thousands.
+// readNetwork fails rather than use an interrupted dump. If that missed the default route, every Service address
+// would seem to need a route of ours.
 func readNetwork() (*network, error) {
 	n := &network{routes: map[netip.Prefix]bool{}, taken: map[netip.Addr]bool{}, ours: map[netip.Addr]netip.Addr{}}
 	err := netfilter.Repeat(maxDumps, netlink.ErrDumpInterrupted, n.readRoutes)
@@ -88,8 +89,9 @@ func routeTo(addr netip.Addr) *netlink.Route {
 	return &netlink.Route{Dst: single(addr), Protocol: routeProtocol, Priority: routeMetric}
 }
 
-// putRoutes gives each address a route by the link of the Node's address. No packet takes it:
-// one that is translated is routed anew, and one without an endpoint is refused.
+// putRoutes makes our routes match wanted. Each goes through the link that has the source address. It only lets
+// connect() succeed, and no packet leaves by it: the kernel routes a packet again after DNAT, and the rules refuse
+// one that has no endpoint.
 func (n *network) putRoutes(wanted map[netip.Addr]bool, nodeIPs model.PerFamily[netip.Addr]) (failure error) {
 	for addr := range n.ours {
 		if !wanted[addr] {
@@ -127,7 +129,8 @@ func RemoveRoutes() error {
 	return n.putRoutes(nil, model.PerFamily[netip.Addr]{})
 }
 
-// bind makes the device if need be. It stays down, like kube-proxy's: its addresses are local all the same.
+// bind adds addresses to kube-ipvs0, and makes that device if it is missing. The device stays down, like
+// kube-proxy's. The kernel treats its IPv4 addresses as local all the same.
 func bind(addresses []netip.Addr) error {
 	if len(addresses) == 0 {
 		return nil

@@ -12,9 +12,10 @@ import (
 
 // network is how the host is connected, leaving out what we have added.
 type network struct {
-	// routes says, for each destination of the main table, whether its packets are sent on.
+	// routes holds the destinations of the main routing table. The value is false for a route that leads nowhere,
+	// such as a blackhole.
 	routes map[netip.Prefix]bool
-	// lengths holds those of the destinations, longest first.
+	// lengths holds the prefix lengths that occur in routes, longest first.
 	lengths model.PerFamily[[]int]
 	// own holds the host's addresses.
 	own []hostAddress
@@ -29,7 +30,8 @@ type hostAddress struct {
 	link int
 }
 
-// needs lists the Service addresses that need a route, those that need to be bound, and those that are a machine's.
+// needs sorts the Service addresses. routed have no route, and need one of ours. bound must go on kube-ipvs0, so
+// that the node answers ARP for them. taken belong to a real machine, and must not.
 func (n *network) needs(
 	services []*ruleset.ServiceRules, answerARP bool,
 ) (routed map[netip.Addr]bool, bound []netip.Addr, taken map[netip.Addr]bool) {
@@ -44,7 +46,8 @@ func (n *network) needs(
 			// Binding another machine's address, as IPVS does, would cut this node off from that machine.
 			case n.taken[f.Addr]:
 				taken[f.Addr] = true
-			// IPv6 answers for an address only on the link that has it, so IPVS does not either.
+			// Linux answers IPv6 neighbour discovery only on the link that has the address. So IPv6 addresses on
+			// kube-ipvs0 get no answer under kube-proxy either.
 			case answerARP && f.Kind != plan.ClusterIP && f.Addr.Is4() && n.onLink(f.Addr):
 				toBind[f.Addr] = true
 			}
@@ -53,6 +56,7 @@ func (n *network) needs(
 	return routed, slices.SortedFunc(maps.Keys(toBind), netip.Addr.Compare), taken
 }
 
+// reaches reports whether the longest route that matches addr leads anywhere.
 func (n *network) reaches(addr netip.Addr) bool {
 	for _, bits := range n.lengths[model.FamilyOf(addr)] {
 		if forwards, found := n.routes[netip.PrefixFrom(addr, bits).Masked()]; found {
@@ -70,7 +74,8 @@ func (n *network) onLink(addr netip.Addr) bool {
 	return slices.ContainsFunc(n.own, func(a hostAddress) bool { return a.Contains(addr) })
 }
 
-// source returns the address that the host's connections to Services get. Other nodes' pods can answer the Node's.
+// source returns the source address for our routes. It prefers the Node's IP, because pods on other nodes can
+// reply to that. Otherwise it takes any address of the family.
 func (n *network) source(family model.Family, nodeIP netip.Addr) (hostAddress, bool) {
 	i := slices.IndexFunc(n.own, func(a hostAddress) bool { return a.Addr() == nodeIP })
 	if i < 0 {

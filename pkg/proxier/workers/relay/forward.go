@@ -31,8 +31,8 @@ func forward(client *net.TCPConn, p *pool) {
 	upload.Wait()
 }
 
-// pipe copies one direction, and passes on the way that it ended: a peer must
-// not take a broken stream for a complete one.
+// pipe copies one direction. It passes a clean end on as a FIN, and an error as a reset to both sides, so that
+// neither takes a broken stream for a complete one.
 func pipe(to, from *net.TCPConn) {
 	if _, err := io.Copy(to, from); err != nil {
 		reset(to)

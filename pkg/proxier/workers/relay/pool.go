@@ -23,8 +23,8 @@ type pool struct {
 	clients map[netip.Addr]record
 }
 
-// record is a client's affinity. It holds the time of use rather than of
-// expiry, so that a new timeout applies to it.
+// record is a client's affinity. It holds the time of the last connection and not of expiry, so that a change of
+// the Service's timeout applies to existing records.
 type record struct {
 	endpoint netip.AddrPort
 	used     time.Time
@@ -36,7 +36,7 @@ func (p *pool) service() model.Name {
 	return p.target.Service
 }
 
-// set replaces the target. An endpoint that leaves loses its clients for good.
+// set replaces the target. It forgets the clients of an endpoint that has left, so they do not return if it does.
 func (p *pool) set(t target) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -70,7 +70,7 @@ func New(m *metrics.Metrics, warn workers.Warn) *Worker {
 	}
 }
 
-// Run implements [workers.Worker]. The ports outlast it, for an upgrade's sake.
+// Run implements [workers.Worker]. The ports stay open until Close, so that an upgrade can hand them over.
 func (*Worker) Run(context.Context) {}
 
 // Close frees the ports. Open connections go on until they or the process end.
@@ -99,7 +99,8 @@ func (w *Worker) Apply(c *workers.Commit) {
 // set relays a TCP NodePort on the loopback address of its family or, without
 // endpoints, frees that port. Open connections keep their endpoint.
 func (w *Worker) set(nodePort model.Frontend, t target) {
-	// The API forbids these addresses, and they could lead back to a relay.
+	// The API server forbids endpoints with these addresses. One that got in could make the relay connect to
+	// itself.
 	t.Endpoints = slices.DeleteFunc(slices.Clone(t.Endpoints), func(b plan.Backend) bool {
 		return b.Addr.IsLoopback() || b.Addr.IsUnspecified()
 	})
@@ -116,7 +117,8 @@ func (w *Worker) set(nodePort model.Frontend, t target) {
 	}
 }
 
-// listen retries a port that cannot be bound, and tells each Service once.
+// listen opens a NodePort on loopback. If the port is taken, package bind keeps trying, and the Service is warned
+// once.
 func (w *Worker) listen(nodePort model.Frontend, p *pool) listener {
 	family := nodePort.Family()
 	report := bind.OncePerService(p.service, func(service model.Name, err error) {
