@@ -153,6 +153,18 @@ func TestRulesAreJudgedByContent(t *testing.T) {
 	})
 }
 
+// packetsIn returns the packet counts of a chain's rules in a listing. They need not be the ones that
+// were restored: ip6tables-nft 1.8.9 restores every counter as zero.
+func packetsIn(listing []string, chain string) (counts []uint64) {
+	for _, line := range listing {
+		var packets, size uint64
+		if _, err := fmt.Sscanf(line, "[%d:%d] -A "+chain+" ", &packets, &size); err == nil {
+			counts = append(counts, packets)
+		}
+	}
+	return counts
+}
+
 func TestOthersRulesAndCountersStay(t *testing.T) {
 	eachSite(t, func(s site) {
 		s.restore(`:FORWARD DROP [9:900]
@@ -179,10 +191,10 @@ func TestOthersRulesAndCountersStay(t *testing.T) {
 			table, readErr := c.Read(s.id, Forward, "ZZZ", "MISSING")
 			want := Table{Exists: true, Chains: map[string]Chain{
 				Forward: {
-					DropPolicy: true, Packets: []uint64{2},
+					DropPolicy: true, Packets: packetsIn(before, Forward),
 					Rules: []Rule{{Match: Match{Unknown: true}, Target: Goto, Chain: "AAA"}},
 				},
-				"ZZZ": {References: 1, Rules: []Rule{{Target: Reset}, {Target: Jump, Chain: "AAA"}}, Packets: []uint64{5, 6}},
+				"ZZZ": {References: 1, Packets: packetsIn(before, "ZZZ"), Rules: []Rule{{Target: Reset}, {Target: Jump, Chain: "AAA"}}},
 			}}
 			s.want("the table", []string{fmt.Sprint(table)}, []string{fmt.Sprint(want)})
 			uses, listErr := c.Uses(s.id)
