@@ -107,7 +107,7 @@ func clientsTiers(family model.Family) [2]clientsTier {
 // recall repeats a client's recorded choice, or forgets it if that endpoint is not in the pool.
 // A packet that gets past these rules has its pool's handle again.
 func (l *layout) recall(role poolRole, s scope) []rule.Rule {
-	if !l.uses(affinityTimeout) || l.NoHash {
+	if !l.uses(affinityTimeout) {
 		return nil
 	}
 	// The id of an outside pool is that of the port's other pool.
@@ -183,7 +183,7 @@ func (l *layout) record() {
 
 	var add []rule.Rule
 	for _, tier := range clientsTiers(l.family) {
-		add = append(add, when(!l.NoHash, tier.write(rule.Add, maxTimeout), rule.Goto{Chain: l.renew(tier).Name}))
+		add = append(add, rule.Rule{tier.write(rule.Add, maxTimeout), rule.Goto{Chain: l.renew(tier).Name}})
 	}
 	l.chain("remember", add...)
 }
@@ -195,9 +195,8 @@ func (l *layout) renew(tier clientsTier) *rule.Chain {
 	chain := func(name string, inUse []int) *rule.Chain {
 		var rules []rule.Rule
 		for _, seconds := range inUse {
-			rules = append(rules, when(!l.NoHash,
-				rule.In{Key: rule.Key{priority, constant(uint32(seconds))}, Set: timeouts},
-				tier.write(rule.Update, time.Duration(seconds)*time.Second), rule.Return{}))
+			hasTimeout := rule.In{Key: rule.Key{priority, constant(uint32(seconds))}, Set: timeouts}
+			rules = append(rules, rule.Rule{hasTimeout, tier.write(rule.Update, time.Duration(seconds)*time.Second), rule.Return{}})
 		}
 		return l.chain(name, rules...)
 	}

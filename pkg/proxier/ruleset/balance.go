@@ -82,8 +82,8 @@ func (l *layout) sharedDraws(name string, kind tableKind) rule.Rule {
 // draws has a rule for each size of one kind of table.
 func (l *layout) draws(kind tableKind, sizes []int) (rules []rule.Rule) {
 	for _, size := range sizes {
-		rules = append(rules, when(!kind.is(isHashed) || !l.NoHash,
-			bitsAre(isShared|sizeMask, handle(kind)&isShared|classOf(size)), draw(kind, size)))
+		matches := bitsAre(isShared|sizeMask, handle(kind)&isShared|classOf(size))
+		rules = append(rules, rule.Rule{matches, draw(kind, size)})
 	}
 	return rules
 }

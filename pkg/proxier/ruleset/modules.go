@@ -101,7 +101,8 @@ func (s *Settings) DoWithout(lacks []Lack) {
 func (s *Settings) AllChains(family model.Family) *rule.Delta {
 	l := layout{Settings: s, family: family}
 	for kind := range featureKinds {
-		if kind != affinityTimeout || !s.NoHash {
+		needsHash := kind == affinityTimeout || kind == hashedSize || kind == sharedHashedSize
+		if !needsHash || !s.NoHash {
 			l.features = append(l.features, feature{family: family, kind: kind, n: 8})
 		}
 	}
