@@ -158,10 +158,7 @@ func (l *layout) record() {
 	if !l.uses(affinityTimeout) {
 		return
 	}
-	original := func(addr rule.Field) rule.Key {
-		return rule.Key{addr, {Source: rule.Protocol}, {Source: rule.OriginalDestPort}}
-	}
-	address, nodePort := original(rule.Field{Source: rule.OriginalDestAddr}), original(l.byNodePort().addr)
+	address, nodePort := byAddress.dialled(), l.byNodePort().dialled()
 	var find []rule.Rule
 	recordBy := func(name string, key rule.Key, conditions ...rule.Statement) {
 		rules := []rule.Rule{{rule.Jump{Chain: "save-priority"}}}

@@ -1,7 +1,6 @@
 package ruleset
 
 import (
-	"math/bits"
 	"slices"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
@@ -17,15 +16,11 @@ const (
 // sizes lists the moduli of draws. A size class is an index into it.
 var sizes = []int{0, 1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536}
 
-// sizeOf returns the least modulus that covers some slots.
-func sizeOf(slots int) int {
-	if slots <= 4 {
-		return slots
-	}
-	return 1 << bits.Len(uint(slots-1))
+// classOf returns the size class of the least modulus that covers some slots.
+func classOf(slots int) handle {
+	class, _ := slices.BinarySearch(sizes, slots)
+	return handle(class)
 }
-
-func classOf(slots int) handle { return handle(slices.Index(sizes, sizeOf(slots))) }
 
 // tableKind is the isHashed and isShared bits of a handle. Each kind has a map of its own.
 type tableKind handle

@@ -170,7 +170,7 @@ func (l *layout) unserved() {
 	}
 	l.chain("unserved-input", append(input, l.onNodePorts("no-endpoints-nodeport")...)...)
 	l.chain("localhost",
-		rule.Rule{rule.IsProtocol{Protocol: model.TCP}, l.byNodePort().notIn(rejected), rule.Return{}},
+		rule.Rule{isTCP, l.byNodePort().notIn(rejected), rule.Return{}},
 		rule.Rule{rule.In{Key: rule.Key{{Source: rule.Protocol}}, Set: LocalhostCounters}, l.reject()})
 
 	l.chain("unserved-output",
@@ -213,8 +213,7 @@ func (l *layout) hairpin() {
 func digit(family model.Family, position int, value byte) netip.Addr {
 	b := family.Unspecified().AsSlice()
 	b[len(b)-1-position/2] = value << (position % 2 * 4)
-	addr, _ := netip.AddrFromSlice(b)
-	return addr
+	return model.AddrOf(b)
 }
 
 // fixedElements lists the elements that belong to no Service.

@@ -123,7 +123,8 @@ func (step *Step) frontends(w *writer) {
 	for _, c := range step.Changes {
 		c.Frontends(func(f model.Frontend, before, after *FrontendRules) {
 			if after == nil {
-				released[f], order = before, append(order, f)
+				released[f] = before
+				order = append(order, f)
 			}
 		})
 	}

@@ -70,18 +70,15 @@ func poolOf(f plan.Frontend, role poolRole) (pool plan.Pool, has bool) {
 	return f.Pool(plan.FromPod), true
 }
 
-// The methods below take nil for a frontend with no elements.
-
 func (r *FrontendRules) backends(role poolRole) plan.Backends {
-	if r == nil {
-		return nil
-	}
 	pool, has := poolOf(r.Frontend, role)
 	if !has {
 		return nil
 	}
 	return r.Port.Backends(pool)
 }
+
+// The methods from here to memberships take nil for a frontend with no elements.
 
 func (r *FrontendRules) pool(role poolRole) *pool {
 	if r == nil {

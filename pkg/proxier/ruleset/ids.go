@@ -1,10 +1,12 @@
 package ruleset
 
+import "math/big"
+
 // idSpace hands out the numbers from 1 up to a limit. It goes round, and does not take the lowest
 // that is free: a packet may still carry an id that a commit has just freed.
 type idSpace struct {
 	limit, last uint32
-	used        []uint64 // a bit for each, as far as any has been used
+	used        big.Int // a bit for each id
 	// left counts those that the step being prepared has not tried yet.
 	left uint32
 	// count is the number in use, and taken that which the step has added.
@@ -21,7 +23,7 @@ func (s *idSpace) take() handle {
 	for s.left > 0 {
 		s.left--
 		s.last = s.last%(s.limit-1) + 1
-		if word := int(s.last / 64); word >= len(s.used) || s.used[word]>>(s.last%64)&1 == 0 {
+		if s.used.Bit(int(s.last)) == 0 {
 			s.taken++
 			return handle(s.last << idShift)
 		}
@@ -31,15 +33,12 @@ func (s *idSpace) take() handle {
 
 // mark records whether the kernel has an id.
 func (s *idSpace) mark(h handle, used bool) {
-	id := uint32(h>>idShift) % s.limit
-	for int(id/64) >= len(s.used) {
-		s.used = append(s.used, 0)
-	}
+	id := int(uint32(h>>idShift) % s.limit)
 	if used {
-		s.used[id/64] |= 1 << (id % 64)
+		s.used.SetBit(&s.used, id, 1)
 		s.count++
 	} else {
-		s.used[id/64] &^= 1 << (id % 64)
+		s.used.SetBit(&s.used, id, 0)
 		s.count--
 	}
 }

@@ -47,11 +47,13 @@ func (step *Step) Inherit(stickyClients StickyClients) (records []rule.Record) {
 			continue
 		}
 		for i := range c.New.Frontends {
+			// All frontends of a port have the same ids, so its ClusterIP stands for the others.
 			r := &c.New.Frontends[i]
+			if r.Kind != plan.ClusterIP {
+				continue
+			}
 			for _, pool := range [...]plan.Pool{plan.ClusterPool, plan.LocalPool} {
-				if r.Kind == plan.ClusterIP {
-					records = append(records, inheritPool(c.New.Plan.Service, r.Port, pool, r.stickyID(pool), stickyClients)...)
-				}
+				records = append(records, inheritPool(c.New.Plan.Service, r.Port, pool, r.stickyID(pool), stickyClients)...)
 			}
 		}
 	}

@@ -15,9 +15,9 @@ type ServiceRules struct {
 	// Frontends is sorted.
 	Frontends []FrontendRules
 	Losses    []Loss
-	// Coarse is set if a source-hash table was made smaller to fit the budget.
-	Coarse bool
 
+	// coarse is set if a source-hash table was made smaller to fit the budget.
+	coarse   bool
 	outOfIDs bool
 	pools    []*pool
 }
@@ -25,7 +25,7 @@ type ServiceRules struct {
 // compile turns a plan into rules that differ as little as they can from
 // those before, which may be nil.
 func compile(p *plan.Plan, before *ServiceRules, owners *claims, free *ids, coarse model.PerFamily[bool]) *ServiceRules {
-	rules := &ServiceRules{Plan: p, Coarse: slices.Contains(coarse[:], true)}
+	rules := &ServiceRules{Plan: p, coarse: slices.Contains(coarse[:], true)}
 	pooling := pooling{plan: p, tables: hashTables{coarse: coarse}}
 	for i := range p.Ports {
 		port := &p.Ports[i]
@@ -112,7 +112,7 @@ func (p *ServiceRules) Problems() []model.Problem {
 		problems = append(problems, model.Problem{Reason: plan.ReasonOverLimit,
 			Message: "the node is short of room for pools or weights, so this Service lacks some"})
 	}
-	if p.Coarse {
+	if p.coarse {
 		problems = append(problems, model.Problem{Reason: ReasonHashBudget, Message: fmt.Sprintf(
 			"source-hash Services need more than %d buckets in all, so this one has a smaller table and less even shares", HashBudget)})
 	}

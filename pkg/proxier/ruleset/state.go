@@ -145,7 +145,7 @@ func (s *State) prepare(names []model.Name) *Step {
 		step.uses.add(c.New, +1)
 		step.Changes = append(step.Changes, c)
 	}
-	if step.changesFeatures() || s.installedSettings != s.settings || s.chains == nil || s.chainsInDoubt {
+	if step.changesFeatures() || s.installedSettings != s.settings || s.chainsInDoubt {
 		step.chains = buildChains(s.settings, s.uses.features.after(step.uses.features))
 	}
 	return step

@@ -32,12 +32,19 @@ func (s stickyIDs) take(p stickyPool) uint32 {
 	if id, moved := s.moved[p]; moved {
 		return id
 	}
-	name := p.name()
-	id := idOf(name)
-	for attempt := 1; !s.hold(p, id, attempt > 1); attempt++ {
-		id = idOf(name + "#" + strconv.Itoa(attempt))
+	for attempt := 0; ; attempt++ {
+		if id := p.candidateID(attempt); s.hold(p, id, attempt > 0) {
+			return id
+		}
 	}
-	return id
+}
+
+// candidateID returns the id that a pool asks for after some attempts that failed.
+func (p stickyPool) candidateID(attempt int) uint32 {
+	if attempt == 0 {
+		return idOf(p.name())
+	}
+	return idOf(p.name() + "#" + strconv.Itoa(attempt))
 }
 
 // hold reports false if another pool has the id.
@@ -125,13 +132,11 @@ func (s stickyIDs) adoptPort(svc *model.Service, port *plan.Port, stored StoredI
 
 // adopt takes an id only if take could have given it, as the Service may have changed since.
 func (s stickyIDs) adopt(p stickyPool, id uint32) {
-	const attempts = 16
-	name := p.name()
-	possible := id == idOf(name)
-	for attempt := 1; attempt <= attempts && !possible; attempt++ {
-		possible = id == idOf(name+"#"+strconv.Itoa(attempt))
-	}
-	if possible {
-		s.hold(p, id, id != idOf(name))
+	const lastAttempt = 16
+	for attempt := range lastAttempt + 1 {
+		if id == p.candidateID(attempt) {
+			s.hold(p, id, attempt > 0)
+			return
+		}
 	}
 }

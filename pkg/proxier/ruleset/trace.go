@@ -129,13 +129,13 @@ func (h Host) Trace(all RulesByFrontend, p Packet) Fate {
 	if r := h.Match(all, p.To); r != nil {
 		return h.Follow(r, p)
 	}
+	fate := Fate{Outcome: model.Untouched, Cause: NoFrontend}
 	if h.Has(p.To.Addr) {
 		if r := all[model.NodePort(p.To.Family(), p.To.Protocol, p.To.Port)]; r != nil {
 			return h.Follow(r, p)
 		}
-		return Fate{Outcome: model.Untouched, Cause: NoFrontend}
+		return fate
 	}
-	fate := Fate{Outcome: model.Untouched, Cause: NoFrontend}
 	if slices.ContainsFunc(h.ServiceCIDRs, func(cidr netip.Prefix) bool { return cidr.Contains(p.To.Addr) }) {
 		fate = Fate{Outcome: model.Dropped, Cause: UnusedAddress}
 	}

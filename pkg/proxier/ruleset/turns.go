@@ -106,14 +106,13 @@ func size(p *plan.Plan) (elements int) {
 }
 
 // exchanging lists the Services between which a frontend passes. They must change in one step.
-func (s *State) exchanging() []model.Name {
-	names := map[model.Name]bool{}
+func (s *State) exchanging() (names []model.Name) {
 	for name := range s.dirty {
 		for _, r := range s.installed[name].frontends() {
 			if heir, claimed := s.claims.frontends.first[r.Key()]; claimed && heir.service.Name != name {
-				names[name], names[heir.service.Name] = true, true
+				names = append(names, name, heir.service.Name)
 			}
 		}
 	}
-	return slices.Collect(maps.Keys(names))
+	return names
 }

@@ -84,7 +84,8 @@ func (u uses) addPool(p *pool, n int32) {
 		u.features.add(size, n) // for the packet whose draws all miss
 	}
 	for number := range p.tableCount() {
-		if size.n = sizeOf(p.table(number).len()); size.n > 0 {
+		if slots := p.table(number).len(); slots > 0 {
+			size.n = sizes[classOf(slots)]
 			u.features.add(size, n)
 		}
 	}

@@ -46,7 +46,7 @@ func Size(endpoints, coarseness int) int {
 	}
 	endpoints = min(endpoints, MaxSize)
 	finest := min(max(powerOfTwo(endpoints*perEndpoint), baseSize), MaxSize)
-	return max(finest>>max(coarseness, 0), powerOfTwo(endpoints))
+	return max(finest>>coarseness, powerOfTwo(endpoints))
 }
 
 // powerOfTwo rounds a positive n up to a power of two.
@@ -54,12 +54,9 @@ func powerOfTwo(n int) int { return 1 << bits.Len(uint(n-1)) }
 
 // Table returns, for each of size buckets, an index into addrs. The address
 // that a bucket gets depends only on the set of addresses: one that is repeated
-// counts once, under its first index. The size must be a power of two. The
-// table of an empty pool is nil.
+// counts once, under its first index. The size must be a power of two, and
+// addrs must not be empty.
 func Table(addrs []netip.Addr, size int) []int {
-	if len(addrs) == 0 {
-		return nil
-	}
 	members := distinct(addrs)
 	t := table{seeds: make([]uint64, len(members)), shares: make([]int, len(members))}
 	for e, i := range members {

@@ -86,7 +86,7 @@ func TestSize(t *testing.T) {
 	for _, c := range []struct{ endpoints, coarseness, want int }{
 		{0, 0, 1}, {1, 0, 1}, {2, 0, 1024}, {64, 0, 1024}, {65, 0, 2048}, {128, 0, 2048}, {129, 0, 4096},
 		{4096, 0, MaxSize}, {20000, 0, MaxSize}, {math.MaxInt, 0, MaxSize},
-		{10, -1, 1024}, {10, 1, 512}, {10, 6, 16}, {10, 7, 16}, {10, 1000, 16}, {20000, 5, 32768},
+		{10, 1, 512}, {10, 6, 16}, {10, 7, 16}, {10, 1000, 16}, {20000, 5, 32768},
 	} {
 		if got := Size(c.endpoints, c.coarseness); got != c.want {
 			t.Errorf("Size(%d, %d) = %d, want %d", c.endpoints, c.coarseness, got, c.want)
@@ -136,12 +136,6 @@ func TestOrderAndRepeatsDoNotMatter(t *testing.T) {
 		if !slices.Equal(input, shuffled) {
 			t.Errorf("%d endpoints: Table changed its input", n)
 		}
-	}
-}
-
-func TestEmptyPool(t *testing.T) {
-	if table := Table(nil, Size(0, 0)); table != nil {
-		t.Errorf("got %v, want nil", table)
 	}
 }
 
