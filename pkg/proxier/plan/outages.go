@@ -37,10 +37,10 @@ func (b *builder) avoidingPool(c *choice, all []candidate, outage outageOf, limi
 	if b.Service.Affinity == 0 || b.Observed.Outages == nil {
 		return b.pool(c, ClusterPool, all, answering, limit)
 	}
-	patient := clusterPool(all, b.Node, b.undrained(all, outage.below(model.LongOutage)))
+	notLongGone := clusterPool(all, b.Node, b.undrained(all, outage.below(model.LongOutage)))
 	pool := b.pool(c, ClusterPool, all, func(e candidate) string {
 		if outage(e) == model.ShortOutage {
-			return patient(e)
+			return notLongGone(e)
 		}
 		return answering(e)
 	}, limit)

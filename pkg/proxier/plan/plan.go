@@ -9,6 +9,7 @@
 package plan
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -117,7 +118,7 @@ func build(in Input, why *Reasons) *Plan {
 	p.Problems = slices.Clip(svc.Problems)
 	p.Observed = in.Observed
 	p.Counted = svc.Counted || in.Node.CountAll
-	p.Hashed = svc.Balance == model.BalanceSourceHash || svc.Balance == "" && in.Node.DefaultBalance == model.BalanceSourceHash
+	p.Hashed = cmp.Or(svc.Balance, in.Node.DefaultBalance) == model.BalanceSourceHash
 
 	b := builder{Input: in, plan: p, why: why}
 	b.doWithoutHashing()
@@ -142,7 +143,8 @@ func (b *builder) doWithoutHashing() {
 	}
 	plain := *b.Service
 	plain.Affinity = 0
-	b.Service, b.plan.Service, b.plan.Hashed = &plain, &plain, false
+	b.Service, b.plan.Service = &plain, &plain
+	b.plan.Hashed = false
 	b.problem(ReasonNoHash, "this kernel lacks nft_hash, so each connection's endpoint is chosen at random")
 }
 

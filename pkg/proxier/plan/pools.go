@@ -98,7 +98,8 @@ func (b *builder) choose(port *Port, offers []offer) *choice {
 		b.weigh(c.cluster)
 	}
 	if b.Service.InternalLocal || c.external && b.Service.ExternalLocal {
-		c.local = b.pool(c, LocalPool, all, readyElseDraining(all, b.undrained(all, b.onThisNode)), int(port.MaxSlots))
+		local := readyElseDraining(all, b.undrained(all, b.onThisNode))
+		c.local = b.pool(c, LocalPool, all, local, int(port.MaxSlots))
 		b.weigh(c.local)
 	}
 	c.serving = c.stillServing(all, outage, int(port.MaxSlots))

@@ -86,19 +86,19 @@ func ClientMaps(family model.Family) []*rule.Set {
 	return []*rule.Set{clients[family], overflowClients}
 }
 
-// clientsTier is a map of records, and how a packet's key in it is made.
-type clientsTier struct {
+// recordMap is a map of records, and how a packet's key in it is made.
+type recordMap struct {
 	set *rule.Set
 	key rule.Key
 }
 
-func (t clientsTier) write(op rule.WriteOp, timeout time.Duration) rule.Write {
-	return rule.Write{Op: op, Set: t.set, Key: t.key, Value: tokenOfPacket, Timeout: timeout}
+func (m recordMap) write(op rule.WriteOp, timeout time.Duration) rule.Write {
+	return rule.Write{Op: op, Set: m.set, Key: m.key, Value: tokenOfPacket, Timeout: timeout}
 }
 
-func clientsTiers(family model.Family) [2]clientsTier {
+func recordMaps(family model.Family) [2]recordMap {
 	client := model.PerFamily[rule.Field]{saddr, {Source: rule.SourceHash, N: math.MaxUint32}}[family]
-	return [...]clientsTier{
+	return [...]recordMap{
 		{clients[family], rule.Key{client, priority}},
 		{overflowClients, rule.Key{{Source: rule.SourceHash, N: overflowBuckets}, priority}},
 	}
@@ -113,24 +113,24 @@ func (l *layout) recall(role poolRole, s scope) []rule.Rule {
 	// The id of an outside pool is that of the port's other pool.
 	own := rule.LoadPriority{Key: s.key(), Map: StickyIDMaps[role]}
 	other := rule.LoadPriority{Key: s.key(), Map: StickyIDMaps[1-role]}
-	follow := func(id rule.LoadPriority, tier clientsTier) rule.Rule {
+	follow := func(id rule.LoadPriority, records recordMap) rule.Rule {
 		return rule.Rule{
-			id, rule.LoadPriority{Key: tier.key, Map: tier.set}, setBits(borrowedMask, borrowed),
+			id, rule.LoadPriority{Key: records.key, Map: records.set}, setBits(borrowedMask, borrowed),
 			rule.DNAT{Key: s.key(priority), Map: tokenMaps[role]},
 		}
 	}
 	rules := []rule.Rule{when(l.uses(counting), s.notIn(sticky), rule.Goto{Chain: "balance"})}
-	for _, tier := range clientsTiers(l.family) {
-		rules = append(rules, follow(own, tier), rule.Rule{own, tier.forget()})
+	for _, records := range recordMaps(l.family) {
+		rules = append(rules, follow(own, records), rule.Rule{own, records.forget()})
 	}
-	for _, tier := range clientsTiers(l.family) {
-		rules = append(rules, follow(other, tier))
+	for _, records := range recordMaps(l.family) {
+		rules = append(rules, follow(other, records))
 	}
 	return append(rules, reloadPool(role, s))
 }
 
-func (t clientsTier) forget() rule.Write {
-	return rule.Write{Op: rule.Delete, Set: t.set, Key: t.key, Value: rule.Key{priority}}
+func (m recordMap) forget() rule.Write {
+	return rule.Write{Op: rule.Delete, Set: m.set, Key: m.key, Value: rule.Key{priority}}
 }
 
 // reloadPool first clears the priority. If the lookup misses, an id or a token must not pass for the handle of some other pool.
@@ -145,10 +145,11 @@ func (l *layout) reassign(role poolRole, s scope) rule.Rule {
 		return l.followChoice()
 	}
 	var rules []rule.Rule
-	for _, tier := range clientsTiers(l.family) {
-		rules = append(rules, rule.Rule{rule.LoadPriority{Key: s.key(), Map: StickyIDMaps[role]}, tier.forget()})
+	for _, records := range recordMaps(l.family) {
+		rules = append(rules, rule.Rule{rule.LoadPriority{Key: s.key(), Map: StickyIDMaps[role]}, records.forget()})
 	}
-	chain := l.chain(role.prefix()+"reassign"+s.suffix, append(rules, reloadPool(role, s), rule.Rule{rule.Goto{Chain: "balance"}})...)
+	rules = append(rules, reloadPool(role, s), rule.Rule{rule.Goto{Chain: "balance"}})
+	chain := l.chain(role.prefix()+"reassign"+s.suffix, rules...)
 	return rule.Rule{isTCP, hasChoice, rule.Goto{Chain: chain.Name}}
 }
 
@@ -159,16 +160,18 @@ func (l *layout) record() {
 		return
 	}
 	address, nodePort := byAddress.dialled(), l.byNodePort().dialled()
+	remember := rule.Jump{Chain: "remember"}
 	var find []rule.Rule
 	recordBy := func(name string, key rule.Key, conditions ...rule.Statement) {
 		rules := []rule.Rule{{rule.Jump{Chain: "save-priority"}}}
 		for _, protocol := range model.Protocols {
 			// nft can type the original port only after a protocol match.
 			is := rule.IsProtocol{Protocol: protocol}
-			find = append(find, slices.Concat(rule.Rule{is, rule.In{Key: key, Set: sticky}}, conditions, rule.Rule{rule.Goto{Chain: name}}))
+			isSticky := append(rule.Rule{is, rule.In{Key: key, Set: sticky}}, conditions...)
+			find = append(find, append(isSticky, rule.Goto{Chain: name}))
 			rules = append(rules,
-				rule.Rule{is, rule.LoadPriority{Key: key, Map: StickyIDMaps[0]}, rule.Jump{Chain: "remember"}},
-				rule.Rule{is, rule.In{Key: key, Set: twoPools}, rule.LoadPriority{Key: key, Map: StickyIDMaps[1]}, rule.Jump{Chain: "remember"}})
+				rule.Rule{is, rule.LoadPriority{Key: key, Map: StickyIDMaps[0]}, remember},
+				rule.Rule{is, rule.In{Key: key, Set: twoPools}, rule.LoadPriority{Key: key, Map: StickyIDMaps[1]}, remember})
 		}
 		l.chain(name, append(rules, giveBack)...)
 	}
@@ -179,25 +182,25 @@ func (l *layout) record() {
 	l.chain("record", find...)
 
 	var add []rule.Rule
-	for _, tier := range clientsTiers(l.family) {
-		add = append(add, rule.Rule{tier.write(rule.Add, maxTimeout), rule.Goto{Chain: l.renew(tier).Name}})
+	for _, records := range recordMaps(l.family) {
+		add = append(add, rule.Rule{records.write(rule.Add, maxTimeout), rule.Goto{Chain: l.renew(records).Name}})
 	}
-	l.chain("remember", add...)
+	l.chain(remember.Chain, add...)
 }
 
 // renew gives a record its Service's timeout. A rule can write only a constant
 // timeout, so each one in use has a rule. If they are many, they are spread over
 // chains by the pool's id: a packet then meets few, and a change rewrites few.
-func (l *layout) renew(tier clientsTier) *rule.Chain {
+func (l *layout) renew(records recordMap) *rule.Chain {
 	chain := func(name string, inUse []int) *rule.Chain {
 		var rules []rule.Rule
 		for _, seconds := range inUse {
 			hasTimeout := rule.In{Key: rule.Key{priority, constant(uint32(seconds))}, Set: timeouts}
-			rules = append(rules, rule.Rule{hasTimeout, tier.write(rule.Update, time.Duration(seconds)*time.Second), rule.Return{}})
+			rules = append(rules, rule.Rule{hasTimeout, records.write(rule.Update, time.Duration(seconds)*time.Second), rule.Return{}})
 		}
 		return l.chain(name, rules...)
 	}
-	name := "renew-" + tier.set.Name
+	name := "renew-" + records.set.Name
 	if all := l.inUse(affinityTimeout); len(all) <= timeoutGroups {
 		return chain(name, all)
 	}
@@ -212,7 +215,8 @@ func (l *layout) renew(tier clientsTier) *rule.Chain {
 	for i, inUse := range groups {
 		slices.Sort(inUse)
 		group := chain(fmt.Sprintf("%s-%d", name, i), slices.Compact(inUse))
-		dispatch = append(dispatch, rule.Rule{rule.HasPriority{Value: uint32(i), Mask: timeoutGroups - 1}, rule.Goto{Chain: group.Name}})
+		inGroup := rule.HasPriority{Value: uint32(i), Mask: timeoutGroups - 1}
+		dispatch = append(dispatch, rule.Rule{inGroup, rule.Goto{Chain: group.Name}})
 	}
 	return l.chain(name, dispatch...)
 }

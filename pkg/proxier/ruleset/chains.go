@@ -44,7 +44,8 @@ func (l *layout) sourceRanges() {
 	for _, bits := range l.inUse(rangeLength) {
 		first, last := saddr, saddr
 		if bits < zero.BitLen() {
-			first.And, last.Or = netip.PrefixFrom(ones, bits).Masked().Addr(), rule.LastAddr(netip.PrefixFrom(zero, bits))
+			first.And = netip.PrefixFrom(ones, bits).Masked().Addr()
+			last.Or = rule.LastAddr(netip.PrefixFrom(zero, bits))
 		}
 		rules = append(rules, rule.Rule{rule.In{Key: byAddress.key(first, last), Set: Allowed}, rule.Return{}})
 	}
@@ -89,10 +90,12 @@ func (l *layout) toServe(role poolRole, s scope) rule.Goto {
 func (l *layout) serve(role poolRole, s scope) {
 	balance := rule.Goto{Chain: "balance"}
 	if to := l.toServe(role, s); to != balance {
-		l.chain(to.Chain, slices.Concat(
-			[]rule.Rule{{bitsAre(hasExtras, 0), balance}, l.reassign(role, s), when(l.uses(counting), s.in(Counters[model.Forwarded]))},
-			l.recall(role, s),
-			[]rule.Rule{{balance}})...)
+		rules := []rule.Rule{
+			{bitsAre(hasExtras, 0), balance},
+			l.reassign(role, s),
+			when(l.uses(counting), s.in(Counters[model.Forwarded])),
+		}
+		l.chain(to.Chain, slices.Concat(rules, l.recall(role, s), []rule.Rule{{balance}})...)
 	}
 }
 

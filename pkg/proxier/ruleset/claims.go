@@ -60,7 +60,10 @@ func (r registry[K]) put(key K, c claim, add bool) {
 	}
 	if add {
 		contest[c]++
-	} else if contest[c]--; contest[c] == 0 {
+	} else {
+		contest[c]--
+	}
+	if contest[c] == 0 {
 		delete(contest, c)
 	}
 	if c.compare(winner) <= 0 || len(contest) <= 1 {

@@ -78,8 +78,8 @@ func (step *Step) interimChains() []chainChange {
 	return buildChains(step.settings, append(features.after(nil), features.after(step.uses.features)...))
 }
 
-// withoutRules returns chains that differ from any that a layout has.
-func withoutRules(chains []chainChange) []chainChange {
+// withUnknownRules returns chains that differ from any that a layout has.
+func withUnknownRules(chains []chainChange) []chainChange {
 	for i, c := range chains {
 		chains[i].Object = &rule.Chain{Name: c.Object.Name, Hook: c.Object.Hook, Rules: []rule.Rule{nil}}
 	}
@@ -181,9 +181,9 @@ func (step *Step) Everything() iter.Seq[*rule.Delta] {
 		if !yield(&skeleton) {
 			return
 		}
-		w.replace(nil, step.settings.elements())
+		w.replaceList(nil, step.settings.elements())
 		for _, p := range all {
-			w.replace(nil, p.healthElements())
+			w.replaceList(nil, p.healthElements())
 			w.pools(nil, p, true)
 			for i := 0; i < len(p.Frontends) && !w.stopped; i++ {
 				w.endPartAt(partSize)
@@ -220,9 +220,9 @@ func (step *Step) services() []*ServiceRules {
 			all = append(all, c.New)
 		}
 	}
+	byName := func(c Change, name model.Name) int { return c.Name.Compare(name) }
 	for name, p := range s.installed {
-		_, changed := slices.BinarySearchFunc(step.Changes, name, func(c Change, n model.Name) int { return c.Name.Compare(n) })
-		if !changed {
+		if _, changed := slices.BinarySearchFunc(step.Changes, name, byName); !changed {
 			all = append(all, p)
 		}
 	}
@@ -240,7 +240,9 @@ type writer struct {
 
 func (w *writer) endPartAt(elements int) {
 	if w.Elements() >= elements {
-		w.stopped = w.stopped || !w.yield(&w.Delta)
+		if !w.stopped {
+			w.stopped = !w.yield(&w.Delta)
+		}
 		w.Delta = rule.Delta{Delete: w.Delete[:0], Add: w.Add[:0]}
 	}
 }
@@ -284,9 +286,11 @@ func onlyPort(port uint16) netip.AddrPort { return netip.AddrPortFrom(netip.Addr
 // deletes the old ones. A part may therefore end anywhere in between. Either side may be nil, or another Service's.
 func (w *writer) frontend(f model.Frontend, before, after *FrontendRules) {
 	deleting, adding := elementDiff{w, f.Family(), false}, elementDiff{w, f.Family(), true}
-	adding.contents(after, before)
+	adding.ranges(after, before)
+	adding.tokens(after, before)
 
-	w.oldMemberships, w.newMemberships = before.memberships(w.oldMemberships[:0]), after.memberships(w.newMemberships[:0])
+	w.oldMemberships = before.memberships(w.oldMemberships[:0])
+	w.newMemberships = after.memberships(w.newMemberships[:0])
 	// A new owner counts from zero.
 	stays := func(e rule.Element, others []rule.Element) bool {
 		return slices.Contains(others, e) && (!e.Set.Counters || before.Service() == after.Service())
@@ -302,29 +306,38 @@ func (w *writer) frontend(f model.Frontend, before, after *FrontendRules) {
 		}
 	}
 
-	deleting.contents(before, after)
+	deleting.ranges(before, after)
+	deleting.tokens(before, after)
 }
 
-// contents writes the elements of which a frontend can have many.
-func (d elementDiff) contents(own, other *FrontendRules) {
+// ranges writes the source ranges that own admits and other does not.
+func (d elementDiff) ranges(own, other *FrontendRules) {
 	for _, r := range own.ranges() {
 		if _, found := slices.BinarySearchFunc(other.ranges(), r, netip.Prefix.Compare); !found {
 			d.endPartAt(2 * partSize)
 			d.write(rule.Element{Set: Allowed, Frontend: own.Key(), Range: r})
 		}
 	}
+}
+
+// tokens writes the affinity tokens in which own differs from other. The two can map one
+// token to different endpoints, if those have the same hash.
+func (d elementDiff) tokens(own, other *FrontendRules) {
+	byValue := func(t token, value uint32) int { return cmp.Compare(t.value, value) }
 	for _, role := range poolRoles {
 		otherTokens := other.tokens(role)
 		for _, t := range own.tokens(role) {
-			e := rule.Element{Set: tokenMaps[role], Frontend: own.Key(), Token: t.value, Target: own.backends(role)[t.backend].Target()}
-			i, found := slices.BinarySearchFunc(otherTokens, t.value, func(o token, value uint32) int { return cmp.Compare(o.value, value) })
 			d.endPartAt(2 * partSize)
+			target := own.backends(role)[t.backend].Target()
+			e := rule.Element{Set: tokenMaps[role], Frontend: own.Key(), Token: t.value, Target: target}
+			i, found := slices.BinarySearchFunc(otherTokens, t.value, byValue)
 			if !found {
 				d.write(e)
 				continue
 			}
 			old := e
-			if old.Target = other.backends(role)[otherTokens[i].backend].Target(); old != e {
+			old.Target = other.backends(role)[otherTokens[i].backend].Target()
+			if old != e {
 				d.replace(old, e)
 			}
 		}

@@ -52,7 +52,8 @@ func (p *ServiceRules) Expectations(keep func(*FrontendRules) bool) iter.Seq[Exp
 func (r *FrontendRules) expectations() (list []Expectation) {
 	f, memberships := r.Key(), r.memberships(nil)
 	for _, set := range allSets(f.Family()) {
-		if slices.Equal(set.Key, frontendKey) && !slices.ContainsFunc(memberships, func(e rule.Element) bool { return e.Set == set }) {
+		isMember := slices.ContainsFunc(memberships, func(e rule.Element) bool { return e.Set == set })
+		if slices.Equal(set.Key, frontendKey) && !isMember {
 			list = append(list, Expectation{rule.Element{Set: set, Frontend: f}, f.Family(), true})
 		}
 	}

@@ -58,8 +58,15 @@ func (r *FrontendRules) outcome(pool plan.Pool) model.Outcome {
 // Counts reports whether the frontend has a counter for an outcome. That depends
 // on the Service alone, so that no change of endpoints resets a counter.
 func (r *FrontendRules) Counts(o model.Outcome) bool {
-	return r.plan.Counted && (o != model.Dropped || r.Local) && (o != model.Denied || r.Sources() != nil) &&
-		(o != model.Unanswered || r.Protocol == model.TCP)
+	switch o {
+	case model.Dropped:
+		return r.plan.Counted && r.Local
+	case model.Denied:
+		return r.plan.Counted && r.Sources() != nil
+	case model.Unanswered:
+		return r.plan.Counted && r.Protocol == model.TCP
+	}
+	return r.plan.Counted
 }
 
 // poolOf returns the pool that has a role for f, if any has.

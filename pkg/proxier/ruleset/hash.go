@@ -40,7 +40,7 @@ type charge struct {
 // need returns what a Service is charged, for at least some endpoints. That is a table for each
 // frontend, though they share one: a node that charged less than an older version does would
 // give some Services finer tables, and send their clients elsewhere.
-func need(p *plan.Plan, family model.Family, atLeast int) int {
+func bucketsNeeded(p *plan.Plan, family model.Family, atLeast int) int {
 	if p == nil || !p.Hashed {
 		return 0
 	}
@@ -59,9 +59,9 @@ func need(p *plan.Plan, family model.Family, atLeast int) int {
 }
 
 func (b *hashBudget) put(name model.Name, family model.Family, old, next *plan.Plan) {
-	b.needed += need(next, family, 0) - need(old, family, 0)
+	b.needed += bucketsNeeded(next, family, 0) - bucketsNeeded(old, family, 0)
 	var c charge
-	if n := need(next, family, 2); n > 0 {
+	if n := bucketsNeeded(next, family, 2); n > 0 {
 		c = charge{next.Service.Created, n}
 	}
 	b.current = b.current && c == b.charges[name]
@@ -123,7 +123,8 @@ func (h *hashTables) order(pool plan.Backends, maxSlots int) []uint16 {
 	}
 	size := buckets.Size(len(pool), 0)
 	if h.coarse[model.FamilyOf(pool[0].Addr)] {
-		size = buckets.Size(len(pool), max(coarseness, bits.Len(uint((size-1)/maxSlots))))
+		halvingsToFit := bits.Len(uint((size - 1) / maxSlots))
+		size = buckets.Size(len(pool), max(coarseness, halvingsToFit))
 	}
 	addrs := make([]netip.Addr, len(pool))
 	for i, b := range pool {

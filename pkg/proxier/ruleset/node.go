@@ -71,15 +71,15 @@ func (p *ServiceRules) healthElements() (list []elementChange) {
 // nodeElements writes what the step changes in the node's sets.
 func (step *Step) nodeElements(w *writer) {
 	if before := step.state.installedSettings; before != step.settings {
-		w.replace(before.elements(), step.settings.elements())
+		w.replaceList(before.elements(), step.settings.elements())
 	}
 	for _, c := range step.Changes {
-		w.replace(c.Old.healthElements(), c.New.healthElements())
+		w.replaceList(c.Old.healthElements(), c.New.healthElements())
 	}
 }
 
 // replace writes the difference between two short lists, within one part.
-func (w *writer) replace(before, after []elementChange) {
+func (w *writer) replaceList(before, after []elementChange) {
 	w.endPartAt(partSize)
 	for _, c := range before {
 		if !slices.Contains(after, c) {
@@ -110,7 +110,9 @@ func (h *StoredHealth) Add(family model.Family, e rule.Element) {
 	var name model.Name
 	name.Namespace, name.Name, _ = strings.Cut(e.Comment, "/")
 	check := h.Checks[name]
-	check.Port, check.Families[family], check.LocalReady[family] = e.Frontend.Port, true, int32(e.Number)
+	check.Port = e.Frontend.Port
+	check.Families[family] = true
+	check.LocalReady[family] = int32(e.Number)
 	if h.Checks == nil {
 		h.Checks = map[model.Name]model.HealthCheck{}
 	}

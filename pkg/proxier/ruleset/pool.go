@@ -129,11 +129,13 @@ func findPort(ports []targetPort, from uint16) (to uint16, found bool) {
 // canReplace reports whether p can take over an old pool's id and be written as a difference. That
 // is so if a packet which meets some elements of each still gets an endpoint that one of them gives.
 func (p *pool) canReplace(old *pool) bool {
-	return p.kind() == old.kind() && (!p.hashed || p.len() == old.len()) &&
-		!slices.ContainsFunc(p.ports(), func(port targetPort) bool {
-			to, found := findPort(old.ports(), port.from)
-			return found && to != port.to
-		})
+	if p.kind() != old.kind() || p.hashed && p.len() != old.len() {
+		return false
+	}
+	return !slices.ContainsFunc(p.ports(), func(port targetPort) bool {
+		to, found := findPort(old.ports(), port.from)
+		return found && to != port.to
+	})
 }
 
 // fill gives p an id and its tables. old is the pool that it replaces, or nil.
@@ -144,9 +146,12 @@ func (p *pool) fill(old *pool, free *ids) bool {
 	} else if id := free.pools.take(); id != 0 {
 		p.id = borrowed | id
 	}
+	if p.id == 0 {
+		return false
+	}
 	even := !slices.ContainsFunc(p.members, func(b plan.Backend) bool { return b.Weight != p.members[0].Weight })
-	if p.id == 0 || p.hashed || even && old == nil {
-		return p.id != 0
+	if p.hashed || even && old == nil {
+		return true // newPool has made its table
 	}
 
 	var moved []int
@@ -181,7 +186,8 @@ func (p *pool) fillTiers(tiers []tier, old *pool, moved []int, free *ids) bool {
 			}
 		}
 	}
-	more := &poolDetails{ports: p.ports(), tiers: make([]slots, numberTiers(tiers, was)), forks: make([]fork, len(tiers)-1)}
+	tables := numberTiers(tiers, was)
+	more := &poolDetails{ports: p.ports(), tiers: make([]slots, tables), forks: make([]fork, len(tiers)-1)}
 	for i := 1; i*tiersPerID < len(more.tiers); i++ {
 		if i < old.idCount() {
 			more.moreIDs = append(more.moreIDs, old.idAt(i))
@@ -204,6 +210,6 @@ func (p *pool) fillTiers(tiers []tier, old *pool, moved []int, free *ids) bool {
 		more.tiers[t.number] = arrange(p.members, t.members, old.table(t.number), moved)
 	}
 	p.more = more
-	more.root = p.grow(tiers, more.forks)
+	more.root = p.buildTree(tiers, more.forks)
 	return true
 }

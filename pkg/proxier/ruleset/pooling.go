@@ -45,7 +45,8 @@ func (g *pooling) poolFor(port *plan.Port, which plan.Pool) *pool {
 			g.open = map[poolUse]*sharing{}
 		}
 		s = &sharing{g.newPool(port, members), map[uint16]uint16{}}
-		g.open[use], g.all = s, append(g.all, s)
+		g.open[use] = s
+		g.all = append(g.all, s)
 	}
 	for _, f := range port.Frontends {
 		s.targets[f.Port] = members[0].Port
@@ -91,10 +92,10 @@ func (g *pooling) finish() {
 const fairPools = 256
 
 // fillPools lists the pools that the frontends use, and gives them ids and tables. A pool
-// that has a forerunner is written as a difference to it. Any other is written beside the
+// that has a predecessor is written as a difference to it. Any other is written beside the
 // old ones under a new id, and each frontend then moves to it at once.
 func (p *ServiceRules) fillPools(before *ServiceRules, free *ids) {
-	forerunners := p.forerunners(before)
+	predecessors := p.predecessors(before)
 	for i := range p.Frontends {
 		r := &p.Frontends[i]
 		for _, role := range poolRoles {
@@ -102,9 +103,9 @@ func (p *ServiceRules) fillPools(before *ServiceRules, free *ids) {
 			if next == nil || next.id != 0 {
 				continue
 			}
-			old := forerunners[next]
-			greedy := old == nil && len(p.pools) >= fairPools && free.pools.halfFull()
-			if greedy || !next.fill(old, free) {
+			old := predecessors[next]
+			overShare := old == nil && len(p.pools) >= fairPools && free.pools.halfFull()
+			if overShare || !next.fill(old, free) {
 				p.outOfIDs = true
 			}
 			if next.id == 0 {
@@ -116,12 +117,12 @@ func (p *ServiceRules) fillPools(before *ServiceRules, free *ids) {
 	}
 }
 
-// forerunners finds, for each new pool, the old one whose elements it can change in place.
+// predecessors finds, for each new pool, the old one whose elements it can change in place.
 //
 // While that change is under way, a packet meets some endpoints of each. That is right only for a frontend that
 // goes from the one pool to the other. An address that passes to another Service, for instance, must not lead to
 // its old owner's new pods meanwhile. So two pools must have the same frontends, or else the same endpoints.
-func (p *ServiceRules) forerunners(before *ServiceRules) map[*pool]*pool {
+func (p *ServiceRules) predecessors(before *ServiceRules) map[*pool]*pool {
 	if before == nil {
 		return nil
 	}

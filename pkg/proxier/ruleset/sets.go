@@ -100,7 +100,8 @@ func allSets(family model.Family) []*rule.Set {
 		sticky, twoPools, StickyIDMaps[0], StickyIDMaps[1], tokenMaps[defaultPool], tokenMaps[outsidePool], timeouts,
 		clients[family], overflowClients,
 	}
-	sets = append(sets, Attempted, Contacted, Retried, reported, Sampled, Answered, Asked, Redialled, LocalhostCounters, repeated, UnansweredCounters)
+	sets = append(sets, Attempted, Contacted, Retried, reported, Sampled, Answered, Asked, Redialled)
+	sets = append(sets, LocalhostCounters, repeated, UnansweredCounters)
 	for _, o := range CountedOutcomes {
 		sets = append(sets, Counters[o])
 	}
@@ -114,7 +115,8 @@ func frontendSet(name, comment string) *rule.Set {
 func counterSets() map[model.Outcome]*rule.Set {
 	sets := map[model.Outcome]*rule.Set{}
 	for _, o := range CountedOutcomes {
-		sets[o] = &rule.Set{Name: "count-" + string(o), Comment: "new connections that were " + string(o), Key: frontendKey, Counters: true}
+		sets[o] = frontendSet("count-"+string(o), "new connections that were "+string(o))
+		sets[o].Counters = true
 	}
 	return sets
 }

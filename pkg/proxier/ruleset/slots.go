@@ -42,7 +42,7 @@ func arrange(members plan.Backends, chosen []uint16, before slots, moved []int) 
 			}
 		}
 	}
-	next, inTurn := 0, len(order) == len(members)
+	next, inOrder := 0, len(order) == len(members)
 	for slot := range order {
 		if order[slot] == empty {
 			for placed[next] {
@@ -50,9 +50,9 @@ func arrange(members plan.Backends, chosen []uint16, before slots, moved []int) 
 			}
 			order[slot], placed[next] = chosen[next], true
 		}
-		inTurn = inTurn && int(order[slot]) == slot
+		inOrder = inOrder && int(order[slot]) == slot
 	}
-	if inTurn {
+	if inOrder {
 		order = nil
 	}
 	return slots{members, order}

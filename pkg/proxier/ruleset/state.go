@@ -181,7 +181,8 @@ func (step *Step) Finish() {
 		}
 	}
 	s.uses = uses{s.uses.elements.plus(step.uses.elements), s.uses.features.plus(step.uses.features)}
-	s.chains, s.chainsInDoubt, s.installedSettings = step.chains, false, step.settings
+	s.chains, s.chainsInDoubt = step.chains, false
+	s.installedSettings = step.settings
 	if len(s.dirty) == 0 {
 		s.dirty = map[model.Name]*plan.Plan{} // an emptied map would stay as slow to walk as it was large
 	}
@@ -197,7 +198,9 @@ func (step *Step) Undo(parts int) (inverses []*rule.Delta) {
 		inverses = append(inverses, &rule.Delta{Delete: slices.Clone(d.Add), Add: slices.Clone(d.Delete)})
 	}
 	if parts > 0 {
-		step.state.chains, step.state.chainsInDoubt = withoutRules(slices.Concat(step.state.chains, step.interimChains())), true
+		s := step.state
+		s.chains = withUnknownRules(slices.Concat(s.chains, step.interimChains()))
+		s.chainsInDoubt = true
 	}
 	slices.Reverse(inverses)
 	return inverses

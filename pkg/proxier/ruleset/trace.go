@@ -158,9 +158,11 @@ func (h Host) Follow(r *FrontendRules, p Packet) Fate {
 	if p.Origin == plan.FromPod && !h.DetectsPods(r.Family()) {
 		p.Origin = plan.FromOutside
 	}
-	denied := p.Source.IsValid() && !r.Sources().Admits(p.Source) || r.Sources() != nil && len(r.Sources().Allowed) == 0
-	if denied && h.ChecksSources(r) {
-		return Fate{Outcome: model.Denied, Cause: SourceRanges, Frontend: r}
+	if h.ChecksSources(r) {
+		admitsNobody := len(r.Sources().Allowed) == 0
+		if admitsNobody || p.Source.IsValid() && !r.Sources().Admits(p.Source) {
+			return Fate{Outcome: model.Denied, Cause: SourceRanges, Frontend: r}
+		}
 	}
 
 	if r.IsNodePort() && r.Local && h.isRemotePod(p) && len(r.Port.Local) > 0 {

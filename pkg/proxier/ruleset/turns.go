@@ -32,7 +32,8 @@ func (s *State) PrepareTurn() *Step {
 	for name := range s.dirty {
 		costs[name] = s.cost(name)
 	}
-	smallestFirst := slices.SortedFunc(maps.Keys(costs), func(x, y model.Name) int { return cmp.Or(costs[x]-costs[y], x.Compare(y)) })
+	byCost := func(x, y model.Name) int { return cmp.Or(costs[x]-costs[y], x.Compare(y)) }
+	smallestFirst := slices.SortedFunc(maps.Keys(costs), byCost)
 	b := &s.backlog
 	b.queue = stillWaiting(b.queue, smallestFirst)
 
@@ -79,28 +80,28 @@ func fitting(names []model.Name, costs map[model.Name]int) int {
 // cost bounds roughly what a Service's change may write.
 func (s *State) cost(name model.Name) int {
 	if installed := s.installed[name]; installed != nil {
-		return max(size(installed.Plan), size(s.dirty[name]))
+		return max(elementsOf(installed.Plan), elementsOf(s.dirty[name]))
 	}
-	return size(s.dirty[name])
+	return elementsOf(s.dirty[name])
 }
 
-func size(p *plan.Plan) (elements int) {
+func elementsOf(p *plan.Plan) (elements int) {
 	if p == nil {
 		return 0
 	}
 	for i := range p.Ports {
 		port := &p.Ports[i]
-		endpoints, each := len(port.Cluster)+len(port.Local), 3
+		endpoints, perFrontend := len(port.Cluster)+len(port.Local), 3
 		if p.Service.Affinity > 0 {
-			each += endpoints
+			perFrontend += endpoints
 		}
 		if port.Sources != nil {
-			each += len(port.Sources.Allowed)
+			perFrontend += len(port.Sources.Allowed)
 		}
 		if p.Hashed {
 			endpoints = buckets.Size(endpoints, 0)
 		}
-		elements += endpoints + each*len(port.Frontends)
+		elements += endpoints + perFrontend*len(port.Frontends)
 	}
 	return elements
 }

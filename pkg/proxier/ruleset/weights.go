@@ -87,7 +87,8 @@ func (l *layout) weigh() {
 
 	var tests []rule.Rule
 	for bit, test := range coin {
-		tests = append(tests, rule.Rule{has(1 << bit), rule.OneIn{N: test.outOf, Not: test.rarely}, rule.Goto{Chain: "heavy-side"}})
+		fails := rule.OneIn{N: test.outOf, Not: test.rarely}
+		tests = append(tests, rule.Rule{has(1 << bit), fails, rule.Goto{Chain: "heavy-side"}})
 	}
 	l.chain("fork", append(tests, follow(lightSide))...)
 	l.chain("heavy-side", follow(heavySide))
@@ -151,16 +152,17 @@ func numberTiers(tiers []tier, was []int) (tables int) {
 	return tables
 }
 
-// grow builds the tree over some tiers from the forks that p has ready, and returns what leads to it.
-func (p *pool) grow(tiers []tier, forks []fork) handle {
+// buildTree builds the tree over some tiers from the forks that p has ready, and returns what leads to it.
+func (p *pool) buildTree(tiers []tier, forks []fork) handle {
 	if len(tiers) == 1 {
 		return p.tableHandle(tiers[0].number)
 	}
 	half := len(tiers) / 2
-	sides := [2]handle{p.grow(tiers[half:], forks[half:]), p.grow(tiers[:half], forks[1:half])}
+	sides := [2]handle{p.buildTree(tiers[half:], forks[half:]), p.buildTree(tiers[:half], forks[1:half])}
 	light, all := weightOf(tiers[:half]), weightOf(tiers)
 	if light > all/2 {
-		sides, light = [2]handle{sides[1], sides[0]}, all-light
+		sides[heavySide], sides[lightSide] = sides[lightSide], sides[heavySide]
+		light = all - light
 	}
 	forks[0].sides = sides
 	return forks[0].id | oddsOf(light/all)

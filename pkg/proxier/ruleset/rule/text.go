@@ -269,7 +269,8 @@ func (s OneIn) text(t Table) string {
 
 func (s SetPriority) text(t Table) string {
 	value := priorityText(s.Value)
-	if kept := (Field{Source: MetaPriority, N: s.Keep}).text(t); s.Keep != 0 && s.Value != 0 {
+	kept := Field{Source: MetaPriority, N: s.Keep}.text(t)
+	if s.Keep != 0 && s.Value != 0 {
 		value = kept + " | " + value
 	} else if s.Keep != 0 {
 		value = kept
