@@ -8,8 +8,9 @@ import (
 	netutils "k8s.io/utils/net"
 )
 
-// ParseAddr reads an IP address as Kubernetes always has: leading zeros are
-// decimal, an IPv4-mapped address is IPv4, and there are no zones.
+// ParseAddr reads an IP address as Kubernetes always has: leading zeros are decimal, an IPv4-mapped address is IPv4,
+// and there are no zones. Stored objects may have leading zeros, which netip refuses and [netutils.ParseIPSloppy]
+// accepts.
 func ParseAddr(text string) (netip.Addr, bool) {
 	if a, err := netip.ParseAddr(text); err == nil {
 		return a.Unmap(), a.Zone() == ""

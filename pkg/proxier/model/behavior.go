@@ -7,8 +7,9 @@ type Behavior struct {
 	Gated bool
 	// DropInvalid has KUBE-FORWARD drop packets that conntrack finds invalid.
 	DropInvalid bool
-	// AcceptLocalPolicy has KUBE-FORWARD accept the external traffic of Services
-	// with a Local policy, which has no mark. IPVS takes it past that chain.
+	// AcceptLocalPolicy has KUBE-FORWARD accept the external traffic of Services with a Local policy. That traffic is
+	// not marked for masquerading, so the usual rule misses it. IPVS bypasses the FORWARD chain and DNAT does not, so
+	// a node whose policy there is DROP would lose that traffic when it changes over from kube-proxy.
 	AcceptLocalPolicy bool
 	// IPForward turns on net.ipv4.ip_forward.
 	IPForward bool
@@ -16,9 +17,9 @@ type Behavior struct {
 	IPVS bool
 	// AnswerARP has the node answer ARP for external addresses, as ipvs mode does without strictARP.
 	AnswerARP bool
-	// StrictFilter stops what the other modes let go on: traffic to an unused
-	// port of a ClusterIP or an unused address of a ServiceCIDR, and the node's
-	// own traffic to an external address that has no endpoints.
+	// StrictFilter stops three kinds of traffic, as only kube-proxy's nftables mode does: that to an unused port of a
+	// ClusterIP, that to an unused address of a ServiceCIDR, and the node's own to an external address with no
+	// endpoints.
 	StrictFilter bool
 	// LocalhostIsNode counts the clients of relayed localhost NodePorts as the
 	// node, and not as outsiders, under a Local traffic policy.

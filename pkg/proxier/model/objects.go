@@ -124,7 +124,8 @@ type EndpointSlice struct {
 	Triggered int64
 	// Weight is that of each endpoint, from WeightAnnotation: 1 to 100, or zero if unset.
 	Weight uint8
-	// Drained is set if the annotation is "0".
+	// Drained is set if WeightAnnotation is "0". The endpoints then get no new connections while the Service has
+	// others.
 	Drained bool
 	// Problems are for the owner of the Service, and name the slice.
 	Problems []Problem

@@ -8,14 +8,15 @@ type Outage uint8
 // The stages of an outage.
 const (
 	NoOutage Outage = iota
-	// ShortOutage may be a pause, as in a live migration. New connections and DNS
-	// avoid the node, while UDP sessions and sticky clients wait for it.
+	// ShortOutage may be only a pause, as in a live migration. New connections and DNS flows avoid the node. Other
+	// UDP flows, and clients with affinity, stay with their endpoints there.
 	ShortOutage
-	// LongOutage moves those too. An endpoint reaches it only once one of them is waiting.
+	// LongOutage moves those to other endpoints too. An endpoint gets to this stage only if some client is waiting
+	// for it.
 	LongOutage
 )
 
-// Outages holds the nodes that are set aside. It is never modified, and nil holds none.
+// Outages holds the nodes that are set aside, because they do not answer. It is never modified, and nil holds none.
 type Outages struct {
 	ByName map[string]Outage
 	// ByAddress is for endpoints that have no nodeName, such as the API servers'.

@@ -5,10 +5,14 @@ import (
 	"strings"
 )
 
-// Any Service may be given a [SplitAnnotation] at any time, so the proxy keeps the name of
-// every pod. As strings those would add a sixth to its memory. But the pods of a workload
-// differ only in their last few characters. So an endpoint holds just those, in bytes that
-// would otherwise be padding, and its slice holds what comes before them once for each run.
+// Any Service may be given a [SplitAnnotation] at any time, so the proxy keeps the name of every pod. As strings
+// those would add a sixth to its memory. But the pods of a workload differ only in their last five characters. So an
+// endpoint holds just that suffix, in bytes that would otherwise be padding. The rest of the name is its stem, and
+// the slice holds that once for each run of endpoints that share it. For example:
+//
+//	pods       web-5d4f-abcde   web-5d4f-fghij   db-7c9b-klmno
+//	suffixes   abcde            fghij            klmno
+//	stems      ">web-5d4f-\n\n>db-7c9b-"
 
 // PodSuffix is the end of a pod's name, filled up with zeros.
 type PodSuffix [5]byte

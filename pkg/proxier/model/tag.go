@@ -23,7 +23,8 @@ package model
 // set gets no tag, and is translated or refused without the gate.
 type Tag uint32
 
-// The tags. They share the bits of AnyTag, and spell no word, as others' magic numbers tend to.
+// The tags. All have the bits of AnyTag, so that one match finds any of them. The values are arbitrary on purpose:
+// other programs tend to choose marks that spell a word in hexadecimal.
 const (
 	NoTag       Tag = 0
 	TagServe    Tag = AnyTag | 1<<24 // it is for an endpoint

@@ -20,7 +20,8 @@ func (c candidate) draining() bool         { return c.Serving && c.Terminating }
 
 func (c candidate) usable() bool { return c.Ready || c.draining() }
 
-// rank orders duplicates of one target, best first.
+// rank decides which entry counts if several slices list the same address and port, as they do while an endpoint
+// moves between slices. The lowest wins. Not terminating matters most, then being ready, then serving.
 func (c candidate) rank() int {
 	rank := 0
 	for _, worse := range [...]bool{c.Terminating, !c.Ready, !c.Serving} {
@@ -44,8 +45,8 @@ type offer struct {
 	port  uint16
 }
 
-// indexOffers saves each of a Service's ports, which can be thousands, a search
-// through all ports of all slices.
+// indexOffers groups the ports of all slices by name and protocol. A Service can have thousands of ports, and each
+// would otherwise have to search all ports of all slices.
 func indexOffers(family model.Family, endpointSlices []*model.EndpointSlice) map[portKey][]offer {
 	offers := map[portKey][]offer{}
 	for _, s := range endpointSlices {
@@ -103,7 +104,8 @@ func draining(c candidate) string {
 	return ready(c)
 }
 
-// readyElseDraining prefers ready endpoints among those that in admits.
+// readyElseDraining narrows a selector to the ready endpoints. If it admits none of those, it is narrowed to the
+// draining ones instead: those that are terminating but still serving.
 func readyElseDraining(all []candidate, in selector) selector {
 	condition := draining
 	if slices.ContainsFunc(all, func(c candidate) bool { return c.Ready && in(c) == "" }) {
@@ -112,7 +114,9 @@ func readyElseDraining(all []candidate, in selector) selector {
 	return func(c candidate) string { return cmp.Or(in(c), condition(c)) }
 }
 
-// clusterPool matches hints only among those that alive admits, so a dead or drained zone falls back to the others.
+// clusterPool selects the Cluster pool from the endpoints that alive admits. It follows node hints if it can, and
+// else zone hints. If all endpoints that are hinted for this zone are on dead nodes or drained, the hints are
+// ignored, and other zones get the traffic.
 func clusterPool(all []candidate, node Node, alive selector) selector {
 	nodes := func(h *model.Hints) []string { return h.Nodes }
 	if hinted := byHint(all, alive, nodes, node.Name, "hints.forNodes does not name this node"); hinted != nil {
@@ -125,7 +129,10 @@ func clusterPool(all []candidate, node Node, alive selector) selector {
 	return readyElseDraining(all, alive)
 }
 
-// byHint returns nil unless every ready endpoint has the hint and one names us.
+// byHint returns a selector for the ready endpoints whose hint names us, which is this node or its zone. It returns
+// nil if the hints must be ignored, because a ready endpoint has none, or because no live one names us. kube-proxy
+// has the same conditions: see topologyModeFromHints in
+// https://github.com/kubernetes/kubernetes/blob/060f4ce5120aefffb53073187f54768702fc1b02/pkg/proxy/topology.go.
 func byHint(all []candidate, alive selector, names func(*model.Hints) []string, us, reason string) selector {
 	named := false
 	for _, c := range all {

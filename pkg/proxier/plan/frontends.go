@@ -8,8 +8,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Kind says which field of a Service a frontend comes from. The lower kind
-// wins a contested address.
+// Kind says which field of a Service a frontend comes from. If two Services ask for one frontend, the lower kind
+// wins.
 type Kind uint8
 
 // The kinds of frontend.
@@ -38,7 +38,7 @@ func (f Frontend) Key() model.Frontend { return f.Frontend }
 // Origin is where a connection comes from, as the rules can tell.
 type Origin uint8
 
-// The origins. Those of pods need a local-traffic detector.
+// The origins. The rules can recognise a pod only if --detect-local-mode gives them a way to.
 const (
 	FromPod Origin = iota
 	FromNode
@@ -47,9 +47,8 @@ const (
 
 func (o Origin) String() string { return [...]string{"pod", "node", "outside"}[o] }
 
-// Pool returns the pool that serves connections to f from origin. A Local
-// external policy exists to keep the client's address, so it binds only
-// outside clients.
+// Pool returns the pool that serves connections to f from origin. externalTrafficPolicy: Local exists to preserve the
+// address of a client outside the cluster, so pods and the node itself still get the Cluster pool.
 func (f Frontend) Pool(origin Origin) Pool {
 	if f.Local && (f.Kind == ClusterIP || origin == FromOutside) {
 		return LocalPool
@@ -77,8 +76,8 @@ type address struct {
 	kind Kind
 }
 
-// addresses lists the Service's addresses in clusterIP's family, each once
-// under its lowest kind.
+// addresses lists the Service's addresses in clusterIP's family. One that is in several fields is listed once, with
+// the lowest kind.
 func (b *builder) addresses(clusterIP netip.Addr) []address {
 	var list []address
 	add := func(kind Kind, field string, addrs ...netip.Addr) {
@@ -106,9 +105,9 @@ func (b *builder) addresses(clusterIP netip.Addr) []address {
 	return list
 }
 
-// unusable keeps a Service's owner from capturing the node's own traffic, such
-// as that to a metadata server. Load balancer addresses come from a controller,
-// and desktop clusters do use loopback there.
+// unusable says what is wrong with an address, or returns "". Whoever can write a Service can set its externalIPs,
+// and must not be able to capture the node's own traffic, such as that to a link-local metadata server. Load balancer
+// addresses are checked less: they come from a controller, and desktop clusters do use loopback there.
 func unusable(a netip.Addr, kind Kind) string {
 	switch {
 	case a.IsUnspecified():
@@ -142,7 +141,10 @@ func (port *Port) addFrontends(addresses []address, svc *model.Service) {
 	}
 }
 
-// sources turns loadBalancerSourceRanges into one family's list.
+// sources turns loadBalancerSourceRanges into one family's list. It returns nil if everybody is admitted.
+//
+// A family for which the Service lists no range admits nobody, unless the other family has a /0. The owner then
+// evidently wants no restriction.
 func (b *builder) sources(family model.Family, addresses []address) *Sources {
 	svc := b.Service
 	var own []netip.Prefix
@@ -169,8 +171,8 @@ func (b *builder) sources(family model.Family, addresses []address) *Sources {
 		b.problem(ReasonFamilyClosed,
 			"spec.loadBalancerSourceRanges has no %s range, so load balancer address %s admits nobody", family, own[0].Addr())
 	case s.Admits(b.Node.IPs[family]):
-		// Where the load balancer's address is on the node, the node's own
-		// connections to it have that address as their source.
+		// The ranges admit the node. But if the load balancer's address is on one of the node's interfaces, the
+		// node's own connections to it have that address as their source. So it is admitted too, as under kube-proxy.
 		s.Allowed = append(s.Allowed, own...)
 	}
 	s.Allowed = disjoint(s.Allowed)

@@ -17,14 +17,18 @@ const (
 	MaxRanges = 500_000
 )
 
-// maxAddresses counts the ClusterIP too.
+// maxAddresses returns how many addresses the Service may have in one family, the ClusterIP included.
 func (b *builder) maxAddresses() int {
 	return max(min(1+MaxAddresses, MaxFrontends/max(len(b.Service.Ports), 1)), 1)
 }
 
-// maxSlots shares MaxBackends out among the copies that the kernel may need of the endpoints. A port's
-// frontends share a pool, but with affinity each has its own tokens. The size of a hash table follows from
-// this limit too, so that has to stay what it is in older versions, or nodes would disagree during an upgrade.
+// maxSlots returns how many endpoints each pool may have. It divides MaxBackends by the number of copies of the
+// endpoints that the kernel may need. That is one for each port, or with affinity one for each frontend, which has
+// its own tokens.
+//
+// A hashed Service is counted by frontend too, although its frontends share tables. The size of a coarse hash table
+// follows from this limit, so the result must stay what it is in released versions. Otherwise nodes would send a
+// client to different pods during an upgrade.
 func (b *builder) maxSlots(addresses int) uint16 {
 	copies := len(b.Service.Ports)
 	if b.Service.Affinity > 0 || b.plan.Hashed {

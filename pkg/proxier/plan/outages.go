@@ -6,10 +6,11 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// outageOf says whether an endpoint is set aside, and at which stage.
+// outageOf says whether an endpoint is set aside because its node does not answer, and at which stage.
 type outageOf func(candidate) model.Outage
 
-// outages sets no endpoint aside if that would leave none.
+// outages returns the outage of each endpoint of a port. If all usable endpoints are on silent nodes, it reports
+// none, since trying those is better than refusing every client.
 func (b *builder) outages(all []candidate) outageOf {
 	outage := func(c candidate) model.Outage { return b.Observed.Outages.Of(c.Endpoint) }
 	usable := func(c candidate) bool { return c.usable() && outage(c) == model.NoOutage }
@@ -29,9 +30,10 @@ func (outage outageOf) below(stage model.Outage) selector {
 	}
 }
 
-// avoidingPool is the cluster pool without the endpoints that are set aside.
-// During a short outage, those of a Service with affinity stay in it at weight
-// zero, or a node that only pauses would lose its sticky clients for good.
+// avoidingPool returns the Cluster pool without the endpoints that are set aside.
+//
+// A Service with affinity keeps such endpoints during a short outage, with a weight of zero. They get no new clients
+// then, but their tokens stay. Otherwise a node that only pauses would lose its sticky clients for good.
 func (b *builder) avoidingPool(c *choice, all []candidate, outage outageOf, limit int) Backends {
 	answering := clusterPool(all, b.Node, b.undrained(all, outage.below(model.ShortOutage)))
 	if b.Service.Affinity == 0 || b.Observed.Outages == nil {
@@ -51,7 +53,8 @@ func (b *builder) avoidingPool(c *choice, all []candidate, outage outageOf, limi
 			held[i].Weight = 0
 		}
 	}
-	// A hash knows no weights, and a pool at its limit may have nobody else.
+	// The weights stay as they are in two cases. A hashed pool ignores weights. And a pool that was cut to its limit
+	// may have only such endpoints left, and could then choose none.
 	if b.plan.Hashed || !slices.ContainsFunc(held, func(b Backend) bool { return b.Weight > 0 }) {
 		return pool
 	}

@@ -1,11 +1,22 @@
 // Package plan decides where one node sends a Service's traffic.
 //
-// [Build] takes a Service, its EndpointSlices and facts about the node. It reads
-// no clock, socket or global, and [Explain] is the same code with its reasons
-// written down, so the daemon and the explain command cannot disagree.
+// [Build] takes a Service, its EndpointSlices and facts about the node. It reads no clock, socket or global, and
+// [Explain] is the same code with its reasons written down, so the daemon and the explain command cannot disagree.
 //
-// Pools are sorted: equal input gives an equal plan, and an equal plan costs no
-// kernel write. Clashes between Services are settled later, in package ruleset.
+// For each Service port and IP family, a plan has the frontends that clients connect to, and up to two pools of
+// endpoints. The Cluster pool serves the traffic policy Cluster, and the Local pool the policy Local. Each is chosen
+// by passing the port's endpoints through a chain of selectors, which leave out, in this order:
+//
+//  1. For the Local pool, endpoints on other nodes. For the Cluster pool, those on nodes that do not answer.
+//  2. Endpoints that the Service's owner has drained, with a weight or a share of zero.
+//  3. For the Cluster pool, endpoints whose topology hints name another node or zone.
+//  4. Endpoints that are not ready. If none is ready, those that are terminating but still serving stay.
+//
+// Dead nodes, zero weights and hints never empty a pool: each is ignored if it would. weights.go then gives the members
+// their weights.
+//
+// Pools are sorted: equal input gives an equal plan, and an equal plan costs no kernel write. Clashes between
+// Services are settled later, in package ruleset.
 package plan
 
 import (
@@ -44,8 +55,8 @@ type Node struct {
 type Observed struct {
 	// Outages holds the nodes that do not answer.
 	Outages *model.Outages
-	// Warming holds the endpoints that are in their slow start, each with its
-	// share of its weight, out of [RampSteps].
+	// Warming holds the endpoints that are in their slow start. An endpoint with the value n gets n/[RampSteps] of
+	// its weight.
 	Warming map[netip.Addr]uint8
 }
 
@@ -67,8 +78,8 @@ type Plan struct {
 	Observed Observed
 	// LocalReady counts the distinct addresses of ready endpoints on this node.
 	LocalReady model.PerFamily[int32]
-	// Endpoints counts the endpoints of all slices, and Usable those that are
-	// ready or draining. Every node counts them alike.
+	// Endpoints counts the endpoints of all slices, and Usable those that are ready, or terminating but still
+	// serving. Neither depends on the node.
 	Endpoints, Usable model.PerFamily[int32]
 
 	Hashed, Counted bool
@@ -78,15 +89,16 @@ type Plan struct {
 type Port struct {
 	model.ServicePort
 	Family model.Family
-	// HasEndpoints reports a ready or draining endpoint on any node.
+	// HasEndpoints says whether any node has an endpoint that is ready, or terminating but still serving.
 	HasEndpoints bool
-	// MaxSlots is the most elements that one pool may have.
+	// MaxSlots is the most endpoints that one pool may have. It also bounds the buckets of a coarse hash table.
 	MaxSlots  uint16
 	Frontends []Frontend
 
 	// Cluster and Local are the two pools. One that no policy uses is nil.
 	Cluster, Local Backends
-	// Serving holds the endpoints that existing flows may stay with.
+	// Serving holds the endpoints whose conntrack entries may stay: the members of both pools, and others that are
+	// still serving. Their weights mean nothing.
 	Serving Backends
 	// Sources, if not nil, limits who may use the load balancer addresses.
 	Sources *Sources
@@ -101,7 +113,7 @@ func Explain(in Input) (*Plan, *Reasons) {
 	return build(in, why), why
 }
 
-// builder is the work on one plan.
+// builder holds the input and the result while one plan is made.
 type builder struct {
 	Input
 	plan   *Plan
@@ -182,7 +194,7 @@ func (b *builder) addFamily(clusterIP netip.Addr) {
 		port := Port{ServicePort: servicePort, Family: family, Sources: sources, MaxSlots: maxSlots}
 		port.addFrontends(addresses, b.Service)
 		own := offers[portKey{servicePort.Name, servicePort.Protocol}]
-		// Most often all ports have the same endpoints, which are then sorted once.
+		// Most often all ports have the same endpoints, so a port reuses the pools of the one before it if it can.
 		if !chosen.fits(&port, own) {
 			chosen = b.choose(&port, own)
 			localReady = append(localReady, chosen.localReady...)

@@ -32,12 +32,12 @@ func (port *Port) Backends(pool Pool) Backends {
 // Backend is an endpoint as a member of a pool.
 type Backend struct {
 	Addr netip.Addr
-	// A member's share of new connections is its part of the pool's total Weight.
-	// With zero it has only the sticky clients that it had before.
+	// A member's share of new connections is its Weight divided by the pool's total. With zero it gets no new
+	// clients, and keeps only those that have an affinity record for it.
 	Weight float32
 	Port   uint16
 	Group  Group
-	// Outage is set for a serving endpoint that is set aside.
+	// Outage is set only in [Port.Serving], for an endpoint whose node does not answer.
 	Outage model.Outage
 }
 
@@ -76,7 +76,7 @@ func (list Backends) Targets() []netip.AddrPort {
 	return targets
 }
 
-// choice is the pools of one port, which others with the same endpoints reuse.
+// choice holds the pools that were chosen for one port. The next port reuses them if it has the same endpoints.
 type choice struct {
 	offers   []offer
 	external bool
@@ -104,7 +104,8 @@ func (b *builder) choose(port *Port, offers []offer) *choice {
 	}
 	c.serving = c.stillServing(all, outage, int(port.MaxSlots))
 	for _, e := range all {
-		// A node whose pods are all drained must not draw traffic from a load balancer.
+		// Drained pods do not count for the health check, or a load balancer would go on sending traffic to a node
+		// that has only those.
 		if b.Service.HealthCheckNodePort != 0 && e.Ready && e.Node == b.Node.Name && wanted(e) == "" {
 			c.localReady = append(c.localReady, e.Addr)
 		}
@@ -112,7 +113,8 @@ func (b *builder) choose(port *Port, offers []offer) *choice {
 	return c
 }
 
-// pool counts first, because pools live long and spare capacity adds up.
+// pool lists the endpoints that a selector admits, up to a limit. It counts them first, so as to allocate no spare
+// capacity: a pool stays in memory for as long as it is installed.
 func (b *builder) pool(c *choice, which Pool, all []candidate, in selector, limit int) (pool Backends) {
 	n := 0
 	for _, e := range all {
@@ -141,8 +143,8 @@ func (b *builder) pool(c *choice, which Pool, all []candidate, in selector, limi
 	return pool
 }
 
-// stillServing lists the pools' members, and up to limit endpoints that get no
-// new connections but may keep those they have.
+// stillServing returns [Port.Serving]: the pools' members, and up to limit other endpoints that get no new
+// connections but may keep those they have. Most often that is just the Cluster pool, whose memory it then shares.
 func (c *choice) stillServing(all []candidate, outage outageOf, limit int) (list Backends) {
 	if len(c.cluster) == len(all) {
 		return c.cluster
@@ -164,7 +166,8 @@ func (c *choice) stillServing(all []candidate, outage outageOf, limit int) (list
 	return slices.Clone(list)
 }
 
-// fits reports whether a port has the same endpoints, apart from the port number.
+// fits reports whether a port can reuse these pools. It must have the same slices, and each of the two ports must
+// have one target port in all of them. A nil choice fits no port.
 func (c *choice) fits(port *Port, offers []offer) bool {
 	if c == nil || c.external != port.isExternal() {
 		return false
@@ -174,7 +177,7 @@ func (c *choice) fits(port *Port, offers []offer) bool {
 	})
 }
 
-// fill gives the pools to a port that they fit.
+// fill gives the pools to a port that they fit. If that has another target port, it gets copies with that port.
 func (c *choice) fill(port *Port, offers []offer, why *Reasons) {
 	renumber := len(offers) > 0 && offers[0].port != c.offers[0].port
 	adapt := func(list Backends) Backends {

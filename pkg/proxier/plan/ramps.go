@@ -7,9 +7,11 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Ramps remembers when the endpoints of Services with a slow start became ready.
-// Those that are ready when it first sees such a Service count as warm, so a
-// restart starts no ramp. The zero value is ready to use.
+// Ramps times slow starts. A ramp is the rise of a newly ready endpoint from a tenth of its weight to all of it.
+//
+// The sync loop calls Observe whenever it plans a Service, and plans it again when Due lists it. Endpoints that are
+// ready when Ramps first sees a Service count as warm, so a restart of the daemon starts no ramp. The zero value is
+// ready to use.
 type Ramps struct {
 	readySince map[model.Name]map[netip.Addr]time.Time
 	nextStep   map[model.Name]time.Time
@@ -18,7 +20,8 @@ type Ramps struct {
 // minRampStep keeps a very short slow start from becoming a busy loop.
 const minRampStep = 50 * time.Millisecond
 
-// Observe takes a Service as it is now, or nil, and returns its [Observed.Warming].
+// Observe notes which endpoints of a Service are ready, and returns its [Observed.Warming]. svc is nil for a deleted
+// Service.
 func (r *Ramps) Observe(
 	name model.Name, svc *model.Service, endpointSlices []*model.EndpointSlice, now time.Time,
 ) map[netip.Addr]uint8 {
@@ -45,7 +48,7 @@ func (r *Ramps) Observe(
 			if age := now.Sub(since); age < svc.SlowStart {
 				warming[e.Addr] = uint8(1 + (RampSteps-1)*age/svc.SlowStart)
 			} else {
-				since = time.Time{} // a longer slow start must not cool it again
+				since = time.Time{} // it stays warm, even if the slow start is made longer
 			}
 			readySince[e.Addr] = since
 		}

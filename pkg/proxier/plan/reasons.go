@@ -11,8 +11,8 @@ import (
 
 // Two of the reasons for leaving an endpoint out of a pool.
 const (
-	// NotOnThisNode is that of the Local pool. Which traffic policy is
-	// responsible depends on the frontend.
+	// NotOnThisNode is the Local pool's reason. It names no traffic policy, since which one applies depends on the
+	// frontend.
 	NotOnThisNode = "nodeName is not this node"
 	NodeSetAside  = "its node does not answer, and is set aside"
 )
@@ -50,7 +50,7 @@ type Unmatched struct {
 	Reason string
 }
 
-// leftOut records the input that planning passes over without a choice.
+// leftOut records the addresses and slices that planning ignores before it chooses any pool.
 func (r *Reasons) leftOut(in Input) {
 	if r == nil {
 		return

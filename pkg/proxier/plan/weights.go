@@ -26,7 +26,7 @@ type groups struct {
 	of       map[netip.Addr]Group
 }
 
-// findGroups gives each pod to the longest prefix that its name has.
+// findGroups puts each pod in the group of the longest prefix that matches its name.
 func findGroups(split []model.Share, endpointSlices []*model.EndpointSlice) (g groups) {
 	if len(split) == 0 {
 		return g
@@ -39,7 +39,7 @@ func findGroups(split []model.Share, endpointSlices []*model.EndpointSlice) (g g
 	for _, s := range endpointSlices {
 		for i, pod := range s.Pods() {
 			e := &s.Endpoints[i]
-			// A pod that has ended may still be listed, with an address that a new one has.
+			// A pod that has ended may still be listed, while a new pod in another group has its address.
 			if !(candidate{Endpoint: e}).usable() {
 				continue
 			}
@@ -75,8 +75,9 @@ func (b *builder) drained(c candidate) string {
 	return ""
 }
 
-// undrained leaves out the drained endpoints among those that in admits, unless no other is as good.
-// A drained endpoint that is ready is better than one that is terminating.
+// undrained narrows a selector to the endpoints that are not drained. It returns the selector as it is if all the
+// endpoints that it would otherwise use are drained. So a drained pod that is ready is preferred to one that is
+// terminating.
 func (b *builder) undrained(all []candidate, in selector) selector {
 	if !slices.ContainsFunc(all, func(c candidate) bool { return b.drained(c) != "" }) {
 		return in
@@ -96,7 +97,9 @@ func (b *builder) sliceWeight(c candidate) float32 {
 	return float32(cmp.Or(c.slice.Weight, FullWeight))
 }
 
-// weigh applies slow starts and the split to a pool that has its slices' weights.
+// weigh turns the weights that a pool's members have from their slices into the final ones. It first lowers the
+// weight of each endpoint that is in its slow start: its warmth is the fraction that it keeps. With a split, it then
+// scales each group so that the group's weights add up to its percentage.
 func (b *builder) weigh(pool Backends) {
 	if b.plan.Hashed || len(b.Observed.Warming) == 0 && b.groups.of == nil {
 		return
@@ -116,7 +119,8 @@ func (b *builder) weigh(pool Backends) {
 		}
 		total := totals[group]
 		weight := float64(e.Weight) * total.lift(warmth(e))
-		// A group with no share is here only if all are.
+		// A group with 0% is in the pool only if no other group has a pod there, and its weights then stay as they
+		// are.
 		if percent := b.groups.percent(group); b.groups.of != nil && percent > 0 {
 			weight *= percent / max(total.ramped, total.full/2)
 		}
@@ -124,12 +128,14 @@ func (b *builder) weigh(pool Backends) {
 	}
 }
 
-// groupTotal adds up a group's weights, without and with their ramps.
+// groupTotal is the sum of a group's weights: full without slow starts, and ramped with them.
 type groupTotal struct{ full, ramped float64 }
 
-// lift raises the warming pods' part of their weight until the group has half of its full weight.
-// Otherwise the last old pod of a rollout would get most of the connections. This way no
-// pod gets more than twice what it would get without ramps.
+// lift returns the fraction of its weight that an endpoint gets. That is its warmth, unless the group as a whole
+// would have less than half of its full weight. The warming endpoints are then all raised until it has half.
+//
+// Otherwise, when nine new pods start at a tenth of their weight, the last old pod of the rollout would get over half
+// of the connections. With the lift, no pod gets more than twice its usual share.
 func (t groupTotal) lift(warmth float64) float64 {
 	if t.ramped >= t.full/2 {
 		return warmth

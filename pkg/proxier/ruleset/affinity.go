@@ -13,36 +13,48 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Affinity takes three lookups, with the packet's meta priority as the variable between them.
+// ClientIP affinity sends a client to the endpoint that it had last time. The rules do all of it: packets write and
+// read the records, and the daemon only supplies the maps around them. There are three terms:
 //
-//	frontend           -> sticky id  (sticky-ids)
-//	client and id      -> token      (clients, which packets write)
-//	frontend and token -> endpoint   (tokens)
+//   - A sticky id stands for one pool of one Service port. All frontends of the port have the same ids, so a client
+//     gets the same pod by way of the ClusterIP and of the NodePort. stickyids.go hands them out.
+//   - A token is the hash of an endpoint's address and port.
+//   - A record maps a client and a sticky id to a token, and expires after the Service's timeout.
 //
-// A token is a hash of the endpoint. When an endpoint leaves a pool its token
-// goes, so its clients move with that commit, and no record needs rewriting.
+// A client's first connection is balanced as usual. After DNAT, [layout.record] hashes the new destination and writes
+// the record. For later connections, [layout.recall] makes three lookups, and keeps each result in the packet's
+// priority:
 //
-// A port has two ids, one for its Cluster pool and one for its Local pool. A client with no
-// record under the one is looked up under the other, so that it keeps its endpoint when a
-// traffic policy changes, if the new pool has that endpoint too.
+//	sticky-ids   frontend              ->  sticky id   written by the daemon
+//	clients      client and sticky id  ->  token       written by packets
+//	tokens       frontend and token    ->  endpoint    written by the daemon
 //
-// Records outlive the daemon. The clients maps, and the way in which ids and
-// tokens are made, are a stored format.
+// When an endpoint leaves a pool, the daemon deletes its token. The third lookup then misses, so the rules delete the
+// record and balance the client anew. That is why a record holds a token and not the endpoint itself: the daemon
+// never has to search a million records for those of one pod.
+//
+// A port has two sticky ids, one for its Cluster pool and one for its Local pool. A client with no record under the
+// one is looked up under the other. So it keeps its endpoint when a traffic policy changes, if the new pool has that
+// endpoint too.
+//
+// Records stay in the kernel across restarts and upgrades. So the maps of records, and the way in which sticky ids
+// and tokens are computed, must not change.
 
 const (
-	// maxClients bounds the records that are kept by the client's address.
+	// maxClients is the size of the map clients, which has a record for each client and sticky id.
 	maxClients = 1 << 20
-	// When those run out, clients are hashed into this many records for each
-	// pool. A flood then fills only its own Service's, and nobody loses affinity:
-	// clients that share a record just share an endpoint.
+	// When that map is full, new records go to overflow-clients. There a client is known only by a hash with
+	// overflowBuckets values, so a flood of clients at one Service cannot use up the room of the others. Clients with
+	// the same hash share an endpoint, but none loses its affinity.
 	overflowBuckets = 1 << 16
 	maxOverflow     = 1 << 24
 
-	// Every record is made with the longest timeout, and then renewed with its
-	// Service's. nft cannot load a saved record that has more time left than it
-	// was made with.
+	// maxTimeout is the longest affinity timeout that the API allows. A record is created with it, and then at once
+	// renewed with its Service's timeout. If records were created with that, and the Service's timeout were then
+	// raised, one could have more time left than it was created with, and nft could not load it from a saved listing.
 	maxTimeout = 24 * time.Hour
-	// timeoutGroups, a power of two, is the number of chains for more timeouts than that.
+	// timeoutGroups is the number of chains over which [layout.renew] spreads its rules, once there are more
+	// different timeouts than that. It must be a power of two.
 	timeoutGroups = 32
 )
 
@@ -66,14 +78,15 @@ var (
 		Name: "timeouts", Comment: "sticky id and affinity timeout", Key: []rule.Column{rule.IDColumn, rule.NumberColumn},
 	}
 
-	// nft 1.0.6 cannot list a rule that writes a key longer than IPv4's, so IPv6
-	// clients are known by a 32-bit hash.
+	// IPv6 clients are known by a 32-bit hash, because nft 1.0.6 cannot list a rule that writes an IPv6 address and
+	// an id as one key.
 	clients = model.PerFamily[*rule.Set]{
 		clientsMap("clients", []rule.Column{rule.AddrColumn, rule.IDColumn}, maxClients),
 		clientsMap("clients", hashedClientKey, maxClients),
 	}
 	overflowClients = clientsMap("overflow-clients", hashedClientKey, maxOverflow)
 
+	// tokenOfPacket is the token of a packet's destination, which after DNAT is its endpoint.
 	tokenOfPacket = rule.Key{{Source: rule.DestHash, N: math.MaxUint32}}
 )
 
@@ -96,6 +109,7 @@ func (m recordMap) write(op rule.WriteOp, timeout time.Duration) rule.Write {
 	return rule.Write{Op: op, Set: m.set, Key: m.key, Value: tokenOfPacket, Timeout: timeout}
 }
 
+// recordMaps returns the maps of records, in the order in which the rules try them.
 func recordMaps(family model.Family) [2]recordMap {
 	client := model.PerFamily[rule.Field]{saddr, {Source: rule.SourceHash, N: math.MaxUint32}}[family]
 	return [...]recordMap{
@@ -104,13 +118,14 @@ func recordMaps(family model.Family) [2]recordMap {
 	}
 }
 
-// recall repeats a client's recorded choice, or forgets it if that endpoint is not in the pool.
-// A packet that gets past these rules has its pool's handle again.
+// recall returns the rules that send a client to the endpoint of its record. If that endpoint has left the pool, they
+// delete the record. A packet that they do not translate ends up with its pool's handle again, to be balanced.
 func (l *layout) recall(role poolRole, s scope) []rule.Rule {
 	if !l.uses(affinityTimeout) {
 		return nil
 	}
-	// The id of an outside pool is that of the port's other pool.
+	// An outside client of a Local policy uses the Local pool, which is the port's other pool. So for that role the
+	// two maps swap places.
 	own := rule.LoadPriority{Key: s.key(), Map: StickyIDMaps[role]}
 	other := rule.LoadPriority{Key: s.key(), Map: StickyIDMaps[1-role]}
 	follow := func(id rule.LoadPriority, records recordMap) rule.Rule {
@@ -119,6 +134,7 @@ func (l *layout) recall(role poolRole, s scope) []rule.Rule {
 			rule.DNAT{Key: s.key(priority), Map: tokenMaps[role]},
 		}
 	}
+	// A frontend also gets here if it has only counters.
 	rules := []rule.Rule{when(l.uses(counting), s.notIn(sticky), rule.Goto{Chain: "balance"})}
 	for _, records := range recordMaps(l.family) {
 		rules = append(rules, follow(own, records), rule.Rule{own, records.forget()})
@@ -129,17 +145,23 @@ func (l *layout) recall(role poolRole, s scope) []rule.Rule {
 	return append(rules, reloadPool(role, s))
 }
 
+// forget deletes a client's record. The value is a dummy, which the kernel demands for any write to a map: see
+// nft_dynset_init in
+// https://github.com/torvalds/linux/blob/037dd1308c6dfa64edd2dfcd1b8177a3f484a124/net/netfilter/nft_dynset.c.
 func (m recordMap) forget() rule.Write {
 	return rule.Write{Op: rule.Delete, Set: m.set, Key: m.key, Value: rule.Key{priority}}
 }
 
-// reloadPool first clears the priority. If the lookup misses, an id or a token must not pass for the handle of some other pool.
+// reloadPool gives a packet its pool's handle again. The lookup misses if a commit has just deleted the frontend. So
+// the rule first resets the priority, or a sticky id or a token left in it could be taken for the handle of another
+// pool.
 func reloadPool(role poolRole, s scope) rule.Rule {
 	return rule.Rule{rule.SetPriority{Value: uint32(borrowed)}, loadPool(role, s)}
 }
 
-// reassign is [layout.followChoice] for a frontend that may have affinity. The client's record
-// goes, so that it sticks to the new endpoint, and does not move again when the refusing one leaves.
+// reassign returns the rule for a SYN that an endpoint has refused, and for which the daemon has chosen another (see
+// retry.go). With affinity, the client's record is deleted before that choice is followed. The client then sticks to
+// the new endpoint, and does not move a second time when the refusing one leaves the pool.
 func (l *layout) reassign(role poolRole, s scope) rule.Rule {
 	if !l.Retry || !l.uses(affinityTimeout) {
 		return l.followChoice()
@@ -153,8 +175,8 @@ func (l *layout) reassign(role poolRole, s scope) rule.Rule {
 	return rule.Rule{isTCP, hasChoice, rule.Goto{Chain: chain.Name}}
 }
 
-// record notes the endpoint of a new connection, for each pool that its port uses.
-// It runs after DNAT, where conntrack knows the frontend.
+// record writes the chains that record the endpoint of a new connection, under the id of each pool that its port
+// uses. They run after DNAT, so they find the frontend by the original destination in the conntrack entry.
 func (l *layout) record() {
 	if !l.uses(affinityTimeout) {
 		return
@@ -165,7 +187,8 @@ func (l *layout) record() {
 	recordBy := func(name string, key rule.Key, conditions ...rule.Statement) {
 		rules := []rule.Rule{{rule.Jump{Chain: "save-priority"}}}
 		for _, protocol := range model.Protocols {
-			// nft can type the original port only after a protocol match.
+			// Each protocol has its own rules, because nft knows the type of the original port only after a protocol
+			// match.
 			is := rule.IsProtocol{Protocol: protocol}
 			isSticky := append(rule.Rule{is, rule.In{Key: key, Set: sticky}}, conditions...)
 			find = append(find, append(isSticky, rule.Goto{Chain: name}))
@@ -188,15 +211,18 @@ func (l *layout) record() {
 	l.chain(remember.Chain, add...)
 }
 
-// renew gives a record its Service's timeout. A rule can write only a constant
-// timeout, so each one in use has a rule. If they are many, they are spread over
-// chains by the pool's id: a packet then meets few, and a change rewrites few.
+// renew writes the chain that restarts a record's timer with its Service's timeout, and returns it.
+//
+// A rule can write only a constant timeout. So each timeout in use has a rule, and the set timeouts says which of
+// them applies to a sticky id. If there are many, the rules are spread over chains by the low bits of the id. A
+// packet then passes only a few rules, and a new timeout rewrites only one short chain.
 func (l *layout) renew(records recordMap) *rule.Chain {
 	chain := func(name string, inUse []int) *rule.Chain {
 		var rules []rule.Rule
 		for _, seconds := range inUse {
 			hasTimeout := rule.In{Key: rule.Key{priority, constant(uint32(seconds))}, Set: timeouts}
-			rules = append(rules, rule.Rule{hasTimeout, records.write(rule.Update, time.Duration(seconds)*time.Second), rule.Return{}})
+			restart := records.write(rule.Update, time.Duration(seconds)*time.Second)
+			rules = append(rules, rule.Rule{hasTimeout, restart, rule.Return{}})
 		}
 		return l.chain(name, rules...)
 	}
@@ -223,17 +249,19 @@ func (l *layout) renew(records recordMap) *rule.Chain {
 
 func tokenOf(endpoint netip.AddrPort) uint32 { return rule.HashOfDest(endpoint, math.MaxUint32) }
 
-// borrowedToken is a token as the rules look it up. Its top bits say that the priority has to be given back.
+// borrowedToken returns a token as the maps of tokens hold it. The rules overwrite its top bits with [borrowed]
+// before the lookup. The packet keeps that priority after DNAT, and the filter chain restores only one that has those
+// bits.
 func borrowedToken(token uint32) uint32 { return token&^uint32(borrowedMask) | uint32(borrowed) }
 
-// token is a member of a pool with affinity.
+// token is the token of one member of a pool.
 type token struct {
 	value   uint32
 	backend uint16 // its index
 }
 
-// tokensOf is sorted by value. Of two endpoints with one token, the first gets
-// the clients of both.
+// tokensOf returns a pool's tokens, sorted by value. If two endpoints have the same token, the first gets the clients
+// of both.
 func tokensOf(pool plan.Backends) []token {
 	tokens := make([]token, len(pool))
 	for i, b := range pool {
@@ -245,7 +273,7 @@ func tokensOf(pool plan.Backends) []token {
 	return slices.CompactFunc(tokens, func(a, b token) bool { return a.value == b.value })
 }
 
-// recordKeys returns where a client's record for a pool may be, in the order of the rules.
+// recordKeys returns the keys under which a client's record may be, one for each of [recordMaps].
 func recordKeys(id uint32, client netip.Addr) [2]rule.Element {
 	return [...]rule.Element{
 		{Set: clients[model.FamilyOf(client)], ID: id, Frontend: model.Frontend{Addr: client},
@@ -254,8 +282,8 @@ func recordKeys(id uint32, client netip.Addr) [2]rule.Element {
 	}
 }
 
-// Recall does what the rules do for a client of one pool, given a way to read
-// the kernel's records. It reports false if the client would be balanced anew.
+// Recall says where the rules would send a client of one pool, and for how much longer. read looks up a record in the
+// kernel, and returns zero time left if there is none. Recall reports false if the client would be balanced anew.
 func (r *FrontendRules) Recall(
 	pool plan.Pool, client netip.Addr, read func(rule.Element) (token uint32, left time.Duration),
 ) (endpoint netip.AddrPort, left time.Duration, ok bool) {

@@ -7,16 +7,18 @@ import (
 )
 
 const (
-	// Each draw hits more often than not, so all miss for less than one connection in a million.
+	// draws is how many times the rules draw a slot. More than half of the numbers below a table's rounded size are
+	// slots, so all draws miss for less than one connection in a million. That one gets slot 0.
 	draws = 20
-	// smallPool is the largest size that the first chain of draws has.
+	// smallPool is the largest size in the chain "draw". Larger ones are in "draw-large".
 	smallPool = 8
 )
 
-// sizes lists the moduli of draws. A size class is an index into it.
+// sizes lists the moduli with which the rules can draw a slot. A modulus must be a constant, so each takes a rule,
+// and a table's size is rounded up to the next of these. A size class is an index into this list.
 var sizes = []int{0, 1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536}
 
-// classOf returns the size class of the least modulus that covers some slots.
+// classOf returns the size class of a table with that many slots.
 func classOf(slots int) handle {
 	class, _ := slices.BinarySearch(sizes, slots)
 	return handle(class)
@@ -36,14 +38,16 @@ func (k tableKind) is(flag handle) bool { return handle(k)&flag != 0 }
 
 var toPick = rule.Goto{Chain: "pick"}
 
-// balance sends a packet to an endpoint of the pool whose handle it has. The chains end
-// without a verdict only if a commit has just changed that pool.
+// balance writes the chains that DNAT a packet to an endpoint of the pool whose handle it carries. A packet gets
+// through them untranslated only if a commit has just changed that pool.
 //
-// The rules know a pool's size only roughly. A draw beyond the end misses and is
-// made again, which keeps the choice uniform.
+// The handle gives the table's size rounded up, so a draw can be past the end. The lookup then misses and the packet
+// draws again, which keeps the choice uniform.
 //
-// The kernel checks each new element of a map against every rule that names the map, and each
-// new rule against every element. So the chains that name the largest map never change.
+// The kernel validates each new element of a map against every rule that uses the map, and walks the whole map when a
+// chain starts to use it: see nf_tables_bind_set in
+// https://github.com/torvalds/linux/blob/002f2176532093753cb6ced61e5ea7b8904c6cae/net/netfilter/nf_tables_api.c. The
+// map backends is the largest. So the chains that use it have all sizes from the start, and never change.
 func (l *layout) balance() {
 	l.chain("balance",
 		when(l.usesTables(hashedTable, sharedHashedTable), has(isHashed), rule.Goto{Chain: "hash"}),
@@ -83,7 +87,8 @@ func (l *layout) draws(kind tableKind, sizes []int) (rules []rule.Rule) {
 	return rules
 }
 
-// draw has the protocol in its key because nft takes a port only from a rule that names it.
+// draw returns the statement that picks a slot and translates to it. The id alone would identify the pool. The key
+// has the protocol too, because nft accepts a DNAT to a port only in a rule that mentions the protocol.
 func draw(kind tableKind, size int) rule.DNAT {
 	table, slot := bitsOf(tableMask), rule.Field{Source: rule.Random, N: uint32(size)}
 	if kind.is(isHashed) {

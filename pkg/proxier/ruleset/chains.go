@@ -8,7 +8,21 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// build writes every chain. testdata/golden.nft shows the result.
+// build writes every chain of one family. testdata/golden.nft shows the result. The first packet of a connection
+// passes them in this order, and conntrack translates the later ones:
+//
+//	hooks          base chains, which call all the others
+//	gate           in iptables and ipvs modes, tags the connection for iptables
+//	sourceRanges   drops a client that loadBalancerSourceRanges leaves out
+//	services       finds the frontend, and puts the handle of its pool in the packet's priority
+//	external       applies externalTrafficPolicy
+//	serve          counts the connection, and follows the client's affinity record
+//	balance        chooses an endpoint, and translates
+//	keepPriority   after DNAT, gives the packet its own priority back
+//	record         writes the client's affinity record
+//	hairpin        marks for masquerading a pod that was sent to itself
+//	observe        notes the connection for the workers, if it was translated
+//	unserved       rejects or drops the connection, if it was not
 func (l *layout) build() []*rule.Chain {
 	l.hooks()
 	if l.Gated {
@@ -33,10 +47,14 @@ func (l *layout) build() []*rule.Chain {
 	return l.chains
 }
 
-// sourceRanges tries each length of range that some Service has.
+// sourceRanges writes the chain that drops clients outside a frontend's source ranges. It has one rule for each
+// prefix length in use. That rule computes the first and last address of the client's prefix of that length, and
+// looks the pair up in [Allowed].
 func (l *layout) sourceRanges() {
 	rules := []rule.Rule{
 		l.fromDaemon(rule.Return{}),
+		// In iptables mode kube-proxy rejects every client of a Service that has no endpoints, even one outside the
+		// ranges.
 		when(!l.StrictFilter, byAddress.in(rejected), rule.Return{}),
 	}
 	zero := l.family.Unspecified()
@@ -56,8 +74,9 @@ func (l *layout) sourceRanges() {
 // services finds the frontend and its pool, and handles ClusterIPs.
 func (l *layout) services() {
 	l.chain("services", l.findFrontend("by-address", "by-nodeport")...)
-	// A commit can come between two lookups, and before Linux 6.17 a lookup can miss an element
-	// at the instant that it is replaced. So a packet that finds no endpoint starts again.
+	// A packet that finds no endpoint starts again from the frontend, for two reasons. A commit can come between two
+	// of its lookups. And before Linux 6.17, a lookup can miss an element at the instant that it is replaced:
+	// https://git.kernel.org/torvalds/c/b2f742c846ca.
 	twice := func(s scope, chain string) []rule.Rule {
 		attempt := rule.Rule{loadPool(defaultPool, s), rule.Jump{Chain: chain}}
 		return []rule.Rule{lend, attempt, attempt, giveBack}
@@ -70,6 +89,7 @@ func (l *layout) services() {
 		rule.Rule{has(isExternal), rule.Goto{Chain: "external"}},
 		when(l.MasqueradeAll, l.mark()),
 		when(!l.MasqueradeAll && possible, stranger, l.mark()),
+		// A frontend with no flags has a plain or shared table and nothing else, and skips the chains in between.
 		rule.Rule{bitsAre(tierMask, 0), toPick},
 		rule.Rule{l.toServe(defaultPool, byAddress)})
 }
@@ -78,7 +98,8 @@ func loadPool(role poolRole, s scope) rule.LoadPriority {
 	return rule.LoadPriority{Key: s.key(), Map: poolMaps[role]}
 }
 
-// toServe goes on with a packet that has the handle of the right pool.
+// toServe returns where a packet goes once it has the handle of the right pool. While no Service has counters or
+// affinity, that is straight to "balance".
 func (l *layout) toServe(role poolRole, s scope) rule.Goto {
 	if !l.uses(counting) && !l.uses(affinityTimeout) {
 		return rule.Goto{Chain: "balance"}
@@ -86,7 +107,8 @@ func (l *layout) toServe(role poolRole, s scope) rule.Goto {
 	return rule.Goto{Chain: role.prefix() + "serve" + s.suffix}
 }
 
-// serve does what goes by the frontend, and not by the pool.
+// serve writes the chain for counters and affinity. Those are looked up by frontend, so there is one for each scope
+// and role. From "balance" on, the rules need only the handle.
 func (l *layout) serve(role poolRole, s scope) {
 	balance := rule.Goto{Chain: "balance"}
 	if to := l.toServe(role, s); to != balance {
@@ -103,7 +125,7 @@ func (l *layout) serve(role poolRole, s scope) {
 func (l *layout) findFrontend(addressChain, nodePortChain string) []rule.Rule {
 	unspecified := l.family.Unspecified()
 	return slices.Concat([]rule.Rule{
-		// Such a packet would pass for a NodePort on any address.
+		// The sets hold NodePorts under the unspecified address, so a packet sent to that address would match them.
 		to(netip.PrefixFrom(unspecified, unspecified.BitLen()), rule.Return{}),
 		{byAddress.in(Frontends), rule.Goto{Chain: addressChain}},
 	}, l.onNodePorts(nodePortChain))
@@ -120,7 +142,8 @@ func (l *layout) onNodePorts(chain string) []rule.Rule {
 	return rules
 }
 
-// external applies externalTrafficPolicy.
+// external writes the chain that applies externalTrafficPolicy. With Cluster, every client is masqueraded. With
+// Local, pods and the node itself still use the Cluster pool, and only outside clients get the Local pool.
 func (l *layout) external(s scope) {
 	cluster := l.toServe(defaultPool, s)
 	l.chain("external"+s.suffix,
@@ -130,10 +153,13 @@ func (l *layout) external(s scope) {
 		rule.Rule{loadPool(outsidePool, s), l.toServe(outsidePool, s)})
 }
 
-// jumpForRemotePods gives a local endpoint, if there is one, to another node's pod
-// that dials one of our Local NodePorts. The replies of an endpoint elsewhere would
-// not pass through this node: https://issues.k8s.io/74383. Unlike our own pods,
-// such a pod comes in on the interface that has the address.
+// jumpForRemotePods returns the rule that catches a pod of another node when it dials one of this node's NodePorts
+// with a Local policy. Such a pod is given a local endpoint, if there is one. It is not masqueraded, so an endpoint
+// on a third node would reply to it directly, and the reply would miss this node's reverse DNAT:
+// https://issues.k8s.io/74383.
+//
+// The rule tells such a pod from this node's own by the input interface, which is the one that has the dialled
+// address.
 func (l *layout) jumpForRemotePods() rule.Rule {
 	return when(l.PodCIDR[l.family].IsValid() && !l.NoFIB[l.family] && l.uses(localNodePort), append(l.fromPod(),
 		l.byNodePort().in(localNodePorts), rule.IsLocal{Field: rule.DestAddr, OnInput: true}, byAddress.notIn(Frontends),
@@ -150,6 +176,8 @@ func (l *layout) remotePods() {
 	l.chain("by-remote-pod", lend, attempt, attempt, giveBack)
 }
 
+// noEndpoints writes the chain that rejects a connection if the Service has no endpoint at all, and drops it if only
+// a Local policy has none on this node. Other connections pass.
 func (l *layout) noEndpoints(s scope) {
 	l.chain("no-endpoints"+s.suffix,
 		when(l.uses(counting), s.in(rejected), s.in(Counters[model.Rejected])),
@@ -158,8 +186,10 @@ func (l *layout) noEndpoints(s scope) {
 		rule.Rule{s.in(lacking), l.drop()})
 }
 
-// unserved judges new connections that were not translated. One to a frontend
-// with endpoints passes: a DNAT to the same address does not count as one.
+// unserved writes the chains that reject or drop new connections that were not translated.
+//
+// A connection to a frontend that has endpoints passes. It can get here if its endpoint has the very address and port
+// of the frontend, because conntrack does not flag a DNAT that changes nothing.
 func (l *layout) unserved() {
 	noEndpoints := rule.Goto{Chain: "no-endpoints"}
 	input := []rule.Rule{
@@ -178,14 +208,15 @@ func (l *layout) unserved() {
 
 	l.chain("unserved-output",
 		l.fromDaemon(rule.Return{}),
-		// The address may be that of a real load balancer.
+		// The node's own traffic to an external address goes on, as a real load balancer may answer there.
 		when(!l.StrictFilter, byAddress.in(external), rule.Return{}),
 		rule.Rule{rule.Goto{Chain: "unserved"}})
 
 	leaving := []rule.Rule{{byAddress.in(Frontends), noEndpoints}}
 	if l.StrictFilter {
-		// A SYN repeated from before the Service existed is not refused: its
-		// flow is about to be deleted, and the next one will connect.
+		// An unused port of a ClusterIP is refused, but only on a connection's first packet. A retransmitted SYN may
+		// have a conntrack entry from before the Service existed. The daemon is about to delete that, and the next
+		// SYN will connect.
 		leaving = append(leaving, rule.Rule{firstPacket, rule.In{Key: rule.Key{daddr}, Set: clusterIPs}, turnAway})
 		for _, p := range l.ofFamily(l.ServiceCIDRs) {
 			leaving = append(leaving, to(p, rule.Drop{}))
@@ -193,15 +224,21 @@ func (l *layout) unserved() {
 	}
 	l.chain("unserved", leaving...)
 
-	// The kernel sends each client about one ICMP error a second, so most of its connections would time out.
+	// TCP is refused with a reset. With ICMP most of a client's connections would time out, since the kernel sends
+	// each client about one ICMP error a second: see icmpv4_xrlim_allow in
+	// https://github.com/torvalds/linux/blob/01370434df85eb76ecb1527a4466013c4aca2436/net/ipv4/icmp.c.
 	l.chain(turnAway.Chain, rule.Rule{rule.Reset{}}, rule.Rule{rule.Reject{}})
 }
 
 // turnAway tells a client at once that nothing is there.
 var turnAway = rule.Goto{Chain: "turn-away"}
 
-// hairpin marks an endpoint that is sent to itself. nftables cannot compare two fields, so
-// that is found digit by digit, which needs no knowledge of which endpoints are local.
+// hairpin writes the chain that marks a connection for masquerading if a pod was sent to itself. Otherwise the pod
+// would see its own address as the source, and its reply would never pass the reverse DNAT.
+//
+// nftables cannot compare the source with the destination. So there is a rule for each hexadecimal digit, which looks
+// up that digit of both addresses in a fixed set of equal pairs. Unlike a set of the local pods, that one never
+// changes, and does not depend on the endpoints' nodeName.
 func (l *layout) hairpin() {
 	var rules []rule.Rule
 	for position := range l.family.Unspecified().BitLen() / 4 {
@@ -212,7 +249,7 @@ func (l *layout) hairpin() {
 	l.chain("hairpin", append(rules, rule.Rule{l.mark()})...)
 }
 
-// digit returns the address that has one hexadecimal digit, counted from the right.
+// digit returns an address that is zero but for one hexadecimal digit. Position 0 is the rightmost.
 func digit(family model.Family, position int, value byte) netip.Addr {
 	b := family.Unspecified().AsSlice()
 	b[len(b)-1-position/2] = value << (position % 2 * 4)
@@ -246,7 +283,8 @@ func (l *layout) fromPod() rule.Rule {
 	return within(rule.SourceAddr, l.PodCIDR[l.family])
 }
 
-// notFromPod reports false without a detector, or if everything is a pod.
+// notFromPod returns a match for traffic that is not from a pod. It reports false if there can be no such match,
+// because the rules cannot recognise pods, or because the pod CIDR covers all addresses.
 func (l *layout) notFromPod() (rule.Statement, bool) {
 	if l.PodInterface != "" {
 		return rule.FromInterface{Name: l.PodInterface, IsPrefix: l.PodInterfaceIsPrefix, Not: true}, true

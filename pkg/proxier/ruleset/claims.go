@@ -17,13 +17,14 @@ const (
 	ReasonHashBudget = "HashBudgetExceeded"
 )
 
-// claim is a Service's wish for a frontend or a whole address.
+// claim says that a Service asks for a frontend, or for a whole address.
 type claim struct {
 	service *model.Service
 	kind    plan.Kind
 }
 
-// compare puts the winner first, by facts that every node sees alike.
+// compare puts the winner first: the lower kind, then the older Service, then the name that sorts first. Every node
+// sees those facts alike, so all choose the same winner.
 func (c claim) compare(o claim) int {
 	return cmp.Or(cmp.Compare(c.kind, o.kind), cmp.Compare(c.service.Created, o.service.Created),
 		c.service.Name.Compare(o.service.Name))
@@ -33,7 +34,8 @@ func (c claim) compare(o claim) int {
 type registry[K comparable] struct {
 	// first holds the winner of each key, as of the last call of settle.
 	first map[K]claim
-	// contests counts all claims on the keys that have had several since they last had one.
+	// contests holds all claims on each key that has several, with how often each was made. A key stays here until
+	// settle finds that one claim is left.
 	contests map[K]map[claim]int
 	// unsettled holds the contested keys whose winner has changed, or may have.
 	unsettled map[K]struct{}
@@ -43,7 +45,8 @@ func newRegistry[K comparable]() registry[K] {
 	return registry[K]{map[K]claim{}, map[K]map[claim]int{}, map[K]struct{}{}}
 }
 
-// put adds or withdraws a claim, in a time that does not depend on the others.
+// put adds or withdraws a claim. It leaves finding the winner to settle, so that its cost does not grow with the
+// number of Services that claim the key.
 func (r registry[K]) put(key K, c claim, add bool) {
 	winner, taken := r.first[key]
 	contest := r.contests[key]
@@ -92,6 +95,7 @@ func (r registry[K]) settle(affected func(model.Name)) {
 	}
 }
 
+// visit calls f for each Service that claims a key.
 func (r registry[K]) visit(key K, f func(model.Name)) {
 	if c, taken := r.first[key]; taken && r.contests[key] == nil {
 		f(c.service.Name)
@@ -101,11 +105,16 @@ func (r registry[K]) visit(key K, f func(model.Name)) {
 	}
 }
 
-// claims settles who owns what.
+// claims decides which Service gets a frontend that several ask for. The API server does not prevent that for
+// externalIPs and load balancer addresses, and a map in the kernel can hold a key only once.
+//
+// [State.Put] registers the claims of each plan, and settle then finds the winners. When a frontend gets a new
+// winner, all its claimants are compiled again, and the losers get a [Loss]. An externalIP also loses to a ClusterIP
+// on all ports, even those that the ClusterIP's Service does not use.
 type claims struct {
 	frontends  registry[model.Frontend]
 	clusterIPs registry[netip.Addr]
-	// externalIPs is kept to find those whom a new ClusterIP displaces.
+	// externalIPs finds the Services to compile again when a ClusterIP with the same address comes or goes.
 	externalIPs registry[netip.Addr]
 }
 
@@ -113,9 +122,9 @@ func newClaims() claims {
 	return claims{newRegistry[model.Frontend](), newRegistry[netip.Addr](), newRegistry[netip.Addr]()}
 }
 
-// replace takes a Service's plans before and after, either of which may be nil.
+// replace withdraws the claims of a Service's old plan, and adds those of the next. Either may be nil.
 func (c *claims) replace(old, next *plan.Plan, affected func(model.Name)) {
-	// Most changes are of endpoints.
+	// Most changes touch only endpoints, and leave the claims as they are.
 	if old != nil && next != nil && old.Service == next.Service &&
 		slices.EqualFunc(old.Ports, next.Ports, func(a, b plan.Port) bool { return slices.Equal(a.Frontends, b.Frontends) }) {
 		return

@@ -18,20 +18,40 @@ type (
 	elementChange = rule.Change[rule.Element]
 )
 
-// partSize is about the number of elements in one transaction. It keeps each
-// hold of the kernel's lock to a few milliseconds. A part ends between two
-// frontends, unless one alone makes it twice as large.
+// partSize is about the number of elements in one part, which is one nftables transaction. The kernel holds a lock
+// during a transaction, which stalls other programs' writes, and this size keeps that to a few milliseconds.
+//
+// Once a part has this size, it ends before the next pool or frontend. It ends within a pool or a frontend only if it
+// grows to twice this size.
 const partSize = 2048
 
-// NeedsLoad reports whether the step moves the rules to another table or changes families, which no
-// difference can do.
+// NeedsLoad reports whether the step moves the rules to another table, or adds or removes an IP family. [Step.Deltas]
+// cannot do that, so the caller must load [Step.Everything].
 func (step *Step) NeedsLoad() bool {
 	before := step.state.installedSettings
 	return before.Table() != step.settings.Table() || before.Families != step.settings.Families
 }
 
-// Deltas yields what the step changes, one transaction at a time. After each,
-// every frontend is served. A part is valid until the next.
+// Deltas yields what the step changes, one part at a time. Each part is one transaction, and its memory is reused for
+// the next.
+//
+// A large change takes many parts, and packets arrive between any two of them. So an element is added before anything
+// leads to it, and is deleted only when nothing leads to it any more. The order is:
+//
+//  1. The rules for features that no Service had before, such as source hashing.
+//  2. Affinity timeouts, so that the first client of a new frontend gets the right one.
+//  3. The new and changed elements of pools.
+//  4. The frontends. Each one switches from its old pool to its new one within a single part.
+//  5. The deletion of the pools and slots that the frontends have left.
+//  6. The set of ClusterIPs. The rules reject traffic to a ClusterIP's unused ports, so a new one must not be listed
+//     before its frontends are there.
+//  7. The node's own sets, and last the deletion of the rules that no Service needs any more.
+//
+// For example, a pool has the slots [a b c d], and the pod b goes. Step 3 writes d to slot 1, step 4 has the
+// frontends draw from three slots, and step 5 deletes slot 3. No draw finds an empty slot at any time.
+//
+// A small change does all of this in one part. Ranging over Deltas again gives the same parts, on which [Step.Undo]
+// relies.
 func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 	return func(yield func(*rule.Delta) bool) {
 		s := step.state
@@ -40,15 +60,17 @@ func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 			d.PutChains, d.DeleteChains = changedChains(chains, next)
 			chains = next
 		}
-		// Until the last part, the chains serve the features of before and after.
+		// Until the last part, the kernel has elements of both versions, and so needs the rules of both.
 		interim := sync.OnceValue(step.interimChains)
 		w := writer{yield: func(d *rule.Delta) bool {
 			put(d, interim())
 			return yield(d)
 		}}
-		// A packet that is inside the chains during a commit goes on with the old rules, but finds the new
-		// elements. If those needed a rule that came with them, as for the first hashed Service, the packet would
-		// leave untranslated, and so would the client's repeats of it. So new rules get a transaction of their own.
+		// A packet that is inside the chains during a commit goes on with the old rules, but finds the new elements.
+		// Suppose that the first hashed Service came in one transaction with the rules for hashing. Such a packet
+		// would find the Service but no rule to translate it. Conntrack would record that, and the client's
+		// retransmissions would stay untranslated too. So new rules get a transaction of their own, before any
+		// element.
 		if added, _ := s.uses.features.transitions(step.uses.features); len(added) > 0 {
 			w.endPartAt(0)
 		}
@@ -70,6 +92,7 @@ func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 	}
 }
 
+// interimChains returns chains with the rules for the features that are in use either before or after the step.
 func (step *Step) interimChains() []chainChange {
 	features := step.state.uses.features
 	if !step.changesFeatures() {
@@ -78,7 +101,8 @@ func (step *Step) interimChains() []chainChange {
 	return buildChains(step.settings, append(features.after(nil), features.after(step.uses.features)...))
 }
 
-// withUnknownRules returns chains that differ from any that a layout has.
+// withUnknownRules gives each chain a dummy rule that no real chain has. [changedChains] then finds that all of them
+// differ, and has each one written again or deleted.
 func withUnknownRules(chains []chainChange) []chainChange {
 	for i, c := range chains {
 		chains[i].Object = &rule.Chain{Name: c.Object.Name, Hook: c.Object.Hook, Rules: []rule.Rule{nil}}
@@ -86,8 +110,9 @@ func withUnknownRules(chains []chainChange) []chainChange {
 	return chains
 }
 
-// changedChains compares two layouts.
+// changedChains returns the chains of after that are new or have other rules, and those of before that after lacks.
 func changedChains(before, after []chainChange) (changed, gone []chainChange) {
+	// Most steps keep the very same slice, which saves comparing the rules.
 	if len(before) > 0 && &before[0] == &after[0] {
 		return nil, nil
 	}
@@ -115,8 +140,11 @@ func changedChains(before, after []chainChange) (changed, gone []chainChange) {
 	return changed, gone
 }
 
-// frontends writes the frontends that change. One that passes to another Service
-// does so in one go.
+// frontends writes the frontends that change.
+//
+// A frontend can pass from one Service to another within a step. It is then written as one change, from the old
+// owner's elements to the new owner's, so that it is never missing. To that end, the frontends that Services give up
+// are collected first, and those that nobody has taken are deleted at the end.
 func (step *Step) frontends(w *writer) {
 	released := map[model.Frontend]*FrontendRules{}
 	var order []model.Frontend
@@ -147,10 +175,11 @@ func (step *Step) frontends(w *writer) {
 	}
 }
 
+// sharedElements writes those elements of one set that get their first user, or lose their last.
 func (step *Step) sharedElements(w *writer, set *rule.Set) {
 	added, removed := step.state.uses.elements.transitions(step.uses.elements)
 	write := func(list []sharedElement, to *[]elementChange) {
-		// A failed step is undone by going through the same parts again.
+		// The list comes from a map, and Undo needs the same parts each time.
 		slices.SortFunc(list, sharedElement.compare)
 		for _, e := range list {
 			if c := e.change(); c.Object.Set == set {
@@ -163,8 +192,9 @@ func (step *Step) sharedElements(w *writer, set *rule.Set) {
 	write(removed, &w.Delete)
 }
 
-// Everything builds the whole ruleset from nothing. The first part has all sets
-// and chains, and the others have elements. A part is valid until the next.
+// Everything yields the whole ruleset as it is after the step, for a load into empty sets. The first part has all
+// sets and chains, and the others have elements. Their order does not matter, as no packet meets them before the load
+// is complete. The memory of a part is reused for the next.
 func (step *Step) Everything() iter.Seq[*rule.Delta] {
 	return func(yield func(*rule.Delta) bool) {
 		all := step.services()
@@ -229,15 +259,17 @@ func (step *Step) services() []*ServiceRules {
 	return all
 }
 
-// writer collects the differences between frontends, and hands them on in parts.
+// writer collects the elements to add and delete, and yields them in parts.
 type writer struct {
 	rule.Delta
 	yield   func(*rule.Delta) bool
-	stopped bool
+	stopped bool // the consumer wants no more parts
 
 	oldMemberships, newMemberships []rule.Element // scratch
 }
 
+// endPartAt yields the current part if it has at least that many elements, and starts the next. A call marks a point
+// at which it is safe for packets to meet the change half done.
 func (w *writer) endPartAt(elements int) {
 	if w.Elements() >= elements {
 		if !w.stopped {
@@ -247,22 +279,24 @@ func (w *writer) endPartAt(elements int) {
 	}
 }
 
-// elementDiff is one of the two passes that turn the old version of a pool or a frontend into the new.
-// Each pass walks the elements of its own version, and compares them with the other version:
+// elementDiff is one of the two passes that turn the old version of a pool or a frontend into the new. The adding
+// pass walks the elements of the new version, and the deleting pass those of the old. In either pass, "own" is the
+// version that is walked, and "other" the one that it is compared with:
 //
-//	the other version has      adding pass, over the new     deleting pass, over the old
-//	no such key                adds the element              deletes the element
-//	the key, another value     replaces the old element      does nothing
-//	the very same element      does nothing                  does nothing
+//	the other version has      adding pass                 deleting pass
+//	no such key                adds the element            deletes the element
+//	the key, another value     replaces the old element    does nothing
+//	the very same element      does nothing                does nothing
 //
-// Between the passes both versions are whole, so that is when frontends move from one to the other.
+// Between the passes the kernel has the keys of both versions, so that is when frontends switch over.
 type elementDiff struct {
 	*writer
 	family model.Family
 	adding bool
 }
 
-// write is for an element whose key the other version lacks.
+// write takes an element whose key the other version lacks. The adding pass adds it, and the deleting pass deletes
+// it.
 func (d elementDiff) write(e rule.Element) {
 	c := elementChange{Object: e, Family: d.family}
 	if d.adding {
@@ -272,7 +306,8 @@ func (d elementDiff) write(e rule.Element) {
 	}
 }
 
-// replace is for a key that the two versions map to different values.
+// replace takes a key that the two versions map to different values. The adding pass deletes the old element and adds
+// the new one, in the same part. That leaves nothing for the deleting pass to do.
 func (d elementDiff) replace(other, own rule.Element) {
 	if d.adding {
 		d.Delete = append(d.Delete, elementChange{Object: other, Family: d.family})
@@ -280,10 +315,15 @@ func (d elementDiff) replace(other, own rule.Element) {
 	}
 }
 
+// onlyPort returns the target of an element that maps to a port and no address.
 func onlyPort(port uint16) netip.AddrPort { return netip.AddrPortFrom(netip.Addr{}, port) }
 
-// frontend adds a frontend's new tokens and ranges, then changes the memberships that lead to them, and then
-// deletes the old ones. A part may therefore end anywhere in between. Either side may be nil, or another Service's.
+// frontend writes the change of one frontend. before is nil for a new frontend and after for a deleted one, and the
+// two may belong to different Services.
+//
+// A frontend can have thousands of source ranges and affinity tokens, which may take several parts. So the new ones
+// are added first. Then its few other elements, the memberships, all change within one part. Then the old ranges and
+// tokens are deleted.
 func (w *writer) frontend(f model.Frontend, before, after *FrontendRules) {
 	deleting, adding := elementDiff{w, f.Family(), false}, elementDiff{w, f.Family(), true}
 	adding.ranges(after, before)
@@ -291,7 +331,7 @@ func (w *writer) frontend(f model.Frontend, before, after *FrontendRules) {
 
 	w.oldMemberships = before.memberships(w.oldMemberships[:0])
 	w.newMemberships = after.memberships(w.newMemberships[:0])
-	// A new owner counts from zero.
+	// An element with a counter is written anew if the frontend passes to another Service, which resets the counter.
 	stays := func(e rule.Element, others []rule.Element) bool {
 		return slices.Contains(others, e) && (!e.Set.Counters || before.Service() == after.Service())
 	}

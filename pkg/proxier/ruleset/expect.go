@@ -16,8 +16,8 @@ type Expectation struct {
 	Absent bool
 }
 
-// Expectations lists what the kernel's sets must say if p is installed. It
-// covers the frontends that keep accepts, and the elements that p shares.
+// Expectations lists what the kernel's sets must hold if p is installed, so that explain can check them. It covers
+// the frontends that keep accepts, their pools, and p's ClusterIPs and affinity timeouts.
 func (p *ServiceRules) Expectations(keep func(*FrontendRules) bool) iter.Seq[Expectation] {
 	return func(yield func(Expectation) bool) {
 		expected := map[*pool]bool{nil: true}

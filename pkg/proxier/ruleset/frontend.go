@@ -17,7 +17,8 @@ type FrontendRules struct {
 	Port *plan.Port
 
 	plan *plan.Plan
-	// pools has nil for a role that no pool has, or whose pool is empty.
+	// pools holds the pool of each role. It is nil if the frontend lacks that role, or the pool is empty or got no
+	// id.
 	pools     [len(poolRoles)]*pool
 	stickyIDs [len(StickyIDMaps)]uint32
 }
@@ -55,8 +56,8 @@ func (r *FrontendRules) outcome(pool plan.Pool) model.Outcome {
 	return model.Forwarded
 }
 
-// Counts reports whether the frontend has a counter for an outcome. That depends
-// on the Service alone, so that no change of endpoints resets a counter.
+// Counts reports whether the frontend has a counter for an outcome. That depends on the Service's spec and never on
+// its endpoints, since deleting and adding the element would reset the counter.
 func (r *FrontendRules) Counts(o model.Outcome) bool {
 	switch o {
 	case model.Dropped:
@@ -69,7 +70,8 @@ func (r *FrontendRules) Counts(o model.Outcome) bool {
 	return r.plan.Counted
 }
 
-// poolOf returns the pool that has a role for f, if any has.
+// poolOf says which of its port's pools a frontend uses in a role. Only an external frontend with a Local policy has
+// an outside pool.
 func poolOf(f plan.Frontend, role poolRole) (pool plan.Pool, has bool) {
 	if role == outsidePool {
 		return plan.LocalPool, f.Local && f.Kind != plan.ClusterIP
@@ -85,7 +87,7 @@ func (r *FrontendRules) backends(role poolRole) plan.Backends {
 	return r.Port.Backends(pool)
 }
 
-// The methods from here to memberships take nil for a frontend with no elements.
+// The methods from here to memberships accept a nil frontend, which has no elements.
 
 func (r *FrontendRules) pool(role poolRole) *pool {
 	if r == nil {
@@ -108,7 +110,8 @@ func (r *FrontendRules) ranges() []netip.Prefix {
 	return r.Sources().Allowed
 }
 
-// memberships appends the elements of which a frontend has at most one in each set.
+// memberships appends the elements whose key is just the frontend. Those are all its elements but for source ranges
+// and tokens.
 func (r *FrontendRules) memberships(to []rule.Element) []rule.Element {
 	if r == nil {
 		return to
@@ -145,6 +148,7 @@ func (r *FrontendRules) memberships(to []rule.Element) []rule.Element {
 
 func (r *FrontendRules) isLocalNodePort() bool { return r.IsNodePort() && r.pools[outsidePool] != nil }
 
+// flags returns the bits that the frontend adds to its pools' handles.
 func (r *FrontendRules) flags() (flags handle) {
 	if r.Kind != plan.ClusterIP {
 		flags |= isExternal
@@ -158,7 +162,7 @@ func (r *FrontendRules) flags() (flags handle) {
 	return flags
 }
 
-// StickyIDs returns, with affinity, the id of the default pool and that of the port's other pool.
+// StickyIDs returns the sticky id of the default pool and that of the port's other pool, or nil without affinity.
 func (r *FrontendRules) StickyIDs() []uint32 {
 	if r.Affinity() == 0 {
 		return nil
@@ -166,7 +170,7 @@ func (r *FrontendRules) StickyIDs() []uint32 {
 	return r.stickyIDs[:]
 }
 
-// stickyID means something only with affinity.
+// stickyID returns the id of one of the port's pools. The Service must have affinity.
 func (r *FrontendRules) stickyID(which plan.Pool) uint32 {
 	if which == r.Pool(plan.FromPod) {
 		return r.stickyIDs[0]
@@ -174,7 +178,8 @@ func (r *FrontendRules) stickyID(which plan.Pool) uint32 {
 	return r.stickyIDs[1]
 }
 
-// recordedIDs returns those of the ids under which the rules write records.
+// recordedIDs returns the sticky ids under which the rules write records. That is both only if the port may use both
+// of its pools, which takes a Local policy and more than one frontend.
 func (r *FrontendRules) recordedIDs() []uint32 {
 	ids, svc := r.StickyIDs(), r.plan.Service
 	if len(r.Port.Frontends) == 1 || !svc.InternalLocal && !svc.ExternalLocal {

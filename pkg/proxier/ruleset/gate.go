@@ -13,8 +13,8 @@ var (
 	untag    = rule.SetTag{Tag: model.NoTag}
 )
 
-// gate writes the chains that set and remove tags. Those before iptables change nothing but the
-// tag, so that it does not matter whether another program's chain runs before or after them.
+// gate writes the chains that set and remove tags. Those that run before iptables change nothing but the tag, so it
+// does not matter whether another program's chain runs before or after them.
 func (l *layout) gate() {
 	find := rule.Rule{rule.Jump{Chain: "tag"}}
 	l.natHook("gate-prerouting", rule.Prerouting, dnatPriority-1, append(l.spareArriving(), find)...)
@@ -23,11 +23,14 @@ func (l *layout) gate() {
 	l.tagFrontend(byAddress)
 	l.tagFrontend(l.byNodePort())
 
-	// A connection whose mark has no room for a tag is refused at once.
+	// If another program uses the top byte of the connection mark, no tag can be set, and these chains give the
+	// verdict themselves.
 	l.chain("reject-by-gate", tagAs(model.TagReject), rule.Rule{turnAway})
 	l.chain("drop-by-gate", tagAs(model.TagDrop), rule.Rule{rule.Drop{}})
 
-	// The filter chains go on after this one only with what is ours to judge.
+	// The filter chains call "untag" for a connection that still has a tag. It accepts one that another program has
+	// translated, one that has not come through the gate, and one that iptables is about to drop. For any other it
+	// returns, and the filter chain goes on to decide whether to reject or drop it.
 	l.chain("untag",
 		rule.Rule{translated, untag, rule.Accept{}},
 		rule.Rule{rule.HasTag{Tag: model.TagServe}, untag, rule.Accept{}},
@@ -35,8 +38,9 @@ func (l *layout) gate() {
 		rule.Rule{untag})
 }
 
-// tagFrontend foretells whether the frontend has an endpoint for this client. If it has none,
-// kube-proxy leaves the packet to later NAT rules, such as the hostPorts of k3s's load balancer.
+// tagFrontend writes the chain that tags a connection by whether its frontend has an endpoint for this client. If it
+// has none, the packet must go on to later NAT rules, as it does under kube-proxy. k3s's load balancer relies on that
+// for its hostPorts.
 func (l *layout) tagFrontend(s scope) {
 	serve, unserved := tagAs(model.TagServe), tagAs(model.TagUnserved)
 	only := func(then rule.Rule, conditions ...rule.Statement) rule.Rule { return append(conditions, then...) }
@@ -44,16 +48,19 @@ func (l *layout) tagFrontend(s scope) {
 		when(s == byAddress && l.uses(restricting), s.in(restricted), rule.Jump{Chain: "source-ranges"}),
 		only(serve, s.notIn(lacking)),
 		only(unserved, s.in(rejected)),
-		// A Local policy has no endpoint here. The external one holds only for outside clients.
+		// What is left is a Local policy with no endpoint on this node. For a ClusterIP that affects every client.
+		// For an external frontend, pods and the node itself are still served from the Cluster pool.
 		when(s == byAddress, only(unserved, s.notIn(external))...),
 		when(l.DetectsPods(l.family), only(serve, l.fromPod()...)...),
 		only(serve, l.fromHost()),
 		unserved)
 }
 
+// tagAs sets a tag and leaves the base chain, unless the top byte of the connection mark is in use.
 func tagAs(tag model.Tag) rule.Rule { return rule.Rule{untagged, rule.SetTag{Tag: tag}, rule.Accept{}} }
 
-// afterGate starts the chains that translate. It keeps out what has not come through the gate.
+// afterGate returns the first rules of the chains that translate. A connection that iptables has tagged as passed
+// loses its tag and goes on. One with any other tag has not come through the gate, and is left untranslated.
 func (l *layout) afterGate() []rule.Rule {
 	return []rule.Rule{
 		when(l.Gated, rule.HasTag{Tag: model.TagPassed}, untag),

@@ -15,20 +15,21 @@ import (
 // HashBudget bounds the buckets of all full-sized source-hash tables in one family.
 const HashBudget = 1 << 20
 
-// coarseness is how often the tables that do not fit are halved.
+// coarseness is how many times a table is halved if it does not fit in the budget. Such a table is called coarse.
 const coarseness = 3
 
-// hashBudget decides which Services of one family get coarse tables. It goes by
-// what all nodes see alike, so that they all decide alike.
+// hashBudget decides which Services of one family get coarse tables. A table's size decides which pod a client
+// reaches, so all nodes must decide alike. The budget therefore goes only by facts that are the same on every node: a
+// Service's age, its frontends, and its usable endpoints in the whole cluster.
 //
-// While all tables fit, none is coarse. Otherwise the oldest Services get full
-// tables until the budget is spent. Each is then charged for two endpoints or
-// more, so that one which scales up and down moves nobody else's clients.
+// While all tables fit, none is coarse. Otherwise the oldest Services get full tables until the budget is spent. In
+// that ranking each Service is charged for at least two endpoints. A Service that scales between zero and a few pods
+// then has a constant charge, and does not push other Services in and out of the budget.
 type hashBudget struct {
 	limit, needed int
 	charges       map[model.Name]charge
 	coarse        map[model.Name]bool
-	// current is set while coarse follows from charges.
+	// current is set if no charge has changed since coarse was worked out.
 	current bool
 }
 
@@ -37,9 +38,11 @@ type charge struct {
 	buckets int
 }
 
-// need returns what a Service is charged, for at least some endpoints. That is a table for each
-// frontend, though they share one: a node that charged less than an older version does would
-// give some Services finer tables, and send their clients elsewhere.
+// bucketsNeeded returns the buckets that a Service is charged for, counting at least atLeast endpoints.
+//
+// It charges one table for each frontend and pool, although frontends share tables in the kernel. Released versions
+// charge that way. A node that charged less would give some Services finer tables than other nodes do during an
+// upgrade, and so would send their clients to other pods.
 func bucketsNeeded(p *plan.Plan, family model.Family, atLeast int) int {
 	if p == nil || !p.Hashed {
 		return 0
@@ -90,13 +93,15 @@ func (b *hashBudget) settle(changed func(model.Name)) {
 	}
 }
 
+// pastBudget returns the Services that get coarse tables.
 func (b *hashBudget) pastBudget() map[model.Name]bool {
 	oldestFirst := slices.SortedFunc(maps.Keys(b.charges), func(x, y model.Name) int {
 		return cmp.Or(cmp.Compare(b.charges[x].created, b.charges[y].created), x.Compare(y))
 	})
 	past, spent := map[model.Name]bool{}, 0
 	for _, name := range oldestFirst {
-		// One Service that wants much of the budget must not take it from many.
+		// A Service that wants over an eighth of the budget is coarse whatever its age, or it would displace many
+		// others.
 		greedy := b.charges[name].buckets > b.limit/8
 		if !greedy {
 			spent += b.charges[name].buckets
@@ -108,13 +113,14 @@ func (b *hashBudget) pastBudget() map[model.Name]bool {
 	return past
 }
 
-// hashTables builds the tables of one Service. Only addresses decide, so a client
-// reaches the same pod on every port, and the ports can share a table.
+// hashTables builds the bucket tables of one Service. A table depends only on the endpoints' addresses, so a client
+// reaches the same pod on every port, and ports with the same pods need it built only once.
 type hashTables struct {
 	coarse model.PerFamily[bool]
 	built  []slots
 }
 
+// order returns the member of each bucket, as [slots] holds it.
 func (h *hashTables) order(pool plan.Backends, maxSlots int) []uint16 {
 	for _, t := range h.built {
 		if slices.EqualFunc(t.members, pool, func(a, b plan.Backend) bool { return a.Addr == b.Addr }) {

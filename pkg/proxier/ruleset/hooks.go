@@ -10,8 +10,9 @@ import (
 // The priorities at which iptables, and kube-proxy in any mode, translate and filter.
 const dnatPriority, filterPriority, snatPriority = -100, 0, 100
 
-// hooks writes the base chains. In nftables mode they are among those that kube-proxy has,
-// by name and by hook, so that it replaces them when it takes over again.
+// hooks writes the base chains. In nftables mode each has the name and the hook of one of kube-proxy's. A kube-proxy
+// that takes the node back flushes those, which disconnects all our rules: see setupNFTables in
+// https://github.com/kubernetes/kubernetes/blob/master/pkg/proxy/nftables/proxier.go.
 func (l *layout) hooks() {
 	// In the other modes we translate just after iptables, and filter just before it.
 	var offset int32
@@ -21,27 +22,33 @@ func (l *layout) hooks() {
 		l.hooksWithoutIPTables()
 	}
 
-	// A packet that comes with a priority like ours must have it back too, wherever it goes.
+	// The filter chains restore the priority of any first packet that looks borrowed. So if a packet arrives with
+	// such a priority, it must be saved even if the packet is for no Service. Otherwise it would be reset to zero.
 	start := append([]rule.Rule{{isBorrowed, rule.Jump{Chain: "save-priority"}}}, l.afterGate()...)
 	services := []rule.Rule{
-		// The source was judged before iptables, but a rule there may have overwritten the verdict's tag.
+		// The gate has checked the source already, but an iptables rule may since have overwritten the tag that says
+		// to drop.
 		when(l.Gated && l.uses(restricting), byAddress.in(restricted), rule.Jump{Chain: "source-ranges"}),
 		{rule.Jump{Chain: "services"}},
 	}
 	l.natHook("nat-prerouting", rule.Prerouting, dnatPriority+offset,
 		slices.Concat(start, l.spareArriving(), []rule.Rule{l.jumpForRemotePods()}, services)...)
-	// The node gives its own connection to an address on kube-ipvs0 that address as its
-	// source too, and a pod on another node could not answer it.
+	// When the node connects to a ClusterIP that is on kube-ipvs0, the kernel picks that same address as the source.
+	// A pod on another node could not reply to it, so the connection is masqueraded.
 	bound := when(l.IPVS, byAddress.in(Frontends), byAddress.notIn(external), l.toHost(), l.mark())
 	l.natHook("nat-output", rule.Output, dnatPriority+offset,
 		slices.Concat(start, l.spareDaemon(), []rule.Rule{bound}, services)...)
 
-	// Nothing is left to do for a connection that has had a reply, unless it may still have a tag, or that reply is a refusal.
+	// Every packet passes the filter chains, so those of an established connection return early. That is normally
+	// once conntrack has seen a reply. But with the gate such a connection may still have a tag to remove, and with
+	// retries the reply may be a reset to hold back. The chains then return early only once the handshake is
+	// complete.
 	settled := rule.SeenReply
 	if l.Gated || l.Retry {
 		settled = rule.Assured
 	}
-	// These follow DNAT, so what is still untranslated found no endpoint.
+	// These chains run after DNAT, so a new connection to a frontend that is still untranslated has found no
+	// endpoint.
 	afterDNAT := func(name string, point rule.HookPoint, unserved string) {
 		l.filterHook(name, point, filterPriority-offset,
 			when(point != rule.Output, l.hearReplies()...),
@@ -54,7 +61,8 @@ func (l *layout) hooks() {
 			when(settled != rule.SeenReply, rule.Conn{Flag: rule.SeenReply}, rule.Return{}),
 			when(point == rule.Output, l.hearInstructions()...),
 			when(l.uses(affinityTimeout), firstPacket, rule.Jump{Chain: "record"}),
-			// A firewall accepts by the mark, so it is set before iptables' FORWARD chain.
+			// KUBE-FORWARD and host firewalls accept packets by the masquerade mark, so it is set before iptables'
+			// FORWARD chain.
 			when(point == rule.Forward, firstPacket, translated, rule.Jump{Chain: "hairpin"}),
 			rule.Rule{translated, rule.Goto{Chain: "observe"}},
 			rule.Rule{isNew, rule.Goto{Chain: unserved}})
@@ -66,24 +74,27 @@ func (l *layout) hooks() {
 
 // hooksWithoutIPTables writes the base chains whose work the gate does in the other modes.
 func (l *layout) hooksWithoutIPTables() {
-	// Every packet pays for a filter chain, even an empty one.
+	// Every packet passes a filter base chain, even an empty one, so these exist only while a Service has source
+	// ranges.
 	if l.uses(restricting) {
 		ranges := rule.Rule{isNew, byAddress.in(restricted), rule.Jump{Chain: "source-ranges"}}
 		l.filterHook("filter-prerouting-pre-dnat", rule.Prerouting, dnatPriority-10, ranges)
 		l.filterHook("filter-output-pre-dnat", rule.Output, dnatPriority-10, ranges)
 	}
 	l.natHook("nat-postrouting", rule.Postrouting, snatPriority,
-		// The mark is cleared so that a tunnel's outer packet does not inherit it.
+		// The mark is cleared. Otherwise a tunnel's outer packet would inherit it, and be masqueraded too.
 		rule.Rule{rule.HasMark{Bit: l.Mark()}, rule.FlipMark{Bit: l.Mark()}, rule.Masquerade{}})
 }
 
-// spareArriving keeps neighbours from the NodePorts on localhost.
+// spareArriving returns the rule that leaves alone packets that arrive from the network for 127.0.0.0/8. With
+// route_localnet on, a neighbour could otherwise use the NodePorts on localhost.
 func (l *layout) spareArriving() []rule.Rule {
 	return []rule.Rule{when(l.routesLoopback(), to(model.Loopback[l.family], rule.Return{})...)}
 }
 
-// spareDaemon leaves the daemon's connections to the API server alone. Only a ClusterIP needs our
-// help to get there. Any other frontend, which a tenant can write, could lead the daemon away from it.
+// spareDaemon returns the rules that leave the daemon's connections to the API server untranslated, unless they are
+// to a ClusterIP. A tenant could give a Service the API server's address as an externalIP. The daemon would then be
+// cut off from the API server, and would never learn that the Service had been deleted.
 func (l *layout) spareDaemon() []rule.Rule {
 	return []rule.Rule{
 		l.fromDaemon(byAddress.notIn(Frontends), rule.Return{}),

@@ -2,14 +2,18 @@ package ruleset
 
 import "math/big"
 
-// idSpace hands out the numbers from 1 up to a limit. It goes round, and does not take the lowest
-// that is free: a packet may still carry an id that a commit has just freed.
+// idSpace hands out the numbers from 1 to limit-1. It goes on from the last one and wraps around, instead of taking
+// the lowest that is free. A packet inside the chains may still carry an id that a commit has just freed, and would
+// reach another Service's pods if that id were reused at once.
+//
+// An id counts as used only once its step is finished, so a step that the kernel refuses has nothing to give back.
 type idSpace struct {
 	limit, last uint32
 	used        big.Int // a bit for each id
-	// left counts those that the step being prepared has not tried yet.
+	// left counts the ids that the step being prepared has not tried yet. It keeps take from going all the way round,
+	// and handing one out twice.
 	left uint32
-	// count is the number in use, and taken that which the step has added.
+	// count is the number of ids in the kernel, and taken the number that the step being prepared has taken.
 	count, taken uint32
 }
 
@@ -43,7 +47,7 @@ func (s *idSpace) mark(h handle, used bool) {
 	}
 }
 
-// ids are the numbers by which the rules know pools.
+// ids holds the numbers by which the rules refer to pools, to the forks of weighted pools, and to affinity records.
 type ids struct {
 	pools, forks idSpace
 	sticky       stickyIDs

@@ -13,8 +13,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Format1MapPrefix starts the name of each affinity map of stored format 1, which
-// goes on with the pool's name and the target port. They map client to endpoint.
+// Format1MapPrefix starts the name of each affinity map of stored format 1. The rest of the name is [stickyPool.name]
+// and the target port, as in clients.default.web.80.tcp.cluster.8080. Such a map leads from a client's address to an
+// endpoint's.
 const Format1MapPrefix = "clients."
 
 // RecordOfFormat1 converts a record of such a map.
@@ -60,7 +61,8 @@ func (step *Step) Inherit(stickyClients StickyClients) (records []rule.Record) {
 	return records
 }
 
-// inheritPool keeps each client with the endpoint that it used last.
+// inheritPool converts the records of one pool. kube-proxy keeps a list of clients for each endpoint, so a client can
+// be in several. It gets the endpoint that it used last.
 func inheritPool(svc *model.Service, port *plan.Port, pool plan.Pool, id uint32, stickyClients StickyClients) []rule.Record {
 	latest := map[netip.Addr]rule.Record{}
 	for _, b := range port.Backends(pool) {

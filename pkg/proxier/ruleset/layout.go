@@ -8,7 +8,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// A feature has rules only while some Service uses it.
+// A feature is something that needs rules of its own. Those exist only while some Service uses it, so that other
+// packets do not pay for them. The meaning of n depends on the kind.
 type feature struct {
 	family model.Family
 	kind   featureKind
@@ -93,7 +94,8 @@ func (s scope) key(more ...rule.Field) rule.Key {
 	return append(rule.Key{s.addr, {Source: rule.Protocol}, {Source: rule.DestPort}}, more...)
 }
 
-// dialled is the key for a packet that has been translated.
+// dialled is like key, for a packet that has been translated. It takes the original destination from the conntrack
+// entry.
 func (s scope) dialled() rule.Key {
 	addr := s.addr
 	if s == byAddress {
@@ -116,6 +118,7 @@ var (
 
 func constant(n uint32) rule.Field { return rule.Field{Source: rule.Constant, N: n} }
 
+// when returns a rule if the condition holds, and otherwise nil, which [layout.chain] leaves out.
 func when(condition bool, statements ...rule.Statement) rule.Rule {
 	if !condition {
 		return nil
@@ -128,6 +131,7 @@ func to(p netip.Prefix, statements ...rule.Statement) rule.Rule {
 	return append(within(rule.DestAddr, p), statements...)
 }
 
+// within matches an address against a prefix. For /0 it returns no statement, as every address matches.
 func within(field rule.FieldSource, p netip.Prefix) rule.Rule {
 	return when(p.Bits() > 0, rule.InPrefix{Field: field, Prefix: p.Masked()})
 }

@@ -5,7 +5,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Need says what cannot be had without a kernel module.
+// Need says what a kernel module is needed for.
 type Need uint8
 
 // The needs.
@@ -28,7 +28,7 @@ type Module struct {
 	// Name may name several, with spaces between them, as modprobe -a takes them.
 	Name string
 	Need Need
-	// Probe is the least that the kernel refuses if it lacks the module.
+	// Probe is a small transaction that the kernel refuses if it lacks the module.
 	Probe *rule.Delta
 }
 
@@ -67,7 +67,8 @@ type Lack struct {
 	Err    error
 }
 
-// FindLacks offers the kernel a rule for each module. try must commit nothing.
+// FindLacks returns the modules whose probes the kernel refuses. try must have the kernel check a transaction without
+// committing it.
 func FindLacks(try func(*rule.Delta) error, families model.PerFamily[bool]) (lacks []Lack) {
 	for _, family := range model.FamiliesIn(families) {
 		for _, module := range Modules(family) {
@@ -79,7 +80,7 @@ func FindLacks(try func(*rule.Delta) error, families model.PerFamily[bool]) (lac
 	return lacks
 }
 
-// DoWithout changes the settings so that the rules need none of the modules.
+// DoWithout turns off the families and features that need a missing module.
 func (s *Settings) DoWithout(lacks []Lack) {
 	for _, lack := range lacks {
 		if lack.Need == ForFamily {
@@ -88,7 +89,7 @@ func (s *Settings) DoWithout(lacks []Lack) {
 	}
 	for _, lack := range lacks {
 		if !s.Families[lack.Family] {
-			continue // its other probes may fail for the same cause
+			continue // a family that is off may fail every probe, which says nothing about the other family
 		}
 		s.NoHash = s.NoHash || lack.Need == ForHashing
 		s.Sample = s.Sample && lack.Need != ForLogging
@@ -97,7 +98,7 @@ func (s *Settings) DoWithout(lacks []Lack) {
 	}
 }
 
-// AllChains returns one family's sets and chains as they are when Services use every feature.
+// AllChains returns one family's sets and chains as they are when Services use every feature that the settings allow.
 func (s *Settings) AllChains(family model.Family) *rule.Delta {
 	l := layout{Settings: s, family: family}
 	for kind := range featureKinds {

@@ -8,13 +8,14 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// name is part of the stored format: affinity records are found by its hash.
+// name is what a sticky id is the hash of. It must never change, or an upgrade would lose all affinity records.
 func (p stickyPool) name() string {
 	protocol := strings.ToLower(p.protocol.String())
 	return fmt.Sprintf("%s.%s.%d.%s.%s", label(p.service.Namespace), label(p.service.Name), p.port, protocol, p.which)
 }
 
-// comment says whose a frontend is, within the length that nft can load.
+// comment returns "namespace/name:port" for an element's comment. It is cut to the length that nft accepts, so that a
+// saved listing can be loaded again.
 func comment(service model.Name, port string) string {
 	const longest = 128
 	text := label(service.Namespace) + "/" + label(service.Name)
@@ -24,8 +25,8 @@ func comment(service model.Name, port string) string {
 	return text[:min(len(text), longest)]
 }
 
-// label returns a DNS label as it is, and a digest of any other text, which
-// could otherwise make a listing that nft misreads.
+// label returns a DNS label as it is, and a digest of any other text. A Service from a file can have any name, and a
+// quote or a semicolon in it would make nft misread its own listing.
 func label(text string) string {
 	odd := func(c rune) bool { return c != '-' && (c < '0' || c > '9') && (c < 'a' || c > 'z') }
 	if len(text) <= 63 && !strings.ContainsFunc(text, odd) {

@@ -13,8 +13,8 @@ import (
 var (
 	hostAddresses = &rule.Set{Name: "host-addresses", Comment: "the node's addresses, if the kernel lacks fib", Key: addrKey}
 
-	// No rule reads these two. A later run answers health checks from them until it has
-	// reached the API server, so their names and keys must last.
+	// No rule reads these two. A restarted daemon answers health checks from them until it has reached the API
+	// server, so their names and keys must not change.
 	HealthChecks = &rule.Set{
 		Name: "health-checks", Comment: "healthCheckNodePort, ready local endpoints, and a hash of the Service's name",
 		Key: []rule.Column{rule.PortColumn, rule.NumberColumn, rule.IDColumn},
@@ -30,7 +30,8 @@ var (
 func (l *layout) fromHost() rule.Statement { return l.isLocal(saddr) }
 func (l *layout) toHost() rule.Statement   { return l.isLocal(daddr) }
 
-// isLocal asks the kernel if it can, since a new address then counts at once.
+// isLocal matches the host's own addresses. It asks the kernel's routing table if it can, since a new address then
+// counts at once. Without the fib module it uses a set that the daemon fills.
 func (l *layout) isLocal(address rule.Field) rule.Statement {
 	if l.NoFIB[l.family] {
 		return rule.In{Key: rule.Key{address}, Set: hostAddresses}
@@ -78,7 +79,7 @@ func (step *Step) nodeElements(w *writer) {
 	}
 }
 
-// replace writes the difference between two short lists, within one part.
+// replaceList writes the difference between two short lists, within one part.
 func (w *writer) replaceList(before, after []elementChange) {
 	w.endPartAt(partSize)
 	for _, c := range before {

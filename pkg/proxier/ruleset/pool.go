@@ -9,10 +9,31 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 )
 
-// pool is the kernel's one copy of some endpoints. All frontends of a Service that
-// have those endpoints and the same protocol lead to it.
+// pool is the kernel's one copy of a list of endpoints. All frontends of a Service that have those endpoints and the
+// same protocol lead to it, so a NodePort or a load balancer address costs no second copy.
+//
+// The endpoints are the pool's members. The kernel holds them as a table, whose slots are numbered from 0 to N-1
+// without gaps. (This is no nftables table: it is N elements of a map that all pools share.) The pool's id tells its
+// elements from those of other pools. A frontend maps to a [handle], which packs that id and the table's rough size
+// into 32 bits. For a Service with two pods:
+//
+//	pools      10.96.0.10 . tcp . 80  ->  handle: id 7, size 2
+//	backends   id 7 . tcp . slot 0    ->  10.244.1.5 . 8080
+//	           id 7 . tcp . slot 1    ->  10.244.2.7 . 8080
+//
+// The rules load the handle, draw a random slot below the size, and DNAT to what that slot holds. There are three
+// variations on this:
+//
+//   - A hashed pool has many slots for each member, called buckets, and the hash of the client's address picks one.
+//   - A weighted pool has one table for each weight, and a tree that chooses among them: see weights.go.
+//   - A shared table serves Service ports that have the same pods but different target ports. Its slots hold only
+//     addresses, and the map target-ports gives the port. Hashed and weighted pools can have shared tables too.
+//
+// A pool is never modified once its Service is compiled. A change of endpoints makes a new pool, which takes over the
+// id of the old one if it can (see [ServiceRules.predecessors]), and leaves the members in their slots (see
+// [arrange]). So replacing one pod rewrites one element. [Step.Deltas] gives the order in which that is written.
 type pool struct {
-	// slots is its table or, if it has tiers, only lists its members.
+	// slots is the pool's table. In a weighted pool it only lists the members, and the tables are in more.tiers.
 	slots
 	id       handle // zero if none was free
 	protocol model.Protocol
@@ -20,22 +41,23 @@ type pool struct {
 	more     *poolDetails // nil for most
 }
 
+// poolDetails holds what only shared and weighted pools need, so that the many plain ones stay small.
 type poolDetails struct {
-	// ports is set if the frontends have different target ports. The tables then hold only addresses.
+	// ports is set if the tables are shared. It is sorted by from.
 	ports []targetPort
 
-	// tiers has a table for each weight, and may have gaps. Each id has room
-	// for a few, so a pool with many has moreIDs.
+	// tiers has a table for each weight. Some may be empty, since a tier keeps its number when others go. One id can
+	// name tiersPerID tables, so a pool with more than that has moreIDs. root is the way into the tree of forks.
 	tiers   []slots
 	moreIDs []handle
 	root    handle
 	forks   []fork
 }
 
-// targetPort leads from a Service port or a NodePort to the endpoints' port.
+// targetPort maps the port that a client dials, a Service port or a NodePort, to the endpoints' port.
 type targetPort struct{ from, to uint16 }
 
-// The methods from here to table take nil for a pool with no elements.
+// The methods from here to table accept a nil pool, which has no elements.
 
 func (p *pool) details() poolDetails {
 	if p == nil || p.more == nil {
@@ -99,7 +121,7 @@ func (p *pool) tableHandle(number int) handle {
 	return p.tableID(number) | handle(p.kind()) | classOf(p.table(number).len())
 }
 
-// handle is what a frontend leads to, but for the frontend's own flags.
+// handle returns the handle that frontends map to. Each frontend adds its own flags.
 func (p *pool) handle() handle {
 	if p.forks() != nil {
 		return p.id | isWeighted
@@ -107,7 +129,8 @@ func (p *pool) handle() handle {
 	return p.tableHandle(0)
 }
 
-// target returns the value of a slot, or the zero value past the end of the table.
+// target returns the value of a slot, or the zero value past the end of the table. In a shared table its port is
+// zero.
 func (p *pool) target(table slots, slot int) netip.AddrPort {
 	switch {
 	case slot >= table.len():
@@ -126,8 +149,13 @@ func findPort(ports []targetPort, from uint16) (to uint16, found bool) {
 	return ports[i].to, true
 }
 
-// canReplace reports whether p can take over an old pool's id and be written as a difference. That
-// is so if a packet which meets some elements of each still gets an endpoint that one of them gives.
+// canReplace reports whether p can take over an old pool's id, and so be written as a difference to it. While that is
+// under way, a packet meets some elements of each pool, and must still get an endpoint that one of the two would give
+// it. That rules out three cases:
+//
+//   - The tables are of different kinds, and so are in different maps.
+//   - Hashed tables differ in size, so that a bucket's number stands for other clients.
+//   - A target port changes, which could pair an old address with the new port.
 func (p *pool) canReplace(old *pool) bool {
 	if p.kind() != old.kind() || p.hashed && p.len() != old.len() {
 		return false
@@ -139,7 +167,9 @@ func (p *pool) canReplace(old *pool) bool {
 }
 
 // fill gives p an id and its tables. old is the pool that it replaces, or nil.
-// It reports false if there were no ids for the weights, or for the pool itself.
+//
+// It reports false if ids have run out. If there is none for the pool itself, p.id stays zero. If there are none for
+// its tiers or forks, the pool works, but all members with a weight get equal shares.
 func (p *pool) fill(old *pool, free *ids) bool {
 	if old != nil {
 		p.id = old.id
@@ -154,6 +184,7 @@ func (p *pool) fill(old *pool, free *ids) bool {
 		return true // newPool has made its table
 	}
 
+	// moved holds, for each member of the old pool, its index in the new one, or -1 if it has left.
 	var moved []int
 	if old != nil {
 		moved = old.members.Match(p.members)
@@ -176,7 +207,10 @@ func (p *pool) fill(old *pool, free *ids) bool {
 	return complete
 }
 
+// fillTiers makes p a weighted pool, reusing the old pool's ids and slots. If ids run out, it leaves p as it is and
+// reports false.
 func (p *pool) fillTiers(tiers []tier, old *pool, moved []int, free *ids) bool {
+	// was holds, for each member, the number of the old table that it was in, or -1.
 	was := slices.Repeat([]int{-1}, len(p.members))
 	for number := range old.tableCount() {
 		table := old.table(number)

@@ -5,8 +5,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// pools writes what is new or changed in a Service's pools if adding, and otherwise deletes what is
-// gone. The frontends change in between, so a part may end almost anywhere.
+// pools makes one pass of an [elementDiff] over a Service's pools. An old and a new pool are two versions of each
+// other if they have the same id.
 func (w *writer) pools(before, after *ServiceRules, adding bool) {
 	own, other := before, after
 	if adding {
@@ -35,13 +35,16 @@ type poolDiff struct {
 	own, other *pool
 }
 
+// ports writes the target ports of a shared table, once under each id of the pool. It never has to replace one, since
+// [pool.canReplace] gives a new id to a pool whose target port changes.
 func (d poolDiff) ports() {
 	for i := range d.own.idCount() {
 		for _, port := range d.own.ports() {
 			if _, found := findPort(d.other.ports(), port.from); !found || i >= d.other.idCount() {
 				d.endPartAt(2 * partSize)
 				d.write(rule.Element{
-					Set: targetPorts, ID: uint32(d.own.idAt(i)), Frontend: model.Frontend{Port: port.from}, Target: onlyPort(port.to),
+					Set: targetPorts, ID: uint32(d.own.idAt(i)),
+					Frontend: model.Frontend{Port: port.from}, Target: onlyPort(port.to),
 				})
 			}
 		}
@@ -71,7 +74,8 @@ func (d poolDiff) tables() {
 	}
 }
 
-// forks stays within one part, since half of each of two trees may lead nowhere.
+// forks writes the tree of a weighted pool. All of it goes in one part, because a mix of old and new branches could
+// lead a packet to no table.
 func (d poolDiff) forks() {
 	other := d.other.branches()
 	for i, e := range d.own.branches() {
@@ -83,7 +87,8 @@ func (d poolDiff) forks() {
 	}
 }
 
-// branches lists the elements of a pool's tree. Two versions of a pool have the same key at each index.
+// branches lists the elements of a pool's tree: the one that leads to the root, and then two for each fork. A new
+// version of a pool reuses the old one's fork ids in order, so the two lists have the same key at each index.
 func (p *pool) branches() (list []rule.Element) {
 	for i, f := range p.forks() {
 		if i == 0 {

@@ -12,8 +12,8 @@ import (
 type pooling struct {
 	plan   *plan.Plan
 	tables hashTables
-	// open holds the latest pool of each protocol and use. Only that is tried for the next
-	// port, so that a Service whose ports all differ costs no search.
+	// open holds the latest pool for each protocol and traffic policy. A port is compared only with that one.
+	// Otherwise a Service with thousands of ports that all differ would take quadratic time.
 	open map[poolUse]*sharing
 	all  []*sharing
 }
@@ -23,13 +23,14 @@ type poolUse struct {
 	which    plan.Pool
 }
 
-// sharing is a pool, and the target port of each port number that leads to it.
+// sharing is a pool that further ports may join. targets maps each port number that leads to it to the endpoints'
+// port.
 type sharing struct {
 	*pool
 	targets map[uint16]uint16
 }
 
-// poolFor returns the pool that a port uses for one purpose, or nil if that has no endpoint.
+// poolFor returns a port's Cluster or Local pool, or nil if that has no endpoint.
 func (g *pooling) poolFor(port *plan.Port, which plan.Pool) *pool {
 	members := port.Backends(which)
 	if len(members) == 0 {
@@ -62,9 +63,11 @@ func (g *pooling) newPool(port *plan.Port, members plan.Backends) *pool {
 	return p
 }
 
-// admits reports whether a port has the pool's endpoints, on their ports or all on one other.
+// admits reports whether a port can join the pool. It can if it has the very same endpoints. It also can if only the
+// target port differs, provided that within each of the two lists all endpoints have one port.
 func (s *sharing) admits(port *plan.Port, members plan.Backends) bool {
-	// A NodePort may have the number of another of the Service's ports.
+	// The map target-ports goes by port number alone. A NodePort may have the number of another of the Service's
+	// ports, and the two cannot then have different target ports in one pool.
 	for _, f := range port.Frontends {
 		if to, taken := s.targets[f.Port]; taken && to != members[0].Port {
 			return false
@@ -75,7 +78,7 @@ func (s *sharing) admits(port *plan.Port, members plan.Backends) bool {
 	})
 }
 
-// finish gives target ports to the pools that need them.
+// finish makes a pool's table a shared one if the ports that have joined it have different target ports.
 func (g *pooling) finish() {
 	for _, s := range g.all {
 		var ports []targetPort
@@ -88,12 +91,12 @@ func (g *pooling) finish() {
 	}
 }
 
-// fairPools is all that a Service gets once ids run short, so that a few huge ones cannot take them all.
+// fairPools bounds the pools of one Service once half of the node's ids are in use, so that a few huge Services
+// cannot take them all. A pool that has an id already keeps it.
 const fairPools = 256
 
-// fillPools lists the pools that the frontends use, and gives them ids and tables. A pool
-// that has a predecessor is written as a difference to it. Any other is written beside the
-// old ones under a new id, and each frontend then moves to it at once.
+// fillPools lists the pools that the frontends use, and gives them ids and tables. A pool that has a predecessor
+// takes over its id. Any other gets a new id, and is written beside the old pools before its frontends switch to it.
 func (p *ServiceRules) fillPools(before *ServiceRules, free *ids) {
 	predecessors := p.predecessors(before)
 	for i := range p.Frontends {
@@ -117,15 +120,18 @@ func (p *ServiceRules) fillPools(before *ServiceRules, free *ids) {
 	}
 }
 
-// predecessors finds, for each new pool, the old one whose elements it can change in place.
+// predecessors finds, for each new pool, the old one whose elements it can change in place, if there is one.
 //
-// While that change is under way, a packet meets some endpoints of each. That is right only for a frontend that
-// goes from the one pool to the other. An address that passes to another Service, for instance, must not lead to
-// its old owner's new pods meanwhile. So two pools must have the same frontends, or else the same endpoints.
+// While that change is under way, every frontend of either pool gets a mix of old and new endpoints. That is right
+// only for a frontend that goes from the one pool to the other. An address that passes to another Service, for
+// instance, must not lead to its old owner's new pods meanwhile. So the two pools must have the same frontends, or
+// else the same endpoints.
 func (p *ServiceRules) predecessors(before *ServiceRules) map[*pool]*pool {
 	if before == nil {
 		return nil
 	}
+	// A move is a pair of pools between which some frontend goes. users counts the frontends of each pool, and moved
+	// those that make each move.
 	type move struct{ from, to *pool }
 	var moves []move
 	users := map[*pool]int{}

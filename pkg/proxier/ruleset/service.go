@@ -22,8 +22,8 @@ type ServiceRules struct {
 	pools    []*pool
 }
 
-// compile turns a plan into rules that differ as little as they can from
-// those before, which may be nil.
+// compile turns a plan into rules. before is what the Service has installed, or nil. Pools keep their ids and
+// endpoints their slots where they can, so that little has to be written.
 func compile(p *plan.Plan, before *ServiceRules, owners *claims, free *ids, coarse model.PerFamily[bool]) *ServiceRules {
 	rules := &ServiceRules{Plan: p, coarse: slices.Contains(coarse[:], true)}
 	pooling := pooling{plan: p, tables: hashTables{coarse: coarse}}
@@ -44,7 +44,8 @@ func compile(p *plan.Plan, before *ServiceRules, owners *claims, free *ids, coar
 			rules.Frontends = append(rules.Frontends, r)
 		}
 	}
-	// Two ports of a hand-written Service may have one NodePort; the first gets it.
+	// The API server refuses two ports with one NodePort, but a Service from a file may have them. The first port
+	// gets it.
 	slices.SortStableFunc(rules.Frontends, func(a, b FrontendRules) int { return a.Compare(b.Key()) })
 	rules.Frontends = slices.CompactFunc(rules.Frontends, func(a, b FrontendRules) bool { return a.Key() == b.Key() })
 	pooling.finish()
@@ -96,7 +97,7 @@ func (p *ServiceRules) HealthCheck() (check model.HealthCheck) {
 	return check
 }
 
-// Problems lists what the Service's owner should hear of.
+// Problems lists what is wrong with the Service on this node, for events and status. A nil p has none.
 func (p *ServiceRules) Problems() []model.Problem {
 	if p == nil {
 		return nil

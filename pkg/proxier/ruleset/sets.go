@@ -15,9 +15,8 @@ var (
 	priorityValue = []rule.Column{rule.PriorityColumn}
 )
 
-// Frontends has an element for each address, protocol and port that is proxied.
-// A later run reads it to learn what was deleted meanwhile, so its name and key
-// must last.
+// Frontends has an element for each address, protocol and port that is proxied. After a restart or an upgrade the
+// daemon reads it to find the Services that were deleted meanwhile, so its name and key must not change.
 var Frontends = frontendSet("frontends", "every Service address and port; a NodePort has the unspecified address")
 
 // The other sets that all Services share.
@@ -35,8 +34,8 @@ var (
 	}
 )
 
-// Allowed holds the source ranges. It is no interval set, because the kernel takes
-// seconds to change a large one.
+// Allowed holds the source ranges, which [layout.sourceRanges] looks up. It is a plain set, because the kernel takes
+// seconds to change a large interval set.
 var Allowed = &rule.Set{
 	Name: "allowed", Comment: "frontend, and the first and last address of a range that it admits",
 	Key: []rule.Column{rule.AddrColumn, rule.ProtocolColumn, rule.PortColumn, rule.FirstColumn, rule.LastColumn},

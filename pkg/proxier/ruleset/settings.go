@@ -17,21 +17,21 @@ type Settings struct {
 	MasqueradeAll bool
 	MasqueradeBit uint8
 
-	// Traffic is from a pod if it comes in on PodInterface or, when that is
-	// empty, from the family's PodCIDR. With neither, no traffic is.
+	// Traffic counts as a pod's if it comes in on PodInterface. If that is empty, it does if its source is in the
+	// family's PodCIDR. If neither is set, the rules cannot recognise pods.
 	PodInterface         string
 	PodInterfaceIsPrefix bool
 	PodCIDR              model.PerFamily[netip.Prefix]
 
-	// NodePorts answer on the host's addresses in these ranges. Loopback ones
-	// count only with RouteLocalnet, which is for IPv4.
+	// NodePorts answer on those of the host's addresses that are in these ranges. A loopback address counts only with
+	// RouteLocalnet, and only in IPv4.
 	NodePorts     []netip.Prefix
 	RouteLocalnet bool
 	// Relay says whether the daemon relays NodePorts from 127.0.0.1 and ::1.
 	Relay model.PerFamily[bool]
 
 	ServiceCIDRs []netip.Prefix
-	// NodeCIDR is the Node's pod CIDR. No rule depends on it.
+	// NodeCIDR is the Node's own pod CIDR. No rule depends on it: [Host.Trace] uses it to tell which pods are remote.
 	NodeCIDR model.PerFamily[netip.Prefix]
 
 	// Sample has the rules fill [Sampled].
@@ -40,7 +40,7 @@ type Settings struct {
 	Hears [Signs]bool
 	// Retry has the rules hold back an endpoint's refusal, so that the daemon can choose another.
 	Retry bool
-	// NoHash is set if the kernel cannot hash.
+	// NoHash is set if the kernel lacks nft_hash. No plan has affinity or source hashing then: see [plan.Node].
 	NoHash bool
 	// NoFIB is set for a family in which the kernel cannot tell the rules which addresses are the
 	// host's. LocalAddresses lists them for such families.
@@ -48,8 +48,8 @@ type Settings struct {
 	LocalAddresses []netip.Addr
 }
 
-// Sign is a kind of packet that shows a worker what has become of a node or a pod. To look for one
-// costs every packet of every connection something, so the rules do it only while a worker asks.
+// Sign is a kind of packet that shows a worker whether a node or a pod is still there. Looking for one slows every
+// packet of every connection a little, so the rules do it only while a worker asks.
 type Sign uint8
 
 const (
@@ -106,7 +106,7 @@ func (s *Settings) NodePortListenAddresses(host []netip.Addr) (addresses model.P
 	return addresses
 }
 
-// RelayOrigin says whose pool serves the clients of the relay.
+// RelayOrigin says what the clients of the localhost relay count as, which decides their pool under a Local policy.
 func (s *Settings) RelayOrigin() plan.Origin {
 	if s.LocalhostIsNode {
 		return plan.FromNode

@@ -7,10 +7,10 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 )
 
-// slots is a table, which gives each number from 0 to N-1 a member of a pool.
+// slots is a table of a [pool]: it gives each slot from 0 to N-1 one of the members.
 type slots struct {
 	members plan.Backends
-	// order holds indexes into members. Nil gives each one slot, in turn.
+	// order holds, for each slot, an index into members. Nil means that slot i has member i, which saves memory.
 	order []uint16
 }
 
@@ -30,9 +30,13 @@ func (s slots) index(slot int) int {
 
 func (s slots) target(slot int) netip.AddrPort { return s.members[s.index(slot)].Target() }
 
-// arrange gives one slot to each of the chosen members, which are sorted, and leaves as many
-// as it can where they were before. moved holds the new index of each old member, or -1.
+// arrange builds a table with one slot for each of the chosen members, which are sorted indexes into members.
+//
+// A member keeps the slot that it had in the table before, so that the kernel's element need not be written. Those
+// that are new, or whose old slot is past the new end, fill the gaps. moved holds the new index of each old member,
+// or -1.
 func arrange(members plan.Backends, chosen []uint16, before slots, moved []int) slots {
+	// No member has this index.
 	const empty = plan.MaxPool
 	order, placed := slices.Repeat([]uint16{empty}, len(chosen)), make([]bool, len(chosen))
 	for slot := range min(before.len(), len(order)) {

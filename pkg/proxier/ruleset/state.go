@@ -1,11 +1,18 @@
-// Package ruleset turns plans into chains and set elements.
+// Package ruleset turns plans into nftables chains and set elements. Nothing here does I/O.
 //
-// No Service has a chain or a set of its own: chains.go leads through those that all
-// share. A Service is a handful of elements, which lead from its frontends to its pools.
-// [State] holds what is
-// wanted and what is installed, and works out the difference for the Services
-// that changed. [Host.Trace] says what the rules do with a packet. Nothing here
-// does I/O.
+// No Service has a chain or a set of its own. A Service is a handful of elements in sets that all Services share.
+// Those lead from its frontends, the addresses and ports that clients connect to, to its pools, the endpoints from
+// which one is chosen. The mechanisms are described in these places:
+//
+//	chains.go     the chains, in the order in which a packet meets them
+//	state.go      how plans become changes to the kernel: see [State]
+//	delta.go      the order in which a change is written: see [Step.Deltas]
+//	pool.go       pools, with their ids, tables and slots
+//	priority.go   handles, by which the rules pass a pool from one lookup to the next
+//	weights.go    pools whose endpoints have different weights
+//	affinity.go   ClientIP session affinity
+//	claims.go     addresses that several Services ask for
+//	trace.go      what the rules do with a packet, said in Go: see [Host.Trace]
 package ruleset
 
 import (
@@ -17,14 +24,22 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// State is the ruleset as wanted and as installed. It is for one goroutine.
+// State holds the rules that are wanted, and those that are installed in the kernel. Only the sync loop uses it, so
+// it has no lock. A sync goes like this:
+//
+//  1. [State.Put] takes the new plan of each Service that changed, and marks the Service as dirty.
+//  2. [State.Prepare] compiles the dirty Services into a [Step]. That includes Services whose own plan is the same,
+//     but which have won or lost an address or a part of the hash budget.
+//  3. The loop writes [Step.Deltas] to the kernel, or [Step.Everything] if it loads all rules anew.
+//  4. If the kernel took it all, [Step.Finish] makes the step the installed state. Otherwise the loop writes
+//     [Step.Undo] and drops the step. Its Services stay dirty, so the next step includes them.
 type State struct {
 	settings *Settings
 	claims   claims
 	ids      ids
 	budgets  model.PerFamily[hashBudget]
-	// dirty holds the plan, or nil, of each Service that the next step compiles.
-	// The others want what they have installed.
+	// dirty holds the wanted plan of each Service that has to be compiled, or nil if the Service is deleted. For any
+	// other Service, the wanted plan is the installed one.
 	dirty   map[model.Name]*plan.Plan
 	backlog backlog
 
@@ -32,7 +47,7 @@ type State struct {
 	uses              uses
 	installedSettings *Settings
 	chains            []chainChange
-	// chainsInDoubt says that the kernel may have any of the chains, with any rules.
+	// chainsInDoubt is set after [Step.Undo], when the rules in the kernel's chains are not known.
 	chainsInDoubt bool
 }
 
@@ -69,6 +84,7 @@ func (s *State) Put(name model.Name, p *plan.Plan) {
 	s.dirty[name] = p
 }
 
+// touch has the next step compile a Service again, with the plan that it has.
 func (s *State) touch(name model.Name) { s.dirty[name] = s.Wanted(name) }
 
 // Wanted returns the plan last given to Put, or nil.
@@ -89,7 +105,8 @@ type Change struct {
 	Old, New *ServiceRules
 }
 
-// Frontends calls visit for each frontend, old or new. Where it is missing, its rules are nil.
+// Frontends calls visit once for each frontend that the Service has before or after the change, even if it stays the
+// same. before is nil for a new frontend, and after for one that the Service loses.
 func (c Change) Frontends(visit func(f model.Frontend, before, after *FrontendRules)) {
 	old, next := c.Old.frontends(), c.New.frontends()
 	for i := range old {
@@ -103,8 +120,7 @@ func (c Change) Frontends(visit func(f model.Frontend, before, after *FrontendRu
 	}
 }
 
-// Step leads from what is installed to what is wanted. It is valid until the
-// state is next changed, and one that the kernel refuses is simply dropped.
+// Step is the change from what is installed to what is wanted. It is valid until the [State] is next changed.
 type Step struct {
 	// Changes is sorted by name.
 	Changes []Change
@@ -122,7 +138,7 @@ func (s *State) Prepare() *Step {
 	return s.prepare(slices.Collect(maps.Keys(s.dirty)))
 }
 
-// settle adds the Services on which others' changes have an effect.
+// settle marks as dirty the Services that are affected by the changes of others.
 func (s *State) settle() {
 	s.claims.settle(s.touch)
 	for _, family := range model.Families {
@@ -130,6 +146,7 @@ func (s *State) settle() {
 	}
 }
 
+// prepare compiles the named Services. A name may be repeated.
 func (s *State) prepare(names []model.Name) *Step {
 	s.ids.pools.begin()
 	s.ids.forks.begin()
@@ -188,8 +205,9 @@ func (step *Step) Finish() {
 	}
 }
 
-// Undo returns the transactions that take the first parts of [Step.Deltas] back.
-// They leave the chains as they are, for the next step to write again.
+// Undo returns the transactions that take back the first parts of [Step.Deltas], after the kernel has refused the
+// next one. They restore only the elements. The chains stay as they are, which does no harm, as they have the rules
+// for both the old Services and the new. The next step writes all chains again.
 func (step *Step) Undo(parts int) (inverses []*rule.Delta) {
 	for d := range step.Deltas() {
 		if len(inverses) == parts {

@@ -17,12 +17,15 @@ type stickyPool struct {
 	which    plan.Pool
 }
 
-// stickyIDs gives each such pool the id under which its clients are recorded. That is the hash of its name,
-// so that records outlive the daemon. But anybody can find a name with a given hash. So a pool
-// whose id is taken gets another, and keeps that for as long as it has affinity.
+// stickyIDs gives each stickyPool the id under which its clients are recorded.
+//
+// The id is a hash of the pool's name, so that a restarted daemon arrives at the same one. But the hash has only 32
+// bits, and a tenant could choose a name that collides with another's Service, to disturb its records. So a pool
+// whose id is taken gets the next of its candidates that is free, and keeps that for as long as it has affinity.
 type stickyIDs struct {
 	holders map[uint32]stickyPool
-	moved   map[stickyPool]uint32
+	// moved holds the ids of the pools that did not get their first candidate.
+	moved map[stickyPool]uint32
 }
 
 func newStickyIDs() stickyIDs { return stickyIDs{map[uint32]stickyPool{}, map[stickyPool]uint32{}} }
@@ -47,7 +50,7 @@ func (p stickyPool) candidateID(attempt int) uint32 {
 	return idOf(p.name() + "#" + strconv.Itoa(attempt))
 }
 
-// hold reports false if another pool has the id.
+// hold reserves an id for a pool. It reports false if another pool has the id.
 func (s stickyIDs) hold(p stickyPool, id uint32, moved bool) bool {
 	if holder, taken := s.holders[id]; taken {
 		return holder == p
@@ -86,7 +89,7 @@ func idOf(name string) uint32 {
 	return h.Sum32()
 }
 
-// stickyPools lists, with affinity, a frontend's default pool and its port's other pool.
+// stickyPools returns a frontend's default pool and its port's other pool, or nil if the Service has no affinity.
 func stickyPools(svc *model.Service, port *plan.Port, f plan.Frontend) []stickyPool {
 	if svc.Affinity == 0 {
 		return nil
@@ -119,7 +122,8 @@ func (s *State) AdoptIDs(stored StoredIDs) {
 	}
 }
 
-// adoptPort goes by the ClusterIP, the one frontend that cannot have been another Service's.
+// adoptPort adopts the ids that are stored for a port's ClusterIP. Any other frontend may have belonged to another
+// Service when they were stored.
 func (s stickyIDs) adoptPort(svc *model.Service, port *plan.Port, stored StoredIDs) {
 	for _, f := range port.Frontends {
 		for i, pool := range stickyPools(svc, port, f) {
@@ -130,7 +134,8 @@ func (s stickyIDs) adoptPort(svc *model.Service, port *plan.Port, stored StoredI
 	}
 }
 
-// adopt takes an id only if take could have given it, as the Service may have changed since.
+// adopt reserves a stored id if it is one of the pool's candidates. It may not be, if the Service was changed or
+// replaced while the daemon was down.
 func (s stickyIDs) adopt(p stickyPool, id uint32) {
 	const lastAttempt = 16
 	for attempt := range lastAttempt + 1 {

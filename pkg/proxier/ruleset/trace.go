@@ -10,8 +10,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 )
 
-// This file says in Go what chains.go says in rules. Whatever needs to know what
-// becomes of a packet asks here, and the scenario tests hold both to real packets.
+// This file predicts in Go what the rules of chains.go do with a packet. The explain command and the workers ask it,
+// and the scenario tests check its answers against real packets.
 
 // Host is a node's settings and addresses.
 type Host struct {
@@ -23,8 +23,8 @@ type Host struct {
 // RulesByFrontend holds the installed rules of each frontend.
 type RulesByFrontend map[model.Frontend]*FrontendRules
 
-// Update applies one visit of [Change.Frontends]. A frontend can pass between two
-// Services of one step, in either order.
+// Update applies one visit of [Change.Frontends]. When a frontend passes between two Services, the new owner's visit
+// may come first. So an entry is deleted only if it is still the old owner's.
 func (all RulesByFrontend) Update(f model.Frontend, before, after *FrontendRules) {
 	if after != nil {
 		all[f] = after
@@ -48,7 +48,7 @@ func (all RulesByFrontend) FollowNodePorts(changes []Change) (changed []model.Fr
 
 // Packet is the first packet of a connection.
 type Packet struct {
-	// To may have the unspecified address, for a NodePort wherever it answers.
+	// To may have the unspecified address. It then stands for a NodePort on any address that has NodePorts.
 	To     model.Frontend
 	Origin plan.Origin
 	// Source, if it is not valid, stands for a client that source ranges admit.
@@ -64,8 +64,8 @@ type Fate struct {
 	Frontend *FrontendRules
 	// Pool is the one that an admitted packet is sent to.
 	Pool plan.Pool
-	// SNAT says that the source is hidden if the endpoint is not the host itself.
-	// An endpoint that is sent to itself is masqueraded whatever this says.
+	// SNAT says that the connection is masqueraded, unless the endpoint is on the host's own address. A pod that is
+	// sent to itself is masqueraded whatever this says.
 	SNAT bool
 	// Relayed says that the daemon makes a connection of its own to the endpoint.
 	Relayed bool
@@ -92,8 +92,8 @@ func (h Host) Has(addr netip.Addr) bool {
 	return found || addr.IsLoopback()
 }
 
-// Origins returns what the rules may take a client for. That is one origin,
-// unless it depends on the interface on which its packets come in, and that is "".
+// Origins returns what the rules take a client for. If they recognise pods by the input interface, and the caller
+// passes "" because it does not know that, there are two possible origins. Otherwise there is one.
 func (h Host) Origins(source netip.Addr, inputInterface string) []plan.Origin {
 	switch {
 	case h.PodCIDR[model.FamilyOf(source)].Contains(source):
@@ -109,8 +109,8 @@ func (h Host) Origins(source netip.Addr, inputInterface string) []plan.Origin {
 	return []plan.Origin{plan.FromOutside}
 }
 
-// Frontends lists the frontends that the kernel translates a destination as, in
-// the order in which it looks for them. The second is a NodePort, or invalid.
+// Frontends returns the keys under which the rules look a destination up, in that order. The first is the destination
+// itself. The second is its NodePort if the address has NodePorts, and otherwise the zero value.
 func (h Host) Frontends(to model.Frontend) [2]model.Frontend {
 	if h.Has(to.Addr) && h.AnswersNodePorts(to.Addr) {
 		return [...]model.Frontend{to, model.NodePort(to.Family(), to.Protocol, to.Port)}
@@ -178,12 +178,15 @@ func (h Host) Follow(r *FrontendRules, p Packet) Fate {
 	return fate
 }
 
-// ChecksSources reports whether a frontend's source ranges are in force.
+// ChecksSources reports whether a frontend's source ranges are in force. Without StrictFilter, they are not while the
+// Service has no endpoints.
 func (s *Settings) ChecksSources(r *FrontendRules) bool {
 	return r.Sources() != nil && (s.StrictFilter || r.Port.HasEndpoints)
 }
 
-// stops reports whether iptables mode has a verdict for a packet that found no endpoint.
+// stops reports whether the rules reject or drop a packet that found no endpoint, when StrictFilter is off. Like
+// kube-proxy's iptables mode, they let two cases go on. One is a packet from elsewhere to a ClusterIP that is on one
+// of the node's interfaces. The other is the node's own packet to an external address that is not.
 func (h Host) stops(r *FrontendRules, p Packet) bool {
 	if r.Kind == plan.ClusterIP {
 		return p.Origin == plan.FromNode || !h.Has(r.Addr)
@@ -191,7 +194,8 @@ func (h Host) stops(r *FrontendRules, p Packet) bool {
 	return r.IsNodePort() || p.Origin != plan.FromNode || h.Has(r.Addr)
 }
 
-// isRemotePod goes by the Node's pod CIDR, where the rules go by the input interface.
+// isRemotePod reports whether a packet is from another node's pod. [layout.jumpForRemotePods] tells that by the input
+// interface, which is not known here, so this goes by the Node's pod CIDR.
 func (h Host) isRemotePod(p Packet) bool {
 	family := p.To.Family()
 	return !h.NoFIB[family] && h.PodCIDR[family].Contains(p.Source) &&
@@ -229,7 +233,7 @@ func (h Host) followRelay(r *FrontendRules, p Packet) Fate {
 	}
 	fate := balance(r, r.Pool(h.RelayOrigin()))
 	if fate.Outcome == model.Dropped {
-		fate.Outcome = model.Rejected // the relay does not listen
+		fate.Outcome = model.Rejected // the relay does not listen while its pool is empty
 	}
 	fate.Relayed = fate.Outcome == model.Forwarded
 	fate.SNAT = fate.Relayed

@@ -15,14 +15,18 @@ import (
 // turnSize is about the number of elements that the kernel takes in a tenth of a second.
 const turnSize = 32_000
 
-// backlog holds the Services whose changes did not fit in a step. Turns go alternately to the smallest
-// changes, so that one tenant's large ones delay nobody else's, and to the oldest, so that none waits for ever.
+// backlog holds the Services whose changes did not fit in a step.
+//
+// A step writes about turnSize elements at most, and is then called a turn. Turns go alternately to the smallest
+// changes and to the oldest. The first keeps one tenant's huge Services from delaying everybody's small updates, and
+// the second keeps a huge Service from waiting for ever.
 type backlog struct {
 	queue []model.Name // oldest first
 	due   bool         // the oldest have the next turn
 }
 
-// PrepareTurn is Prepare for as many of the changes as take little time. [State.Behind] tells of the others.
+// PrepareTurn is like [State.Prepare], but takes only as many Services as fit in one turn, and at least one.
+// [State.Behind] then reports whether any are left. New settings take all Services at once.
 func (s *State) PrepareTurn() *Step {
 	s.settle()
 	if s.installedSettings != s.settings || len(s.dirty) <= 1 {
@@ -77,7 +81,7 @@ func fitting(names []model.Name, costs map[model.Name]int) int {
 	return len(names)
 }
 
-// cost bounds roughly what a Service's change may write.
+// cost estimates how many elements a Service's change writes, assuming that all of them change.
 func (s *State) cost(name model.Name) int {
 	if installed := s.installed[name]; installed != nil {
 		return max(elementsOf(installed.Plan), elementsOf(s.dirty[name]))
@@ -85,6 +89,7 @@ func (s *State) cost(name model.Name) int {
 	return elementsOf(s.dirty[name])
 }
 
+// elementsOf estimates how many elements a plan has in the kernel. A plain frontend is taken to have three.
 func elementsOf(p *plan.Plan) (elements int) {
 	if p == nil {
 		return 0
@@ -106,7 +111,9 @@ func elementsOf(p *plan.Plan) (elements int) {
 	return elements
 }
 
-// exchanging lists the Services between which a frontend passes. They must change in one step.
+// exchanging lists the Services that lose an installed frontend to another, and those that win it. Both must be in
+// one step. Otherwise the frontend would be missing for a time, or the old owner would delete the new owner's
+// elements.
 func (s *State) exchanging() (names []model.Name) {
 	for name := range s.dirty {
 		for _, r := range s.installed[name].frontends() {

@@ -5,7 +5,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// UnansweredCounters counts for the node what the set of [model.Unanswered] in [Counters] does for a frontend.
+// UnansweredCounters counts the [model.Unanswered] connections of the whole node. [Counters] has them by frontend.
 var UnansweredCounters = &rule.Set{
 	Name: "count-all-unanswered", Comment: "connections to any frontend whose first SYN got no answer",
 	Key: []rule.Column{rule.ProtocolColumn}, Counters: true,
@@ -16,16 +16,19 @@ var repeated = &rule.Set{
 	Key: []rule.Column{rule.NumberColumn}, Size: 1 << 16, Dynamic: true,
 }
 
-// countUnanswered sees SYNs whose connection is tracked and has had no reply. It counts each connection once.
+// countUnanswered writes the chains that count connections whose SYN had to be retransmitted. They see each such
+// retransmission, so they remember its sequence number in the set repeated, and count a connection only once.
 func (l *layout) countUnanswered() {
 	remember := note(repeated, rule.Key{sequence}, retriedTimeout)
 	l.chain("syn-again",
-		rule.Rule{rule.FromInterface{Name: "lo"}, rule.Return{}}, // the output hook has seen it, perhaps as a first SYN
+		// A SYN on lo has just passed the output hook, and would look like a retransmission even if it is the first.
+		rule.Rule{rule.FromInterface{Name: "lo"}, rule.Return{}},
 		rule.Rule{isTCP, rule.In{Key: rule.Key{sequence}, Set: repeated}, remember, rule.Return{}},
 		// While the set is full, nothing is counted.
 		rule.Rule{isTCP, remember, rule.Goto{Chain: "unanswered"}})
 
-	// These rules must not read the TCP header. nft would list them without their protocol, and could not load that.
+	// These rules must not use a tcp expression. nft would then leave their protocol match out of a listing, and
+	// could not load that listing, as the original port needs the match.
 	var rules []rule.Rule
 	for _, s := range []scope{byAddress, l.byNodePort()} {
 		count := l.chain("tally-unanswered"+s.suffix,

@@ -9,8 +9,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// sharedElement is an element that several frontends may need at once: a
-// ClusterIP or, with seconds, a pool's affinity timeout in the family of addr.
+// sharedElement is an element that several frontends may need at once, so that its users have to be counted. If
+// seconds is zero, it is the ClusterIP addr. Otherwise it is the affinity timeout of a sticky id, and addr only gives
+// the family.
 type sharedElement struct {
 	addr        netip.Addr
 	id, seconds uint32
@@ -28,7 +29,7 @@ func (e sharedElement) compare(o sharedElement) int {
 	return cmp.Or(e.addr.Compare(o.addr), cmp.Compare(e.id, o.id), cmp.Compare(e.seconds, o.seconds))
 }
 
-// uses counts the users of each thing that Services share.
+// uses counts the users of shared elements and of features. The [State] has the totals, and a [Step] the differences.
 type uses struct {
 	elements counts[sharedElement]
 	features counts[feature]
@@ -36,12 +37,12 @@ type uses struct {
 
 func newUses() uses { return uses{counts[sharedElement]{}, counts[feature]{}} }
 
-// add counts what p uses, n times.
+// add counts what a Service uses: n is 1 for rules that come, and -1 for rules that go.
 func (u uses) add(p *ServiceRules, n int32) {
 	for _, pool := range p.allPools() {
 		u.addPool(pool, n)
 	}
-	var counted *plan.Sources // which all ports of a family share
+	var counted *plan.Sources // all ports of a family share one, which is counted once
 	for i := range p.frontends() {
 		r := &p.Frontends[i]
 		family := r.Family()
@@ -72,6 +73,7 @@ func (u uses) add(p *ServiceRules, n int32) {
 	}
 }
 
+// addPool counts the rules that a pool needs. Those for plain tables are always there.
 func (u uses) addPool(p *pool, n int32) {
 	if forks := p.forks(); forks != nil {
 		u.features.add(feature{family: p.family(), kind: forking, n: depth(forks)}, n)
@@ -81,7 +83,7 @@ func (u uses) addPool(p *pool, n int32) {
 	}
 	size := feature{family: p.family(), kind: tableFeatures[p.kind()], n: 1}
 	if !p.hashed {
-		u.features.add(size, n) // for the packet whose draws all miss
+		u.features.add(size, n) // a packet whose draws all miss takes slot 0, as from a table of size 1
 	}
 	for number := range p.tableCount() {
 		if slots := p.table(number).len(); slots > 0 {
@@ -91,7 +93,7 @@ func (u uses) addPool(p *pool, n int32) {
 	}
 }
 
-// counts holds no zeros, so it is as small as what is in use.
+// counts maps keys to their number of users, or to changes of that number. A key whose count is zero is deleted.
 type counts[K comparable] map[K]int32
 
 func (c counts[K]) add(key K, n int32) {

@@ -12,16 +12,24 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Endpoints of equal weight form a tier, which is a table with one slot for each. A packet gets to a
-// tier through a binary tree, at each fork of which it tosses a biased coin. For a canary:
+// A weighted pool is one whose members have different weights, from a slow start, a split or a slice's annotation.
 //
-//	frontend -> pool -> fork, odds 5% -> side 1: the tier of the canary's pods
-//	                                  -> side 0: the tier of the others
+// The members of equal weight form a tier. Each tier has a table of its own, with one slot for each member. A packet
+// gets to a tier through a binary tree. Each inner node of the tree is a fork, where the rules toss a biased coin.
+// For a canary that is to get 5% of the connections:
 //
-// So N endpoints in T tiers take N + 2T - 1 elements whatever the weights are, and a new weight
-// for a whole tier changes only the odds above it.
+//	frontend -> pool -> fork, odds 5% -> side 1, the light one: the tier of the canary's pods
+//	                                  -> side 0, the heavy one: the tier of the others
+//
+// The tree is in the map branches. It maps the pool's id to the first fork, and a fork's id and a side to the next
+// fork, or to the handle of a tier's table. From there the packet draws a slot as in any other pool.
+//
+// Repeating each endpoint in proportion to its weight would be simpler, but could take hundreds of slots for each.
+// This way N endpoints in T tiers take N + 2T - 1 elements whatever the weights are, and a new weight for a whole
+// tier changes only the odds above it.
 
-// fork is where the lighter of two sides is taken with the odds in the handle that leads here.
+// fork is an inner node of the tree. Its odds, the chance of the light side, are not stored with it: they are the low
+// bits of the value that leads to it. The light side is the one with at most half of the weight.
 type fork struct {
 	id    handle
 	sides [2]handle
@@ -29,14 +37,20 @@ type fork struct {
 
 const heavySide, lightSide = 0, 1
 
-// nftables cannot compare a random number with a variable. So the coin is a row of tests, each of which a bit
-// of the odds switches on, and the lighter side is for a packet that passes them all. The products
-// of these chances come within 0.4% of any odds from one half down to 1 in 75,000.
+// coin is how the rules take the light side with given odds. nftables can compare a random number only with a
+// constant, and the odds differ from fork to fork. So there is a fixed row of random tests, and each bit of the odds
+// switches one of them on. A packet takes the light side if it passes all tests that are on. For example, the tests
+// that 1 in 16 and 4 in 5 pass give 5% together.
+//
+// Such products come within 0.4% of any chance from one half down to 1 in 75,000.
 var coin = [idShift]struct {
 	outOf uint32
-	// rarely means that one number passes. Otherwise one fails.
+	// With rarely, one packet in outOf passes the test. Without it, one in outOf fails.
 	rarely bool
-}{{2, true}, {4, true}, {16, true}, {256, true}, {3, false}, {5, false}, {9, false}, {17, false}, {33, false}, {65, false}, {129, false}}
+}{
+	{2, true}, {4, true}, {16, true}, {256, true},
+	{3, false}, {5, false}, {9, false}, {17, false}, {33, false}, {65, false}, {129, false},
+}
 
 // chance returns how likely a packet is to pass the tests that odds switch on.
 func chance(odds handle) float64 {
@@ -53,6 +67,7 @@ func chance(odds handle) float64 {
 	return p
 }
 
+// allOdds lists every combination of tests, sorted by its chance.
 var allOdds = sync.OnceValue(func() []handle {
 	all := make([]handle, 1<<len(coin))
 	for i := range all {
@@ -71,7 +86,9 @@ func oddsOf(p float64) handle {
 	})
 }
 
-// weigh leads from a weighted pool to one of its tiers.
+// weigh writes the chains that lead from a weighted pool to one of its tiers. nftables has no loops, so the jump to
+// the chain "fork" is repeated for the deepest tree in use. A packet that has reached a table skips the remaining
+// jumps.
 func (l *layout) weigh() {
 	if !l.uses(forking) {
 		return
@@ -101,7 +118,7 @@ type tier struct {
 	number  int     // of its table
 }
 
-// tiersOf is sorted by the weight of a member. It leaves out those that have none.
+// tiersOf groups members by weight, lightest first. It leaves out those whose weight is zero.
 func tiersOf(members plan.Backends) []tier {
 	byWeight := map[float32][]uint16{}
 	for i, b := range members {
@@ -116,8 +133,11 @@ func tiersOf(members plan.Backends) []tier {
 	return tiers
 }
 
-// numberTiers gives each tier the table in which most of its members are already, so that a step of a
-// slow start moves nobody. was holds each member's old table, or -1. It returns the number of tables.
+// numberTiers gives each tier the number of a table, and returns how many tables that takes. was holds each member's
+// old table, or -1.
+//
+// A tier gets the table in which most of its members are already, and larger tiers choose first. So when a slow start
+// raises the weight of a whole tier, no slot has to be written. The other tiers get the lowest free numbers.
 func numberTiers(tiers []tier, was []int) (tables int) {
 	largestFirst := make([]*tier, len(tiers))
 	for i := range tiers {
@@ -152,7 +172,8 @@ func numberTiers(tiers []tier, was []int) (tables int) {
 	return tables
 }
 
-// buildTree builds the tree over some tiers from the forks that p has ready, and returns what leads to it.
+// buildTree arranges tiers in a balanced tree, and returns the value that leads to its root. forks must have one
+// entry fewer than tiers, with their ids set. It fills in their sides.
 func (p *pool) buildTree(tiers []tier, forks []fork) handle {
 	if len(tiers) == 1 {
 		return p.tableHandle(tiers[0].number)
@@ -175,5 +196,5 @@ func weightOf(tiers []tier) (sum float64) {
 	return sum
 }
 
-// depth returns the most forks on the way to a tier.
+// depth returns the largest number of forks that a packet passes on its way to a tier.
 func depth(forks []fork) int { return bits.Len(uint(len(forks))) }

@@ -1,18 +1,20 @@
 // Package buckets builds the consistent hash table of a source-hash pool.
 //
-// The kernel sends a client to bucket (jhash(client) * size) >> 32. Sizes are
-// powers of two, so when a table doubles, the clients of bucket j land in
-// buckets 2j and 2j+1.
+// The kernel sends a client to bucket (jhash(client) * size) >> 32. Sizes are powers of two, so when a table doubles,
+// the clients of bucket j land in buckets 2j and 2j+1. A table is built in three steps:
 //
-// A table starts as a rendezvous hash, in which an endpoint that comes or goes
-// disturbs no other, but shares are uneven. The fewest buckets that bring every
-// share close to even then change hands. A larger table is the smaller one,
-// split and evened out again, so a pool that outgrows its table keeps its clients.
-// Each split needs more evening out: when a pool of a thousand gains fifty
-// endpoints, about a fifth of the clients move.
+//  1. Each endpoint has its own pseudo-random sequence of buckets. The endpoints take turns to ask for their next
+//     one, and a bucket goes to the first that asks. This is a rendezvous hash: an endpoint that comes or goes moves
+//     no client between the others, but the shares are uneven.
+//  2. Endpoints with too few buckets take some from those with too many, until every share is close to even.
+//  3. While the table is smaller than wanted, each bucket is split in two, and step 2 is repeated. So a larger table
+//     resembles the smaller one, and a pool that outgrows its table keeps most of its clients.
 //
-// Nodes that run different versions must agree on every table: any change to
-// the result, the constants included, moves clients during an upgrade.
+// Each split needs more evening out: when a pool of a thousand gains fifty endpoints, about a fifth of the clients
+// move.
+//
+// Nodes that run different versions must agree on every table. Any change to the result, the constants included,
+// moves clients during an upgrade.
 package buckets
 
 import (
@@ -33,7 +35,8 @@ const (
 	// A share may differ from even by one part in tolerance. Insisting on
 	// exactly even shares would move more buckets whenever the pool changes.
 	tolerance = 12
-	// perEndpoint buckets or more keep the rounding of a share within tolerance.
+	// perEndpoint is the least number of buckets for each endpoint. With fewer, rounding a share to whole buckets
+	// could exceed the tolerance.
 	perEndpoint = 16
 )
 
@@ -91,8 +94,8 @@ type table struct {
 	owners []int    // by bucket
 }
 
-// choice returns the bucket that an endpoint asks for at a step. It takes the
-// top bits of a hash, as the kernel does, so it names the same clients at every size.
+// choice returns the bucket that endpoint e asks for at a step of its sequence. It takes the top bits of a hash, as
+// the kernel does, so in a table of twice the size it is one half of the same bucket.
 func (t *table) choice(e int, step uint64) int {
 	b, _ := bits.Mul64(mix(t.seeds[e]+step*0x9e3779b97f4a7c15), uint64(len(t.owners)))
 	return int(b)
@@ -134,9 +137,9 @@ func (t *table) limits() (least, most []int) {
 	return slices.Repeat([]int{lower}, n), slices.Repeat([]int{upper}, n)
 }
 
-// interimLimits returns the bounds in a table that the pool has outgrown. Its
-// buckets are large, and with common bounds one more endpoint could cost every
-// other a bucket. So each endpoint rounds at a point of its own.
+// interimLimits returns the bounds of each share in a table that is still to be split. Each endpoint has only a few
+// buckets there. If all rounded their share alike, one more endpoint could lower the bound of all others at once, and
+// move many clients. So each endpoint rounds with an offset that comes from its seed.
 func (t *table) interimLimits() (least, most []int) {
 	size, n := len(t.owners), len(t.seeds)
 	least, most = make([]int, n), make([]int, n)
@@ -150,16 +153,17 @@ func (t *table) interimLimits() (least, most []int) {
 
 func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
-// even brings the shares within bounds.
+// even brings the shares within bounds. It first moves buckets from endpoints above their bounds to those below,
+// since each such move helps two. Then it tops up those that are still below, and last trims those that are still
+// above.
 func (t *table) even(least, most []int) {
-	t.transfer(least, most) // one move mends two shares
+	t.transfer(least, most)
 	t.transfer(least, least)
 	t.transfer(most, most)
 }
 
-// transfer moves buckets from endpoints with more than keep to those with fewer
-// than want, until either kind runs out. Takers ask in their usual order, so
-// similar pools make similar moves.
+// transfer moves buckets from endpoints with more than keep to those with fewer than want, until either kind runs
+// out. A taker asks for buckets in the order of its own sequence, so similar pools make similar moves.
 func (t *table) transfer(want, keep []int) {
 	var takers []int
 	spare := 0

@@ -11,12 +11,13 @@ func HashOfSource(client netip.Addr, modulus uint32) uint32 { return jhash(clien
 
 // HashOfDest returns what a [DestHash] field with a modulus gives for a destination.
 func HashOfDest(dest netip.AddrPort, modulus uint32) uint32 {
-	// The port fills a whole register.
+	// The kernel hashes whole 32-bit registers, so two zero bytes follow the port.
 	return jhash(append(binary.BigEndian.AppendUint16(dest.Addr().AsSlice(), dest.Port()), 0, 0), modulus)
 }
 
-// jhash is Bob Jenkins' lookup3, scaled to a modulus as nft_hash scales it, on
-// a little-endian machine.
+// jhash computes what the jhash expression does on a little-endian machine: Bob Jenkins' lookup3, scaled to the
+// modulus by a multiplication. See nft_jhash_eval in
+// https://github.com/torvalds/linux/blob/1795654f000568d36ff170a17f5b56df3503ada5/net/netfilter/nft_hash.c.
 func jhash(data []byte, modulus uint32) uint32 {
 	start := 0xdeadbeef + uint32(len(data)) + HashSeed
 	s := [3]uint32{start, start, start}

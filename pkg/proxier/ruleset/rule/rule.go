@@ -92,8 +92,9 @@ const (
 // IsAddr reports whether the field is an IP address.
 func (f Field) IsAddr() bool { return f.Source <= OriginalDestAddr }
 
-// HashSeed seeds the hashes. Every node and every version must use the same,
-// and zero would make the kernel choose one at random.
+// HashSeed seeds the hashes. Every node and every version must use the same. It must not be zero, which is sent as no
+// seed, and the kernel then picks a random one: see nft_jhash_init in
+// https://github.com/torvalds/linux/blob/1795654f000568d36ff170a17f5b56df3503ada5/net/netfilter/nft_hash.c.
 const HashSeed = 0x6e667470
 
 // ConnFlag is a bit of a connection's state or status.
@@ -180,7 +181,7 @@ type (
 	FlipMark struct{ Bit uint32 }
 	// SetTag replaces the tag in the connection mark.
 	SetTag struct{ Tag model.Tag }
-	// SetPriority sets the packet's priority, but for the bits of Keep.
+	// SetPriority sets the packet's priority to Value, but keeps the bits that are set in Keep.
 	SetPriority struct{ Value, Keep uint32 }
 	// LoadPriority sets the packet's priority to what Map holds for Key, and
 	// does not match if it holds nothing.

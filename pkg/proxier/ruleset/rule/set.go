@@ -71,14 +71,14 @@ type Set struct {
 	Size uint32
 	// Counters gives each element a packet counter.
 	Counters bool
-	// Dynamic marks a set that packets fill, whose elements expire. It outlives
-	// generations, and so restarts.
+	// Dynamic marks a set that packets fill, and whose elements expire. Its name has no generation, so it keeps its
+	// elements across loads and restarts.
 	Dynamic bool
 }
 
-// Typeof reports whether the set is declared by example. nft has no name for
-// the type of a generated number, and could not load its own listing otherwise.
-// It takes at most four columns that way.
+// Typeof reports whether nft must declare the set with "typeof" and expressions, instead of "type" and the names of
+// types. nft has no name for the type of a numgen or jhash result, and could not load its own listing otherwise. Such
+// a declaration can have at most four columns.
 func (s *Set) Typeof() bool { return slices.Contains(s.Key, NumberColumn) }
 
 // Column is a field of an [Element], as part of a set's key or value.
@@ -123,7 +123,8 @@ type Element struct {
 	Range                       netip.Prefix
 	Target                      netip.AddrPort
 	Comment                     string
-	// Left, if not zero, is the time until it expires, which must not exceed Timeout.
+	// Timeout is the lifetime that the element was created with. Left, if not zero, is what remains of it, and must
+	// not exceed Timeout.
 	Timeout, Left time.Duration
 }
 
