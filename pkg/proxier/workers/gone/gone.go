@@ -19,6 +19,7 @@
 package gone
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/netip"
@@ -123,16 +124,17 @@ func (w *Worker) Apply(c *workers.Commit) {
 
 // Run implements [workers.Worker].
 func (w *Worker) Run(ctx context.Context) {
-	var err error
-	if w.toClients, err = segment.Open(ruleset.PromptPriority); err == nil {
-		defer w.toClients.Close()
-		err = w.prober.open()
-	}
-	if err != nil {
+	toClients, clientsErr := segment.Open(ruleset.PromptPriority)
+	defer toClients.Close()
+	toPods, podsErr := segment.Open(model.DaemonPriority)
+	defer toPods.Close()
+	if err := cmp.Or(clientsErr, podsErr); err != nil {
 		klog.InfoS("Connections to pods that are gone are not ended", "reason", err)
 		return
 	}
-	defer w.prober.close()
+	w.toClients = toClients
+	w.prober = prober{toPods: toPods, results: make(chan probeResult, maxProbed)}
+	defer w.prober.running.Wait()
 	defer w.table.Close()
 	defer w.reader.Close()
 	var scanning sync.WaitGroup

@@ -13,7 +13,6 @@ import (
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/segment"
-	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/liveness"
 )
 
@@ -38,17 +37,6 @@ type prober struct {
 type probeResult struct {
 	*silence
 	silent bool
-}
-
-func (p *prober) open() (err error) {
-	p.results = make(chan probeResult, maxProbed)
-	p.toPods, err = segment.Open(model.DaemonPriority)
-	return err
-}
-
-func (p *prober) close() {
-	p.running.Wait()
-	p.toPods.Close()
 }
 
 // probe sends what is due to a pod, for which the clients of some flows are waiting.

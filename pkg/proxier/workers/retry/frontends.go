@@ -71,7 +71,7 @@ func (x *frontendIndex) build(rules Rules) {
 				continue
 			}
 			for _, addr := range host.Addresses {
-				if model.FamilyOf(addr) == f.Family() && !addr.IsLinkLocalUnicast() && host.AnswersNodePorts(addr) {
+				if model.FamilyOf(addr) == f.Family() && host.AnswersNodePorts(addr) {
 					add(addr, f.Port)
 				}
 			}

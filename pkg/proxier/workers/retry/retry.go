@@ -20,6 +20,7 @@
 package retry
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -112,24 +113,32 @@ func serves(r *ruleset.FrontendRules, c choice) bool {
 
 // Run implements [workers.Worker].
 func (w *Worker) Run(ctx context.Context) {
-	// Apply sends nothing before listen has made a choice.
-	if w.setFailure(w.sender.open()) != nil {
+	toClients, clientsErr := segment.Open(ruleset.PromptPriority)
+	defer toClients.Close()
+	toRules, rulesErr := segment.Open(ruleset.InstructionPriority)
+	defer toRules.Close()
+	if err := cmp.Or(clientsErr, rulesErr); err != nil {
+		w.setFailure(err)
 		return
 	}
-	defer w.sender.close()
-	for w.setFailure(w.listen(ctx)) != nil && runner.Sleep(ctx, bindPeriod) == nil {
-		continue
+	// This needs no lock, since Apply uses the sender only after listen has made a choice.
+	w.sender = sender{toClients: toClients, toRules: toRules}
+	for {
+		err := w.listen(ctx)
+		w.setFailure(err)
+		if err == nil || runner.Sleep(ctx, bindPeriod) != nil {
+			return
+		}
 	}
 }
 
-func (w *Worker) setFailure(err error) error {
+func (w *Worker) setFailure(err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if err != nil && w.failure == nil {
 		klog.InfoS("Refused connections are not retried", "reason", err)
 	}
 	w.failure = err
-	return err
 }
 
 // Failure says why refused connections are not retried, or is nil if they are.
@@ -158,7 +167,7 @@ func (w *Worker) listen(ctx context.Context) error {
 		}
 	}
 	socket.GrowReceiveBuffer(logBuffer)
-	_ = w.setFailure(nil)
+	w.setFailure(nil)
 	for _, family := range model.Families {
 		w.sender.report(family) // the rules may have given up on an earlier run
 	}

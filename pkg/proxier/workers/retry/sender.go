@@ -22,28 +22,12 @@ type sender struct {
 // Check says why this process cannot send the segments that retries take, or returns nil.
 // It tries once, so that a shortage of sockets during a reload cannot turn retries off.
 var Check = sync.OnceValue(func() error {
-	var s sender
-	err := s.open()
+	s, err := segment.Open(ruleset.InstructionPriority)
 	if err == nil {
-		s.close()
+		s.Close()
 	}
 	return err
 })
-
-func (s *sender) open() (err error) {
-	if s.toClients, err = segment.Open(ruleset.PromptPriority); err != nil {
-		return err
-	}
-	if s.toRules, err = segment.Open(ruleset.InstructionPriority); err != nil {
-		s.toClients.Close()
-	}
-	return err
-}
-
-func (s *sender) close() {
-	s.toClients.Close()
-	s.toRules.Close()
-}
 
 // instruct has the rules send an attempt's next SYN to an endpoint.
 func (s *sender) instruct(a attempt, c choice) { s.toRules.Send(instruction(a, c)) }
