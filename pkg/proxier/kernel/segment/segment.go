@@ -28,7 +28,7 @@ type Segment struct {
 	Flags         uint8
 }
 
-// Parse reads the start of an IP packet.
+// Parse reads the IP and TCP headers at the start of a packet. It fails if they are cut short, or IPv6 has an extension header.
 func Parse(packet []byte) (s Segment, ok bool) {
 	var addresses, tcp []byte
 	switch {
@@ -56,11 +56,15 @@ func (s Segment) packet() []byte {
 	big.PutUint16(tcp[2:], s.To.Port())
 	big.PutUint32(tcp[4:], s.Sequence)
 	big.PutUint32(tcp[8:], s.Ack)
-	tcp[12], tcp[13] = tcpHeaderLen/4<<4, s.Flags
+	tcp[12] = tcpHeaderLen / 4 << 4 // the data offset, in words
+	tcp[13] = s.Flags
 
 	addresses := slices.Concat(s.From.Addr().AsSlice(), s.To.Addr().AsSlice())
-	big.PutUint16(tcp[16:], checksum(slices.Concat(addresses, []byte{0, unix.IPPROTO_TCP, 0, tcpHeaderLen}, tcp)))
+	// This is IPv4's pseudo-header. IPv6's has the same sum.
+	pseudoHeader := slices.Concat(addresses, []byte{0, unix.IPPROTO_TCP, 0, tcpHeaderLen})
+	big.PutUint16(tcp[16:], checksum(slices.Concat(pseudoHeader, tcp)))
 
+	// In both families, the addresses end the IP header. These are the bytes before them.
 	header := []byte{0: ipv6.Version << 4, 5: tcpHeaderLen, 6: unix.IPPROTO_TCP, 7: hopLimit}
 	if s.To.Addr().Is4() {
 		header = []byte{0: ipv4.Version<<4 | ipv4.HeaderLen/4, 8: hopLimit, 9: unix.IPPROTO_TCP, 11: 0}

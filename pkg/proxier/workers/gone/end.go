@@ -19,13 +19,14 @@ func (w *Worker) endFlowsOfTheGone(ctx context.Context) error {
 	var families model.PerFamily[bool]
 	for _, f := range w.flows {
 		if pod := f.Target.Addr(); w.silences[pod].provesGone(f) {
-			gone[pod], families[model.FamilyOf(pod)] = 0, true
+			gone[pod] = 0
+			families[model.FamilyOf(pod)] = true
 		}
 	}
 	if len(gone) == 0 {
 		return nil
 	}
-	w.rules.CatchUp() // a pod may just have come back
+	w.rules.CatchUp() // a commit that is under way may be putting a pod back in its Service
 	for _, family := range model.FamiliesIn(families) {
 		err := w.table.Dump(serviceFlows(family), func(f conntrack.Flow) error {
 			if _, isGone := gone[f.Target.Addr()]; !isGone {
@@ -51,7 +52,7 @@ func (w *Worker) endFlowsOfTheGone(ctx context.Context) error {
 	return nil
 }
 
-// end spares the flows of Services that the pod still serves.
+// end deletes a flow and prompts its client, unless the pod still serves that flow's Service.
 func (w *Worker) end(f conntrack.Flow) (ended bool, err error) {
 	rules := stranded(f, w.rules)
 	if rules == nil {
@@ -63,8 +64,8 @@ func (w *Worker) end(f conntrack.Flow) (ended bool, err error) {
 	case err != nil:
 		return false, err
 	}
-	// The client's own timer may have backed off to two minutes. It answers this SYN at once, as
-	// a pod does in [prober.probeInside]. Conntrack makes no entry for a SYN with an ACK.
+	// The client may be idle, or its retransmissions two minutes apart. It answers this SYN at once with an ACK, as
+	// a pod does in [prober.probeInside], and that ACK draws the reset. The ACK flag keeps conntrack from making an entry.
 	w.toClients.Send(segment.Segment{From: f.Destination, To: f.Source, Flags: segment.SYN | segment.ACK})
 	w.metrics.CountReset()
 	if rules.Counts(model.Forwarded) {

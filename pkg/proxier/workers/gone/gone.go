@@ -1,21 +1,29 @@
-// Package gone ends the TCP connections to a pod that has vanished. Their clients
-// would otherwise repeat themselves for a quarter of an hour.
+// Package gone ends the TCP connections to a pod that has vanished. Such a pod sends no
+// reset, so its clients would otherwise retransmit for a quarter of an hour.
 //
 // The API cannot say that a pod is gone. One that leaves its Service may be alive, and one on a dead node only
-// turns unready: https://github.com/kubernetes/kubernetes/issues/104098. So the API raises the question, and
-// silence answers it. A pod goes through these states:
+// turns unready: https://github.com/kubernetes/kubernetes/issues/104098. So a change in the API only starts the
+// watch, and the pod's silence decides. A "flow" is a conntrack entry. A pod goes through these states:
 //
-//	serving   Nothing is done, whatever becomes of its packets.
+//	serving   It is ready, or terminating and serving. Nothing is done, whatever becomes of its packets.
 //	left      It no longer serves, and a scan of conntrack has found its flows, which are "stranded" (scan.go).
-//	          It gets no new ones, so each round reads those singly, and idle ones less often.
-//	awaited   A client is waiting for its answer. The rules now note its replies to anybody, and it is
-//	          probed (probe.go). Each sign of life starts its silence anew.
-//	gone      It has been silent for 10 s, though a client went on sending (silence.go, which does no I/O).
-//	          All its stranded flows are deleted (end.go). Each client's next segment is then balanced anew,
-//	          and draws a reset from a live pod or from our own refusal.
+//	          It gets no new ones, so the worker reads these one by one from then on, and idle ones less often.
+//	awaited   One of the flows shows a client that is waiting for an answer. The rules now note the pod's replies
+//	          to any client, and the worker probes it (probe.go). Each sign of life starts its silence anew.
+//	gone      It has been silent for 10 s, and has ignored the probes and a client that went on sending (silence.go).
+//	          The worker deletes all its stranded flows (end.go). Each client's next segment is then balanced
+//	          anew, and draws a reset from a live pod, or from the rules if there is none.
+//
+// For example, a pod's node dies, the pod turns unready, and a client then sends a query. Within 5 s the worker
+// reads that client's flow, and sees unacknowledged data. In the next 10 s it sees the client retransmit, while no
+// reply comes and all probes go unanswered. It deletes the flows, and prompts each client to send a segment.
 //
 // Ending a live pod's connections is worse than the hang. So whatever may have hidden a reply, such as
 // an error, a stall or a reload of the rules, starts the silence anew too.
+//
+// The sync loop calls [Worker.Apply], which only wakes the scanners. Each IP family has one, on a goroutine of its
+// own. The goroutine of [Worker.Run] takes their results, and does the rest in "rounds", one a second for as long
+// as any flow is stranded. Probes from the node run on short-lived goroutines, and report through a channel.
 package gone
 
 import (
@@ -60,23 +68,24 @@ type Worker struct {
 	// reloaded says that the rules were written anew, and so may have missed replies.
 	reloaded atomic.Bool
 
-	// For the rounds only.
+	// Only the goroutine that runs the rounds uses these.
 	table            conntrack.Table
 	timeouts         conntrack.Timeouts
 	reader           nft.Reader
 	replies, redials listener
 	prober           prober
 	toClients        *segment.Sender
-	flows            []*watched // the one whose turn came longest ago is first
-	silences         map[netip.Addr]*silence
+	flows            []*watched              // a queue: the one whose turn came longest ago is first
+	silences         map[netip.Addr]*silence // of the awaited pods
 }
 
-// listener is the worker's use of a rule that every packet pays for.
+// listener switches a rule on and off. Every packet pays for that rule, so it is on only while the worker needs it.
 type listener struct {
 	hearing *liveness.Hearing
 	on      bool
 }
 
+// set returns once the rule is in the kernel, if on is true.
 func (l *listener) set(ctx context.Context, on bool) (err error) {
 	switch {
 	case on && !l.on:
@@ -102,7 +111,8 @@ func New(rules Rules, hearReplies, hearRedials liveness.Switch, m *metrics.Metri
 	return w
 }
 
-// Apply implements [workers.Worker].
+// Apply implements [workers.Worker]. It asks for a scan when an endpoint stops serving, and after
+// a full load, since endpoints may have left while no daemon ran.
 func (w *Worker) Apply(c *workers.Commit) {
 	if c.Full {
 		w.reloaded.Store(true)
@@ -145,7 +155,8 @@ func (w *Worker) Run(ctx context.Context) {
 	w.rounds.Run(ctx)
 }
 
-// round runs for as long as there are flows to watch.
+// round reads the stranded flows, listens for the awaited pods, and ends the flows of those that
+// are gone. It asks for another round if any flow is left.
 func (w *Worker) round(ctx context.Context) error {
 	w.takeScans()
 	err := w.readFlows()
@@ -168,7 +179,8 @@ func (w *Worker) round(ctx context.Context) error {
 	return nil
 }
 
-// takeScans has the latest scan of each family replace its flows. What is known of each is kept.
+// takeScans replaces a family's watched flows with those of its latest scan. A flow that was
+// already watched keeps its history.
 func (w *Worker) takeScans() {
 	for family, s := range w.scanners {
 		found := s.found.Swap(nil)
@@ -178,7 +190,7 @@ func (w *Worker) takeScans() {
 		w.timeouts = conntrack.ReadTimeouts()
 		w.flows = slices.DeleteFunc(w.flows, func(f *watched) bool {
 			_, again := (*found)[f.ID]
-			delete(*found, f.ID)
+			delete(*found, f.ID) // leaves only the new ones
 			return !again && model.FamilyOf(f.Target.Addr()) == model.Family(family)
 		})
 		for _, f := range *found {
@@ -187,9 +199,10 @@ func (w *Worker) takeScans() {
 	}
 }
 
-// readFlows reads those that are due, and forgets any that have ended or whose endpoint is back.
+// readFlows reads the flows that are due, and forgets any that have ended or whose endpoint is back.
 func (w *Worker) readFlows() error {
-	// Each read can wait for another program's dump. A round that took too long would void every silence.
+	// Each read can be held up by another program's dump. The round must still end in time,
+	// since a pause of more than longestGap starts every silence anew.
 	began, reads := time.Now(), 0
 	for range len(w.flows) {
 		if reads == maxReads || time.Since(began) > period {
@@ -211,6 +224,7 @@ func (w *Worker) readFlows() error {
 	return nil
 }
 
+// read updates a watched flow from its conntrack entry and from [ruleset.Redialled].
 func (w *Worker) read(f *watched) (stillStranded bool, err error) {
 	r := reading{before: time.Now()}
 	r.flow, err = w.table.Get(f.Flow)
@@ -236,7 +250,7 @@ func (w *Worker) read(f *watched) (stillStranded bool, err error) {
 	return true, nil
 }
 
-// listen seeks signs of life from the pods that clients are waiting for.
+// listen updates the silence of each pod that a client is waiting for, and probes it.
 func (w *Worker) listen(ctx context.Context) error {
 	awaited := map[netip.Addr][]*watched{}
 	for _, f := range w.flows {
@@ -244,7 +258,9 @@ func (w *Worker) listen(ctx context.Context) error {
 			awaited[f.Target.Addr()] = append(awaited[f.Target.Addr()], f)
 		}
 	}
-	if err := errors.Join(w.replies.set(ctx, len(awaited) > 0), w.redials.set(ctx, len(w.flows) > 0)); err != nil {
+	repliesErr := w.replies.set(ctx, len(awaited) > 0)
+	redialsErr := w.redials.set(ctx, len(w.flows) > 0)
+	if err := errors.Join(repliesErr, redialsErr); err != nil {
 		return err
 	}
 	w.prober.collect()

@@ -17,15 +17,20 @@ import (
 )
 
 const (
-	// A round from the node has nodeProbes, half pings and half SYNs. One inside flows has flowProbes.
-	nodeProbes, flowProbes    = 8, 2
+	// A round of probes from the node has nodeProbes, half pings and half SYNs. They are
+	// probeSpacing apart, and the pod has until probeWindow after the first to answer one.
+	nodeProbes                = 8
 	probeSpacing, probeWindow = 250 * time.Millisecond, 3 * time.Second
+	// flowProbes is the number of SYNs in a round of probes inside flows.
+	flowProbes = 2
 	// maxProbed pods are probed from the node at a time, which bounds the sockets.
 	maxProbed = 64
 )
 
-// prober asks silent pods for a sign of life in two ways, since a firewall may stop either. A NetworkPolicy drops
-// what comes from the node, but passes the segments of an open connection. A strict firewall drops a SYN among those.
+// prober asks silent pods for a sign of life in two ways, since a firewall may stop either.
+//
+// Probes "from the node" are pings and new TCP connections, which a NetworkPolicy may drop. Probes "inside flows"
+// are SYNs on the clients' open connections. A NetworkPolicy passes those, but a strict firewall may drop them.
 type prober struct {
 	toPods *segment.Sender
 
@@ -39,7 +44,7 @@ type probeResult struct {
 	silent bool
 }
 
-// probe sends what is due to a pod, for which the clients of some flows are waiting.
+// probe sends a pod the probes that are due. flows are those whose clients are waiting for it.
 func (p *prober) probe(ctx context.Context, s *silence, flows []*watched) {
 	if s.needsFlowProbes() {
 		for range flowProbes {
@@ -55,7 +60,7 @@ func (p *prober) probe(ctx context.Context, s *silence, flows []*watched) {
 	}
 }
 
-// collect gives the rounds from the node that have ended to their silences.
+// collect enters the result of each finished round from the node in its pod's silence.
 func (p *prober) collect() {
 	for len(p.results) > 0 {
 		result := <-p.results
@@ -71,13 +76,14 @@ func (p *prober) probeInside(f conntrack.Flow) {
 	p.toPods.Send(segment.Segment{From: f.Source, To: f.Destination, Flags: segment.SYN})
 }
 
-// ignoresNode also asks at the port that clients use, which a NetworkPolicy is the likeliest to leave open.
+// ignoresNode sends one round of probes from the node, and reports whether all went unanswered. The SYNs
+// go to the port that clients use, which a NetworkPolicy is the likeliest to leave open.
 func ignoresNode(ctx context.Context, endpoint netip.AddrPort) bool {
 	targets := []netip.AddrPort{endpoint, netip.AddrPortFrom(endpoint.Addr(), liveness.Ping)}
 	_, err := liveness.Probe(ctx, slices.Repeat(targets, nodeProbes/len(targets)), probeSpacing, probeWindow)
 	return slices.ContainsFunc(silentErrors, func(silent error) bool { return errors.Is(err, silent) })
 }
 
-// A pod's route may go with it, or leave a blackhole route in its place, for which the kernel gives EINVAL.
-// Any other failure to send a probe says nothing of the pod.
+// silentErrors count as no answer. A pod's route may go with it, or leave a blackhole route in its place,
+// for which the kernel gives EINVAL. Any other failure to send a probe says nothing of the pod.
 var silentErrors = []error{liveness.ErrSilent, unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EINVAL}

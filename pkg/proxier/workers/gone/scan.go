@@ -18,11 +18,12 @@ import (
 )
 
 const (
-	// A family has at most maxFlows watched, and as many again whose clients are waiting.
-	// They only have to show that a pod is gone: the others are then ended with them.
+	// A scan keeps at most maxFlows stranded flows, and as many again whose clients are waiting.
+	// That is enough, since one flow can show that a pod is gone, and all its flows are then ended.
 	maxFlows = 4096
 
-	// A scan reads the whole table, so scans take one part in scanShare of a core, on average over longestPause.
+	// A scan reads the whole conntrack table, which is costly on a busy node. So the pause between scans grows from
+	// shortestPause up to longestPause, until they take one part in scanShare of a core, on average over longestPause.
 	shortestPause, longestPause, scanShare = 2 * time.Second, time.Minute, 50
 )
 
@@ -32,10 +33,11 @@ type scanner struct {
 	family model.Family
 	rules  Rules
 	table  conntrack.Table
-	// paidAt is when the scans so far will be within their share.
+	// paidAt is when the scans so far will be within their share of the processor. Each scan moves it on by
+	// scanShare times its cost. It stays within longestPause of the present, which bounds both credit and debt.
 	paidAt time.Time
 
-	// found holds the result of the last scan by the flows' IDs, until it is taken.
+	// found holds the result of the last scan by the flows' IDs, until a round takes it.
 	found atomic.Pointer[map[uint32]conntrack.Flow]
 	done  func()
 }
@@ -60,7 +62,7 @@ func (s *scanner) scan(ctx context.Context) error {
 	}
 	found, overflowed := map[uint32]conntrack.Flow{}, false
 	timeouts := conntrack.ReadTimeouts()
-	runtime.LockOSThread()
+	runtime.LockOSThread() // for conntrack.Spent
 	defer runtime.UnlockOSThread()
 	began := conntrack.Spent()
 	err := s.table.Dump(serviceFlows(s.family), func(f conntrack.Flow) error {
@@ -74,7 +76,8 @@ func (s *scanner) scan(ctx context.Context) error {
 		return ctx.Err()
 	})
 	cost := conntrack.Spent() - began
-	s.paidAt = time.Now().Add(min(max(time.Until(s.paidAt), -longestPause)+scanShare*cost, longestPause))
+	debt := max(time.Until(s.paidAt), -longestPause) + scanShare*cost
+	s.paidAt = time.Now().Add(min(debt, longestPause))
 	klog.V(4).InfoS("Listed the connections to endpoints that have left", "family", s.family, "connections", len(found), "cost", cost)
 	if err != nil {
 		if ctx.Err() == nil {
@@ -100,14 +103,14 @@ func stranded(f conntrack.Flow, rules Rules) *ruleset.FrontendRules {
 		return nil
 	}
 	r := rules.Match(model.FrontendAt(f.Destination, f.Protocol))
-	// The rules note no reply from the host itself, which is alive anyway.
+	// An endpoint on this node's own address is never stranded. The rules do not note its replies, and the node is alive.
 	if r == nil || serves(r.Port.Serving, f.Target.Addr()) || rules.Host().Has(f.Target.Addr()) {
 		return nil
 	}
 	return r
 }
 
-// serves ignores ports, since a pod whose targetPort has changed is still ready.
+// serves reports whether a pod is in the list. It ignores ports, since a pod whose targetPort has changed is still ready.
 func serves(serving plan.Backends, pod netip.Addr) bool {
 	i, _ := serving.Index(netip.AddrPortFrom(pod, 0))
 	return i < len(serving) && serving[i].Addr == pod

@@ -12,22 +12,26 @@ const (
 	fatalSilence = 10 * time.Second
 	// roundTrip is more than any client or pod takes to answer a segment.
 	roundTrip = 2 * time.Second
-	// A pod must have ignored both kinds of probe. If a quarter of all packets is lost each way, the rounds from the
-	// node all fail twice in a million times. Those inside a flow fail six times in 100,000, and so must the client's repeats.
+	// A pod must have ignored this many rounds of each kind of probe. Suppose that it is alive, and a quarter of all
+	// packets is lost each way. The rounds from the node then all fail twice in a million times, and those inside
+	// flows six times in 100,000. The client's own retransmissions must go unanswered as well.
 	nodeRounds, flowRounds = 2, 8
-	// bareSends is how often a client must be seen to send keepalives or probes of a closed window.
-	// Its data counts at once: by then it has repeated that several times, whereas a bare segment may be the first in minutes.
+	// bareSends is how often a client must be seen to send segments without data: keepalives, or probes of a closed
+	// window. Those can be minutes apart, so one that goes unanswered may simply be lost. Unacknowledged data
+	// needs to be seen only once, since the client has by then retransmitted it several times.
 	bareSends = 3
-	// longestIdlePause between two readings of an idle flow leaves time to end it within 20 s of its client's first segment.
+	// longestIdlePause is the most time between two readings of an idle flow. It leaves enough to end
+	// the flow within 20 s of the client's first unanswered segment.
 	longestIdlePause = 5 * time.Second
-	// longestGap between two looks at [ruleset.Answered] lets no reply expire unseen.
+	// longestGap is the most time between two looks at [ruleset.Answered]. After more, a reply might have expired unseen.
 	longestGap = ruleset.AnsweredTimeout / 2
 )
 
 // isWaiting reports whether what the client sent last may call for an answer. Its ACKs, window updates and resets do not.
 func isWaiting(f conntrack.Flow, timeouts *conntrack.Timeouts) bool {
-	// Keepalives and probes of a closed window carry no data. Conntrack shortens the timeout when they repeat,
-	// as it does for the pod's own unacknowledged data.
+	// Keepalives and probes of a closed window carry no data, and show only in the entry's timeout, which conntrack
+	// shortens when they repeat. It does the same when the pod's data is unacknowledged, but then the pod is the one waiting.
+	// See nf_conntrack_tcp_packet in https://github.com/torvalds/linux/blob/master/net/netfilter/nf_conntrack_proto_tcp.c.
 	repeating := timeouts.Repeating(f) && !f.ReplyUnacknowledged
 	return f.State == conntrack.Open && (f.Unacknowledged || repeating)
 }
@@ -44,9 +48,12 @@ type silence struct {
 
 func newSilence(now time.Time) *silence { return &silence{since: now, until: now} }
 
-func (s *silence) restart(now time.Time) { s.since, s.nodeRounds, s.flowRounds = now, 0, 0 }
+func (s *silence) restart(now time.Time) {
+	s.since = now
+	s.nodeRounds, s.flowRounds = 0, 0
+}
 
-// note takes the result of a look for replies.
+// note takes the result of a look at [ruleset.Answered].
 func (s *silence) note(replied bool, now time.Time) {
 	if replied || now.Sub(s.until) > longestGap {
 		s.restart(now)
@@ -64,7 +71,8 @@ func (s *silence) needsNodeProbes() bool { return s.until.Sub(s.since) >= period
 // has the node's address, so a NetworkPolicy that admits that client admits the node's probes too.
 func (s *silence) needsFlowProbes() bool { return s.until.Sub(s.since) >= period+period/2 }
 
-// endProbes takes the result of the round from the node.
+// endProbes takes the result of a round of probes from the node. A round that began before the
+// pod was last heard does not count as ignored.
 func (s *silence) endProbes(silent bool, now time.Time) {
 	switch {
 	case !silent:
@@ -80,7 +88,7 @@ func (s *silence) provesGone(f *watched) bool {
 	if s == nil || s.until.Sub(s.since) < fatalSilence {
 		return false
 	}
-	// The last round inside a flow has only just been sent.
+	// The last round inside flows has only just been sent, so it does not count.
 	ignoredProbes := s.nodeRounds >= nodeRounds && s.flowRounds > flowRounds
 	ignoredClient := f.waiting && f.ignoredAt.After(s.since) && s.until.Sub(f.ignoredAt) >= roundTrip
 	return ignoredProbes && ignoredClient
@@ -88,10 +96,13 @@ func (s *silence) provesGone(f *watched) bool {
 
 // watched is a stranded flow.
 //
-// That it waits proves nothing, should a firewall drop all probes. A client whose pod is merely slow to read backs off
-// to two minutes between segments, and gets an answer to each. So the client must be seen to send during the silence.
+// A waiting client and 10 s of silence are not enough to end it, since a firewall may drop all our probes. If a live
+// pod is slow to read, its client probes the closed window as seldom as every two minutes, and the pod is silent in
+// between. So the client must also be seen to send during the silence. Conntrack shows that only through the entry's
+// timeout, which each segment starts anew.
 type watched struct {
 	conntrack.Flow
+	// waiting says that the client is waiting for an answer from the pod.
 	waiting bool
 	readAt  time.Time
 	// pause is the time until the next reading.
@@ -100,7 +111,7 @@ type watched struct {
 	expiresBy time.Time
 	// sends counts the readings that showed a new segment during the silence.
 	sends int
-	// ignoredAt is when those were enough.
+	// ignoredAt is when the client had sent enough to show that the pod ignores it, or zero.
 	ignoredAt time.Time
 }
 
@@ -113,21 +124,24 @@ type reading struct {
 	redialledAt time.Time
 }
 
-// isDue allows for rounds that come a little early.
+// isDue reports whether the flow should be read now. It allows for rounds that come a little early.
 func (f *watched) isDue(now time.Time) bool { return now.Sub(f.readAt) >= f.pause-period/2 }
 
 // update takes a reading. s is the pod's silence, or nil.
 func (f *watched) update(r reading, s *silence) {
-	// A client waits until the pod is heard. Conntrack would not show that, since a probe restarts its count of repeats.
+	// A client that was waiting still is, unless the pod has been heard since. The entry may not
+	// show that, because our probes inside the flow restart conntrack's count of repeated segments.
 	stillWaiting := s != nil && f.waiting && f.readAt.After(s.since)
-	// What the client sends soon after the pod's last segment may be only the answer to that.
+	// What the client sends soon after the pod's last segment may be only the ACK of it, which needs no answer.
 	unprompted := stillWaiting && f.readAt.Sub(s.since) >= roundTrip
+	// If the entry now expires later than it could have, a segment has come since the last reading.
 	sent := r.before.Add(r.flow.Timeout).After(f.expiresBy)
 	redialled := r.redialledAt.After(f.readAt)
 
 	f.Flow, f.readAt = r.flow, r.before
-	// The rules see no reply while a flow is offloaded. A flow in a zone cannot be probed.
-	f.waiting = (r.waiting || stillWaiting || !r.redialledAt.IsZero()) && !f.Offloaded && !f.Zoned()
+	// The rules see no reply on a flow that is offloaded to a flowtable, and a probe would miss an entry in a conntrack zone.
+	observable := !f.Offloaded && !f.Zoned()
+	f.waiting = observable && (r.waiting || stillWaiting || !r.redialledAt.IsZero())
 	f.pause = min(f.pause+period, longestIdlePause)
 	if f.waiting {
 		f.pause = 0
@@ -142,8 +156,10 @@ func (f *watched) update(r reading, s *silence) {
 			f.ignoredAt = r.after
 		}
 	}
-	// The kernel rounds the timeout down. Keeping the earlier bound lets short steps add up.
-	if bound := r.after.Add(f.Timeout + time.Second); !unprompted || sent || bound.Before(f.expiresBy) {
+	// The kernel rounds the timeout down to whole seconds, so a segment that puts the expiry off by less than a
+	// second may not show. Until one does show, the earliest bound is kept, so that such small steps add up.
+	bound := r.after.Add(f.Timeout + time.Second)
+	if !unprompted || sent || bound.Before(f.expiresBy) {
 		f.expiresBy = bound
 	}
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
-// rebuildPause is the least time between two builds of the index, in units of what a build takes.
+// rebuildPause bounds the cost of the index: the next build waits this many times as long as the last one took.
 const rebuildPause = 10
 
 // frontendIndex finds the address and port that a client dialled, of which the rules log only the
@@ -52,6 +52,7 @@ func tcpFrontend(dialled netip.AddrPort) model.Frontend {
 	return model.Frontend{Addr: dialled.Addr(), Protocol: model.TCP, Port: dialled.Port()}
 }
 
+// build lists every TCP frontend. A NodePort is listed under each of the node's addresses that answers it.
 func (x *frontendIndex) build(rules Rules) {
 	x.byHash = map[uint32][]netip.AddrPort{}
 	add := func(addr netip.Addr, port uint16) {

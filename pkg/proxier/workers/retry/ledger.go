@@ -16,9 +16,11 @@ import (
 )
 
 const (
-	// An endpoint is no choice for hopeless after a refusal, and a second choice for doubtful.
-	hopeless, doubtful = time.Second, 5 * time.Second
-	// remembered is how long after its last refusal an endpoint is listed.
+	// hopeless is how long after a refusal an endpoint gets no retries.
+	hopeless = time.Second
+	// doubtful is how long after a refusal it gets them only if all other endpoints have refused since.
+	doubtful = 5 * time.Second
+	// remembered is how long after its last refusal an endpoint is listed by status and explain.
 	remembered = time.Minute
 	// broken is for how long an endpoint must refuse before the Service's owner
 	// hears of it. An exiting pod leaves its slice well within that time.
@@ -79,7 +81,8 @@ func (l *ledger) refused(service model.Name, endpoint netip.AddrPort, now time.T
 	r.Count++
 
 	h := cmp.Or(l.services[service], &history{})
-	l.services[service], h.refused = h, now
+	h.refused = now
+	l.services[service] = h
 	if now.Sub(r.Since) < broken || now.Sub(h.warned) < warningPause {
 		return nil
 	}
@@ -93,7 +96,8 @@ func (l *ledger) hasChoices(service model.Name, now time.Time) bool {
 	return h != nil && now.Sub(h.refused) <= ruleset.RetryTimeout
 }
 
-// sweep bounds the ledger by the rules' limit on refusals.
+// sweep forgets old refusals and choices, at most once a second. The rules limit the rate of
+// refusals that they log, so this bounds the size of the ledger.
 func (l *ledger) sweep(now time.Time) {
 	if now.Sub(l.swept) < time.Second {
 		return
@@ -103,8 +107,9 @@ func (l *ledger) sweep(now time.Time) {
 	maps.DeleteFunc(l.retries, func(_ attempt, c choice) bool { return now.Sub(c.at) > ruleset.RetryTimeout })
 }
 
-// choose returns the member of a pool that is likeliest to accept. Equals share the retries by their
-// weights. The same seed gives the same one, whichever others come and go (rendezvous hashing).
+// choose returns the member of a pool that is likeliest to accept: one that has not refused lately, or else the
+// one that refused longest ago. Among equals it draws lots, so that they share the retries by their weights.
+// The same seed gives the same member, whichever others come and go.
 func (l *ledger) choose(pool plan.Backends, seed uint32, now time.Time) (best netip.AddrPort, found bool) {
 	var bestQuiet time.Duration
 	var bestLot float64
@@ -116,14 +121,17 @@ func (l *ledger) choose(pool plan.Backends, seed uint32, now time.Time) (best ne
 		if b.Weight == 0 || quiet < hopeless {
 			continue
 		}
-		if lot := lotOf(b, seed); quiet > bestQuiet || quiet == bestQuiet && lot > bestLot {
-			best, found, bestQuiet, bestLot = b.Target(), true, quiet, lot
+		lot := lotOf(b, seed)
+		if quiet > bestQuiet || quiet == bestQuiet && lot > bestLot {
+			best, found = b.Target(), true
+			bestQuiet, bestLot = quiet, lot
 		}
 	}
 	return best, found
 }
 
-// lotOf is greatest for each member in proportion to its weight: https://en.wikipedia.org/wiki/Rendezvous_hashing#Weighted_rendezvous_hash
+// lotOf draws a member's lot. Its chance of drawing the highest is its share of the weights:
+// https://en.wikipedia.org/wiki/Rendezvous_hashing#Weighted_rendezvous_hash
 func lotOf(b plan.Backend, seed uint32) float64 {
 	var source rand.PCG
 	source.Seed(uint64(seed), uint64(rule.HashOfDest(b.Target(), math.MaxUint32)))
@@ -131,7 +139,7 @@ func lotOf(b plan.Backend, seed uint32) float64 {
 	return float64(b.Weight) / -math.Log(uniform)
 }
 
-// forget reports whether a Service that has gone ever had a refusal.
+// forget drops a deleted Service, and reports whether it ever had a refusal.
 func (l *ledger) forget(service model.Name) bool {
 	_, had := l.services[service]
 	delete(l.services, service)

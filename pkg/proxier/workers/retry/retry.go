@@ -1,22 +1,30 @@
 // Package retry gives a TCP connection that one pod refuses to another.
 //
-// A pod that has crashed or is exiting answers each SYN with a reset, until the API has caught up. It has
-// accepted nothing, so a second try is safe. The client makes that try itself, so traffic policies,
-// masquerading and NetworkPolicies apply as to any connection:
+// The kernel of a pod that has crashed or is exiting answers each SYN with a reset, until the pod has left
+// its EndpointSlice. The pod has accepted nothing, so a second try is safe. The client makes that try itself,
+// so traffic policies, masquerading and NetworkPolicies apply to it as to any connection.
 //
-//  1. The rules drop the pod's reset, and log it. Conntrack has already forgotten the attempt.
-//  2. The worker chooses another endpoint, and writes that into a map, keyed by the SYN's sequence number.
-//  3. It prompts the client with a segment that acknowledges the wrong number. Linux then repeats its SYN
-//     at once: https://git.kernel.org/torvalds/c/9603d47bad46. Other clients do so on their own timer.
-//  4. That SYN finds the choice. If it is refused too, the reset goes on to the client.
+// For example, a client dials 10.96.0.10:80 with a SYN of sequence number 1000, and pod A refuses it:
 //
-// If no other endpoint is worth a try, the worker sends the reset itself. If the worker has not
-// answered for a second, the rules let all resets through until it does. So whatever fails here, the
-// client gets the refusal that it would have had anyway.
+//  1. Conntrack deletes the connection's entry, as it does whenever the first reply is a reset. The rules
+//     "hold" the reset: they drop it, and pass a copy to this worker through NFLOG.
+//  2. The worker chooses pod B, and sends the rules an "instruction". That is a segment which a rule reads and
+//     drops, after writing into a map that SYN 1000 to 10.96.0.10:80 goes to B. So a retry takes no commit.
+//  3. The worker sends the client a "prompt": a segment from 10.96.0.10:80 that acknowledges a wrong number.
+//     Linux then repeats its SYN at once: https://git.kernel.org/torvalds/c/9603d47bad46. Other clients
+//     repeat it on their own timer.
+//  4. The repeated SYN finds the choice in the map, and is translated to B. If B refuses too, the rules let
+//     that reset pass, and log it so that the worker can count it.
 //
-// The rules' half is in ruleset/retry.go. They talk to the worker through NFLOG, and the worker to them by
-// segments that a rule reads and drops (sender.go), so a retry takes no commit. The ledger remembers who has
-// refused, and chooses (ledger.go, which does no I/O). frontends.go finds the address that a client dialled.
+// If no other endpoint is worth a try in step 2, the worker sends the client a reset itself. If the worker has
+// not answered for a second, the rules let all resets pass until it does. So whatever fails here, the client
+// gets the refusal that it would have had anyway.
+//
+// One goroutine, in [Worker.Run], reads the log and does steps 2 and 3. The sync loop calls [Worker.Apply],
+// which takes back the choices of endpoints that have left. One mutex covers both.
+//
+// The rules' half is in ruleset/retry.go. ledger.go remembers who has refused, and chooses. frontends.go finds
+// the address that a client dialled, and sender.go makes the segments.
 package retry
 
 import (
@@ -43,12 +51,13 @@ import (
 )
 
 const (
-	// bindPeriod is how often the worker tries to listen. In an upgrade, the old process may still do so.
+	// bindPeriod is how often the worker tries to bind the NFLOG groups. A group takes only one
+	// listener, and in an upgrade the old process may still have them.
 	bindPeriod = time.Second
-	// logBuffer holds the rules' burst of refusals.
+	// logBuffer is the size of the NFLOG socket's buffer. It has room for the burst of refusals that the rules allow.
 	logBuffer = 4 << 20
 
-	// ReasonRefusing is that of the event which tells a Service's owner what retries hide.
+	// ReasonRefusing is the reason of the event that tells a Service's owner of a pod whose refusals the retries hide.
 	ReasonRefusing = "EndpointRefusing"
 )
 
@@ -65,7 +74,8 @@ type Worker struct {
 	metrics *metrics.Metrics
 	warn    workers.Warn
 
-	// mu is held from reading a pool until the choice is written, so that Apply sees every choice that its commit outdates.
+	// mu is held from reading a pool until the choice is in the kernel and the ledger. Otherwise Apply
+	// could miss a choice that was made from the pool as it was before its commit.
 	mu        sync.Mutex
 	sender    sender
 	frontends frontendIndex
@@ -78,8 +88,10 @@ func New(rules Rules, m *metrics.Metrics, warn workers.Warn) *Worker {
 	return &Worker{rules: rules, metrics: m, warn: warn, ledger: newLedger()}
 }
 
-// Apply implements [workers.Worker]. It takes back the choices of endpoints that have left. That must come
-// before the search for stale flows, or a client that repeats its SYN later would hang at one.
+// Apply implements [workers.Worker]. It takes back the choices of endpoints that have left.
+//
+// It must run before the conntrack worker looks for stale flows. Otherwise a client could repeat its SYN after
+// that search, follow the choice to a pod that is gone, and hang there with a conntrack entry that nobody deletes.
 func (w *Worker) Apply(c *workers.Commit) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -95,14 +107,16 @@ func (w *Worker) Apply(c *workers.Commit) {
 		return // a flood of refusals must not slow the updates of other Services
 	}
 	for a, made := range w.ledger.retries {
-		if now := w.rules.Match(tcpFrontend(made.dialled)); now != made.rules && !serves(now, made) {
+		current := w.rules.Match(tcpFrontend(made.dialled))
+		if current != made.rules && !stillInPool(current, made) {
 			w.sender.revoke(a, made)
 			delete(w.ledger.retries, a)
 		}
 	}
 }
 
-func serves(r *ruleset.FrontendRules, c choice) bool {
+// stillInPool reports whether a chosen endpoint still takes new connections. r is nil if the frontend has gone.
+func stillInPool(r *ruleset.FrontendRules, c choice) bool {
 	if r == nil {
 		return false
 	}
@@ -145,7 +159,9 @@ func (w *Worker) setFailure(err error) {
 func (w *Worker) Failure() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if settings := w.rules.Host().Settings; w.failure == nil && !settings.Retry && settings.Families != (model.PerFamily[bool]{}) {
+	settings := w.rules.Host().Settings
+	loaded := settings.Families != (model.PerFamily[bool]{})
+	if w.failure == nil && loaded && !settings.Retry {
 		return errors.New("the kernel lacks a module that the log names")
 	}
 	return w.failure
@@ -158,6 +174,7 @@ func (w *Worker) Refusing() []Refusing {
 	return w.ledger.list(time.Now())
 }
 
+// listen handles the logged resets until ctx ends or the socket fails.
 func (w *Worker) listen(ctx context.Context) error {
 	var socket netfilter.Socket
 	defer socket.Close()
@@ -169,13 +186,13 @@ func (w *Worker) listen(ctx context.Context) error {
 	socket.GrowReceiveBuffer(logBuffer)
 	w.setFailure(nil)
 	for _, family := range model.Families {
-		w.sender.report(family) // the rules may have given up on an earlier run
+		w.sender.report(family) // the rules may have stopped holding resets while no daemon listened
 	}
-	// A client whose message is lost repeats its SYN on its own timer, and is balanced anew.
+	// If the socket overflows, the clients concerned repeat their SYNs on their own timers, and are balanced anew.
 	return socket.Listen(ctx, w.hear, func() {})
 }
 
-// hear handles one logged reset. Nothing is done about a segment that cannot be sent: see listen.
+// hear handles one logged reset.
 func (w *Worker) hear(m netfilter.Message) {
 	group, mark, packet := m.Logged()
 	reset, ok := segment.Parse(packet)
@@ -184,7 +201,7 @@ func (w *Worker) hear(m netfilter.Message) {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	// The reset acknowledges the SYN.
+	// A reset acknowledges the SYN's sequence number plus one.
 	a := attempt{client: reset.To, sequence: reset.Ack - 1}
 	if group == ruleset.PassedLogGroup {
 		w.passed(a, reset.From, time.Now())
@@ -199,14 +216,15 @@ func (w *Worker) held(a attempt, refuser netip.AddrPort, frontendHash uint32, no
 	dialled, r := w.frontends.find(w.rules, frontendHash, refuser, now)
 	if r == nil {
 		w.sender.report(family)
-		w.count(nil, metrics.Retried) // on the client's own timer
+		w.count(nil, metrics.Retried) // the client repeats its SYN on its own timer, and is balanced anew
 		return
 	}
 	w.note(r, refuser, now)
 
+	// A client that is meant to stay with one pod gets the same choice every time, and on every node.
 	seed := rand.Uint32()
 	if r.Affinity() > 0 || r.Hashed() {
-		seed = rule.HashOfSource(a.client.Addr(), 1<<31) // the same on every node
+		seed = rule.HashOfSource(a.client.Addr(), 1<<31)
 	}
 	pool := r.Pool(originOf(a.client.Addr(), r, w.rules.Host()))
 	endpoint, found := w.ledger.choose(r.Port.Backends(pool), seed, now)
@@ -223,12 +241,14 @@ func (w *Worker) held(a attempt, refuser netip.AddrPort, frontendHash uint32, no
 	w.sender.prompt(dialled, a)
 }
 
-// originOf takes a client for an outside one unless its address proves otherwise. Local endpoints suit anybody.
+// originOf says where a client is, which decides whether externalTrafficPolicy Local limits it to this node's
+// endpoints. The rules may also go by the interface that a packet came in on, which the worker does not know.
+// So a client counts as an outside one unless its address shows otherwise: a local endpoint is right for any client.
 func originOf(client netip.Addr, r *ruleset.FrontendRules, host ruleset.Host) plan.Origin {
 	switch {
 	case host.Has(client):
 		return plan.FromNode
-	// Another node's pod gets a local endpoint at a Local NodePort.
+	// At a Local NodePort, another node's pod must get a local endpoint. Its address does not tell it from our own pods.
 	case host.PodCIDR[r.Family()].Contains(client) && !r.IsNodePort():
 		return plan.FromPod
 	}
@@ -238,7 +258,7 @@ func originOf(client netip.Addr, r *ruleset.FrontendRules, host ruleset.Host) pl
 // passed counts a refusal that has reached its client.
 func (w *Worker) passed(a attempt, refuser netip.AddrPort, now time.Time) {
 	w.sender.report(model.FamilyOf(a.client.Addr()))
-	r := w.ledger.retries[a].rules // nil unless it is a second refusal
+	r := w.ledger.retries[a].rules // nil unless this worker has retried the attempt
 	delete(w.ledger.retries, a)
 	if r != nil {
 		w.note(r, refuser, now)
@@ -246,6 +266,7 @@ func (w *Worker) passed(a attempt, refuser netip.AddrPort, now time.Time) {
 	w.count(r, metrics.Refused)
 }
 
+// note enters a refusal in the ledger, and tells the Service's owner of an endpoint that keeps refusing.
 func (w *Worker) note(r *ruleset.FrontendRules, refuser netip.AddrPort, now time.Time) {
 	if news := w.ledger.refused(r.Service(), refuser, now); news != nil {
 		w.warn(r.Service(), model.Problem{Reason: ReasonRefusing, Message: fmt.Sprintf(
@@ -254,7 +275,7 @@ func (w *Worker) note(r *ruleset.FrontendRules, refuser netip.AddrPort, now time
 	}
 }
 
-// count takes nil if the frontend is not known.
+// count adds a refusal to the metrics. r is nil if the frontend is not known.
 func (w *Worker) count(r *ruleset.FrontendRules, outcome metrics.RefusalOutcome) {
 	w.metrics.CountRefusal(outcome)
 	if r != nil && r.Counts(model.Forwarded) {
