@@ -94,6 +94,10 @@ func byAddr(a, b endpoint) int { return a.addr.Compare(b.addr) }
 
 func sameAddr(a, b endpoint) bool { return a.addr == b.addr }
 
+func hasAddr(list []endpoint, addr netip.Addr) bool {
+	return slices.ContainsFunc(list, func(e endpoint) bool { return e.addr == addr })
+}
+
 // choose offers one more pod for a node's probedPods. They come from as many namespaces
 // as they can, so that no one tenant or policy decides whether they answer.
 func choose(pods []endpoint, e endpoint) []endpoint {
@@ -101,7 +105,7 @@ func choose(pods []endpoint, e endpoint) []endpoint {
 		return slices.IndexFunc(pods, func(pod endpoint) bool { return pod.service.Namespace == namespace })
 	}
 	switch {
-	case slices.ContainsFunc(pods, func(pod endpoint) bool { return pod.addr == e.addr }):
+	case hasAddr(pods, e.addr):
 	case len(pods) < probedPods:
 		return append(pods, e)
 	case indexOf(e.service.Namespace) < 0:

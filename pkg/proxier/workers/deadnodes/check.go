@@ -46,6 +46,7 @@ type check struct {
 	known     target
 	others    []target
 	roundTrip time.Duration
+	witnesses func() []testimony
 }
 
 func (c check) window() time.Duration { return windowFor(c.roundTrip) }
@@ -55,7 +56,7 @@ func windowFor(roundTrip time.Duration) time.Duration {
 }
 
 // judge checks a node and, if it is dead, stays with it until it is back in use.
-func (w *Worker) judge(ctx context.Context, c check, witnesses func() []testimony) {
+func (w *Worker) judge(ctx context.Context, c check) {
 	began := time.Now()
 	searching, s := newSearch(ctx)
 	defer s.close()
@@ -71,8 +72,8 @@ func (w *Worker) judge(ctx context.Context, c check, witnesses func() []testimon
 		w.directory.Wake()
 		defer w.hearing.End()
 		if err = w.hearing.Begin(searching); err == nil {
-			w.running.Go(func() { witnesses() })
-			e, err = w.gather(searching, c, witnesses, began)
+			w.running.Go(func() { c.witnesses() })
+			e, err = w.gather(searching, c, began)
 		}
 	}
 	if ctx.Err() != nil {
@@ -124,7 +125,7 @@ func describe(c check, e evidence) string {
 }
 
 // gather looks for any sign of life, while the witnesses show whether one could reach us.
-func (w *Worker) gather(ctx context.Context, c check, witnesses func() []testimony, since time.Time) (evidence, error) {
+func (w *Worker) gather(ctx context.Context, c check, since time.Time) (evidence, error) {
 	e, err := w.seekLife(ctx, c, spacing, c.window(), suspectProbes)
 	// The clock is not asked what is left: time in which the daemon did not run is no silence.
 	if left := minSilence - headStart - c.window(); err == nil && !e.showsLife() && left > 0 {
@@ -137,7 +138,7 @@ func (w *Worker) gather(ctx context.Context, c check, witnesses func() []testimo
 	if err != nil || e.showsLife() {
 		return e, err
 	}
-	for _, t := range witnesses() {
+	for _, t := range c.witnesses() {
 		// A witness that could not be asked is no evidence.
 		if t.node != c.name && (t.err == nil || errors.Is(t.err, liveness.ErrSilent)) {
 			e.witnesses++
@@ -171,8 +172,11 @@ func (w *Worker) stillMissed(c check) (namespaces []string) {
 func (w *Worker) confirmSilence(c check, since time.Time) (e evidence, err error) {
 	var endpoints []endpoint
 	w.inspect(func(*ledger, time.Time) { endpoints = c.endpoints })
-	if e.replied, err = w.anyReplied(endpoints, since); e.replied || err != nil {
-		return e, err
+	for _, pod := range endpoints {
+		e.replied, err = liveness.Replied(&w.reader, w.Table(), pod.addr, since)
+		if e.replied || err != nil {
+			return e, err
+		}
 	}
 	if entries, limit, err := host.ConntrackUse(); err == nil && limit > 0 && entries > limit-limit/20 {
 		return e, errTableFull
@@ -185,7 +189,7 @@ func (w *Worker) seekLife(ctx context.Context, c check, spacing, window time.Dur
 	var endpoints, pods []endpoint
 	w.inspect(func(*ledger, time.Time) { endpoints, pods = c.endpoints, c.answeringPods() })
 	for _, i := range rand.Perm(len(endpoints))[:min(len(endpoints), probedPods)] {
-		if !slices.ContainsFunc(pods, func(pod endpoint) bool { return sameAddr(pod, endpoints[i]) }) {
+		if !hasAddr(pods, endpoints[i].addr) {
 			pods = append(pods, endpoints[i])
 		}
 	}
@@ -230,14 +234,4 @@ func askWitnesses(ctx context.Context, witnesses []check) []testimony {
 	}
 	asking.Wait()
 	return all
-}
-
-// anyReplied reports whether one of the endpoints has replied to a client since a time.
-func (w *Worker) anyReplied(endpoints []endpoint, since time.Time) (bool, error) {
-	for _, e := range endpoints {
-		if replied, err := liveness.Replied(&w.reader, w.Table(), e.addr, since); replied || err != nil {
-			return replied, err
-		}
-	}
-	return false, nil
 }

@@ -102,13 +102,9 @@ func (p *peer) noteWaiting(addr netip.Addr) {
 func (p *peer) noteSilentRound(silentRounds int, asked []netip.Addr) (moved bool) {
 	for addr := range p.waiting {
 		p.waiting[addr]++
-		if p.waiting[addr] < waitingRounds || !isLong(silentRounds) || p.abandoned[addr] {
-			continue
+		if p.waiting[addr] >= waitingRounds && isLong(silentRounds) && !p.abandoned[addr] {
+			p.abandoned[addr], moved = true, true
 		}
-		if p.abandoned == nil {
-			p.abandoned = map[netip.Addr]bool{}
-		}
-		p.abandoned[addr], moved = true, true
 	}
 	for _, addr := range asked {
 		p.noteWaiting(addr)

@@ -51,9 +51,7 @@ func (p *peer) noteMissed(s suspicion) {
 
 // answeringPods returns the pods that are known to answer probes, and still in service.
 func (p *peer) answeringPods() []endpoint {
-	return slices.DeleteFunc(slices.Clone(p.answering), func(pod endpoint) bool {
-		return !slices.ContainsFunc(p.endpoints, func(e endpoint) bool { return e.addr == pod.addr })
-	})
+	return slices.DeleteFunc(slices.Clone(p.answering), func(pod endpoint) bool { return !hasAddr(p.endpoints, pod.addr) })
 }
 
 // podsFellSilent reports, of a node from which nothing was heard, whether that is

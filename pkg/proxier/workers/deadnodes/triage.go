@@ -31,7 +31,6 @@ func (w *Worker) checkSuspects(ctx context.Context) (rest time.Duration, next ti
 	var checks []check
 	var silent []string
 	witnesses := map[string]func() []testimony{}
-	var askers []func() []testimony
 	w.inspect(func(l *ledger, now time.Time) {
 		for node, s := range suspicions {
 			if !l.suspect(node, s, now) {
@@ -39,17 +38,18 @@ func (w *Worker) checkSuspects(ctx context.Context) (rest time.Duration, next ti
 			}
 		}
 		checks, next = l.beginChecks(now)
-		for _, c := range checks {
+		for i, c := range checks {
 			if witnesses[c.zone] == nil {
 				chosen := l.witnesses(c.zone, now)
 				witnesses[c.zone] = sync.OnceValue(func() []testimony { return askWitnesses(ctx, chosen) })
 			}
-			silent, askers = append(silent, c.name), append(askers, witnesses[c.zone])
+			checks[i].witnesses = witnesses[c.zone]
+			silent = append(silent, c.name)
 		}
 	})
 	w.noteEndpoints(o.endpointsOf(all, silent))
-	for i, c := range checks {
-		w.running.Go(func() { w.judge(ctx, c, askers[i]) })
+	for _, c := range checks {
+		w.running.Go(func() { w.judge(ctx, c) })
 	}
 	return max(min(restFactor*time.Since(began), batchPause), batchPause*time.Duration(len(checks))/batchSize), next
 }

@@ -1,6 +1,7 @@
 package deadnodes
 
 import (
+	"net/netip"
 	"time"
 )
 
@@ -69,7 +70,7 @@ func (l *ledger) conclude(c check, e evidence, now time.Time) finding {
 	}
 	switch {
 	case found == dead:
-		p.isDead = true
+		p.isDead, p.abandoned = true, map[netip.Addr]bool{}
 		l.sweep(p.zone, now)
 		return dead
 	case found == alive && !p.isDead && p.reliesOn(e.answer):

@@ -107,7 +107,7 @@ func ask(ctx context.Context, to netip.AddrPort) (rejected bool, err error) {
 	if err := errors.Join(
 		conn.SetsockoptInt(unix.SOL_SOCKET, unix.SO_PRIORITY, model.DaemonPriority),
 		conn.SetsockoptInt(family.level, family.recvErr, 1),
-	); err != nil && !errors.Is(err, unix.EPERM) {
+	); err != nil {
 		return false, err
 	}
 
