@@ -37,7 +37,8 @@ func (w *Worker) DeadNodes() (list []DeadNode) {
 	return list
 }
 
-// publish acts on any change to the nodes that are set aside. The caller holds the lock.
+// publish tells the proxier, the log, the metrics and the API server of any change to the nodes that are
+// set aside. The caller holds the lock.
 func (w *Worker) publish() {
 	before := w.aside
 	aside, known := w.ledger.aside()
@@ -63,11 +64,14 @@ func (w *Worker) publish() {
 	}
 }
 
+// outagesOf puts the nodes that are set aside in the form that the proxier takes.
 func (l *ledger) outagesOf(aside map[string]*peer) *model.Outages {
 	if len(aside) == 0 {
 		return nil
 	}
-	o := &model.Outages{ByName: map[string]model.Outage{}, ByAddress: map[netip.Addr]model.Outage{}, Abandoned: map[netip.Addr]bool{}}
+	o := &model.Outages{
+		ByName: map[string]model.Outage{}, ByAddress: map[netip.Addr]model.Outage{}, Abandoned: map[netip.Addr]bool{},
+	}
 	for name, p := range aside {
 		o.ByName[name] = model.ShortOutage
 		maps.Copy(o.Abandoned, p.abandoned)

@@ -14,31 +14,33 @@ import (
 // A walk through all endpoints is followed by a rest that is restFactor times as long.
 const restFactor = 20
 
-// apiService has endpoints with no nodeName, which are often Nodes' own addresses.
+// apiService is the API servers' Service. Each server publishes only its address, which is often a Node's, and no nodeName:
+// see doReconcile in https://github.com/kubernetes/kubernetes/blob/master/pkg/controlplane/reconcilers/lease.go.
 var apiService = model.Name{Namespace: "default", Name: "kubernetes"}
 
-// endpoint is an address that serves, and a Service that it serves.
+// endpoint is an address that is ready or serving, and one Service that it belongs to.
 type endpoint struct {
 	addr    netip.Addr
 	service model.Name
 }
 
-// census is what one walk through all endpoints found. Walks are rare, so that no
-// index has to be kept up while all is well.
+// census is what one walk through all endpoints found. An index of endpoints by node would cost memory, and time
+// at every change. It is seldom needed while all is well, so the worker walks the EndpointSlices instead.
 type census struct {
-	// nodes holds those with endpoints that serve, and this one, each with the pods to probe.
+	// nodes holds this node and each that has endpoints, with the pods that its calls are to probe.
 	nodes map[string][]endpoint
 	// apiServers holds the addresses of apiService.
 	apiServers []netip.Addr
 }
 
-// chosenPods holds the pods that the roll call probes, by Service. It is never modified.
+// chosenPods holds the pods that calls probe, by Service. Each census builds a new one, so it can be read without the lock.
 type chosenPods map[model.Name]map[netip.Addr]bool
 
-// owners gives the node of each address of a Node. It is never modified.
+// owners maps the addresses of Nodes to their names. It is only ever replaced, so it can be read without the lock.
 type owners map[netip.Addr]string
 
-// locate yields the endpoints that serve, each with its node. One whose node is unknown is left out.
+// locate yields the endpoints that are ready or serving, each with its node. An endpoint without a nodeName
+// belongs to the Node that has its address, and is left out if none has.
 func (o owners) locate(all []*model.EndpointSlice) iter.Seq2[string, endpoint] {
 	return func(yield func(string, endpoint) bool) {
 		for _, s := range all {
@@ -57,13 +59,14 @@ func (o owners) locate(all []*model.EndpointSlice) iter.Seq2[string, endpoint] {
 	}
 }
 
-// count keeps to the pods that were chosen before, since a change costs a call.
+// count makes a census. It prefers the pods that the last census chose, since a node has to be called
+// again whenever the choice changes.
 func (o owners) count(all []*model.EndpointSlice, self string, before chosenPods) census {
 	c, kept := census{nodes: map[string][]endpoint{self: nil}}, map[string][]endpoint{}
 	for node, e := range o.locate(all) {
 		pods := c.nodes[node]
 		switch {
-		case o[e.addr] != "" || node == self: // a node's own address tells nothing of its pods
+		case o[e.addr] != "" || node == self: // a host-network pod answers as its node does, and this node is never checked
 		case before[e.service][e.addr]:
 			kept[node] = choose(kept[node], e)
 		default:
@@ -98,8 +101,8 @@ func hasAddr(list []endpoint, addr netip.Addr) bool {
 	return slices.ContainsFunc(list, func(e endpoint) bool { return e.addr == addr })
 }
 
-// choose offers one more pod for a node's probedPods. They come from as many namespaces
-// as they can, so that no one tenant or policy decides whether they answer.
+// choose adds a pod to those of a node that are probed, up to probedPods. Beyond that, a pod from a new namespace
+// replaces one whose namespace appears twice. So no single tenant or NetworkPolicy decides whether the pods answer.
 func choose(pods []endpoint, e endpoint) []endpoint {
 	indexOf := func(namespace string) int {
 		return slices.IndexFunc(pods, func(pod endpoint) bool { return pod.service.Namespace == namespace })
@@ -142,7 +145,7 @@ func (o owners) suspicions(all []*model.EndpointSlice, heard complaints) map[str
 	return byNode
 }
 
-// endpointsOf lists the endpoints of some nodes, each address once.
+// endpointsOf lists the endpoints of some nodes, sorted and with each address once.
 func (o owners) endpointsOf(all []*model.EndpointSlice, nodes []string) map[string][]endpoint {
 	if len(nodes) == 0 {
 		return nil
@@ -163,7 +166,7 @@ func (o owners) endpointsOf(all []*model.EndpointSlice, nodes []string) map[stri
 	return endpoints
 }
 
-// takeCensus tells the ledger which nodes have endpoints.
+// takeCensus is the census task. It walks the EndpointSlices without the lock.
 func (w *Worker) takeCensus(context.Context) (rest time.Duration, next time.Time) {
 	var began time.Time
 	var o owners
@@ -171,12 +174,12 @@ func (w *Worker) takeCensus(context.Context) (rest time.Duration, next time.Time
 	w.inspect(func(l *ledger, now time.Time) { began, o, chosen = now, l.owners, l.chosen })
 	self, all := w.Self(), w.Slices()
 	c := o.count(all, self, chosen)
-	var silent []string
+	var inCheck []string
 	w.update(func(l *ledger, now time.Time) {
 		l.takeCensus(self, c, now)
-		silent = l.silentNodes()
+		inCheck = l.nodesInCheck()
 	})
-	w.noteEndpoints(o.endpointsOf(all, silent))
+	w.noteEndpoints(o.endpointsOf(all, inCheck))
 	w.directory.Wake()
 	w.rollCall.Wake()
 	return max(restFactor*time.Since(began), 100*time.Millisecond), next

@@ -19,33 +19,43 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/liveness"
 )
 
+// A check of a node that is near, and stays silent, has three steps:
+//
+//	0 to 60 ms     The head start: two probes go to where the node is known to answer. Most suspects are healthy
+//	               and answer those, so they cost no change to the rules, no witness and no API request.
+//	60 to 710 ms   The window: the rules note replies, the witnesses are asked, and a burst of probes goes to
+//	               the node's addresses and ports and to some of its pods.
+//	710 to 1300 ms The tail: single probes follow, in case the node has only paused.
 const (
-	// A healthy suspect answers within headStart, and so costs no commit, witness or API request.
+	// spacing separates the probes of the burst.
 	headStart, spacing = 60 * time.Millisecond, 15 * time.Millisecond
-	// With 30% of packets lost each way, all of suspectProbes fail twice in 100,000 checks.
+	// The burst has suspectProbes for the known target. If a link loses 30% of packets each way,
+	// all of them fail in 2 of 100,000 checks.
 	suspectProbes, witnessProbes = 16, 4
-	// minSilence is how long a node must be silent to be dead. It is as long as can
-	// be, if the node is to be set aside within 2 s, since a sudden delay looks the same.
+	// minSilence is how long a node must be silent to be found dead. A sudden delay looks like silence, so
+	// longer is safer. This is the longest that still sets a dead node aside within 2 s.
 	minSilence = 1300 * time.Millisecond
-	// A probe waits minWindow, or three round trips of a node that is far away.
+	// The window is three of the node's round trips, within these bounds.
 	minWindow, maxWindow = 650 * time.Millisecond, 6 * time.Second
-	// After the window, a node gets a probe every tailSpacing until minSilence is over.
+	// tailSpacing separates the probes of the tail.
 	tailSpacing = 100 * time.Millisecond
-	// probedPods is how many of a node's pods the roll call probes. A check adds as many at random.
+	// probedPods is how many of a node's pods a call probes. A check adds up to as many again, at random.
 	probedPods = 3
 )
 
-// Any pod can fill the table. The kernel then drops some of our probes and not others.
+// When the conntrack table is full, the kernel drops some of our probes and not others, so silence proves nothing.
+// Any pod can fill the table.
 var errTableFull = errors.New("the conntrack table is full")
 
-// check is one look at a suspected node.
+// check is what the goroutine that examines a suspected node works with. The peer may be used only under the lock.
 type check struct {
 	*peer
-	// These are copies, for use without the lock.
+	// These are copied from the peer, for use without the lock.
 	cause     netip.Addr
 	known     target
-	others    []target
+	others    []target // the node's targets besides known
 	roundTrip time.Duration
+	// witnesses probes them at its first call, and waits for the result. Checks that begin together in one zone share it.
 	witnesses func() []testimony
 }
 
@@ -55,11 +65,12 @@ func windowFor(roundTrip time.Duration) time.Duration {
 	return min(max(3*roundTrip, minWindow), maxWindow)
 }
 
-// judge checks a node and, if it is dead, stays with it until it is back in use.
+// judge checks a node. If the node is dead, it goes on probing, and returns only when the outage is over.
 func (w *Worker) judge(ctx context.Context, c check) {
 	began := time.Now()
 	searching, s := newSearch(ctx)
 	defer s.close()
+	// The probes of the head start stay open for long, so that a node that is only far away is heard in the end.
 	late := func() (evidence, error) { return c.knock(searching, 1, returnPeriod, lateWindow) }
 	s.start(late)
 	if runner.Sleep(searching, headStart/2) == nil {
@@ -71,7 +82,8 @@ func (w *Worker) judge(ctx context.Context, c check) {
 		w.inspect(func(_ *ledger, now time.Time) { c.refetch(now) })
 		w.directory.Wake()
 		defer w.hearing.End()
-		if err = w.hearing.Begin(searching); err == nil {
+		err = w.hearing.Begin(searching)
+		if err == nil {
 			w.running.Go(func() { c.witnesses() })
 			e, err = w.gather(searching, c, began)
 		}
@@ -80,7 +92,7 @@ func (w *Worker) judge(ctx context.Context, c check) {
 		return
 	}
 	if err != nil {
-		e = evidence{}
+		e = evidence{} // a check that could not be made proves nothing
 	}
 	e = s.lifeOr(e)
 	var found finding
@@ -91,7 +103,8 @@ func (w *Worker) judge(ctx context.Context, c check) {
 		found = l.conclude(c, e, now)
 	})
 	klog.V(2).InfoS("Checked a suspected node", "node", c.name, "endpoint", c.cause, "result", found, "took", time.Since(began),
-		"podsKnownToAnswer", probed, "clientsStillWaitingIn", e.missed, "witnesses", e.witnesses, "silentWitnesses", e.silentWitnesses, "err", err)
+		"podsKnownToAnswer", probed, "clientsStillWaitingIn", e.missed,
+		"witnesses", e.witnesses, "silentWitnesses", e.silentWitnesses, "err", err)
 	w.Metrics.NodesChecked(found.String(), 1)
 	if found == dead {
 		w.triage.Wake() // the rest of its zone may be suspected now
@@ -106,7 +119,7 @@ func (w *Worker) judge(ctx context.Context, c check) {
 	w.rollCall.Wake()
 }
 
-// knock probes a node where it is known to answer, a number of times.
+// knock probes a node a number of times, only where it is known to answer. Silence is not an error.
 func (c check) knock(ctx context.Context, times int, spacing, window time.Duration) (evidence, error) {
 	a, err := liveness.Probe(ctx, slices.Repeat([]target{c.known}, times), spacing, window)
 	if errors.Is(err, liveness.ErrSilent) {
@@ -115,6 +128,7 @@ func (c check) knock(ctx context.Context, times int, spacing, window time.Durati
 	return evidence{answer: a}, err
 }
 
+// describe words the evidence for the log, the event and the status.
 func describe(c check, e evidence) string {
 	cause := "other nodes of its zone are dead"
 	if c.cause.IsValid() {
@@ -124,11 +138,13 @@ func describe(c check, e evidence) string {
 		cause, c.known.Addr(), max(c.window(), minSilence).Round(time.Millisecond), e.witnesses-e.silentWitnesses, e.witnesses)
 }
 
-// gather looks for any sign of life, while the witnesses show whether one could reach us.
+// gather makes the window and the tail of a check. If the node stays silent, it adds what the witnesses and
+// the waiting clients show.
 func (w *Worker) gather(ctx context.Context, c check, since time.Time) (evidence, error) {
 	e, err := w.seekLife(ctx, c, spacing, c.window(), suspectProbes)
-	// The clock is not asked what is left: time in which the daemon did not run is no silence.
-	if left := minSilence - headStart - c.window(); err == nil && !e.showsLife() && left > 0 {
+	// The tail's length is not taken from the clock. If the daemon was stalled, it sent no probes in that time.
+	left := minSilence - headStart - c.window()
+	if err == nil && !e.showsLife() && left > 0 {
 		turns := 1 + left/tailSpacing
 		e, err = c.knock(ctx, int(turns), max(left/turns, time.Millisecond), left)
 	}
@@ -139,21 +155,23 @@ func (w *Worker) gather(ctx context.Context, c check, since time.Time) (evidence
 		return e, err
 	}
 	for _, t := range c.witnesses() {
-		// A witness that could not be asked is no evidence.
-		if t.node != c.name && (t.err == nil || errors.Is(t.err, liveness.ErrSilent)) {
+		// The suspect is no witness in its own check, and nor is a node to which we could not send a probe.
+		switch {
+		case t.node == c.name:
+		case t.err == nil:
 			e.witnesses++
-			if t.err != nil {
-				e.silentWitnesses++
-			}
-			e.remoteWitness = e.remoteWitness || t.err == nil && t.node != w.Self()
+			e.remoteWitness = e.remoteWitness || t.node != w.Self()
+		case errors.Is(t.err, liveness.ErrSilent):
+			e.witnesses++
+			e.silentWitnesses++
 		}
 	}
 	e.missed = w.stillMissed(c)
 	return e, nil
 }
 
-// stillMissed looks again at the attempts that count against a node. One whose
-// answer was only late, as from a busy server, shows that its pod was alive.
+// stillMissed looks up the connections that count against a node once more, and returns the namespaces of those that
+// are still unanswered. The others had an answer that was only late, as from a busy server, and so prove nothing.
 func (w *Worker) stillMissed(c check) (namespaces []string) {
 	var missed map[string]attempt
 	w.inspect(func(*ledger, time.Time) { missed = maps.Clone(c.missed) })
@@ -167,8 +185,8 @@ func (w *Worker) stillMissed(c check) (namespaces []string) {
 	return namespaces
 }
 
-// confirmSilence follows probes that got no answer. It finds nothing, and returns no
-// error, if no client has had a reply since a time, and our probes could get out.
+// confirmSilence is called after probes that got no answer. It looks whether one of the node's endpoints has replied
+// to a client since a time. It fails if the conntrack table is 95% full, since our probes may then have been dropped.
 func (w *Worker) confirmSilence(c check, since time.Time) (e evidence, err error) {
 	var endpoints []endpoint
 	w.inspect(func(*ledger, time.Time) { endpoints = c.endpoints })
@@ -184,7 +202,8 @@ func (w *Worker) confirmSilence(c check, since time.Time) (e evidence, err error
 	return e, nil
 }
 
-// seekLife probes a node where it is known to answer, by turns with its other targets and its pods.
+// seekLife probes a node where it is known to answer, once in each of some turns. In between it probes the node's
+// other targets and some of its pods, each at least once.
 func (w *Worker) seekLife(ctx context.Context, c check, spacing, window time.Duration, turns int) (e evidence, err error) {
 	var endpoints, pods []endpoint
 	w.inspect(func(*ledger, time.Time) { endpoints, pods = c.endpoints, c.answeringPods() })
@@ -217,7 +236,7 @@ func (w *Worker) seekLife(ctx context.Context, c check, spacing, window time.Dur
 	return e, err
 }
 
-// testimony is the result of a witness's probe.
+// testimony is the result of probing a witness. The error is nil if it answered.
 type testimony struct {
 	node string
 	err  error

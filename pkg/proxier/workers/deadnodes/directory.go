@@ -14,19 +14,20 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Nodes are never watched: every daemon would hear of each one's status. They are
-// listed at the start, and later fetched one by one as they appear or fall silent.
+// Other Nodes are never watched, since the API server would then send each status update of each Node to every
+// daemon. They are listed at the start, and later fetched one by one as they gain endpoints or fall silent.
 const (
 	fetchTimeout, listTimeout = 5 * time.Second, 2 * time.Minute
-	// minFetchPause separates a daemon's requests, and refetchAfter those for one Node.
+	// minFetchPause is the least time between any two requests, and refetchAfter between two for one silent node.
 	minFetchPause, refetchAfter = 250 * time.Millisecond, 3 * time.Second
-	// listPerPair spreads later lists, so that all daemons together are sent 5,000 Nodes a second.
+	// A later list is delayed at random, by up to listPerPair times the square of the cluster's size. Each of
+	// N daemons is sent N Nodes, so the API server sends about 2,500 Nodes a second in all.
 	listPerPair = 400 * time.Microsecond
-	// manyMissing Nodes are quicker listed than fetched.
+	// Once manyMissing Nodes have never been read, one list is quicker than fetching each.
 	manyMissing = 10
 )
 
-// fetchNodes makes one request, if any is due.
+// fetchNodes is the directory task. It makes one request, if any is due.
 func (w *Worker) fetchNodes(ctx context.Context) (rest time.Duration, next time.Time) {
 	var request nodeRequest
 	w.inspect(func(l *ledger, now time.Time) { request, rest = l.nextRequest(now), l.pause(minFetchPause) })
@@ -65,7 +66,10 @@ func (w *Worker) fetchNode(ctx context.Context, name string) error {
 	w.update(func(l *ledger, now time.Time) {
 		if err != nil {
 			l.noteFailedFetch(name, now)
-		} else if moved = l.noteNode(name, node, now); moved {
+			return
+		}
+		moved = l.noteNode(name, node, now)
+		if moved {
 			l.indexOwners()
 		}
 	})
@@ -81,6 +85,7 @@ type nodeRequest struct {
 	due  time.Time
 }
 
+// orSooner returns r, or the request for a peer's Node if that is due earlier.
 func (r nodeRequest) orSooner(p *peer) nodeRequest {
 	if !p.fetchAt.IsZero() && (r.due.IsZero() || p.fetchAt.Before(r.due)) {
 		return nodeRequest{p.name, p.fetchAt}
@@ -88,8 +93,8 @@ func (r nodeRequest) orSooner(p *peer) nodeRequest {
 	return r
 }
 
-// nextRequest returns the request that is due first. New pods wait for some, which go before
-// the repeated requests for silent nodes: after a zone's death, those fill the queue for minutes.
+// nextRequest returns the request to make next. After a zone has died, the repeated requests for its nodes fill
+// the queue for minutes. So a Node that was never read goes before those, and so does a silent node with new pods.
 func (l *ledger) nextRequest(now time.Time) (first nodeRequest) {
 	others, missing := 0, 0
 	var pressing nodeRequest
@@ -104,20 +109,21 @@ func (l *ledger) nextRequest(now time.Time) (first nodeRequest) {
 			missing++
 		}
 		first = first.orSooner(p)
-		if (p.awaited || p.fetched.IsZero()) && !p.fetchAt.After(now) {
+		if (p.hasNewPods || p.fetched.IsZero()) && !p.fetchAt.After(now) {
 			pressing = pressing.orSooner(p)
 		}
 	}
 	first = cmp.Or(pressing, first)
 	if others == 0 && !l.newAPIServer {
-		return nodeRequest{}
+		return nodeRequest{} // no other node has endpoints
 	}
 	if l.listed && !l.newAPIServer && missing < manyMissing {
 		l.listAt = time.Time{}
 		return first
 	}
 	if l.listAt.IsZero() {
-		// Every daemon sees the same change at the same time, except at its own start.
+		// All daemons see new nodes at the same time, and must not all list at once. At the start
+		// the size is zero, so the first list is not delayed.
 		l.listAt = now.Add(rand.N(time.Duration(l.size*l.size)*listPerPair + 1))
 	}
 	if first.due.IsZero() || !l.listAt.After(now) || l.listAt.Before(first.due) {
@@ -126,7 +132,7 @@ func (l *ledger) nextRequest(now time.Time) (first nodeRequest) {
 	return first
 }
 
-// noteList takes all Nodes, or that they could not be listed.
+// noteList takes the result of listing all Nodes. If that failed, it plans another list.
 func (l *ledger) noteList(nodes []*model.Node, ok bool, now time.Time) {
 	if !ok {
 		l.listFailures++
@@ -150,7 +156,7 @@ func (l *ledger) noteList(nodes []*model.Node, ok bool, now time.Time) {
 
 func (l *ledger) noteFailedFetch(name string, now time.Time) {
 	if p := l.peers[name]; p != nil {
-		p.unheard = true
+		p.fetchFailed = true
 		p.fetchLater(l, now)
 	}
 }
@@ -164,9 +170,10 @@ func (l *ledger) noteNode(name string, node *model.Node, now time.Time) (moved b
 	if node == nil {
 		node = new(model.Node)
 	}
-	p.unheard, p.awaited = false, false
+	p.fetchFailed, p.hasNewPods = false, false
 	moved = !slices.Equal(p.addresses, node.Addresses)
-	// A Node that was just deleted may still have its pods in service. If it is dead, it stays so.
+	// A cloud controller deletes the Node of a machine that is gone, and its pods may still be ready for a while.
+	// So a silent node keeps its addresses, and stays set aside.
 	if len(node.IPs) == 0 && p.checking {
 		p.fetchLater(l, now)
 		return false
@@ -187,7 +194,7 @@ func (l *ledger) noteNode(name string, node *model.Node, now time.Time) (moved b
 	return moved
 }
 
-// refetch asks for the Node of one that is silent: another machine may have taken its name.
+// refetch plans a request for the Node of a silent node, since another machine may have taken its name.
 func (p *peer) refetch(now time.Time) {
 	if p.fetchAt.IsZero() {
 		p.fetchAt = now.Add(max(0, refetchAfter-now.Sub(p.fetched)))
@@ -199,7 +206,7 @@ func (p *peer) fetchLater(l *ledger, now time.Time) {
 	p.fetchAt = now.Add(l.backOff(p.fetchFailures))
 }
 
-// indexOwners leaves out an address that several Nodes have.
+// indexOwners rebuilds the owners and the size of the cluster. An address that several Nodes have gets no owner.
 func (l *ledger) indexOwners() {
 	o := owners{}
 	l.size = 0

@@ -11,25 +11,25 @@ import (
 )
 
 const (
-	// A dead node gets a new probe every returnPeriod. Some stay open for returnWindow and
-	// a few for lateWindow, as do the first of a check, in case the node is only far away.
+	// An outage goes in rounds of returnPeriod, each with one probe that waits that long. The node may only be far
+	// away, so every fourth round adds probes that wait for returnWindow, and every eighth one that waits for lateWindow.
 	returnPeriod, returnWindow, lateWindow = 500 * time.Millisecond, 3 * time.Second, 10 * time.Second
 
-	// UDP sessions and sticky clients leave an endpoint once its node has been
-	// silent for longOutage, and one of them has waited for waitingRounds.
+	// UDP sessions and clients with affinity leave an endpoint once its node has been silent for
+	// longOutage, and one of them has waited for that endpoint for waitingRounds.
 	longOutage, waitingRounds = 5 * time.Second, 2
 
-	// maxAside ends a finding that the control plane has not confirmed. It needs
-	// under a minute to take a dead node's pods out of service.
+	// maxAside is the longest outage. The control plane marks a dead node's pods unready within a minute.
+	// If they are still ready after twice that, its kubelet is probably alive, and we were wrong.
 	maxAside = 2 * time.Minute
-	// maxAsideUnheard takes its place while the API server does not answer, which may have died too.
-	maxAsideUnheard = 10 * time.Minute
+	// maxAsideWithoutAPI applies while the API server does not answer. It may have died with the node.
+	maxAsideWithoutAPI = 10 * time.Minute
 )
 
-// awaitReturn keeps probing a dead node until its outage is over, and says why it is.
+// awaitReturn keeps probing a dead node until its outage is over, and returns the reason for the end.
 func (w *Worker) awaitReturn(ctx context.Context, s *search, c check, silentSince time.Time) (reason string) {
-	// Rounds are counted instead of seconds: a proxy that was stalled, or could not
-	// probe, has not seen the node silent meanwhile.
+	// Silence is counted in rounds, and not by the clock. A daemon that was stalled, or could not send
+	// probes, does not know whether the node was silent meanwhile.
 	for round, silentRounds := 0, 0; ctx.Err() == nil; round++ {
 		if round%4 == 0 {
 			s.start(func() (evidence, error) { return w.seekLife(ctx, c, 2*spacing, returnWindow, 1) })
@@ -58,10 +58,12 @@ func (w *Worker) awaitReturn(ctx context.Context, s *search, c check, silentSinc
 	return "it answers again"
 }
 
-// moveSessions follows each round in which a dead node was silent.
+// moveSessions is called after each round in which a dead node was silent. It notes which endpoints have UDP
+// sessions waiting, and tells the proxier of those whose sessions are to move.
 func (w *Worker) moveSessions(c check, silentRounds int) {
 	var asked []netip.Addr
-	// Earlier datagrams may be those of new flows, which have gone elsewhere since.
+	// Look for datagrams only from shortly before sessions may move. Earlier ones may be from clients that have
+	// since started new flows to other pods, and so do not show that a session waits.
 	if isLong(silentRounds + waitingRounds) {
 		asked = w.askedEndpoints(c)
 	}
@@ -84,11 +86,12 @@ func (w *Worker) askedEndpoints(c check) (asked []netip.Addr) {
 	return asked
 }
 
+// isLong reports whether the check and some silent rounds after it add up to longOutage.
 func isLong(silentRounds int) bool {
 	return minSilence+time.Duration(silentRounds)*returnPeriod >= longOutage
 }
 
-// noteWaiting records that a session waits for an endpoint.
+// noteWaiting records that a UDP session or a client with affinity waits for an endpoint.
 func (p *peer) noteWaiting(addr netip.Addr) {
 	if p.waiting == nil {
 		p.waiting = map[netip.Addr]int{}
@@ -98,7 +101,8 @@ func (p *peer) noteWaiting(addr netip.Addr) {
 	}
 }
 
-// noteSilentRound reports whether the sessions of any more endpoints are to move.
+// noteSilentRound counts one more round of waiting, and takes the endpoints that were sent a datagram in it.
+// It reports whether the sessions of any more endpoints are to move.
 func (p *peer) noteSilentRound(silentRounds int, asked []netip.Addr) (moved bool) {
 	for addr := range p.waiting {
 		p.waiting[addr]++
@@ -114,5 +118,5 @@ func (p *peer) noteSilentRound(silentRounds int, asked []netip.Addr) (moved bool
 
 // lapsed reports whether the control plane has had time to confirm a death, and has not.
 func (p *peer) lapsed(silence time.Duration) bool {
-	return silence > maxAsideUnheard || silence > maxAside && !p.unheard
+	return silence > maxAsideWithoutAPI || silence > maxAside && !p.fetchFailed
 }

@@ -12,18 +12,19 @@ import (
 )
 
 const (
-	// About batchSize addresses are called, and as many nodes checked, in batchPause. More could
-	// overflow the kernel's table of neighbours, which by default has 1,024 entries.
+	// In each batchPause, about batchSize addresses are called, and as many nodes checked. Each address may take an entry
+	// in the kernel's table of neighbours, which by default holds 1,024. Once that is full, other traffic fails too:
+	// see gc_thresh3 in neigh_alloc, https://github.com/torvalds/linux/blob/master/net/core/neighbour.c.
 	batchSize, batchPause = 50, 500 * time.Millisecond
-	// A near node answers the first probe of a call, and so is sent no other.
+	// callSpacing separates the probes of a call. It is long enough that a near node that answers gets only one.
 	callSpacing, callWindow = 100 * time.Millisecond, 3 * time.Second
-	// A node is called again after minCallPeriod, or callPerNode times the size of the cluster.
+	// A node is called again after minCallPeriod, or callPerNode times the size of the cluster if that is longer.
 	minCallPeriod, callPerNode = 5 * time.Minute, 2 * time.Second
-	// A node that keeps being suspected is called after the time of recallChecks checks.
+	// A healthy node that keeps being suspected is called again about once in recallChecks checks.
 	recallChecks = 5
 )
 
-// callNodes probes the nodes that are due, to learn where they answer.
+// callNodes is the rollCall task. It probes the nodes that are due, to learn where they and their pods answer.
 func (w *Worker) callNodes(ctx context.Context) (rest time.Duration, next time.Time) {
 	w.inspect(func(l *ledger, now time.Time) {
 		var due []*peer
@@ -40,7 +41,7 @@ func (w *Worker) callNodes(ctx context.Context) (rest time.Duration, next time.T
 // roll is the result of a call that a node answered.
 type roll struct {
 	answer
-	asked, answering []endpoint
+	asked, answering []endpoint // the pods that were probed, and those of them that answered
 }
 
 func (w *Worker) call(ctx context.Context, p *peer, targets []target, pods []endpoint) {
@@ -59,8 +60,10 @@ func (w *Worker) call(ctx context.Context, p *peer, targets []target, pods []end
 	w.rollCall.Wake()
 }
 
+// callNode probes a node and, if it answers, its pods.
 func callNode(ctx context.Context, targets []target, pods []endpoint) (r roll, err error) {
-	if r.answer, err = seekAnswer(ctx, targets, callWindow); err != nil {
+	r.answer, err = seekAnswer(ctx, targets, callWindow)
+	if err != nil {
 		return r, err
 	}
 	errs := make([]error, len(pods))
@@ -76,13 +79,15 @@ func callNode(ctx context.Context, targets []target, pods []endpoint) (r roll, e
 		}
 	}
 	if len(r.answering) < len(pods) {
-		// Had the node just died, we would unlearn its pods when we need them most.
+		// The node may have died in the middle of the call. We would then record that its pods never answer,
+		// and could not find it dead. So the call counts only if the node still answers.
 		_, err = seekAnswer(ctx, targets, callWindow)
 	}
 	return r, err
 }
 
-// podTargets leaves out the ports at which pods serve, so that no application sees a probe.
+// podTargets lists where to probe pods: with a ping, and at a port that is likely to be closed and so to send a reset.
+// The ports at which they serve are left out, so that no application sees a probe.
 func podTargets(pods []endpoint) []target {
 	var addrs []netip.Addr
 	for _, pod := range pods {
@@ -91,7 +96,8 @@ func podTargets(pods []endpoint) []target {
 	return targetsAt(addrs, ping, healthPort)
 }
 
-// seekAnswer finds a target that can be relied on to answer, which one that rejects cannot.
+// seekAnswer finds a target that can be relied on to answer. One that answers with an ICMP error cannot:
+// see [liveness.Answer].
 func seekAnswer(ctx context.Context, targets []target, window time.Duration) (answer, error) {
 	for len(targets) > 0 {
 		a, err := liveness.Probe(ctx, slices.Repeat(targets, 2), callSpacing, window)
@@ -132,7 +138,7 @@ func (l *ledger) notePods(p *peer, pods []endpoint, now time.Time) {
 	}
 	p.pods = pods
 	if len(p.ips) == 0 {
-		return // it is not called, so a change of its pods is worth no census
+		return // the node cannot be called, so the loss of one of these pods need not start a census
 	}
 	for _, pod := range pods {
 		if l.chosen[pod.service] == nil {
@@ -142,6 +148,7 @@ func (l *ledger) notePods(p *peer, pods []endpoint, now time.Time) {
 	}
 }
 
+// answeredCall makes a node known, and plans its next call.
 func (l *ledger) answeredCall(p *peer, r roll, now time.Time) {
 	if p.lost.After(p.called) {
 		return // a check has found the node silent since it gave this answer
@@ -149,28 +156,31 @@ func (l *ledger) answeredCall(p *peer, r roll, now time.Time) {
 	p.answering, p.callAt = r.answering, now.Add(l.callPeriod())
 	switch {
 	case !slices.EqualFunc(p.pods, r.asked, sameAddr):
-		p.callAt = now
+		p.callAt = now // a census has chosen other pods during the call
 	case len(r.answering) > 0 || len(r.asked) == 0:
 		p.podlessCalls = 0
 	default:
-		// The routes to a new node's pods may be late. A policy is likelier, so back off fast.
+		// No pod answered. The network plugin may not have added the routes to a new node's pods yet, so call again.
+		// A NetworkPolicy is the likelier cause, so the pauses grow fast: 8 s, 64 s, and then the usual period.
 		p.podlessCalls++
 		p.callAt = now.Add(l.backOff(1 + 3*p.podlessCalls))
 	}
 	p.answered(r.answer, now)
 }
 
-// missedCall leaves a node known for a while. It may just have died, with clients yet to come.
+// missedCall records a call that the node did not answer, and plans another. The node stays known for a minute more:
+// it may just have died, and only a known node is checked when a client comes.
 func (l *ledger) missedCall(p *peer, now time.Time) {
 	p.missedCalls++
-	// The node may have a new address, which its kubelet reports only with its next status update. So the Node is
-	// fetched again for a while after the node was lost. Behind a firewall, doing so for ever would load the API server.
+	// The node may have a new address, which its kubelet reports only with its next status update. So its Node is fetched
+	// after each missed call, for a while after it went back to unknown. Going on for ever would load the API server.
 	if p.missedCalls == 1 || now.Sub(p.lost) < maxAside {
 		p.refetch(now)
 	}
 	if p.missedCalls == 1 {
 		p.firstMissed = now
-		// One veto may be a lost probe, or a pod that was the first to answer after a pause.
+		// A check has heard the node's pods but not the node. That alone may be a lost probe, or a pod that was the
+		// first to answer after a pause. Since the node has missed a call too, it is behind a firewall.
 		if now.Sub(p.vetoed) < maxAside {
 			l.undoSweep(p.zone, now)
 		}
@@ -186,19 +196,20 @@ func (l *ledger) targetsOf(p *peer) []target {
 	return slices.DeleteFunc(targetsAt(p.ips, ping, healthPort, kubeletPort), l.captured.has)
 }
 
-// captures holds the probed ports that are also a Service's. The proxy of the
-// probed node would send a probe there to the Service's endpoints, so the
-// Service's owner would decide whether that node answers.
+// captures holds the targets that are also a Service's frontend, such as a node's address as an externalIP with
+// port 10256. The proxy on that node would DNAT our probe to the Service's endpoints, so the Service's owner
+// would decide whether the node answers. Such a target is not used.
 type captures struct {
 	byService map[model.Name][]target
-	counts    map[target]int // a NodePort has no address
+	counts    map[target]int // of Services that have each; the key of a NodePort has no address
 }
 
 func (c captures) has(t target) bool {
 	return c.counts[t] > 0 || c.counts[netip.AddrPortFrom(netip.Addr{}, t.Port())] > 0
 }
 
-// capture takes a Service as it is now, or nil. It reports whether any node must be called anew.
+// capture updates the captures of a Service, which is nil if it was deleted. A node that was known at a target
+// that is now captured goes back to unknown. It reports whether any did.
 func (l *ledger) capture(name model.Name, s *model.Service, now time.Time) (changed bool) {
 	c := l.captured
 	before, after := c.byService[name], capturedBy(s)
@@ -213,7 +224,8 @@ func (l *ledger) capture(name model.Name, s *model.Service, now time.Time) (chan
 	for _, t := range after {
 		c.counts[t]++
 	}
-	if c.byService[name] = after; len(after) == 0 {
+	c.byService[name] = after
+	if len(after) == 0 {
 		delete(c.byService, name)
 	}
 	for _, p := range l.peers {
@@ -225,7 +237,8 @@ func (l *ledger) capture(name model.Name, s *model.Service, now time.Time) (chan
 	return changed
 }
 
-// capturedBy goes by the Service alone, since another node may be configured otherwise than this one.
+// capturedBy lists the targets that a Service captures. It ignores this daemon's options, such as whether
+// externalIPs are served, since the proxy on the probed node may have others.
 func capturedBy(s *model.Service) (targets []target) {
 	if s == nil {
 		return nil

@@ -16,14 +16,14 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
-// patience is how long an endpoint may take to answer. Conntrack remembers the
-// attempt even if the client gives up, or a router's ICMP error ends it.
+// patience is how long an endpoint may take to answer before its node is suspected. The conntrack entry
+// stays unanswered even if the client gives up sooner, or gets an ICMP error from a router.
 const patience = 200 * time.Millisecond
 
-// clockTick is the longest step of the kernel's clock.
+// clockTick is the longest jiffy. The kernel gives the age of a sample only to the nearest one.
 const clockTick = 10 * time.Millisecond
 
-// attempt is a connection or a query, as conntrack can find it again.
+// attempt is a TCP connection or a DNS query, with what it takes to find its conntrack entry.
 type attempt struct {
 	client   netip.AddrPort
 	frontend model.Frontend
@@ -32,13 +32,14 @@ type attempt struct {
 // complaint says that an endpoint has left clients waiting.
 type complaint struct {
 	attempt
-	regular bool // the attempt is that of one of the [regulars]
-	sticky  bool // some client is bound to the endpoint by session affinity
+	regular bool // the attempt's client is one of the [regulars]
+	sticky  bool // one of the clients came through a Service with session affinity
 }
 
 // complaints holds one for each endpoint.
 type complaints map[netip.Addr]complaint
 
+// add merges a complaint with any earlier one. The attempt of a regular client is kept, as it is the stronger evidence.
 func (all complaints) add(endpoint netip.Addr, c complaint) {
 	earlier := all[endpoint]
 	if earlier.regular && !c.regular {
@@ -65,8 +66,8 @@ func awaitSamples(ctx context.Context, wake func()) error {
 	return socket.Listen(ctx, func(netfilter.Message) { wake() }, wake)
 }
 
-// readSamples runs again for as long as there are any. It looks at each once, when
-// that has had time for an answer.
+// readSamples is the sampler task. It asks to run again for as long as the set has samples. A sample stays there
+// for several runs, and is looked up only in the first run after it has reached the age of patience.
 func (w *Worker) readSamples(context.Context) (rest time.Duration, next time.Time) {
 	now := time.Now()
 	oldest := patience + now.Sub(w.sampled) + clockTick
@@ -89,7 +90,9 @@ func (w *Worker) readSamples(context.Context) (rest time.Duration, next time.Tim
 func (w *Worker) suspectIfUnanswered(s nft.Sample) error {
 	flow, err := w.flows.Find(s.Client, s.Frontend)
 	if errors.Is(err, conntrack.ErrGone) {
-		return nil // it was refused, which is an answer
+		// The connection was refused, which is an answer. The kernel deletes an entry whose only reply is a reset: see
+		// nf_conntrack_tcp_packet in https://github.com/torvalds/linux/blob/master/net/netfilter/nf_conntrack_proto_tcp.c.
+		return nil
 	}
 	if err != nil {
 		return err
@@ -100,7 +103,11 @@ func (w *Worker) suspectIfUnanswered(s nft.Sample) error {
 		return nil
 	}
 	rules := w.Match(s.Frontend)
-	c := complaint{attempt{s.Client, s.Frontend}, w.regulars.take(v), rules != nil && rules.Affinity() > 0}
+	c := complaint{
+		attempt: attempt{s.Client, s.Frontend},
+		regular: w.regulars.take(v),
+		sticky:  rules != nil && rules.Affinity() > 0,
+	}
 	w.inspect(func(*ledger, time.Time) { w.complaints.add(flow.Target.Addr(), c) })
 	w.triage.Wake()
 	return nil

@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 )
 
-// search is all the looks for one node's life, which may overlap. The first
-// to find a sign of it ends the search's context, and so the others.
+// search ties together all the probing of one node, from the start of its check to the end of any outage. Several
+// goroutines look for a sign of life at once. The first to find one cancels the search's context, which stops the others.
 type search struct {
 	cancel  context.CancelFunc
 	looking sync.WaitGroup
@@ -20,7 +20,7 @@ func newSearch(ctx context.Context) (context.Context, *search) {
 	return ctx, s
 }
 
-// note takes the result of a look.
+// note ends the search if the evidence shows life.
 func (s *search) note(e evidence) {
 	if e.showsLife() {
 		s.life.CompareAndSwap(nil, &e)
@@ -28,7 +28,7 @@ func (s *search) note(e evidence) {
 	}
 }
 
-// start looks in the background, where only a sign of life matters.
+// start runs a look in a goroutine of its own. Its error is ignored, since only a sign of life matters.
 func (s *search) start(look func() (evidence, error)) {
 	s.looking.Go(func() {
 		e, _ := look()

@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// hasBystander reports whether a third node is in use, besides this one and a suspect.
+// hasBystander reports whether a third node, besides this one and a suspect, has endpoints and is not dead.
 func (l *ledger) hasBystander(suspect *peer) bool {
 	for name, p := range l.peers {
 		if name != l.self && p != suspect && p.active && len(p.ips) > 0 && !p.isDead {
@@ -21,17 +21,17 @@ type evidence struct {
 	answer answer
 	// replied says that one of its endpoints answered, to us or to a client.
 	replied bool
-	// Witnesses are known to answer, and show that probes work.
+	// witnesses counts the other nodes that were probed for comparison, including this one and the silent ones.
 	witnesses, silentWitnesses int
-	// remoteWitness says that another node answered. Our own answer crosses no network.
+	// remoteWitness says that a witness other than this node answered. This node answers itself even when it is cut off.
 	remoteWitness bool
-	// missed has the namespaces in which a client whose silence counts is still waiting.
+	// missed has the namespaces of the endpoints that still leave a client waiting: see [peer.noteMissed].
 	missed []string
 }
 
 func (e evidence) showsLife() bool { return e.answer.From.IsValid() || e.replied }
 
-// finding is what evidence amounts to.
+// finding is the result of a check. Its name is the label of the metric that counts checks.
 type finding uint8
 
 const (
@@ -62,7 +62,7 @@ func (e evidence) finding() finding {
 
 func isMost(some, all int) bool { return 2*some > all }
 
-// conclude records the end of a check or of an outage, and returns the finding.
+// conclude records the end of a check or of an outage, moves the node to its next state, and returns the finding.
 func (l *ledger) conclude(c check, e evidence, now time.Time) finding {
 	p, found := c.peer, e.finding()
 	if found == dead && !l.provesDeath(c, e, now) {
@@ -75,10 +75,13 @@ func (l *ledger) conclude(c check, e evidence, now time.Time) finding {
 		return dead
 	case found == alive && !p.isDead && p.reliesOn(e.answer):
 		p.answered(e.answer, now)
-		// A new policy may be what keeps the client waiting, and it may deny probes too.
+		// A new NetworkPolicy may be what keeps the client waiting, and it may deny our probes too. So call
+		// the node soon, or we would go on believing that its pods answer them.
 		p.callBy(p.called.Add(recallChecks * l.pause(minRecheck)))
 	case e.showsLife(), p.isDead:
-		p.forget(now) // it was silent where it should have answered, and yet is not dead
+		// The node was silent where it used to answer, and yet may be alive. So its silence proves nothing
+		// until it has answered a call again.
+		p.forget(now)
 	}
 	if found == vetoed {
 		p.vetoed = now
@@ -88,27 +91,28 @@ func (l *ledger) conclude(c check, e evidence, now time.Time) finding {
 	return found
 }
 
-// reliesOn reports whether an answer is one that a call would have accepted, from where the node is known.
+// reliesOn reports whether an answer keeps the node known. It must come from where the node is known
+// to answer, and be one that a call would have accepted.
 func (p *peer) reliesOn(a answer) bool {
 	return a.From == p.known && !a.Rejected && a.RoundTrip < callWindow
 }
 
-// provesDeath weighs a silence against what is known of the node by now.
+// provesDeath reports whether a node is dead, given that it was silent and most witnesses were not.
 func (l *ledger) provesDeath(c check, e evidence, now time.Time) bool {
 	p := c.peer
 	switch {
 	case !l.current(p) || p.known != c.known:
 		return false // what we knew of the node went out of date meanwhile
 	case !e.remoteWitness && l.hasBystander(p):
-		return false
-	case !p.endpoint.IsValid() && l.firewalled(p.zone, now):
-		return false
+		return false // no other node has shown that our own network works
+	case !p.cause.IsValid() && l.firewalled(p.zone, now):
+		return false // no client waits for it, and a firewall has silenced another node of its zone
 	}
 	return p.podsFellSilent(e.missed)
 }
 
-// aside returns the nodes to set aside: the dead ones, unless most look dead. It also
-// counts the other nodes that are known to answer.
+// aside returns the nodes to set aside, which are the dead ones. If most nodes look dead, the fault is more
+// likely with this node, and it returns none. It also counts the nodes besides this one that are known or dead.
 func (l *ledger) aside() (nodes map[string]*peer, known int) {
 	nodes = map[string]*peer{}
 	for name, p := range l.peers {

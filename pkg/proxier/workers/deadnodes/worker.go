@@ -34,7 +34,8 @@ type Config struct {
 	Table func() rule.TableName
 	// Match returns the frontend that a destination is translated by, or nil.
 	Match func(model.Frontend) *ruleset.FrontendRules
-	// SetOutages and HearReplies are the proxier's. Like Event they must not block.
+	// SetOutages tells the proxier which nodes are set aside, HearReplies has its rules note replies to clients,
+	// and Event records an event on a Node. None of them may block.
 	SetOutages  func(*model.Outages)
 	HearReplies liveness.Switch
 	Event       func(node, eventType, reason, message string)
@@ -44,13 +45,13 @@ type Config struct {
 // Worker implements [workers.Worker].
 type Worker struct {
 	Config
-	reader   nft.Reader // its own, so that a check waits for no scrape
+	reader   nft.Reader // not shared, so that a check never waits for a scrape of the metrics
 	flows    conntrack.Table
 	hearing  *liveness.Hearing
 	running  sync.WaitGroup
 	fetchLog rate.Sometimes
 	sampled  time.Time // when the sampler last ran
-	regulars regulars  // the sampler's
+	regulars regulars  // only the sampler uses it
 
 	census, directory, rollCall, sampler, triage *task
 
@@ -82,7 +83,9 @@ func (w *Worker) Apply(c *workers.Commit) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	now := time.Now()
-	needsCensus := c.Full || len(c.Changes) > 0 && (w.ledger.censusDue(now) || w.hearing.InUse())
+	// While a node is in doubt, its list of endpoints must be current, so any change is worth a census.
+	anyChangeCounts := w.ledger.censusDue(now) || w.hearing.InUse()
+	needsCensus := c.Full || len(c.Changes) > 0 && anyChangeCounts
 	for _, change := range c.Changes {
 		service, slices := w.Objects(change.Name)
 		if w.ledger.capture(change.Name, service, now) {
@@ -111,7 +114,7 @@ func (w *Worker) Run(ctx context.Context) {
 	}
 }
 
-// update changes the ledger, and acts on what follows from that.
+// update changes the ledger under the lock, and then publishes any change to the nodes that are set aside.
 func (w *Worker) update(change func(l *ledger, now time.Time)) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -119,15 +122,16 @@ func (w *Worker) update(change func(l *ledger, now time.Time)) {
 	w.publish()
 }
 
-// inspect is update for what cannot change a verdict.
+// inspect uses the ledger under the lock, and publishes nothing. The function may change the ledger,
+// but not which nodes are set aside.
 func (w *Worker) inspect(look func(l *ledger, now time.Time)) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	look(w.ledger, time.Now())
 }
 
-// task is a runner whose function says how long to rest after it, and when it
-// has more to do, if ever. So an idle task costs no wake-up.
+// task runs a step whenever it is woken. The step returns the least time until the next run, and the time at
+// which the task should wake itself. That time is zero if there is no more to do, so an idle task holds no timer.
 type task struct{ *runner.Runner }
 
 func newTask(step func(context.Context) (rest time.Duration, next time.Time)) *task {
@@ -139,7 +143,8 @@ func newTask(step func(context.Context) (rest time.Duration, next time.Time)) *t
 			alarm.Stop()
 		}
 		var next time.Time
-		if rest, next = step(ctx); !next.IsZero() {
+		rest, next = step(ctx)
+		if !next.IsZero() {
 			alarm = time.AfterFunc(time.Until(next), t.Wake)
 		}
 		return nil

@@ -5,12 +5,12 @@ import (
 	"time"
 )
 
-// Once zoneOutage nodes of a zone are dead, the others are checked without waiting
-// for a client to try each, unless they have been within sweepAfter.
+// When a whole zone dies, it takes long until clients have tried each of its nodes. So once zoneOutage of them
+// are dead, a sweep checks all the others. It skips those that were checked within the last sweepAfter.
 const zoneOutage, sweepAfter = 3, 5 * time.Second
 
-// firewalled reports whether a node of a zone has just fallen silent while its pods live.
-// The same firewall may be what silences the others.
+// firewalled reports whether a check has lately heard the pods of a node in a zone, but not the node itself.
+// That suggests a new firewall, which may be what silences the zone's other nodes too.
 func (l *ledger) firewalled(zone string, now time.Time) bool {
 	for _, p := range l.peers {
 		if p.zone == zone && now.Sub(p.vetoed) < maxAside {
@@ -20,15 +20,15 @@ func (l *ledger) firewalled(zone string, now time.Time) bool {
 	return false
 }
 
-// sweep suspects the rest of a zone in which several nodes have failed clients.
-// Nodes that have no zone are not known to share a fate.
+// sweep suspects the rest of a zone if enough of its nodes are dead. Only those that left a client waiting count,
+// so that one sweep cannot justify the next. Nodes without a zone are never swept.
 func (l *ledger) sweep(zone string, now time.Time) {
 	var rest []*peer
 	failed := 0
 	for name, p := range l.peers {
 		switch {
 		case p.zone != zone || name == l.self:
-		case p.isDead && p.endpoint.IsValid():
+		case p.isDead && p.cause.IsValid():
 			failed++
 		case !p.checking && !p.suspected && now.Sub(p.checked) > l.pause(sweepAfter):
 			rest = append(rest, p)
@@ -38,14 +38,14 @@ func (l *ledger) sweep(zone string, now time.Time) {
 		return
 	}
 	for _, p := range rest {
-		p.suspected, p.endpoint = true, netip.Addr{}
+		p.suspected, p.cause = true, netip.Addr{}
 	}
 }
 
-// undoSweep takes back the nodes of a zone that were set aside without failing a client.
+// undoSweep ends the outages of the nodes in a zone that a sweep found dead, and for which no client has waited.
 func (l *ledger) undoSweep(zone string, now time.Time) {
 	for _, p := range l.peers {
-		if p.zone == zone && p.isDead && !p.endpoint.IsValid() {
+		if p.zone == zone && p.isDead && !p.cause.IsValid() {
 			p.forget(now)
 			fresh := l.renew(p, "a firewall silences nodes of its zone", now)
 			fresh.former, fresh.lost = p.former, p.lost

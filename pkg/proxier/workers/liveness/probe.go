@@ -18,35 +18,36 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Ping is the port of a target that gets a ping. Any other gets a SYN, to which a reset is an answer too.
+// Ping, as the port of a target, asks for an ICMP echo request. Any other port gets a SYN, to which a reset is an answer too.
 const Ping = 0
 
 // ErrSilent is the result of a probe that nothing answered. Any other error
 // says nothing about the host.
 var ErrSilent = errors.New("no answer")
 
-// Answer is the first that a probe got.
+// Answer is the first answer that any target of a probe gave.
 type Answer struct {
 	From      netip.AddrPort
 	RoundTrip time.Duration
-	// Rejected says that it was an ICMP error. That proves life, but the next probe may
-	// get none, since hosts limit the rate of those: see icmp_ratelimit in icmp(7).
+	// Rejected says that the answer was an ICMP error. That counts as a sign of life, but the next probe may get none,
+	// since the kernel limits their rate: see icmpv4_xrlim_allow in https://github.com/torvalds/linux/blob/master/net/ipv4/icmp.c.
 	Rejected bool
 }
 
-// Probe asks targets in turn, spacing apart, until one answers or window has passed.
-// Only the silence of the first target counts: if this host fails to send a probe
-// there, the error says why. Other targets may be in a family that it cannot reach.
+// Probe asks targets in turn, spacing apart, until one answers. It gives up once it has asked them all and window
+// has passed. The error is then [ErrSilent], unless this host failed to send a probe to the first target. A failure
+// to send to another target is ignored, since that may be in an IP family that this host cannot reach.
 func Probe(ctx context.Context, targets []netip.AddrPort, spacing, window time.Duration) (Answer, error) {
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
-	// No context here may have a deadline: with one, socket.Conn ignores cancellation.
+	// The context must not have a deadline. With one, socket.Conn waits for the deadline and ignores cancellation:
+	// see rwT in https://github.com/mdlayher/socket/blob/v0.6.0/conn.go.
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
 	answers, failures := make(chan Answer, len(targets)), make(chan error, len(targets))
-	// A ticker skips the ticks that are missed. So a process that was stalled
-	// waits longer, instead of finding everybody silent.
+	// The window is counted in ticks, and a ticker drops those that are missed. So a process that was
+	// stalled waits longer, instead of waking up past the deadline and finding every host silent.
 	ticker := time.NewTicker(spacing)
 	defer ticker.Stop()
 	for step := range max(int(window/spacing), len(targets)) {
@@ -103,7 +104,8 @@ func ask(ctx context.Context, to netip.AddrPort) (rejected bool, err error) {
 		return false, err
 	}
 	defer conn.Close()
-	// The priority keeps our own rules from taking the probe for a Service's connection.
+	// The priority keeps our own rules from translating the probe if its target is a Service's externalIP or NodePort.
+	// IP_RECVERR makes the kernel queue ICMP errors with their sender, for [icmpSender].
 	if err := errors.Join(
 		conn.SetsockoptInt(unix.SOL_SOCKET, unix.SO_PRIORITY, model.DaemonPriority),
 		conn.SetsockoptInt(family.level, family.recvErr, 1),
@@ -122,13 +124,13 @@ func ask(ctx context.Context, to netip.AddrPort) (rejected bool, err error) {
 	case sender == to.Addr():
 		return true, nil
 	case to.Port() != Ping && (errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ECONNRESET)):
-		// Without a sender it was a reset. With one, a firewall on the way has
-		// rejected the probe, and a client would not be left waiting either.
+		// Without an ICMP sender, the host has sent a reset. With one, a firewall on the way has rejected the
+		// probe. That counts as an answer too, since it does not show that the host is dead.
 		return sender.IsValid(), nil
 	case sender.IsValid(), ctx.Err() != nil, errors.Is(err, unix.ETIMEDOUT):
-		return false, ErrSilent
+		return false, ErrSilent // an ICMP error from anybody else, such as a router's host-unreachable, is silence too
 	}
-	return false, err // from this host: it has no route, port or buffer, or its firewall objects
+	return false, err // this host could not send: it has no route, port or buffer, or its own firewall drops the probe
 }
 
 func sockaddr(to netip.AddrPort) unix.Sockaddr {
@@ -140,8 +142,8 @@ func sockaddr(to netip.AddrPort) unix.Sockaddr {
 
 // echo pings the host that a raw socket is connected to.
 func echo(ctx context.Context, conn *socket.Conn, family familyNumbers) error {
-	// The id and sequence number are random, so that a pod cannot forge the reply. Their
-	// complement follows as the data, which gives every request the same checksum.
+	// The id and sequence number are random, so that a pod cannot forge the reply. The data is their bitwise
+	// complement, which cancels them in the Internet checksum. So every request has the same, fixed checksum.
 	token := make([]byte, 4, 8)
 	rand.Read(token)
 	for _, b := range token {
@@ -165,7 +167,7 @@ func echo(ctx context.Context, conn *socket.Conn, family familyNumbers) error {
 }
 
 // icmpSender returns who sent the ICMP error that ended a connect, if one did.
-// A node whose firewall rejects gives the same errno as a router that has lost it.
+// The errno is not enough: a live node whose firewall rejects gives the same one as a router that cannot reach a dead node.
 func icmpSender(conn *socket.Conn) (sender netip.Addr) {
 	raw, err := conn.SyscallConn()
 	if err != nil {
