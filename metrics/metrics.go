@@ -8,7 +8,6 @@ package metrics
 import (
 	"runtime"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -62,9 +61,6 @@ type Metrics struct {
 
 	builder
 	families atomic.Pointer[[]model.Family]
-
-	mu      sync.Mutex
-	reasons map[model.Name][]string // of the series in problems
 }
 
 // New registers every metric, those of the process, of Go and of client-go
@@ -76,7 +72,7 @@ func New(registry prometheus.Registerer, version string) *Metrics {
 	b.gauge("nftproxy_build_info", "Always 1; the labels identify the build.", "version", "go_version").
 		WithLabelValues(text(version), runtime.Version()).Set(1)
 
-	m := &Metrics{builder: b, reasons: map[model.Name][]string{}}
+	m := &Metrics{builder: b}
 	m.families.Store(new([]model.Family))
 	m.defineSync(b)
 	m.defineWorkers(b)

@@ -94,7 +94,7 @@ func sampleSources(v string) Sources {
 // useText puts v in every label that takes text from outside.
 func (s scraped) useText(v string) {
 	name := model.Name{Namespace: v, Name: v}
-	s.SetProblems(name, []model.Problem{{Reason: v}})
+	s.ProblemsChanged(name, nil, []model.Problem{{Reason: v}})
 	s.CountServiceRefusal(name, v, Retried)
 	s.SetNodeAside(v, true)
 	s.NodesChecked("dead", 1)
@@ -193,15 +193,17 @@ func TestEventsReachTheirSeries(t *testing.T) {
 
 func TestProblemsLeaveNothingBehind(t *testing.T) {
 	s := newScraped(t)
-	s.SetProblems(web, []model.Problem{{Reason: "A"}, {Reason: "B"}})
-	s.SetProblems(web, []model.Problem{{Reason: "B"}, {Reason: "B"}})
+	first := []model.Problem{{Reason: "A"}, {Reason: "B", Message: "one"}}
+	second := []model.Problem{{Reason: "B", Message: "two"}, {Reason: "B", Message: "three"}}
+	s.ProblemsChanged(web, nil, first)
+	s.ProblemsChanged(web, first, second)
 	want := []string{`nftproxy_service_problems{namespace="shop",reason="B",service="web"} 1`}
 	if got := s.series("nftproxy_service_problems"); !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
-	s.SetProblems(web, nil)
-	if got := s.series("nftproxy_service_problems"); len(got)+len(s.reasons) != 0 {
-		t.Errorf("left over: %q, %v", got, s.reasons)
+	s.ProblemsChanged(web, second, nil)
+	if got := s.series("nftproxy_service_problems"); len(got) != 0 {
+		t.Errorf("left over: %q", got)
 	}
 }
 

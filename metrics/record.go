@@ -135,26 +135,16 @@ func (m *Metrics) ManifestsReloaded(err error) {
 	m.manifestReloads.WithLabelValues(result(err)).Inc()
 }
 
-// SetProblems replaces a Service's problems. With none, its series go.
-func (m *Metrics) SetProblems(service model.Name, problems []model.Problem) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
+// ProblemsChanged gives a Service one series for each reason in after, and deletes those of its other reasons in before.
+func (m *Metrics) ProblemsChanged(service model.Name, before, after []model.Problem) {
 	namespace, name := text(service.Namespace), text(service.Name)
-	var reasons []string
-	for _, problem := range problems {
-		reason := text(problem.Reason)
-		reasons = append(reasons, reason)
-		m.problems.WithLabelValues(namespace, name, reason).Set(1)
+	for _, problem := range after {
+		m.problems.WithLabelValues(namespace, name, text(problem.Reason)).Set(1)
 	}
-	for _, old := range m.reasons[service] {
-		if !slices.Contains(reasons, old) {
-			m.problems.DeleteLabelValues(namespace, name, old)
+	for _, old := range before {
+		if !slices.ContainsFunc(after, func(p model.Problem) bool { return p.Reason == old.Reason }) {
+			m.problems.DeleteLabelValues(namespace, name, text(old.Reason))
 		}
-	}
-	if reasons == nil {
-		delete(m.reasons, service)
-	} else {
-		m.reasons[service] = reasons
 	}
 }
 

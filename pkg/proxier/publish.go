@@ -25,7 +25,7 @@ func (p *Proxier) publish(changes []ruleset.Change, full bool) {
 	}
 
 	for _, c := range problems {
-		p.metrics.SetProblems(c.name, c.after)
+		p.metrics.ProblemsChanged(c.name, c.before, c.after)
 		for _, problem := range c.after {
 			if !slices.Contains(c.before, problem) {
 				p.Warn(c.name, problem)
