@@ -85,17 +85,12 @@ func (o HandlerOptions) statusz(w http.ResponseWriter, _ *http.Request) {
 }
 
 func setVerbosity(w http.ResponseWriter, r *http.Request) {
-	const usage = "the body must be a log level: a whole number, 0 or more"
-	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, 64))
-	if err != nil {
-		http.Error(w, usage, http.StatusBadRequest)
-		return
-	}
+	body, readErr := io.ReadAll(http.MaxBytesReader(w, r.Body, 64))
 	value := strings.TrimSpace(string(body))
 	level, err := strconv.ParseUint(value, 10, 31)
 	// Setting any klog.Level sets the process's verbosity.
-	if err != nil || new(klog.Level).Set(value) != nil {
-		http.Error(w, usage, http.StatusBadRequest)
+	if readErr != nil || err != nil || new(klog.Level).Set(value) != nil {
+		http.Error(w, "the body must be a log level: a whole number, 0 or more", http.StatusBadRequest)
 		return
 	}
 	writeText(w, fmt.Sprintf("log level set to %d\n", level))

@@ -203,17 +203,16 @@ func (t *Tracker) countBatch(n int) {
 // Reset prepares for another source of objects. The rules stay as they are
 // until that one has synced.
 func (t *Tracker) Reset() {
-	t.edit(func() bool {
-		for name := range t.objects {
-			t.dirty[name] = struct{}{}
-		}
-		clear(t.objects)
-		clear(t.slices)
-		clear(t.serviceCIDRs)
-		clear(t.synced)
-		t.node = nil
-		return false
-	})
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for name := range t.objects {
+		t.dirty[name] = struct{}{}
+	}
+	clear(t.objects)
+	clear(t.slices)
+	clear(t.serviceCIDRs)
+	clear(t.synced)
+	t.node = nil
 }
 
 // replan marks Services as changed.

@@ -86,7 +86,8 @@ func decodeField(cfg *v1alpha1.KubeProxyConfiguration, path []string, value json
 	const deepest = 4
 	var members map[string]json.RawMessage
 	if len(path) == deepest || json.Unmarshal(value, &members) != nil || len(members) == 0 {
-		r.invalid(strings.Join(path, "."), "cannot use %.80s: %s", value, expectation(path, err))
+		field := strings.Join(path, ".")
+		r.invalid(field, "cannot use %.80s: %s", value, expectation(field, err))
 		return nil
 	}
 	for _, key := range slices.Sorted(maps.Keys(members)) {
@@ -104,18 +105,13 @@ func nest(path []string, value json.RawMessage) json.RawMessage {
 }
 
 // expectation words the error for a value that the field at path cannot hold.
-func expectation(path []string, err error) string {
+func expectation(path string, err error) string {
 	switch {
-	case isDuration(path):
+	case strings.HasSuffix(path, "Period"), strings.HasSuffix(path, "Timeout"):
+		// A duration is recognised by its name, because the decoder's error only asks for a string.
 		return `must be a duration with a unit, as in "30s"`
-	case slices.Equal(path, []string{"clusterCIDR"}):
+	case path == "clusterCIDR":
 		return `must be one string, as in "10.244.0.0/16,fd00:244::/56"`
 	}
 	return yamljson.Expectation(err)
-}
-
-// isDuration goes by the name, since the decoder's error speaks only of a string.
-func isDuration(path []string) bool {
-	name := strings.Join(path, ".")
-	return strings.HasSuffix(name, "Period") || strings.HasSuffix(name, "Timeout")
 }

@@ -97,27 +97,18 @@ func (p *Port) listen(ctx context.Context) (*net.TCPListener, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	listener := takeAdopted(p.Name)
-	if listener == nil {
-		var err error
-		listener, err = p.Name.listen(ctx)
+	p.listener = takeAdopted(p.Name)
+	if p.listener == nil {
+		var config net.ListenConfig
+		config.SetMultipathTCP(false) // it costs a second socket, and no client of ours wants it
+		listener, err := config.Listen(ctx, p.Network, p.Addr.String())
 		if err != nil {
 			return nil, err
 		}
+		p.listener = listener.(*net.TCPListener)
 	}
-	p.listener = listener
 	register(p)
-	return listener, nil
-}
-
-func (n Name) listen(ctx context.Context) (*net.TCPListener, error) {
-	var config net.ListenConfig
-	config.SetMultipathTCP(false) // it costs a second socket, and no client of ours wants it
-	listener, err := config.Listen(ctx, n.Network, n.Addr.String())
-	if err != nil {
-		return nil, err
-	}
-	return listener.(*net.TCPListener), nil
+	return p.listener, nil
 }
 
 // Close frees the port before it returns. Accepted connections stay open.

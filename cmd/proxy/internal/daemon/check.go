@@ -12,9 +12,6 @@ import (
 // During an upgrade the old pod answers at the health port, so an HTTP probe would pass a new pod
 // that is broken. An exec probe runs in the pod's container, and finds its process by the mount namespace.
 
-// ErrNotHere means that no nftproxy runs in the caller's container.
-var ErrNotHere = errors.New("no nftproxy daemon runs in this container")
-
 func mountNamespace() (string, error) { return os.Readlink("/proc/self/ns/mnt") }
 
 // Health is one process's.
@@ -30,7 +27,6 @@ func Check(ctx context.Context) (Health, error) {
 		return Health{}, err
 	}
 	conns, err := (*instance.Control)(nil).DialOthers(ctx)
-	failure := errors.Join(err, ErrNotHere)
 	// All are asked at once, so that a process that has hung cannot fail another's probe.
 	answers := make(chan *Health, len(conns))
 	for _, conn := range conns {
@@ -47,7 +43,7 @@ func Check(ctx context.Context) (Health, error) {
 			return *answer, nil
 		}
 	}
-	return Health{}, failure
+	return Health{}, errors.Join(err, errors.New("no nftproxy daemon runs in this container"))
 }
 
 // answerCheck counts a process that waits as live: a restart would not end the wait.

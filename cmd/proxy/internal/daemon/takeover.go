@@ -85,13 +85,11 @@ func (d *daemon) resume(footprints model.PerFamily[migrate.Footprint], answer bo
 	for _, family := range model.FamiliesIn(d.families) {
 		table, serving := d.servingTable(family, footprints[family])
 		inherited[family] = serving || footprints[family].Serving
-		for _, set := range []*rule.Set{ruleset.HealthChecks, ruleset.NodePortRanges} {
-			if serving {
+		if serving {
+			for _, set := range []*rule.Set{ruleset.HealthChecks, ruleset.NodePortRanges} {
 				err = errors.Join(err, d.reader.Elements(table, set, func(e rule.Element) { stored.Add(family, e) }))
 			}
-		}
-		for _, set := range ruleset.StickyIDMaps {
-			if serving {
+			for _, set := range ruleset.StickyIDMaps {
 				err = errors.Join(err, d.reader.Elements(table, set, stickyIDs.Add))
 			}
 		}
