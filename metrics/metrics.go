@@ -134,7 +134,8 @@ func (m *Metrics) defineOwn(b builder) {
 	m.nodesAside = b.gauge("nftproxy_node_set_aside",
 		"1 for each node that gets no new connections because it seems dead.", "peer")
 	m.nodeChecks = b.counter("nftproxy_node_checks_total", "Checks of nodes whose endpoints left a client waiting.", "result")
-	m.refusals = b.counter("nftproxy_endpoint_refusals_total", "TCP connections that an endpoint refused, by what followed.", "outcome")
+	m.refusals = b.counter("nftproxy_endpoint_refusals_total",
+		"TCP connections that an endpoint refused, by what followed.", "outcome")
 	m.serviceRefusals = b.counter("nftproxy_service_endpoint_refusals_total", "The same, for each counted Service port.",
 		"namespace", "service", "port", "outcome")
 	m.resets = b.counter("nftproxy_connections_reset_total", "TCP connections that were ended because their pod was gone.")

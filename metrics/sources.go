@@ -45,7 +45,8 @@ func (m *Metrics) AddSources(s Sources) {
 			}
 			return err
 		})
-	m.source(counter, "nftproxy_connections_unanswered_total", "TCP connections whose client had to repeat its SYN.", nil, single(s.Unanswered))
+	m.source(counter, "nftproxy_connections_unanswered_total", "TCP connections whose client had to repeat its SYN.",
+		nil, single(s.Unanswered))
 	m.source(counter, "nftproxy_service_connections_unanswered_total", "The same, for each counted Service port.",
 		[]string{"namespace", "service", "port"}, func(to samples) error {
 			list, err := s.ServiceUnanswered()
@@ -54,10 +55,10 @@ func (m *Metrics) AddSources(s Sources) {
 			}
 			return err
 		})
-	m.source(counter, "kubeproxy_iptables_ct_state_invalid_dropped_packets_total", "Forwarded packets that were dropped as invalid.",
-		nil, single(s.InvalidDrops))
-	m.source(counter, "kubeproxy_nftables_localhost_nodeport_rejected_packets_total", "Packets to localhost NodePorts that were rejected.",
-		[]string{familyLabel, "protocol"}, func(to samples) error {
+	m.source(counter, "kubeproxy_iptables_ct_state_invalid_dropped_packets_total",
+		"Forwarded packets that were dropped as invalid.", nil, single(s.InvalidDrops))
+	m.source(counter, "kubeproxy_nftables_localhost_nodeport_rejected_packets_total",
+		"Packets to localhost NodePorts that were rejected.", []string{familyLabel, "protocol"}, func(to samples) error {
 			list, err := s.Localhost()
 			for _, r := range list {
 				to.add(float64(r.Packets), r.Family.String(), r.Protocol.String())

@@ -47,7 +47,8 @@ func (f *offline) given() (given bool) {
 }
 
 // preview reads the objects once, and plans them as the daemon would.
-func (f *offline) preview(ctx context.Context, o *options.Options, host proxier.HostFeatures) (*proxier.Preview, *daemon.Source, error) {
+func (f *offline) preview(ctx context.Context, o *options.Options, host proxier.HostFeatures,
+) (*proxier.Preview, *daemon.Source, error) {
 	src, err := daemon.OpenSource(o)
 	if err != nil {
 		return nil, nil, err

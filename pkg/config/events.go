@@ -58,7 +58,8 @@ func (e *Events) NodeEvent(node, eventType, reason, message string) {
 
 func (e *Events) record(about *v1.ObjectReference, eventType, reason, message string) {
 	if e != nil {
-		e.recorder.Event(about, eventType, reason, strings.ToValidUTF8(message[:min(len(message), maxEventMessage)], ""))
+		message = message[:min(len(message), maxEventMessage)]
+		e.recorder.Event(about, eventType, reason, strings.ToValidUTF8(message, "")) // the cut may split a character
 	}
 }
 

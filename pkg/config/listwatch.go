@@ -196,7 +196,8 @@ func reconnecting[T any](ctx context.Context, c *Client, request func() (T, erro
 	delay := c.timing.reconnect.DelayFunc()
 	for {
 		result, err := request()
-		if _, unanswered := errors.AsType[*url.Error](err); !unanswered || runner.Sleep(ctx, delay()) != nil {
+		_, unanswered := errors.AsType[*url.Error](err)
+		if !unanswered || runner.Sleep(ctx, delay()) != nil {
 			return result, err
 		}
 	}

@@ -86,7 +86,8 @@ func NewWatcher(client *Client, nodeName string, h Handler) *Watcher {
 func (w *Watcher) Preload(ctx context.Context) (err error) {
 	// The small lists come first, so that a failed attempt costs the server little.
 	for _, lw := range slices.Backward(w.sources) {
-		if lw.preloaded, err = lw.listOnce(ctx); err != nil {
+		lw.preloaded, err = lw.listOnce(ctx)
+		if err != nil {
 			return err
 		}
 	}

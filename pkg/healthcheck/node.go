@@ -132,8 +132,8 @@ type Snapshot struct {
 	PendingSince time.Time `json:"pendingSince,omitzero"` // of the oldest unapplied change
 
 	Families []model.Family `json:"-"`
-	// dead marks the families whose Services have no rules at all.
-	dead model.PerFamily[bool]
+	// withoutRules marks the families whose Services have no rules at all.
+	withoutRules model.PerFamily[bool]
 }
 
 // Snapshot returns the present health.
@@ -147,7 +147,7 @@ func (n *Node) Snapshot() Snapshot {
 		Families:     n.families,
 	}
 	for family, unserved := range n.unserved {
-		s.dead[family] = unserved && !n.inherited[family]
+		s.withoutRules[family] = unserved && !n.inherited[family]
 	}
 	s.Live = s.PendingSince.IsZero() || time.Since(s.PendingSince) < n.timeout
 	s.Ready = s.Live && !n.synced.IsZero() && !slices.Contains(n.unserved[:], true)
@@ -168,11 +168,11 @@ func (s Snapshot) serving(families ...model.Family) bool {
 
 // forwarding is serving for a healthCheckNodePort, which opens while the first sync ends.
 func (s Snapshot) forwarding(families ...model.Family) bool {
-	return s.Live && !slices.ContainsFunc(families, func(f model.Family) bool { return s.dead[f] })
+	return s.Live && !slices.ContainsFunc(families, func(f model.Family) bool { return s.withoutRules[f] })
 }
 
-// askedAbout returns the family of a prober, which is that of the traffic that it would send.
-func askedAbout(r *http.Request) []model.Family {
+// proberFamilies returns the family of a prober, which is that of the traffic that it would send.
+func proberFamilies(r *http.Request) []model.Family {
 	from, err := netip.ParseAddrPort(r.RemoteAddr)
 	if err != nil || from.Addr().IsLoopback() {
 		return model.Families[:]
@@ -185,7 +185,7 @@ func (n *Node) Handler() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("/healthz", func(w http.ResponseWriter, r *http.Request) {
 		s := n.Snapshot()
-		serving := s.serving(askedAbout(r)...)
+		serving := s.serving(proberFamilies(r)...)
 		healthy := serving && s.NodeEligible
 		body := s.answer(healthy, serving)
 		body.NodeEligible = &s.NodeEligible

@@ -22,10 +22,10 @@ const firstCleanupRetry, lastCleanupRetry = time.Second, 5 * time.Minute
 var errNoModule = errors.New("the kernel lacks a module that the log names")
 
 // SetGates says why each family's gate is not in iptables, or nil if it is or need not be.
-func (p *Proxier) SetGates(closed model.PerFamily[error]) {
+func (p *Proxier) SetGates(gateErrors model.PerFamily[error]) {
 	p.mu.Lock()
-	changed := fmt.Sprint(closed) != fmt.Sprint(p.closed)
-	p.closed = closed
+	changed := fmt.Sprint(gateErrors) != fmt.Sprint(p.gateErrors)
+	p.gateErrors = gateErrors
 	p.mu.Unlock()
 	if changed {
 		p.runner.Wake()
@@ -43,7 +43,7 @@ func (p *Proxier) Served() (served model.PerFamily[bool]) {
 // obstacles says why each family is not served.
 func (p *Proxier) obstacles() model.PerFamily[error] {
 	p.mu.Lock()
-	why := p.closed
+	why := p.gateErrors
 	p.mu.Unlock()
 	for family, hasRules := range p.View.Host().Families {
 		if !hasRules {

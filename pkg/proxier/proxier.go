@@ -82,9 +82,9 @@ type Proxier struct {
 	inbox   inbox
 	history History
 	// closed says why a family's gate is not in iptables.
-	closed model.PerFamily[error]
-	// lostAt is when the last repair for lost events was due.
-	lostAt time.Time
+	gateErrors model.PerFamily[error]
+	// lostRepairAt is when the last repair for lost events was due.
+	lostRepairAt time.Time
 }
 
 // inbox holds what other goroutines have for the loop.
@@ -220,18 +220,18 @@ func (p *Proxier) Notice(n nft.Notice) {
 	case n.OurTable:
 		p.post(func(in *inbox) { in.repair, in.culprit = metrics.ForeignWrite, n.Process })
 	case n.Lost:
-		p.repairInCase()
+		p.repairAfterLostNotices()
 	}
 }
 
-func (p *Proxier) repairInCase() {
+func (p *Proxier) repairAfterLostNotices() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if time.Until(p.lostAt) > 0 {
+	if time.Until(p.lostRepairAt) > 0 {
 		return // one is due already
 	}
-	wait := max(0, time.Until(p.lostAt.Add(lostEventsPause)))
-	p.lostAt = time.Now().Add(wait)
+	wait := max(0, time.Until(p.lostRepairAt.Add(lostEventsPause)))
+	p.lostRepairAt = time.Now().Add(wait)
 	time.AfterFunc(wait, func() {
 		p.post(func(in *inbox) {
 			if in.repair == "" {

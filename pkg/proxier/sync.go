@@ -65,7 +65,8 @@ func (p *Proxier) sync(ctx context.Context) error {
 		return nil
 	}
 	l.state = max(l.state, outOfSync)
-	l.triggers = append(l.triggers, triggers[:min(len(triggers), maxTriggers-len(l.triggers))]...)
+	room := maxTriggers - len(l.triggers)
+	l.triggers = append(l.triggers, triggers[:min(len(triggers), room)]...)
 
 	full, err := p.commitAndPublish()
 	if nft.Unsupported(err) && full && p.findMissingModules() {

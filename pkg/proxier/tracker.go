@@ -146,9 +146,8 @@ func (t *Tracker) removeSlice(s *model.EndpointSlice) {
 	}
 	owner := model.Name{Namespace: s.Name.Namespace, Name: s.Service}
 	o := t.objects[owner]
-	t.store(owner, Objects{o.Service, slices.DeleteFunc(slices.Clone(o.Slices), func(other *model.EndpointSlice) bool {
-		return other == s
-	})})
+	rest := slices.DeleteFunc(slices.Clone(o.Slices), func(other *model.EndpointSlice) bool { return other == s })
+	t.store(owner, Objects{o.Service, rest})
 	delete(t.slices, s.Name)
 }
 

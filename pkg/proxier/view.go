@@ -77,7 +77,8 @@ func (t *Totals) add(p *ruleset.ServiceRules, sign int) {
 func newView(t *Tracker) *View {
 	return &View{
 		tracker: t, installed: Installed{Host: ruleset.Host{Settings: new(ruleset.Settings)}},
-		services: map[model.Name]*ruleset.ServiceRules{}, frontends: ruleset.RulesByFrontend{}, problems: map[model.Name][]model.Problem{},
+		services: map[model.Name]*ruleset.ServiceRules{}, frontends: ruleset.RulesByFrontend{},
+		problems: map[model.Name][]model.Problem{},
 	}
 }
 
@@ -94,7 +95,8 @@ func (v *View) publish(changes []ruleset.Change, p *planner, addresses []netip.A
 	if len(addresses) == 0 {
 		addresses = slices.DeleteFunc(slices.Clone(p.facts.Node.IPs[:]), func(a netip.Addr) bool { return !a.IsValid() })
 	}
-	v.installed = Installed{ruleset.Host{Settings: p.facts.Settings, Addresses: addresses}, p.facts.Node, generation, v.installed.Totals}
+	host := ruleset.Host{Settings: p.facts.Settings, Addresses: addresses}
+	v.installed = Installed{host, p.facts.Node, generation, v.installed.Totals}
 	for _, c := range changes {
 		v.installed.Totals.add(c.Old, -1)
 		v.installed.Totals.add(c.New, +1)

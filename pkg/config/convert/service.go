@@ -135,8 +135,9 @@ func (s service) setLoadBalancer(in *v1.Service) {
 			continue
 		}
 		to := &s.LoadBalancerIPs
-		if oneOf(s, "status.loadBalancer.ingress[].ipMode", ptr.Deref(ingress.IPMode, ""),
-			v1.LoadBalancerIPModeVIP, v1.LoadBalancerIPModeProxy) == v1.LoadBalancerIPModeProxy {
+		mode := oneOf(s, "status.loadBalancer.ingress[].ipMode", ptr.Deref(ingress.IPMode, ""),
+			v1.LoadBalancerIPModeVIP, v1.LoadBalancerIPModeProxy)
+		if mode == v1.LoadBalancerIPModeProxy {
 			to = &s.ProxyModeIPs
 		}
 		s.addAddr(to, "status.loadBalancer.ingress[].ip", ingress.IP)

@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	// maxYAMLDocument is lower than MaxFileSize, as parsing takes 40 times the size in memory.
+	// maxYAMLDocument is lower than maxFileSize, as parsing takes 40 times the size in memory.
 	maxYAMLDocument = 32 << 20
 	// maxExpansion is what YAML aliases may add to a file.
 	maxExpansion = 16 << 20

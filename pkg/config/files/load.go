@@ -14,8 +14,8 @@ import (
 	"strings"
 )
 
-// MaxFileSize is the size of the largest manifest file that is read.
-const MaxFileSize = 128 << 20
+// maxFileSize is the size of the largest manifest file that is read.
+const maxFileSize = 128 << 20
 
 // file is what one manifest file holds.
 type file struct {
@@ -110,9 +110,9 @@ func readBytes(path string) ([]byte, error) {
 		return nil, err
 	case !info.Mode().IsRegular():
 		return nil, errors.New("not a regular file: save the manifests to one")
-	case info.Size() > MaxFileSize:
+	case info.Size() > maxFileSize:
 		return nil, fmt.Errorf("%d bytes is over the limit of %d MiB for one file: split it into several",
-			info.Size(), MaxFileSize>>20)
+			info.Size(), maxFileSize>>20)
 	}
 	r, err := os.Open(path)
 	if err != nil {

@@ -192,7 +192,7 @@ func TestFolder(t *testing.T) {
 func TestUnreadableFiles(t *testing.T) {
 	t.Chdir(t.TempDir())
 	write(t, "huge", "")
-	lab.Must(t, os.Truncate("huge", MaxFileSize+1))
+	lab.Must(t, os.Truncate("huge", maxFileSize+1))
 	lab.Must(t, unix.Mkfifo("pipe", 0o600))
 	for path, want := range map[string]string{
 		"absent": "absent: no such file or directory",

@@ -29,7 +29,8 @@ const retryRead = 2 * time.Second
 // ends. It tells h what has changed, and then calls report with the snapshot in
 // force. If there is an error too, some or all of that is the last good state.
 func Watch(ctx context.Context, from *Snapshot, h config.Handler, nodeName string, report func(*Snapshot, error)) {
-	w, latest := &watcher{good: from, handler: h, nodeName: nodeName, report: report}, from
+	w := &watcher{good: from, handler: h, nodeName: nodeName, report: report}
+	latest := from // the last snapshot that was read, even if it is held back
 	notify.Follow(ctx, from.paths, isManifest, func() (*Snapshot, error) { return latest.reload() },
 		func(next *Snapshot, err error) time.Duration {
 			latest = cmp.Or(next, latest)

@@ -6,8 +6,6 @@ import (
 	"net/netip"
 	"sync/atomic"
 
-	flowtable "github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
-
 	"github.com/prometheus/client_golang/prometheus"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/klog/v2"
@@ -17,6 +15,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 	"github.com/nftproxy/nftproxy/pkg/healthcheck"
 	"github.com/nftproxy/nftproxy/pkg/proxier"
+	flowtable "github.com/nftproxy/nftproxy/pkg/proxier/kernel/conntrack"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/host"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/iptables"
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
@@ -189,7 +188,7 @@ func (d *daemon) serve(flags *options.Flags, before *predecessor, synced func())
 		return err
 	}
 	footprints := d.footprints()
-	d.resume(footprints, before == nil)
+	d.takeStock(footprints, before == nil)
 	d.apply(d.options)
 	d.publish(d.options)
 	if before == nil {
@@ -198,8 +197,8 @@ func (d *daemon) serve(flags *options.Flags, before *predecessor, synced func())
 			fatal = d.fail
 		}
 		d.listen(d.options, fatal)
-	} else if !before.patient {
-		d.start(d.giveUpOnFailure)
+	} else if !before.ownProcess {
+		d.start(d.giveUpIfSyncFails)
 	}
 	d.source.Load().NodeEvent(d.options.Proxy.NodeName, v1.EventTypeNormal, "Starting", "Starting nftproxy")
 	ipvsExclude := d.options.IPVSExcludeCIDRs // a reload may replace the options
@@ -224,7 +223,8 @@ func (d *daemon) serve(flags *options.Flags, before *predecessor, synced func())
 			d.start(follow)
 		}
 		synced()
-		tuneForSteadyState(d.proxier.View.Host().Relay != model.PerFamily[bool]{})
+		relays := d.proxier.View.Host().Relay != model.PerFamily[bool]{}
+		tuneForSteadyState(relays)
 		d.start(func(ctx context.Context) { d.takeOver(ctx, footprints, ipvsExclude) })
 	}
 	<-d.ctx.Done()

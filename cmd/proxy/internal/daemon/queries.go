@@ -32,7 +32,9 @@ func (d *daemon) serveQueries() {
 	query.DaemonStatus.Handle(answers, d.status)
 	query.Doctor.Handle(answers, d.doctor)
 	query.Services.Handle(answers, func(context.Context, struct{}) ([]model.Name, error) { return view.Names(nil), nil })
-	query.Node.Handle(answers, func(ctx context.Context, name string) (*model.Node, error) { return d.source.Load().Node(ctx, name) })
+	query.Node.Handle(answers, func(ctx context.Context, name string) (*model.Node, error) {
+		return d.source.Load().Node(ctx, name)
+	})
 	query.Flows.Handle(answers, func(ctx context.Context, target string) (*flows.Report, error) {
 		return explain.Flows(ctx, view, target, d.source.Load().Describe)
 	})

@@ -134,7 +134,8 @@ func (p *process) waitAndServe(ctx context.Context) (*daemon, error) {
 	}
 	d.stop()
 	// A pod that is not ready is deleted as soon as it has a successor, even a broken one.
-	p.standingBy.Store(upgrading() && (d.health.Snapshot().Ready || p.standingBy.Load()))
+	wasReady := d.health.Snapshot().Ready || p.standingBy.Load()
+	p.standingBy.Store(upgrading() && wasReady)
 	p.holder.Store(nil)
 	bind.CloseAdopted()
 	if errors.Is(context.Cause(d.ctx), errGaveUp) {
@@ -165,7 +166,7 @@ func (p *process) wait(d *daemon) error {
 	p.isNew = false
 	p.holder.Store(d)
 	d.serveQueries()
-	k := &liveKubeProxy{d: d, second: p.gaveWay}
+	k := &liveKubeProxy{d: d, startedSecond: p.gaveWay}
 	return waiter{k.find, k.makeWay, d.setWaiting}.untilGone(d.ctx, patience)
 }
 

@@ -113,7 +113,8 @@ func (s *Source) followFiles(ctx context.Context, tracker *proxier.Tracker, m *m
 		} else {
 			klog.V(1).InfoS("Reloaded the manifests")
 		}
-		Warn(next.Warnings, s.manifests.Swap(next).Warnings)
+		previous := s.manifests.Swap(next)
+		Warn(next.Warnings, previous.Warnings)
 		s.manifestError.Store(&err)
 		m.ManifestsReloaded(err)
 	})

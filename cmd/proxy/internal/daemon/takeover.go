@@ -76,8 +76,8 @@ func (d *daemon) awaitFootprints(ctx context.Context, eager bool) {
 	_ = runner.Sleep(ctx, time.Until(earliest)) // the caller sees an early end
 }
 
-// resume looks at the rules that serve until the first sync and, if nobody else does, answers health checks for them.
-func (d *daemon) resume(footprints model.PerFamily[migrate.Footprint], answer bool) {
+// takeStock looks at the rules that serve until the first sync and, if nobody else does, answers health checks for them.
+func (d *daemon) takeStock(footprints model.PerFamily[migrate.Footprint], answer bool) {
 	var stored ruleset.StoredHealth
 	var err error
 	var inherited model.PerFamily[bool]

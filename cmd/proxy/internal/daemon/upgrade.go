@@ -131,8 +131,8 @@ func (p *process) handOver(ctx context.Context, s *successor) bool {
 type predecessor struct {
 	// release tells it to stop. It may take a while.
 	release func()
-	// patient is set if nothing would serve in the present one's place, should that fail.
-	patient bool
+	// ownProcess is set if nothing would serve in the present one's place, should that fail.
+	ownProcess bool
 	// ready is set if it was serving every family.
 	ready bool
 }
@@ -141,7 +141,7 @@ type predecessor struct {
 func (d *daemon) lingering(ctx context.Context, earlier *predecessor) *predecessor {
 	d.health.Rest()
 	ports := bind.Bound()
-	return &predecessor{patient: true, release: func() {
+	return &predecessor{ownProcess: true, release: func() {
 		for _, port := range ports {
 			port.Close()
 		}
@@ -204,8 +204,8 @@ func askOne(ctx context.Context, conn net.Conn, self identity) step {
 	return step{}
 }
 
-// giveUpOnFailure ends the process if its first sync fails. The older one has rules that work, and should keep them current.
-func (d *daemon) giveUpOnFailure(ctx context.Context) {
+// giveUpIfSyncFails ends the process if its first sync fails. The older one has rules that work, and should keep them current.
+func (d *daemon) giveUpIfSyncFails(ctx context.Context) {
 	for !d.synced() && runner.Sleep(ctx, askPeriod) == nil {
 		if failure := d.proxier.History().LastError; failure != "" && !d.synced() {
 			d.giveUp("the first sync failed: " + failure)
@@ -228,29 +228,33 @@ func (d *daemon) tryGate() error {
 // acquire takes the lock, by asking its holder to hand over if this process has just started.
 func (p *process) acquire(d *daemon) error {
 	var asked time.Time
-	unanswered, reason := 0, ""
+	unanswered, logged := 0, ""
 	return p.lock.Acquire(d.ctx, func() {
 		why := instance.ErrLocked.Error()
-		if p.isNew && p.predecessor == nil && time.Since(asked) >= askPeriod && d.proxier.View.Summary().Listed {
+		askIsDue := p.isNew && p.predecessor == nil && time.Since(asked) >= askPeriod
+		if askIsDue && d.proxier.View.Summary().Listed {
 			var refusal error
 			p.predecessor, refusal = p.askToSucceed(d)
-			asked, unanswered = time.Now(), unanswered+1
+			asked = time.Now()
+			unanswered++
 			if refusal != nil {
-				unanswered, why = 0, why+", and does not hand over: "+refusal.Error()
+				unanswered = 0
+				why += ", and does not hand over: " + refusal.Error()
 			}
 			// An old version's pod is deleted only once this one is ready, so ready it has to be.
 			standBy := p.predecessor == nil && unanswered >= unansweredAsks
 			if standBy && !p.standingBy.Load() {
 				if err := d.tryGate(); err != nil {
-					standBy, unanswered, why = false, 0, why+", and this one could not serve in its place: "+err.Error()
+					standBy, unanswered = false, 0
+					why += ", and this one could not serve in its place: " + err.Error()
 				}
 			}
 			p.standingBy.Store(standBy)
-		} else if p.predecessor != nil && p.predecessor.patient {
+		} else if p.predecessor != nil && p.predecessor.ownProcess {
 			p.releasePredecessor() // another process was quicker, and needs the ports
 		}
-		if p.predecessor == nil && len(why) > len(reason) { // a refusal says more, and is logged too
-			reason = why
+		if p.predecessor == nil && len(why) > len(logged) { // a refusal says more, and is logged too
+			logged = why
 			logWaiting(why)
 		}
 	})

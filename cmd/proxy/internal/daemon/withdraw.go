@@ -15,13 +15,13 @@ import (
 type liveKubeProxy struct {
 	d *daemon
 	// second says that it started while we held the ports.
-	second bool
+	startedSecond bool
 
 	found *migrate.KubeProxy
 	// asked is set once it has been asked to sync, and cleared holds the families that have no rule of ours.
-	asked     bool
-	cleared   model.PerFamily[bool]
-	complaint string
+	syncRequested bool
+	cleared       model.PerFamily[bool]
+	complaint     string
 }
 
 func (k *liveKubeProxy) find(ctx context.Context) (_ *migrate.KubeProxy, err error) {
@@ -36,7 +36,7 @@ func (k *liveKubeProxy) find(ctx context.Context) (_ *migrate.KubeProxy, err err
 func (k *liveKubeProxy) makeWay(ctx context.Context) {
 	var failure error
 	for _, family := range model.FamiliesIn(k.d.families) {
-		if k.second && !k.asked {
+		if k.startedSecond && !k.syncRequested {
 			// Only a sync brings its rules back in the gate's place, and has it try a taken healthCheckNodePort again.
 			failure = errors.Join(failure, migrate.RequestSync(ctx, &k.d.iptables, family))
 		}
@@ -44,7 +44,7 @@ func (k *liveKubeProxy) makeWay(ctx context.Context) {
 			failure = errors.Join(failure, k.clear(ctx, family))
 		}
 	}
-	k.asked = k.asked || failure == nil
+	k.syncRequested = k.syncRequested || failure == nil
 	if failure != nil && failure.Error() != k.complaint {
 		k.complaint = failure.Error()
 		klog.ErrorS(failure, "Cannot remove nftproxy's rules beside kube-proxy, and will keep trying")

@@ -34,7 +34,8 @@ var errGiveWay = errors.New("kube-proxy has started")
 func (d *daemon) notice(n nft.Notice) {
 	// nftables mode shares our table. A repair would delete its rules, and it
 	// would not find out until its next change, so this cannot wait for proof.
-	if (n.OurTable || n.Lost && d.synced()) && slices.ContainsFunc(model.FamiliesIn(d.families), d.nftablesModeServes) {
+	suspect := n.OurTable || n.Lost && d.synced()
+	if suspect && slices.ContainsFunc(model.FamiliesIn(d.families), d.nftablesModeServes) {
 		d.fail(errGiveWay)
 		return
 	}
