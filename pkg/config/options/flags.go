@@ -100,7 +100,7 @@ func (f *Flags) defineTraffic() {
 	fs.StringVar((*string)(&c.Mode), f.field("proxy-mode", "mode"), string(c.Mode),
 		"kube-proxy `mode` whose settings and defaults apply: iptables, ipvs or nftables; the rules are always nftables")
 	fs.StringVar(&c.BindAddress, f.field("bind-address", "bindAddress"), c.BindAddress,
-		"`IP` to use as the node's primary address; nothing is bound to it")
+		"`IP` to use in place of the Node's IP of the same family; nothing is bound to it")
 	fs.StringSliceVar(&c.NodePortAddresses, f.field("nodeport-addresses", "nodePortAddresses"), nil,
 		"where NodePorts answer: `CIDRs`, primary, localhost or all (default: primary in nftables mode, else all)")
 	fs.BoolVar(c.IPTables.LocalhostNodePorts, f.field("iptables-localhost-nodeports", "iptables.localhostNodePorts"), true,

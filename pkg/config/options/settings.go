@@ -41,8 +41,9 @@ type Proxy struct {
 	// Mode is for display. Behavior holds all that follows from it.
 	Mode     Mode
 	Behavior model.Behavior
-	// BindAddress replaces the Node's IP of its family, and makes that family
-	// primary. It is the zero Addr when the setting is a wildcard.
+	// BindAddress replaces the Node's IP of its own family, for example as the "primary" NodePort address. The other
+	// family keeps the Node's IP. Despite the name, no socket is bound to it. It is the zero Addr when the setting is
+	// a wildcard.
 	BindAddress netip.Addr
 
 	DetectLocal  DetectLocalMode
