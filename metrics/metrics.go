@@ -154,7 +154,7 @@ func (m *Metrics) defineOwn(b builder) {
 	}
 }
 
-// builder is promauto with one line for each metric.
+// builder makes and registers a metric in one short call.
 type builder struct{ registry prometheus.Registerer }
 
 func (b builder) counter(name, help string, labels ...string) *prometheus.CounterVec {

@@ -9,8 +9,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// SetFamilies names the running IP families and starts their series. One
-// transaction serves them all, so a sync is recorded under each.
+// SetFamilies sets the IP families in use, and starts their series at zero. kube-proxy syncs each family separately.
+// We write both in one transaction, so each sync is recorded under every family.
 func (m *Metrics) SetFamilies(families ...model.Family) {
 	families = slices.Clone(families)
 	m.families.Store(&families)
@@ -176,12 +176,12 @@ func (m *Metrics) CountRefusal(outcome RefusalOutcome) {
 	m.refusals.WithLabelValues(string(outcome)).Inc()
 }
 
-// CountServiceRefusal records one for a Service port.
+// CountServiceRefusal records a refusal in the series of one Service port.
 func (m *Metrics) CountServiceRefusal(service model.Name, port string, outcome RefusalOutcome) {
 	m.serviceRefusals.WithLabelValues(text(service.Namespace), text(service.Name), text(port), string(outcome)).Inc()
 }
 
-// ForgetRefusals deletes a Service's series.
+// ForgetRefusals deletes a Service's series of refusals.
 func (m *Metrics) ForgetRefusals(service model.Name) {
 	m.serviceRefusals.DeletePartialMatch(labelsOf(service))
 }
@@ -189,12 +189,12 @@ func (m *Metrics) ForgetRefusals(service model.Name) {
 // CountReset records a connection that was ended because its pod was gone.
 func (m *Metrics) CountReset() { m.resets.WithLabelValues().Inc() }
 
-// CountServiceReset records one for a Service port.
+// CountServiceReset records such a connection in the series of one Service port.
 func (m *Metrics) CountServiceReset(service model.Name, port string) {
 	m.serviceResets.WithLabelValues(text(service.Namespace), text(service.Name), text(port)).Inc()
 }
 
-// ForgetResets deletes a Service's series.
+// ForgetResets deletes a Service's series of resets.
 func (m *Metrics) ForgetResets(service model.Name) {
 	m.serviceResets.DeletePartialMatch(labelsOf(service))
 }

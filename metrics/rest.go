@@ -10,8 +10,9 @@ import (
 	clientmetrics "k8s.io/client-go/tools/metrics"
 )
 
-// restMetrics returns the metrics of requests to the API server. client-go takes
-// one set of hooks for the life of the process, so all registries share them.
+// restMetrics returns the metrics of requests to the API server. Each daemon has a new registry, but client-go
+// accepts hooks only once in a process, so all registries share these. See Register in
+// https://github.com/kubernetes/client-go/blob/v0.37.2/tools/metrics/metrics.go
 var restMetrics = sync.OnceValue(func() prometheus.Collector {
 	seconds := []float64{0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60}
 	bytes := []float64{64, 256, 512, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20}

@@ -13,8 +13,8 @@ type LocalhostRejections struct {
 	Packets  uint64
 }
 
-// Sources are the functions that each scrape asks. After an error the scrape goes
-// on without that metric. Samples with the same labels are added up.
+// Sources are the functions that are called at each scrape. If one fails, the scrape goes on without its metric.
+// Samples with the same labels are added up.
 type Sources struct {
 	Watches       func() []model.Staleness
 	Connections   func() ([]model.Connections, error)
@@ -79,7 +79,7 @@ func (m *Metrics) AddSources(s Sources) {
 		nil, single(s.FailedInserts))
 }
 
-// samples holds values by their labels. The key has room for those of any source.
+// samples holds values by their label values. No source has more than four labels.
 type samples map[[4]string]float64
 
 func (s samples) add(value float64, labels ...string) {

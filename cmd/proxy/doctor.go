@@ -76,7 +76,7 @@ func runDoctor(ctx context.Context, flags *offline) (*doctor.Report, error) {
 	return doctor.NewReport(basis+" and objects", append(examine(needs), doctor.Swap(o, preview.View)...)), nil
 }
 
-// namesObjects reports whether o says where objects are, or this is a pod that has an account.
+// namesObjects reports whether objects can be read: o names manifests or a server, or this pod has a service account.
 func namesObjects(o *options.Options) bool {
 	if len(o.FromFiles) > 0 || o.Client.Kubeconfig != "" || o.Client.Master != "" {
 		return true

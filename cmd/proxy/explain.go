@@ -78,7 +78,8 @@ func runExplain(ctx context.Context, flags *offline, q explain.Query, probe bool
 	if err != nil {
 		return nil, err
 	}
-	// These run here, so that the daemon neither connects to pods nor holds others' rules.
+	// These steps run in this process, so that the daemon neither connects to pods nor reads other programs' rules
+	// into its memory.
 	r.FindInterceptions()
 	if probe {
 		r.Probe(ctx, findNode(ctx))
@@ -87,7 +88,8 @@ func runExplain(ctx context.Context, flags *offline, q explain.Query, probe bool
 	return r, ctx.Err()
 }
 
-// findNode asks the daemon for each Node once. One that cannot be had only leaves an address without a name.
+// findNode asks the daemon for each Node at most once. Errors are ignored: the report then shows an address without
+// the name of its Node.
 func findNode(ctx context.Context) explain.NodeFinder {
 	known := map[string]*model.Node{}
 	return func(name string) *model.Node {
@@ -132,7 +134,7 @@ func completeService(ctx context.Context, flags *offline, typed string) (matches
 	} else if preview, _, err := flags.load(ctx); err == nil {
 		names = preview.Names(nil)
 	}
-	// Shells evaluate some of what they are offered.
+	// Some shells evaluate a completion, and a name from a manifest can hold any character. Offer only plain names.
 	odd := func(c rune) bool { return !strings.ContainsRune("abcdefghijklmnopqrstuvwxyz0123456789-/", c) }
 	for _, name := range names {
 		if text := name.String(); strings.HasPrefix(text, typed) && !strings.ContainsFunc(text, odd) {

@@ -23,7 +23,7 @@ import (
 // version is set by the build.
 var version string
 
-// errLogged stands for an error that the log has already.
+// errLogged replaces an error that has been logged, so that main does not print it again.
 var errLogged = errors.New("see the log")
 
 func main() {
@@ -55,8 +55,8 @@ func newRootCommand() *cobra.Command {
 	return root
 }
 
-// onlyEmptyArgs ignores empty arguments, as kube-proxy does. A template leaves
-// one where an optional flag is unset.
+// onlyEmptyArgs accepts empty arguments, as kube-proxy does, and no others. An installer's template can leave an
+// empty argument where an optional flag is unset.
 func onlyEmptyArgs(cmd *cobra.Command, args []string) error {
 	return cobra.NoArgs(cmd, slices.DeleteFunc(slices.Clone(args), func(arg string) bool { return arg == "" }))
 }
@@ -79,7 +79,7 @@ func runRoot(cmd *cobra.Command, flags *options.Flags) error {
 	}
 	err = act(cmd.Context(), flags, o)
 	if err != nil && (o.Logging.JSON || o.Logging.File != "") {
-		// Whoever collects the log must find the reason for the exit in it.
+		// A log collector reads JSON or the log file, and would miss a plain line on standard error.
 		klog.ErrorS(err, "Exiting")
 		return errLogged
 	}
@@ -99,7 +99,7 @@ func act(ctx context.Context, flags *options.Flags, o *options.Options) error {
 	case o.Cleanup:
 		return daemon.Cleanup(ctx, o)
 	case o.InitOnly:
-		// Leftovers stay: they serve until the main run's rules are in.
+		// kube-proxy's rules are not removed here: they serve until the main container's rules are in.
 		daemon.Warn(o.Warnings, nil)
 		daemon.Prepare(ctx, o)
 		return nil

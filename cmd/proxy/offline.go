@@ -15,7 +15,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier"
 )
 
-// offline gives a command the daemon's flags, so that it can do without one.
+// offline gives a command the daemon's flags, so that it can work from the objects when no daemon runs.
 type offline struct {
 	*options.Flags
 	cmd *cobra.Command
@@ -64,7 +64,7 @@ func (f *offline) preview(ctx context.Context, o *options.Options, host proxier.
 	return preview, src, err
 }
 
-// load is preview for a command that needs nothing else of the options.
+// load parses the flags and calls preview, for a command that has no other use for the options.
 func (f *offline) load(ctx context.Context) (*proxier.Preview, *daemon.Source, error) {
 	o, err := f.Load()
 	if err != nil {

@@ -102,7 +102,7 @@ func runTrace(ctx context.Context, target explain.Query, q trace.Query) (*journe
 	r, err := trace.Run(ctx, q, trace.Daemon{
 		Node:     plan.Node,
 		Accounts: trace.Accounts(plan),
-		// Ctrl-C ends the tracing, and not the report.
+		// Ctrl-C cancels ctx to end the tracing, but the report that follows still needs the daemon's answers.
 		Nodes: findNode(context.WithoutCancel(ctx)),
 		Explain: func(q explain.Query) (*explain.Report, error) {
 			return query.Explain.Ask(context.WithoutCancel(ctx), q)

@@ -167,7 +167,7 @@ func (c *Client) Describe(ctx context.Context, service model.Name) (map[netip.Ad
 	return infos, nil
 }
 
-// withRemedy adds the remedy to the errors that have one.
+// withRemedy adds advice to an error about credentials or permissions.
 func withRemedy(err error) error {
 	switch {
 	case apierrors.IsForbidden(err):

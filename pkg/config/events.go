@@ -14,8 +14,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Every node reports the same problems, so each one must say little. The
-// recorder's own limit is for each object, not for all.
+// Every node reports the same problems, so each must send few events. client-go limits the events about each object,
+// but not their total: see getSpamKey in
+// https://github.com/kubernetes/client-go/blob/v0.37.2/tools/record/events_cache.go
 const (
 	eventBurst      = 25
 	eventsPerSecond = 0.2

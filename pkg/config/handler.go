@@ -28,8 +28,8 @@ type Handler interface {
 	Batch(deliver func())
 }
 
-// Object is an API object in its compact form, on its way to a handler. The field
-// for its resource is set. It is a runtime.Object, so that a list can hold it.
+// Object is an API object in its compact form, on its way to a handler. Only the field that belongs to its Resource
+// is set. It implements runtime.Object so that the list given to a reflector can hold it.
 type Object struct {
 	Resource model.Resource
 	Name     model.Name
@@ -46,7 +46,7 @@ func (*Object) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind
 // DeepCopyObject implements runtime.Object. An Object never changes.
 func (o *Object) DeepCopyObject() runtime.Object { return o }
 
-// Deliver tells h of the object. One that has only a name has been deleted.
+// Deliver calls the method of h for the object's resource. An Object with only a Resource and a Name is a deletion.
 func (o *Object) Deliver(h Handler) {
 	switch {
 	case o.Service != nil:

@@ -25,10 +25,9 @@ type apiObject[T any] interface {
 
 var errListCut = errors.New("the answer is not a whole list")
 
-// listEach sends a list request, and decodes the items one at a time as they
-// arrive. client-go would decode them all at once, which takes ten times the
-// memory that the proxy needs otherwise. Pages are no remedy: older servers read
-// each page from etcd, not from their cache.
+// listEach sends a list request, and decodes the items one at a time as they arrive. client-go would decode them all
+// at once, which takes ten times the memory that the proxy needs otherwise. Asking for pages would not help, because
+// older API servers read each page from etcd instead of from their cache.
 func listEach[T any, P apiObject[T]](ctx context.Context, request *rest.Request, each func(P)) (metav1.ListMeta, error) {
 	var meta metav1.ListMeta
 	body, err := request.Stream(ctx)
@@ -47,14 +46,14 @@ func listEach[T any, P apiObject[T]](ctx context.Context, request *rest.Request,
 	case err != nil:
 		return meta, fmt.Errorf("%w: %w", errListCut, err)
 	case meta.ResourceVersion == "":
-		// Taking a stranger's "{}" for an empty list would delete every Service.
+		// Some other server may have answered "{}". Taking that for an empty list would delete every Service.
 		return meta, errors.New("the answer is not a list: it has no resourceVersion")
 	}
 	return meta, nil
 }
 
-// A list in protobuf is the magic, and then a runtime.Unknown that wraps it. See
-// "Kubernetes Protobuf encoding" in the API concepts of the Kubernetes manual.
+// A list in protobuf is four magic bytes, and then a runtime.Unknown whose Raw field holds the list. See
+// https://github.com/kubernetes/apimachinery/blob/v0.37.2/pkg/runtime/serializer/protobuf/protobuf.go
 const (
 	protobufMagic = "k8s\x00"
 	unknownRaw    = 2 // the field of runtime.Unknown
@@ -89,7 +88,8 @@ func splitProtobuf[T any, P apiObject[T]](r *bufio.Reader, meta *metav1.ListMeta
 	})
 }
 
-// eachField reads a message whose fields all have a length.
+// eachField calls read for each field of a protobuf message. All fields must be length-delimited, as those of
+// runtime.Unknown and of lists are.
 func eachField(r *bufio.Reader, read func(protowire.Number, io.Reader) error) error {
 	for {
 		tag, err := binary.ReadUvarint(r)
@@ -133,7 +133,7 @@ func splitJSON[T any, P apiObject[T]](d *json.Decoder, meta *metav1.ListMeta, ea
 	})
 }
 
-// eachMember reads the next value, which must start with open or be null.
+// eachMember calls read for each member of the next JSON object or array, as open says. null counts as empty.
 func eachMember(d *json.Decoder, open json.Delim, read func() error) error {
 	token, err := d.Token()
 	if err != nil || token == nil {

@@ -23,16 +23,18 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 )
 
-// listWatch makes the requests of one reflector, and adds to what client-go does:
-//   - It knows since when the reflector has been out of touch with the server.
-//   - It tries a failed connection again within seconds. A server that answers
-//     with an error gets the reflector's back-off, which grows to a minute.
-//   - It notices that etcd has been restored from a backup.
-//   - It asks for a plain list before it tries a streaming one.
+// listWatch makes the list and watch requests of one reflector. It adds four things to what client-go does:
+//   - It records since when the reflector has had no working watch, for [Watcher.Staleness].
+//   - It retries a request that got no answer within seconds. A request that the server answers with an error is left
+//     to the reflector's back-off, which grows to a minute.
+//   - It notices that etcd has been restored from a backup, and has the reflector list again.
+//   - It makes the reflector try a plain list before a streaming one.
+//
+// The reflector calls it from one goroutine at a time. Other goroutines read only the atomic fields.
 type listWatch struct {
 	resource
 	client *Client
-	lost   atomic.Pointer[time.Time] // nil while in touch
+	lost   atomic.Pointer[time.Time] // since when there has been no working watch, or nil
 	// refusal holds the error of the latest list or watch, which may be nil.
 	refusal atomic.Pointer[error]
 
@@ -50,7 +52,7 @@ func (lw *listWatch) request(o metav1.ListOptions) *rest.Request {
 	o.LabelSelector = lw.labelSelector
 	o.FieldSelector = lw.fieldSelector
 	if lw.restored {
-		o.ResourceVersion = "" // the server would wait in vain to reach ours
+		o.ResourceVersion = "" // the server would wait in vain to catch up with our version
 	}
 	return lw.client.get(lw.api, lw.name, o)
 }
@@ -81,7 +83,8 @@ func (lw *listWatch) failure() string {
 	return ""
 }
 
-// unavailable reports whether err means that the proxy must do without the resource.
+// unavailable reports whether err means that an optional resource is missing or forbidden, as ServiceCIDRs are in
+// older clusters. The proxy then does without it.
 func (lw *listWatch) unavailable(err error) bool {
 	return !slices.Contains(model.RequiredResources[:], lw.name) && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err))
 }
@@ -99,7 +102,8 @@ func (lw *listWatch) listOnce(ctx context.Context) (*metainternalversion.List, e
 	return list, nil
 }
 
-// ListWithContext waits for an optional resource until the server offers it.
+// ListWithContext lists for the reflector. For an optional resource that is unavailable, it keeps asking and does not
+// return, so that the reflector logs no errors.
 func (lw *listWatch) ListWithContext(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
 	if list := lw.preloaded; list != nil {
 		lw.preloaded = nil
@@ -120,9 +124,11 @@ func (lw *listWatch) ListWithContext(ctx context.Context, o metav1.ListOptions) 
 	}
 }
 
-// errPlainList makes the reflector fall back to a plain list. That is compressed,
-// and takes less CPU at both ends than a streaming list. But the server cuts it
-// off after a minute, so after one that is cut, the stream gets a turn.
+// errPlainList refuses the reflector's request for a streaming list. The reflector then falls back to a plain list:
+// see ListAndWatchWithContext in https://github.com/kubernetes/client-go/blob/v0.37.2/tools/cache/reflector.go
+//
+// A plain list is compressed, and takes less CPU at both ends. But the API server cuts it off after a minute, so
+// after a plain list has been cut short, the next attempt may stream.
 var errPlainList = errors.New("a plain list is tried first")
 
 // WatchWithContext opens a watch, which may start with a streaming list.
@@ -157,12 +163,14 @@ func (lw *listWatch) openWatch(ctx context.Context, o metav1.ListOptions) (watch
 	}
 	return stopHook{w, func() {
 		lw.loseTouch()
+		// A watch that ends before its timeout, and that our transport did not end, may mean a restart of the server.
 		lw.interrupted = time.Now().Before(expiry) && !note.cut.Load()
 	}}, nil
 }
 
-// checkHistory fails if the server is behind the version that a watch resumes
-// from. After etcd is restored, a server accepts such a watch and sends nothing.
+// checkHistory fails if the server's resourceVersion is behind the one that a watch resumes from, as it is after etcd
+// has been restored from a backup. The server accepts such a watch but sends nothing, so we would miss changes. The
+// error makes the reflector list again. The check costs a request, so it is made only after an interruption.
 func (lw *listWatch) checkHistory(ctx context.Context, version string) error {
 	if !lw.interrupted {
 		return nil
@@ -180,7 +188,8 @@ func (lw *listWatch) checkHistory(ctx context.Context, version string) error {
 		latest.ResourceVersion, version)
 }
 
-// stopHook tells when a watch has ended. The reflector stops every watch that it opens.
+// stopHook calls stopped when a watch has ended. That is reliable, because the reflector stops every watch that it
+// opens.
 type stopHook struct {
 	watch.Interface
 	stopped func()

@@ -31,14 +31,14 @@ type resource struct {
 func resources(nodeName string) []resource {
 	ownNode := fields.OneTermEqualSelector(metav1.ObjectNameField, nodeName).String()
 	return []resource{
-		// There is no selector, so that explain can say why a Service is ignored.
+		// Services are listed without a selector, so that explain can say why one is ignored.
 		withType(resource{name: model.Services, api: coreAPI}, func(in *v1.Service) Object {
 			s := convert.Service(in)
 			return Object{Name: s.Name, Service: s}
 		}),
 		withType(resource{name: model.EndpointSlices, api: discoveryAPI, labelSelector: "!" + v1.IsHeadlessService},
 			func(in *discoveryv1.EndpointSlice) Object {
-				s, _ := convert.EndpointSlice(in) // the server has refused all that is worth a warning
+				s, _ := convert.EndpointSlice(in) // the warnings are for manifests, which no server has validated
 				return Object{Name: s.Name, Slice: s}
 			}),
 		withType(resource{name: model.Nodes, api: coreAPI, fieldSelector: ownNode},

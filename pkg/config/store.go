@@ -6,20 +6,20 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// store is a reflector's store that passes objects on to the handler. It keeps only
-// their names, to tell which ones a new list lacks.
+// store is a reflector's store that passes objects on to the handler. It keeps only their names, so that after a new
+// list it can report as deleted the objects that the list lacks.
 type store struct {
 	resource
 	handler Handler
 	names   map[model.Name]struct{} // nil until the first list
-	// replaced follows each list.
+	// replaced is called after each list has been delivered.
 	replaced func()
 }
 
 var _ cache.TransformingStore = (*store)(nil)
 
-// Transformer converts the objects of a streaming list, which the reflector
-// collects until the list is whole.
+// Transformer converts each object of a streaming list as it arrives. The reflector holds them all until the list is
+// complete, and the API objects would take far more memory.
 func (s *store) Transformer() cache.TransformFunc {
 	return func(object any) (any, error) { return s.convert(object), nil }
 }

@@ -18,8 +18,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// unreachableAfter ends a connection, or an attempt at one, that the peer does
-// not acknowledge. TCP's own back-off would sleep through the end of an outage.
+// unreachableAfter is how long the server may leave a SYN, data or a keep-alive unacknowledged, before the connection
+// is given up and a new one is tried. TCP alone doubles the time between retransmissions, and would notice the end of
+// an outage only much later.
 const unreachableAfter = 8 * time.Second
 
 var dialer = net.Dialer{
@@ -34,8 +35,9 @@ var dialer = net.Dialer{
 	Resolver: &net.Resolver{PreferGo: true, Dial: (&net.Dialer{Control: setPriority}).DialContext},
 }
 
-// setPriority marks a socket as the daemon's, which the rules never cut off. The
-// offline commands may lack the right to, and have no need.
+// setPriority gives a socket [model.DaemonPriority], by which the rules recognise the daemon's own connections.
+// Otherwise a Service that claims the API server's address could cut the daemon off, and it would never hear of the
+// fix. Commands such as render may lack the capability to set the priority, and do not need it.
 func setPriority(_, _ string, conn syscall.RawConn) error {
 	err := setOption(conn, unix.SOL_SOCKET, unix.SO_PRIORITY, model.DaemonPriority)
 	if errors.Is(err, unix.EPERM) {
@@ -62,9 +64,9 @@ type watchNote struct {
 
 type watchNoteKey struct{}
 
-// transport ends a request once the server has sent nothing for too long, which
-// TCP cannot see behind a load balancer. It also logs an outage, as client-go
-// retries most failed connections without a word.
+// transport ends a request when the server has sent nothing for too long. TCP keep-alives cannot detect that behind a
+// load balancer, which acknowledges them itself. transport also logs an outage, because client-go retries most failed
+// connections silently.
 type transport struct {
 	next     http.RoundTripper
 	timing   *timing
@@ -72,7 +74,7 @@ type transport struct {
 	loggedAt atomic.Pointer[time.Time] // nil unless an outage has been logged, and goes on
 }
 
-// WrappedRoundTripper lets client-go reach the connections.
+// WrappedRoundTripper lets client-go unwrap this transport, for example to close idle connections.
 func (t *transport) WrappedRoundTripper() http.RoundTripper { return t.next }
 
 func (t *transport) RoundTrip(request *http.Request) (*http.Response, error) {
@@ -82,7 +84,7 @@ func (t *transport) RoundTrip(request *http.Request) (*http.Response, error) {
 	b := &body{ReadCloser: http.NoBody, ctx: ctx, cancel: cancel, maxSilence: t.timing.maxSilence}
 	b.watchdog = time.AfterFunc(t.timing.maxHeaderWait, func() {
 		note.cut.Store(true)
-		// The next attempt must not pick up a connection that died with this one.
+		// Other pooled connections to this server are probably dead too, and the next attempt must not use one.
 		utilnet.CloseIdleConnectionsFor(t.next)
 		cancel(errSilent)
 	})
@@ -99,8 +101,9 @@ func (t *transport) RoundTrip(request *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	if response.ProtoMajor >= 2 {
-		// A watch of an idle cluster gets nothing, not even bookmarks. Over HTTP/2 that is
-		// no cause for doubt, since client-go's pings find a dead connection within 45 s.
+		// In an idle cluster a healthy watch may get nothing, not even bookmarks. Over HTTP/2 it may stay silent for
+		// its whole timeout, because client-go's pings find a dead connection within 45 s. See readIdleTimeoutSeconds
+		// and pingTimeoutSeconds in https://github.com/kubernetes/apimachinery/blob/v0.37.2/pkg/util/net/http.go
 		b.maxSilence += note.timeout
 	}
 	b.ReadCloser = response.Body
@@ -108,6 +111,7 @@ func (t *transport) RoundTrip(request *http.Request) (*http.Response, error) {
 	return response, nil
 }
 
+// log reports an outage at most once a minute, and reports its end.
 func (t *transport) log(log klog.Logger, err error) {
 	last := t.loggedAt.Load()
 	switch {
@@ -122,7 +126,7 @@ func (t *transport) log(log klog.Logger, err error) {
 	}
 }
 
-// body is a response body that is closed after maxSilence.
+// body is a response body whose request is cancelled if a read gets nothing for maxSilence.
 type body struct {
 	io.ReadCloser
 	ctx        context.Context
@@ -131,8 +135,9 @@ type body struct {
 	watchdog   *time.Timer
 }
 
-// Read reports any broken connection as io.ErrUnexpectedEOF. After that error the
-// reflector resumes its watch, and after most others it lists everything again.
+// Read reports any broken connection as io.ErrUnexpectedEOF. That error ends a watch quietly, and the reflector
+// resumes it. After most others the reflector lists everything again. See StreamWatcher.receive in
+// https://github.com/kubernetes/apimachinery/blob/v0.37.2/pkg/watch/streamwatcher.go
 func (b *body) Read(p []byte) (int, error) {
 	b.watchdog.Reset(b.maxSilence)
 	n, err := b.ReadCloser.Read(p)

@@ -17,6 +17,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/runner"
 )
 
+// timing holds the delays and timeouts of a client, which tests shorten.
 type timing struct {
 	// reconnect paces attempts that get no answer. It has jitter, because an outage
 	// ends for all nodes at once.
@@ -25,9 +26,10 @@ type timing struct {
 	unavailable wait.Backoff
 	// refused paces attempts that the server answers with an error. Nil is client-go's default.
 	refused *wait.Backoff
-	// staleAfter is how long the next watch may take to open, before the state counts as stale.
+	// staleAfter is how long a resource may be without a watch before it is reported as stale. It covers the normal
+	// gap between one watch and the next.
 	staleAfter time.Duration
-	// How long the server may send nothing, before its answer and within it.
+	// How long the server may send nothing: before the headers of its answer, and within the body.
 	maxHeaderWait, maxSilence time.Duration
 }
 
@@ -110,8 +112,9 @@ func (w *Watcher) Run(ctx context.Context) {
 	running.Wait()
 }
 
-// contextClock ends its waits with ctx. After a 429 to a streaming list, the
-// reflector sleeps for up to a minute without looking at its context.
+// contextClock is a clock whose waits end with ctx. After a 429 to a streaming list, the reflector sleeps for up to a
+// minute without looking at its context, which would hold up a reload or a hand-over. See watchList in
+// https://github.com/kubernetes/client-go/blob/v0.37.2/tools/cache/reflector.go
 type contextClock struct {
 	clock.RealClock
 	ctx context.Context

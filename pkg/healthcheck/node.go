@@ -18,8 +18,16 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Node tracks the proxy's health. Its methods may be called from any goroutine,
-// and do not block.
+// Node tracks the proxy's health. The sync loop reports its progress through Queued, SyncBegan and SyncSucceeded, and
+// each path of the health port draws its own conclusion:
+//   - /livez fails if a change has waited for twice syncPeriod. A liveness probe then restarts the proxy.
+//   - /readyz also fails before the first sync, and while a family that Services use is not served by our rules. That
+//     halts a rolling update.
+//   - /healthz tells load balancers whether to send traffic here. It needs a live proxy, a Node that is not being
+//     deleted, and rules for the prober's family. Those may be inherited from an earlier run or from kube-proxy, so
+//     that a restart does not take the node out of its load balancers.
+//
+// Its methods may be called from any goroutine, and do not block.
 type Node struct {
 	metrics *metrics.Metrics
 
@@ -48,8 +56,8 @@ func (n *Node) SetSyncPeriod(syncPeriod time.Duration) {
 	n.timeout = 2 * syncPeriod
 }
 
-// SetFamilies names the families that answers list. One transaction serves
-// them all, so they share their health.
+// SetFamilies sets the IP families that the body of an answer lists. One transaction writes the rules of all of them,
+// so they have the same time of last update.
 func (n *Node) SetFamilies(families ...model.Family) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -83,8 +91,8 @@ func (n *Node) SetUnserved(unserved model.PerFamily[bool]) {
 func (n *Node) Queued() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	// Until the first sync the proxy waits for the API server, which a restart
-	// would not cure.
+	// Changes do not count before the first sync begins. The proxy is waiting for the API server then, and failing
+	// /livez would only cause a useless restart.
 	if n.started && n.queued.IsZero() {
 		n.queued = time.Now()
 	}
@@ -111,7 +119,8 @@ func (n *Node) SyncSucceeded() {
 	}
 }
 
-// Rest records that no sync will follow, while another daemon takes over. What is pending is that one's to write.
+// Rest records that the sync loop has stopped for a hand-over, while this health port still answers. The next daemon
+// writes the pending changes, so they must not make this one unhealthy.
 func (n *Node) Rest() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -132,7 +141,7 @@ type Snapshot struct {
 	PendingSince time.Time `json:"pendingSince,omitzero"` // of the oldest unapplied change
 
 	Families []model.Family `json:"-"`
-	// withoutRules marks the families whose Services have no rules at all.
+	// withoutRules marks the families that Services use, and that have neither our rules nor inherited ones.
 	withoutRules model.PerFamily[bool]
 }
 
@@ -161,17 +170,19 @@ func (n *Node) Snapshot() Snapshot {
 	return s
 }
 
-// serving reports whether the families have rules, and those are not known to be stale.
+// serving reports whether the families have rules, ours or inherited ones, and no change is overdue.
 func (s Snapshot) serving(families ...model.Family) bool {
 	return (s.Inherited || !s.LastSync.IsZero()) && s.forwarding(families...)
 }
 
-// forwarding is serving for a healthCheckNodePort, which opens while the first sync ends.
+// forwarding is like serving, but does not require that a sync has succeeded. A healthCheckNodePort uses it, because
+// that port opens after the first commit, a moment before SyncSucceeded is called.
 func (s Snapshot) forwarding(families ...model.Family) bool {
 	return s.Live && !slices.ContainsFunc(families, func(f model.Family) bool { return s.withoutRules[f] })
 }
 
-// proberFamilies returns the family of a prober, which is that of the traffic that it would send.
+// proberFamilies returns the IP families that a probe asks about. A load balancer probes in the family in which it
+// sends traffic. A probe from loopback asks about the whole node.
 func proberFamilies(r *http.Request) []model.Family {
 	from, err := netip.ParseAddrPort(r.RemoteAddr)
 	if err != nil || from.Addr().IsLoopback() {
@@ -202,7 +213,8 @@ func (n *Node) Handler() http.Handler {
 	return mux
 }
 
-// nodeAnswer is the body of an answer on the health port, as kube-proxy has it.
+// nodeAnswer is the body of an answer on the health port. It has the fields of kube-proxy's ProxyHealth:
+// https://github.com/kubernetes/kubernetes/blob/master/pkg/proxy/healthcheck/proxy_health.go
 type nodeAnswer struct {
 	LastUpdated  time.Time               `json:"lastUpdated"`
 	CurrentTime  time.Time               `json:"currentTime"`
@@ -216,6 +228,7 @@ type familyAnswer struct {
 	Healthy     bool      `json:"healthy"`
 }
 
+// answer builds the body. ok says that the status is 200. lastUpdated is then the present time, as in kube-proxy.
 func (s Snapshot) answer(ok, healthy bool) nodeAnswer {
 	a := nodeAnswer{LastUpdated: s.LastSync, CurrentTime: time.Now(), Healthy: healthy}
 	if ok {

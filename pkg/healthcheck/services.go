@@ -27,8 +27,8 @@ type Services struct {
 // servicePort is one port number. Listeners belong to the number rather than to
 // a Service, so a port can change hands whichever Service is updated first.
 type servicePort struct {
-	claims    []claim               // by name; the first one is answered for
-	listeners map[netip.Addr]func() // each stops one
+	claims    []claim               // the Services with this port, by name; answers are about the first
+	listeners map[netip.Addr]func() // the function that stops each listener
 }
 
 type claim struct {
@@ -36,7 +36,8 @@ type claim struct {
 	model.HealthCheck
 }
 
-// familyFor returns the family that a prober hears about. A single-stack Service has the same answer in both.
+// familyFor returns the family whose endpoints are reported to a prober. That is the prober's own, unless the Service
+// is single-stack.
 func (c claim) familyFor(prober model.Family) model.Family {
 	if own := model.FamiliesIn(c.Families); len(own) == 1 {
 		return own[0]
@@ -147,8 +148,8 @@ func (s *Services) reconcile(port uint16) {
 	}
 }
 
-// listenAddresses returns the NodePort addresses of both families, if the Service
-// has any in its own. Kubernetes' network specs ask for its health at every node IP.
+// listenAddresses returns the NodePort addresses of both families, or none if the Service's own families have none.
+// Even a single-stack Service answers in both, because Kubernetes' e2e tests ask for its health at every node IP.
 func listenAddresses(families model.PerFamily[bool], nodePorts model.PerFamily[[]netip.Addr]) []netip.Addr {
 	for _, family := range model.FamiliesIn(families) {
 		if len(nodePorts[family]) > 0 {

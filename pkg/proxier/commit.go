@@ -11,11 +11,13 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// commitAndPublish writes what is wanted, and then tells everyone else. It reports whether it wrote all rules anew.
+// commitAndPublish writes the planned changes to the kernel, and then tells the view and the workers. It reports
+// whether it loaded all rules anew.
 func (p *Proxier) commitAndPublish() (full bool, err error) {
 	l := &p.loop
 	p.View.committing.Lock()
 	defer p.View.committing.Unlock()
+	// A load takes all changes. An update takes only a turn's worth, so that one huge change does not delay the rest.
 	prepare := l.planner.Prepare
 	if l.state == inSync {
 		prepare = l.planner.PrepareTurn
@@ -58,7 +60,8 @@ func (p *Proxier) write(step *ruleset.Step) (full bool, err error) {
 	return true, err
 }
 
-// update writes all of a step's transactions, or none.
+// update writes a step, which may take several transactions. If the kernel refuses one, update undoes the earlier
+// ones. If it cannot, the error is [nft.ErrOutOfSync].
 func (p *Proxier) update(step *ruleset.Step) (err error) {
 	done, elements := 0, 0
 	for d := range step.Deltas() {
@@ -84,10 +87,11 @@ func (p *Proxier) update(step *ruleset.Step) (err error) {
 	return err
 }
 
+// load replaces all rules with those of a step.
 func (p *Proxier) load(step *ruleset.Step) error {
 	elements := 0
 	err := p.kernel.Load(func(yield func(*rule.Delta) bool) {
-		elements = 0
+		elements = 0 // Load may start over
 		for part := range step.Everything() {
 			elements += part.Elements()
 			if !yield(part) {

@@ -10,14 +10,14 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
-// HostFeatures is what the rules depend on that neither the cluster nor the
-// configuration says.
+// HostFeatures holds the facts about the host that the rules depend on.
 type HostFeatures struct {
 	Families     model.PerFamily[bool]
 	TCPBeLiberal bool
-	// NoRawSockets is set if the daemon cannot send the segments that retries take.
+	// NoRawSockets is set if the daemon cannot open the raw sockets with which it retries a refused connection.
 	NoRawSockets bool
 
+	// The loop fills in the missing kernel modules and the host's addresses.
 	lacks     []ruleset.Lack
 	addresses []netip.Addr
 }
@@ -37,6 +37,7 @@ func GatherFacts(o options.Proxy, host HostFeatures, node *model.Node, serviceCI
 		Name: o.NodeName, Zone: node.Zone,
 		ExternalIPs: o.ExternalIPs, DefaultBalance: o.DefaultBalance, CountAll: o.ServiceMetrics,
 	}
+	// The bind address comes last, so that it replaces the Node's IP of its family.
 	for _, ip := range append(slices.Clip(node.IPs), o.BindAddress) {
 		if ip.IsValid() {
 			n.IPs[model.FamilyOf(ip)] = ip

@@ -13,15 +13,18 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
-// A family is served once its rules are in, and in iptables and ipvs modes also its gate. Until
-// then whatever served it before stays in the kernel, and if it has Services the node is not ready.
+// An IP family is served once its packets reach our rules. In nftables mode that takes only a load. In iptables and
+// ipvs modes it also takes the gate: the iptables rules that lead to our table, which the firewall worker writes.
+// Until a family is served, the rules of an earlier mode or version stay hooked, and if any Service uses the family,
+// the node is not ready.
 
 // The bounds of the pause before a clean-up that failed is tried again.
 const firstCleanupRetry, lastCleanupRetry = time.Second, 5 * time.Minute
 
 var errNoModule = errors.New("the kernel lacks a module that the log names")
 
-// SetGates says why each family's gate is not in iptables, or nil if it is or need not be.
+// SetGates takes the firewall worker's report: for each family, why its gate is not in iptables. The error is nil if
+// the gate is there, or the mode has none.
 func (p *Proxier) SetGates(gateErrors model.PerFamily[error]) {
 	p.mu.Lock()
 	changed := fmt.Sprint(gateErrors) != fmt.Sprint(p.gateErrors)
@@ -40,7 +43,7 @@ func (p *Proxier) Served() (served model.PerFamily[bool]) {
 	return served
 }
 
-// obstacles says why each family is not served.
+// obstacles says why each family is not served, or has nil for one that is.
 func (p *Proxier) obstacles() model.PerFamily[error] {
 	p.mu.Lock()
 	why := p.gateErrors
@@ -53,7 +56,8 @@ func (p *Proxier) obstacles() model.PerFamily[error] {
 	return why
 }
 
-// retireOldRules unhooks the tables of other modes and versions, which could override ours.
+// retireOldRules unhooks the tables of other modes and versions in each family that we serve. They could otherwise
+// translate a packet before our rules do.
 func (p *Proxier) retireOldRules() error {
 	for _, family := range model.FamiliesIn(p.Served()) {
 		retired, err := p.kernel.Retire(family)
@@ -87,21 +91,21 @@ func (p *Proxier) reportUnserved() {
 	}
 }
 
-// afterLoad does what can wait until the new rules serve.
+// afterLoad does the work of a load that can wait until the new rules serve.
 func (p *Proxier) afterLoad() {
-	// Only the old rules know of Services deleted while nobody was running,
-	// and of frontends that another program put there.
+	// Stale conntrack entries may lead to frontends that we never planned: those of Services that were deleted while
+	// no proxy ran, and those that another program added. Only the replaced rules list them.
 	replaced, err := p.kernel.Replaced(ruleset.Frontends)
 	if err != nil {
 		klog.ErrorS(err, "Cannot read all of the earlier rules, so flows of Services that have gone may linger")
 	}
 	p.retire(slices.DeleteFunc(replaced, p.View.hasFrontend)...)
 	p.loop.cleanUpAt = time.Now()
-	go debug.FreeOSMemory() // a load's garbage is several times what stays
+	go debug.FreeOSMemory() // a load allocates several times the memory that stays in use
 }
 
-// cleanUp deletes stale rules, if that is due. A failure is no failure of the sync, and
-// has a timer of its own: changes must not wait for something that only frees memory.
+// cleanUp deletes the chains and sets that a load has replaced, if that is due. This only frees kernel memory, so a
+// failure does not fail the sync, which would slow down later changes. It is retried with a back-off of its own.
 func (p *Proxier) cleanUp() {
 	l := &p.loop
 	if l.cleanUpAt.IsZero() || time.Now().Before(l.cleanUpAt) {

@@ -12,10 +12,12 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// inheritAffinity copies others' affinity records into our maps: those of stored format 1, those
-// in the table of another mode or version, and kube-proxy's. It acts only for the first load
-// into a table. That calls it twice: before the new rules serve, so that no client moves, and
-// after, for the records that the old rules wrote in between.
+// inheritAffinity copies session affinity records into our maps, so that clients keep their pods. The records come
+// from kube-proxy, from the table of another mode or version, and from the maps of stored format 1 (see
+// docs/architecture.md).
+//
+// It acts only for the first load into a table, which calls it twice. The call before the new rules serve keeps
+// clients from moving. The call after picks up the records that the old rules wrote in between.
 func (p *Proxier) inheritAffinity(step *ruleset.Step) {
 	settings := p.loop.planner.Settings()
 	if p.loop.table == settings.Table() {

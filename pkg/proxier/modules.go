@@ -10,8 +10,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
-// findMissingModules looks for the cause of a load that the kernel did not
-// support. It reports whether there is anything new to do without.
+// findMissingModules is called when the kernel has refused a load as unsupported. It finds out which modules are
+// missing, so that the next load can leave out the rules that need them. It reports whether it has found any new
+// ones, and so whether to load again at once.
 func (p *Proxier) findMissingModules() bool {
 	l := &p.loop
 	lacks := slices.DeleteFunc(ruleset.FindLacks(p.kernel.Try, l.in.host.Families), func(lack ruleset.Lack) bool {

@@ -23,7 +23,8 @@ type planner struct {
 
 func newPlanner() *planner { return &planner{State: ruleset.NewState()} }
 
-// absorb plans what has changed. It reports false if the tracker is not ready.
+// absorb takes the changed Services from the tracker, and plans them. It reports false, and plans nothing, while the
+// tracker awaits a first list or is in the middle of a batch.
 func (p *planner) absorb(t *Tracker, o options.Proxy, host HostFeatures, now time.Time) ([]trigger, bool) {
 	t.replan(p.ramps.Due(now))
 	changed, triggers, ok := t.take(func(node *model.Node, serviceCIDRs []netip.Prefix) bool {
@@ -44,13 +45,14 @@ func (p *planner) absorb(t *Tracker, o options.Proxy, host HostFeatures, now tim
 	return triggers, ok
 }
 
-// learn takes new facts, and reports whether plans depend on what changed.
+// learn takes new facts, and reports whether every Service must be planned again.
 func (p *planner) learn(facts Facts) bool {
+	// Keep the old pointer for equal settings, so that a change can be detected by comparing pointers.
 	if reflect.DeepEqual(facts.Settings, p.facts.Settings) {
 		facts.Settings = p.facts.Settings
 	}
-	// Only the rules get the signs to hear. Those come and go with each doubt about a node or
-	// a pod, and workers would take each time for new settings, and check all that they keep.
+	// Hears is set only in the rules' copy of the settings. It changes each time that a worker starts or stops
+	// checking a node or a pod. If the workers saw that as new settings, each would check all of its state again.
 	if facts.Settings != p.facts.Settings || p.hears != p.Settings().Hears {
 		forRules := *facts.Settings
 		forRules.Hears = p.hears

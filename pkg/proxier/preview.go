@@ -14,10 +14,10 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// firstGeneration is the one that a load into an empty kernel makes.
+// firstGeneration is the suffix that a load into an empty kernel gives to chains and sets.
 const firstGeneration = 1
 
-// AnyHost is the host of a preview that may be for another machine.
+// AnyHost is a dual-stack host that lacks nothing. A preview assumes it, since it may be meant for another machine.
 var AnyHost = HostFeatures{Families: model.PerFamily[bool]{true, true}}
 
 // Preview is what a proxy would install. It comes from the daemon's own code,

@@ -26,8 +26,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers"
 )
 
-// lostEventsPause separates repairs that are made only in case. Whoever
-// overflowed the monitor once is likely to do it again.
+// lostEventsPause is the least time between two repairs after lost nftables notices. A program whose commits
+// overflowed the monitor's socket once is likely to do so again, and each repair loads all rules.
 const lostEventsPause = 10 * time.Second
 
 // Kernel is what the proxier needs of nftables. [nft.Conn] documents it.
@@ -81,9 +81,9 @@ type Proxier struct {
 	mu      sync.Mutex
 	inbox   inbox
 	history History
-	// closed says why a family's gate is not in iptables.
+	// gateErrors is what SetGates was last given.
 	gateErrors model.PerFamily[error]
-	// lostRepairAt is when the last repair for lost events was due.
+	// lostRepairAt is when the latest repair after lost notices was due, or will be.
 	lostRepairAt time.Time
 }
 
@@ -93,9 +93,9 @@ type inbox struct {
 	host      HostFeatures
 	addresses []netip.Addr
 	repair    metrics.RepairReason // empty if none is needed
-	culprit   string
+	culprit   string               // the process whose write caused the repair, if known
 	outages   *model.Outages
-	hearers   [ruleset.Signs]int // how many have asked the rules to hear each sign
+	hearers   [ruleset.Signs]int // how many workers have each sign turned on; see Hear
 	awaiting  []chan struct{}    // to be closed by the next complete sync
 }
 
@@ -143,11 +143,12 @@ func (p *Proxier) Run(ctx context.Context) {
 // AddWorkers adds to those that hear of each commit, in order. Call it before Run.
 func (p *Proxier) AddWorkers(list ...workers.Worker) { p.workers = append(p.workers, list...) }
 
-// OnReplaced names who hears, after each full load, of the frontends that the earlier rules had and
-// ours lack. Those rules may have been another program's. Call it before Run.
+// OnReplaced sets the function that is told, after each load, which frontends the replaced rules had and ours do not.
+// Those rules may have been another program's. Call it before Run.
 func (p *Proxier) OnReplaced(retire func(...model.Frontend)) { p.retire = retire }
 
-// KeepStickyIDs takes the ids under which an earlier run has recorded clients. Call it before Run.
+// KeepStickyIDs takes the ids under which an earlier run stored each Service port's affinity records. The ports keep
+// those ids, and so their clients keep their pods. Call it before Run.
 func (p *Proxier) KeepStickyIDs(stored ruleset.StoredIDs) { p.loop.planner.storedIDs = stored }
 
 // Synced is closed once the first sync is in, and the workers have heard of it.
@@ -168,6 +169,7 @@ func (p *Proxier) request() {
 	p.metrics.SyncQueued()
 }
 
+// post changes the inbox, and asks for a sync.
 func (p *Proxier) post(write func(*inbox)) {
 	p.mu.Lock()
 	write(&p.inbox)
@@ -196,8 +198,9 @@ func (p *Proxier) SetOutages(outages *model.Outages) {
 	p.runner.Hurry()
 }
 
-// Hear returns a function that adds or removes one user of the rules that note a sign.
-// Its channel is closed once the kernel's rules follow.
+// Hear returns the function with which a worker turns on, and later off, the rules that record a kind of packet (see
+// [ruleset.Sign]). The rules stay while any worker has them on. The channel is closed once the change is in the
+// kernel.
 func (p *Proxier) Hear(sign ruleset.Sign) func(on bool) <-chan struct{} {
 	return func(on bool) <-chan struct{} {
 		applied := make(chan struct{})
@@ -214,7 +217,8 @@ func (p *Proxier) Hear(sign ruleset.Sign) func(on bool) <-chan struct{} {
 	}
 }
 
-// Notice takes word of another program's commit.
+// Notice is called when another program has committed to nftables. It starts a repair if our tables were written to,
+// or may have been.
 func (p *Proxier) Notice(n nft.Notice) {
 	switch {
 	case n.OurTable:
@@ -224,6 +228,7 @@ func (p *Proxier) Notice(n nft.Notice) {
 	}
 }
 
+// repairAfterLostNotices schedules a repair, because a lost notice may have been about our tables.
 func (p *Proxier) repairAfterLostNotices() {
 	p.mu.Lock()
 	defer p.mu.Unlock()

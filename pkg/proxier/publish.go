@@ -40,7 +40,7 @@ func (p *Proxier) publish(changes []ruleset.Change, full bool) {
 	}
 
 	if none := settings.WithoutNodePorts(); len(none) > 0 && !slices.Equal(none, before.WithoutNodePorts()) {
-		// klog would print the list as the bytes that it is made of.
+		// A Family is a byte, so klog would print the slice as raw bytes.
 		klog.InfoS("These IP families have no NodePorts, because nodePortAddresses gives them no address",
 			"families", fmt.Sprintf("%v", none))
 	}

@@ -59,7 +59,8 @@ func (p *Proxier) sync(ctx context.Context) error {
 	}
 	p.health.SyncBegan()
 	p.readInbox()
-	// While a new source is being listed, only repairs are made.
+	// complete is false while the tracker's objects are incomplete, as when a reload has changed the API server. The
+	// sync then plans nothing new, but it still repairs the rules.
 	triggers, complete := l.planner.absorb(p.Tracker, l.in.options, l.host(), began)
 	if l.state == waiting && !complete {
 		return nil
@@ -78,7 +79,8 @@ func (p *Proxier) sync(ctx context.Context) error {
 	}
 	if err != nil {
 		klog.ErrorS(err, "Sync failed, and will be retried; the last good rules keep serving")
-		return errors.Join(err, p.kernel.DeleteStale()) // a failed load must not keep its memory
+		// Delete the sets that a failed load has half filled, which take kernel memory.
+		return errors.Join(err, p.kernel.DeleteStale())
 	}
 	p.reportUnserved()
 	if complete {
@@ -91,17 +93,21 @@ func (p *Proxier) sync(ctx context.Context) error {
 		p.runner.Hurry()
 	}
 	p.cleanUp()
-	if complete { // or else an overdue alarm would ring again and again; the end of the list wakes the loop
+	// An incomplete sync cannot take a step of a slow start, so an overdue alarm would fire in a tight loop. The
+	// tracker wakes the loop when it is complete again.
+	if complete {
 		p.setAlarm()
 	}
 	return nil
 }
 
+// readInbox takes what other goroutines have posted since the last sync.
 func (p *Proxier) readInbox() {
 	l := &p.loop
 	p.mu.Lock()
 	in := p.inbox
 	p.inbox.repair, p.inbox.awaiting = "", nil
+	// Before the first load there is nothing to repair.
 	repair := in.repair != "" && p.kernel.Generation() != 0
 	if repair {
 		p.history.Repairs++
@@ -138,8 +144,9 @@ func (p *Proxier) noteResult(err error) {
 	}
 }
 
-// succeeded comes after the workers have heard of a commit, so whoever sees the
-// health port say so finds the rest in place.
+// succeeded reports a sync to the metrics, the health port and those who wait for it. It is called after the workers
+// have heard of the commit, so a client that sees the health port turn ready also finds the healthCheckNodePorts
+// open.
 func (p *Proxier) succeeded(full bool, took time.Duration) {
 	l := &p.loop
 	if !l.planner.Behind() {

@@ -12,7 +12,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// maxTriggers bounds the latency samples that wait while syncs fail.
+// maxTriggers bounds the triggers that are kept while syncs fail.
 const maxTriggers = 1 << 16
 
 // Objects is a Service, or nil, and the EndpointSlices that name it.
@@ -21,7 +21,8 @@ type Objects struct {
 	Slices  []*model.EndpointSlice // never modified in place
 }
 
-// trigger is the time at which the cause of a slice's change happened.
+// trigger is an EndpointSlice's last-change-trigger-time annotation: when the pod or Service changed. The time from
+// then until the commit is reported as the network programming latency.
 type trigger struct {
 	family model.Family
 	at     time.Time
@@ -41,9 +42,9 @@ type Tracker struct {
 	node         *model.Node                         // the last one known, so that deleting it changes no rule
 	serviceCIDRs map[string][]netip.Prefix
 
-	synced   map[model.Resource]bool // of the required ones
-	batches  int
-	mustWake bool // changed has yet to be called
+	synced   map[model.Resource]bool // the required resources that have been listed
+	batches  int                     // how many calls of Batch are running
+	mustWake bool                    // a call of changed has been put off
 	dirty    map[model.Name]struct{}
 	triggers []trigger
 }
@@ -56,7 +57,8 @@ func newTracker(m *metrics.Metrics, changed func(), onNode func(*model.Node)) *T
 	}
 }
 
-// edit runs a change, which reports whether it had any effect.
+// edit runs change under the lock, and change reports whether it altered anything. If so, edit wakes the loop. While
+// the tracker is not settled, the wake-up is put off until the edit that settles it.
 func (t *Tracker) edit(change func() bool) {
 	t.mu.Lock()
 	changed := change()
@@ -69,7 +71,10 @@ func (t *Tracker) edit(change func() bool) {
 	}
 }
 
-func (t *Tracker) listed() bool  { return len(t.synced) == len(model.RequiredResources) }
+// listed reports whether every required resource has been listed once.
+func (t *Tracker) listed() bool { return len(t.synced) == len(model.RequiredResources) }
+
+// settled reports whether the objects are complete: all are listed, and no batch is half delivered.
 func (t *Tracker) settled() bool { return t.listed() && t.batches == 0 }
 
 func (t *Tracker) store(name model.Name, o Objects) {
@@ -118,7 +123,7 @@ func (t *Tracker) OnEndpointSliceUpdate(s *model.EndpointSlice) {
 		t.slices[s.Name] = s
 		t.metrics.EndpointChangesPending.Inc()
 
-		// Only a change made while we ran says anything about our latency.
+		// Skip a trigger from before our start, or one that we have seen: its age is not our latency.
 		at := time.Unix(0, s.Triggered)
 		if at.After(t.started) && (old == nil || old.Triggered != s.Triggered) && len(t.triggers) < maxTriggers {
 			t.triggers = append(t.triggers, trigger{s.Family, at})
@@ -199,8 +204,8 @@ func (t *Tracker) countBatch(n int) {
 	})
 }
 
-// Reset prepares for another source of objects. The rules stay as they are
-// until that one has synced.
+// Reset forgets all objects, before another source delivers its own. The rules stay as they are until that source has
+// listed everything.
 func (t *Tracker) Reset() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -223,7 +228,7 @@ func (t *Tracker) replan(names []model.Name) {
 	}
 }
 
-// replanOutages marks as changed the Services that have an endpoint whose outage differs.
+// replanOutages marks as changed the Services with an endpoint on a node whose outage has begun, changed or ended.
 func (t *Tracker) replanOutages(before, after *model.Outages) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -240,8 +245,9 @@ type named struct {
 	Objects
 }
 
-// take hands over the Services that changed, or all of them if replanAll says
-// so for the cluster's facts. It reports false while the picture is incomplete.
+// take returns the Services that have changed since the last call. It first shows the Node and the ServiceCIDRs to
+// replanAll, and returns all Services if that reports true. While the tracker is not settled it reports false, and
+// the loop is woken once it is.
 func (t *Tracker) take(replanAll func(*model.Node, []netip.Prefix) bool) (changed []named, triggers []trigger, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -15,7 +15,8 @@ import (
 // never change, so no reader holds up a sync for longer than a lookup or a copy.
 type View struct {
 	tracker *Tracker
-	// committing is held from before a commit until the view and the workers show it.
+	// committing is held from before a commit until the view and the workers have been told of it. See
+	// [View.CatchUp].
 	committing sync.RWMutex
 
 	mu        sync.RWMutex
@@ -25,9 +26,9 @@ type View struct {
 	problems  map[model.Name][]model.Problem
 }
 
-// Installed is what holds for all the rules in the kernel.
+// Installed describes the rules in the kernel as a whole.
 type Installed struct {
-	// Host has the addresses of the Node if there is no host to ask, as in a preview.
+	// Host has the Node's IPs as its addresses if the host's own are unknown, as in a preview.
 	ruleset.Host
 	Node plan.Node
 	// Generation is the suffix of the chains' and sets' names, or zero before the first load.
@@ -35,7 +36,7 @@ type Installed struct {
 	Totals     Totals
 }
 
-// Totals counts what has rules.
+// Totals counts the Services that have rules, and their frontends and endpoints.
 type Totals struct {
 	Services  int `json:"services"`
 	Frontends int `json:"frontends"`
@@ -47,6 +48,7 @@ type Totals struct {
 	byFamily model.PerFamily[int]
 }
 
+// add counts a Service in if sign is +1, and out if it is -1.
 func (t *Totals) add(p *ruleset.ServiceRules, sign int) {
 	if p == nil {
 		return
@@ -88,7 +90,7 @@ type problemChange struct {
 	before, after []model.Problem
 }
 
-// publish takes in a step that has been committed.
+// publish updates the view with changes that have been committed. It returns the Services whose problems changed.
 func (v *View) publish(changes []ruleset.Change, p *planner, addresses []netip.Addr, generation int) (news []problemChange) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
@@ -119,7 +121,7 @@ func (v *View) publish(changes []ruleset.Change, p *planner, addresses []netip.A
 	return news
 }
 
-// Installed returns what holds for all the rules.
+// Installed describes the rules as a whole.
 func (v *View) Installed() Installed {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
@@ -172,7 +174,7 @@ func (v *View) Names(keep func(*ruleset.ServiceRules) bool) (names []model.Name)
 
 // Inspection is all that is known of one Service.
 type Inspection struct {
-	// Objects are the latest. With Pending they are newer than Rules.
+	// Objects are the latest from the tracker. If Pending is set, no sync has taken them yet, and Rules is older.
 	Objects
 	Pending bool
 	// Rules is nil if the Service has not been synced.
@@ -207,7 +209,8 @@ func (v *View) Summary() Summary {
 	return Summary{v.installed.Totals, listed, pending, maps.Clone(v.problems)}
 }
 
-// CatchUp waits until the view shows every commit that has begun.
+// CatchUp waits until the view shows every commit that has begun. Packets meet new rules a moment before the view
+// shows them. A worker calls this before it ends a connection that the view does not account for.
 func (v *View) CatchUp() {
 	v.committing.RLock()
 	defer v.committing.RUnlock()

@@ -15,7 +15,7 @@ const (
 	maxSlowStart = time.Hour
 	maxWeight    = 100
 	maxShares    = 16
-	// minPercent is the least share, but for none.
+	// minPercent is the smallest share above zero.
 	minPercent = 0.01
 )
 
@@ -83,7 +83,8 @@ type annotationReader struct {
 	problems []model.Problem
 }
 
-// annotation returns the zero value for an annotation that is unset, or is not what want describes.
+// annotation parses one annotation. It returns the zero value if that is unset or invalid. For an invalid one it also
+// records a problem, in which want describes the valid values.
 func annotation[T any](a *annotationReader, key, want string, parse func(string) (T, bool)) (unset T) {
 	text := a.values[key]
 	if text == "" {

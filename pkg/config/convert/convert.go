@@ -25,8 +25,8 @@ func isPort(n int32) bool { return 0 < n && n < 1<<16 }
 // maxShared is above the number of nodes and namespaces of a large cluster.
 const maxShared = 1 << 14
 
-// shared hands out one copy of each value that many objects repeat. It starts
-// afresh when full, so that names which are gone do not pile up.
+// shared interns values that many objects repeat, such as node names, to save memory. It forgets all of them when it
+// is full, so that the names of deleted nodes and namespaces do not pile up.
 type shared[K comparable, V any] struct {
 	mu     sync.Mutex
 	values map[K]V

@@ -13,7 +13,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// noClusterIP is why a Service is ignored that no API server has seen.
+// noClusterIP is the reason for ignoring a Service without a ClusterIP, which only a manifest can have.
 const noClusterIP = "spec.clusterIP is empty: without an API server to allocate one, the manifest must give it"
 
 const maxAffinitySeconds = 86400
@@ -48,7 +48,7 @@ func Service(in *v1.Service) *model.Service {
 	return s.Service
 }
 
-// setClusterIPs returns why the Service cannot be proxied, if so.
+// setClusterIPs parses the ClusterIPs. It returns why the Service cannot be proxied, or "" if it can.
 func (s service) setClusterIPs(spec *v1.ServiceSpec) (ignored string) {
 	field, texts := "spec.clusterIPs", spec.ClusterIPs
 	if len(texts) == 0 {

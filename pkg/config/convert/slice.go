@@ -62,7 +62,7 @@ func setPorts(s *model.EndpointSlice, ports []discoveryv1.EndpointPort) (leftOut
 
 func setEndpoints(s *model.EndpointSlice, endpoints []discoveryv1.Endpoint) (leftOut []string) {
 	s.Endpoints = make([]model.Endpoint, 0, len(endpoints))
-	pods := make([]string, 0, 100) // the controller's largest slice, which then needs no allocation
+	pods := make([]string, 0, 100) // the controller's default limit for a slice; a constant size stays off the heap
 	for i := range endpoints {
 		in := &endpoints[i]
 		if len(in.Addresses) == 0 {
@@ -133,7 +133,7 @@ func newHints(in *discoveryv1.EndpointHints) *model.Hints {
 		}
 		return h
 	}
-	// The EndpointSlice controller gives at most one zone and one node.
+	// The EndpointSlice controller gives at most one zone and one node, so only such hints are interned.
 	zone, oneZone := only(in.ForZones)
 	node, oneNode := only(in.ForNodes)
 	if !oneZone || !oneNode {
@@ -142,8 +142,8 @@ func newHints(in *discoveryv1.EndpointHints) *model.Hints {
 	return sharedHints.get(hintKey{zone, node}, build)
 }
 
-// only returns the one value that stands for list, the zero value standing for
-// an empty list.
+// only returns the single element of list, or the zero value for an empty list. It reports false for a longer list,
+// and for one that holds just the zero value, which could not be told from an empty one.
 func only[T comparable](list []T) (value T, ok bool) {
 	if len(list) == 1 && list[0] != value {
 		return list[0], true

@@ -110,7 +110,7 @@ func badCIDRs(field string, texts ...string) (warnings []string) {
 	return warnings
 }
 
-// typeError words a value of the wrong type.
+// typeError rewords an error of the JSON decoder for the author of a manifest, without Go's type names.
 func typeError(err error) error {
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		return fmt.Errorf("%s: found %s, but it %s", cmp.Or(wrong.Field, "the value"), wrong.Value, yamljson.Expectation(err))

@@ -51,7 +51,8 @@ func (f *file) decode(content []byte) error {
 	if err != nil {
 		return pathError(f.path, err)
 	}
-	// A large dump is one JSON value. Most of it is indentation, which each later pass would read again.
+	// A large dump from kubectl is one JSON value, and mostly indentation. Compact it once, so that the later passes
+	// have less to read.
 	var compact bytes.Buffer
 	if jsonStart.Match(text) && json.Compact(&compact, text) == nil {
 		return f.decodeValue(place{path: f.path, line: 1}, compact.Bytes(), typeMeta{})
@@ -82,14 +83,14 @@ type value struct {
 	raw json.RawMessage
 }
 
-// directives matches what may stand before the first separator, and is no document.
+// directives matches a part of a file that has only YAML directives, comments and empty lines, and so is no document.
 var directives = regexp.MustCompile(`^(?:(?:[%#].*)?\n)*$`)
 
 func (f *file) decodeDocument(at place, document []byte, converter *yamljson.Converter) error {
 	if directives.Match(document) {
 		return nil
 	}
-	// YAML covers one JSON value, but slowly, and not several in a row.
+	// Try JSON first. The YAML parser reads a JSON value too, but slowly, and it cannot read several in a row.
 	values, jsonErr := jsonValues(at, document)
 	if values == nil {
 		var err error

@@ -61,7 +61,7 @@ func (s *Snapshot) reload() (*Snapshot, error) {
 	return next, nil
 }
 
-// isManifest leaves out what editors and ConfigMap volumes keep beside the files.
+// isManifest reports whether a folder's entry is read. Editors and ConfigMap volumes keep hidden files there.
 func isManifest(name string) bool {
 	extension := strings.ToLower(filepath.Ext(name))
 	return !strings.HasPrefix(name, ".") && slices.Contains([]string{".yaml", ".yml", ".json"}, extension)
@@ -119,12 +119,13 @@ func readBytes(path string) ([]byte, error) {
 		return nil, err
 	}
 	defer r.Close()
+	// Read no more than the size that was checked, even if the file grows meanwhile.
 	content := make([]byte, info.Size())
 	_, err = io.ReadFull(r, content)
 	return content, err
 }
 
-// pathError names the file once, and not the system call.
+// pathError puts the path in front of err. It drops the system call and the path that an fs.PathError has already.
 func pathError(path string, err error) error {
 	if err == nil {
 		return nil

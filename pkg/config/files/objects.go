@@ -67,7 +67,7 @@ var kinds = []kind{
 	{"EndpointSlice", model.EndpointSlices, []string{"discovery.k8s.io/v1"}, true, convertSlice},
 	{nodeKind, model.Nodes, []string{"v1"}, false, convertNode},
 	{"ServiceCIDR", model.ServiceCIDRs, []string{"networking.k8s.io/v1", "networking.k8s.io/v1beta1"}, false, convertServiceCIDR},
-	// Only noted, for the warning that it is no EndpointSlice.
+	// Endpoints objects are not used. They are recorded only for warnOfEndpoints.
 	{endpointsKind, "", []string{"v1"}, true, func([]byte, model.Name) (content, []string, error) { return content{}, nil, nil }},
 }
 
@@ -119,7 +119,8 @@ func (f *file) decodeList(at place, item typeMeta, items json.RawMessage) error 
 	return f.decodeItems(at, "items", items, item)
 }
 
-// maxItemPath bounds the depth of lists in lists, each of which is parsed anew.
+// maxItemPath limits the length of a path such as items[0].items[3], and so how deeply lists may nest. Each level
+// parses all that it contains again.
 const maxItemPath = 100
 
 func (f *file) decodeItems(list place, field string, raw json.RawMessage, inherited typeMeta) error {
@@ -140,8 +141,8 @@ func (f *file) decodeItems(list place, field string, raw json.RawMessage, inheri
 	return nil
 }
 
-// kindOf returns nil for a kind that is of no concern to a proxy. A near miss is
-// an error, as passing over it would drop a Service without a word.
+// kindOf returns nil for a kind that a proxy does not read. One of our kinds in the wrong case or with the wrong
+// apiVersion is an error, because skipping it would silently drop a Service.
 func kindOf(t typeMeta, hasItems bool) (*kind, error) {
 	if t.Kind == "" {
 		return nil, errors.New("the object has no kind")
@@ -171,7 +172,8 @@ var otherCoreKinds = []string{
 	"Pod", "PodTemplate", "ReplicationController", "ResourceQuota", "Secret", "ServiceAccount",
 }
 
-// isMisspelled reports whether a kind that is not read is none of its group's others either.
+// isMisspelled is asked about a kind that we do not read. It reports whether Kubernetes has no such kind either,
+// which we know only for the core and discovery groups.
 func isMisspelled(t typeMeta) bool {
 	return t.APIVersion == "v1" && !slices.Contains(otherCoreKinds, t.Kind) ||
 		t.APIVersion == discoveryv1.SchemeGroupVersion.String()

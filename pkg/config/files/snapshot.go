@@ -37,7 +37,8 @@ func (s *Snapshot) add(f *file) error {
 	return nil
 }
 
-// warnOfEndpoints speaks up where a cluster would have made a slice from an Endpoints object.
+// warnOfEndpoints warns of each Endpoints object whose Service has no EndpointSlice. A cluster would mirror it into a
+// slice, but nothing does that for manifests.
 func (s *Snapshot) warnOfEndpoints() {
 	unsliced := map[model.Name]*object{}
 	for _, o := range s.objects {
@@ -112,8 +113,8 @@ func (s *Snapshot) deliverChanges(old *Snapshot, h config.Handler, nodeName stri
 	})
 }
 
-// keepEmptied carries over the objects of old whose files are now empty, as a
-// failed "kubectl get > file" leaves them. If there are any, it says so.
+// keepEmptied keeps the objects of old whose files have become empty, and returns an error if there are any. A failed
+// "kubectl get > file" leaves an empty file, and that must not delete every Service.
 func (s *Snapshot) keepEmptied(old *Snapshot) error {
 	var paths []string
 	for _, o := range s.missing(old) {

@@ -12,8 +12,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/config/files/notify"
 )
 
-// A save can take several steps, between which no writer has the file open. What
-// looks like such a step must last for a while before it is believed.
+// Saving a file can take several steps, such as removing it and then writing a new one. No writer has it open in
+// between, so inotify cannot tell that more is to come. A reload that would remove objects or fail is therefore held
+// back for a grace period, and counts only if the files are still like that afterwards.
 const (
 	// lossGrace is for a file that is gone, empty or broken.
 	lossGrace = time.Second
@@ -21,13 +22,13 @@ const (
 	removalGrace = 200 * time.Millisecond
 )
 
-// retryRead is the time after which a file that could not be read is tried again.
-// What was lacking, such as a free descriptor, comes back without an event.
+// retryRead is the time after which a file that could not be read is tried again. The cause, such as a shortage of
+// file descriptors, may end without any inotify event.
 const retryRead = 2 * time.Second
 
-// Watch follows the manifests of from, which h must have been given, until ctx
-// ends. It tells h what has changed, and then calls report with the snapshot in
-// force. If there is an error too, some or all of that is the last good state.
+// Watch follows the manifests of from until ctx ends. h must have been given from already. After each change, Watch
+// tells h the differences, and then calls report with the snapshot in force. If report also gets an error, some or
+// all of that snapshot's objects are the last good ones.
 func Watch(ctx context.Context, from *Snapshot, h config.Handler, nodeName string, report func(*Snapshot, error)) {
 	w := &watcher{good: from, handler: h, nodeName: nodeName, report: report}
 	latest := from // the last snapshot that was read, even if it is held back
@@ -55,7 +56,7 @@ type watcher struct {
 	hold    time.Duration
 }
 
-// consider acts on the outcome of a reload, or returns when to look again.
+// consider delivers the outcome of a reload, or holds it back and returns when to read the files again.
 func (w *watcher) consider(next *Snapshot, err error) (again time.Duration) {
 	if grace := w.grace(next, err); grace > 0 {
 		if w.hold == 0 {
@@ -86,6 +87,7 @@ func (w *watcher) consider(next *Snapshot, err error) (again time.Duration) {
 	return 0
 }
 
+// grace returns how long to hold back the outcome of a reload, or zero to act on it at once.
 func (w *watcher) grace(next *Snapshot, err error) time.Duration {
 	if err != nil {
 		return lossGrace

@@ -27,8 +27,8 @@ import (
 
 var inJSON atomic.Bool
 
-// Start must come before other goroutines log. The output has no buffer, so a
-// crash loses nothing.
+// Start directs klog's output as o says. Call it before other goroutines log. The output has no buffer, so a crash
+// loses nothing.
 func Start(o options.Logging) error {
 	var out io.Writer = os.Stderr
 	if o.File != "" {
@@ -38,7 +38,8 @@ func Start(o options.Logging) error {
 		}
 		out = logFile{file, o.FileOnly}
 	}
-	// klog's logger cannot be replaced while in use, so this one has both formats.
+	// klog's logger cannot be replaced safely while in use, so one handler has both formats, and a reload switches
+	// it.
 	h := handler{
 		out:  out,
 		text: logr.ToSlogHandler(textlogger.NewLogger(textlogger.NewConfig(textlogger.Output(out)))),
@@ -56,7 +57,8 @@ func Update(o options.Logging) error {
 	return cmp.Or(flags.Set("v", strconv.Itoa(o.Verbosity)), flags.Set("vmodule", o.VModule))
 }
 
-// logFile also writes to standard error, unless only is set and the file takes the line.
+// logFile writes each line to a file and to standard error. With only, a line goes to standard error only if the
+// write to the file fails.
 type logFile struct {
 	file *os.File
 	only bool
@@ -82,7 +84,7 @@ func (h handler) Handle(ctx context.Context, record slog.Record) error {
 	if inJSON.Load() {
 		return h.json.Handle(ctx, record)
 	}
-	// Left to slog, an object's name would come out as a group, not as namespace/name.
+	// slog would print a klog.KObj as a group of two fields. Print it as namespace/name, as klog does.
 	plain := slog.NewRecord(record.Time, record.Level, record.Message, record.PC)
 	for a := range record.Attrs {
 		if name, ok := a.Value.Any().(fmt.Stringer); ok && a.Value.Kind() == slog.KindLogValuer {
@@ -93,8 +95,8 @@ func (h handler) Handle(ctx context.Context, record slog.Record) error {
 	return h.text.Handle(ctx, plain)
 }
 
-// writeLine takes what klog's printf-style calls have formatted. Passed on as
-// records they would lose the difference between a warning and information.
+// writeLine takes the lines of klog's printf-style calls, such as Warningf, already formatted. If klog passed them to
+// the logger instead, a warning would come out as information, because logr has no level for warnings.
 func (h handler) writeLine(line []byte) {
 	if !inJSON.Load() {
 		_, _ = h.out.Write(line) // there is nowhere else to report it

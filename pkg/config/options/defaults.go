@@ -24,9 +24,11 @@ func defaults() *v1alpha1.KubeProxyConfiguration {
 	return cfg
 }
 
-// setDefaults applies kube-proxy's rules for a file: zero means the default,
-// except in pointer fields, where only null does. minSyncPeriod stays zero,
-// which lets the runner choose.
+// setDefaults fills in a file's unset fields as kube-proxy does. A zero means the default, except in a pointer field,
+// where only null does. See SetDefaults_KubeProxyConfiguration in
+// https://github.com/kubernetes/kubernetes/blob/master/pkg/proxy/apis/config/v1alpha1/defaults.go
+//
+// Unlike there, minSyncPeriod stays zero, which lets the runner adapt to the load.
 func setDefaults(cfg *v1alpha1.KubeProxyConfiguration) {
 	setNameDefaults(cfg)
 
@@ -50,8 +52,8 @@ func setDefaults(cfg *v1alpha1.KubeProxyConfiguration) {
 	fill(&cfg.Conntrack.TCPCloseWaitTimeout, &metav1.Duration{Duration: time.Hour})
 }
 
-// setNameDefaults fills the text settings, for which an empty flag also means
-// the default. A flag's zero number is literal.
+// setNameDefaults fills in the settings that are strings. It also applies to flags, where an empty string means the
+// default, but the number 0 means 0.
 func setNameDefaults(cfg *v1alpha1.KubeProxyConfiguration) {
 	fill(&cfg.Mode, v1alpha1.ProxyMode(ModeIPTables))
 	fill(&cfg.DetectLocalMode, v1alpha1.LocalMode(DetectClusterCIDR))

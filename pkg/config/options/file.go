@@ -104,7 +104,7 @@ func nest(path []string, value json.RawMessage) json.RawMessage {
 	return value
 }
 
-// expectation words the error for a value that the field at path cannot hold.
+// expectation says what the field at path must hold, given the error from decoding it.
 func expectation(path string, err error) string {
 	switch {
 	case strings.HasSuffix(path, "Period"), strings.HasSuffix(path, "Timeout"):

@@ -26,7 +26,8 @@ func nodePortAddresses(cfg *v1alpha1.KubeProxyConfiguration, r *report) NodePort
 	case mode == ModeIPTables && !*cfg.IPTables.LocalhostNodePorts:
 		warnLoopbackOff(loopback, "iptables.localhostNodePorts", r)
 	case mode == ModeIPTables:
-		// That mode serves IPv4 loopback whenever the list covers it, and never ::1.
+		// kube-proxy's iptables mode serves IPv4 loopback through route_localnet whenever the list covers it, even by
+		// "all". IPv6 has no such sysctl, so the relay serves ::1, and only if the list names it.
 		for _, cidr := range loopback {
 			if cidr.Addr().Is4() {
 				n.CIDRs = append(n.CIDRs, cidr)
@@ -43,7 +44,8 @@ func nodePortAddresses(cfg *v1alpha1.KubeProxyConfiguration, r *report) NodePort
 	return n
 }
 
-// parse takes in the entries, except for those within loopback, which it returns.
+// parse adds the entries to n. It returns those that lie within loopback instead, since each mode treats them
+// differently.
 func (n *NodePortAddresses) parse(entries []string, r *report) (loopback []netip.Prefix) {
 	seen := map[string]bool{}
 	for _, entry := range entries {
@@ -84,7 +86,7 @@ func (n *NodePortAddresses) addRelays(loopback []netip.Prefix, r *report) {
 	}
 }
 
-// warnLoopbackOff is for an explicit "off", which wins over a list that names loopback.
+// warnLoopbackOff warns if the list names loopback although setting has turned that off. The setting wins.
 func warnLoopbackOff(loopback []netip.Prefix, setting string, r *report) {
 	if len(loopback) > 0 {
 		r.warn("nodePortAddresses names loopback, which is not served because %s is false", setting)

@@ -39,7 +39,7 @@ func (f *Flags) fromFlags(r *report) *v1alpha1.KubeProxyConfiguration {
 		return cfg
 	}
 
-	// These three flags serve nftables mode too, whose section has none.
+	// The nftables section has no flags of its own. In that mode, these three iptables flags set its fields instead.
 	from, to, unset := &cfg.IPTables, &cfg.NFTables, defaults().IPTables
 	to.MasqueradeAll, from.MasqueradeAll = from.MasqueradeAll, unset.MasqueradeAll
 	to.SyncPeriod, from.SyncPeriod = from.SyncPeriod, unset.SyncPeriod
@@ -58,8 +58,9 @@ func (f *Flags) visitGivenFields(visit func(flag, path string)) {
 	})
 }
 
-// override copies a flag's value over the file's if it is one of the few that
-// win, and reports whether it is.
+// override copies a flag's value over the file's, and reports whether it is one of the few flags that may do so.
+// kube-proxy lets the host name and the logging flags win: see Options.Complete in
+// https://github.com/kubernetes/kubernetes/blob/master/cmd/kube-proxy/app/options.go
 func (f *Flags) override(cfg *v1alpha1.KubeProxyConfiguration, flag string) bool {
 	from, to := f.config.Logging.DeepCopy(), &cfg.Logging
 	switch flag {
@@ -69,7 +70,8 @@ func (f *Flags) override(cfg *v1alpha1.KubeProxyConfiguration, flag string) bool
 			cfg.HostnameOverride = f.config.HostnameOverride
 		}
 	case "kubeconfig":
-		// It applies only where kube-proxy would have had no credentials.
+		// kube-proxy ignores this flag beside --config. We use it only where kube-proxy would have had no credentials
+		// at all, so that no working setup changes.
 		if cfg.ClientConnection.Kubeconfig != "" || f.inCluster() {
 			return false
 		}

@@ -62,8 +62,8 @@ func (f *Flags) proxy(cfg *v1alpha1.KubeProxyConfiguration, r *report) Proxy {
 	return p
 }
 
-// schedulerApplies reports whether the IPVS scheduler selects source hashing.
-// mh does not, since it hashes the source port too.
+// schedulerApplies reports whether the IPVS scheduler selects source hashing. Only sh does. kube-proxy has mh hash
+// the source port too, so that does not keep a client on one pod.
 func (f *Flags) schedulerApplies(cfg *v1alpha1.KubeProxyConfiguration) bool {
 	return Mode(cfg.Mode) == ModeIPVS && cfg.IPVS.Scheduler == "sh" && f.defaultBalance == ""
 }
@@ -134,7 +134,7 @@ func clusterCIDRs(list string, r *report) []netip.Prefix {
 }
 
 func interfaceName(path, name string, r *report) string {
-	// A quote would make the host's saved ruleset unreadable.
+	// nft prints the name between quotes, so a quote in it would make a saved ruleset impossible to load.
 	forbidden := func(c rune) bool { return !unicode.IsPrint(c) || strings.ContainsRune(` /"`, c) }
 	switch {
 	case name == "":

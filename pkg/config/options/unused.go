@@ -9,8 +9,8 @@ import (
 	"k8s.io/kube-proxy/config/v1alpha1"
 )
 
-// noteUnused warns of the settings that differ from their default and yet
-// change nothing. Installers write out every default, so those pass in silence.
+// noteUnused warns of the settings that have no effect here, if they differ from their default. Installers write out
+// every default, so a warning about those would appear on every node.
 func (f *Flags) noteUnused(cfg *v1alpha1.KubeProxyConfiguration, r *report) {
 	var unused []string
 	for path, changed := range f.withoutEffect(cfg) {
@@ -41,8 +41,8 @@ func (f *Flags) noteUnused(cfg *v1alpha1.KubeProxyConfiguration, r *report) {
 	r.warnOf("unknown feature gates, ignored", gates)
 }
 
-// withoutEffect says, for each field that may go unused, whether it does so
-// while holding something other than its default.
+// withoutEffect maps each field that can be without effect to whether it deserves a warning: it is without effect in
+// this configuration, and does not hold its default.
 func (f *Flags) withoutEffect(cfg *v1alpha1.KubeProxyConfiguration) map[string]bool {
 	def, mode, detector := defaults(), Mode(cfg.Mode), DetectLocalMode(cfg.DetectLocalMode)
 	ipt, ipvs, nft, log := cfg.IPTables, cfg.IPVS, cfg.NFTables, cfg.Logging

@@ -50,8 +50,8 @@ func (f *Flags) client(cfg *v1alpha1.KubeProxyConfiguration, r *report) Client {
 	}
 }
 
-// listenAddress parses *text and writes it back in full, as /configz shows it.
-// port fills in for a missing one; zero disables the server.
+// listenAddress parses *text, and rewrites it as IP:port for /configz. port is used if the text has none. A port of
+// zero disables the server, whatever the text says.
 func listenAddress(path string, text *string, port int32, r *report) netip.AddrPort {
 	if port == 0 {
 		*text = ""
@@ -85,14 +85,14 @@ func excludedCIDRs(cfg *v1alpha1.KubeProxyConfiguration, r *report) []netip.Pref
 		case Mode(cfg.Mode) == ModeIPVS:
 			r.invalid("ipvs.excludeCIDRs", "%q is not a CIDR", text)
 		default:
-			// kube-proxy starts with this, so a swap must too.
+			// Outside ipvs mode kube-proxy starts despite a bad entry, so nftproxy must too.
 			r.warn("ipvs.excludeCIDRs entry %q is not a CIDR, and is ignored", text)
 		}
 	}
 	return cidrs
 }
 
-// parseAddr also takes the legacy spellings that Kubernetes does.
+// parseAddr also accepts the legacy spellings that Kubernetes does, such as leading zeros in an IPv4 address.
 func parseAddr(text string) (netip.Addr, bool) { return model.ParseAddr(strings.TrimSpace(text)) }
 
 func oneOf[T ~string](path string, value T, r *report, allowed ...T) T {

@@ -8,8 +8,9 @@ import (
 	"sync"
 )
 
-// In an upgrade, the old process gives the new one its listening sockets. Both then share each
-// socket's queue, so no client is refused in between, and none that has been queued is reset.
+// In an upgrade, the old process sends its listening sockets to the new one. It finds them with [Bound], and the new
+// process passes each to [Adopt] before it opens its ports. Both then accept from the same queue, so no client is
+// refused in between, and no queued connection is reset when the old process closes its copy.
 
 // process holds this process's sockets.
 var process = struct {
@@ -44,7 +45,7 @@ func (p *Port) Socket() (*os.File, error) {
 	return p.listener.File()
 }
 
-// Adopt has the next [Open] of that name use a listening socket, and closes the file.
+// Adopt stores a listening socket, which the next [Open] of that name uses instead of binding. It closes the file.
 func Adopt(name Name, socket *os.File) error {
 	defer socket.Close()
 	listener, err := net.FileListener(socket)

@@ -1,5 +1,5 @@
-// Package bind holds what the proxy's servers share: ports that something else
-// may hold for a while, and limits that keep clients from using up the process.
+// Package bind opens the proxy's listening ports. It retries a port that another process holds, passes sockets on in
+// an upgrade, and limits how many connections clients can keep open.
 package bind
 
 import (
@@ -15,7 +15,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// retries start quickly, since a holder that is exiting lets go in a moment.
+// retries paces the attempts to bind. The first come quickly, because a process that is exiting frees its ports soon.
 var retries = wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Cap: 5 * time.Second, Steps: math.MaxInt}
 
 // Config says how to use a port. Its functions are called on the port's own goroutine, with no lock held.
@@ -29,9 +29,9 @@ type Config struct {
 	Failed func(error)
 }
 
-// OncePerService returns a [Config.Failed] that reports once to each Service that
-// owns the port: one that inherits it must hear of the failure too. Owner
-// returns the zero name for a port that is closing.
+// OncePerService returns a [Config.Failed] that calls report once for each Service that owns the port. If the port
+// passes to another Service, that one is told of the failure too. owner returns the zero name for a port that is
+// closing.
 func OncePerService(owner func() model.Name, report func(model.Name, error)) func(error) {
 	var told model.Name
 	return func(err error) {
@@ -48,7 +48,7 @@ type Name struct {
 	Addr    netip.AddrPort
 }
 
-// Port is a listener, or the effort to get one.
+// Port is a listening socket, or a goroutine that keeps trying to bind one.
 type Port struct {
 	Name
 	cancel context.CancelFunc

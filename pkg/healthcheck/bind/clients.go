@@ -16,8 +16,8 @@ import (
 const (
 	// maxClients bounds the memory of one kind of server, at about 25 KiB each.
 	maxClients = 256
-	// clientShare divides the descriptors. There are four kinds of HTTP server,
-	// so together they take a quarter.
+	// One kind of server may use 1/clientShare of the process's file descriptors. There are four kinds (health,
+	// metrics, healthCheckNodePorts and queries), so together they use at most a quarter.
 	clientShare = 16
 )
 
@@ -28,9 +28,8 @@ func Descriptors() int {
 	return int(min(limit.Cur, math.MaxInt32))
 }
 
-// Clients limits the open connections of one kind of HTTP server. At the limit
-// a new one closes the one that has been quiet for longest. Making it wait
-// instead would let idle clients keep the kubelet's probes out.
+// Clients limits the open connections of one kind of HTTP server. At the limit, a new connection closes the one that
+// has been quiet for longest. If new ones had to wait instead, idle clients could keep the kubelet's probes out.
 type Clients struct{ open *lru.Cache }
 
 // NewClients returns a limit that several servers may share.
@@ -53,8 +52,8 @@ func (c *Clients) NewServer(handler http.Handler) *http.Server {
 	}
 }
 
-// Serve opens a port for an HTTP server of its own. So stop frees the port, and
-// also ends the connections that clients keep alive there.
+// Serve starts an HTTP server for just this port. stop frees the port, and also closes the connections that clients
+// keep alive there.
 func (c *Clients) Serve(addr netip.AddrPort, handler http.Handler, config Config) (stop func()) {
 	server := c.NewServer(handler)
 	config.Serve = func(l *net.TCPListener) {

@@ -9,12 +9,13 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 )
 
-// During an upgrade the old pod answers at the health port, so an HTTP probe would pass a new pod
-// that is broken. An exec probe runs in the pod's container, and finds its process by the mount namespace.
+// During an upgrade the old pod answers at the health port, so an HTTP probe would pass a new pod that is broken. The
+// pods therefore have an exec probe, which runs "nftproxy check" in the container. That asks every nftproxy on the
+// node, and only the one with the same mount namespace answers.
 
 func mountNamespace() (string, error) { return os.Readlink("/proc/self/ns/mnt") }
 
-// Health is one process's.
+// Health is what the probes learn about one process.
 type Health struct {
 	Ready bool `json:"ready"`
 	Live  bool `json:"live"`
@@ -27,14 +28,14 @@ func Check(ctx context.Context) (Health, error) {
 		return Health{}, err
 	}
 	conns, err := (*instance.Control)(nil).DialOthers(ctx)
-	// All are asked at once, so that a process that has hung cannot fail another's probe.
+	// Ask all processes at once, so that one that hangs cannot fail the probe of another.
 	answers := make(chan *Health, len(conns))
 	for _, conn := range conns {
 		go func() {
 			defer conn.Close()
 			defer context.AfterFunc(ctx, func() { conn.Close() })()
 			_ = instance.Send(conn, request{CheckIn: here}, nil)
-			answer, _, _ := instance.Receive[*Health](conn) // a process elsewhere hangs up
+			answer, _, _ := instance.Receive[*Health](conn) // a process in another container just hangs up
 			answers <- answer
 		}()
 	}
@@ -46,7 +47,8 @@ func Check(ctx context.Context) (Health, error) {
 	return Health{}, errors.Join(err, errors.New("no nftproxy daemon runs in this container"))
 }
 
-// answerCheck counts a process that waits as live: a restart would not end the wait.
+// answerCheck answers a probe that runs in this process's mount namespace. A process that waits, for the lock or for
+// kube-proxy, is live, because a restart would not end the wait.
 func (p *process) answerCheck(conn net.Conn, namespace string) {
 	if here, _ := mountNamespace(); here != namespace {
 		return

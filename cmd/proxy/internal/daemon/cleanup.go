@@ -14,7 +14,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/ipvsaddr"
 )
 
-// Cleanup removes everything of ours and of kube-proxy's.
+// Cleanup removes the rules, routes and IPVS services of nftproxy and of kube-proxy. It refuses while either runs.
 func Cleanup(ctx context.Context, o *options.Options) error {
 	var lock instance.Lock
 	defer lock.Release()
@@ -33,7 +33,9 @@ func Cleanup(ctx context.Context, o *options.Options) error {
 		return err
 	}
 	defer conn.Close()
-	// Some of the fixed chains lead to kube-proxy's leftovers, and those lead to another, so there are two rounds.
+	// The kernel does not delete a chain that a rule jumps to. Some of the firewall worker's chains jump to
+	// kube-proxy's leftover chains, and those jump to another of the worker's. So the worker's chains are removed
+	// both before and after the leftovers.
 	if err := firewall.Remove(ctx, model.Families[:]...); err != nil {
 		return errors.Join(err, conn.Cleanup())
 	}

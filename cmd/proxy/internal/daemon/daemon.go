@@ -33,7 +33,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/retry"
 )
 
-// daemon connects the parts of the proxy, for one wait and the serving that follows.
+// daemon connects the parts of the proxy. It waits once, serves once, and is then thrown away.
 type daemon struct {
 	*jobs
 	version  string
@@ -57,16 +57,16 @@ type daemon struct {
 	healthPorts   *health.Worker
 
 	source         atomic.Pointer[Source]
-	applied        atomic.Pointer[options.Options] // for queries
+	applied        atomic.Pointer[options.Options] // the options that the rules follow, for other goroutines
 	waiting        atomic.Pointer[query.Waiting]   // nil while serving
-	configError    atomic.Pointer[error]           // of the configuration file
+	configError    atomic.Pointer[error]           // why the configuration file is refused
 	metricsHandler atomic.Pointer[http.Handler]
 
 	iptablesChanged chan struct{} // holds at most one notice
 
 	healthServer, metricsServer *healthcheck.Server
 	stopSource                  func()
-	stopPending                 func() // gives up waiting for the last reload; nil before the first
+	stopPending                 func() // stops confirm for the last reload; nil before the first
 }
 
 // newDaemon starts nothing, and changes nothing in the kernel.
@@ -117,7 +117,7 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 	})
 	d.retries = retry.New(d.proxier.View, d.metrics, d.proxier.Warn)
 	if o.Proxy.RetryRefused {
-		d.proxier.AddWorkers(d.retries) // before the search for stale flows
+		d.proxier.AddWorkers(d.retries) // it hears of each commit before the conntrack worker
 	}
 	d.proxier.AddWorkers(d.counters, flows, d.firewall, d.relay, d.healthPorts, d.ipvsAddresses)
 	d.deadNodes = d.newDeadNodes()
@@ -156,7 +156,8 @@ func (d *daemon) closeServers() {
 	d.metricsServer.Close()
 }
 
-// closePorts frees all ports. The sync loop must have ended.
+// closePorts frees the health and metrics ports, the healthCheckNodePorts and the relay's ports. The sync loop must
+// have ended, or it could open some again.
 func (d *daemon) closePorts() {
 	d.closeServers()
 	d.healthPorts.Close()
@@ -180,8 +181,10 @@ func (d *daemon) setWaiting(w *query.Waiting) {
 	}
 }
 
-// serve writes the rules and holds the ports, until the daemon's context ends. A predecessor,
-// which may be nil, keeps the ports until the first sync is in. synced is called then.
+// serve keeps the rules and holds the ports, until the daemon's context ends. It calls synced after the first sync.
+//
+// before is the predecessor, or nil. If there is one, it answers at the ports until that sync. The configuration file
+// is not followed until then either, because a reload would open the ports.
 func (d *daemon) serve(flags *options.Flags, before *predecessor, synced func()) error {
 	monitor, err := d.conn.Monitor()
 	if err != nil {
@@ -214,6 +217,7 @@ func (d *daemon) serve(flags *options.Flags, before *predecessor, synced func())
 	select {
 	case <-d.ctx.Done():
 	case <-d.proxier.Synced():
+		// Give the node back if we cannot serve a family that the predecessor served.
 		if unserved := d.proxier.History().Unserved; unserved != "" && before != nil && before.ready {
 			d.giveUp(unserved)
 			break
@@ -248,7 +252,7 @@ func (d *daemon) apply(o *options.Options) <-chan struct{} {
 	})
 }
 
-// publish shows o as the options in force, to queries and on the metrics port.
+// publish makes o the options that queries and the metrics port report.
 func (d *daemon) publish(o *options.Options) {
 	d.applied.Store(o)
 	handler := metrics.NewHandler(metrics.HandlerOptions{
@@ -258,6 +262,7 @@ func (d *daemon) publish(o *options.Options) {
 	d.metricsHandler.Store(&handler)
 }
 
+// useSource starts feeding the tracker from s. Any earlier source must have been stopped.
 func (d *daemon) useSource(s *Source) {
 	feed := s.start(d.proxier.Tracker, d.metrics)
 	d.source.Store(s)

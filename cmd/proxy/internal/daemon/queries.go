@@ -19,8 +19,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// serveQueries has the socket open when it returns. Services work without it,
-// so no failure here ends the daemon.
+// serveQueries answers commands such as explain and status. The socket is open when it returns. Services work without
+// it, so a failure here is only logged.
 func (d *daemon) serveQueries() {
 	listener, err := instance.Listen()
 	if err != nil {
@@ -88,7 +88,7 @@ func (d *daemon) status(context.Context, struct{}) (*query.Status, error) {
 	return s, nil
 }
 
-// whyNoRetries is empty if refused connections are retried, or are not meant to be.
+// whyNoRetries says why --retry-refused does not work. It is empty if that works or is turned off.
 func (d *daemon) whyNoRetries() string {
 	if err := d.retries.Failure(); err != nil && d.applied.Load().Proxy.RetryRefused {
 		return err.Error()

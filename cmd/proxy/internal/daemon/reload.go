@@ -15,16 +15,16 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/config/options"
 )
 
-// retryRefused paces the attempts at a refused configuration. The cause may lie outside
-// the file, as with a kubeconfig that is yet to be written. An attempt may ask the API
-// server for lists, and every node has the same file, so they slow down and spread out.
+// retryRefused paces new attempts at a configuration that was refused. The file is tried again although it has not
+// changed, because the cause may lie elsewhere, such as a kubeconfig that does not exist yet. An attempt may list
+// objects, and every node has the same file, so the delays grow and have jitter to spare the API server.
 var retryRefused = wait.Backoff{Duration: time.Second, Factor: 2, Jitter: 1, Cap: 30 * time.Second, Steps: math.MaxInt}
 
 // reloader applies each change to the configuration file in place.
 type reloader struct {
 	*daemon
-	// refused tells the file that is refused from others: it is its settings or, if
-	// they cannot be read, the reason. It is empty while the file is in force.
+	// refused identifies the file that was last refused, so that new attempts at it are not counted as reloads. It
+	// holds the file's settings or, if they cannot be read, the error. It is empty while the file is in force.
 	refused string
 	pause   wait.DelayFunc // between attempts at that file
 }
@@ -39,7 +39,7 @@ func (d *daemon) followConfig(ctx context.Context, flags *options.Flags) {
 	})
 }
 
-// refusal says why a file is refused. It is empty while the file is in force.
+// refusal returns the text of the stored error, or "" if there is none.
 func refusal(last *atomic.Pointer[error]) string {
 	if err := last.Load(); err != nil && *err != nil {
 		return (*err).Error()
@@ -47,7 +47,7 @@ func refusal(last *atomic.Pointer[error]) string {
 	return ""
 }
 
-// reload acts on the outcome of reading the file, and says when to read it again.
+// reload acts on the outcome of reading the file. It returns when to read it again, or zero to wait for a change.
 func (r *reloader) reload(ctx context.Context, next *options.Options, err error) (again time.Duration) {
 	if err != nil {
 		return r.refuse(err.Error(), err)
@@ -68,7 +68,7 @@ func (r *reloader) reload(ctx context.Context, next *options.Options, err error)
 	return 0
 }
 
-// refuse counts each refused file once, and logs each new reason.
+// refuse records that the file cannot be used. It counts each version of the file once, and logs each new reason.
 func (r *reloader) refuse(file string, err error) (again time.Duration) {
 	if refusal(&r.configError) != err.Error() {
 		klog.ErrorS(err, "The new configuration is refused; the old one stays in force")
@@ -82,7 +82,7 @@ func (r *reloader) refuse(file string, err error) (again time.Duration) {
 	return r.pause()
 }
 
-// reconfigure changes nothing if it fails.
+// reconfigure puts new options into effect without a restart. If it fails, the old ones stay in force.
 func (d *daemon) reconfigure(ctx context.Context, next *options.Options) (err error) {
 	old := d.options
 	var src *Source
@@ -91,8 +91,8 @@ func (d *daemon) reconfigure(ctx context.Context, next *options.Options) (err er
 		if err != nil {
 			return err
 		}
-		// The old source goes on meanwhile. Were it stopped for one that never lists,
-		// the rules would freeze, and the health checks of every node would fail.
+		// List from the new source while the old one still runs. If we switched first and the new one never answered,
+		// the rules would stop following the cluster, and the health checks of every node would fail.
 		if err := src.preload(ctx, d.proxier.Tracker); err != nil {
 			return err
 		}
@@ -120,13 +120,13 @@ func (d *daemon) reconfigure(ctx context.Context, next *options.Options) (err er
 	if src != nil {
 		d.useSource(src)
 	}
-	// A port that is taken must not end a proxy that was working.
+	// bindAddressHardFail applies only at the start: a port that is taken must not end a proxy that was working.
 	d.listen(next, nil)
 	d.stopPending = d.start(func(ctx context.Context) { d.confirm(ctx, next, applied) })
 	return nil
 }
 
-// confirm reports a reload once the rules follow it.
+// confirm reports a successful reload once applied is closed, which is when the kernel's rules follow o.
 func (d *daemon) confirm(ctx context.Context, o *options.Options, applied <-chan struct{}) {
 	overdue := time.After(o.Proxy.SyncPeriod)
 	for {

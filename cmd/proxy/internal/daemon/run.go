@@ -1,15 +1,3 @@
-// Package daemon starts the parts of a running proxy, and connects them.
-//
-// The process holds the instance lock until it ends or is upgraded (see upgrade.go), and alternates:
-//
-//	        no kube-proxy, or it stayed away
-//	waiting ────────────────────────────────▶ serving
-//	        ◀────────────────────────────────
-//	           kube-proxy's rules appeared
-//
-// While it waits it reads objects and answers queries, but adds no rule and
-// binds no port. Each wait builds the daemon anew, so serving always starts as
-// after a restart.
 package daemon
 
 import (
@@ -27,11 +15,11 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/instance"
 )
 
-// stopPatience is how long the parts get to stop. A load or a dump of a large cluster takes longer,
-// and the exit cuts it off. That is as safe as a crash: each transaction leaves rules that serve.
+// stopPatience is how long the parts get to stop after a signal. Loading or reading the rules of a large cluster
+// takes longer, and the exit then cuts it off. That is safe, because every transaction leaves working rules.
 const stopPatience = 500 * time.Millisecond
 
-// process is what lasts from one daemon to the next.
+// process holds the state that outlives a daemon. The package comment describes the states.
 type process struct {
 	version string
 	flags   *options.Flags
@@ -39,13 +27,15 @@ type process struct {
 	lock    instance.Lock
 	control *instance.Control // nil if it cannot be opened
 
-	isNew       bool // it has never held the lock
-	gaveWay     bool // to kube-proxy, and so holds the lock
+	isNew       bool // it has never held the lock, and so may ask for a hand-over
+	gaveWay     bool // the last daemon stopped for kube-proxy, and the lock is still held
 	predecessor *predecessor
 
 	// holder is the daemon that has the lock, or nil.
 	holder atomic.Pointer[daemon]
-	// standingBy is set while another nftproxy serves, and this one counts as ready all the same.
+	// standingBy makes the readiness probe pass although this process does not serve. An old process sets it when it
+	// hands over, so that its pod is kept. A new process sets it beside a version that cannot hand over, so that the
+	// old pod is deleted.
 	standingBy atomic.Bool
 }
 
@@ -77,6 +67,7 @@ func Run(ctx context.Context, version string, flags *options.Flags, o *options.O
 	return nil
 }
 
+// run runs one daemon after another, until ctx ends or a daemon fails.
 func (p *process) run(ctx context.Context) error {
 	defer p.lock.Release()
 	for ctx.Err() == nil {
@@ -89,7 +80,8 @@ func (p *process) run(ctx context.Context) error {
 			if p.handOver(ctx, next) {
 				p.releasePredecessor()
 				klog.InfoS("Handed over; this process serves again only if the newer one ends")
-				// Listing all objects once more would be wasted, as this pod is about to be deleted.
+				// This pod is probably about to be deleted. A new daemon would list all objects for nothing, so start
+				// one only when the newer process has ended and the lock is free.
 				if err := p.lock.Acquire(ctx, func() {}); err != nil {
 					return err
 				}
@@ -105,7 +97,8 @@ func (p *process) run(ctx context.Context) error {
 	return nil
 }
 
-// waitAndServe runs one daemon. When it returns, nothing of it is running but, for a successor, its ports.
+// waitAndServe runs one daemon, and returns why it ended. All of its goroutines have stopped by then. If a successor
+// ended it, its ports still answer.
 func (p *process) waitAndServe(ctx context.Context) (*daemon, error) {
 	src, err := OpenSource(p.options)
 	if err != nil {
@@ -119,7 +112,8 @@ func (p *process) waitAndServe(ctx context.Context) (*daemon, error) {
 	upgrading := func() bool { return errors.As(context.Cause(d.ctx), new(*successor)) }
 	context.AfterFunc(d.ctx, func() {
 		if !upgrading() {
-			d.closeServers() // at once, whereas a load runs to its end
+			// Free these ports at once. The sync loop may need much longer to finish a load.
+			d.closeServers()
 		}
 	})
 
@@ -133,15 +127,16 @@ func (p *process) waitAndServe(ctx context.Context) (*daemon, error) {
 		})
 	}
 	d.stop()
-	// A pod that is not ready is deleted as soon as it has a successor, even a broken one.
+	// Stay ready during a hand-over, or the DaemonSet controller would delete this pod even for a broken successor.
 	wasReady := d.health.Snapshot().Ready || p.standingBy.Load()
 	p.standingBy.Store(upgrading() && wasReady)
 	p.holder.Store(nil)
 	bind.CloseAdopted()
 	if errors.Is(context.Cause(d.ctx), errGaveUp) {
-		d.lingering(ctx, nil).release() // it may have accepted requests at the ports that it shares
+		// We share listening sockets with the older process, so let the requests that we accepted finish.
+		d.lingering(ctx, nil).release()
 	} else if !upgrading() {
-		d.closePorts() // a reload may have opened one since
+		d.closePorts() // this includes a server that a reload opened after closeServers
 	}
 	p.options = d.options // it may have been reloaded
 	if errors.Is(err, context.Canceled) {
@@ -150,16 +145,20 @@ func (p *process) waitAndServe(ctx context.Context) (*daemon, error) {
 	return d, err
 }
 
+// wait returns once this process has the lock, and no kube-proxy is running.
 func (p *process) wait(d *daemon) error {
-	patience := bindWait // a kube-proxy that started second has yet to try its ports again
+	// If we have just given way, kube-proxy binds the ports only at its next attempt, and cannot be found until then.
+	patience := bindWait
 	if !p.gaveWay {
 		patience = 0
-		// The lock comes first: without it, another nftproxy's servers would pass for kube-proxy's.
+		// Take the lock before looking for kube-proxy, or another nftproxy's servers would be mistaken for
+		// kube-proxy's.
 		if err := p.acquire(d); err != nil {
 			return err
 		}
 	}
-	// One whose successor has ended stays ready while it lists again, or its pod would be deleted for the broken one.
+	// A new process has the lock, so from here it is ready only once it has synced. An old process whose successor
+	// has ended stays ready while it lists again, or its pod would be deleted in favour of the broken one.
 	if p.isNew {
 		p.standingBy.Store(false)
 	}
@@ -178,7 +177,7 @@ func serverPorts(o *options.Options) []uint16 {
 	return []uint16{o.HealthzAddress.Port(), o.MetricsAddress.Port()}
 }
 
-// Warn logs the warnings that have not been given before.
+// Warn logs the warnings that are not in given, which holds those that were logged before.
 func Warn(warnings, given []string) {
 	for _, w := range warnings {
 		if !slices.Contains(given, w) {

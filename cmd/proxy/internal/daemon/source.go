@@ -20,7 +20,7 @@ import (
 type Source struct {
 	NodeName string
 	Client   *config.Client // nil with manifests
-	// Events is nil, which drops them, without a server and until start.
+	// Events is nil with manifests, and until start is called. A nil Events drops all events.
 	*config.Events
 
 	watcher       *config.Watcher
@@ -75,7 +75,7 @@ func (s *Source) Describe(ctx context.Context, service model.Name) (map[netip.Ad
 	return s.manifests.Load().Describe(service), nil
 }
 
-// preload lists the objects ahead of start, and fails if the server does not give them.
+// preload fetches the first lists before start is called, to prove that the API server answers.
 func (s *Source) preload(ctx context.Context, tracker *proxier.Tracker) error {
 	if s.Client == nil {
 		return nil
@@ -127,8 +127,8 @@ func (s *Source) staleness() []model.Staleness {
 	return s.watcher.Staleness()
 }
 
-// assumedNode stands in for a Node that the manifests lack. No kubelet is
-// going to add one, and /healthz would fail for ever.
+// assumedNode gives the tracker a bare Node if the manifests have none of our name. Without a Node /healthz fails,
+// and no kubelet is going to add one.
 type assumedNode struct {
 	*proxier.Tracker
 	node *model.Node

@@ -6,19 +6,18 @@ import (
 	"runtime/debug"
 )
 
-// steadyGCPercent is how far garbage may grow the heap once the rules are in.
-// Go's default would double the heap on every node to save little CPU. At 10,
-// collections take two fifths of the CPU under churn with 250,000 endpoints.
+// steadyGCPercent is the GOGC in force after the first load. Go's default of 100 would double the heap on every node,
+// and save little CPU. At 10, garbage collection takes two fifths of the CPU under churn with 250,000 endpoints.
 const steadyGCPercent = 25
 
-// tuneForSteadyState suits the runtime to what follows the first load: small changes, one at a
-// time. It leaves alone what the environment sets.
+// tuneForSteadyState tunes the Go runtime for the work after the first load: small changes, one at a time. GOGC and
+// GOMAXPROCS in the environment take precedence.
 func tuneForSteadyState(relays bool) {
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(steadyGCPercent)
 	}
-	// A change passes through several goroutines. With more processors, each step wakes another thread.
-	// Only the relay, which carries clients' data, has a use for them.
+	// A change passes through several goroutines in turn. With more than one processor, each step wakes another
+	// thread, which costs CPU and gains nothing. Only the localhost relay, which copies clients' data, can use more.
 	if os.Getenv("GOMAXPROCS") == "" && !relays {
 		runtime.GOMAXPROCS(1)
 	}

@@ -31,8 +31,9 @@ func Prepare(ctx context.Context, o *options.Options) {
 	}
 }
 
-// takeOver follows the first sync. It removes what kube-proxy has left, and watches for
-// its return. before is what kube-proxy had in the kernel before that sync.
+// takeOver runs from the first sync until the daemon ends. It removes kube-proxy's leftovers from each family that
+// our rules serve, and watches for a kube-proxy that starts again. before is kube-proxy's footprint from before that
+// sync: only chains that appear later are a sign of a running kube-proxy.
 func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Footprint], ipvsExclude []netip.Prefix) {
 	var seen atomic.Pointer[model.PerFamily[migrate.Footprint]]
 	seen.Store(&before)
@@ -42,7 +43,7 @@ func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Fo
 		now := d.footprints()
 		last := seen.Swap(&now)
 		if slices.ContainsFunc(model.Families[:], func(f model.Family) bool { return now[f].NewSince(last[f]) }) {
-			stop() // a live kube-proxy must keep its rules
+			stop() // stop removing leftovers, which may be the rules of a running kube-proxy
 			d.offerPort(ctx)
 			cleared = model.PerFamily[bool]{}
 			seen.Store(new(d.footprints()))
@@ -54,15 +55,18 @@ func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Fo
 				migrate.TakeOver(ctx, migrate.Successor{
 					Families: served, Mark: d.proxier.View.Host().Mark(), Exclude: ipvsExclude, Binds: d.ipvsAddresses.Binds,
 				})
-				seen.Store(new(d.footprints())) // so that what was removed is news if it comes back
-				d.firewall.Recheck()            // the leftovers may have been the last users of its chains
+				// Look again, so that a chain that was just removed counts as new if it comes back.
+				seen.Store(new(d.footprints()))
+				d.firewall.Recheck() // it can delete those of its chains that only the leftovers jumped to
 				d.ipvsAddresses.Recheck()
 			})
 		}
 	}
 }
 
-// awaitFootprints waits until they may have changed, or only for footprintPeriod if eager.
+// awaitFootprints waits until kube-proxy's footprint may have changed, but at least for footprintPeriod. iptables-nft
+// announces its changes, whereas legacy iptables has to be polled. With eager it waits for just footprintPeriod,
+// because the caller is also polling for a family to become served.
 func (d *daemon) awaitFootprints(ctx context.Context, eager bool) {
 	earliest := time.Now().Add(footprintPeriod)
 	if !eager {
@@ -73,10 +77,13 @@ func (d *daemon) awaitFootprints(ctx context.Context, eager bool) {
 			return
 		}
 	}
-	_ = runner.Sleep(ctx, time.Until(earliest)) // the caller sees an early end
+	_ = runner.Sleep(ctx, time.Until(earliest)) // the caller checks ctx
 }
 
-// takeStock looks at the rules that serve until the first sync and, if nobody else does, answers health checks for them.
+// takeStock reads the rules that an earlier nftproxy or kube-proxy left, which serve until our first sync. It tells
+// the health port which families have such rules, and gives the proxier the ids under which affinity records are
+// stored. With answer it also opens the healthCheckNodePorts that those rules list. answer is false if a predecessor
+// still answers there.
 func (d *daemon) takeStock(footprints model.PerFamily[migrate.Footprint], answer bool) {
 	var stored ruleset.StoredHealth
 	var err error
@@ -110,7 +117,8 @@ func (d *daemon) takeStock(footprints model.PerFamily[migrate.Footprint], answer
 	}
 }
 
-// servingTable finds the nftables table, ours or kube-proxy's, that packets reach. In doubt it finds none.
+// servingTable finds the nftables table, ours or kube-proxy's, that translates a family's packets. Our own table does
+// so only while the gate is in iptables. After a read error it reports that there is none.
 func (d *daemon) servingTable(family model.Family, footprint migrate.Footprint) (rule.Table, bool) {
 	for _, name := range []rule.TableName{rule.SharedTable, rule.OwnTable} {
 		serving, generation, _ := d.reader.Serving(name, family)

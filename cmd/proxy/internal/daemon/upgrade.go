@@ -17,60 +17,50 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
-// In a rolling update with maxSurge, the new pod starts beside the old one, which is deleted only
-// once the new one is ready. So the new process has to take over, and prove itself, while the old runs:
-//
-//	new                                    old
-//	lists all objects                      serves
-//	asks to succeed         ──────────▶    stops writing rules, but goes on answering at its ports
-//	                        ◀──────────    sends its listening sockets, and frees the lock
-//	takes the lock, loads its rules
-//	answers at the ports
-//	says that it is done    ──────────▶    stops answering, and waits for the lock
-//
-// A new process that cannot list never asks. One whose first sync fails exits, and the old one serves
-// again, with its ports open throughout. Either way the new pod is not ready, and the update halts.
-//
-// Different versions have this talk, so the messages may only gain fields.
+// This file passes the node to a newer nftproxy, as the package comment describes. The two processes may be of
+// different versions, so the messages below may gain fields, but must not change otherwise.
 
 // request starts a control connection. One of its fields is set.
 type request struct {
 	// CheckIn asks for the process's [Health], if it is in this mount namespace.
 	CheckIn string `json:"checkIn,omitempty"`
-	// Succeed asks for the node.
+	// Succeed asks the process to hand the node over to the sender.
 	Succeed *identity `json:"succeed,omitempty"`
 }
 
-// identity is what two processes must share for one to be the other's upgrade. Without
-// the check, a proxy that somebody starts by hand with a test's manifests would take the node.
+// identity must be the same in two processes for one to hand over to the other. Without this check, a proxy that
+// somebody starts by hand with test manifests would take the node.
 type identity struct {
 	Node      string   `json:"node"`
 	FromFiles []string `json:"fromFiles,omitempty"`
 }
 
-// step is any later message.
+// step is each message of a hand-over after the request.
 type step struct {
-	// Refusal ends the talk.
+	// Refusal says why the old process does not hand over. No message follows it.
 	Refusal string `json:"refusal,omitempty"`
-	// Port comes with that port's socket.
+	// Port names the listening socket whose descriptor comes with this message.
 	Port *bind.Name `json:"port,omitempty"`
-	// Done ends the old process's part, and then the new one's.
+	// Done is sent by the old process when it has freed the lock, and by the new one after its first sync.
 	Done bool `json:"done,omitempty"`
-	// Ready comes with the old process's Done, if that was serving every family.
+	// Ready comes with the old process's Done if that process was ready, and so served every family in use.
 	Ready bool `json:"ready,omitempty"`
 }
 
 const (
 	askPeriod = 250 * time.Millisecond
-	// unansweredAsks is how often a new process asks before it takes the old one for a version that cannot hand over.
+	// unansweredAsks is how many requests may go unanswered before a new process concludes that the old one is a
+	// version that cannot hand over.
 	unansweredAsks = 4
-	// lastAnswers is the time that requests get to finish, once their port is no longer accepting.
+	// lastAnswers is how long requests in progress get to finish, after their port has stopped accepting.
 	lastAnswers = time.Second
 )
 
+// errGaveUp ends a new process that cannot serve as well as the one that handed over to it.
 var errGaveUp = errors.New("the older nftproxy keeps the node")
 
-// successor ends the old process's daemon, as the cause of its context's end.
+// successor is a newer process that has asked for the node. It is an error so that it can be the cause with which the
+// old daemon's context is cancelled.
 type successor struct{ conn net.Conn }
 
 func (*successor) Error() string { return "a newer nftproxy takes over" }
@@ -80,7 +70,8 @@ func (d *daemon) identity() identity {
 	return identity{o.Proxy.NodeName, o.FromFiles}
 }
 
-// answerControl serves one connection to the control socket.
+// answerControl serves one connection to the control socket, on a goroutine of its own. A request to succeed counts
+// only while some process holds [instance.Claim], which proves CAP_NET_ADMIN.
 func (p *process) answerControl(conn net.Conn) {
 	r, _, err := instance.Receive[request](conn)
 	switch d := p.holder.Load(); {
@@ -108,7 +99,8 @@ func (p *process) handOver(ctx context.Context, s *successor) bool {
 	ports := bind.Bound()
 	var err error
 	for _, port := range ports {
-		if socket, dupErr := port.Socket(); dupErr == nil { // or else the successor binds it once it is free
+		// A socket that is not sent is bound by the successor once we have closed it.
+		if socket, dupErr := port.Socket(); dupErr == nil {
 			err = errors.Join(err, instance.Send(s.conn, step{Port: &port.Name}, socket), socket.Close())
 		}
 	}
@@ -120,6 +112,7 @@ func (p *process) handOver(ctx context.Context, s *successor) bool {
 	}
 	klog.ErrorS(errors.Join(err, endErr), "The newer nftproxy has given up, so this one serves again")
 	for _, port := range ports {
+		// Pass the socket on to our own next daemon. If that fails, it binds the port anew.
 		if socket, err := port.Socket(); err == nil {
 			_ = bind.Adopt(port.Name, socket) // or else it is bound anew
 		}
@@ -127,17 +120,20 @@ func (p *process) handOver(ctx context.Context, s *successor) bool {
 	return false
 }
 
-// predecessor is a daemon, of this process or another, that answers at the ports until the present one is in sync.
+// predecessor is the daemon that served before the present one. It goes on answering at the ports until the present
+// one has synced.
 type predecessor struct {
-	// release tells it to stop. It may take a while.
+	// release makes it stop answering. It may block for lastAnswers.
 	release func()
-	// ownProcess is set if nothing would serve in the present one's place, should that fail.
+	// ownProcess is set if it is an earlier daemon of this process. No other process would take the node back, so the
+	// present daemon retries a failed first sync instead of exiting.
 	ownProcess bool
 	// ready is set if it was serving every family.
 	ready bool
 }
 
-// lingering returns the daemon as the predecessor of this process's next one.
+// lingering turns a daemon that has stopped into a predecessor, whose ports answer until it is released. earlier is
+// the daemon's own predecessor, or nil, and is released with it.
 func (d *daemon) lingering(ctx context.Context, earlier *predecessor) *predecessor {
 	d.health.Rest()
 	ports := bind.Bound()
@@ -153,8 +149,8 @@ func (d *daemon) lingering(ctx context.Context, earlier *predecessor) *predecess
 	}}
 }
 
-// askToSucceed is the new process's part, up to the lock. It returns no predecessor if no process
-// answers, and an error if one refuses.
+// askToSucceed asks the other processes to hand over. The predecessor that it returns has freed the lock. It returns
+// neither a predecessor nor an error if no process answers.
 func (p *process) askToSucceed(d *daemon) (_ *predecessor, refusal error) {
 	claim := instance.Claim()
 	defer claim.Release()
@@ -187,7 +183,8 @@ func (p *process) askToSucceed(d *daemon) (_ *predecessor, refusal error) {
 	}}, nil
 }
 
-// askOne adopts the sockets that a process sends, and returns its last word.
+// askOne asks one process to hand over, and adopts the sockets that it sends. It returns the Done or the Refusal that
+// follows them, or the zero step if the process hangs up.
 func askOne(ctx context.Context, conn net.Conn, self identity) step {
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	err := instance.Send(conn, request{Succeed: &self}, nil)
@@ -204,7 +201,7 @@ func askOne(ctx context.Context, conn net.Conn, self identity) step {
 	return step{}
 }
 
-// giveUpIfSyncFails ends the process if its first sync fails. The older one has rules that work, and should keep them current.
+// giveUpIfSyncFails ends the process if its first sync fails. The older process, whose rules work, then serves again.
 func (d *daemon) giveUpIfSyncFails(ctx context.Context) {
 	for !d.synced() && runner.Sleep(ctx, askPeriod) == nil {
 		if failure := d.proxier.History().LastError; failure != "" && !d.synced() {
@@ -217,7 +214,8 @@ func (d *daemon) giveUp(why string) {
 	d.fail(fmt.Errorf("%w, since %s", errGaveUp, why))
 }
 
-// tryGate says why iptables would not take the first family's gate, which the versions that cannot hand over did without.
+// tryGate checks that iptables would accept our gate in the first family, and changes nothing. A version that cannot
+// hand over has no gate, so the fact that it works on this node does not prove that we would.
 func (d *daemon) tryGate() error {
 	if families := model.FamiliesIn(d.families); d.options.Proxy.Behavior.Gated && len(families) > 0 {
 		return firewall.Try(families[0])
@@ -225,7 +223,8 @@ func (d *daemon) tryGate() error {
 	return nil
 }
 
-// acquire takes the lock, by asking its holder to hand over if this process has just started.
+// acquire waits for the lock. A process that has just started also asks the holder to hand over, as soon as it has
+// listed all objects.
 func (p *process) acquire(d *daemon) error {
 	var asked time.Time
 	unanswered, logged := 0, ""
@@ -241,7 +240,8 @@ func (p *process) acquire(d *daemon) error {
 				unanswered = 0
 				why += ", and does not hand over: " + refusal.Error()
 			}
-			// An old version's pod is deleted only once this one is ready, so ready it has to be.
+			// A version that cannot hand over frees the lock only when its pod is deleted, and that happens only once
+			// our pod is ready. So report ready without serving, if we expect to be able to serve.
 			standBy := p.predecessor == nil && unanswered >= unansweredAsks
 			if standBy && !p.standingBy.Load() {
 				if err := d.tryGate(); err != nil {
@@ -251,15 +251,18 @@ func (p *process) acquire(d *daemon) error {
 			}
 			p.standingBy.Store(standBy)
 		} else if p.predecessor != nil && p.predecessor.ownProcess {
-			p.releasePredecessor() // another process was quicker, and needs the ports
+			// Our successor has given up, but a third process took the lock before we did, and needs the ports.
+			p.releasePredecessor()
 		}
-		if p.predecessor == nil && len(why) > len(logged) { // a refusal says more, and is logged too
+		// Log the reason once, and again only if a longer one adds detail.
+		if p.predecessor == nil && len(why) > len(logged) {
 			logged = why
 			logWaiting(why)
 		}
 	})
 }
 
+// releasePredecessor makes the predecessor stop answering, and closes those of its sockets that we have no use for.
 func (p *process) releasePredecessor() {
 	bind.CloseAdopted()
 	if p.predecessor != nil {

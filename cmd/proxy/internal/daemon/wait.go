@@ -11,24 +11,25 @@ import (
 )
 
 const (
-	// restartGrace is how long kube-proxy may be away before nftproxy takes over. It is short,
-	// as the health ports are shut meanwhile. One that comes back later loses no connection.
+	// restartGrace is how long kube-proxy may be gone, as in a restart, before nftproxy takes over. It is short,
+	// because nobody answers at the health ports meanwhile. If kube-proxy comes back later, nftproxy gives way again,
+	// and no connection is lost.
 	restartGrace = 1250 * time.Millisecond
 
 	waitPeriod = 250 * time.Millisecond
 )
 
-// waiter keeps nftproxy out of kube-proxy's way.
+// waiter waits for as long as kube-proxy runs.
 type waiter struct {
-	// find returns nil if kube-proxy is not running, and makeWay is called again and again while it is.
+	// find returns nil if kube-proxy is not running. makeWay is called at each poll that finds it.
 	find    func(context.Context) (*migrate.KubeProxy, error)
 	makeWay func(context.Context)
 	// report is called when the reason to wait changes, and with nil at the end.
 	report func(*query.Waiting)
 }
 
-// untilGone returns once kube-proxy has not shown itself within patience, or has
-// shown itself and then stayed away for restartGrace.
+// untilGone returns if kube-proxy is not found within patience. Once it has been found, untilGone returns when it has
+// been gone for restartGrace.
 func (w waiter) untilGone(ctx context.Context, patience time.Duration) error {
 	var last query.Waiting
 	deadline := time.Now().Add(patience)

@@ -14,11 +14,12 @@ import (
 // liveKubeProxy finds a running kube-proxy, and makes way for it.
 type liveKubeProxy struct {
 	d *daemon
-	// second says that it started while we held the ports.
+	// startedSecond is set if kube-proxy started while we held the ports.
 	startedSecond bool
 
 	found *migrate.KubeProxy
-	// asked is set once it has been asked to sync, and cleared holds the families that have no rule of ours.
+	// syncRequested is set once kube-proxy has been asked to sync. cleared marks the families from which our rules
+	// have been removed, and complaint is the error that was logged last.
 	syncRequested bool
 	cleared       model.PerFamily[bool]
 	complaint     string
@@ -31,13 +32,14 @@ func (k *liveKubeProxy) find(ctx context.Context) (_ *migrate.KubeProxy, err err
 	return k.found, err
 }
 
-// makeWay removes our rules from each family as soon as kube-proxy's are in.
-// Nothing keeps them up to date any more.
+// makeWay removes our rules from each family as soon as kube-proxy's are in. We do not update them while we wait, so
+// they would go stale.
 func (k *liveKubeProxy) makeWay(ctx context.Context) {
 	var failure error
 	for _, family := range model.FamiliesIn(k.d.families) {
 		if k.startedSecond && !k.syncRequested {
-			// Only a sync brings its rules back in the gate's place, and has it try a taken healthCheckNodePort again.
+			// kube-proxy needs another sync. We may have put our gate back over its rules, and it binds a
+			// healthCheckNodePort that we held only during a sync.
 			failure = errors.Join(failure, migrate.RequestSync(ctx, &k.d.iptables, family))
 		}
 		if !k.cleared[family] {
@@ -51,15 +53,18 @@ func (k *liveKubeProxy) makeWay(ctx context.Context) {
 	}
 }
 
+// clear removes our rules from a family if kube-proxy's serve it, and otherwise does nothing.
 func (k *liveKubeProxy) clear(ctx context.Context, family model.Family) error {
-	footprint, _ := migrate.ReadFootprint(&k.d.iptables, family) // what cannot be read is waited for
+	// After a read error our rules stay, and the next call looks again.
+	footprint, _ := migrate.ReadFootprint(&k.d.iptables, family)
 	nftablesMode := k.d.nftablesModeServes(family)
 	if !footprint.Serving && !nftablesMode {
 		return nil
 	}
 	err := k.d.conn.Withdraw(family)
 	if !footprint.Serving {
-		// The other modes have made the fixed iptables chains their own.
+		// kube-proxy is in nftables mode, which has no use for the fixed iptables chains that we kept. In its other
+		// modes they must stay, because it uses the same chains.
 		err = errors.Join(err, firewall.Remove(ctx, family))
 	}
 	if err == nil {

@@ -14,26 +14,25 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// kube-proxy never waits, so nftproxy has to notice one that starts second. It is in
-// another pod and cannot bind its ports, so only its rules show. Those could also be a
-// saved ruleset that was loaded again, so we free the metrics port, and see who takes it.
-//
-// In iptables and ipvs modes we put the gate back meanwhile, in case the rules are stale ones.
-// Either proxy's rules are whole and current then, so it does not matter whose are in.
+// This file notices a kube-proxy that starts while we serve, as the package comment describes.
 
 const (
+	// footprintPeriod paces the looks at kube-proxy's footprint.
 	footprintPeriod = 2 * time.Second
-	// bindWait covers the 5 s after which kube-proxy tries a taken port again.
+	// bindWait is how long kube-proxy gets to bind a port that we have freed. It tries every 5 s: see serveMetrics in
+	// https://github.com/kubernetes/kubernetes/blob/master/cmd/kube-proxy/app/server.go
 	bindWait = 7 * time.Second
 )
 
-// errGiveWay ends serving.
+// errGiveWay stops a daemon in favour of kube-proxy.
 var errGiveWay = errors.New("kube-proxy has started")
 
-// notice takes word of another program's commit to nftables.
+// notice is called when another program has committed to nftables, or when notices of commits were lost.
 func (d *daemon) notice(n nft.Notice) {
-	// nftables mode shares our table. A repair would delete its rules, and it
-	// would not find out until its next change, so this cannot wait for proof.
+	// If kube-proxy in nftables mode has written to our table, give way without waiting for proof that it runs.
+	// Otherwise the proxier would repair the table and so delete kube-proxy's rules, and kube-proxy would not find
+	// out until its next change. Lost notices count only after our first sync: until then, the rules of a kube-proxy
+	// that has stopped are still there.
 	suspect := n.OurTable || n.Lost && d.synced()
 	if suspect && slices.ContainsFunc(model.FamiliesIn(d.families), d.nftablesModeServes) {
 		d.fail(errGiveWay)
@@ -51,13 +50,14 @@ func (d *daemon) notice(n nft.Notice) {
 
 func (d *daemon) synced() bool { return !d.health.Snapshot().LastSync.IsZero() }
 
+// nftablesModeServes reports whether a family has the rules of kube-proxy's nftables mode.
 func (d *daemon) nftablesModeServes(family model.Family) bool {
 	serves, _ := d.reader.KubeProxyServes(family) // in doubt, say no
 	return serves
 }
 
-// footprints counts a read error as no rules of kube-proxy's. Without access to
-// legacy iptables that lasts, and doctor reports it.
+// footprints reads which of kube-proxy's iptables chains each family has. A table that cannot be read counts as
+// having none. Such an error is permanent without access to legacy iptables, and doctor reports it.
 func (d *daemon) footprints() (footprints model.PerFamily[migrate.Footprint]) {
 	for _, family := range model.FamiliesIn(d.families) {
 		footprints[family], _ = migrate.ReadFootprint(&d.iptables, family)
@@ -65,8 +65,8 @@ func (d *daemon) footprints() (footprints model.PerFamily[migrate.Footprint]) {
 	return footprints
 }
 
-// offerPort frees the metrics port for a while, and gives way if kube-proxy
-// takes it. The health port stays, so a false alarm costs only a scrape.
+// offerPort frees the metrics port for bindWait, and gives way if kube-proxy binds it. The health port stays open, so
+// a false alarm costs only a scrape of the metrics.
 func (d *daemon) offerPort(ctx context.Context) {
 	o := d.applied.Load()
 	if o.BindAddressHardFail {

@@ -28,16 +28,16 @@ const (
 	// A burst of changes ends with this much quiet, or after longestBurst.
 	quiet        = 10 * time.Millisecond
 	longestBurst = 200 * time.Millisecond
-	// abandonedAfter is how long an idle writer that keeps a file open is waited for.
+	// abandonedAfter is how long to wait for a writer that keeps a file open but writes no more.
 	abandonedAfter = time.Minute
 	pollInterval   = time.Second
 )
 
-// Follow reads files again each time that they change, until ctx ends. The paths need
-// not exist. Where one is a folder, the entries that member accepts count too.
+// Follow calls read at once, and again each time that the files change, until ctx ends. The paths need not exist.
+// Where one is a folder, the entries that member accepts count too.
 //
-// The first read is at once. Its result is dropped if a file was being written
-// meanwhile, and otherwise goes to apply. That may ask for another read after a time.
+// The result of each read goes to apply, unless a file was being written meanwhile. apply returns the time after
+// which to read again even without a change, or zero.
 func Follow[T any](ctx context.Context, paths []string, member func(name string) bool,
 	read func() (T, error), apply func(T, error) (again time.Duration),
 ) {
@@ -106,9 +106,8 @@ func (n *notifier) restart() {
 	n.logged = err != nil
 }
 
-// wait returns once something may have changed since the last time, and no
-// writer is halfway through a file. It also returns when ctx ends or, unless that
-// is zero, after limit. It then reports false, and the next wait goes on from there.
+// wait reports true once something may have changed, and no writer is halfway through a file. It reports false if ctx
+// ends first, or if limit is not zero and passes. The changes seen so far then stay pending for the next call.
 func (n *notifier) wait(ctx context.Context, limit time.Duration) bool {
 	if limit > 0 {
 		var cancel context.CancelFunc
@@ -158,7 +157,8 @@ func (n *notifier) beingWritten() bool {
 	}
 }
 
-// justWritten stands in for the events while polling.
+// justWritten reports whether a file was modified within pollInterval. While polling, that is the only sign of a
+// writer.
 func (n *notifier) justWritten(path string) bool {
 	files := []string{path}
 	for _, e := range n.members(path) {
@@ -202,7 +202,8 @@ func (n *notifier) note(e entry, mask uint32) {
 	case mask&unix.IN_MODIFY != 0:
 		n.writing[e], n.written = true, true
 	case mask&unix.IN_ATTRIB == 0 || e.name == "":
-		// Closed, replaced or gone. An inode reports the loss of a name as IN_ATTRIB.
+		// The file was closed, replaced or deleted, so there is no writer to wait for. A watch on the file itself
+		// reports that it was unlinked as IN_ATTRIB.
 		delete(n.writing, e)
 	}
 	n.last = time.Now()

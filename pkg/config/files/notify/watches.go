@@ -54,7 +54,7 @@ func (n *notifier) watchPath(path string) error {
 	if err != nil || target == "" {
 		return err
 	}
-	// A file that is mounted into a container changes with no event in its folder.
+	// Watch the target itself too. A file that is bind-mounted into a container changes with no event in its folder.
 	self, err := n.add(target, "", nameEvents|contentEvents|unix.IN_MOVE_SELF)
 	if err != nil || n.member == nil {
 		return err
@@ -75,8 +75,8 @@ func (n *notifier) members(folder string) []fs.DirEntry {
 	return slices.DeleteFunc(entries, func(e fs.DirEntry) bool { return n.member == nil || !n.member(e.Name()) })
 }
 
-// follow resolves path from dir as the kernel does, and watches each name on the
-// way before it looks at it. It returns "" if the path leads nowhere.
+// follow resolves path from dir as the kernel does, and watches every name on the way. It adds each watch before it
+// reads the name, so that no change in between is missed. It returns "" if the path does not exist.
 func (n *notifier) follow(dir, path string) (string, error) {
 	for links := 0; path != "" && links <= maxLinks; {
 		if filepath.IsAbs(path) {
@@ -108,8 +108,8 @@ func (n *notifier) follow(dir, path string) (string, error) {
 	return dir, nil
 }
 
-// add watches name in path. What is missing or unreadable is passed over: whoever
-// reads the files reports it.
+// add watches path for events about name. It skips a path that is missing or unreadable, because the caller's read of
+// the files reports that.
 func (n *notifier) add(path, name string, events uint32) (*interest, error) {
 	watch, err := unix.InotifyAddWatch(n.fd, path, events|unix.IN_MASK_ADD|unix.IN_EXCL_UNLINK)
 	switch {

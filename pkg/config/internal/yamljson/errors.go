@@ -36,8 +36,9 @@ var commonMistakes = []struct {
 	{regexp.MustCompile(`(?m)^ *\t|\x{a0}`), "a tab or a no-break space, which YAML does not take for a space"},
 }
 
-// syntaxError finds the line of err with version 2 of the parser, as kubectl
-// does. Version 3 gives the start of the enclosing block, which may be far away.
+// syntaxError turns the parser's err into an [*Error]. To find the line, it parses the text again with version 2 of
+// the parser, which kubectl uses. Version 3 gives the start of the enclosing block, which may be far from the
+// mistake.
 func syntaxError(text []byte, firstLine int, err error) error {
 	var precise error
 	for decoder := yamlv2.NewDecoder(bytes.NewReader(text)); precise == nil; {

@@ -75,8 +75,9 @@ func (w *writer) errorAt(n *yaml.Node, format string, args ...any) error {
 	return &Error{Line: n.Line + w.lineOffset, Message: fmt.Sprintf(format, args...)}
 }
 
-// measure returns about how long n is as JSON. It does not follow aliases, so it
-// takes time in proportion to the text, and finds each repeated key once.
+// measure returns about how long n is as JSON, and fails if aliases expand too far. For an alias it uses the size
+// that it recorded for the anchor, so a small file of nested aliases cannot make it slow. It also notes repeated
+// keys.
 func (w *writer) measure(n *yaml.Node) (int, error) {
 	if n.Kind == yaml.AliasNode {
 		size, ended := w.sizes[n.Alias]
@@ -170,7 +171,8 @@ func (w *writer) writeMapping(n *yaml.Node) error {
 	return nil
 }
 
-// appendMembers adds a mapping's own and merged members, so that the last of each key counts.
+// appendMembers appends a mapping's members, with those that it merges in with "<<". Of several members with one key,
+// the caller uses the last.
 func (w *writer) appendMembers(members []member, n *yaml.Node) ([]member, error) {
 	if n.Kind != yaml.MappingNode {
 		return nil, w.errorAt(n, "<< needs a mapping, or a list of them")
@@ -206,7 +208,8 @@ func resolve(n *yaml.Node) *yaml.Node {
 	return n
 }
 
-// oldBooleans are those of YAML 1.1, which Kubernetes reads and the parser takes for text.
+// oldBooleans are the booleans of YAML 1.1. Kubernetes reads them as booleans, but version 3 of the parser as
+// strings.
 var oldBooleans = map[string]string{
 	"y": "true", "Y": "true", "yes": "true", "Yes": "true", "YES": "true", "on": "true", "On": "true", "ON": "true",
 	"n": "false", "N": "false", "no": "false", "No": "false", "NO": "false", "off": "false", "Off": "false", "OFF": "false",
