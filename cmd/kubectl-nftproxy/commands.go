@@ -14,19 +14,15 @@ import (
 const execTimeout = 30 * time.Second
 
 func newStatusCommand(kube *kubeFlags) *cobra.Command {
-	cmd := &cobra.Command{Use: "status", Short: "Show how the daemons are doing", Args: cobra.NoArgs}
-	relay(cmd, kube)
-	return cmd
+	return relay(kube, &cobra.Command{Use: "status", Short: "Show how the daemons are doing", Args: cobra.NoArgs})
 }
 
 func newDoctorCommand(kube *kubeFlags) *cobra.Command {
-	cmd := &cobra.Command{Use: "doctor", Short: "Check that the nodes are fit to run the proxy", Args: cobra.NoArgs}
-	relay(cmd, kube)
-	return cmd
+	return relay(kube, &cobra.Command{Use: "doctor", Short: "Check that the nodes are fit to run the proxy", Args: cobra.NoArgs})
 }
 
 func newFlowsCommand(kube *kubeFlags) *cobra.Command {
-	cmd := &cobra.Command{
+	return relay(kube, &cobra.Command{
 		Use:   "flows [TARGET]",
 		Short: "Sum up live connections by Service and endpoint",
 		Long: `Sum up live connections by Service and endpoint. Nodes agree if they find the same
@@ -35,13 +31,11 @@ endpoints silent or gone. The counts are one node's; -o json has every node's.
 ` + target.Help,
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: kube.completeService,
-	}
-	relay(cmd, kube)
-	return cmd
+	})
 }
 
 // relay makes cmd run the command of the same name on the nodes, with its target if it has one.
-func relay(cmd *cobra.Command, kube *kubeFlags) {
+func relay(kube *kubeFlags, cmd *cobra.Command) *cobra.Command {
 	s := newSurvey(cmd, kube, execTimeout)
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
 		command := s.command(cmd.Name())
@@ -54,6 +48,7 @@ func relay(cmd *cobra.Command, kube *kubeFlags) {
 		}
 		return s.run(askProxy(command))
 	}
+	return cmd
 }
 
 // askProxy runs a command in a node's proxy pod.

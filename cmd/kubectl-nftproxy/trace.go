@@ -154,8 +154,10 @@ func (t *tracer) follow(ask question) compare.Answer {
 		}
 		wanted = wanted[:min(len(wanted), maxNewWatches)]
 		watches = append(watches, wanted...)
+		nodes := screen.Distinct(watches, func(w journey.Watch) string { return w.Node })
+		slices.Sort(nodes)
 		t.cmd.PrintErrf("Some connections fail beyond %s. Watching again, with %s; keep the client connecting.\n",
-			t.scope.Node, screen.Escape(nodeNames(watches)))
+			t.scope.Node, screen.Escape(strings.Join(nodes, ", ")))
 		again, sightings := t.watch(ask, watches)
 		if again == nil || again.Connections == 0 || again.Good() && !first.Good() {
 			// What other nodes saw, or did not, says nothing of connections that were made earlier.
@@ -169,15 +171,6 @@ func (t *tracer) follow(ask question) compare.Answer {
 		first, story.Sightings = again, sightings
 	}
 	return answer
-}
-
-func nodeNames(watches []journey.Watch) string {
-	var names []string
-	for _, w := range watches {
-		names = append(names, w.Node)
-	}
-	slices.Sort(names)
-	return strings.Join(slices.Compact(names), ", ")
 }
 
 // withFailures adds to earlier sightings the nodes that could not be asked since.

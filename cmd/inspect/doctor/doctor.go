@@ -92,7 +92,7 @@ var styles = map[Level]screen.Style{
 // first few findings that have the same fix.
 func (r *Report) Print(out *screen.Screen, all bool) {
 	const maxAlike = 10
-	blank, count := screen.Plain.Text(""), map[Level]int{}
+	count := map[Level]int{}
 	var rows []screen.Row
 	for rest := r.Findings; len(rest) > 0; {
 		first := rest[0]
@@ -102,14 +102,14 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 		if n < 0 {
 			n = len(rest)
 		}
-		shown, more := screen.Cut(rest[:n], screen.Limit(maxAlike, all), "of these", blank, blank)
+		shown, more := screen.Cut(rest[:n], screen.Limit(maxAlike, all), "of these", screen.Blank, screen.Blank)
 		for _, f := range shown {
 			level := styles[f.Level].Text(strings.ToUpper(string(f.Level)))
 			rows = append(rows, screen.Row{level, screen.Plain.Text(f.Check), screen.Plain.Text(f.Message)})
 		}
 		rows = append(rows, more...)
 		if first.Fix != "" {
-			rows = append(rows, screen.Row{blank, blank, screen.Heading.Text("fix: " + first.Fix)})
+			rows = append(rows, screen.Row{screen.Blank, screen.Blank, screen.Heading.Text("fix: " + first.Fix)})
 		}
 		count[first.Level] += n
 		rest = rest[n:]
@@ -125,6 +125,6 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 	}
 	out.Block(
 		screen.Row{verdict, screen.Heading.Text(totals)},
-		screen.Row{blank, screen.Plain.Text("judged by " + r.Basis)})
+		screen.Row{screen.Blank, screen.Plain.Text("judged by " + r.Basis)})
 	out.Block(rows...)
 }

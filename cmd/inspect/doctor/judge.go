@@ -62,8 +62,7 @@ func (e examination) serving() bool {
 
 // failWith takes an error of package host.
 func (f *findings) failWith(err error) {
-	var unfit *host.Unfit
-	if errors.As(err, &unfit) {
+	if unfit, ok := errors.AsType[*host.Unfit](err); ok {
 		f.add(Fail, unfit.Fix, "%s", unfit.Cause)
 	} else {
 		f.unknown(err)

@@ -48,20 +48,18 @@ func (p printer) endpoints(s *Service) {
 	if t.connections {
 		header = append(header, "OPEN", "UNANSWERED")
 	}
-	p.table(rows, append(header, "USED")...)
+	p.Table(rows, append(header, "USED")...)
 }
 
 func (t endpointTable) row(place string, e *Traffic, use screen.Cell) screen.Row {
-	row := screen.Row{blank, screen.Plain.Text(place)}
+	texts := []string{"", place}
 	if t.pods {
-		for _, name := range []string{e.Pod, e.Node, e.Zone} {
-			row = append(row, screen.Plain.Text(cmp.Or(name, "-")))
-		}
+		texts = append(texts, cmp.Or(e.Pod, "-"), cmp.Or(e.Node, "-"), cmp.Or(e.Zone, "-"))
 	}
 	if t.connections {
-		row = append(row, screen.Plain.Textf("%d", e.Open), screen.Plain.Textf("%d", e.Unanswered))
+		texts = append(texts, fmt.Sprint(e.Open), fmt.Sprint(e.Unanswered))
 	}
-	return append(row, use)
+	return append(screen.Plain.Row(texts...), use)
 }
 
 // usedRows puts the faulty endpoints first, so that a cut does not hide them.
@@ -87,24 +85,16 @@ func (t endpointTable) usedRows(pool Pool, traffic []*Traffic) []screen.Row {
 			faulty = append(faulty, t.row(e.Address.String(), e, screen.Bad.Text(strings.Join(words, "; "))))
 		}
 	}
-	faulty, moreFaulty := screen.Cut(faulty, t.unused, "that fail", blank)
-	sound, moreSound := screen.Cut(sound, t.used, "in use", blank)
+	faulty, moreFaulty := screen.Cut(faulty, t.unused, "that fail", screen.Blank)
+	sound, moreSound := screen.Cut(sound, t.used, "in use", screen.Blank)
 	return slices.Concat(faulty, moreFaulty, sound, moreSound)
 }
 
 // unusedRows cuts the list for each reason, so that a common one hides no other.
 func (t endpointTable) unusedRows(unused []Unused, protocol model.Protocol) (rows []screen.Row) {
-	var reasons []string
-	byReason := map[string][]Unused{}
-	for _, e := range unused {
-		if byReason[e.Reason] == nil {
-			reasons = append(reasons, e.Reason)
-		}
-		byReason[e.Reason] = append(byReason[e.Reason], e)
-	}
-	reasons, moreReasons := screen.Cut(reasons, t.lines, "reasons", blank)
-	for _, reason := range reasons {
-		shown, more := screen.Cut(byReason[reason], t.unused, "for that reason", blank)
+	byReason, moreReasons := screen.Cut(screen.GroupBy(unused, func(e Unused) string { return e.Reason }), t.lines, "reasons", screen.Blank)
+	for _, alike := range byReason {
+		shown, more := screen.Cut(alike, t.unused, "for that reason", screen.Blank)
 		for _, e := range shown {
 			address := e.address()
 			place := address.String()
@@ -114,7 +104,7 @@ func (t endpointTable) unusedRows(unused []Unused, protocol model.Protocol) (row
 				place += " on " + e.Node
 			}
 			traffic := cmp.Or(t.traffic[model.FrontendAt(address, protocol)], &Traffic{Endpoint: flows.Endpoint{Pod: e.Pod, Node: e.Node}})
-			use := "no: " + reason
+			use := "no: " + e.Reason
 			if traffic.Probe != "" {
 				use += "; probe: " + traffic.Result.String()
 			}
@@ -136,6 +126,6 @@ func (t endpointTable) strangerRows(s *Service) (rows []screen.Row) {
 			rows = append(rows, t.row(e.Address.String(), &e, screen.Doubt.Text("no: "+remark)))
 		}
 	}
-	rows, more := screen.Cut(rows, t.unused, "that hold connections", blank)
+	rows, more := screen.Cut(rows, t.unused, "that hold connections", screen.Blank)
 	return append(rows, more...)
 }

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 )
@@ -123,12 +124,7 @@ func (d *description) planAlone(port *plan.Port) string {
 	case len(p.Ports) == 0 || p.Ports[0].HasEndpoints:
 		return "its endpoints have not reached the kernel"
 	case len(why.Excluded) > 0:
-		var conditions []string
-		for _, e := range why.Excluded {
-			if !slices.Contains(conditions, e.Reason) {
-				conditions = append(conditions, e.Reason)
-			}
-		}
+		conditions := screen.Distinct(why.Excluded, func(e plan.Exclusion) string { return e.Reason })
 		return "no endpoint is usable (" + strings.Join(conditions, "; or ") + ")"
 	case len(why.Unmatched) > 0:
 		return why.Unmatched[0].Reason

@@ -20,7 +20,6 @@ var (
 	complete = limits{math.MaxInt, math.MaxInt, math.MaxInt, math.MaxInt, math.MaxInt, math.MaxInt, math.MaxInt}
 
 	verdictStyles = map[Verdict]screen.Style{OK: screen.Good, Limited: screen.Doubt, Failing: screen.Bad, Ignored: screen.Doubt}
-	blank         = screen.Plain.Text("")
 )
 
 type printer struct {
@@ -50,8 +49,8 @@ func (p printer) headline(verdict screen.Cell, subject string, findings ...scree
 	if p.report.From.IsValid() {
 		subject += ", from " + p.report.From.String()
 	}
-	rows, label := []screen.Row{{verdict, screen.Heading.Text(subject)}}, blank
-	shown, more := screen.Cut(findings, p.lines, "findings", blank)
+	rows, label := []screen.Row{{verdict, screen.Heading.Text(subject)}}, screen.Blank
+	shown, more := screen.Cut(findings, p.lines, "findings", screen.Blank)
 	for _, f := range shown {
 		rows = append(rows, f.Rows(label)...)
 		label = screen.Doubt.Text("also")
@@ -71,19 +70,13 @@ func (p printer) unserved(u *Unserved) {
 	p.headline(screen.Bad.Text("UNKNOWN"), p.report.Target, findings...)
 	var rows []screen.Row
 	for _, m := range u.Nearest {
-		row := screen.Row{screen.Plain.Text(m.Service.String())}
+		row := screen.Plain.Row(m.Service.String())
 		if m.Address != "" {
 			row = append(row, screen.Plain.Text(m.Address))
 		}
 		rows = append(rows, row)
 	}
-	p.table(rows, "NEAREST")
-}
-
-func (p printer) table(rows []screen.Row, header ...string) {
-	if len(rows) > 0 {
-		p.Block(slices.Insert(rows, 0, screen.Header(header...))...)
-	}
+	p.Table(rows, "NEAREST")
 }
 
 func (p printer) service(s *Service) {
@@ -92,9 +85,9 @@ func (p printer) service(s *Service) {
 		findings = []screen.Finding{{Seen: s.Summary}}
 	}
 	p.headline(verdictStyles[s.Verdict].Text(strings.ToUpper(string(s.Verdict))), s.Name.String(), findings...)
-	p.table(p.addressRows(s), "ADDRESS", "TYPE", "FROM", "RESULT")
+	p.Table(p.addressRows(s), "ADDRESS", "TYPE", "FROM", "RESULT")
 	p.endpoints(s)
-	p.table(connectionRows(s.Connections), "PORT", "CONNECTIONS")
+	p.Table(connectionRows(s.Connections), "PORT", "CONNECTIONS")
 	p.Block(p.remarks(s)...)
 }
 
@@ -112,7 +105,7 @@ func (p printer) addressRows(s *Service) (rows []screen.Row) {
 				from += " in " + screen.List(path.Within, p.inline)
 			}
 			rows = append(rows, screen.Row{address, kind, screen.Plain.Text(from), result(path, sizes[path.Pool], s.Summary)})
-			address, kind = blank, blank
+			address, kind = screen.Blank, screen.Blank
 		}
 	}
 	return append(rows, more...)
@@ -140,15 +133,13 @@ func result(path Path, endpoints int, summary string) screen.Cell {
 	return screen.Good.Textf("forwarded to %s (%s), %s", path.Pool, model.Count(endpoints, "endpoint"), source)
 }
 
-// connectionRows takes counts that are sorted by port.
 func connectionRows(counts []model.Connections) (rows []screen.Row) {
-	var outcomes []string
-	for i, c := range counts {
-		outcomes = append(outcomes, fmt.Sprintf("%d %s", c.Count, c.Outcome))
-		if i+1 == len(counts) || counts[i+1].Port != c.Port {
-			rows = append(rows, screen.Row{screen.Plain.Text(c.Port), screen.Plain.Text(strings.Join(outcomes, ", "))})
-			outcomes = nil
+	for _, ofPort := range screen.GroupBy(counts, func(c model.Connections) string { return c.Port }) {
+		var outcomes []string
+		for _, c := range ofPort {
+			outcomes = append(outcomes, fmt.Sprintf("%d %s", c.Count, c.Outcome))
 		}
+		rows = append(rows, screen.Plain.Row(ofPort[0].Port, strings.Join(outcomes, ", ")))
 	}
 	return rows
 }
@@ -157,7 +148,7 @@ func (p printer) remarks(s *Service) (rows []screen.Row) {
 	add := func(label string, style screen.Style, lines ...string) {
 		// The headline has said some of them already.
 		lines = slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return line == s.Summary || s.found(line) })
-		shown, more := screen.Cut(lines, p.lines, "of these", blank)
+		shown, more := screen.Cut(lines, p.lines, "of these", screen.Blank)
 		for _, line := range shown {
 			rows = append(rows, screen.Row{screen.Heading.Text(label), style.Text(line)})
 		}

@@ -112,7 +112,7 @@ type fault struct {
 	deadNode string
 }
 
-func (w weighing) faultOf(t *Traffic, answering map[string]bool) fault {
+func (t *Traffic) fault(answering map[string]bool) fault {
 	f := fault{probe: t.Probe, onlyProbe: t.servesClients()}
 	switch {
 	case t.setAside:
@@ -137,22 +137,18 @@ func (w weighing) failures() {
 	for _, t := range w.where(func(t *Traffic) bool { return t.Probe == probe.Answered }) {
 		answering[t.socket()] = true
 	}
-	told := map[*Traffic]bool{} // a Local pool repeats endpoints
+	faultOf := func(t *Traffic) fault { return t.fault(answering) }
+	told := map[*Traffic]bool{} // an endpoint can be in both the Cluster and the Local pool
 	for _, pool := range w.Pools {
-		var faults []fault
-		alike := map[fault][]*Traffic{}
+		var failing []*Traffic
 		for _, t := range w.pools[pool.Name] {
-			if !t.fails() || told[t] {
-				continue
+			if t.fails() && !told[t] {
+				told[t] = true
+				failing = append(failing, t)
 			}
-			f := w.faultOf(t, answering)
-			if alike[f] == nil {
-				faults = append(faults, f)
-			}
-			told[t], alike[f] = true, append(alike[f], t)
 		}
-		for _, f := range faults {
-			w.addFinding(verdict, w.describe(f, alike[f], w.pools[pool.Name]))
+		for _, alike := range screen.GroupBy(failing, faultOf) {
+			w.addFinding(verdict, w.describe(faultOf(alike[0]), alike, w.pools[pool.Name]))
 		}
 	}
 }
@@ -167,21 +163,19 @@ func (w weighing) hiddenRefusals() {
 	for _, t := range refusing {
 		count += t.Refusals
 	}
-	finding := screen.Finding{
+	w.addFinding(Limited, screen.Finding{
 		Seen:   fmt.Sprintf("retries may hide that %s lately refused %s", such(refusing), model.Count(count, "connection")),
 		Causes: []string{"the process has crashed, is exiting, or does not listen on that port", "a network policy that rejects some clients"},
 		Next:   w.podCommand(first, kubectl("describe pod")),
-	}
-	w.addFinding(Limited, finding)
+	})
 }
 
 // some words a part of a pool.
 func some(part, all []*Traffic) string {
-	subject := fmt.Sprintf("%d of %s", len(part), model.Count(len(all), "endpoint"))
 	if len(part) == len(all) {
-		subject = "every endpoint"
+		return "every endpoint"
 	}
-	return subject
+	return fmt.Sprintf("%d of %s", len(part), model.Count(len(all), "endpoint"))
 }
 
 func such(part []*Traffic) string { return screen.List(part, 2) }
@@ -340,20 +334,14 @@ func (w weighing) lookups() {
 
 // missingPorts reports ready endpoints that a port leaves out, while others serve it.
 func (w weighing) missingPorts() {
-	var ports []string
-	lacking, listed := map[string][]Unused{}, map[string]bool{}
-	for _, e := range w.Unmatched {
-		if key := e.Lacks + e.String(); e.Lacks != "" && !listed[key] {
-			if lacking[e.Lacks] == nil {
-				ports = append(ports, e.Lacks)
-			}
-			listed[key], lacking[e.Lacks] = true, append(lacking[e.Lacks], e)
+	for _, entries := range screen.GroupBy(w.Unmatched, func(e Unused) string { return e.Lacks }) {
+		if entries[0].Lacks == "" {
+			continue
 		}
-	}
-	for _, port := range ports {
+		pods := screen.Distinct(entries, Unused.String) // a pod has an entry for each slice that lists it
 		w.addFinding(Limited, screen.Finding{
 			Seen: fmt.Sprintf("port %s leaves out %s, whose EndpointSlice lacks it: %s",
-				port, model.Count(len(lacking[port]), "ready endpoint"), screen.List(lacking[port], 5)),
+				entries[0].Lacks, model.Count(len(pods), "ready endpoint"), screen.List(pods, 5)),
 			Causes: []string{"targetPort is a name that those pods' containers do not declare", "a mistake in a hand-written slice"},
 			Next:   fmt.Sprintf("kubectl -n %s get pods -o 'custom-columns=POD:.metadata.name,PORTS:..ports[*].name'", w.Name.Namespace),
 		})

@@ -101,37 +101,31 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 	}
 	out.Block(screen.Row{screen.Heading.Textf("%s on node %s: %d open, %d unanswered",
 		cmp.Or(r.Target, "all Services"), r.Node, open, unanswered)})
-	if len(r.Services) == 0 {
-		return
-	}
 
 	shown, more := screen.Cut(r.inOrder(), screen.Limit(maxServices, all), "Services")
-	rows := []screen.Row{screen.Header("SERVICE", "ENDPOINT", "POD", "NODE", "OPEN", "UNANSWERED", "CLOSED")}
+	var rows []screen.Row
 	for _, s := range shown {
 		rows = append(rows, s.rows(screen.Limit(maxEndpoints, all))...)
 	}
-	out.Block(append(rows, more...)...)
+	out.Table(append(rows, more...), "SERVICE", "ENDPOINT", "POD", "NODE", "OPEN", "UNANSWERED", "CLOSED")
 	if r.Note != "" {
 		out.Block(screen.Row{screen.Faint.Text(r.Note)})
 	}
 }
 
 func (s Service) rows(limit int) (rows []screen.Row) {
-	name, blank := screen.Plain.Text(s.Name.String()), screen.Plain.Text("")
+	name := s.Name.String()
 	endpoints := slices.SortedStableFunc(slices.Values(s.Endpoints), func(a, b Endpoint) int { return byWeight(b, a) })
-	shown, more := screen.Cut(endpoints, limit, "endpoints", blank)
+	shown, more := screen.Cut(endpoints, limit, "endpoints", screen.Blank)
 	for _, e := range shown {
-		row := screen.Row{
-			name, screen.Plain.Textf("%s/%s", e.Address, e.Protocol),
-			screen.Plain.Text(cmp.Or(e.Pod, "-")), screen.Plain.Text(cmp.Or(e.Node, "-")),
-			screen.Plain.Textf("%d", e.Open), screen.Plain.Textf("%d", e.Unanswered), screen.Plain.Textf("%d", e.Closed),
-		}
+		row := screen.Plain.Row(name, fmt.Sprintf("%s/%s", e.Address, e.Protocol), cmp.Or(e.Pod, "-"), cmp.Or(e.Node, "-"),
+			fmt.Sprint(e.Open), fmt.Sprint(e.Unanswered), fmt.Sprint(e.Closed))
 		if e.Remark() != "" {
 			row[len(row)-1] = screen.Plain.Textf("%-*d", len("CLOSED"), e.Closed)
 			row = append(row, screen.Doubt.Text(e.Remark()))
 		}
 		rows = append(rows, row)
-		name = blank
+		name = ""
 	}
 	return append(rows, more...)
 }

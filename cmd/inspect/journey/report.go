@@ -157,7 +157,7 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 }
 
 func (p Path) rows() []screen.Row {
-	style, blank := screen.Bad, screen.Plain.Text("")
+	style := screen.Bad
 	if p.Outcome == Answered {
 		style = screen.Good
 	}
@@ -173,24 +173,24 @@ func (p Path) rows() []screen.Row {
 		if p.Masqueraded {
 			decision += "; masqueraded"
 		}
-		rows = append(rows, screen.Row{blank, screen.Plain.Text(decision)})
+		rows = append(rows, screen.Row{screen.Blank, screen.Plain.Text(decision)})
 	}
 	finding := screen.Finding{Seen: p.Summary, Causes: p.Causes}
 	for i, hop := range p.Hops {
 		finding.Seen = "on " + hop.Node + ": " + hop.Summary
 		if i < len(p.Hops)-1 {
-			rows = append(rows, screen.Row{blank, screen.Plain.Text(finding.Seen)})
+			rows = append(rows, screen.Row{screen.Blank, screen.Plain.Text(finding.Seen)})
 		}
 	}
 	switch {
 	case p.Outcome == Answered && p.Waiting:
-		return append(rows, screen.Row{blank, screen.Doubt.Text(
+		return append(rows, screen.Row{screen.Blank, screen.Doubt.Text(
 			"the endpoint's data is late or missing; large replies may be lost before they reach this node")})
 	case p.Outcome == Answered:
 		return rows
 	case len(p.Causes) > 0:
 		finding.Next = p.Fix
-		return append(rows, finding.Rows(blank)...)
+		return append(rows, finding.Rows(screen.Blank)...)
 	}
-	return slices.Concat(rows, finding.Rows(blank), []screen.Row{{blank, screen.Heading.Text("fix: " + p.Fix)}})
+	return slices.Concat(rows, finding.Rows(screen.Blank), []screen.Row{{screen.Blank, screen.Heading.Text("fix: " + p.Fix)}})
 }

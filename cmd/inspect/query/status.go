@@ -107,7 +107,7 @@ func (s *Status) Print(out *screen.Screen, all bool) {
 	}
 	out.Block(
 		screen.Row{verdict, screen.Heading.Textf("nftproxy %s on node %s, in %s mode", s.Version, s.Node, s.Mode)},
-		screen.Row{screen.Plain.Text(""), screen.Plain.Text(s.summary())})
+		screen.Row{screen.Blank, screen.Plain.Text(s.summary())})
 	if s.Waiting != nil {
 		return // the ports and the rules are not this daemon's
 	}
@@ -125,27 +125,24 @@ func (s *Status) Print(out *screen.Screen, all bool) {
 	if s.NoRetries != "" {
 		rows = append(rows, row("no retries", screen.Doubt.Text(s.NoRetries)))
 	}
-	refusing, more := screen.Cut(s.Refusing, maxNames, "endpoints", screen.Plain.Text(""))
+	refusing, more := screen.Cut(s.Refusing, maxNames, "endpoints", screen.Blank)
 	for _, r := range refusing {
 		rows = append(rows, row("refusing", screen.Doubt.Textf("%s of %s: %s, the last %v ago",
 			r.Endpoint, r.Service, model.Count(r.Count, "connection"), s.since(r.Last))))
 	}
 	rows = append(rows, more...)
-	setAside, more := screen.Cut(s.SetAside, maxNames, "nodes", screen.Plain.Text(""))
+	setAside, more := screen.Cut(s.SetAside, maxNames, "nodes", screen.Blank)
 	for _, v := range setAside {
 		rows = append(rows, row("set aside", screen.Doubt.Textf("%s, for %v: %s", v.Node, s.since(v.Since), v.Evidence)))
 	}
 	out.Block(append(rows, more...)...)
 
-	if len(s.Problems) == 0 {
-		return
-	}
-	rows = []screen.Row{screen.Header("SERVICE", "PROBLEM")}
+	rows = nil
 	problems, more := screen.Cut(s.Problems, maxProblems, "problems")
 	for _, p := range problems {
 		rows = append(rows, screen.Row{screen.Plain.Text(p.Service.String()), screen.Doubt.Text(p.Message)})
 	}
-	out.Block(append(rows, more...)...)
+	out.Table(append(rows, more...), "SERVICE", "PROBLEM")
 }
 
 func (s *Status) summary() string {

@@ -1,9 +1,6 @@
 package screen
 
-import (
-	"fmt"
-	"strings"
-)
+import "fmt"
 
 // Finding is one fault, and what is known of its cause.
 type Finding struct {
@@ -17,15 +14,14 @@ type Finding struct {
 
 // Rows lays a finding out in two columns, with a label in the first.
 func (f Finding) Rows(label Cell) []Row {
-	blank := Plain.Text("")
 	rows := []Row{{label, Plain.Text(f.Seen)}}
 	lead := "could be: "
 	for _, cause := range f.Causes {
-		rows = append(rows, Row{blank, Plain.Text(lead + cause)})
-		lead = strings.Repeat(" ", len(lead)-len("or: ")) + "or: "
+		rows = append(rows, Row{Blank, Plain.Text(lead + cause)})
+		lead = "      or: "
 	}
 	if f.Next != "" {
-		rows = append(rows, Row{blank, Heading.Text("next: " + f.Next)})
+		rows = append(rows, Row{Blank, Heading.Text("next: " + f.Next)})
 	}
 	return rows
 }

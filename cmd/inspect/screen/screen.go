@@ -10,7 +10,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"math"
 	"net/netip"
 	"os"
 	"strconv"
@@ -47,13 +46,16 @@ func (s Style) Text(text string) Cell { return Cell{Escape(text), s} }
 // Textf is Text with a format.
 func (s Style) Textf(format string, args ...any) Cell { return s.Text(fmt.Sprintf(format, args...)) }
 
+// Blank is the cell of a column that a row leaves empty.
+var Blank Cell
+
 // Row is a line of a table.
 type Row []Cell
 
-// Header returns the row that names a table's columns.
-func Header(names ...string) (row Row) {
-	for _, name := range names {
-		row = append(row, Heading.Text(name))
+// Row returns a row whose cells are all in style s.
+func (s Style) Row(texts ...string) (row Row) {
+	for _, text := range texts {
+		row = append(row, s.Text(text))
 	}
 	return row
 }
@@ -93,6 +95,13 @@ func (s *Screen) Block(rows ...Row) {
 		}
 		s.out.WriteByte('\n')
 		s.begun = true
+	}
+}
+
+// Table writes rows under the names of their columns. Without rows it writes nothing.
+func (s *Screen) Table(rows []Row, columns ...string) {
+	if len(rows) > 0 {
+		s.Block(append([]Row{Heading.Row(columns...)}, rows...)...)
 	}
 }
 
@@ -155,33 +164,4 @@ func Endpoint(addr netip.AddrPort, pod, node string) string {
 		return fmt.Sprintf("%s (on %s)", addr, node)
 	}
 	return addr.String()
-}
-
-// Limit returns how many items of a list to show, with or without --all.
-func Limit(short int, all bool) int {
-	if all {
-		return math.MaxInt
-	}
-	return short
-}
-
-// Cut returns the first items and, if there are others, a row that says so.
-func Cut[T any](items []T, limit int, what string, before ...Cell) ([]T, []Row) {
-	if len(items)-1 <= limit { // the row would take the last item's place
-		return items, nil
-	}
-	more := Faint.Textf("and %d more %s (--all lists them)", len(items)-limit, what)
-	return items[:limit], []Row{append(before, more)}
-}
-
-// List joins at most limit items, and counts the rest.
-func List[T fmt.Stringer](items []T, limit int) string {
-	var names []string
-	for _, item := range items[:min(len(items), limit)] {
-		names = append(names, item.String())
-	}
-	if len(items) > limit {
-		return fmt.Sprintf("%s and %d more", strings.Join(names, ", "), len(items)-limit)
-	}
-	return strings.Join(names, ", ")
 }

@@ -12,7 +12,7 @@ import (
 func TestBlocksAreAligned(t *testing.T) {
 	var out strings.Builder
 	s := New(&out)
-	s.Block(Header("A", "B", "C"), Row{Bad.Text("zoné"), Plain.Text("x\t"), Plain.Text("y")}, Row{Plain.Text("a long last cell")})
+	s.Block(Heading.Row("A", "B", "C"), Row{Bad.Text("zoné"), Plain.Text("x\t"), Plain.Text("y")}, Row{Plain.Text("a long last cell")})
 	s.Block()
 	s.Block(Row{Plain.Text("next")})
 	const want = "A     B    C\nzoné  x\\t  y\na long last cell\n\nnext\n"

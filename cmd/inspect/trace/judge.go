@@ -1,6 +1,7 @@
 package trace
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -245,27 +246,23 @@ func (j judge) silence(request *packet, account Account, info model.EndpointInfo
 		}
 	case route.Unresolved:
 		return j.deadHop(route, to, info)
-	case route.Default && info.Pod != "":
-		return journey.Result{
-			Outcome: journey.Unanswered,
-			Summary: fmt.Sprintf("left by %s, and nothing came back; only the default route covers %s", route, to),
-			Causes:  append([]string{"the network plugin's route is missing, unless that gateway routes to pods"}, beyond...),
-			Fix:     traceThere(request, info),
-		}
-	case route.Gateway.IsValid() || info.Node != "" && info.Node != j.daemon.Node:
-		return journey.Result{
-			Outcome: journey.Unanswered,
-			Summary: fmt.Sprintf("left by %s, and nothing came back", route),
-			Causes:  beyond,
-			Fix:     traceThere(request, info),
-		}
 	}
-	return journey.Result{
+	r := journey.Result{
 		Outcome: journey.Unanswered,
 		Summary: fmt.Sprintf("left by %s, and nothing came back", route),
-		Causes:  []string{"the pod hangs, or is overloaded", "it filters packets itself", "it has no route back"},
-		Fix:     inPod(account, info, request.last.destination),
+		Causes:  beyond,
+		Fix:     traceThere(request, info),
 	}
+	isRemote := route.Gateway.IsValid() || info.Node != "" && info.Node != j.daemon.Node
+	switch {
+	case route.Default && info.Pod != "":
+		r.Summary += fmt.Sprintf("; only the default route covers %s", to)
+		r.Causes = append([]string{"the network plugin's route is missing, unless that gateway routes to pods"}, beyond...)
+	case !isRemote:
+		r.Causes = []string{"the pod hangs, or is overloaded", "it filters packets itself", "it has no route back"}
+		r.Fix = inPod(account, info, request.last.destination)
+	}
+	return r
 }
 
 // beyond lists what can silence a connection that has left for another node.
@@ -297,24 +294,18 @@ func inPod(account Account, info model.EndpointInfo, endpoint netip.AddrPort) st
 
 func (j judge) onNode(command string) string { return screen.OnNode(j.daemon.Node, command) }
 
-func nodeOf(info model.EndpointInfo) string {
-	if info.Node == "" {
-		return "the endpoint's node"
-	}
-	return "node " + info.Node
-}
-
 func (j judge) deadHop(route host.Route, to netip.Addr, info model.EndpointInfo) journey.Result {
-	suspect := nodeOf(info)
-	if route.Gateway.IsValid() {
-		to = route.Gateway
-	} else if info.Node == "" || info.Node == j.daemon.Node {
+	suspect := "node " + info.Node
+	switch {
+	case !route.Gateway.IsValid() && (info.Node == "" || info.Node == j.daemon.Node):
 		suspect = "the pod"
+	case info.Node == "":
+		suspect = "the endpoint's node"
 	}
 	return journey.Result{
 		Outcome: journey.NoRoute,
 		Summary: fmt.Sprintf("the next hop, %s on %s, is down: it does not answer ARP or neighbour discovery",
-			to, route.Interface),
+			cmp.Or(route.Gateway, to), route.Interface),
 		Fix: "check that " + suspect + " is up, and the link to it",
 	}
 }

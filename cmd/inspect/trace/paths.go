@@ -7,7 +7,6 @@ import (
 
 	"github.com/nftproxy/nftproxy/cmd/inspect/journey"
 	"github.com/nftproxy/nftproxy/cmd/inspect/probe"
-	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
@@ -127,5 +126,5 @@ func (j judge) weighLoss(p *journey.Path, r record) {
 	default:
 		return
 	}
-	p.Fix = screen.OnNode(j.daemon.Node, "mtr -n -r -c 50 "+p.To().Addr().String())
+	p.Fix = j.onNode("mtr -n -r -c 50 " + p.To().Addr().String())
 }

@@ -1,7 +1,7 @@
 package trace
 
 import (
-	"math"
+	"cmp"
 	"time"
 )
 
@@ -76,15 +76,13 @@ func (s *stream) progress(back *stream) (p progress) {
 	if s == nil {
 		return p
 	}
-	stuck := math.MaxInt
 	for sequence, segment := range s.sent {
 		p.repeated = p.repeated || segment.lost
 		switch {
 		case back != nil && after(back.acked, sequence):
 			p.largest = max(p.largest, segment.size)
 		case segment.copies >= stuckAfter:
-			stuck = min(stuck, segment.size)
-			p.stuck = stuck
+			p.stuck = min(cmp.Or(p.stuck, segment.size), segment.size)
 		}
 	}
 	return p

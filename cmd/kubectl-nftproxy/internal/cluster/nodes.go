@@ -50,8 +50,7 @@ func (c *Client) Nodes(ctx context.Context, scope Scope) ([]Node, error) {
 		podOptions.FieldSelector = "spec.nodeName=" + scope.Node
 	}
 	var nodes v1.NodeList
-	err := c.rest.Get().Resource("nodes").VersionedParams(&nodeOptions, c.params).Do(ctx).Into(&nodes)
-	if err != nil {
+	if err := c.list(ctx, coreAPI, "", "nodes", nodeOptions, &nodes); err != nil {
 		return nil, fmt.Errorf("list nodes: %w", err)
 	}
 	if scope.Node != "" && len(nodes.Items) == 0 {

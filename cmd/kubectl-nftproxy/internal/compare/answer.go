@@ -60,7 +60,7 @@ func Parse(output []byte, runErr error) Answer {
 }
 
 // Group is the answers that agree, by node name.
-type Group []Answer
+type Group = []Answer
 
 // Report is the answers of all nodes.
 type Report struct {
@@ -71,22 +71,10 @@ type Report struct {
 // that the odd node is at the end of the output, next to the prompt.
 func Sort(answers []Answer) Report {
 	answers = slices.SortedFunc(slices.Values(answers), func(a, b Answer) int { return strings.Compare(a.Node, b.Node) })
-	var groups []Group
-	index := map[string]int{}
-	for _, a := range answers {
-		key := fmt.Sprintf("%t %q %q %q %q", a.Good, a.Skipped, a.Blocker, generic(a.Node, a.Error), a.facts())
-		if _, found := index[key]; !found {
-			index[key] = len(groups)
-			groups = append(groups, nil)
-		}
-		groups[index[key]] = append(groups[index[key]], a)
-	}
-	slices.SortStableFunc(groups, func(a, b Group) int {
-		return cmp.Or(
-			trueFirst(a[0].Skipped != "", b[0].Skipped != ""),
-			trueFirst(a[0].Good, b[0].Good),
-			cmp.Compare(len(b), len(a)))
+	groups := screen.GroupBy(answers, func(a Answer) string {
+		return fmt.Sprintf("%t %q %q %q %q", a.Good, a.Skipped, a.Blocker, generic(a.Node, a.Error), a.facts())
 	})
+	slices.SortStableFunc(groups, func(a, b []Answer) int { return cmp.Or(a[0].rank()-b[0].rank(), len(b)-len(a)) })
 	return Report{groups}
 }
 
@@ -105,14 +93,14 @@ func (a Answer) facts() (known []string) {
 	return slices.Compact(known)
 }
 
-func trueFirst(a, b bool) int {
+func (a Answer) rank() int {
 	switch {
-	case a == b:
+	case a.Skipped != "":
 		return 0
-	case a:
-		return -1
+	case a.Good:
+		return 1
 	}
-	return 1
+	return 2
 }
 
 var (

@@ -26,7 +26,8 @@ func Plan(in Input) *Report {
 		return r
 	}
 	if in.Target.IsName() && !slices.ContainsFunc(service.Ports, in.asks) {
-		r.Verdict, r.Findings = unknown, []screen.Finding{{Seen: "spec.ports has no such port; it has " + portsOf(service)}}
+		ports := screen.Distinct(service.Ports, portName)
+		r.Verdict, r.Findings = unknown, []screen.Finding{{Seen: "spec.ports has no such port; it has " + list(ports)}}
 		return r
 	}
 
@@ -64,14 +65,6 @@ func Plan(in Input) *Report {
 }
 
 func portName(p model.ServicePort) string { return fmt.Sprintf("%d/%s", p.Port, p.Protocol) }
-
-func portsOf(service *model.Service) string {
-	var names []string
-	for _, p := range service.Ports {
-		names = append(names, portName(p))
-	}
-	return list(names)
-}
 
 // addPorts lists the endpoints, those that are not used first. It reports whether any port has a usable one.
 func (r *Report) addPorts(in Input, planned *plan.Plan, why *plan.Reasons, infos map[netip.Addr]model.EndpointInfo) (served bool) {
@@ -142,11 +135,8 @@ func (r *Report) addEvents(in Input) {
 		all = append(all, Event{cmp.Or(e.LastTimestamp.Time, e.EventTime.Time, e.CreationTimestamp.Time), e.Type, e.Reason, e.Message})
 	}
 	slices.SortStableFunc(all, func(a, b Event) int { return b.Time.Compare(a.Time) })
-	seen := map[[2]string]bool{}
-	for _, e := range all {
-		if key := [2]string{e.Reason, e.Message}; !seen[key] {
-			seen[key], r.Events = true, append(r.Events, e)
-		}
+	for _, alike := range screen.GroupBy(all, func(e Event) [2]string { return [2]string{e.Reason, e.Message} }) {
+		r.Events = append(r.Events, alike[0])
 	}
 }
 

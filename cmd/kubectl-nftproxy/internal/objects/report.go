@@ -79,7 +79,6 @@ func (r *Report) IsBad() bool { return r.Verdict == failing || r.Verdict == unkn
 
 // Print writes the report for people.
 func (r *Report) Print(out *screen.Screen, all bool) {
-	blank := screen.Plain.Text("")
 	style := map[Verdict]screen.Style{ok: screen.Good, failing: screen.Bad, unknown: screen.Bad}[r.Verdict]
 	rows := []screen.Row{{screen.Heading.Textf("== %s, by the API's objects", r.Name)}}
 	label := cmp.Or(style, screen.Doubt).Text(strings.ToUpper(string(cmp.Or(r.Verdict, "found"))))
@@ -93,22 +92,22 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 	out.Block(rows...)
 
 	rows = nil
-	endpoints, more := screen.Cut(r.Endpoints, screen.Limit(15, all), "endpoints", blank)
+	endpoints, more := screen.Cut(r.Endpoints, screen.Limit(15, all), "endpoints", screen.Blank)
 	for _, e := range endpoints {
 		use := screen.Good.Text("yes")
 		if e.Unused != "" {
 			use = screen.Doubt.Text("no: " + e.Unused)
 		}
-		rows = append(rows, append(plain(e.Port, e.Address.String(), cmp.Or(e.Pod, "-"), cmp.Or(e.Node, "-")), use))
+		rows = append(rows, append(screen.Plain.Row(e.Port, e.Address.String(), cmp.Or(e.Pod, "-"), cmp.Or(e.Node, "-")), use))
 	}
-	table(out, append(rows, more...), "PORT", "ENDPOINT", "POD", "NODE", "USABLE")
+	out.Table(append(rows, more...), "PORT", "ENDPOINT", "POD", "NODE", "USABLE")
 
 	rows = nil
 	events, more := screen.Cut(r.Events, screen.Limit(5, all), "events")
 	for _, e := range events {
-		rows = append(rows, plain(e.Time.UTC().Format(time.RFC3339), e.Type, e.Reason, e.Message))
+		rows = append(rows, screen.Plain.Row(e.Time.UTC().Format(time.RFC3339), e.Type, e.Reason, e.Message))
 	}
-	table(out, append(rows, more...), "EVENT", "TYPE", "REASON", "MESSAGE")
+	out.Table(append(rows, more...), "EVENT", "TYPE", "REASON", "MESSAGE")
 
 	rows = nil
 	for _, note := range r.Notes {
@@ -120,28 +119,7 @@ func (r *Report) Print(out *screen.Screen, all bool) {
 	out.Block(rows...)
 }
 
-func plain(texts ...string) (row screen.Row) {
-	for _, text := range texts {
-		row = append(row, screen.Plain.Text(text))
-	}
-	return row
-}
-
-func table(out *screen.Screen, rows []screen.Row, header ...string) {
-	if len(rows) > 0 {
-		out.Block(slices.Insert(rows, 0, screen.Header(header...))...)
-	}
-}
-
-// word is a string that [screen.List] takes.
-type word string
-
-func (w word) String() string { return string(w) }
-
+// list names the first few of some texts, in sorted order and each once.
 func list(texts []string) string {
-	var words []word
-	for _, text := range slices.Compact(slices.Sorted(slices.Values(texts))) {
-		words = append(words, word(text))
-	}
-	return screen.List(words, 5)
+	return screen.List(slices.Compact(slices.Sorted(slices.Values(texts))), 5)
 }
