@@ -164,7 +164,8 @@ func (e explainer) fromAPI(ctx context.Context, t target.Target) error {
 	}
 	for _, service := range services[:min(len(services), maxReviewed)] {
 		in := e.withPods(ctx, t, &service)
-		if in.Slices, err = e.client.Slices(ctx, &service); err != nil {
+		in.Slices, err = e.client.Slices(ctx, &service)
+		if err != nil {
 			return fmt.Errorf("list the EndpointSlices: %w", err)
 		}
 		in.Events, in.EventsErr = e.client.Events(ctx, &service)

@@ -42,9 +42,10 @@ kube-proxy's flags, volumes and account. It changes nothing, and is removed.`,
 func askPreflight(o preflight.Options) question {
 	return func(ctx context.Context, client *cluster.Client, node cluster.Node) compare.Answer {
 		for i, pod := range node.Pods {
-			if err := cluster.CheckRunning(pod); err != nil && i > 0 {
-				break // the node is in the middle of an upgrade
-			} else if err != nil {
+			if err := cluster.CheckRunning(pod); err != nil {
+				if i > 0 {
+					break // nftproxy runs in an earlier pod, and this one is starting or ending in an upgrade
+				}
 				return compare.Failed(err)
 			}
 			isKubeProxy, err := client.RunsKubeProxy(ctx, pod)

@@ -64,7 +64,8 @@ func (s *survey) prepare() (err error) {
 		return errors.New("--timeout must be more than 0")
 	}
 	s.patient = s.cmd.Flags().Changed("timeout")
-	if s.scope.Home, err = s.kube.namespace(); err != nil {
+	s.scope.Home, err = s.kube.namespace()
+	if err != nil {
 		return err
 	}
 	s.client, err = s.kube.client()

@@ -130,7 +130,8 @@ func (t *tracer) tracing(duration time.Duration, from []string, args ...string) 
 func (t *tracer) run(ask question) (err error) {
 	everywhere := t.scope
 	everywhere.Node = ""
-	if t.nodes, err = t.client.Nodes(t.cmd.Context(), everywhere); err != nil {
+	t.nodes, err = t.client.Nodes(t.cmd.Context(), everywhere)
+	if err != nil {
 		return err
 	}
 	if !slices.ContainsFunc(t.nodes, func(n cluster.Node) bool { return n.Name == t.scope.Node }) {

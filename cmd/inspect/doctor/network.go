@@ -17,12 +17,16 @@ func (e examination) severity(family model.Family) Level {
 			return model.FamilyOf(a) == family && a.IsGlobalUnicast()
 		})
 	}
+	likeliest := model.IPv4
+	if has(model.IPv6) && !has(model.IPv4) {
+		likeliest = model.IPv6
+	}
 	switch {
 	case e.needs.Families[family]:
 		return Fail
 	case slices.Contains(e.needs.Families[:], true) || !e.Families[family]:
 		return OK
-	case family == model.IPv4 && (has(model.IPv4) || !has(model.IPv6)), family == model.IPv6 && has(model.IPv6) && !has(model.IPv4):
+	case family == likeliest:
 		return Fail
 	case has(family):
 		return Warn

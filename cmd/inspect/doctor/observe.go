@@ -143,7 +143,8 @@ func (n *Node) tryKernel(needs Needs) error {
 	defer conn.Close()
 	for _, family := range model.Families {
 		serves, _, err := conn.Serving(rule.SharedTable, family)
-		n.TableServes, n.LeftoversErr = n.TableServes || serves, errors.Join(n.LeftoversErr, err)
+		n.TableServes = n.TableServes || serves
+		n.LeftoversErr = errors.Join(n.LeftoversErr, err)
 	}
 	n.Lacks = kernelTrial{conn.Try, firewall.Try}.lacks(*needs.Settings, n.Families)
 	return nil

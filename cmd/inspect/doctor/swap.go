@@ -14,8 +14,8 @@ import (
 // maxNames bounds the Services that one finding names.
 const maxNames = 5
 
-// closures are the problems that mean less is served than kube-proxy serves, each with its fix.
-var closures = []struct{ reason, fix string }{
+// narrowings are the problems that mean less is served than kube-proxy serves, each with its fix.
+var narrowings = []struct{ reason, fix string }{
 	{plan.ReasonFamilyClosed, "kube-proxy leaves that family open to all; add a range of it to spec.loadBalancerSourceRanges"},
 	{plan.ReasonUnusableAddress, "kube-proxy serves that address; give the Service another"},
 	{ruleset.ReasonContested, "kube-proxy picks either Service; give one of them another address or port"},
@@ -31,8 +31,9 @@ type swap struct {
 // Swap lists what replacing kube-proxy would close or change, given its
 // configuration and a preview of its objects.
 func Swap(o *options.Options, view *proxier.View) []Finding {
-	s, names, problems := swap{findings{check: "swap"}, view}, view.Names(nil), view.Summary().Problems
-	for _, c := range closures {
+	s := swap{findings{check: "swap"}, view}
+	names, problems := view.Names(nil), view.Summary().Problems
+	for _, c := range narrowings {
 		for _, name := range names {
 			for _, problem := range problems[name] {
 				if problem.Reason == c.reason {

@@ -84,8 +84,10 @@ func (in *explainer) find() []model.Name {
 	}
 	wants := func(p *ruleset.ServiceRules) bool { return in.target.IsWantedBy(p.Plan.Service, in.nodePorts) }
 	found := in.view.Names(wants)
-	// As in the rules, an address of a Service comes before a NodePort.
-	if len(found) == 0 && in.target.Port != 0 && (!in.target.Addr.IsValid() || in.target.Addr.IsUnspecified() || in.host.Has(in.target.Addr)) {
+	// The target is taken for a NodePort only if no Service has it as an address, since the rules look in that order.
+	addr := in.target.Addr
+	mayBeNodePort := in.target.Port != 0 && (!addr.IsValid() || addr.IsUnspecified() || in.host.Has(addr))
+	if len(found) == 0 && mayBeNodePort {
 		in.nodePorts = true
 		found = in.view.Names(wants)
 	}

@@ -36,21 +36,22 @@ func (d *description) pool(port *plan.Port, which plan.Pool) string {
 		return name
 	}
 	svc := d.state.Rules.Plan.Service
-	pool := Pool{Name: cmp.Or(port.Name, strconv.Itoa(int(port.Port))), Protocol: port.Protocol, Endpoints: port.Backends(which).Targets()}
+	backends := port.Backends(which)
+	pool := Pool{Name: cmp.Or(port.Name, strconv.Itoa(int(port.Port))), Protocol: port.Protocol, Endpoints: backends.Targets()}
 	if len(svc.ClusterIPs) > 1 {
 		pool.Name += "/" + port.Family.String()
 	}
 	if which == plan.LocalPool {
 		pool.Name += "/" + which.String()
 	}
-	if slices.ContainsFunc(port.Backends(which), func(b plan.Backend) bool { return b.Weight != plan.FullWeight }) {
-		for i, share := range port.Backends(which).Shares() {
-			pool.Weights = append(pool.Weights, rounded(float64(port.Backends(which)[i].Weight)))
+	if slices.ContainsFunc(backends, func(b plan.Backend) bool { return b.Weight != plan.FullWeight }) {
+		for i, share := range backends.Shares() {
+			pool.Weights = append(pool.Weights, rounded(float64(backends[i].Weight)))
 			pool.Percents = append(pool.Percents, rounded(100*share))
 		}
 	}
 	if len(svc.Split) > 0 && !d.state.Rules.Plan.Hashed && len(pool.Endpoints) > 0 {
-		d.note("%s gives %s", model.SplitAnnotation, describeSplit(svc.Split, port.Backends(which)))
+		d.note("%s gives %s", model.SplitAnnotation, describeSplit(svc.Split, backends))
 	}
 	for _, e := range d.excluded[key] {
 		if e.Reason == plan.NotOnThisNode {
@@ -60,7 +61,8 @@ func (d *description) pool(port *plan.Port, which plan.Pool) string {
 			IP: e.Target.Addr(), Port: e.Target.Port(), Node: e.Node, Reason: e.Reason, SetAside: e.Reason == plan.NodeSetAside,
 		})
 	}
-	d.Pools, d.poolNames[key] = append(d.Pools, pool), pool.Name
+	d.Pools = append(d.Pools, pool)
+	d.poolNames[key] = pool.Name
 	return pool.Name
 }
 

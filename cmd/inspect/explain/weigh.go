@@ -30,7 +30,7 @@ func (r *Report) Weigh() {
 		w.hiddenRefusals()
 		w.losses()
 		w.stalls()
-		w.lookups()
+		w.dnsFailures()
 		w.missingPorts()
 		if r.Stale != "" {
 			s.addFinding(Limited, r.staleness())
@@ -81,7 +81,8 @@ func (w weighing) where(test func(*Traffic) bool) (list []*Traffic) {
 	for _, pool := range w.Pools {
 		for _, t := range w.pools[pool.Name] {
 			if !seen[t] && test(t) {
-				seen[t], list = true, append(list, t)
+				seen[t] = true
+				list = append(list, t)
 			}
 		}
 	}
@@ -131,7 +132,8 @@ func (t *Traffic) socket() string { return fmt.Sprint(t.Pod, " ", t.Address.Port
 // failures has a finding for each way in which the endpoints of each pool fail.
 func (w weighing) failures() {
 	verdict, answering := Limited, map[string]bool{}
-	if len(w.where(func(t *Traffic) bool { return !t.fails() || t.servesClients() })) == 0 && len(w.Intercepted) == 0 {
+	working := w.where(func(t *Traffic) bool { return !t.fails() || t.servesClients() })
+	if len(working) == 0 && len(w.Intercepted) == 0 {
 		verdict = Failing
 	}
 	for _, t := range w.where(func(t *Traffic) bool { return t.Probe == probe.Answered }) {
@@ -164,28 +166,32 @@ func (w weighing) hiddenRefusals() {
 		count += t.Refusals
 	}
 	w.addFinding(Limited, screen.Finding{
-		Seen:   fmt.Sprintf("retries may hide that %s lately refused %s", such(refusing), model.Count(count, "connection")),
+		Seen:   fmt.Sprintf("retries may hide that %s lately refused %s", examples(refusing), model.Count(count, "connection")),
 		Causes: []string{"the process has crashed, is exiting, or does not listen on that port", "a network policy that rejects some clients"},
 		Next:   w.podCommand(first, kubectl("describe pod")),
 	})
 }
 
 // some words a part of a pool.
-func some(part, all []*Traffic) string {
+func howMany(part, all []*Traffic) string {
 	if len(part) == len(all) {
 		return "every endpoint"
 	}
 	return fmt.Sprintf("%d of %s", len(part), model.Count(len(all), "endpoint"))
 }
 
-func such(part []*Traffic) string { return screen.List(part, 2) }
+func examples(part []*Traffic) string { return screen.List(part, 2) }
 
 func (w weighing) describe(f fault, alike, all []*Traffic) screen.Finding {
-	first, subject := alike[0], some(alike, all)
+	first, subject := alike[0], howMany(alike, all)
 	if f.onlyProbe {
+		result := "unanswered"
+		if f.probe == probe.Rejected {
+			result = "rejected by " + f.by
+		}
 		return screen.Finding{
 			Seen: fmt.Sprintf("this node's probes of %s are %s, though clients' connections have lately been answered: %s",
-				subject, map[probe.Outcome]string{probe.Silent: "unanswered", probe.Rejected: "rejected by " + f.by}[f.probe], such(alike)),
+				subject, result, examples(alike)),
 			Causes: []string{"a network policy that admits those clients and not this node, which is no fault", "a fault that has just begun"},
 			Next:   w.traceCommand(),
 		}
@@ -196,23 +202,23 @@ func (w weighing) describe(f fault, alike, all []*Traffic) screen.Finding {
 	case probe.Rejected:
 		return screen.Finding{
 			Seen: fmt.Sprintf("a firewall or network policy on %s rejects connections to %s with ICMP: %s",
-				cmp.Or(f.by, "the way"), subject, such(alike)),
+				cmp.Or(f.by, "the way"), subject, examples(alike)),
 			Next: w.traceCommand(),
 		}
 	case probe.NoRoute:
 		return screen.Finding{
-			Seen: fmt.Sprintf("this node has no route to %s: %s", subject, such(alike)),
+			Seen: fmt.Sprintf("this node has no route to %s: %s", subject, examples(alike)),
 			Next: "kubectl get pods -A -o wide --field-selector spec.nodeName=" + w.node + ",spec.hostNetwork=true",
 		}
 	case probe.Unreachable:
 		return screen.Finding{
-			Seen:   fmt.Sprintf("%s cannot reach %s: %s", cmp.Or(f.by, "node "+w.node), subject, such(alike)),
+			Seen:   fmt.Sprintf("%s cannot reach %s: %s", cmp.Or(f.by, "node "+w.node), subject, examples(alike)),
 			Causes: probe.UnreachableCauses,
 			Next:   w.podCommand(first, kubectl("get pod -o wide")),
 		}
 	case probe.Answered:
 		return screen.Finding{
-			Seen: fmt.Sprintf("clients' connections to %s go unanswered, though this node's own get through: %s", subject, such(alike)),
+			Seen: fmt.Sprintf("clients' connections to %s go unanswered, though this node's own get through: %s", subject, examples(alike)),
 			Causes: []string{
 				"a network policy or firewall that stops those clients", "no route back to them, or an asymmetric one",
 				"a fault that has just ended",
@@ -231,13 +237,13 @@ func (w weighing) refusal(f fault, alike, all []*Traffic) screen.Finding {
 		other := model.PerFamily[model.Family]{model.IPv6, model.IPv4}[family]
 		return screen.Finding{
 			Seen: fmt.Sprintf("port %d is open in %s only: over %s, connections are refused by %s: %s",
-				port, other, family, some(alike, all), such(alike)),
+				port, other, family, howMany(alike, all), examples(alike)),
 			Next: next,
 		}
 	}
 	portWorks := slices.ContainsFunc(all, func(t *Traffic) bool { return t.Probe == probe.Answered && t.Address.Port() == port })
 	return screen.Finding{
-		Seen:   fmt.Sprintf("connections are refused by %s, though ready: %s", some(alike, all), such(alike)),
+		Seen:   fmt.Sprintf("connections are refused by %s, though ready: %s", howMany(alike, all), examples(alike)),
 		Causes: probe.RefusalCauses(port, first.Protocol, portWorks), Next: next,
 	}
 }
@@ -251,7 +257,7 @@ func (w weighing) silence(f fault, alike, all []*Traffic) screen.Finding {
 		what = "DNS queries"
 	}
 	finding := screen.Finding{
-		Seen:   fmt.Sprintf("%s to %s go unanswered: %s", what, some(alike, all), such(alike)),
+		Seen:   fmt.Sprintf("%s to %s go unanswered: %s", what, howMany(alike, all), examples(alike)),
 		Causes: []string{"a network policy or firewall that drops them", "the pod hangs, or is overloaded"},
 		Next:   w.traceCommand(),
 	}
@@ -266,7 +272,7 @@ func (w weighing) silence(f fault, alike, all []*Traffic) screen.Finding {
 	wholeNode := first.Node != "" && first.Node != w.node && len(alike) > 1 &&
 		!slices.ContainsFunc(alike, elsewhere) && len(w.where(works)) == 0
 	if f.deadNode != "" || wholeNode {
-		finding.Seen = fmt.Sprintf("no endpoint on node %s answers: %s", first.Node, such(alike))
+		finding.Seen = fmt.Sprintf("no endpoint on node %s answers: %s", first.Node, examples(alike))
 		finding.Causes = []string{"that node is down", "the way there or back is broken", "a network policy or firewall that drops them"}
 	}
 	if f.deadNode != "" {
@@ -293,7 +299,7 @@ func (w weighing) losses() {
 		return
 	}
 	w.addFinding(Limited, screen.Finding{
-		Seen:   fmt.Sprintf("%d%% of probes (%d of %d) had to be repeated: %s", 100*repeats/attempts, repeats, attempts, such(lossy)),
+		Seen:   fmt.Sprintf("%d%% of probes (%d of %d) had to be repeated: %s", 100*repeats/attempts, repeats, attempts, examples(lossy)),
 		Causes: probe.LossCauses,
 		Next:   w.traceCommand(),
 	})
@@ -306,21 +312,21 @@ func (w weighing) stalls() {
 	}
 	w.addFinding(Limited, screen.Finding{
 		Seen: fmt.Sprintf("large segments (packets of %d bytes) go unanswered, while small ones are answered: %s",
-			stalled[0].PacketSize, such(stalled)),
+			stalled[0].PacketSize, examples(stalled)),
 		Causes: probe.StallCauses,
 		Next:   screen.OnNode(w.node, "tracepath -n "+stalled[0].Address.Addr().String()),
 	})
 }
 
 // lookups reports DNS servers that are reached, and fail.
-func (w weighing) lookups() {
+func (w weighing) dnsFailures() {
 	failing := w.where(func(t *Traffic) bool { return len(t.Unresolved) > 0 })
 	if len(failing) == 0 {
 		return
 	}
 	first := failing[0]
 	finding := screen.Finding{
-		Seen: fmt.Sprintf("DNS queries arrive, but get %s: %s", strings.Join(first.Unresolved, ", and "), such(failing)),
+		Seen: fmt.Sprintf("DNS queries arrive, but get %s: %s", strings.Join(first.Unresolved, ", and "), examples(failing)),
 		Causes: []string{
 			"the DNS server cannot reach its upstream servers, or the API server", "its configuration does not cover that name",
 		},

@@ -37,7 +37,7 @@ func (s Story) Tell(first Report) (joined *Report, wanted []Watch) {
 	joined.Paths = slices.Clone(first.Paths)
 	for i := range joined.Paths {
 		p := &joined.Paths[i]
-		w := Watch{cmp.Or(p.Node, s.NodeOf(p.To().Addr())), p.Source, p.To(), p.Protocol}
+		w := Watch{Node: cmp.Or(p.Node, s.NodeOf(p.To().Addr())), Source: p.Source, To: p.To(), Protocol: p.Protocol}
 		if w.Node == "" || w.Node == first.Node || !p.isOpenQuestion() {
 			continue
 		}
@@ -45,7 +45,8 @@ func (s Story) Tell(first Report) (joined *Report, wanted []Watch) {
 			wanted = append(wanted, next)
 		}
 		if p.Outcome == Answered { // the other node had nothing to add
-			p.Hops, p.Waiting = nil, p.Waiting && s.Sightings[w].Report == nil
+			p.Hops = nil
+			p.Waiting = p.Waiting && s.Sightings[w].Report == nil
 		}
 	}
 	joined.Sort()
@@ -91,13 +92,15 @@ func (s Story) follow(p *Path, firstNode string, w Watch) (lacking Watch) {
 	// The other node listens for longer. Of very few connections, it may have seen others, and these been lost by chance.
 	const several = 3
 	sawThese := there.Count == p.Count || p.Count >= several
+	sameFault := there.Outcome == p.Outcome && (p.Outcome == Refused || p.Outcome == Stalled)
 	switch {
 	case (there.Outcome == Answered || there.Outcome == Lossy) && allLost && sawThese:
 		return s.followReply(p, firstNode, w, there)
 	case there.Outcome == Answered:
 		hop(w.Node, "those that arrived were answered")
-	case there.Outcome == p.Outcome && (p.Outcome == Refused || p.Outcome == Stalled), there.Outcome == Lossy && p.Outcome != Answered:
-		hop(w.Node, there.Summary) // it only confirms, and the first node has the pod's name
+	case sameFault, there.Outcome == Lossy && p.Outcome != Answered:
+		// The endpoint's node only confirms the fault. The client's node keeps its result, which has the pod's name.
+		hop(w.Node, there.Summary)
 	default:
 		hop(w.Node, there.Summary)
 		p.conclude(there.Result)

@@ -98,23 +98,26 @@ func (c *conn) handOver(ctx context.Context, next *conn, size int) error {
 	if err := errors.Join(next.setTCP(unix.TCP_REPAIR, unix.TCP_REPAIR_ON), c.setTCP(unix.TCP_REPAIR, unix.TCP_REPAIR_ON)); err != nil {
 		return err
 	}
-	move := func(queue, back int) uint32 {
-		err = errors.Join(err, c.setTCP(unix.TCP_REPAIR_QUEUE, queue))
-		sequence, readErr := c.GetsockoptInt(unix.IPPROTO_TCP, unix.TCP_QUEUE_SEQ)
-		err = errors.Join(err, readErr, next.setTCP(unix.TCP_REPAIR_QUEUE, queue), next.setTCP(unix.TCP_QUEUE_SEQ, sequence-back))
-		return uint32(sequence)
-	}
-	move(sendQueue, size)
-	received := move(receiveQueue, 0)
+	_, sendErr := c.copySequence(next, sendQueue, size)
+	received, receiveErr := c.copySequence(next, receiveQueue, 0)
 	const leastMSS, window = 536, 65535
-	if err := errors.Join(err, next.setTCP(unix.TCP_MAXSEG, max(size, leastMSS)), next.Bind(local)); err != nil {
-		return errors.Join(err, c.setTCP(unix.TCP_REPAIR, unix.TCP_REPAIR_OFF_NO_WP)) // so that closing tells the server
+	if err := errors.Join(sendErr, receiveErr, next.setTCP(unix.TCP_MAXSEG, max(size, leastMSS)), next.Bind(local)); err != nil {
+		// A socket that is closed in repair mode sends no FIN, which would leave the server with an open connection.
+		return errors.Join(err, c.setTCP(unix.TCP_REPAIR, unix.TCP_REPAIR_OFF_NO_WP))
 	}
-	windows, _ := binary.Append(nil, binary.NativeEndian, []uint32{received, window, window, window, received}) // a tcp_repair_window
+	// This is a struct tcp_repair_window: snd_wl1, snd_wnd, max_window, rcv_wnd and rcv_wup.
+	windows, _ := binary.Append(nil, binary.NativeEndian, []uint32{received, window, window, window, received})
 	// In repair mode, neither closing nor connecting sends anything.
 	return errors.Join(c.Close(), next.connect(ctx),
 		next.SetsockoptString(unix.IPPROTO_TCP, unix.TCP_REPAIR_WINDOW, string(windows)),
 		next.setTCP(unix.TCP_REPAIR, unix.TCP_REPAIR_OFF_NO_WP))
+}
+
+// copySequence gives next the sequence number of one of c's queues, less back. It returns c's number.
+func (c *conn) copySequence(next *conn, queue, back int) (uint32, error) {
+	selectErr := errors.Join(c.setTCP(unix.TCP_REPAIR_QUEUE, queue), next.setTCP(unix.TCP_REPAIR_QUEUE, queue))
+	sequence, readErr := c.GetsockoptInt(unix.IPPROTO_TCP, unix.TCP_QUEUE_SEQ)
+	return uint32(sequence), errors.Join(selectErr, readErr, next.setTCP(unix.TCP_QUEUE_SEQ, sequence-back))
 }
 
 func (c *conn) setTCP(option, value int) error {

@@ -94,9 +94,11 @@ func sumUp(attempts []attempt) (r Result) {
 		}
 		switch s := a.segment; {
 		case s.large && s.arrived:
-			largeArrived, r.PacketSize = largeArrived+1, s.packetSize
+			largeArrived++
+			r.PacketSize = s.packetSize
 		case s.large && s.lost:
-			largeLost, r.PacketSize = largeLost+1, s.packetSize
+			largeLost++
+			r.PacketSize = s.packetSize
 		case s.arrived:
 			smallArrived++
 		case s.lost:
@@ -109,7 +111,8 @@ func sumUp(attempts []attempt) (r Result) {
 	case answered == 0:
 		return Result{Probe: Silent}
 	}
-	r.Probe, r.Attempts, r.Repeats = Answered, answered+silent, r.Repeats+silent
+	r.Probe, r.Attempts = Answered, answered+silent
+	r.Repeats += silent
 	// The small segments are the control: a firewall might drop any that is out of order.
 	r.Stalls = largeArrived == 0 && largeLost >= minLost && smallArrived > smallLost
 	if largeArrived == 0 && !r.Stalls {

@@ -26,19 +26,23 @@ func exchange(ctx context.Context, to netip.AddrPort, request []byte, tries int,
 	try := func() error {
 		ctx, cancel := context.WithTimeout(ctx, timeout/time.Duration(tries))
 		defer cancel()
-		_, err := c.Sendmsg(ctx, request, nil, nil, 0)
-		for answer := make([]byte, 4096); err == nil; {
-			var length int
-			if length, _, err = c.Recvfrom(ctx, answer, 0); err == nil && accept(answer[:length]) {
-				break
+		if _, err := c.Sendmsg(ctx, request, nil, nil, 0); err != nil {
+			return err
+		}
+		answer := make([]byte, 4096)
+		for {
+			length, _, err := c.Recvfrom(ctx, answer, 0)
+			if err != nil || accept(answer[:length]) {
+				return err
 			}
 		}
-		return err
 	}
 	for range tries {
-		if err = try(); err == nil {
+		err = try()
+		if err == nil {
 			return Result{Probe: Answered}
-		} else if !isTimeout(err) {
+		}
+		if !isTimeout(err) {
 			break
 		}
 	}

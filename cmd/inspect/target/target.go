@@ -73,7 +73,8 @@ func parseName(text string) (t Target, ok bool) {
 	text, port, hasPort := strings.Cut(text, ":")
 	if hasPort {
 		port, t.Protocol, ok = cutProtocol(port)
-		if t.Port = parsePort(port); t.Port == 0 {
+		t.Port = parsePort(port)
+		if t.Port == 0 {
 			t.PortName = port
 			ok = ok && isPortName(port)
 		}

@@ -42,9 +42,8 @@ func Accounts(r *explain.Report) map[model.Frontend]Account {
 		for _, a := range s.Addresses {
 			translates := func(p explain.Path) bool { return p.Outcome == model.Forwarded && !p.Relayed }
 			account := Account{s.Name, endpoints, slices.ContainsFunc(a.Paths, translates)}
-			f := a.Frontend()
-			for _, f.Addr = range a.On {
-				accounts[f] = account
+			for _, addr := range a.On {
+				accounts[model.Frontend{Addr: addr, Port: a.Port, Protocol: a.Protocol}] = account
 			}
 			// Without this a NodePort's other addresses would pass for diverted.
 			account.Translated = account.Translated && !a.IP.IsUnspecified()

@@ -79,9 +79,6 @@ func (j judge) path(c *connection) journey.Path {
 
 func isOurs(s step) bool { return rule.TableName(s.chain.Table.Name).Ours() }
 
-// refusesForUs reports whether a step is in the chain of iptables that carries out our refusals.
-func refusesForUs(s step) bool { return s.chain.Name == firewall.RefusalChain }
-
 // diversion gives the zero Result unless the request was kept from the proxy's translation.
 func (j judge) diversion(request *packet, account Account, isEndpoint bool) journey.Result {
 	by, translated := request.translator, request.last.destination != request.first.destination
@@ -137,18 +134,20 @@ func (j judge) stop(p *packet, account Account) journey.Result {
 	}
 	const verdictMask = 0xff // the rest is a queue's number, or an errno
 	s := p.steps[len(p.steps)-1]
-	switch verdict := s.verdict & verdictMask; {
-	case verdict == netfilter.VerdictDrop && (isOurs(s) || s.chain.Name == firewall.MasqueradeChain) && p.reached == postrouting:
+	verdict := s.verdict & verdictMask
+	dropped := verdict == netfilter.VerdictDrop
+	switch {
+	case dropped && (isOurs(s) || s.chain.Name == firewall.MasqueradeChain) && p.reached == postrouting:
 		return journey.Result{
 			Outcome: journey.Lost,
 			Summary: "masquerading failed",
 			Fix:     "check that the outgoing interface has an address of that IP family",
 		}
-	case verdict == netfilter.VerdictDrop && (isOurs(s) || refusesForUs(s)) && j.daemon.Node != "": // or the rule is kube-proxy's
+	case dropped && (isOurs(s) || s.chain.Name == firewall.RefusalChain) && j.daemon.Node != "":
 		return j.ownRefusal(p.first, s)
-	case verdict == netfilter.VerdictDrop && j.rule(s).Action == foreign.Reject:
+	case dropped && j.rule(s).Action == foreign.Reject:
 		return blame(journey.Dropped, "rejected by %s", j.rule(s))
-	case verdict == netfilter.VerdictDrop:
+	case dropped:
 		return blame(journey.Dropped, "dropped by %s", j.rule(s))
 	case verdict == netfilter.VerdictQueue || verdict == netfilter.VerdictStolen:
 		return blame(journey.Dropped, "handed to another program, which did not pass it on, by %s", j.rule(s))

@@ -160,13 +160,15 @@ func (r *recorder) record(m netfilter.Message) {
 		r.identify(id, h, enters, inputIndex == loopbackIndex)
 	}
 	p := r.byID[id]
-	if p != nil {
-		p.inputIndex, p.invalid = cmp.Or(p.inputIndex, inputIndex), p.invalid || own && point == invalidChain
+	if p == nil {
+		return
 	}
+	p.inputIndex = cmp.Or(p.inputIndex, inputIndex)
+	p.invalid = p.invalid || own && point == invalidChain
 	switch {
-	case p == nil:
 	case own && isPolicy:
-		p.entered, p.reached, p.sincePoint = cmp.Or(p.entered, point), point, len(p.steps)
+		p.entered = cmp.Or(p.entered, point)
+		p.reached, p.sincePoint = point, len(p.steps)
 	case s.handle == 0 && !isPolicy: // the end of a regular chain
 	case !strings.HasPrefix(s.chain.Table.Name, tablePrefix):
 		p.steps = append(p.steps, s)
@@ -187,7 +189,8 @@ func (r *recorder) identify(id uint64, h header, enters, looped bool) {
 		p.reached = prerouting // it is on its way again
 	case enters:
 		p = &packet{first: h, last: h}
-		r.packets, r.byTag[h.tag] = append(r.packets, p), p
+		r.packets = append(r.packets, p)
+		r.byTag[h.tag] = p
 	case known.continues(h):
 		p = known
 	case tagged.continues(h):
@@ -235,8 +238,9 @@ func connections(packets []*packet, isRequest func(header) bool) (list []*connec
 			c.reply = p
 		case c != nil || p.invalid || !isRequest(h):
 		case asked[key] != nil:
-			first := asked[key].request.first
-			asked[key].repeated = asked[key].repeated || h.protocol == model.TCP && h.tag.sequence == first.tag.sequence
+			earlier := asked[key]
+			sameSYN := h.protocol == model.TCP && h.tag.sequence == earlier.request.first.tag.sequence
+			earlier.repeated = earlier.repeated || sameSYN
 		default:
 			c = &connection{request: p}
 			asked[key], awaited[p.last.ends().reversed()] = c, c

@@ -26,7 +26,7 @@ type place struct {
 func placeOf(p journey.Path) place { return place{p.Protocol, p.To()} }
 
 // record is what is known of all connections to one place.
-type record struct {
+type placeTotals struct {
 	connections, answered int
 	// largest is that of [progress], in each direction.
 	largest [2]int
@@ -36,10 +36,10 @@ type record struct {
 // same place tells a loss by chance from a fault that stops them all.
 func (j judge) paths(list []*connection, data streams) []journey.Path {
 	each, exchanges := make([]journey.Path, len(list)), make([]exchange, len(list))
-	records := map[place]record{}
+	totals := map[place]placeTotals{}
 	for i, c := range list {
 		each[i] = j.path(c)
-		r := records[placeOf(each[i])]
+		r := totals[placeOf(each[i])]
 		r.connections++
 		if each[i].Outcome == journey.Answered {
 			r.answered++
@@ -48,22 +48,22 @@ func (j judge) paths(list []*connection, data streams) []journey.Path {
 		for way, p := range exchanges[i].ways {
 			r.largest[way] = max(r.largest[way], p.largest)
 		}
-		records[placeOf(each[i])] = r
+		totals[placeOf(each[i])] = r
 	}
 
-	type way struct {
+	type groupKey struct {
 		destination netip.AddrPort
 		place
 		masqueraded bool
 		summary     string
 	}
-	paths, index := []journey.Path{}, map[way]int{}
+	paths, index := []journey.Path{}, map[groupKey]int{}
 	for i, p := range each {
 		e := exchanges[i]
-		if stall, stalled := j.stall(p, e, records[placeOf(p)]); stalled {
+		if stall, stalled := j.stall(p, e, totals[placeOf(p)]); stalled {
 			p.Result = stall
 		}
-		key := way{p.Destination, placeOf(p), p.Masqueraded, p.Summary}
+		key := groupKey{p.Destination, placeOf(p), p.Masqueraded, p.Summary}
 		if _, seen := index[key]; !seen {
 			p.Count, index[key] = 0, len(paths)
 			paths = append(paths, p)
@@ -76,13 +76,13 @@ func (j judge) paths(list []*connection, data streams) []journey.Path {
 		}
 	}
 	for i, p := range paths {
-		j.weighLoss(&paths[i], records[placeOf(p)])
+		j.weighLoss(&paths[i], totals[placeOf(p)])
 	}
 	return paths
 }
 
 // stall describes data that never got through, unless as much did in another connection.
-func (j judge) stall(p journey.Path, e exchange, r record) (_ journey.Result, stalled bool) {
+func (j judge) stall(p journey.Path, e exchange, r placeTotals) (_ journey.Result, stalled bool) {
 	for way, sender := range []string{"client", "endpoint"} {
 		switch size := e.ways[way].stuck; {
 		case size <= r.largest[way]:
@@ -110,7 +110,7 @@ func (j judge) stall(p journey.Path, e exchange, r record) (_ journey.Result, st
 }
 
 // weighLoss gives the share of connections that needed repeats, or were lost while others were not.
-func (j judge) weighLoss(p *journey.Path, r record) {
+func (j judge) weighLoss(p *journey.Path, r placeTotals) {
 	switch {
 	case p.Outcome == journey.Answered && p.Repeated >= minRepeated && 100*p.Repeated >= minRepeatedPercent*p.Count:
 		p.Result = journey.Result{

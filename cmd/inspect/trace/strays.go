@@ -57,11 +57,13 @@ func (j judge) concerns(q Query, request header) bool {
 func (j judge) stray(p *packet, isReply bool) journey.Result {
 	from, to := p.first.source.Addr(), p.first.destination.Addr()
 	r := j.stop(p, Account{})
-	// Legacy iptables is not traced, but our rule is sure to drop what gets that far.
-	ours := j.invalidRule[model.FamilyOf(from)]
-	if ours != nil && (r.Rule != nil && r.Rule.Handle == ours.Handle && r.Rule.Chain == ours.Chain.Name ||
-		r.Rule == nil && ours.Chain.Table.Legacy && p.reached == forward) {
-		r = blame(journey.OneWay, "dropped by the proxy's own rule, %s", *ours)
+	if ours := j.invalidRule[model.FamilyOf(from)]; ours != nil {
+		traced := r.Rule != nil && r.Rule.Handle == ours.Handle && r.Rule.Chain == ours.Chain.Name
+		// The kernel does not trace legacy iptables. But our rule there drops every invalid packet that is forwarded.
+		inferred := r.Rule == nil && ours.Chain.Table.Legacy && p.reached == forward
+		if traced || inferred {
+			r = blame(journey.OneWay, "dropped by the proxy's own rule, %s", *ours)
+		}
 	}
 	what := "requests"
 	if isReply {

@@ -53,12 +53,14 @@ func (all streams) add(h header, now time.Time) {
 	}
 	known, seen := s.sent[h.tag.sequence]
 	if !seen {
-		s.bytes, known.first = s.bytes+h.size, now
+		s.bytes += h.size
+		known.first = now
 	}
 	// A keep-alive may have one byte, and is always a repeat.
 	if h.size > 1 && (seen || len(s.sent) < maxSegments) {
-		lost := seen && h.size == known.size && (end != s.next || now.Sub(known.first) >= probeTime)
-		s.sent[h.tag.sequence] = segment{h.size, known.copies + 1, known.first, known.lost || lost}
+		mayBeProbe := end == s.next && now.Sub(known.first) < probeTime
+		lost := seen && h.size == known.size && !mayBeProbe
+		s.sent[h.tag.sequence] = segment{size: h.size, copies: known.copies + 1, first: known.first, lost: known.lost || lost}
 	}
 }
 

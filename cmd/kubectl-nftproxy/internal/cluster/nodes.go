@@ -62,7 +62,8 @@ func (c *Client) Nodes(ctx context.Context, scope Scope) ([]Node, error) {
 		selectors = []string{scope.Selector}
 	}
 	var pods []v1.Pod
-	for _, podOptions.LabelSelector = range selectors {
+	for _, selector := range selectors {
+		podOptions.LabelSelector = selector
 		found, err := c.proxyPods(ctx, scope, podOptions)
 		if err != nil {
 			return nil, fmt.Errorf("list pods: %w", err)
@@ -98,7 +99,8 @@ func assign(nodes []v1.Node, pods []v1.Pod) []Node {
 	for i := range pods {
 		pod := &pods[i]
 		if name := (model.Name{Namespace: pod.Namespace, Name: pod.Name}); !seen[name] {
-			seen[name], byNode[pod.Spec.NodeName] = true, append(byNode[pod.Spec.NodeName], pod)
+			seen[name] = true // a pod can match several selectors
+			byNode[pod.Spec.NodeName] = append(byNode[pod.Spec.NodeName], pod)
 		}
 	}
 	var result []Node

@@ -82,7 +82,8 @@ func (r *Report) addPorts(in Input, planned *plan.Plan, why *plan.Reasons, infos
 		var reasons []string
 		for _, e := range why.Excluded {
 			if e.Port == port.ServicePort && model.FamilyOf(e.Target.Addr()) == port.Family {
-				r.Endpoints, reasons = append(r.Endpoints, endpoint(e.Target, e.Reason)), append(reasons, e.Reason)
+				r.Endpoints = append(r.Endpoints, endpoint(e.Target, e.Reason))
+				reasons = append(reasons, e.Reason)
 			}
 		}
 		served = served || port.HasEndpoints

@@ -99,7 +99,8 @@ func nearestLabels(selector, have map[string]string) (distance int, like labels.
 		}
 		edits := func(k string) int { return keyEdits(key, k) + target.Edits(value, have[k]) }
 		nearest := slices.MinFunc(keys, func(a, b string) int { return edits(a) - edits(b) })
-		distance, like[nearest] = distance+edits(nearest), have[nearest]
+		distance += edits(nearest)
+		like[nearest] = have[nearest]
 	}
 	return distance, like
 }
@@ -121,7 +122,10 @@ func declared(pod *v1.Pod) (ports []v1.ContainerPort) {
 func (r *Report) checkTargetPort(port v1.ServicePort, pods []v1.Pod) {
 	named := port.TargetPort.Type == intstr.String
 	isTarget := func(p v1.ContainerPort) bool {
-		return p.Protocol == port.Protocol && (named && p.Name == port.TargetPort.StrVal || !named && p.ContainerPort == port.TargetPort.IntVal)
+		if named {
+			return p.Protocol == port.Protocol && p.Name == port.TargetPort.StrVal
+		}
+		return p.Protocol == port.Protocol && p.ContainerPort == port.TargetPort.IntVal
 	}
 	var lacking, instead []string
 	for _, pod := range pods {
