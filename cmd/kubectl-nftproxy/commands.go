@@ -62,7 +62,8 @@ func askProxy(command []string) question {
 		if answer.Error == "" {
 			return answer
 		}
-		// If this fails too, the first error says more.
+		// During a swap, the pod may still run kube-proxy, which has no such command. That is no fault of the node. If
+		// this check fails too, the first error is the more useful one.
 		if isKubeProxy, _ := client.RunsKubeProxy(ctx, pod); isKubeProxy {
 			return compare.Skipped("kube-proxy runs here")
 		}

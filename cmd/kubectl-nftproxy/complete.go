@@ -12,13 +12,15 @@ import (
 )
 
 // completerName is the program that kubectl runs to complete this plugin's arguments:
-// https://github.com/kubernetes/sample-cli-plugin#shell-completion. It is this one, under that name.
+// https://github.com/kubernetes/sample-cli-plugin#shell-completion. This binary does that job when it is run by that
+// name.
 const completerName = "kubectl_complete-nftproxy"
 
 // completionTimeout keeps the shell from hanging on a cluster that is out of reach.
 const completionTimeout = 3 * time.Second
 
-// arguments returns those for the root command.
+// arguments returns the arguments for the root command. When run as the completer, it asks cobra to complete them
+// instead.
 func arguments(commandLine []string) []string {
 	if strings.TrimSuffix(filepath.Base(commandLine[0]), ".exe") == completerName {
 		return append([]string{cobra.ShellCompRequestCmd}, commandLine[1:]...)
@@ -39,7 +41,8 @@ func offer(names []string, prefix, typed string) (matches []string, _ cobra.Shel
 	return matches, cobra.ShellCompDirectiveNoFileComp
 }
 
-// names returns none if they cannot be had.
+// names lists the objects of a resource for completion. It returns none on an error, which a shell has no place to
+// show.
 func (k *kubeFlags) names(cmd *cobra.Command, namespace, resource string) []string {
 	client, err := k.client()
 	if err != nil {

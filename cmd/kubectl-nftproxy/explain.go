@@ -65,7 +65,7 @@ targetPort against its pods. Without the right to exec into the proxy's pods, it
 	return cmd
 }
 
-// explanation is what the nodes say, and what only the API's objects can.
+// explanation is the nodes' answers, and the plugin's own checks of the Services against their pods.
 type explanation struct {
 	compare.Report
 	Objects []*objects.Report `json:"objects,omitempty"`
@@ -80,14 +80,14 @@ func (e explanation) Print(out *screen.Screen, all bool) {
 
 type explainer struct{ *survey }
 
-// permittedNodes returns an error unless the user may ask them.
+// permittedNodes lists the nodes to ask. It returns errNoExec if the user may not exec into their proxy pods.
 func (e explainer) permittedNodes(ctx context.Context) ([]cluster.Node, error) {
 	nodes, err := e.client.Nodes(ctx, e.scope)
 	i := slices.IndexFunc(nodes, func(n cluster.Node) bool { return len(n.Pods) > 0 })
 	if i < 0 {
 		return nodes, err
 	}
-	// If the server does not say, the attempts will.
+	// If the access review itself fails, go on: each node's answer will then show any denial.
 	if allowed, err := e.client.MayExec(ctx, nodes[i].Pods[0]); err == nil && !allowed {
 		return nil, errNoExec
 	}
@@ -105,7 +105,7 @@ func (e explainer) fromNodes(ctx context.Context, t target.Target, nodes []clust
 	report := explanation{Report: compare.Sort(answers)}
 	names, refused := servicesIn(answers)
 	for _, name := range names {
-		// The nodes' answers stand without this.
+		// A Service that cannot be fetched only goes unchecked. The nodes' answers are still worth printing.
 		if service, err := e.client.Service(ctx, name); err == nil {
 			if r := objects.Check(e.withPods(ctx, t, service), refused[name]); r != nil {
 				report.Objects = append(report.Objects, r)
@@ -136,7 +136,8 @@ func servicesIn(answers []compare.Answer) (names []model.Name, refused map[model
 	return names, refused
 }
 
-// withPods fetches the pods that a Service selects or, if there are none, those that it might have meant.
+// withPods fetches the pods that a Service selects. If there are none, it fetches the namespace's other pods, among
+// which to look for similar labels.
 func (e explainer) withPods(ctx context.Context, t target.Target, service *v1.Service) objects.Input {
 	in := objects.Input{Target: t, Service: service}
 	if len(service.Spec.Selector) == 0 {
@@ -153,6 +154,7 @@ func (e explainer) withPods(ctx context.Context, t target.Target, service *v1.Se
 	return in
 }
 
+// fromAPI answers from the API's objects alone, for a user who may not ask the nodes.
 func (e explainer) fromAPI(ctx context.Context, t target.Target) error {
 	services, unknown, err := e.find(ctx, t)
 	if err != nil {

@@ -25,7 +25,13 @@ import (
 // question asks one node that has a proxy pod. It must return soon after ctx is done.
 type question func(ctx context.Context, client *cluster.Client, node cluster.Node) compare.Answer
 
-// survey is what all commands share: it finds the nodes, asks them and prints their answers.
+// survey puts one question to many nodes, which is what every command of the plugin does:
+//
+//  1. It lists the nodes, and finds the proxy's pod on each.
+//  2. It asks each node on a goroutine of its own, up to --concurrency at a time. Most questions exec the nftproxy
+//     command of the same name in the pod, which answers with a [screen.Envelope]. A node that fails or times out gets
+//     an error for its answer, and does not affect the others.
+//  3. Package compare groups the nodes that agree, and one answer of each group is printed.
 type survey struct {
 	cmd   *cobra.Command
 	kube  *kubeFlags
@@ -36,7 +42,7 @@ type survey struct {
 	output      *cli.Output
 	concurrency int
 	timeout     time.Duration
-	// patient is set if the user has said how long to wait.
+	// patient is set if the user gave --timeout. A node that seems dead is then waited for like any other.
 	patient bool
 }
 
@@ -138,11 +144,13 @@ func (s *survey) askNode(ctx context.Context, node cluster.Node, ask question) (
 	return answer
 }
 
-// A node is pinged once its answer is overdue, and then now and again. The first two keep a dead one to under 5 s.
+// A node is pinged if it has not answered after firstPing, and again pingInterval after each ping. So a dead node
+// delays a command by firstPing plus pingTimeout, which is under 5 s.
 const firstPing, pingTimeout, pingInterval = 500 * time.Millisecond, 4 * time.Second, 5 * time.Second
 
-// whileAlive returns a context that ends if a ping does not return in time, with whatever result.
-// That tells a dead node, whose Node stays Ready for most of a minute, from a command that takes long.
+// whileAlive returns a context that ends if a call of ping takes longer than pingTimeout. A ping that fails quickly is
+// as good as one that succeeds. This tells a dead node from a slow command, which the Node's Ready condition cannot do:
+// that stays true for most of a minute after the node has died.
 func whileAlive(ctx context.Context, ping func(context.Context)) context.Context {
 	ctx, end := context.WithCancelCause(ctx)
 	go func() {

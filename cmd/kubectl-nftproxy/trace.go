@@ -25,11 +25,13 @@ import (
 )
 
 const (
-	// The rounds take in the client's node, then the endpoints', and then any that a reply strays to.
+	// The first round traces on the client's node. The second adds the endpoints' nodes, and the third any node to
+	// which those route their replies.
 	maxRounds = 3
 	// maxNewWatches bounds the traces that a round adds.
 	maxNewWatches = 4
-	// headStart lets the other nodes listen before the client's does, so that they miss nothing that it sees.
+	// headStart is how much earlier the other nodes start to trace than the client's node, and how much later they
+	// stop. Otherwise a connection at either end of the trace would seem never to have reached them.
 	headStart = time.Second
 )
 
@@ -91,12 +93,12 @@ func (k *kubeFlags) podName(text string) (name model.Name, err error) {
 	return name, err
 }
 
-// tracer is the work of one trace command.
+// tracer holds the state of one trace command.
 type tracer struct {
 	*survey
 	duration time.Duration
 	nodes    []cluster.Node
-	// execute is the way to run a command on a node.
+	// execute makes the question that runs a command on a node. Tests replace it.
 	execute func(command []string) question
 }
 
@@ -142,7 +144,9 @@ func (t *tracer) run(ask question) (err error) {
 	return t.write(compare.Sort(answers), answers)
 }
 
-// follow traces on the client's node, and again with more nodes for as long as the story leads to some.
+// follow traces on the client's node, and then in further rounds on the nodes that [journey.Story] asks for. Reports
+// can be joined only if they are about the same connections. So each round traces on the client's node again, and on
+// all other nodes so far, and its reports replace the earlier ones.
 func (t *tracer) follow(ask question) compare.Answer {
 	answer, first := t.ask(t.cmd.Context(), t.scope.Node, ask)
 	story := journey.Story{NodeOf: t.nodeOf}
@@ -161,7 +165,8 @@ func (t *tracer) follow(ask question) compare.Answer {
 			t.scope.Node, screen.Escape(strings.Join(nodes, ", ")))
 		again, sightings := t.watch(ask, watches)
 		if again == nil || again.Connections == 0 || again.Good() && !first.Good() {
-			// What other nodes saw, or did not, says nothing of connections that were made earlier.
+			// This round did not see the failure again, so its reports say nothing about the connections that failed.
+			// Keep the earlier reports, and add only which nodes could not be asked.
 			joined, _ = journey.Story{NodeOf: t.nodeOf, Sightings: withFailures(story.Sightings, sightings)}.Tell(*first)
 			t.retell(&answer, joined)
 			if again != nil {
@@ -174,14 +179,15 @@ func (t *tracer) follow(ask question) compare.Answer {
 	return answer
 }
 
-// withFailures adds to earlier sightings the nodes that could not be asked since.
+// withFailures returns the earlier sightings, and those of the later ones that are errors. It reuses the map later.
 func withFailures(earlier, later map[journey.Watch]journey.Sighting) map[journey.Watch]journey.Sighting {
 	maps.DeleteFunc(later, func(_ journey.Watch, s journey.Sighting) bool { return s.Report != nil })
 	maps.Copy(later, earlier)
 	return later
 }
 
-// watch traces on the client's node and on others at once. It gives up as soon as none of the others is left.
+// watch runs one round: it traces on the client's node and on the watches' nodes at the same time. If all watches fail,
+// it cancels the trace on the client's node, since there would be nothing to join it with.
 func (t *tracer) watch(ask question, watches []journey.Watch) (first *journey.Report, _ map[journey.Watch]journey.Sighting) {
 	ctx, giveUp := context.WithCancel(t.cmd.Context())
 	defer giveUp()

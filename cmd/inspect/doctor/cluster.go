@@ -7,7 +7,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// The checks here hold the configuration and the objects against the host.
+// The checks in this file compare the configuration and the cluster's objects with the host.
 
 func (e examination) hasAddress(addr netip.Addr) bool { return slices.Contains(e.Addresses, addr) }
 
@@ -35,7 +35,9 @@ func (e examination) node(f *findings) {
 	}
 }
 
-// clusterCIDR believes pods before spec.podCIDRs, which some network plugins ignore.
+// clusterCIDR checks that the configured range covers this node's pods. Some network plugins ignore the Node's
+// spec.podCIDRs, so the addresses of real pods decide. If no pod is known, a mismatch with spec.podCIDRs is only a
+// warning.
 func (e examination) clusterCIDR(f *findings) {
 	const (
 		fix    = "set clusterCIDR to the range of all pods"
@@ -75,7 +77,7 @@ func (e examination) clusterCIDR(f *findings) {
 	}
 }
 
-// routes passes over routes to a whole ServiceCIDR or to ClusterIPs, which network plugins add on purpose.
+// routes checks that no ServiceCIDR overlaps a real network, and that the host has a route to the ClusterIPs.
 func (e examination) routes(f *findings) {
 	level, effect := Warn, "a Service that gets such an address hides the real host"
 	if e.needs.Settings.StrictFilter {
@@ -83,6 +85,9 @@ func (e examination) routes(f *findings) {
 	}
 	for _, cidr := range e.needs.Settings.ServiceCIDRs {
 		for _, n := range e.Networks {
+			// A route leads to real hosts if it covers only a part of the ServiceCIDR, or is a wider network on a link.
+			// Network plugins add routes to a whole ServiceCIDR or to single ClusterIPs on purpose, so those are no
+			// fault.
 			inside, onLink := n.Prefix.Bits() > cidr.Bits(), !n.Gateway.IsValid() && n.Prefix != cidr
 			isClusterIP := n.Prefix.IsSingleIP() && slices.Contains(e.needs.ClusterIPs, n.Prefix.Addr())
 			if n.Prefix.Overlaps(cidr) && (inside || onLink) && !isClusterIP && n.Interface != "lo" {

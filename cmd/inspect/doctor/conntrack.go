@@ -10,15 +10,16 @@ import (
 )
 
 const (
-	// Percentages of the conntrack table, and of the source ports.
+	// At these percentages in use, of the conntrack table or of the source ports, the check warns and fails.
 	crowded, nearlyFull = 75, 90
 	// sourcePorts is how many masquerading can choose from: 1024 to 65535.
 	sourcePorts = 64512
-	// manyFailures in a second are more than the races of a busy node explain.
+	// manyFailures is how many failed inserts in a second fail the check. On a busy node a few fail just because two
+	// packets race to make the same entry.
 	manyFailures = 5
 )
 
-// Masquerade counts the masqueraded flows to one place, each of which needs a source port of its own.
+// Masquerade counts the masqueraded flows from one address of the node to one endpoint. Each needs its own source port.
 type Masquerade struct {
 	Source   netip.Addr
 	Target   netip.AddrPort
@@ -26,7 +27,8 @@ type Masquerade struct {
 	Flows    int
 }
 
-// watchConntrack takes a second, if inserts have ever failed.
+// watchConntrack reads conntrack's counter insert_failed. If that is not zero, it reads it again a second later, to
+// tell a present fault from an old one.
 func (n *Node) watchConntrack() error {
 	var table conntrack.Table
 	defer table.Close()
@@ -35,6 +37,7 @@ func (n *Node) watchConntrack() error {
 		return err
 	}
 	n.InsertFailed = before.InsertFailed
+	// Reading the whole table is slow, so do it only if there are enough entries for source ports to be running out.
 	if n.Flows*100 >= sourcePorts*crowded {
 		n.Busiest, err = busiestMasquerade(&table)
 	}

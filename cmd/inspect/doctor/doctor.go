@@ -1,7 +1,12 @@
-// Package doctor judges whether a node is fit to run the proxy.
+// Package doctor judges whether a node is fit to run the proxy. It has three steps:
 //
-// [Observe] reads the node, and changes nothing: it binds no port, takes no
-// lock and commits no transaction. [Judge] and [Swap] are pure.
+//  1. [NeedsOf] works out what a configuration and its objects ask of the node. A running daemon does this itself, and
+//     sends the result to the command.
+//  2. [Observe] reads the node. It binds no port, takes no lock and commits no transaction, so it is safe beside a
+//     running proxy.
+//  3. [Judge] compares the two. It is pure, so tests can give it faults that a real kernel cannot be made to have.
+//
+// [Swap] adds what would change if nftproxy replaced kube-proxy, and is pure too.
 package doctor
 
 import (
@@ -48,7 +53,8 @@ func NewReport(basis string, findings []Finding) *Report {
 	return &Report{!slices.ContainsFunc(findings, func(f Finding) bool { return f.Level == Fail }), basis, findings}
 }
 
-// Facts holds the findings that are not OK. The others describe the machine.
+// Facts returns what the plugin compares between nodes: the findings that are not OK. The OK ones hold details, such as
+// the kernel's version, in which healthy nodes may differ.
 func (r *Report) Facts() (f screen.Facts) {
 	for _, finding := range r.Findings {
 		if finding.Level != OK {
@@ -77,7 +83,7 @@ func (f *findings) otherwise(format string, args ...any) {
 	}
 }
 
-// unknown records that the node could not be read, if so.
+// unknown records that the check could not read the node. It does nothing if err is nil.
 func (f *findings) unknown(err error) {
 	if err != nil {
 		f.add(Unknown, "run doctor as root with CAP_NET_ADMIN, in the host's network namespace", "cannot tell: %v", err)

@@ -15,8 +15,9 @@ type kernelTrial struct {
 	iptables func(model.Family) error
 }
 
-// lacks looks for missing modules as the daemon does when a load fails. It then tries the very
-// chains that the daemon would write without those, since a module can lack what they use of it.
+// lacks returns what the kernel refuses. First it probes for each module, as the daemon does when a load fails. Then it
+// offers the full chains that the daemon would write without the missing modules. That finds an old kernel which has a
+// module, but not some operation of it that the rules use.
 func (t kernelTrial) lacks(settings ruleset.Settings, families model.PerFamily[bool]) []ruleset.Lack {
 	lacks := ruleset.FindLacks(t.nftables, families)
 	settings.Families = families

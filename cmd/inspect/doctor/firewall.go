@@ -20,14 +20,15 @@ import (
 type Barrier struct {
 	Family  model.Family
 	Forward bool
-	// Rule stops them, and List is the command that shows it.
+	// Rule describes the rule or policy that stops them, and List is the command that shows it.
 	Rule, List string
-	// Exceptions is set if the chain lets some pass, by rules other than the proxy's.
+	// Exceptions is set if an earlier rule, other than the proxy's, lets some of the connections pass.
 	Exceptions bool
-	// PodsPass is set if it is sure to let pods' connections pass.
+	// PodsPass is set if the chain is sure to let a connection from a pod's address pass.
 	PodsPass bool
-	// Managed is set for the chains of iptables, in kubelet's back end, to which the proxy can add accept rules. Accepting says
-	// that the jump to such rules comes before Rule, and Shadowed that it comes after.
+	// Managed is set if the proxy can add its accept rules to this chain. That holds for iptables' filter table, in the
+	// back end (nft or legacy) in which the proxy keeps its chains. Accepting is set if the chain jumps to those rules
+	// before Rule. Shadowed is set if the jump is there, but a connection does not reach it.
 	Managed, Accepting, Shadowed bool
 }
 
@@ -88,7 +89,8 @@ func (n *Node) surveyChain(reader *foreign.Reader, c foreign.BaseChain, family m
 	return errors.Join(err, podErr)
 }
 
-// natOrder has a finding only where it matters.
+// natOrder notes other programs' nftables NAT chains at priority -100. In iptables and ipvs modes our DNAT is at -99,
+// so such a chain always runs first. Under kube-proxy it ties with iptables' chain, and may have run second.
 func (e examination) natOrder(f *findings) {
 	for _, chain := range e.Ties {
 		if e.needs.Settings.Gated {
@@ -115,6 +117,7 @@ func (e examination) barrier(f *findings, b Barrier) {
 	}
 	const confirm = "; nftproxy trace shows whether real connections pass"
 	fix := fmt.Sprintf("accept %s before that (%s)", traffic, b.List)
+	// opened says that nftproxy should keep accept rules in this chain, which it does only in iptables and ipvs modes.
 	opened := b.Managed && e.needs.Settings.Gated
 	if b.Managed && !opened {
 		fix += ", or set mode: iptables, in which nftproxy adds the rules"

@@ -8,7 +8,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
-// manyInvalid in a second are more than the stragglers of closed connections usually explain.
+// manyInvalid is how many invalid packets in a second cause a warning. A few are normal: they arrive after the
+// conntrack entry of a closed connection has gone.
 const manyInvalid = 5
 
 // InvalidDrops counts what the proxy's rule against invalid packets has dropped.
@@ -17,7 +18,8 @@ type InvalidDrops struct {
 	Total, LastSecond uint64
 }
 
-// watchInvalid takes a second, if the rule has ever dropped a packet.
+// watchInvalid reads the counter of the rule in KUBE-FORWARD that drops invalid packets. If that is not zero, it reads
+// it again a second later, to tell a present fault from an old one.
 func watchInvalid() (list []InvalidDrops) {
 	before := invalidRules()
 	if before == (model.PerFamily[*foreign.Rule]{}) {
@@ -25,14 +27,15 @@ func watchInvalid() (list []InvalidDrops) {
 	}
 	time.Sleep(time.Second)
 	for family, after := range invalidRules() {
-		if after != nil && before[family] != nil && after.Packets >= before[family].Packets { // or it was written anew
+		// A counter that has gone down belongs to a rule that was written again meanwhile.
+		if after != nil && before[family] != nil && after.Packets >= before[family].Packets {
 			list = append(list, InvalidDrops{after.String(), after.Packets, after.Packets - before[family].Packets})
 		}
 	}
 	return list
 }
 
-// invalidRules returns the rules that have dropped a packet.
+// invalidRules returns each family's rule against invalid packets, or nil if there is none or it has dropped nothing.
 func invalidRules() (rules model.PerFamily[*foreign.Rule]) {
 	reader := foreign.NewReader()
 	defer reader.Close()
@@ -45,7 +48,7 @@ func invalidRules() (rules model.PerFamily[*foreign.Rule]) {
 	return rules
 }
 
-// invalid has a finding only where packets have been dropped.
+// invalid reports on the rules that have dropped invalid packets. If none has, the check is left out of the report.
 func (e examination) invalid(f *findings) {
 	for _, d := range e.Invalid {
 		if d.LastSecond < manyInvalid {

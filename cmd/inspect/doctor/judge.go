@@ -60,7 +60,7 @@ func (e examination) serving() bool {
 	return e.Daemon != nil && e.Daemon.Synced && e.Daemon.Waiting == ""
 }
 
-// failWith takes an error of package host.
+// failWith records an error of package host. A [host.Unfit] fails the check, and any other error makes it unknown.
 func (f *findings) failWith(err error) {
 	if unfit, ok := errors.AsType[*host.Unfit](err); ok {
 		f.add(Fail, unfit.Fix, "%s", unfit.Cause)
@@ -111,7 +111,9 @@ func (e examination) config(f *findings) {
 	f.otherwise("the daemon has accepted its files")
 }
 
-// calico has a finding only where it matters.
+// calico warns before a swap to nftables mode on a node that runs Calico. Calico takes a table named kube-proxy for a
+// sign that the proxy is in nftables mode, and moves its own rules to nftables. If that table serves already, the swap
+// changes nothing.
 func (e examination) calico(f *findings) {
 	hasLinks := slices.ContainsFunc(e.Networks, func(n host.Network) bool {
 		return strings.HasPrefix(n.Interface, "cali") || strings.HasSuffix(n.Interface, ".calico")

@@ -24,14 +24,15 @@ type Needs struct {
 	OthersIPVS []netip.Prefix
 
 	NodeName string
-	// HasObjects is set if the rest is known.
+	// HasObjects is set if there were objects to read. Otherwise the fields below are empty.
 	HasObjects bool
-	// Node is nil if there is none of that name, or with NodeErr.
+	// Node is nil if there is none of that name, or if NodeErr says why it could not be fetched.
 	Node    *model.Node
 	NodeErr string
-	// NeedsNode is set in a cluster, and if any endpoint names a node.
+	// NeedsNode is set if a missing Node is a fault. It always is in a cluster. With manifests, it is only if some
+	// endpoint names a node.
 	NeedsNode bool
-	// LocalPods holds the addresses of the endpoints that name this node.
+	// LocalPods holds the addresses of the endpoints on this node, and ClusterIPs those of all Services.
 	LocalPods, ClusterIPs []netip.Addr
 }
 
@@ -39,8 +40,8 @@ type Needs struct {
 type Port struct {
 	Use    Use
 	Number uint16
-	// Addr is set for the proxy's own servers, and Service for the other ports,
-	// which are on the NodePort addresses.
+	// Addr is set for the proxy's health and metrics servers. Service is set for a NodePort or healthCheckNodePort,
+	// which is needed on all NodePort addresses.
 	Addr    netip.Addr
 	Service model.Name
 }
@@ -56,7 +57,7 @@ const (
 	NodePort      Use = "spec.ports[].nodePort"
 )
 
-// Objects is the objects of a daemon or of a preview.
+// Objects gives access to the Services and Nodes that a daemon has, or that the command has loaded itself.
 type Objects struct {
 	View *proxier.View
 	// Node fetches a Node, or returns nil if there is none.
@@ -150,12 +151,12 @@ func (n Needs) podCIDR(family model.Family) netip.Prefix {
 	return netip.Prefix{}
 }
 
-// somePod returns an address that a pod may have, or the zero Addr.
+// somePod returns an address from this node's pod range, to test firewall rules with. It is zero if no range is known.
 func (n Needs) somePod(family model.Family) netip.Addr {
 	return cmp.Or(n.podCIDR(family), n.Settings.PodCIDR[family]).Addr().Next()
 }
 
-// clashes reports whether a socket that listens on addr, with p's number, is in p's way.
+// clashes reports whether a socket that listens on addr, with the same port number as p, conflicts with p.
 func (n Needs) clashes(p Port, addr netip.Addr) bool {
 	switch {
 	case p.Addr.IsUnspecified(), addr == netip.IPv6Unspecified(): // these may cover both families

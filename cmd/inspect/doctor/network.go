@@ -9,8 +9,10 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// severity says how bad it is if a family does not work; OK for one not in use.
-// Without objects or a pod range, the node's addresses have to tell.
+// severity returns the level of a fault that breaks one IP family: Fail if the cluster uses that family, and OK if not.
+//
+// If neither Services nor clusterCIDR show which families are in use, it guesses from the host's global addresses. IPv4
+// is taken to be in use, unless the host has only IPv6. On a host with both, IPv6 may be in use, which gives Warn.
 func (e examination) severity(family model.Family) Level {
 	has := func(family model.Family) bool {
 		return slices.ContainsFunc(e.Addresses, func(a netip.Addr) bool {
@@ -59,7 +61,9 @@ func persistently(assignment string) string {
 	return "sysctl -w " + assignment + ", and keep that in /etc/sysctl.d"
 }
 
-// holdsPods reports whether pods are on b, and whether that is only a guess.
+// holdsPods reports whether pods are attached to a bridge. The configuration decides if it names the bridge, or if the
+// bridge's addresses can be compared with clusterCIDR. Otherwise any bridge with containers counts, and guess is set,
+// since it may be one like docker0.
 func (e examination) holdsPods(b host.Bridge) (holds, guess bool) {
 	s := e.needs.Settings
 	inPodCIDR := func(a netip.Addr) bool { return s.PodCIDR[model.FamilyOf(a)].Contains(a) }

@@ -29,12 +29,12 @@ type Daemon struct {
 	Waiting, OutOfTouch, SyncError, ConfigError, ManifestError, NoRetries string
 }
 
-// Node is what has been read of a node. An error leaves the fields before it partial.
+// Node is what has been read of a node. Each error is about the fields just above it, which may then be incomplete.
 type Node struct {
 	Release               string
 	ReleaseErr, AccessErr error
 
-	// Daemon is nil unless an nftproxy has answered, and KubeProxy unless that runs instead.
+	// Daemon is set if an nftproxy has answered. KubeProxy is set if kube-proxy runs instead.
 	Daemon    *Daemon
 	KubeProxy *migrate.KubeProxy
 	DaemonErr error
@@ -64,7 +64,7 @@ type Node struct {
 	FeaturesErr error
 
 	Barriers []Barrier
-	// Ties names the NAT chains of nftables that have the priority of iptables'.
+	// Ties names other programs' nftables NAT chains that have the same priority as iptables' DNAT.
 	Ties        []string
 	Calico      bool // its chains are in the firewall
 	BarriersErr error
@@ -72,7 +72,8 @@ type Node struct {
 	// Invalid has an entry for each family in which the proxy's rule has dropped invalid packets.
 	Invalid []InvalidDrops
 
-	Leftovers    []string
+	Leftovers []string
+	// TableServes is set if an nftables table named kube-proxy is hooked in.
 	TableServes  bool
 	LeftoversErr error
 }
@@ -85,7 +86,8 @@ type Holder struct {
 	Proxy bool
 }
 
-// Observe reads this network namespace. daemon is nil if none runs here, or with daemonErr.
+// Observe reads this network namespace. daemon is nil if no nftproxy runs here, or if daemonErr says why it did not
+// answer.
 func Observe(ctx context.Context, needs Needs, daemon *Daemon, daemonErr error) *Node {
 	n := &Node{
 		Release: host.KernelRelease(), ReleaseErr: host.CheckRelease(), AccessErr: host.CheckAccess(),
@@ -109,7 +111,7 @@ func Observe(ctx context.Context, needs Needs, daemon *Daemon, daemonErr error) 
 	if n.AccessErr != nil {
 		n.ConntrackErr = errNoAccess
 	} else {
-		if n.FlowLimit > 0 { // asking would load the module
+		if n.FlowLimit > 0 { // otherwise conntrack may not be loaded, and a netlink request would load it
 			n.ConntrackErr = n.watchConntrack()
 		}
 		n.BarriersErr = n.surveyFirewalls(needs)
@@ -120,7 +122,8 @@ func Observe(ctx context.Context, needs Needs, daemon *Daemon, daemonErr error) 
 	return n
 }
 
-// unrouted asks about one address of each family, as they nearly always share a route.
+// unrouted returns the Service addresses to which the host has no route. It tries only one address of each family,
+// since one route nearly always covers them all.
 func unrouted(needs Needs) (list []netip.Addr) {
 	candidates := slices.SortedFunc(slices.Values(needs.ClusterIPs), netip.Addr.Compare)
 	for _, cidr := range needs.Settings.ServiceCIDRs {
@@ -150,6 +153,7 @@ func (n *Node) tryKernel(needs Needs) error {
 	return nil
 }
 
+// holders finds the sockets, other than the daemon's, that listen on the ports in needs.
 func holders(ctx context.Context, needs Needs, daemon *Daemon) (list []Holder, err error) {
 	listeners, err := instance.Listeners()
 	byNumber := map[uint16][]instance.Listener{}

@@ -14,7 +14,7 @@ import (
 // maxNames bounds the Services that one finding names.
 const maxNames = 5
 
-// narrowings are the problems that mean less is served than kube-proxy serves, each with its fix.
+// narrowings are the problems for which nftproxy serves less of a Service than kube-proxy does, each with its fix.
 var narrowings = []struct{ reason, fix string }{
 	{plan.ReasonFamilyClosed, "kube-proxy leaves that family open to all; add a range of it to spec.loadBalancerSourceRanges"},
 	{plan.ReasonUnusableAddress, "kube-proxy serves that address; give the Service another"},

@@ -15,7 +15,7 @@ import (
 type endpointTable struct {
 	limits
 	traffic map[model.Frontend]*Traffic
-	// The columns that some endpoint has a value for.
+	// These say which optional columns to show. A column is left out if no endpoint has a value for it.
 	pods, connections bool
 }
 
@@ -62,7 +62,7 @@ func (t endpointTable) row(place string, e *Traffic, use screen.Cell) screen.Row
 	return append(screen.Plain.Row(texts...), use)
 }
 
-// usedRows puts the faulty endpoints first, so that a cut does not hide them.
+// usedRows lists the endpoints in use. The faulty ones come first, so that they stay visible when a long list is cut.
 func (t endpointTable) usedRows(pool Pool, traffic []*Traffic) []screen.Row {
 	var faulty, sound []screen.Row
 	for i, e := range traffic[:len(pool.Endpoints)] {
@@ -90,7 +90,8 @@ func (t endpointTable) usedRows(pool Pool, traffic []*Traffic) []screen.Row {
 	return slices.Concat(faulty, moreFaulty, sound, moreSound)
 }
 
-// unusedRows cuts the list for each reason, so that a common one hides no other.
+// unusedRows lists the endpoints that get no connections, grouped by reason. Each group is cut short by itself, so that
+// a hundred pods that are not ready do not hide one with another fault.
 func (t endpointTable) unusedRows(unused []Unused, protocol model.Protocol) (rows []screen.Row) {
 	byReason, moreReasons := screen.Cut(screen.GroupBy(unused, func(e Unused) string { return e.Reason }), t.lines, "reasons", screen.Blank)
 	for _, alike := range byReason {
@@ -115,7 +116,7 @@ func (t endpointTable) unusedRows(unused []Unused, protocol model.Protocol) (row
 	return append(rows, moreReasons...)
 }
 
-// strangerRows shows the connections that go to no endpoint of any pool.
+// strangerRows lists the addresses that hold connections to the Service, but are in none of its pools.
 func (t endpointTable) strangerRows(s *Service) (rows []screen.Row) {
 	for _, e := range s.Traffic {
 		remark := cmp.Or(e.Remark(), "older rules chose it")

@@ -18,7 +18,7 @@ import (
 // ErrNotSynced means that the daemon has no rules of its own to explain.
 var ErrNotSynced = errors.New("the daemon has not finished its first sync; nftproxy status says why")
 
-// explainer is the work on one query.
+// explainer holds the state of one query.
 type explainer struct {
 	target target.Target
 	view   *proxier.View
@@ -34,7 +34,7 @@ type explainer struct {
 	fromInterface string
 }
 
-// Explain answers q from a daemon's view or, if live is nil, from a preview's.
+// Explain answers q. view is a running daemon's or, if live is nil, a preview's.
 func Explain(view *proxier.View, live *Live, q Query) (*Report, error) {
 	t, err := q.parse()
 	if err != nil {
@@ -76,7 +76,7 @@ func (in *explainer) find() []model.Name {
 	case in.target.Name.Namespace != "":
 		return in.findPort(in.target.Name)
 	case in.target.IsName():
-		// A name that several namespaces have gets them as its nearest matches.
+		// A bare name must be unique. If several namespaces have it, unserved lists them as the nearest matches.
 		if found := in.view.Names(in.hasName); len(found) == 1 {
 			return in.findPort(found[0])
 		}
@@ -91,6 +91,7 @@ func (in *explainer) find() []model.Name {
 		in.nodePorts = true
 		found = in.view.Names(wants)
 	}
+	// Several Services can claim one address and port. The one that has the rules for it comes first.
 	asked := func(r ruleset.FrontendRules) bool { return in.asks(r.Key()) }
 	var owners, others []model.Name
 	for _, name := range found {
@@ -103,12 +104,13 @@ func (in *explainer) find() []model.Name {
 	return append(owners, others...)
 }
 
-// hasName ignores the namespace.
+// hasName reports whether a Service has the target's name, in any namespace.
 func (in *explainer) hasName(p *ruleset.ServiceRules) bool {
 	return p.Plan.Service.Name.Name == in.target.Name.Name
 }
 
-// findPort narrows a Service down to the target's port. It returns none if the Service lacks that.
+// findPort handles a target such as web:80, by recording that port's frontends in in.named. It returns the Service's
+// name, or nothing if the Service has no such port.
 func (in *explainer) findPort(name model.Name) []model.Name {
 	rules := in.view.Inspect(name).Rules
 	if in.target.Port == 0 && in.target.PortName == "" || rules == nil || len(rules.Plan.Ports) == 0 {
@@ -183,6 +185,7 @@ func (in *explainer) stray() (model.Outcome, string) {
 		reason = fmt.Sprintf("no Service has that address, which is in the ServiceCIDR %s", in.host.ServiceCIDRs[max(i, 0)])
 	}
 	isTarget := func(b plan.Backend) bool { return b.Addr == in.target.Addr }
+	// If the address is an endpoint of several Services, max picks the same one whatever their order.
 	endpoint := ""
 	for _, p := range in.view.Services() {
 		if slices.ContainsFunc(p.Frontends, func(r ruleset.FrontendRules) bool { return r.Addr == in.target.Addr }) {

@@ -8,12 +8,13 @@ import (
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 )
 
-// podPlace matches the node in [screen.Endpoint]. The plugin blanks each node's own name
-// in its messages, so nodes that fault the same pod would not agree with that pod's node.
+// podPlace matches the node's name in the output of [screen.Endpoint], so that Facts can remove it. Before the plugin
+// compares messages, it replaces each node's own name with NODE. For a faulty pod on n2, n1 would then say "(web-0 on
+// n2)" and n2 would say "(web-0 on NODE)", and the two would seem to disagree.
 var podPlace = regexp.MustCompile(`\bon [a-z0-9.-]+\)`)
 
-// Facts holds verdicts, outcomes and the endpoints that the node knows of. Which of
-// those it uses follows from its zone and its own pods.
+// Facts returns what the plugin compares between nodes: verdicts, findings, outcomes and the known endpoints. It leaves
+// out which endpoints a node uses, since topology hints and Local policies make that differ between healthy nodes.
 func (r *Report) Facts() (f screen.Facts) {
 	if u := r.Unserved; u != nil {
 		f.AddMessage(u.Outcome, u.Reason)

@@ -6,8 +6,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Frontends returns the destinations that the target spells out, without asking
-// whose they are. Port zero stands for every port. A name spells out none.
+// Frontends returns the destinations of a target that has an IP, whether or not a Service has them: one for each
+// protocol that it allows. Port zero stands for every port. For a name or a bare NodePort it returns none.
 func (q Query) Frontends() (frontends []model.Frontend) {
 	t, err := q.parse()
 	if err != nil || !t.Addr.IsValid() {

@@ -55,6 +55,9 @@ func (r *Report) findInterceptions() (err error) {
 	return nil
 }
 
+// intercept follows a connection to one address through the base chains of other programs that run before our NAT
+// chain. In an iptables chain it stops at the jump to KUBE-SERVICES, since that accepts Service traffic before the
+// later rules see it.
 func (s *Service) intercept(reader *foreign.Reader, chains []foreign.BaseChain, a Address, from netip.Addr) error {
 	f := a.Frontend()
 	if len(a.On) > 0 {
@@ -91,12 +94,15 @@ func (s *Service) intercept(reader *foreign.Reader, chains []foreign.BaseChain, 
 	return nil
 }
 
+// interception words what another program's chain does to a connection. It returns "" if the connection may pass.
 func interception(c foreign.BaseChain, fate foreign.Fate, a Address) string {
 	const untracked = "taken by a process on this node, such as NodeLocal DNSCache, which hides them from nftproxy with %s"
 	isLocal := func() bool { return a.Kind == "ClusterIP" && host.RouteTo(a.IP).Local }
 	switch {
 	case fate.Rule == nil && c.Table.Legacy && c.Table.Name == "raw" && isLocal():
-		// The targets of legacy rules cannot be read, but this is NodeLocal DNSCache's shape.
+		// The targets of legacy iptables rules cannot be read. But NodeLocal DNSCache puts the ClusterIP on a local
+		// interface, and adds NOTRACK rules to the raw table, and both signs are here. See initIptables in
+		// https://github.com/kubernetes/dns/blob/master/cmd/node-cache/app/cache_app.go.
 		return "most likely " + fmt.Sprintf(untracked, c.Chain)
 	case fate.Rule == nil:
 	case fate.Rule.Action == foreign.NoTrack && isLocal():

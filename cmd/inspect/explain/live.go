@@ -17,12 +17,14 @@ import (
 const (
 	// maxLookups keeps the check of the largest Service to a fraction of a second.
 	maxLookups = 50_000
-	maxChecks  = 3
+	// maxChecks is how often the check is tried on a Service that keeps changing.
+	maxChecks = 3
 )
 
-// Live is what only a running daemon has.
+// Live gives access to the kernel's state, which only a running daemon has.
 type Live struct {
-	Kernel      nft.Reader // of its own, so that no sync waits for a query
+	// Kernel has a netlink socket of its own, so that no sync waits for a query.
+	Kernel      nft.Reader
 	Connections func(model.Name) ([]model.Connections, error)
 }
 
@@ -32,12 +34,14 @@ type Agreement struct {
 	Lookups int  `json:"lookups"`
 	// Partial is set if the Service has more elements than were looked up.
 	Partial bool `json:"partial,omitempty"`
-	// Changing is set if syncs kept overtaking the check, which then proves nothing.
+	// Changing is set if a sync changed the Service during every try of the check, so that there is no result.
 	Changing    bool     `json:"changing,omitempty"`
 	Differences []string `json:"differences,omitempty"`
 }
 
-// inspect returns a Service's state, and how the kernel compares with it.
+// inspect returns a Service's state, and how the kernel compares with it. Syncs go on meanwhile, so a difference may
+// only mean that the kernel is ahead of the state that was read. A difference is therefore reported only if the
+// Service's rules are still the same afterwards. Otherwise the check is repeated with the new rules.
 func (in *explainer) inspect(name model.Name) (proxier.Inspection, *Agreement, error) {
 	state := in.view.Inspect(name)
 	for check := 1; ; check++ {
@@ -89,7 +93,7 @@ func (in *explainer) compare(state proxier.Inspection) (*Agreement, error) {
 	return a, nil
 }
 
-// lookUp says how the kernel fails an expectation, or returns "".
+// lookUp checks that the kernel has an element, or lacks it if e says so. It describes the difference, or returns "".
 func (in *explainer) lookUp(t rule.Table, e ruleset.Expectation) (string, error) {
 	stored, err := in.live.Kernel.LookUp(t, e.Element)
 	switch {

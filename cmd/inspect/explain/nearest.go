@@ -13,7 +13,7 @@ import (
 
 const maxMatches = 5
 
-// candidate is a Service or one of its frontends, and how unlike the target it is.
+// candidate is a Service or a frontend to suggest for a target that no Service has. A lower distance is a closer match.
 type candidate struct {
 	distance, tieBreak int
 	service            model.Name
@@ -33,7 +33,7 @@ func (s *shortlist) offer(c candidate) {
 	}
 }
 
-// matches leaves out those that are much worse than the best.
+// matches returns the candidates whose distance is within one of the best.
 func (s shortlist) matches() (list []Match) {
 	for _, c := range s {
 		if c.distance > s[0].distance+1 {
@@ -77,7 +77,8 @@ func nearestAddresses(t target.Target, services []*ruleset.ServiceRules) []Match
 			case !t.HasFamily(f.Family()):
 				continue
 			case f.IsNodePort() != !t.Addr.IsValid():
-				// A port alone may be a Service port, and any address another node's.
+				// One is a NodePort and the other is not. The user may still have meant it: a bare port may be a
+				// Service's port, and an unknown IP may be another node's.
 				c.distance += 3
 			case t.Addr.IsValid():
 				c.distance += 2 * differingBytes(t.Addr, f.Addr)
@@ -88,7 +89,7 @@ func nearestAddresses(t target.Target, services []*ruleset.ServiceRules) []Match
 	return best.matches()
 }
 
-// nearestPorts offers the ports that a Service has. rules is nil if it has just gone.
+// nearestPorts suggests the ports that a Service has. rules is nil if the Service was deleted during the query.
 func nearestPorts(rules *ruleset.ServiceRules) []Match {
 	if rules == nil {
 		return nil

@@ -21,7 +21,7 @@ func (in *explainer) origins() []plan.Origin {
 	return []plan.Origin{plan.FromPod, plan.FromNode, plan.FromOutside}
 }
 
-// address describes f, with the same fate for every client until paths says more.
+// address describes f, with the same outcome and reason for every kind of client.
 func (in *explainer) address(f plan.Frontend, outcome model.Outcome, reason string) Address {
 	a := Address{Kind: f.Kind.String(), IP: f.Addr, Port: f.Port, Protocol: f.Protocol}
 	if f.IsNodePort() && in.target.Addr.IsValid() {
@@ -33,7 +33,7 @@ func (in *explainer) address(f plan.Frontend, outcome model.Outcome, reason stri
 	return a
 }
 
-// frontend describes a frontend that the Service has.
+// frontend describes a frontend that has rules, with a path for each kind of client.
 func (d *description) frontend(r *ruleset.FrontendRules) Address {
 	a := d.address(r.Frontend, "", "")
 	if a.IP.IsUnspecified() {
@@ -52,14 +52,16 @@ func (d *description) frontend(r *ruleset.FrontendRules) Address {
 	return a
 }
 
-// nodePortAddresses returns where a family's NodePorts answer, or why they do not.
+// nodePortAddresses returns the node's addresses on which a family's NodePorts answer, or the reason why there are
+// none.
 func (in *explainer) nodePortAddresses(family model.Family) (on []netip.Addr, reason string) {
 	for _, addr := range in.host.Addresses {
 		if model.FamilyOf(addr) == family && in.host.AnswersNodePorts(addr) {
 			on = append(on, addr)
 		}
 	}
-	// Offline, the host may have addresses that its Node does not list.
+	// Without a daemon only the Node object's addresses are known, and nodePortAddresses may cover another of the
+	// host's.
 	mayAnswer := in.live == nil && !slices.Contains(in.host.WithoutNodePorts(), family)
 	if len(on) == 0 && !mayAnswer {
 		reason = fmt.Sprintf("nodePortAddresses covers no %s address of this node", family)
@@ -69,7 +71,7 @@ func (in *explainer) nodePortAddresses(family model.Family) (on []netip.Addr, re
 
 const rangesField = "spec.loadBalancerSourceRanges"
 
-// path words the fate of one kind of client.
+// path describes what the rules do with a connection from one kind of client.
 func (d *description) path(r *ruleset.FrontendRules, packet ruleset.Packet) Path {
 	p := Path{From: packet.Origin.String()}
 	var clients fmt.Stringer
@@ -103,8 +105,10 @@ func (d *description) path(r *ruleset.FrontendRules, packet ruleset.Packet) Path
 	return p
 }
 
-// sampleClient returns an address whose fate under source ranges all the clients
-// in question share, if there is one, and a name for those clients.
+// sampleClient picks a source address to test against loadBalancerSourceRanges when the user gave no --from. It also
+// returns a name for the clients that the address stands for. The node's IP stands for the node. The start of the pod
+// CIDR stands for all pods, but only if the ranges admit no part of that CIDR. In other cases no one address will do,
+// so the source stays unset, and the caller lists the ranges instead.
 func (in *explainer) sampleClient(r *ruleset.FrontendRules, p ruleset.Packet) (netip.Addr, fmt.Stringer) {
 	node, pods := in.host.Node.IPs[r.Family()], in.host.PodCIDR[r.Family()]
 	switch {
@@ -117,6 +121,7 @@ func (in *explainer) sampleClient(r *ruleset.FrontendRules, p ruleset.Packet) (n
 	return p.Source, p.Source
 }
 
+// masquerade fills in whether the endpoints see the client's address: see [Path.Masqueraded] and its exceptions.
 func (in *explainer) masquerade(p *Path, fate ruleset.Fate, origin plan.Origin) {
 	pool := fate.Frontend.Port.Backends(fate.Pool)
 	onHost := func(b plan.Backend) bool { return in.host.Has(b.Addr) }

@@ -29,7 +29,7 @@ func groupExclusions(why *plan.Reasons) map[poolKey][]plan.Exclusion {
 	return groups
 }
 
-// pool returns a pool's name, and lists the pool when it is first asked for.
+// pool returns a pool's name. The first call for a pool also adds it to the report.
 func (d *description) pool(port *plan.Port, which plan.Pool) string {
 	key := poolKey{port.ServicePort, port.Family, which}
 	if name, listed := d.poolNames[key]; listed {
@@ -66,13 +66,14 @@ func (d *description) pool(port *plan.Port, which plan.Pool) string {
 	return pool.Name
 }
 
-// rounded keeps three digits.
+// rounded keeps three significant digits.
 func rounded(value float64) float64 {
 	value, _ = strconv.ParseFloat(strconv.FormatFloat(value, 'g', 3, 64), 64)
 	return value
 }
 
-// describeSplit gives the shares that are in force, which differ from those asked for if a group has no pod.
+// describeSplit words the shares of a traffic split that are in force. They differ from the annotation's if one of its
+// groups has no endpoint.
 func describeSplit(split []model.Share, pool plan.Backends) string {
 	shares, pods := make([]float64, len(split)+1), make([]int, len(split)+1)
 	for i, share := range pool.Shares() {
@@ -101,7 +102,7 @@ func localPolicies(svc *model.Service) string {
 	return internal + " and " + external + " are Local"
 }
 
-// whyEmpty names the cause of a port's having no endpoint on any node.
+// whyEmpty says why a port has no usable endpoint on any node.
 func (d *description) whyEmpty(port *plan.Port) string {
 	if d.emptyBecause[port] == "" {
 		d.emptyBecause[port] = d.planAlone(port)
@@ -109,8 +110,9 @@ func (d *description) whyEmpty(port *plan.Port) string {
 	return d.emptyBecause[port]
 }
 
-// planAlone plans a Service of just this port, with no policy, so that every
-// reason that planning gives is a cause.
+// planAlone finds the reason for whyEmpty. The Service's own plan also has reasons that are about other ports, traffic
+// policies or topology, and those would mislead. So this plans a Service that has only this port and none of those
+// settings.
 func (d *description) planAlone(port *plan.Port) string {
 	relevant := slices.DeleteFunc(slices.Clone(d.state.Slices), func(s *model.EndpointSlice) bool {
 		return s.Ignored == "" && s.Family != port.Family

@@ -23,7 +23,8 @@ const (
 // NodeFinder returns the Node of a name, or nil.
 type NodeFinder func(name string) *model.Node
 
-// Sender names the node that sent an ICMP error about an endpoint, if it is this one or the endpoint's.
+// Sender names the node that sent an ICMP error about an endpoint. It recognises this node and the endpoint's node, and
+// returns "" for any other sender.
 func (find NodeFinder) Sender(from, endpoint netip.Addr, endpointNode, thisNode string) (node string) {
 	switch {
 	case !from.IsValid():
@@ -33,7 +34,7 @@ func (find NodeFinder) Sender(from, endpoint netip.Addr, endpointNode, thisNode 
 	case endpointNode == "":
 		return ""
 	}
-	// An overlay's device, such as flannel.1, has an address in the Node's pod CIDR.
+	// The node may have sent the error from an overlay's device, such as flannel.1, whose address is in its pod CIDR.
 	inPodCIDR := func(p netip.Prefix) bool { return from != endpoint && p.Contains(from) }
 	if n := find(endpointNode); n != nil && (slices.Contains(n.IPs, from) || slices.ContainsFunc(n.PodCIDRs, inPodCIDR)) {
 		return endpointNode
@@ -89,8 +90,8 @@ func (s *Service) servesOn(pool Pool, port uint16) bool {
 	})
 }
 
-// sampleNodes chooses the TCP endpoints for thorough probes. Loss and MTU belong to
-// the way to a node, so each node gets a turn before any gets a second.
+// sampleNodes chooses the TCP endpoints for thorough probes. Packet loss and a wrong MTU usually affect all pods of a
+// node alike, so it takes one endpoint from each node before it takes a second from any.
 func sampleNodes(all []*Traffic) map[*Traffic]bool {
 	sample, nodes := map[*Traffic]bool{}, map[string]bool{}
 	for _, secondTurn := range []bool{false, true} {

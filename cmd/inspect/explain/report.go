@@ -1,9 +1,17 @@
 // Package explain says what one node does with connections to a Service, and why.
 //
-// It only finds the words. Outcomes, pools and masquerading come from the trace
-// in package ruleset, and reasons from package plan. [Explain] does no I/O but
-// through [Live]. Evidence of real traffic is added to its report afterwards,
-// and [Report.Weigh] then lets that lower the verdicts.
+// It decides nothing about packets itself, so that it cannot disagree with the daemon. Outcomes, pools and masquerading
+// come from package ruleset, and the reasons for them from package plan. A report is built in steps:
+//
+//  1. In the daemon, [Explain] describes the installed rules, and gives each Service a first verdict. It reads the
+//     kernel only if it is given a [Live].
+//  2. Still in the daemon, [Report.AddTraffic] and [Report.AddRefusals] add what is known of real connections.
+//  3. The report goes as JSON to the command's process. There [Report.FindInterceptions] reads other programs' rules,
+//     and [Report.Probe] connects to the endpoints if the user asked for that.
+//  4. [Report.Weigh] turns all this evidence into findings, which can only lower a verdict.
+//
+// Without a daemon, the command runs Explain, AddTraffic and Weigh itself, on a preview: the rules that the daemon
+// would make of some objects.
 package explain
 
 import (
@@ -21,7 +29,7 @@ type Report struct {
 	Node   string     `json:"node"`
 	// Stale says why the node's objects may be out of date.
 	Stale string `json:"stale,omitempty"`
-	// Services that have the target come before those that only ask for it.
+	// Services has each Service whose spec lists the target. If several claim an address, the one that got it is first.
 	Services []Service `json:"services,omitempty"`
 	// Unserved is set if no Service has the target.
 	Unserved *Unserved `json:"unserved,omitempty"`
@@ -62,7 +70,7 @@ type Service struct {
 	Name    model.Name `json:"name"`
 	Verdict Verdict    `json:"verdict"`
 	Summary string     `json:"summary"`
-	// Findings has every fault, the gravest first. Summary repeats that one.
+	// Findings has every fault, the gravest first. Summary repeats the first.
 	Findings []screen.Finding `json:"findings,omitempty"`
 	// Unchecked lists what could be wrong in spite of the verdict.
 	Unchecked []string `json:"unchecked,omitempty"`
@@ -76,13 +84,13 @@ type Service struct {
 
 	Addresses []Address `json:"addresses,omitempty"`
 	Pools     []Pool    `json:"pools,omitempty"`
-	// Unmatched endpoints are in a slice that does not join a port.
+	// Unmatched holds the endpoints of EndpointSlices whose ports do not match the Service's.
 	Unmatched []Unused `json:"unmatched,omitempty"`
 
 	Problems []model.Problem `json:"problems,omitempty"`
 	Notes    []string        `json:"notes,omitempty"`
 
-	// Traffic has an entry for each endpoint. Without a daemon, it only names them.
+	// Traffic has an entry for each endpoint. Without a daemon, an entry has only the endpoint's pod, node and zone.
 	Traffic []Traffic `json:"traffic,omitempty"`
 
 	// The rest needs a daemon.
@@ -123,8 +131,9 @@ type Path struct {
 
 	Pool        string `json:"pool,omitempty"`
 	Masqueraded bool   `json:"masqueraded"`
-	// The exceptions to Masqueraded: a client that is sent to itself always is,
-	// and one that is sent to a host-network endpoint on this node is not.
+	// These are the exceptions to Masqueraded. Hairpin says that the client is itself an endpoint, and is masqueraded
+	// when it is sent to itself. HostNetwork says that some endpoints have this node's own addresses, and that
+	// connections to those are not masqueraded.
 	Hairpin     bool `json:"hairpin,omitempty"`
 	HostNetwork bool `json:"hostNetwork,omitempty"`
 	// Relayed says that the daemon makes a connection of its own to the endpoint.
@@ -151,7 +160,7 @@ type Unused struct {
 	Node   string     `json:"node,omitempty"`
 	Slice  string     `json:"slice,omitempty"`
 	Reason string     `json:"reason"`
-	// Lacks names a port of the Service that others serve, and that no slice gives this endpoint.
+	// Lacks names the ports of the Service that other endpoints serve, but that no EndpointSlice gives this one.
 	Lacks string `json:"lacks,omitempty"`
 	// SetAside is set if it would be used, but its node seems dead.
 	SetAside bool `json:"setAside,omitempty"`

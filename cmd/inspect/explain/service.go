@@ -17,7 +17,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
 
-// description is the work on one Service that has been synced.
+// description holds the state needed to describe one Service that has rules.
 type description struct {
 	*explainer
 	*Service
@@ -56,7 +56,8 @@ func (in *explainer) service(name model.Name) (*Service, error) {
 
 func (d *description) describe() {
 	installed := d.state.Rules.Plan
-	// Addresses and pools are those installed. Only the latest objects can give reasons.
+	// The report shows the installed rules, but an installed plan keeps no reasons. So the latest objects are planned
+	// again to get those. If the two plans differ, a change has not reached the kernel yet.
 	latest, why := plan.Explain(plan.Input{
 		Service: cmp.Or(d.state.Service, installed.Service), Slices: d.state.Slices,
 		Node: d.host.Node, Observed: installed.Observed,
@@ -78,7 +79,7 @@ func (d *description) describe() {
 	d.addAddresses()
 	d.addNotes()
 	if d.onlyRelayed() {
-		d.Balance = model.BalanceRandom // all of the relay's clients have one address
+		d.Balance = model.BalanceRandom // the localhost relay does not hash, since all its clients have one address
 	}
 	d.judge()
 }
@@ -98,7 +99,8 @@ func (d *description) addUnmatched() {
 	}
 }
 
-// withoutPort returns the ready endpoints that no slice gives a port. Slices may share an endpoint's ports out.
+// withoutPort returns the ready endpoints for which no EndpointSlice lists the port. An endpoint can be in several
+// slices, each with some of the Service's ports, so all slices must be looked at.
 func withoutPort(all []*model.EndpointSlice, port plan.Port) map[netip.Addr]bool {
 	has := map[netip.Addr]bool{}
 	for _, slice := range all {
@@ -172,7 +174,8 @@ func (d *description) healthCheck() string {
 		d.state.Rules.Plan.Service.HealthCheckNodePort, status, model.Count(d.localReady(), "ready endpoint"))
 }
 
-// addFinding records a fault, and lowers the verdict to the given one. Of equally grave faults, the first is the summary.
+// addFinding records a fault, whose verdict is Limited or Failing. The first fault becomes the summary and sets the
+// Service's verdict. A later one takes its place only if it lowers the verdict from Limited to Failing.
 func (s *Service) addFinding(verdict Verdict, f screen.Finding) {
 	if s.found(f.Seen) {
 		return
@@ -184,12 +187,13 @@ func (s *Service) addFinding(verdict Verdict, f screen.Finding) {
 	s.Findings = slices.Insert(s.Findings, place, f)
 }
 
-// found reports whether a finding has said something already.
+// found reports whether some finding ends with text. A finding about a path ends with its reason, which may also be the
+// message of a problem, and the user should read that only once.
 func (s *Service) found(text string) bool {
 	return slices.ContainsFunc(s.Findings, func(f screen.Finding) bool { return strings.HasSuffix(f.Seen, text) })
 }
 
-// judge puts first what most needs to be put right.
+// judge gives the verdict that follows from the rules alone. It adds the findings in order of urgency.
 func (d *description) judge() {
 	d.Verdict, d.Summary = OK, "every connection is forwarded"
 	if len(d.Unmatched) > 0 || slices.ContainsFunc(d.Pools, func(p Pool) bool { return len(p.Unused) > 0 }) {
@@ -218,7 +222,8 @@ func (d *description) judge() {
 	}
 }
 
-// pathFailures describes the first path of each fate other than being forwarded.
+// pathFailures describes the connections that are not forwarded, with one example for each outcome and reason. The
+// verdict is Failing if no connection is forwarded, and otherwise Limited.
 func pathFailures(addresses []Address) (verdict Verdict, failures []string) {
 	verdict = Failing
 	var fates, denials []string
@@ -243,7 +248,8 @@ func pathFailures(addresses []Address) (verdict Verdict, failures []string) {
 	if verdict == Failing && len(fates) == 1 {
 		return verdict, fates
 	}
-	// Source ranges deny on purpose, so one mention of them is enough, and it comes last.
+	// It is the purpose of loadBalancerSourceRanges to deny clients. So only one denial is mentioned, after the real
+	// faults.
 	return verdict, append(failures, denials[:min(len(denials), 1)]...)
 }
 
@@ -251,7 +257,7 @@ func everyConnection(p Path) string {
 	return fmt.Sprintf("every connection is %s: %s", p.Outcome, p.Reason)
 }
 
-// judgeNoAddress says why nothing that the query asks about has rules.
+// judgeNoAddress gives the verdict on a Service that has no rules for the target, and says why it has none.
 func (d *description) judgeNoAddress() (Verdict, string) {
 	rules := d.state.Rules
 	if d.nodePorts && d.target.Port == rules.Plan.Service.HealthCheckNodePort && len(rules.Frontends) > 0 {

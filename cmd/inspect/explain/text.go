@@ -146,7 +146,7 @@ func connectionRows(counts []model.Connections) (rows []screen.Row) {
 
 func (p printer) remarks(s *Service) (rows []screen.Row) {
 	add := func(label string, style screen.Style, lines ...string) {
-		// The headline has said some of them already.
+		// Leave out what the headline has said already.
 		lines = slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return line == s.Summary || s.found(line) })
 		shown, more := screen.Cut(lines, p.lines, "of these", screen.Blank)
 		for _, line := range shown {

@@ -16,31 +16,34 @@ import (
 )
 
 const (
-	// maxDescribed bounds the requests to the API server: thousands of Services can share an address.
+	// maxDescribed bounds the Services whose pods are named. Each costs a request to the API server, and thousands of
+	// Services can share an address.
 	maxDescribed    = 5
 	describeTimeout = 2 * time.Second
-	// stillRefusing is how long after its last refusal an endpoint is blamed. A restarted pod must soon be cleared.
+	// stillRefusing is how long an endpoint is reported after it last refused a connection. It is short, so that a pod
+	// which has restarted is soon shown as healthy.
 	stillRefusing = 15 * time.Second
 )
 
-// Traffic is what is known of one endpoint beyond the plan.
+// Traffic is the evidence on one endpoint: its connections in conntrack, its refusals, and the result of a probe.
 type Traffic struct {
 	flows.Endpoint
 	// Listed is set if it is in one of the pools, used or not.
 	Listed bool   `json:"listed"`
 	Zone   string `json:"zone,omitempty"`
-	// Result is zero unless a probe had one.
+	// Result is zero if the endpoint was not probed, or the probe learnt nothing.
 	probe.Result
 	// ByNode is the node that has the address By, if that is known.
 	ByNode string `json:"byNode,omitempty"`
-	// Refusals counts the connections that it has refused in its current spell, which retries may have hidden.
+	// Refusals counts the connections that it has refused since it began to refuse. Their clients may not have noticed,
+	// since the daemon retries them on another endpoint.
 	Refusals int `json:"refusals,omitempty"`
 
 	setAside bool
 }
 
-// AddTraffic adds the endpoints' names and, unless view is nil, their connections.
-// What cannot be had becomes a note, since the plan is worth showing without it.
+// AddTraffic adds each endpoint's pod, node and zone and, unless view is nil, its connections. If those cannot be read,
+// it adds a note instead of failing, since the rest of the report is still useful.
 func (r *Report) AddTraffic(ctx context.Context, view *proxier.View, describe flows.Describer) {
 	if len(r.Services) == 0 {
 		return
@@ -71,7 +74,7 @@ func (r *Report) AddTraffic(ctx context.Context, view *proxier.View, describe fl
 	}
 }
 
-// AddRefusals follows [Report.AddTraffic].
+// AddRefusals marks the endpoints that the retry worker has lately seen refuse. Call it after [Report.AddTraffic].
 func (r *Report) AddRefusals(refusing []retry.Refusing, now time.Time) {
 	for i := range r.Services {
 		index := r.Services[i].trafficIndex()
@@ -113,7 +116,8 @@ func (s *Service) setTraffic(live []flows.Endpoint, infos map[netip.Addr]model.E
 	slices.SortFunc(s.Traffic, func(a, b Traffic) int { return a.Compare(b.Endpoint) })
 }
 
-// poolTraffic gives the traffic of each pool's endpoints in their order, and then of those that are set aside.
+// poolTraffic returns the entries of s.Traffic by pool name. Each list has the pool's endpoints in their order, and
+// then the endpoints that are set aside because their node seems dead.
 func (s *Service) poolTraffic() map[string][]*Traffic {
 	index := s.trafficIndex()
 	pools := map[string][]*Traffic{}

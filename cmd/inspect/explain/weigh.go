@@ -15,7 +15,8 @@ import (
 // This file turns evidence into findings. A finding names a cause only when the
 // evidence excludes the others. Otherwise it lists them, with the command that tells them apart.
 
-// Weigh lets what was seen beyond the plan lower the verdicts that the plan gave.
+// Weigh adds findings for the evidence on real traffic, probes and other programs' rules, and lowers the verdicts to
+// match.
 func (r *Report) Weigh() {
 	for i := range r.Services {
 		s := &r.Services[i]
@@ -46,7 +47,7 @@ func (r *Report) staleness() screen.Finding {
 	}
 }
 
-// weighing is the work on one Service.
+// weighing holds the state needed to weigh the evidence on one Service.
 type weighing struct {
 	*Service
 	node  string
@@ -67,7 +68,8 @@ func kubectl(verb string) func(namespace, pod string) string {
 	return func(namespace, pod string) string { return fmt.Sprintf("kubectl -n %s %s %s", namespace, verb, pod) }
 }
 
-// podCommand is a command about an endpoint's pod. Without a pod, it shows where the address came from.
+// podCommand returns a command about an endpoint's pod. If no pod is known, it returns one that shows the
+// EndpointSlices.
 func (w weighing) podCommand(t *Traffic, command func(namespace, pod string) string) string {
 	if t.Pod == "" {
 		return fmt.Sprintf("kubectl -n %s get endpointslices -l kubernetes.io/service-name=%s -o yaml", w.Name.Namespace, w.Name.Name)
@@ -75,7 +77,7 @@ func (w weighing) podCommand(t *Traffic, command func(namespace, pod string) str
 	return command(w.Name.Namespace, t.Pod)
 }
 
-// where returns the endpoints in use that pass a test, each once.
+// where returns the endpoints that pass a test, each once. It looks at those that are in use or set aside.
 func (w weighing) where(test func(*Traffic) bool) (list []*Traffic) {
 	seen := map[*Traffic]bool{}
 	for _, pool := range w.Pools {
@@ -89,17 +91,19 @@ func (w weighing) where(test func(*Traffic) bool) (list []*Traffic) {
 	return list
 }
 
-// fails reports whether the endpoint fails its clients.
+// fails reports whether the endpoint failed its probe, is on a node that seems dead, or leaves real connections
+// unanswered. The last does not count if the probe got through after repeats, which losses reports as packet loss.
 func (t *Traffic) fails() bool {
 	return t.Probe != "" && t.Probe != probe.Answered || t.setAside || t.Silent && t.Repeats == 0
 }
 
-// servesClients reports whether real connections have lately got through where the probe was stopped.
+// servesClients reports whether real connections have lately reached the endpoint, although the probe was dropped or
+// rejected. A NetworkPolicy that admits the clients, but not this node, has that effect.
 func (t *Traffic) servesClients() bool {
 	return (t.Probe == probe.Silent || t.Probe == probe.Rejected) && t.Open+t.Closed > 0 && !t.Silent && !t.setAside
 }
 
-// fault is what endpoints that fail alike have in common.
+// fault is the way in which an endpoint fails. Endpoints with equal faults share one finding.
 type fault struct {
 	// probe is Answered or empty if only real connections fail.
 	probe probe.Outcome
@@ -109,10 +113,11 @@ type fault struct {
 	otherFamily bool
 	// onlyProbe is set if real connections get through.
 	onlyProbe bool
-	// deadNode is set if that node is set aside.
+	// deadNode names the endpoint's node, if that is set aside.
 	deadNode string
 }
 
+// fault says how t fails. answering holds the socket of each endpoint that answered its probe.
 func (t *Traffic) fault(answering map[string]bool) fault {
 	f := fault{probe: t.Probe, onlyProbe: t.servesClients()}
 	switch {
@@ -126,10 +131,11 @@ func (t *Traffic) fault(answering map[string]bool) fault {
 	return f
 }
 
-// socket names a pod's port in both IP families.
+// socket names a pod's port, in a way that is the same for the pod's IPv4 and IPv6 endpoints.
 func (t *Traffic) socket() string { return fmt.Sprint(t.Pod, " ", t.Address.Port(), t.Protocol) }
 
-// failures has a finding for each way in which the endpoints of each pool fail.
+// failures adds a finding for each way in which the endpoints of each pool fail. The verdict is Failing if no endpoint
+// works, unless another program takes the connections first, and may be serving them.
 func (w weighing) failures() {
 	verdict, answering := Limited, map[string]bool{}
 	working := w.where(func(t *Traffic) bool { return !t.fails() || t.servesClients() })
@@ -155,7 +161,9 @@ func (w weighing) failures() {
 	}
 }
 
-// hiddenRefusals names the endpoints that have refused real connections. Conntrack keeps no trace of those.
+// hiddenRefusals reports the endpoints that have refused real connections, which only the retry worker knows of. The
+// kernel deletes a conntrack entry whose first reply is a reset. See nf_conntrack_tcp_packet in
+// https://github.com/torvalds/linux/blob/master/net/netfilter/nf_conntrack_proto_tcp.c.
 func (w weighing) hiddenRefusals() {
 	refusing := w.where(func(t *Traffic) bool { return t.Refusals > 0 && !t.fails() })
 	if len(refusing) == 0 {
@@ -172,7 +180,7 @@ func (w weighing) hiddenRefusals() {
 	})
 }
 
-// some words a part of a pool.
+// howMany words a part of a pool, as in "2 of 5 endpoints".
 func howMany(part, all []*Traffic) string {
 	if len(part) == len(all) {
 		return "every endpoint"
@@ -269,6 +277,8 @@ func (w weighing) silence(f fault, alike, all []*Traffic) screen.Finding {
 	}
 	elsewhere := func(t *Traffic) bool { return t.Node != first.Node }
 	works := func(t *Traffic) bool { return !elsewhere(t) && !t.fails() }
+	// Another node is suspected as a whole if several endpoints are silent, all of them are on it, and none there
+	// works.
 	wholeNode := first.Node != "" && first.Node != w.node && len(alike) > 1 &&
 		!slices.ContainsFunc(alike, elsewhere) && len(w.where(works)) == 0
 	if f.deadNode != "" || wholeNode {
@@ -281,7 +291,7 @@ func (w weighing) silence(f fault, alike, all []*Traffic) screen.Finding {
 	return finding
 }
 
-// losses reports the share of probes that had to be repeated, unless chance explains it.
+// losses reports the share of probes that had to be repeated, unless there are so few that chance explains them.
 func (w weighing) losses() {
 	const minRepeats, minPercent = 2, 2
 	count := func(list []*Traffic) (repeats, attempts int) {
@@ -293,7 +303,7 @@ func (w weighing) losses() {
 	lossy := w.where(func(t *Traffic) bool { return t.Repeats > 0 })
 	repeats, attempts := count(lossy)
 	_, total := count(w.where(func(*Traffic) bool { return true }))
-	// A lone repeat counts if clients' connections fail there too.
+	// Even a single repeat counts if clients' connections to that endpoint go unanswered too.
 	corroborated := slices.ContainsFunc(lossy, func(t *Traffic) bool { return t.Silent })
 	if !corroborated && (repeats < minRepeats || 100*repeats < minPercent*total) {
 		return
@@ -318,7 +328,7 @@ func (w weighing) stalls() {
 	})
 }
 
-// lookups reports DNS servers that are reached, and fail.
+// dnsFailures reports DNS servers that the probe reached, but that failed one of its queries.
 func (w weighing) dnsFailures() {
 	failing := w.where(func(t *Traffic) bool { return len(t.Unresolved) > 0 })
 	if len(failing) == 0 {

@@ -14,9 +14,10 @@ import (
 )
 
 const (
-	// recent is the time over which answered and unanswered connections are compared.
+	// recent is how far back answered and unanswered connections are counted against each other.
 	recent = 30 * time.Second
-	// minMissed keeps a stray attempt or two from outweighing an idle endpoint's answers.
+	// minMissed is how many recent connections must be unanswered before their number counts against an endpoint.
+	// Otherwise one lost attempt could be the majority at an endpoint with little traffic.
 	minMissed = 3
 	dnsPort   = 53
 	never     = time.Duration(math.MaxInt64)
@@ -38,7 +39,7 @@ type Service struct {
 	Endpoints  []Endpoint `json:"endpoints"`
 }
 
-// Endpoint holds the connections that go to one place.
+// Endpoint counts a Service's connections that go to one address after DNAT.
 type Endpoint struct {
 	Address  netip.AddrPort `json:"address"`
 	Protocol model.Protocol `json:"protocol"`
@@ -54,7 +55,7 @@ type Endpoint struct {
 	Silent bool `json:"silent"`
 	// Left is set if it is in none of the Service's slices, and still holds connections.
 	Left bool `json:"left"`
-	// Untranslated is set if Address is the Service's own, so that the rules did not choose it.
+	// Untranslated is set if the connections had no DNAT, so that Address is the Service's own and not an endpoint's.
 	Untranslated bool `json:"untranslated,omitempty"`
 }
 
@@ -72,7 +73,7 @@ type tally struct {
 	dns                   bool
 }
 
-// counter takes flows one at a time. Its memory grows with endpoints only.
+// counter sums up conntrack entries one at a time. It keeps none of them, so its memory grows only with the endpoints.
 type counter struct {
 	services Services
 	tallies  map[model.Name]map[model.Frontend]*tally
@@ -129,7 +130,9 @@ func (c counter) add(f conntrack.Flow, idle time.Duration) {
 	}
 }
 
-// silent reports whether nothing has been heard since an attempt failed, or most recent ones failed.
+// silent reports whether the endpoint seems not to answer. Either its latest unanswered attempt is newer than all
+// activity on its answered connections, or most of its recent connections are unanswered. The second test finds an
+// endpoint whose old connections still work, while new ones fail.
 func (t *tally) silent() bool {
 	return t.lastHeard > t.lastMissed || t.missed >= minMissed && t.missed > t.heard
 }
@@ -137,7 +140,8 @@ func (t *tally) silent() bool {
 func (c counter) result() []Service {
 	services := []Service{}
 	for _, name := range slices.SortedFunc(maps.Keys(c.tallies), model.Name.Compare) {
-		// Some UDP servers never reply. This one does if any endpoint has.
+		// Some UDP servers, such as syslog, never reply, and that is no fault. So a UDP endpoint can be silent only if
+		// the Service is DNS, or if some endpoint of it has replied.
 		repliesToUDP := false
 		for key, t := range c.tallies[name] {
 			repliesToUDP = repliesToUDP || key.Protocol == model.UDP && (t.dns || t.Open > 0)

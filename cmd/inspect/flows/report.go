@@ -49,7 +49,8 @@ func (r *Report) inOrder() []Service {
 	return slices.SortedStableFunc(slices.Values(r.Services), func(a, b Service) int { return b.weight() - a.weight() })
 }
 
-// Facts holds the endpoints that are silent or have left. All else is the node's own traffic.
+// Facts returns what the plugin compares between nodes: the endpoints that are silent or have left. The counts are left
+// out, since each node has its own traffic.
 func (r *Report) Facts() (f screen.Facts) {
 	for _, s := range r.Services {
 		for _, e := range s.Endpoints {
@@ -74,6 +75,7 @@ func (e Endpoint) Remark() string {
 	return ""
 }
 
+// weight orders endpoints for printing. Those with a fault are heaviest, and then those with most connections.
 func (e Endpoint) weight() int {
 	const remarkable = 1 << 30
 	if e.Left || e.Silent {

@@ -10,7 +10,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Watch is a trace on another node, of a path as it left the first.
+// Watch asks for a trace on a node other than the client's. Source and To are the addresses that the connections had
+// when they left the client's node, after DNAT and masquerading.
 type Watch struct {
 	Node     string
 	Source   netip.Addr
@@ -18,20 +19,29 @@ type Watch struct {
 	Protocol model.Protocol
 }
 
-// Sighting is what came of a [Watch]: a report, or else why there is none.
+// Sighting is the result of a [Watch]: that node's report, or the reason why there is none.
 type Sighting struct {
 	Report *Report
 	Error  string
 }
 
-// Story joins the report of the client's node with what other nodes saw at the same time.
+// Story joins the report of the client's node with what other nodes saw at the same time. It does no I/O. The caller
+// calls [Story.Tell], runs the watches that Tell asks for, and calls it again with their sightings.
+//
+// For example, n1 reports that connections left for a pod on n2, and that nothing came back:
+//
+//  1. Tell asks for a watch on n2.
+//  2. n2 reports that the pod answered, and that the reply was routed to n3. Tell asks for a watch on n3.
+//  3. n3 reports that it dropped the reply as invalid, having never seen the request. Tell concludes that the route is
+//     asymmetric.
 type Story struct {
 	Sightings map[Watch]Sighting
 	// NodeOf names the node that has an address, as its own or a pod's. It may return "".
 	NodeOf func(netip.Addr) string
 }
 
-// Tell returns the joined report, and the watches that would take it further.
+// Tell takes the report of the client's node. It returns that report joined with the sightings so far, and the watches
+// that are still needed to explain its failures.
 func (s Story) Tell(first Report) (joined *Report, wanted []Watch) {
 	joined = &first
 	joined.Paths = slices.Clone(first.Paths)
@@ -53,13 +63,13 @@ func (s Story) Tell(first Report) (joined *Report, wanted []Watch) {
 	return joined, wanted
 }
 
-// isOpenQuestion reports whether the path left the node, and something beyond may be wrong.
+// isOpenQuestion reports whether the request left the client's node, and the cause of a fault may lie on another node.
 func (p *Path) isOpenQuestion() bool {
 	settledHere := []Outcome{Answered, Diverted, ReplyDropped, Lost}
 	return p.Source.IsValid() && (p.Waiting || !slices.Contains(settledHere, p.Outcome))
 }
 
-// follow adds what the endpoint's node saw. It returns the watch that is lacking, if one is.
+// follow adds to p what the endpoint's node saw. If it needs a watch that has not been run, it returns that watch.
 func (s Story) follow(p *Path, firstNode string, w Watch) (lacking Watch) {
 	seen, watched := s.Sightings[w]
 	if !watched {
@@ -89,7 +99,9 @@ func (s Story) follow(p *Path, firstNode string, w Watch) (lacking Watch) {
 	}
 
 	there := seen.Report.Paths[0]
-	// The other node listens for longer. Of very few connections, it may have seen others, and these been lost by chance.
+	// The endpoint's node traces for longer than the client's, so it may report connections that the client's node did
+	// not see. If only one or two failed, they may have been lost by chance on the way there, and the answered
+	// connections be other ones. So with so few, the return path is blamed only if both nodes counted the same number.
 	const several = 3
 	sawThese := there.Count == p.Count || p.Count >= several
 	sameFault := there.Outcome == p.Outcome && (p.Outcome == Refused || p.Outcome == Stalled)
@@ -108,7 +120,8 @@ func (s Story) follow(p *Path, firstNode string, w Watch) (lacking Watch) {
 	return Watch{}
 }
 
-// conclude takes another node's result. That node knew the endpoint only by its address.
+// conclude replaces p's result with that of the endpoint's node. That node traced a bare address and does not know the
+// pod's name, so the command that needs the name is made here.
 func (p *Path) conclude(r Result) {
 	p.Result = r
 	if r.Outcome == Unanswered && p.Pod != "" {
@@ -142,7 +155,7 @@ func (s Story) followReply(p *Path, firstNode string, w Watch, there Path) (lack
 		return third
 	}
 	if seen.Report != nil && len(seen.Report.Paths) > 0 && seen.Report.Paths[0].Outcome == OneWay {
-		// The request did not come this way, and the reply does, so nothing else can explain it.
+		// The third node gets the reply, but never saw the request. Only an asymmetric route explains that.
 		p.Result = seen.Report.Paths[0].Result
 		p.Hops = append(p.Hops, Hop{third.Node, p.Summary})
 		p.Outcome, p.Causes = ReplyDropped, nil

@@ -1,5 +1,5 @@
-// Package journey is the report of a trace, and joins those of several nodes into one story.
-// The kubectl plugin shares it, so it builds on any system.
+// Package journey holds the report of a trace, and joins the reports of several nodes into one: see [Story]. The
+// kubectl plugin imports it, so it must build on any operating system.
 package journey
 
 import (
@@ -24,7 +24,7 @@ type Report struct {
 	Connections int          `json:"connections"`
 	// Incomplete is set if the kernel's events overflowed, so that a packet may wrongly seem lost.
 	Incomplete bool `json:"incomplete,omitempty"`
-	// Paths has those that failed first.
+	// Paths has the failed paths before the answered ones.
 	Paths []Path `json:"paths"`
 }
 
@@ -47,10 +47,10 @@ const (
 	Lost         Outcome = "lost" // dropped by the kernel, and by no rule
 )
 
-// Path is the connections that went the same way.
+// Path is a group of connections that went to the same destination and endpoint, and ended in the same way.
 type Path struct {
 	Count int `json:"count"`
-	// Client is that of one of them.
+	// Client is the source address of one of the connections, as an example.
 	Client      netip.Addr     `json:"client"`
 	Service     model.Name     `json:"service,omitzero"`
 	Destination netip.AddrPort `json:"destination"`
@@ -60,15 +60,18 @@ type Path struct {
 	Pod         string         `json:"pod,omitempty"`
 	Node        string         `json:"node,omitempty"`
 	Masqueraded bool           `json:"masqueraded"`
-	// Source is the address with which the request of Client left this node, if it did.
+	// Source is the address that Client's request had when it left this node, after any masquerading. It is unset if
+	// the request did not leave.
 	Source netip.Addr `json:"source,omitzero"`
-	// ReplyHop is the router to which this node passed the reply, if it was not for a neighbour.
+	// ReplyHop is the router to which this node sent the reply. It is unset if the client is on a directly attached
+	// link.
 	ReplyHop netip.Addr `json:"replyHop,omitzero"`
 	// Repeated counts the TCP connections in which some packet was sent again.
 	Repeated int `json:"repeated,omitempty"`
-	// Waiting is set if the endpoint sent no data in return, or some went missing. Only its node can tell why.
+	// Waiting is set if a client sent data and none came back, or if the endpoint's data has a gap. This node cannot
+	// tell a slow application from large replies that are lost on the way, but the endpoint's node can.
 	Waiting bool `json:"waiting,omitempty"`
-	// Partial is set if other connections to the same place were answered.
+	// Partial is set if these connections went unanswered, while others to the same endpoint were answered.
 	Partial bool `json:"partial,omitempty"`
 	// Hops is set if the path was followed to other nodes. Result is then the conclusion from all of them.
 	Hops []Hop `json:"hops,omitempty"`
@@ -117,7 +120,8 @@ func (r *Report) Sort() {
 // To returns where the path's packets went, translated or not.
 func (p Path) To() netip.AddrPort { return cmp.Or(p.Endpoint, p.Destination) }
 
-// Good reports whether there were connections, and all were answered; or no invalid packets, if it was about those.
+// Good reports whether some connections were traced, and all were answered. A trace of invalid packets is good if it
+// found none. The report must be sorted.
 func (r *Report) Good() bool {
 	if len(r.Paths) == 0 {
 		return r.Target == AnyInvalid

@@ -7,7 +7,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// What can be behind the evidence, be it a probe's or a real connection's.
+// These list the possible causes of a symptom. Probes and traces share them, so that both word a fault alike.
 var (
 	UnreachableCauses = []string{"the pod or its node is gone", "a route or a link is missing", "a firewall that answers in this way"}
 	LossCauses        = []string{"packets are lost on the way there or back", "the pod is overloaded", "a firewall that limits the rate"}
@@ -26,7 +26,7 @@ func RefusalCauses(port uint16, protocol model.Protocol, portWorks bool) []strin
 	return append(causes, "a firewall in the pod")
 }
 
-// Sender names the sender of an ICMP error about an endpoint. node is the one that has its address, if known.
+// Sender words who sent an ICMP error about an endpoint. node is the node that has the sender's address, or empty.
 func Sender(sender, endpoint netip.Addr, node string) string {
 	switch {
 	case node != "":

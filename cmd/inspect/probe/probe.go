@@ -1,6 +1,8 @@
-// Package probe finds out what becomes of connections from this node straight to an endpoint.
+// Package probe connects from this node straight to an endpoint, bypassing the Service's address, and reports what
+// comes back.
 //
-// No application is sent any data, but for an empty datagram, or queries to a DNS server.
+// A probe must not look like a request to an application. A TCP server gets connections without data, a DNS server gets
+// two queries, and any other UDP server gets an empty datagram.
 package probe
 
 import (
@@ -14,7 +16,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// timeout leaves time to repeat a lost SYN once.
+// timeout is how long a probe waits for an answer. The kernel repeats a lost SYN after one second, so it gets two
+// tries.
 const timeout = 2 * time.Second
 
 // Outcome is what came back.
@@ -23,8 +26,8 @@ type Outcome string
 // The outcomes.
 const (
 	Answered    Outcome = "answered"
-	Refused     Outcome = "refused"  // as by a closed port
-	Rejected    Outcome = "rejected" // as only a firewall does
+	Refused     Outcome = "refused"  // the answer was that of a closed port
+	Rejected    Outcome = "rejected" // with an ICMP error that only a firewall sends
 	Silent      Outcome = "silent"
 	NoRoute     Outcome = "no-route"    // this node has none
 	Unreachable Outcome = "unreachable" // the next hop is down, or a router said so
@@ -36,22 +39,25 @@ type Question struct {
 	Protocol model.Protocol
 	// DNS is set if a UDP endpoint should answer queries.
 	DNS bool
-	// Thorough gives a TCP endpoint a dozen connections, which test for loss and for the MTU.
+	// Thorough makes a dozen connections to a TCP endpoint instead of one, to test for packet loss and for a wrong MTU.
 	Thorough bool
 }
 
-// Result is zero if nothing was learnt, as from a UDP endpoint that stays silent.
+// Result is what a probe found. It is zero if nothing was learnt, as when a UDP endpoint stays silent.
 type Result struct {
 	Probe Outcome `json:"probe,omitempty"`
 	// By is the sender of an ICMP error.
 	By netip.Addr `json:"by,omitzero"`
-	// Of the Attempts at an endpoint that answers, Repeats got no answer the first time.
+	// Attempts counts the connections to a TCP endpoint that answers. Repeats counts those whose first SYN got no
+	// answer.
 	Attempts int `json:"attempts,omitempty"`
 	Repeats  int `json:"repeats,omitempty"`
-	// PacketSize is that of the large segments, if they had a result. Stalls is set if only small ones arrive.
+	// PacketSize is the size of the IP packets with which the MTU was tested. It is zero if the test proved nothing.
+	// Stalls is set if those packets are lost, while small ones arrive.
 	PacketSize int  `json:"packetSize,omitempty"`
 	Stalls     bool `json:"stalls,omitempty"`
-	// DNS is set if queries were sent. Unresolved words those that a server which answers has failed.
+	// DNS is set if DNS queries were sent. If the server answered any, Unresolved describes each query that got
+	// SERVFAIL or no answer.
 	DNS        bool     `json:"dns,omitempty"`
 	Unresolved []string `json:"unresolved,omitempty"`
 }
@@ -70,7 +76,7 @@ func (r Result) String() string {
 	return strings.Join(append(words, r.Unresolved...), ", ")
 }
 
-// Run takes up to about four seconds.
+// Run probes one endpoint. It takes up to about four seconds.
 func Run(ctx context.Context, q Question) (r Result) {
 	route := host.RouteTo(q.To.Addr())
 	switch {
@@ -83,6 +89,7 @@ func Run(ctx context.Context, q Question) (r Result) {
 	default:
 		r = probeUDP(ctx, q.To)
 	}
+	// The probe made the kernel resolve the next hop. If that failed, the silence says nothing about the endpoint.
 	if (r.Probe == Silent || r.Probe == "") && host.RouteTo(q.To.Addr()).Unresolved {
 		r.Probe = Unreachable
 	}

@@ -13,9 +13,10 @@ import (
 )
 
 const (
-	// greetingTime lets a server that speaks first do so.
+	// greetingTime is how long to wait for a server that speaks first, such as SSH. A greeting that arrived during the
+	// test would spoil it: see errPeerSpoke.
 	greetingTime = 100 * time.Millisecond
-	// segmentTimeout leaves time to repeat a segment once.
+	// segmentTimeout leaves the kernel time to retransmit the segment at least once.
 	segmentTimeout = 1500 * time.Millisecond
 
 	// From linux/tcp.h and net/tcp.h.
@@ -24,17 +25,22 @@ const (
 	timestampsLength        = 12
 )
 
-// delivery is what became of a segment. It is zero if that is not known.
+// delivery is what became of a test segment. If neither arrived nor lost is set, the test proved nothing.
 type delivery struct {
 	large, arrived, lost bool
 	packetSize           int
 }
 
-// sendOldSegment finds out whether a segment of the largest size, or else of one byte, gets to the peer.
+// sendOldSegment tests the path's MTU. It sends one TCP segment, either of full size or of one byte, and reports
+// whether the peer acknowledged it.
 //
-// The application must not be sent bytes that it would take for a request. So the segment has
-// sequence numbers from before the connection's first. The peer's TCP takes it for a repeat,
-// acknowledges it and throws it away: RFC 9293, section 3.10.7.4.
+// The application must not receive those bytes, or it would take them for a request. So the segment carries sequence
+// numbers from before the start of the connection. The peer's kernel takes it for a retransmission, acknowledges it and
+// discards it: RFC 9293, section 3.10.7.4.
+//
+// For example, if the connection's next sequence number is 5000 and a full segment has 1460 bytes, handOver moves the
+// connection to a socket whose next sequence number is 3540. Writing 1460 bytes there sends 3540 to 4999, and the
+// peer's acknowledgement of 5000 shows that they arrived.
 func (c *conn) sendOldSegment(ctx context.Context, info *unix.TCPInfo, large bool) delivery {
 	const tcpHeader, ipv4Header, ipv6Header = 20, 20, 40
 	size := 1
@@ -42,7 +48,7 @@ func (c *conn) sendOldSegment(ctx context.Context, info *unix.TCPInfo, large boo
 		size = int(info.Snd_mss)
 	}
 	if large && info.Options&hasTimestamps != 0 {
-		size += timestampsLength // the rewound socket sends none
+		size += timestampsLength // the new socket sends no timestamp option, so data must fill that room
 	}
 	d := delivery{large: large, packetSize: size + tcpHeader + ipv4Header}
 	if c.to.Addr().Is6() {
@@ -66,7 +72,8 @@ func (c *conn) sendOldSegment(ctx context.Context, info *unix.TCPInfo, large boo
 	err = wait.PollUntilContextTimeout(ctx, 10*time.Millisecond, segmentTimeout, true, rewound.allAcknowledged)
 	d.arrived, d.lost = err == nil, isTimeout(err)
 	if d.lost {
-		// A FIN would wait behind the segment, and leave the server with an open connection. This sends a reset.
+		// An ordinary close would queue its FIN behind the segment that cannot get through, and leave the server with
+		// an open connection. A linger time of zero makes the close send a reset instead.
 		_ = rewound.control(func(fd int) error {
 			return unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
 		})
@@ -74,7 +81,8 @@ func (c *conn) sendOldSegment(ctx context.Context, info *unix.TCPInfo, large boo
 	return d
 }
 
-// errPeerSpoke spoils a test: whatever the peer sends by itself acknowledges the old segment too.
+// errPeerSpoke ends a test without a result. Every packet from the peer acknowledges the old sequence numbers, so once
+// the peer sends one for reasons of its own, an acknowledgement does not prove that the segment arrived.
 var errPeerSpoke = errors.New("the peer sent data, or ended the connection")
 
 func (c *conn) allAcknowledged(context.Context) (bool, error) {
@@ -88,8 +96,8 @@ func (c *conn) allAcknowledged(context.Context) (bool, error) {
 	return info.Unacked == 0 && info.Notsent_bytes == 0, nil
 }
 
-// handOver moves the connection to a new socket, which believes that it has yet to send the last size bytes.
-// It uses the repair mode that checkpointing does, which needs CAP_NET_ADMIN: https://lwn.net/Articles/495304/.
+// handOver moves c's connection to the unconnected socket next, with the send sequence number set back by size. It uses
+// TCP repair mode, which exists for checkpointing processes and needs CAP_NET_ADMIN: https://lwn.net/Articles/495304/.
 func (c *conn) handOver(ctx context.Context, next *conn, size int) error {
 	local, err := c.Getsockname()
 	if err != nil {

@@ -12,8 +12,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// conn is a socket that keeps the ICMP errors it gets. Package net has only their errno,
-// which is the same for a closed port and for a firewall's rejection.
+// conn is a socket with IP_RECVERR set, so that the kernel queues the ICMP errors that it gets. Package net would give
+// only an errno, which is ECONNREFUSED both for a closed port and for a firewall's default rejection.
 type conn struct {
 	*socket.Conn
 	to       netip.AddrPort
@@ -49,7 +49,8 @@ func (c *conn) connect(ctx context.Context) error {
 	return err
 }
 
-// control makes system calls that package socket lacks, or would wait in.
+// control runs system calls on the raw descriptor. It is for calls that package socket lacks, or in which it would
+// block.
 func (c *conn) control(calls func(fd int) error) error {
 	raw, err := c.SyscallConn()
 	if err != nil {
@@ -60,7 +61,8 @@ func (c *conn) control(calls func(fd int) error) error {
 	return errors.Join(err, callsErr)
 }
 
-// failure says what an error of the socket means. It is zero for one that is this process's own.
+// failure turns an error of the socket into a result. The result is zero if the error says nothing about the network or
+// the endpoint, as when the probe was cancelled.
 func (c *conn) failure(err error) Result {
 	if sender, code, ok := c.icmpError(); ok {
 		r := Result{Probe: Judge(c.protocol, c.to.Addr(), sender, code)}
@@ -74,7 +76,8 @@ func (c *conn) failure(err error) Result {
 		return Result{Probe: Refused}
 	case errors.Is(err, unix.EHOSTUNREACH), errors.Is(err, unix.ENETUNREACH):
 		return Result{Probe: Unreachable}
-	case isTimeout(err), errors.Is(err, unix.EPERM): // which is how a sender of datagrams learns that its own node dropped one
+	// Sending a datagram fails with EPERM if a rule on this node drops it. A TCP client would see a timeout instead.
+	case isTimeout(err), errors.Is(err, unix.EPERM):
 		return Result{Probe: Silent}
 	}
 	return Result{}
@@ -86,11 +89,12 @@ func isTimeout(err error) bool {
 
 // icmpError returns the first "destination unreachable" that the socket got.
 func (c *conn) icmpError() (sender netip.Addr, code uint8, ok bool) {
-	// The message is a struct sock_extended_err and then the sender's sockaddr: see ip(7).
+	// These are offsets in the control message. It holds a struct sock_extended_err of 16 bytes, and then the sender's
+	// sockaddr: https://github.com/torvalds/linux/blob/master/include/uapi/linux/errqueue.h.
 	const origin, kind, codeAt, address4, address6 = 4, 5, 6, 16 + 4, 16 + 8
 	const unreachable4, unreachable6 = 3, 1
 	var messages []unix.SocketControlMessage
-	_ = c.control(func(fd int) error { // an error means that there is none
+	_ = c.control(func(fd int) error { // it fails if no ICMP error is queued
 		buffer := make([]byte, 512)
 		_, length, _, _, err := unix.Recvmsg(fd, make([]byte, 1), buffer, unix.MSG_ERRQUEUE|unix.MSG_DONTWAIT)
 		if err == nil {
@@ -119,7 +123,9 @@ func Judge(protocol model.Protocol, endpoint, sender netip.Addr, code uint8) Out
 	switch {
 	case closedPort && protocol == model.UDP && sender == endpoint:
 		return Refused
-	case closedPort, prohibited: // a closed TCP port sends a reset, and no host speaks for another's ports
+	// Any other "port unreachable" is a firewall's: a closed TCP port sends a reset, and only the endpoint itself can
+	// know that its UDP port is closed.
+	case closedPort, prohibited:
 		return Rejected
 	}
 	return Unreachable

@@ -14,9 +14,10 @@ import (
 )
 
 const (
-	// thoroughAttempts are spaced out, lest they overflow a short listen queue themselves.
+	// A thorough probe spaces its connections out. All at once, they could overflow a short listen queue, and the
+	// dropped SYNs would be reported as packet loss.
 	thoroughAttempts, spacing = 12, 40 * time.Millisecond
-	// minLost is how many large segments must be lost, and none arrive, before chance is ruled out.
+	// minLost is how many large segments must be lost, with none arriving, before the MTU is blamed instead of chance.
 	minLost = 4
 )
 
@@ -76,7 +77,9 @@ func (c *conn) tcpInfo() (info *unix.TCPInfo, err error) {
 	return info, err
 }
 
-// sumUp prefers an error to an answer, and an answer to silence: hosts limit the rate of their ICMP errors.
+// sumUp makes one result of all attempts. A single refusal or ICMP error decides it, because hosts limit the rate of
+// their ICMP errors, so that the other attempts may just time out. Otherwise the endpoint counts as answering if any
+// attempt was answered, and the silent attempts count as packet loss.
 func sumUp(attempts []attempt) (r Result) {
 	var answered, silent, smallArrived, smallLost, largeArrived, largeLost int
 	for _, a := range attempts {
@@ -113,7 +116,8 @@ func sumUp(attempts []attempt) (r Result) {
 	}
 	r.Probe, r.Attempts = Answered, answered+silent
 	r.Repeats += silent
-	// The small segments are the control: a firewall might drop any that is out of order.
+	// A strict firewall may drop every segment with old sequence numbers, whatever its size. So the loss of large
+	// segments counts only if most of the small ones arrived.
 	r.Stalls = largeArrived == 0 && largeLost >= minLost && smallArrived > smallLost
 	if largeArrived == 0 && !r.Stalls {
 		r.PacketSize = 0

@@ -13,7 +13,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// exchange sends a datagram until some answer is accepted, or until it has tried often enough.
+// exchange sends a datagram up to tries times, until accept returns true for an answer. The tries share the timeout.
 func exchange(ctx context.Context, to netip.AddrPort, request []byte, tries int, accept func([]byte) bool) Result {
 	c, err := open(to, model.UDP)
 	if err != nil {
@@ -49,7 +49,7 @@ func exchange(ctx context.Context, to netip.AddrPort, request []byte, tries int,
 	return c.failure(err)
 }
 
-// probeUDP makes nothing of silence, which is how most servers treat an empty datagram.
+// probeUDP sends an empty datagram. Most servers ignore one, so silence gives no result.
 func probeUDP(ctx context.Context, to netip.AddrPort) Result {
 	if r := exchange(ctx, to, nil, 1, func([]byte) bool { return true }); r.Probe != Silent {
 		return r
@@ -57,11 +57,12 @@ func probeUDP(ctx context.Context, to netip.AddrPort) Result {
 	return Result{}
 }
 
-// ServerFailure starts the wording of a query that the server said it had failed.
+// ServerFailure starts each entry of [Result.Unresolved] that is about a SERVFAIL answer.
 const ServerFailure = "SERVFAIL"
 
-// lookups has a name that a cluster's DNS server knows by itself, and one that it must ask others for.
-// Any other server may refuse them, or say that there is no such name, which is an answer too.
+// lookups are the queries of a DNS probe. A cluster's DNS server answers the first from its own data, and needs its
+// upstream servers for the second. A server with another purpose or cluster domain may answer REFUSED or NXDOMAIN, so
+// those answers are not faults.
 var lookups = [...]struct {
 	what string
 	name string
@@ -92,6 +93,7 @@ func probeDNS(ctx context.Context, to netip.AddrPort) Result {
 	}
 	running.Wait()
 
+	// The outcome is the first query's, unless that was not answered and the second has more to say than silence.
 	r := results[0]
 	if r.Probe != Answered && results[1].Probe != Silent {
 		r = results[1]

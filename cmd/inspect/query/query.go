@@ -1,8 +1,8 @@
-// Package query carries questions from the commands to the daemon of their
-// network namespace.
+// Package query carries questions from the commands to the daemon of their network namespace.
 //
-// It is HTTP and JSON on the socket of package instance, which admits only root
-// and the daemon's user. Every answer only reads, from views that no sync waits for.
+// Questions and answers are JSON over HTTP, on the Unix socket of package instance, which admits only root and the
+// daemon's user. The daemon answers on the HTTP server's goroutines. They change nothing, and read the view that the
+// sync loop publishes, so a slow query does not hold up a sync.
 package query
 
 import (
@@ -30,11 +30,11 @@ import (
 const (
 	// timeout bounds a query on the client's side.
 	timeout = 30 * time.Second
-	// maxAtOnce keeps a burst of queries from taking the syncs' processors and memory.
+	// maxAtOnce bounds the queries that are worked on together, so that a burst leaves CPU and memory for the syncs.
 	maxAtOnce = 2
 )
 
-// Question is something that a daemon can be asked: Q says what about, and A is the answer.
+// Question is the URL path of something that a daemon can be asked. Q is the type of the request, and A of the answer.
 type Question[Q, A any] string
 
 // The questions.
@@ -89,7 +89,8 @@ func NewServer() *Server { return &Server{turns: semaphore.NewWeighted(maxAtOnce
 
 // Handle has s answer the question with a function, which may be called from any goroutine.
 func (q Question[Q, A]) Handle(s *Server, answer func(context.Context, Q) (A, error)) {
-	// The turn ends before the answer is sent, so that a stalled client holds up nobody.
+	// The semaphore is held only while the answer is computed. A client that is slow to send or to read blocks no
+	// other.
 	inTurn := func(r *http.Request) (none A, err error) {
 		var about Q
 		if err := json.NewDecoder(r.Body).Decode(&about); err != nil {

@@ -46,7 +46,7 @@ type Status struct {
 	SetAside []deadnodes.DeadNode `json:"setAside,omitempty"`
 	// Refusing lists the endpoints that have refused a connection in the last minute.
 	Refusing []retry.Refusing `json:"refusing,omitempty"`
-	// NoRetries says why such connections are not retried, though they should be.
+	// NoRetries says why refused connections are not retried, although --retry-refused is on.
 	NoRetries string `json:"noRetries,omitempty"`
 }
 
@@ -54,7 +54,7 @@ type Status struct {
 type Waiting struct {
 	// KubeProxy is nil if none is running, but one is expected.
 	KubeProxy *migrate.KubeProxy `json:"kubeProxy,omitempty"`
-	// Until is when the daemon takes over, unless that one comes.
+	// Until is when the daemon takes over, unless the expected kube-proxy starts first.
 	Until time.Time `json:"until,omitzero"`
 }
 
@@ -85,7 +85,7 @@ func (s *Status) AddServices(view *proxier.View) {
 	})
 }
 
-// Facts holds health, version and problems, but not times or totals.
+// Facts returns what the plugin compares between nodes: health, version and problems, but not times or totals.
 func (s *Status) Facts() (f screen.Facts) {
 	const recently = 30 * time.Minute // how long a repair sets a node apart
 	f.Add(s.Version, s.Mode, s.Ready, s.Live, s.Healthy, s.NodeEligible, s.Listed, s.WithoutEndpoints)

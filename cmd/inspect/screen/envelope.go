@@ -8,9 +8,9 @@ import (
 // EnvelopeFormat is the value of --output that asks for an [Envelope].
 const EnvelopeFormat = "envelope"
 
-// Envelope is one report in both of its forms, written as one line of JSON.
-// The kubectl plugin compares nodes by Facts and shows Text, so it needs none
-// of the code that makes reports, which builds only for Linux.
+// Envelope is how a command on a node answers the kubectl plugin: one line of JSON that has the report both as data and
+// as text. The plugin groups nodes by Facts, and shows Text. So it needs none of the code that makes reports, which
+// builds only for Linux.
 type Envelope struct {
 	// Good is false if the command exits with status 2.
 	Good   bool            `json:"good"`
@@ -20,10 +20,10 @@ type Envelope struct {
 	Facts *Facts `json:"facts,omitempty"`
 }
 
-// Facts is the part of a report that healthy nodes have in common, in any order.
+// Facts is the part of a report that should be the same on all healthy nodes. Order and repeats do not matter.
 type Facts struct {
 	Exact []string `json:"exact"`
-	// Messages may hold what is particular to a node, such as its name and addresses.
+	// Messages are compared only after the plugin has masked the node's name, addresses and numbers in them.
 	Messages []string `json:"messages"`
 }
 

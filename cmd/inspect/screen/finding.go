@@ -6,7 +6,7 @@ import "fmt"
 type Finding struct {
 	// Seen is the evidence. It names a cause only if the evidence leaves no other.
 	Seen string `json:"seen"`
-	// Causes lists what could explain it otherwise.
+	// Causes lists the possible causes, if Seen does not name one.
 	Causes []string `json:"causes,omitempty"`
 	// Next is a command that narrows them down, ready to paste.
 	Next string `json:"next,omitempty"`
@@ -26,12 +26,14 @@ func (f Finding) Rows(label Cell) []Row {
 	return rows
 }
 
-// Sockets is the command that lists what a pod listens on, whatever its image has.
+// Sockets returns the command that lists a pod's listening sockets. It uses a debug container, since the pod's own
+// image may have no tools.
 func Sockets(namespace, pod string) string {
 	return fmt.Sprintf("kubectl -n %s debug -it %s --image=busybox -- netstat -lntu", namespace, pod)
 }
 
-// OnNode is the command that runs another in a node's network. Without a name, the node is the reader's own.
+// OnNode wraps a command so that it runs in a node's network namespace. If the node is not known, it returns the
+// command as it is, for the user to run where they are.
 func OnNode(node, command string) string {
 	if node == "" {
 		return command

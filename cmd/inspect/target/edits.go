@@ -1,6 +1,7 @@
 package target
 
-// Edits counts the bytes to add, drop, change or swap to turn one DNS label into another.
+// Edits returns the edit distance between two DNS labels: how many bytes must be added, dropped, changed, or swapped
+// with their neighbour. Only the first 63 bytes of b count.
 func Edits(a, b string) int {
 	const longest = 63
 	b = b[:min(len(b), longest)]

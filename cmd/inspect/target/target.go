@@ -1,4 +1,5 @@
-// Package target reads what a command is asked about. The kubectl plugin shares it, so it builds on any system.
+// Package target parses the TARGET argument of the commands, and matches it against Services and frontends. The kubectl
+// plugin imports it, so it must build on any operating system.
 package target
 
 import (
@@ -29,7 +30,7 @@ type Target struct {
 	Addr netip.Addr
 	// Port is a NodePort if there is neither Name nor Addr.
 	Port uint16
-	// PortName stands in for Port after a Name.
+	// PortName is set instead of Port for a target such as web:http.
 	PortName string
 	Protocol model.Protocol
 }
@@ -168,7 +169,7 @@ func (t Target) HasServicePort(p model.ServicePort, nodePorts bool) bool {
 	return t.hasPort(p.Port, p.Protocol) && (t.PortName == "" || t.PortName == p.Name)
 }
 
-// Covers reports whether f is among the destinations that t spells out.
+// Covers reports whether f matches the address, port and protocol of t. nodePorts is as for [Target.HasServicePort].
 func (t Target) Covers(f model.Frontend, nodePorts bool) bool {
 	if nodePorts {
 		return f.IsNodePort() && t.HasFamily(f.Family()) && t.hasPort(f.Port, f.Protocol)
@@ -176,7 +177,8 @@ func (t Target) Covers(f model.Frontend, nodePorts bool) bool {
 	return f.Addr == t.Addr && t.hasPort(f.Port, f.Protocol)
 }
 
-// IsWantedBy is Covers for a Service's spec, whether or not that has led to rules.
+// IsWantedBy reports whether a Service's spec or status lists the address and port of t. The Service may still have no
+// rules for them, as when another Service has the same address.
 func (t Target) IsWantedBy(svc *model.Service, nodePorts bool) bool {
 	hasPort := func(p model.ServicePort) bool { return t.HasServicePort(p, nodePorts) }
 	if nodePorts {

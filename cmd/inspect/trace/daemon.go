@@ -8,7 +8,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Account is what the daemon says of a destination. It is zero if no Service has it.
+// Account is what the daemon says should happen to connections to one destination. It is zero if no Service has that.
 type Account struct {
 	Service model.Name
 	// Endpoints holds every address that the Service's connections may rightly go to.
@@ -17,7 +17,7 @@ type Account struct {
 	Translated bool
 }
 
-// Daemon answers for the proxy's own rules.
+// Daemon is what a trace knows from the running nftproxy, and the means to ask it for more.
 type Daemon struct {
 	// Node is empty if no daemon runs.
 	Node string
@@ -45,7 +45,8 @@ func Accounts(r *explain.Report) map[model.Frontend]Account {
 			for _, addr := range a.On {
 				accounts[model.Frontend{Addr: addr, Port: a.Port, Protocol: a.Protocol}] = account
 			}
-			// Without this a NodePort's other addresses would pass for diverted.
+			// The entry for 0.0.0.0 or :: serves the node addresses that are not in a.On. The rules rightly leave
+			// connections to those untranslated, so the judge must not report them as diverted.
 			account.Translated = account.Translated && !a.IP.IsUnspecified()
 			accounts[a.Frontend()] = account
 		}

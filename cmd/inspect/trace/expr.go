@@ -15,7 +15,7 @@ const register = netfilter.Register
 // A statement is a part of a rule.
 type statement = []expr.Any
 
-// side is an end of a packet.
+// side gives the header offsets of a packet's source, or of its destination.
 type side struct {
 	addrOffset model.PerFamily[uint32]
 	portOffset uint32
@@ -33,7 +33,7 @@ var (
 
 	setTrace, clearTrace = traceFlag(1), traceFlag(0)
 
-	// These take the tuple that was loaded last.
+	// These look up, add or delete the key that is in the registers. Each must follow a tuple or originalReversed.
 	isAwaited  = statement{&expr.Lookup{SourceRegister: register, SetName: awaitedSet}}
 	await      = statement{&expr.Dynset{SrcRegKey: register, SetName: awaitedSet, Operation: unix.NFT_DYNSET_OP_ADD}}
 	forget     = statement{&expr.Dynset{SrcRegKey: register, SetName: awaitedSet, Operation: dynsetDelete}}
@@ -80,7 +80,9 @@ func (t table) addrIs(s side, addr []byte) statement {
 	return equals(netfilter.LoadAddr(register, t.family, s.addrOffset), addr...)
 }
 
-// keyType lets nft list the set: it is address . port . address . port in nft's own numbering.
+// keyType returns the sets' key type, address . port . address . port, in the numbering of the nft tool. The kernel
+// only stores this number, but "nft list ruleset" needs it to print the sets while a trace runs. Each field takes six
+// bits. An IPv4 address is 7, an IPv6 address 8, and a port 13.
 func (t table) keyType() uint32 {
 	const bits, ipv4, port = 6, 7, 13
 	pair := (ipv4+uint32(t.family))<<bits | port
@@ -93,6 +95,7 @@ func (t table) tupleRegisters() [4]uint32 {
 	return [4]uint32{register, register + words, register + words + 1, register + 2*words + 1}
 }
 
+// tuple loads a key of the sets from the packet: the address and port of first, and then those of second.
 func (t table) tuple(first, second side) statement {
 	r := t.tupleRegisters()
 	return statement{
@@ -101,7 +104,7 @@ func (t table) tuple(first, second side) statement {
 	}
 }
 
-// originalReversed is tuple(destination, source) as it was before NAT.
+// originalReversed loads the key that tuple(destination, source) gave before NAT. It reads the conntrack entry.
 func (t table) originalReversed() (s statement) {
 	keys := model.PerFamily[[4]expr.CtKey]{
 		{unix.NFT_CT_DST_IP, unix.NFT_CT_PROTO_DST, unix.NFT_CT_SRC_IP, unix.NFT_CT_PROTO_SRC},

@@ -18,26 +18,27 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/workers/firewall"
 )
 
-// judge says what became of connections. What it knows of the node is read when the trace has ended.
+// judge says what became of the traced connections. It reads rules, routes and sysctls after the trace has ended, and
+// so takes them to be as they were during it.
 type judge struct {
 	daemon  Daemon
 	rule    func(step) foreign.Rule
 	routeTo func(netip.Addr) host.Route
 
 	forwards model.PerFamily[bool]
-	// legacy lists the chains of legacy iptables that have rules. Nothing traces those.
+	// legacy lists the base chains of legacy iptables that have rules. Those send no trace events.
 	legacy model.PerFamily[[]foreign.BaseChain]
-	// clashed reports whether conntrack failed to insert a request's flow.
+	// clashed reports whether conntrack dropped a request because its entry clashed with another: see readConntrack.
 	clashed func(header) bool
-	// reasons remembers why our own rules stopped connections to a destination.
+	// reasons caches the daemon's answers on why nftproxy's rules stopped connections to a destination.
 	reasons map[refusal]string
-	// invalidRule is ours that drops a family's invalid packets, if there is one.
+	// invalidRule is the rule in KUBE-FORWARD that drops invalid packets, or nil if a family has none.
 	invalidRule model.PerFamily[*foreign.Rule]
 	// tableFull is set if conntrack dropped packets for want of room.
 	tableFull bool
 }
 
-// refusal is a rule of ours at work on one destination.
+// refusal is a rule of nftproxy, and a destination to which it stopped connections.
 type refusal struct {
 	rule step
 	to   model.Frontend
@@ -45,6 +46,7 @@ type refusal struct {
 
 func frontendOf(h header) model.Frontend { return model.FrontendAt(h.destination, h.protocol) }
 
+// path judges one connection by its request and its first reply.
 func (j judge) path(c *connection) journey.Path {
 	first, last := c.request.first, c.request.last
 	account := j.daemon.account(frontendOf(first))
@@ -79,7 +81,9 @@ func (j judge) path(c *connection) journey.Path {
 
 func isOurs(s step) bool { return rule.TableName(s.chain.Table.Name).Ours() }
 
-// diversion gives the zero Result unless the request was kept from the proxy's translation.
+// diversion finds out whether another program kept a request for a Service from nftproxy's DNAT, by translating it
+// first or by hiding it from conntrack. If not, it returns the zero Result. isEndpoint says that the request ended up
+// addressed to one of the Service's endpoints.
 func (j judge) diversion(request *packet, account Account, isEndpoint bool) journey.Result {
 	by, translated := request.translator, request.last.destination != request.first.destination
 	family := model.FamilyOf(request.first.source.Addr())
@@ -88,6 +92,7 @@ func (j judge) diversion(request *packet, account Account, isEndpoint bool) jour
 		return journey.Result{}
 	case translated && by.handle != 0 && by.verdict == netfilter.VerdictAccept:
 		return blame(journey.Diverted, "translated to "+request.last.destination.String()+" by %s", j.rule(by))
+	// The request reached a right endpoint, or it was dropped before DNAT, or nftproxy is not meant to translate it.
 	case isEndpoint || !translated && (!request.arrived() || !account.Translated):
 		return journey.Result{}
 	}
@@ -107,7 +112,8 @@ func (j judge) diversion(request *packet, account Account, isEndpoint bool) jour
 	return journey.Result{Outcome: journey.Diverted, Summary: what, Fix: fix}
 }
 
-// legacyAt names the chains of legacy iptables at a checkpoint's hook, and how to find the rule in them.
+// legacyAt names the chains of legacy iptables at the hook that starts with a checkpoint, and says how to find the
+// guilty rule in them. suspects is empty if there are none.
 func (j judge) legacyAt(family model.Family, point checkpoint) (suspects, fix string) {
 	var names, commands []string
 	for _, c := range j.legacy[family] {
@@ -118,6 +124,7 @@ func (j judge) legacyAt(family model.Family, point checkpoint) (suspects, fix st
 	return strings.Join(names, ", or "), "watch the rules' counters with " + strings.Join(commands, "; ")
 }
 
+// blame returns a result that names a rule as the cause. format has one %s, for the rule.
 func blame(outcome journey.Outcome, format string, r foreign.Rule) journey.Result {
 	return journey.Result{
 		Outcome: outcome,
@@ -129,6 +136,7 @@ func blame(outcome journey.Outcome, format string, r foreign.Rule) journey.Resul
 
 // stop says what ended a packet that did not get through the node.
 func (j judge) stop(p *packet, account Account) journey.Result {
+	// If the packet matched no rule after its last checkpoint, something other than nftables dropped it.
 	if len(p.steps) == p.sincePoint {
 		return j.infer(p)
 	}
@@ -137,12 +145,15 @@ func (j judge) stop(p *packet, account Account) journey.Result {
 	verdict := s.verdict & verdictMask
 	dropped := verdict == netfilter.VerdictDrop
 	switch {
+	// Our rules at this hook drop nothing by themselves. But masquerade drops a packet if it finds no source address.
+	// See nf_nat_masquerade_ipv4 in https://github.com/torvalds/linux/blob/master/net/netfilter/nf_nat_masquerade.c.
 	case dropped && (isOurs(s) || s.chain.Name == firewall.MasqueradeChain) && p.reached == postrouting:
 		return journey.Result{
 			Outcome: journey.Lost,
 			Summary: "masquerading failed",
 			Fix:     "check that the outgoing interface has an address of that IP family",
 		}
+	// kube-proxy uses the same names. If no daemon runs, the rule is kube-proxy's, and is blamed like any other.
 	case dropped && (isOurs(s) || s.chain.Name == firewall.RefusalChain) && j.daemon.Node != "":
 		return j.ownRefusal(p.first, s)
 	case dropped && j.rule(s).Action == foreign.Reject:
@@ -152,7 +163,10 @@ func (j judge) stop(p *packet, account Account) journey.Result {
 	case verdict == netfilter.VerdictQueue || verdict == netfilter.VerdictStolen:
 		return blame(journey.Dropped, "handed to another program, which did not pass it on, by %s", j.rule(s))
 	case verdict == netfilter.VerdictAccept && isOurs(s) && s.handle != 0 && p.reached == output:
-		// The kernel routes the node's own packet anew straight after DNAT, before any chain sees the endpoint.
+		// The last step was our DNAT of a packet from the node itself. The kernel routes such a packet again straight
+		// after DNAT, and drops it if there is no route. No event shows which endpoint was chosen, so look for one that
+		// has no route. See nf_nat_ipv4_local_fn in
+		// https://github.com/torvalds/linux/blob/master/net/netfilter/nf_nat_proto.c.
 		var unrouted []string
 		for e := range account.Endpoints {
 			if e.Addr().Is4() == p.last.source.Addr().Is4() && j.routeTo(e.Addr()).Err != nil {
@@ -186,7 +200,9 @@ func (j judge) noRoute(to netip.Addr) journey.Result {
 	}
 }
 
-// infer names what can drop a packet after its last checkpoint without nftables' knowing.
+// infer names what may have dropped a packet that no nftables rule dropped. It goes by the last checkpoint. For
+// example, the kernel routes a packet after the prerouting hook, so one that was last seen at the end of that hook was
+// dropped by routing.
 func (j judge) infer(p *packet) journey.Result {
 	to := p.last.destination.Addr()
 	family := model.FamilyOf(to)
@@ -224,7 +240,7 @@ func (j judge) infer(p *packet) journey.Result {
 	}
 }
 
-// silence is for a request that got through, and had no reply.
+// silence judges a request that got through this node, and had no reply.
 func (j judge) silence(request *packet, account Account, info model.EndpointInfo) journey.Result {
 	to := request.last.destination.Addr()
 	route := j.routeTo(to)
@@ -270,7 +286,8 @@ var beyond = []string{
 	"the reply is lost, or takes another route",
 }
 
-// traceThere is the command that picks a request up on the endpoint's node.
+// traceThere returns the command that traces the same connections on the endpoint's node. If that node is not known,
+// the command finds it.
 func traceThere(request *packet, info model.EndpointInfo) string {
 	to := request.last.destination
 	if info.Node == "" {
@@ -293,6 +310,7 @@ func inPod(account Account, info model.EndpointInfo, endpoint netip.AddrPort) st
 
 func (j judge) onNode(command string) string { return screen.OnNode(j.daemon.Node, command) }
 
+// deadHop reports that the next hop towards an endpoint does not answer ARP or neighbour discovery.
 func (j judge) deadHop(route host.Route, to netip.Addr, info model.EndpointInfo) journey.Result {
 	suspect := "node " + info.Node
 	switch {
@@ -309,6 +327,7 @@ func (j judge) deadHop(route host.Route, to netip.Addr, info model.EndpointInfo)
 	}
 }
 
+// answer judges a connection that got a reply or an ICMP error.
 func (j judge) answer(c *connection, account Account, info model.EndpointInfo) journey.Result {
 	reply, endpoint := c.reply.first, c.request.last.destination
 	sender, meaning := reply.source.Addr(), probe.Answered
@@ -324,7 +343,8 @@ func (j judge) answer(c *connection, account Account, info model.EndpointInfo) j
 			Fix:     inPod(account, info, endpoint),
 		}
 	case meaning == probe.Unreachable && j.routeTo(sender).Local:
-		// After a packet has left, the node complains only of a next hop that is down.
+		// The error came from this node, although the request had passed all its rules. That happens when the kernel
+		// gives up resolving the next hop.
 		return j.deadHop(j.routeTo(endpoint.Addr()), endpoint.Addr(), info)
 	case meaning == probe.Rejected && sender == endpoint.Addr() && info.Node == "":
 		return journey.Result{

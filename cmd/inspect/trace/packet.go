@@ -26,18 +26,20 @@ type header struct {
 	protocol            model.Protocol
 	source, destination netip.AddrPort
 	tag                 tag
-	// These are TCP's. size is that of the data.
+	// flags and ack are from the TCP header, and size is the length of the TCP payload.
 	flags uint8
 	ack   uint32
 	size  int
-	// An ICMP error is about the packet with that label.
+	// isError is set for an ICMP error. about is then the tag's label of the packet that caused the error.
 	isError  bool
 	about    uint32
 	icmpCode uint8
 }
 
-// tag holds fields that NAT leaves alone. The kernel's own id for a packet
-// changes when it leaves a bridge or passes the loopback interface.
+// tag recognises a packet by header fields that NAT does not change. It is needed because the id in trace events is not
+// stable. The kernel hashes it from the packet's buffer, flow hash and input interface, so it changes when a packet
+// leaves a bridge or passes the loopback interface. See nft_trace_init in
+// https://github.com/torvalds/linux/blob/master/net/netfilter/nf_tables_trace.c.
 type tag struct {
 	protocol model.Protocol
 	label    uint32 // IPv4's identification, or IPv6's flow label
@@ -51,7 +53,7 @@ func labelOf(ip netfilter.Attributes) uint32 {
 	return uint32(ip[1:4].Number()) & 0xfffff
 }
 
-// decodeHeader is given the IP header, and up to 20 bytes of what follows.
+// decodeHeader reads the headers of a trace event. ip is the IP header, and rest is up to 20 bytes of what follows it.
 func decodeHeader(ip, rest netfilter.Attributes) (h header, ok bool) {
 	var from, to netip.Addr
 	var length int // of what follows the IP header
@@ -88,19 +90,20 @@ type step struct {
 	verdict int32
 }
 
-// packet is the way of one packet through the node.
+// packet is one packet's way through the node.
 type packet struct {
+	// first and last are its headers when it was first and last seen, that is, before and after NAT.
 	first, last header
 	// entered and reached are the first and the last checkpoint.
 	entered, reached checkpoint
-	// steps holds what other tables did.
+	// steps holds the rules that it matched, and the policies that it met, in tables other than trace tables.
 	steps []step
 	// translator is the step after which the destination changed, if there was one.
 	translator step
 	sincePoint int // the number of steps at the last checkpoint
 	// inputIndex is that of the interface on which it came in.
 	inputIndex int
-	// invalid is conntrack's opinion of it.
+	// invalid is set if conntrack found it invalid.
 	invalid bool
 }
 
@@ -114,8 +117,9 @@ func (p *packet) cameIn() string {
 // arrived reports whether the packet has left the node, or reached its sockets.
 func (p *packet) arrived() bool { return p.reached == inputEnd || p.reached == postroutingEnd }
 
-// recorder puts the kernel's trace events together. Events of packets that
-// others trace arrive too.
+// recorder puts the kernel's trace events together into packets. The kernel sends every event to every listener, so the
+// recorder also gets those of packets that another trace, or "nft monitor trace", has chosen. It ignores a packet that
+// did not enter through its own table.
 type recorder struct {
 	table   string
 	packets []*packet
@@ -145,11 +149,13 @@ func (r *recorder) record(m netfilter.Message) {
 	}
 	own, point := s.chain.Table.Name == r.table, checkpoint(s.chain.Name)
 
-	// Only the first event of each base chain has the headers.
+	// Only a packet's first event in each base chain has the headers. See packet_dumped in nft_trace_notify, in the
+	// file that the comment on tag links to.
 	h, hasHeader := decodeHeader(event.Get(unix.NFTA_TRACE_NETWORK_HEADER), event.Get(unix.NFTA_TRACE_TRANSPORT_HEADER))
 	inputIndex := int(event.Get(unix.NFTA_TRACE_IIF).Number())
 	if point == segmentChain {
-		// The output hook has shown what comes in by the loopback interface.
+		// A segment that comes in by the loopback interface was already reported at the output hook. Counting it again
+		// would look like a retransmission.
 		if own && hasHeader && inputIndex != loopbackIndex {
 			r.streams.add(h, time.Now())
 		}
@@ -175,18 +181,24 @@ func (r *recorder) record(m netfilter.Message) {
 	}
 }
 
-// continues reports whether h can be the packet's next header. NAT changes one end at a time.
+// continues reports whether h can be the next header of p, which may be nil. DNAT and SNAT happen in different chains,
+// so from one event to the next either the source or the destination stays the same.
 func (p *packet) continues(h header) bool {
 	return p != nil && !p.arrived() && p.last.tag == h.tag && (p.last.source == h.source || p.last.destination == h.destination)
 }
 
-// identify finds the packet that has an id from now on. Datagrams of different flows may have the same tag.
+// identify decides which packet an event with header h belongs to, and files that packet under the event's id. enters
+// says that the event is from a chain in which our table starts to trace packets. looped says that the packet came in
+// by the loopback interface.
+//
+// Neither the id nor the tag is enough alone: the kernel reuses ids, and datagrams of different flows can have the same
+// tag. So the addresses must fit too.
 func (r *recorder) identify(id uint64, h header, enters, looped bool) {
 	var p *packet
 	switch known, tagged := r.byID[id], r.byTag[h.tag]; {
 	case enters && looped && tagged != nil && tagged.last == h:
 		p = tagged
-		p.reached = prerouting // it is on its way again
+		p.reached = prerouting // the node sent it to itself, so it has not arrived yet
 	case enters:
 		p = &packet{first: h, last: h}
 		r.packets = append(r.packets, p)
@@ -223,7 +235,8 @@ type connection struct {
 	repeated bool
 }
 
-// connections pairs packets up. Of repeated requests, the first counts.
+// connections pairs each request with its first reply, or with an ICMP error about it. If a request was sent several
+// times, the first copy stands for the connection.
 func connections(packets []*packet, isRequest func(header) bool) (list []*connection) {
 	asked, awaited := map[ends]*connection{}, map[ends]*connection{}
 	for _, p := range packets {

@@ -11,13 +11,14 @@ import (
 )
 
 const (
-	// largeSegment is the least data that can be too much for a real link. IPv6 needs an MTU of 1280.
+	// largeSegment is the smallest TCP payload for which a loss is blamed on the MTU. IPv6 requires an MTU of 1280, and
+	// real links have at least that, so smaller segments fit everywhere.
 	largeSegment = 1200
-	// A path is lossy if at least that many of its connections, and that share, needed repeats.
+	// A path is lossy if at least minRepeated of its connections, and at least that percentage, repeated a packet.
 	minRepeated, minRepeatedPercent = 2, 10
 )
 
-// place is where connections go.
+// place is where connections go after any DNAT.
 type place struct {
 	protocol model.Protocol
 	address  netip.AddrPort
@@ -25,15 +26,16 @@ type place struct {
 
 func placeOf(p journey.Path) place { return place{p.Protocol, p.To()} }
 
-// record is what is known of all connections to one place.
+// placeTotals sums up all traced connections to one place.
 type placeTotals struct {
 	connections, answered int
-	// largest is that of [progress], in each direction.
+	// largest is the size of the largest acknowledged segment: the clients', and then the endpoint's.
 	largest [2]int
 }
 
-// paths groups connections by what became of them. What became of others to the
-// same place tells a loss by chance from a fault that stops them all.
+// paths judges each connection, and groups those that ended alike. It first sums up all connections to each place,
+// since those tell chance from a lasting fault. For example, if 3 of 100 connections to a pod go unanswered, the likely
+// cause is packet loss, and not a firewall that blocks the pod.
 func (j judge) paths(list []*connection, data streams) []journey.Path {
 	each, exchanges := make([]journey.Path, len(list)), make([]exchange, len(list))
 	totals := map[place]placeTotals{}
@@ -81,7 +83,9 @@ func (j judge) paths(list []*connection, data streams) []journey.Path {
 	return paths
 }
 
-// stall describes data that never got through, unless as much did in another connection.
+// stall reports a connection in which a segment was retransmitted and never acknowledged. It does not if a segment at
+// least as large got through in the same direction, in any connection to that place: the loss is then put down to
+// chance.
 func (j judge) stall(p journey.Path, e exchange, r placeTotals) (_ journey.Result, stalled bool) {
 	for way, sender := range []string{"client", "endpoint"} {
 		switch size := e.ways[way].stuck; {
@@ -109,7 +113,8 @@ func (j judge) stall(p journey.Path, e exchange, r placeTotals) (_ journey.Resul
 	return journey.Result{}, false
 }
 
-// weighLoss gives the share of connections that needed repeats, or were lost while others were not.
+// weighLoss rewrites the result of a path that shows packet loss. That is an answered path in which many connections
+// repeated a packet, or an unanswered one whose endpoint answered other connections.
 func (j judge) weighLoss(p *journey.Path, r placeTotals) {
 	switch {
 	case p.Outcome == journey.Answered && p.Repeated >= minRepeated && 100*p.Repeated >= minRepeatedPercent*p.Count:

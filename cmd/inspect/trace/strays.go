@@ -10,10 +10,12 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// minStrays keeps a single late packet from being reported.
+// minStrays is how many invalid packets must be dropped between one client and server before they are reported. A
+// single one may just have been late.
 const minStrays = 2
 
-// strays groups the invalid packets that were dropped, as far as they have to do with the query.
+// strays reports the packets that conntrack found invalid and that were then dropped, grouped by client, server and
+// direction. It leaves out those that have nothing to do with the query.
 func (j judge) strays(packets []*packet, q Query) (paths []journey.Path) {
 	type way struct {
 		client  netip.Addr
@@ -23,7 +25,8 @@ func (j judge) strays(packets []*packet, q Query) (paths []journey.Path) {
 	index := map[way]int{}
 	for _, p := range packets {
 		h := p.first
-		// The server's port is the lower, as a rule. Only the second packet of a handshake makes it certain.
+		// An invalid packet has no conntrack entry to tell its direction. An invalid SYN is taken for a SYN-ACK, since
+		// a plain SYN would have made an entry. For other packets, guess that the lower port is the server's.
 		isReply := h.flags&tcpSYN != 0 || h.source.Port() < h.destination.Port()
 		if isReply {
 			h.source, h.destination = h.destination, h.source

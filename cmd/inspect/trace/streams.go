@@ -8,30 +8,34 @@ import (
 const (
 	// maxSegments bounds what is remembered of one direction of a connection.
 	maxSegments = 64
-	// stuckAfter is how often a segment must have been sent in vain.
+	// stuckAfter is how often a segment must have been sent, and not acknowledged, to count as stuck.
 	stuckAfter = 3
-	// A sender repeats its last segment sooner than this only as a tail loss probe (RFC 8985),
-	// which a delayed acknowledgement brings about as well as a loss.
+	// A sender that repeats its last segment within probeTime is taken to send a tail loss probe (RFC 8985). A delayed
+	// acknowledgement causes such a probe too, so it is no proof of a loss.
 	probeTime = 100 * time.Millisecond
 )
 
-// streams holds what was seen of TCP connections after their handshakes.
+// streams holds what was seen of the traced TCP connections after their handshakes. It shows the faults that a
+// handshake does not: retransmissions, and segments that are too large for some link. Each direction is filed under the
+// addresses with which its packets entered the node, before NAT.
 type streams map[ends]*stream
 
 // stream is one direction of a connection.
 type stream struct {
-	// sent has the first segments with data, by their sequence numbers.
+	// sent holds the first maxSegments segments that carry data, by sequence number.
 	sent map[uint32]segment
-	// acked is the highest acknowledgement, and next the sequence number after the highest data.
+	// acked is the highest acknowledgement that this direction has sent, which is about the other direction's data.
+	// next is the sequence number after the highest data sent.
 	acked, next uint32
-	bytes       int
+	// bytes counts the data seen. A retransmission of a segment in sent does not add to it.
+	bytes int
 }
 
 type segment struct {
-	// size is that of the latest copy, which is smaller once the sender has learnt the MTU.
+	// size is that of the latest copy. A sender that has learnt a lower path MTU sends a smaller one.
 	size, copies int
 	first        time.Time
-	// lost is set if a copy was sent that only a loss explains.
+	// lost is set if the segment was retransmitted, and neither a tail loss probe nor a lower MTU explains that.
 	lost bool
 }
 
@@ -56,7 +60,7 @@ func (all streams) add(h header, now time.Time) {
 		s.bytes += h.size
 		known.first = now
 	}
-	// A keep-alive may have one byte, and is always a repeat.
+	// A TCP keep-alive may carry one old byte. It would look like a retransmission, so one-byte segments are left out.
 	if h.size > 1 && (seen || len(s.sent) < maxSegments) {
 		mayBeProbe := end == s.next && now.Sub(known.first) < probeTime
 		lost := seen && h.size == known.size && !mayBeProbe
@@ -73,7 +77,7 @@ type progress struct {
 	largest int
 }
 
-// progress takes the stream that has the acknowledgements. Either may be nil.
+// progress sums up the data of s. back is the opposite direction, which has the acknowledgements. Either may be nil.
 func (s *stream) progress(back *stream) (p progress) {
 	if s == nil {
 		return p
@@ -94,7 +98,7 @@ func (s *stream) progress(back *stream) (p progress) {
 type exchange struct {
 	// ways has the client's data, and then the endpoint's.
 	ways [2]progress
-	// waiting is set if the client's data drew none in return, or some of that is missing.
+	// waiting is set if the client sent data and the endpoint sent none, or if the endpoint's data has a gap.
 	waiting bool
 }
 
@@ -103,6 +107,7 @@ func (all streams) exchange(c *connection) exchange {
 	e := exchange{ways: [2]progress{there.progress(back), back.progress(there)}}
 	e.waiting = there != nil && there.bytes > 0 && (back == nil || back.bytes == 0)
 	if back != nil {
+		// There is a gap if the endpoint's sequence numbers have advanced by more than the data that was seen.
 		const synAndFIN = 2 // each takes a sequence number
 		e.waiting = e.waiting || int(back.next-c.reply.first.tag.sequence) > back.bytes+synAndFIN
 	}

@@ -13,8 +13,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// A checkpoint is a base chain of the trace table. A traced packet is reported
-// at each one, which shows how far it got even where nftables did not stop it.
+// A checkpoint is a base chain of the trace table. Each netfilter hook has two: one runs before the chains of all other
+// tables, and one after them. The kernel reports a traced packet at the end of every base chain. So the last checkpoint
+// shows how far a packet got, even if no nftables rule stopped it.
 type checkpoint string
 
 const (
@@ -37,7 +38,7 @@ var hooks = [...][2]checkpoint{
 const (
 	// The regular chains.
 	requestsChain, clientsChain, sampleChain, segmentChain, invalidChain = "requests", "clients", "sample", "segment", "invalid"
-	// The sets: the replies that traced requests wait for, and both directions of their connections.
+	// The sets. Their keys are source address . source port . destination address . destination port.
 	awaitedSet, followedSet = "awaited", "followed"
 
 	perSecond, segmentsPerSecond = 20, 500
@@ -51,8 +52,16 @@ const (
 	sctpChunkOffset, sctpINIT      = 12, 1
 )
 
-// table writes the rules that choose the packets to trace, for one family.
-// They decide nothing about any packet.
+// table writes the trace table of one IP family. Its rules choose the packets to trace, and never drop or change one.
+//
+// The set "awaited" holds the replies that traced requests wait for. The set "followed" holds both directions of their
+// connections. For example, the client C connects to the Service address S, which DNAT changes to the pod P:
+//
+//  1. At the first checkpoint the SYN is sampled. It is traced, S→C is added to "awaited", and C→S to "followed".
+//  2. At the last checkpoint NAT is done, and the reply is known to come from P. So P→C replaces S→C in "awaited", and
+//     is added to "followed".
+//  3. The SYN-ACK matches P→C in "awaited". It is traced, and the element is deleted, so later replies are not.
+//  4. Each later packet matches "followed", and causes just one event, which gives its TCP header. See [streams].
 type table struct {
 	*netfilter.Batch
 	name   string
@@ -120,7 +129,7 @@ func (t table) requests(q Query) {
 // replies traces the first reply to each traced request, and ICMP errors.
 func (t table) replies() {
 	for _, c := range []checkpoint{inputEnd, postroutingEnd} {
-		// A sampled request awaits its reply by its original addresses. Await it by the translated ones instead.
+		// This is step 2 in the comment on table: await the reply by the addresses that the request has after NAT.
 		t.rule(string(c), isOriginal, t.originalReversed(), isAwaited, forget, t.tuple(destination, source), await, follow)
 	}
 	icmp, unreachable := byte(unix.IPPROTO_ICMP), byte(icmpUnreachable4)
@@ -133,8 +142,8 @@ func (t table) replies() {
 	}
 }
 
-// segments reports the later packets of traced TCP connections, with one event each: the
-// trace is turned off again at once, before any checkpoint.
+// segments reports the later packets of traced TCP connections. Only their headers are wanted, and not their way
+// through the rules. So one rule sets the trace flag, which causes one event, and the next rule clears it.
 func (t table) segments() {
 	for _, hook := range []uint32{unix.NF_INET_PRE_ROUTING, unix.NF_INET_LOCAL_OUT} {
 		name := "segments-" + hooks[hook][0]
@@ -146,14 +155,15 @@ func (t table) segments() {
 	t.rule(segmentChain, clearTrace)
 }
 
-// invalid traces the TCP packets that conntrack rejects. Stragglers of a closed connection are normal, and left out.
+// invalid traces the TCP packets that conntrack finds invalid. It leaves out FINs and resets, which often arrive after
+// a closed connection's conntrack entry has gone, and do no harm.
 func (t table) invalid() {
 	t.rule(string(preroutingEnd), isProtocol(unix.IPPROTO_TCP), flagsAre(tcpFIN|tcpRST, 0), isInvalid,
 		limit(perSecond), verdict(expr.VerdictJump, invalidChain))
 	t.rule(invalidChain, setTrace)
 }
 
-// stopSampling leaves the rules that see replies.
+// stopSampling flushes the chain that samples new connections. The other rules stay, to trace the outstanding replies.
 func (t table) stopSampling() {
 	t.Add(netfilter.TableOf(t.family, t.name), unix.NFT_MSG_DELRULE, 0, sampleChain, nil)
 }

@@ -1,11 +1,17 @@
-// Package trace follows real connections through every nftables table of a node.
+// Package trace follows real connections through every nftables table of a node, and says where each went or stopped.
+// [Run] has four steps:
 //
-// A table of its own turns the kernel's tracing on for a sample of new
-// connections, and for the first reply to each. The table belongs to a socket,
-// so it ends with the process, however that ends.
+//  1. It adds a table that sets the kernel's nftrace flag on a sample of new connections, and on the first reply to
+//     each: see [table]. The kernel then sends a netlink event for each rule, in any table, that such a packet matches.
+//  2. One goroutine reads the events, and a [recorder] puts them together into packets. Nothing else touches the
+//     recorder until that goroutine has ended.
+//  3. When the time is up, [connections] pairs each request with its reply.
+//  4. A [judge] gives each connection an outcome, and groups those that ended alike.
 //
-// The kernel reports nftables rules only. What drops a packet elsewhere, such as
-// routing or legacy iptables, is inferred from the last hook that it reached.
+// The table is owned by a netlink socket, so the kernel deletes it when the process ends, even by SIGKILL.
+//
+// The kernel reports only nftables rules, which include those of iptables-nft. If something else drops a packet, such
+// as routing or legacy iptables, the judge infers that from the last hook that the packet reached.
 package trace
 
 import (
@@ -30,8 +36,8 @@ import (
 )
 
 const (
-	// MaxDuration bounds a trace, and MaxAddresses both its frontends and its
-	// clients: every packet on the node passes a rule for each frontend.
+	// MaxDuration bounds how long a trace runs. MaxAddresses bounds both its frontends and its clients, since each
+	// costs a rule, and every packet on the node is checked against the frontends' rules.
 	MaxDuration  = 10 * time.Minute
 	MaxAddresses = 64
 
@@ -45,7 +51,8 @@ const (
 
 // Query says what to trace.
 type Query struct {
-	// Frontends with port zero stand for every port. Without any, only invalid packets are traced.
+	// Frontends are the destinations to trace. Port zero matches every port. If there are none, only the packets that
+	// conntrack finds invalid are traced.
 	Frontends []model.Frontend
 	// From is empty for all clients.
 	From []netip.Addr
@@ -124,7 +131,7 @@ func Run(ctx context.Context, q Query, daemon Daemon) (*journey.Report, error) {
 	return report, nil
 }
 
-// capture installs the tables through owner, and records the kernel's events.
+// capture adds the trace table in each family, and records the kernel's events. The tables last until owner is closed.
 func capture(ctx context.Context, owner *netfilter.Socket, q Query, report *journey.Report) (*recorder, error) {
 	var events netfilter.Socket
 	defer events.Close()
@@ -172,9 +179,9 @@ func newJudge(daemon Daemon, rules *foreign.Reader) *judge {
 	j := &judge{daemon: daemon, reasons: map[refusal]string{}}
 	j.rule = func(s step) foreign.Rule {
 		if s.handle == 0 {
-			return foreign.DropPolicy(s.chain) // no other policy is ever blamed
+			return foreign.DropPolicy(s.chain) // a policy is blamed only if it dropped the packet
 		}
-		r, _ := rules.Rule(s.chain, s.handle) // its place is worth reporting without its text
+		r, _ := rules.Rule(s.chain, s.handle) // if the rule cannot be read, r still has its chain and handle
 		return r
 	}
 	routes := map[netip.Addr]host.Route{}
@@ -186,21 +193,27 @@ func newJudge(daemon Daemon, rules *foreign.Reader) *judge {
 	}
 	for _, family := range model.Families {
 		j.forwards[family] = host.Forwards(family)
-		chains, _ := rules.BaseChains(family) // they only sharpen a guess
+		chains, _ := rules.BaseChains(family) // without them, some causes are only named less exactly
 		j.invalidRule[family] = rules.DropsInvalid(chains, firewall.ForwardChain)
 		j.legacy[family] = slices.DeleteFunc(chains, func(c foreign.BaseChain) bool { return !c.Table.Legacy })
 	}
 	return j
 }
 
-// readConntrack finds out whether conntrack lost packets during the trace. It
-// does so after the last checkpoint, and reports only totals.
+// readConntrack finds out whether conntrack dropped packets during the trace, which causes no trace event. Conntrack
+// drops a packet if its table is full, or if the packet's new entry clashes with an existing one. A clash is found
+// after the last checkpoint, so the packet seems to have left the node.
+//
+// The kernel only counts these drops. So if there were clashes, the requests that have no conntrack entry are taken to
+// be the ones that clashed.
 func (j *judge) readConntrack(flows *conntrack.Table, before conntrack.Stats, list []*connection) error {
 	after, err := flows.Stats()
 	if err != nil {
 		return err
 	}
 	clashes := after.InsertFailed - before.InsertFailed
+	// A clash raises the counter "drop" as well as "insert_failed". See nf_ct_resolve_clash in
+	// https://github.com/torvalds/linux/blob/master/net/netfilter/nf_conntrack_core.c.
 	j.tableFull = after.Dropped-before.Dropped > clashes
 
 	missing := map[[2]netip.AddrPort]bool{}

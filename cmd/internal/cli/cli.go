@@ -13,8 +13,8 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// ErrBadNews ends a command that has printed an answer which scripts should take
-// for a no. Other errors give exit status 1, and this one 2.
+// ErrBadNews is returned by a command that worked, but whose report shows a fault. It gives exit status 2 and no error
+// message. Any other error gives exit status 1.
 var ErrBadNews = errors.New("the answer is no")
 
 // Version returns the version that the build has set, or else the module's.
@@ -25,8 +25,8 @@ func Version(set string) string {
 	return set
 }
 
-// Run runs a command line until it ends or gets a signal, and returns the exit
-// status. It leaves the report of an error to complain.
+// Run runs a command line, and returns the exit status. Any of the signals cancels the command's context. complain
+// prints an error.
 func Run(root *cobra.Command, complain func(error), signals ...os.Signal) int {
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {

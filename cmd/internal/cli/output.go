@@ -11,7 +11,8 @@ import (
 	"github.com/nftproxy/nftproxy/cmd/inspect/screen"
 )
 
-// Report is what a command has found. One that the plugin gets from many nodes has Facts too.
+// Report is what a command has found. If it also has a method Facts, the plugin can group the nodes whose reports
+// agree.
 type Report interface {
 	Print(out *screen.Screen, all bool)
 }

@@ -1,6 +1,6 @@
 // Package cluster finds the proxy's pods, and runs commands on their nodes.
 //
-// It has one REST client for its three API groups. A clientset would link every group.
+// It uses one REST client for its three API groups. A clientset would link every API group into the plugin.
 package cluster
 
 import (
@@ -74,7 +74,9 @@ func (c *Client) Exec(ctx context.Context, pod *v1.Pod, command ...string) ([]by
 		return nil, err
 	}
 
-	// An executor does not notice a cancellation while it waits for the upgrade.
+	// The executor runs on a goroutine, because it ignores ctx while it waits for the server to upgrade the connection,
+	// as it does when the node is dead. See SpdyRoundTripper.RoundTrip in
+	// https://github.com/kubernetes/streaming/blob/v0.37.2/pkg/httpstream/spdy/roundtripper.go.
 	var stdout, stderr bytes.Buffer
 	done := make(chan error, 1)
 	go func() {
@@ -90,8 +92,8 @@ func (c *Client) Exec(ctx context.Context, pod *v1.Pod, command ...string) ([]by
 	return append(stdout.Bytes(), stderr.Bytes()...), err
 }
 
-// RunsKubeProxy tells kube-proxy from nftproxy in the same DaemonSet. Only the
-// program can say, as an image may have any name.
+// RunsKubeProxy reports whether a proxy pod runs kube-proxy and not nftproxy. During a swap, one DaemonSet has pods of
+// both. An image can have any name, so this asks the program for its version.
 func (c *Client) RunsKubeProxy(ctx context.Context, pod *v1.Pod) (bool, error) {
 	out, err := c.Exec(ctx, pod, "kube-proxy", "--version")
 	if err != nil {

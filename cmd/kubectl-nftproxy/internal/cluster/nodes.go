@@ -15,8 +15,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// proxySelectors find the chart's pods, and kube-proxy's under the two labels
-// that distributions give them. A swap of the image keeps those.
+// proxySelectors find the pods of nftproxy's chart, and those with either label that distributions give kube-proxy.
+// nftproxy has kube-proxy's labels too, if it was installed by changing the image of kube-proxy's DaemonSet.
 var proxySelectors = []string{"app.kubernetes.io/name=nftproxy", "k8s-app=kube-proxy", "component=kube-proxy"}
 
 // Scope says where to look.
@@ -37,7 +37,7 @@ type Node struct {
 	NoDaemonSets bool
 	// Networks holds its addresses, and its pods' ranges.
 	Networks []netip.Prefix
-	// Pods has the best one to ask first. There are two during a handover or an upgrade.
+	// Pods holds its proxy pods, with the best one to ask first. There are two during a handover or an upgrade.
 	Pods []*v1.Pod
 }
 
@@ -77,7 +77,8 @@ func (c *Client) Nodes(ctx context.Context, scope Scope) ([]Node, error) {
 	return result, nil
 }
 
-// proxyPods looks in every namespace or, for a user who may not, in the likely ones.
+// proxyPods lists the pods that match options. Unless the scope names a namespace, it looks in all of them. For a user
+// who may not do that, it looks in kube-system and in the user's own.
 func (c *Client) proxyPods(ctx context.Context, scope Scope, options metav1.ListOptions) ([]v1.Pod, error) {
 	pods, err := c.Pods(ctx, scope.Namespace, options)
 	if scope.Namespace != "" {
@@ -89,7 +90,8 @@ func (c *Client) proxyPods(ctx context.Context, scope Scope, options metav1.List
 			pods, err = append(pods, atHome...), nil
 		}
 	}
-	// Any tenant can give a pod the proxy's labels, but not the host's network.
+	// Any tenant can give a pod the proxy's labels, and could then forge a node's answer. Tenants are not normally
+	// allowed hostNetwork, which a real proxy must have.
 	return slices.DeleteFunc(pods, func(pod v1.Pod) bool { return !pod.Spec.HostNetwork }), err
 }
 
@@ -121,7 +123,8 @@ func assign(nodes []v1.Node, pods []v1.Pod) []Node {
 	return result
 }
 
-// rank is lowest for the pod that is best to ask. Any nftproxy reaches the node's daemon, ready or not.
+// rank is lowest for the pod that is best to ask. Readiness does not matter: the command finds the daemon through the
+// host's network namespace, even if the daemon runs in the other pod.
 func rank(pod *v1.Pod) int {
 	switch {
 	case CheckRunning(pod) != nil:
@@ -132,7 +135,8 @@ func rank(pod *v1.Pod) int {
 	return 0
 }
 
-// runsNoDaemonSets knows EKS's Fargate and Auto Mode, and virtual kubelets such as AKS's virtual nodes.
+// runsNoDaemonSets recognises the nodes on which no proxy pod is expected: EKS's Fargate and Auto Mode nodes, and
+// virtual kubelets such as AKS's virtual nodes.
 func runsNoDaemonSets(node *v1.Node) bool {
 	compute := node.Labels["eks.amazonaws.com/compute-type"]
 	return compute == "fargate" || compute == "auto" || node.Labels["type"] == "virtual-kubelet"
@@ -165,7 +169,7 @@ func CheckRunning(pod *v1.Pod) error {
 	if waiting := status.State.Waiting; waiting != nil {
 		reason, message = waiting.Reason, waiting.Message
 	}
-	// The end of its log says more than that it crashed.
+	// A crashed container's exit status and termination message say more than CrashLoopBackOff does.
 	if ended := cmp.Or(status.State.Terminated, status.LastTerminationState.Terminated); ended != nil {
 		reason = fmt.Sprintf("it exited with status %d", ended.ExitCode)
 		message = ended.Message

@@ -75,7 +75,8 @@ func (c *Client) Names(ctx context.Context, namespace, resource string) (names [
 	return names, err
 }
 
-// MayExec reports whether the user may run commands in a pod. Trying would leave a denial for each node in the audit log.
+// MayExec asks the API server whether the user may exec into a pod. Simply trying would leave a denial for every node
+// in the audit log.
 func (c *Client) MayExec(ctx context.Context, pod *v1.Pod) (bool, error) {
 	review := authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{
 		ResourceAttributes: &authorizationv1.ResourceAttributes{

@@ -47,7 +47,8 @@ func (c *Client) Run(ctx context.Context, pod *v1.Pod) (latest *v1.Pod, log []by
 	return latest, log, err
 }
 
-// ended reports whether a pod's commands have run. It returns an error if waiting is of no use.
+// ended reports whether all of a pod's containers have exited or failed to start. It returns an error if the proxy's
+// container will never run, as when its image cannot be pulled.
 func ended(pod *v1.Pod) (bool, error) {
 	status := containerStatus(pod)
 	switch {
@@ -73,7 +74,8 @@ func FailedToStart(s v1.ContainerStatus) bool {
 	return ended != nil && (ended.Reason == "StartError" || ended.Reason == "ContainerCannotRun")
 }
 
-// create outlasts ctx, since a cancelled request could take effect after the removal.
+// create is not cancelled with ctx. The API server could carry out a cancelled request after Run has tried to remove
+// the pod, which would then stay.
 func (c *Client) create(ctx context.Context, pod *v1.Pod) (*v1.Pod, error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), writeTimeout)
 	defer cancel()
@@ -85,7 +87,7 @@ func (c *Client) create(ctx context.Context, pod *v1.Pod) (*v1.Pod, error) {
 func (c *Client) remove(ctx context.Context, pod *v1.Pod) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), writeTimeout)
 	defer cancel()
-	// With a grace period, the pod of an unreachable node would stay.
+	// With a grace period, the API server would wait for the kubelet, and the pod of an unreachable node would stay.
 	err := c.rest.Delete().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).
 		Body(metav1.NewDeleteOptions(0)).Do(ctx).Error()
 	if err != nil && !apierrors.IsNotFound(err) {

@@ -17,7 +17,7 @@ import (
 // Answer is what came of asking one node. One of Report, Skipped and Error is set.
 type Answer struct {
 	Node string `json:"node"`
-	// Good is false if the node gave bad news, or none.
+	// Good is false if the node's report shows a fault, or if the node could not be asked.
 	Good   bool            `json:"good"`
 	Report json.RawMessage `json:"report,omitempty"`
 	// Text is the node's own wording of Report.
@@ -25,7 +25,7 @@ type Answer struct {
 	Facts *screen.Facts `json:"-"`
 	// Warnings is what the command wrote beside its report.
 	Warnings []string `json:"warnings,omitempty"`
-	// Blocker is what the plugin has against the node, whatever its report says.
+	// Blocker is set by preflight if the swap would fail on this node for a reason that doctor cannot see.
 	Blocker string `json:"blocker,omitempty"`
 	// Skipped says why the question does not apply to the node.
 	Skipped string `json:"skipped,omitempty"`
@@ -38,8 +38,9 @@ func Failed(err error) Answer { return Answer{Error: err.Error()} }
 // Skipped is the answer of a node that need not be asked.
 func Skipped(reason string) Answer { return Answer{Good: true, Skipped: reason} }
 
-// Parse reads the output of a command, in which other lines may surround the
-// envelope. With an envelope, runErr is only its exit status.
+// Parse reads the output of a command on a node. Lines other than the [screen.Envelope] become warnings or, if there is
+// no envelope, the error. runErr is ignored if there is an envelope, since the command exits with status 2 for a bad
+// report.
 func Parse(output []byte, runErr error) Answer {
 	var a Answer
 	for line := range bytes.Lines(output) {
@@ -78,7 +79,7 @@ func Sort(answers []Answer) Report {
 	return Report{groups}
 }
 
-// facts is what must be equal for reports to agree. One without facts agrees with no other.
+// facts returns what must be equal for two reports to agree. A report without facts agrees with no other.
 func (a Answer) facts() (known []string) {
 	switch {
 	case a.Facts != nil:
@@ -104,15 +105,17 @@ func (a Answer) rank() int {
 }
 
 var (
-	// A DaemonSet's or a preflight's pod name ends in random characters, which include no vowel.
+	// podSuffix matches the random end of a pod's name: 5 characters for a DaemonSet's pod, and 10 for preflight's.
+	// They include no vowel. See alphanums in
+	// https://github.com/kubernetes/apimachinery/blob/v0.37.2/pkg/util/rand/rand.go.
 	podSuffix = regexp.MustCompile(`-([b-df-hj-np-tv-xz2-9]{5}){1,2}\b`)
 	ipv6      = regexp.MustCompile(`\b[0-9a-f]{1,4}(:[0-9a-f]{0,4}){2,}`)
 	// A number, an IPv4 address or a duration, but not the digits that end a name such as web-2.
 	number = regexp.MustCompile(`(^|[^\w-])\d[\d.hmnµs]*`)
 )
 
-// generic takes out of a message what is particular to a node: its name, its
-// pod's name, addresses and numbers.
+// generic masks what is particular to a node in a message: its name, its pod's name, addresses and numbers. So "n1 has
+// 750 entries" and "n2 has 812 entries" both become "NODE has # entries", and agree.
 func generic(node, message string) string {
 	message = regexp.MustCompile(`\b`+regexp.QuoteMeta(node)+`\b`).ReplaceAllString(message, "NODE")
 	message = podSuffix.ReplaceAllString(message, "-POD")

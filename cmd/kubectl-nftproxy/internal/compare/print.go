@@ -12,7 +12,7 @@ import (
 // maxNames bounds the nodes that the heading of a group names.
 const maxNames = 6
 
-// Print writes each group's nodes, and the answer of the one that has most to say.
+// Print writes the names of each group's nodes, and the longest of their answers.
 func (r Report) Print(out *screen.Screen, all bool) {
 	for _, g := range r.Groups {
 		a := slices.MaxFunc(g, func(a, b Answer) int { return cmp.Compare(len(a.Text), len(b.Text)) })

@@ -16,7 +16,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 )
 
-// Plan takes the place of the nodes' answers. It plans with the daemon's code, for a node of which nothing is known.
+// Plan reports on a Service for a user who may not ask the nodes. It plans the Service with the daemon's code, for a
+// dual-stack node that has no name or zone.
 func Plan(in Input) *Report {
 	r := &Report{Name: in.name()}
 	r.addEvents(in)
@@ -31,13 +32,14 @@ func Plan(in Input) *Report {
 		return r
 	}
 
-	// Which endpoints a Local policy leaves depends on the node, so the plan is made without one.
+	// Which endpoints a Local policy leaves depends on the node. So the plan is made without such policies, and
+	// addNotes describes them.
 	anywhere := *service
 	anywhere.InternalLocal, anywhere.ExternalLocal = false, false
 	input := plan.Input{Service: &anywhere, Node: plan.Node{Families: model.PerFamily[bool]{true, true}, ExternalIPs: true}}
 	infos := map[netip.Addr]model.EndpointInfo{}
 	for _, object := range in.Slices {
-		slice, _ := convert.EndpointSlice(&object) // the server has refused all that is worth a warning
+		slice, _ := convert.EndpointSlice(&object) // the warnings are about values that the API server does not accept
 		input.Slices = append(input.Slices, slice)
 		maps.Copy(infos, convert.DescribeEndpoints(&object))
 	}
@@ -126,7 +128,8 @@ func (r *Report) addNotes(service *model.Service, why *plan.Reasons) {
 	r.Notes = append(slices.Compact(notes), r.Notes...)
 }
 
-// addEvents keeps the latest of those that many nodes have sent alike.
+// addEvents lists the Service's events, the latest first. Every node sends the same event, so only the latest copy is
+// kept.
 func (r *Report) addEvents(in Input) {
 	if in.EventsErr != nil {
 		r.Unchecked = append(r.Unchecked, fmt.Sprint("the events: ", in.EventsErr))
@@ -141,7 +144,8 @@ func (r *Report) addEvents(in Input) {
 	}
 }
 
-// Unknown is the report on a target that none of a namespace's Services has, or without one the cluster's.
+// Unknown returns the report on a target that no Service has. services are those of the namespace that was searched, or
+// of the whole cluster if namespace is empty.
 func Unknown(t target.Target, namespace string, services []v1.Service) *Report {
 	seen := "no Service has it"
 	if namespace != "" {

@@ -18,8 +18,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 )
 
-// Check adds to the nodes' answers. It returns nil if it has nothing to add. What the pods
-// declare of a port number matters only if some endpoint refuses connections.
+// Check compares a Service's selector and targetPorts with its pods, to add to the nodes' answers. It returns nil if it
+// has nothing to add. refused says that some endpoint refused a probe. Only then does it remark on a numeric
+// targetPort, since a pod can listen on a port that it does not declare.
 func Check(in Input, refused bool) *Report {
 	r := &Report{Name: in.name()}
 	r.checkPods(in)
@@ -83,7 +84,8 @@ func selectsNothing(in Input) screen.Finding {
 // nearestLabels picks, for each term of a selector, the label of a pod that is most like it.
 func nearestLabels(selector, have map[string]string) (distance int, like labels.Set) {
 	like = labels.Set{}
-	// A key's prefix may be too long to compare, and a mistake there counts as one.
+	// A key's prefix, such as app.kubernetes.io/, can be longer than Edits compares. Any difference there counts as one
+	// edit.
 	keyEdits := func(a, b string) int {
 		prefixA, nameA := path.Split(a)
 		prefixB, nameB := path.Split(b)
@@ -118,7 +120,8 @@ func declared(pod *v1.Pod) (ports []v1.ContainerPort) {
 	return ports
 }
 
-// checkTargetPort finds fault only with a name. A pod need not declare a number to listen on it.
+// checkTargetPort checks that the pods declare a port's targetPort. A missing name is a fault, since such a pod gets no
+// endpoint for the port. A missing number gets only a note, since the pod may listen there anyway.
 func (r *Report) checkTargetPort(port v1.ServicePort, pods []v1.Pod) {
 	named := port.TargetPort.Type == intstr.String
 	isTarget := func(p v1.ContainerPort) bool {

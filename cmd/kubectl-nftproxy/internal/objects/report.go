@@ -1,7 +1,7 @@
 // Package objects says what the API's objects alone show of a Service. It does no I/O.
 //
-// The daemon may not read pods, so the checks of the selector and of targetPort are
-// the plugin's. For a user who may not ask the nodes, it also plans the Service.
+// The daemon has no right to read pods, so the plugin checks a Service's selector and targetPorts itself: see [Check].
+// For a user who may not ask the nodes, it also works out the usable endpoints: see [Plan].
 package objects
 
 import (
@@ -32,7 +32,8 @@ type Input struct {
 	EventsErr error
 }
 
-// Verdict is one of explain's.
+// Verdict has the values of the verdicts in package explain, which the plugin cannot import as it builds only for
+// Linux.
 type Verdict string
 
 // The verdicts.
@@ -47,7 +48,7 @@ const (
 // Report is about one Service, or about a target that none has.
 type Report struct {
 	Name string `json:"name"`
-	// Verdict is empty if the nodes have given theirs.
+	// Verdict is set only if the nodes were not asked.
 	Verdict   Verdict          `json:"verdict,omitempty"`
 	Findings  []screen.Finding `json:"findings,omitempty"`
 	Endpoints []Endpoint       `json:"endpoints,omitempty"`
@@ -74,7 +75,7 @@ type Event struct {
 	Message string    `json:"message"`
 }
 
-// IsBad reports whether the exit status should say no.
+// IsBad reports whether the command should exit with status 2.
 func (r *Report) IsBad() bool { return r.Verdict == failing || r.Verdict == unknown }
 
 // Print writes the report for people.

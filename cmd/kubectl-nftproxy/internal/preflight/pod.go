@@ -33,11 +33,14 @@ type Options struct {
 	Timeout time.Duration
 }
 
-// Pod returns the doctor's pod. If another program starts kube-proxy, a second
-// container, with no privileges, tries whether the image has that program.
+// Pod returns a pod that runs doctor on the node of a kube-proxy pod.
 //
-// It has none of kube-proxy's labels, lest the DaemonSet adopt it. It has no
-// ports, which would collide, and no requests or priority, which could evict a pod.
+// Some distributions start kube-proxy through another program, such as a shell or go-runner. If nftproxy's image lacks
+// that program, a swap of the image would leave the node without a proxy. So the pod then gets a second, unprivileged
+// container that tries to run the program: see [Blocker].
+//
+// The pod has none of kube-proxy's labels, or the DaemonSet would adopt it. It has no ports, which would collide with
+// kube-proxy's. It has no resource requests or priority, which could get another pod evicted.
 func Pod(kubeProxy *v1.Pod, o Options) (*v1.Pod, error) {
 	kubeProxy = kubeProxy.DeepCopy()
 	spec, container := kubeProxy.Spec, cluster.Container(kubeProxy)
@@ -89,7 +92,8 @@ func Pod(kubeProxy *v1.Pod, o Options) (*v1.Pod, error) {
 	return pod, nil
 }
 
-// Blocker says what an ended pod has found against kube-proxy's command, if anything.
+// Blocker takes the doctor's pod after it has ended. If the image could not run the program that starts kube-proxy, it
+// returns a message that says so.
 func Blocker(pod *v1.Pod) string {
 	for _, status := range pod.Status.ContainerStatuses {
 		if status.Name == wrapperContainer && cluster.FailedToStart(status) {
@@ -102,7 +106,8 @@ func Blocker(pod *v1.Pod) string {
 
 var (
 	redirection = regexp.MustCompile(`^[0-9&]?[<>]`)
-	// plainWord means the same with and without a shell. It is the kubelet that expands $(NAME).
+	// plainWord matches a flag that a shell would pass on unchanged, so that it can be given to doctor without one.
+	// $(NAME) is allowed, since the kubelet expands that before the shell sees it.
 	plainWord = regexp.MustCompile(`^([\w.,:=/@+%\[\]-]|\$\([A-Z_0-9]+\))+$`)
 )
 
