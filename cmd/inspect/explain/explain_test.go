@@ -26,7 +26,8 @@ var (
 )
 
 // explainWeb explains a target on node1, whose one Service has three endpoints until edit says otherwise.
-func explainWeb(t *testing.T, q Query, edit func(*model.Service, *model.EndpointSlice)) *Report {
+// The slices in more arrive after its own.
+func explainWeb(t *testing.T, q Query, edit func(*model.Service, *model.EndpointSlice), more ...*model.EndpointSlice) *Report {
 	t.Helper()
 	name := model.Name{Namespace: "default", Name: "web"}
 	svc := &model.Service{
@@ -51,6 +52,9 @@ func explainWeb(t *testing.T, q Query, edit func(*model.Service, *model.Endpoint
 			h.OnNodeUpdate(&model.Node{Name: "node1", IPs: []netip.Addr{ip("192.168.0.11")}})
 			h.OnServiceUpdate(svc)
 			h.OnEndpointSliceUpdate(slice)
+			for _, other := range more {
+				h.OnEndpointSliceUpdate(other)
+			}
 			for _, resource := range model.RequiredResources {
 				h.OnSynced(resource)
 			}
@@ -78,6 +82,22 @@ func wantText(t *testing.T, r *Report, texts ...string) {
 		if !strings.Contains(strings.Join(strings.Fields(printed.String()), " "), text) {
 			t.Errorf("no %q in\n%s", text, &printed)
 		}
+	}
+}
+
+func TestNodesAgreeWhicheverSliceArrivedFirst(t *testing.T) {
+	withoutPort := func(name, addr string) *model.EndpointSlice {
+		return &model.EndpointSlice{
+			Name: model.Name{Namespace: "default", Name: name}, Service: "web",
+			Ports:     []model.SlicePort{{Name: "other", Protocol: model.TCP, Port: 9090}},
+			Endpoints: []model.Endpoint{{Addr: ip(addr), Ready: true, Serving: true}},
+		}
+	}
+	a, b := withoutPort("web-a", "10.244.3.1"), withoutPort("web-b", "10.244.3.2")
+	for _, arrivals := range [][]*model.EndpointSlice{{a, b}, {b, a}} {
+		r := explainWeb(t, Query{Target: "web"}, nil, arrivals...)
+		r.Weigh()
+		wantText(t, r, "whose EndpointSlice lacks it: 10.244.3.1, 10.244.3.2")
 	}
 }
 

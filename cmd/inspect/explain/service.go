@@ -44,6 +44,11 @@ func (in *explainer) service(name model.Name) (*Service, error) {
 		s.addFinding(Failing, screen.Finding{Seen: "it has no rules yet, because no sync has succeeded since it appeared"})
 		return s, nil
 	}
+	// Nodes receive EndpointSlices in different orders. Unless they list the same endpoints first in their findings,
+	// the plugin takes them to disagree.
+	state.Slices = slices.SortedFunc(slices.Values(state.Slices), func(a, b *model.EndpointSlice) int {
+		return a.Name.Compare(b.Name)
+	})
 	d := &description{
 		explainer: in, Service: s, state: state, poolNames: map[poolKey]string{}, emptyBecause: map[*plan.Port]string{},
 	}
