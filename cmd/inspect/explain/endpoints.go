@@ -93,7 +93,8 @@ func (t endpointTable) usedRows(pool Pool, traffic []*Traffic) []screen.Row {
 // unusedRows lists the endpoints that get no connections, grouped by reason. Each group is cut short by itself, so that
 // a hundred pods that are not ready do not hide one with another fault.
 func (t endpointTable) unusedRows(unused []Unused, protocol model.Protocol) (rows []screen.Row) {
-	byReason, moreReasons := screen.Cut(screen.GroupBy(unused, func(e Unused) string { return e.Reason }), t.lines, "reasons", screen.Blank)
+	byReason := screen.GroupBy(unused, func(e Unused) string { return e.Reason })
+	byReason, moreReasons := screen.Cut(byReason, t.lines, "reasons", screen.Blank)
 	for _, alike := range byReason {
 		shown, more := screen.Cut(alike, t.unused, "for that reason", screen.Blank)
 		for _, e := range shown {

@@ -226,7 +226,8 @@ func (w weighing) describe(f fault, alike, all []*Traffic) screen.Finding {
 		}
 	case probe.Answered:
 		return screen.Finding{
-			Seen: fmt.Sprintf("clients' connections to %s go unanswered, though this node's own get through: %s", subject, examples(alike)),
+			Seen: fmt.Sprintf("clients' connections to %s go unanswered, though this node's own get through: %s",
+				subject, examples(alike)),
 			Causes: []string{
 				"a network policy or firewall that stops those clients", "no route back to them, or an asymmetric one",
 				"a fault that has just ended",
@@ -309,7 +310,8 @@ func (w weighing) losses() {
 		return
 	}
 	w.addFinding(Limited, screen.Finding{
-		Seen:   fmt.Sprintf("%d%% of probes (%d of %d) had to be repeated: %s", 100*repeats/attempts, repeats, attempts, examples(lossy)),
+		Seen: fmt.Sprintf("%d%% of probes (%d of %d) had to be repeated: %s",
+			100*repeats/attempts, repeats, attempts, examples(lossy)),
 		Causes: probe.LossCauses,
 		Next:   w.traceCommand(),
 	})
