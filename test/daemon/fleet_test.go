@@ -62,23 +62,25 @@ func timeLog(r *lab.Rig, text string) {
 	r.Logf("%q after %v", text, time.Since(began).Round(10*time.Millisecond))
 }
 
-// wantNoticedInTime has the victim die, and expects that it is set aside within 2 s. A busy machine can only
-// make the proxy slower, so the victim is revived and dies again until the proxy has once been in time.
-func (f *fleetRig) wantNoticedInTime(death lab.Fault) {
+// wantNoticedInTime has the victim die, and expects that it is set aside within 2 s of the first client. A busy
+// machine can only make that take longer, so the victim is revived and dies again until the proxy has once been in time.
+func (f *fleetRig) wantNoticedInTime(death lab.Fault, timeout time.Duration) {
 	f.Helper()
 	limit := lab.Patience / 15 // 2 s, and more on an emulated CPU
 	lab.Eventually(f, "a death that is noticed in time", func() error {
 		f.AwaitKnownNodes(len(f.Members))
 		revive := f.Inject(death, lab.Addrs(f.victim)...)
-		died := time.Now()
+		began := time.Now()
+		traffic := f.connect(f.Node.Host, f.web, timeout, 60) // these are masqueraded, and a pod's are not
 		f.AwaitMetric(1, asideMetric)
 		status := lab.Decode[query.Status](f.Command("status", "-o", "json"))
-		took := status.SetAside[0].Since.Sub(died).Round(10 * time.Millisecond)
+		took := status.SetAside[0].Since.Sub(began).Round(10 * time.Millisecond)
 		f.Logf("set aside after %v", took)
 		if took <= limit {
 			return nil
 		}
 		revive()
+		traffic.Stop()
 		f.AwaitMetric(0, asideMetric)
 		return fmt.Errorf("the last one took %v", took)
 	})
@@ -103,9 +105,7 @@ func TestADeadNodeIsNoticed(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f := newFleetRig(lab.NewRig(t), 3)
 			f.start()
-			// These are masqueraded, and a pod's are not.
-			f.connect(f.Node.Host, f.web, c.timeout, 30).AwaitMore(t, 10)
-			f.wantNoticedInTime(c.death)
+			f.wantNoticedInTime(c.death, c.timeout)
 			f.wantAvoided(f.web)
 
 			if state := f.Proxy.Stop(); !state.Success() { // which must not wait for a probe
@@ -404,7 +404,8 @@ func TestAFirewallAroundAllNodesSetsNoneAside(t *testing.T) {
 	wantNoneAside(f.Rig)
 }
 
-// Both nodes run the proxy, since the probed node's rules would translate a probe too.
+// The tenant has the node's only pod, which answers probes at first. It then takes the node's ports with a Service,
+// and closes the pod with a NetworkPolicy. Both nodes run the proxy, since the probed node's rules translate the probes.
 func TestATenantCannotSilenceANode(t *testing.T) {
 	for _, pings := range []string{"accept", "drop"} {
 		t.Run("pings: "+pings, func(t *testing.T) {
@@ -413,21 +414,18 @@ func TestATenantCannotSilenceANode(t *testing.T) {
 			peer.Node.NFT("table inet firewall { chain in { type filter hook input priority 0; meta l4proto { icmp, icmpv6 } " + pings + "; }; }")
 			peer.Start()
 			r.Start()
-			blackHole := lab.NewService(1)
-			for _, e := range lab.AbsentEndpoints(1) {
-				e.Node = peer.Node.Name
-				blackHole.Endpoints = append(blackHole.Endpoints, e)
-			}
-			r.Apply(blackHole)
+			bait := lab.NewService(1, peer.A)
+			r.Apply(bait)
 			r.AwaitKnownNodes(1)
 
 			trap := lab.Service{
-				Name: "trap", ClusterIP: lab.ClusterIP(2), ExternalIP: peer.Node.IP, Endpoints: blackHole.Endpoints,
+				Name: "trap", ClusterIP: lab.ClusterIP(2), ExternalIP: peer.Node.IP, Endpoints: bait.Endpoints,
 				Ports: []lab.Port{{Name: "kubelet", Port: 10250}, {Name: "health", Port: 10256}},
 			}
 			r.Apply(trap)
+			peer.Node.NFT("table inet netpol { chain forward { type filter hook forward priority 0; policy drop; }; }")
 			r.AwaitVerdict(r.Outside, peer.Node.IP.Only(lab.IPv4).Both(10256), lab.Dropped)
-			r.Client.StartTraffic(lab.Probe{To: clusterIP4(blackHole), Timeout: deniedTimeout}, 10, 600)
+			r.Client.StartTraffic(lab.Probe{To: clusterIP4(bait), Timeout: deniedTimeout}, 10, 600)
 			r.AwaitMetricAbove(2, checksMetric)
 			wantNoneAside(r)
 		})
