@@ -14,10 +14,7 @@
 // This package only looks and removes. The rest of the hand-over with a live kube-proxy, in both directions, is
 // here:
 //
-//	cmd/proxy/internal/daemon/wait.go      Waits at the start until no kube-proxy runs.
-//	cmd/proxy/internal/daemon/takeover.go  Runs steps 1, 2, 4 and 5, and watches for kube-proxy's return.
-//	cmd/proxy/internal/daemon/yield.go     Notices a kube-proxy that starts second, and stops serving.
-//	cmd/proxy/internal/daemon/withdraw.go  Removes our rules from each family once kube-proxy's serve it.
+//	cmd/proxy/internal/daemon/doc.go       When the daemon waits, takes over and gives way. It runs steps 1, 2, 4 and 5.
 //	pkg/proxier/handover.go                Says when packets reach our rules, so that the old ones may go.
 //	pkg/proxier/workers/firewall           Step 3 in iptables and ipvs modes: rewrites the chains that both proxies have.
 //	pkg/proxier/kernel/nft/load.go         Step 3 in nftables mode: takes over the base chains of the shared table.
