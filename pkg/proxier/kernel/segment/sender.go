@@ -30,11 +30,8 @@ func Open(priority int) (*Sender, error) {
 	return s, nil
 }
 
-// Close releases the sockets. s may be nil.
+// Close releases the sockets.
 func (s *Sender) Close() {
-	if s == nil {
-		return
-	}
 	for _, fd := range s.sockets {
 		if fd >= 0 {
 			_ = unix.Close(fd)

@@ -27,7 +27,6 @@
 package gone
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net/netip"
@@ -134,14 +133,23 @@ func (w *Worker) Apply(c *workers.Commit) {
 
 // Run implements [workers.Worker].
 func (w *Worker) Run(ctx context.Context) {
-	toClients, clientsErr := segment.Open(ruleset.PromptPriority)
-	defer toClients.Close()
-	toPods, podsErr := segment.Open(model.DaemonPriority)
-	defer toPods.Close()
-	if err := cmp.Or(clientsErr, podsErr); err != nil {
+	if err := w.watch(ctx); err != nil {
 		klog.InfoS("Connections to pods that are gone are not ended", "reason", err)
-		return
 	}
+}
+
+// watch runs until ctx ends. It fails only at its start, if it cannot open its raw sockets.
+func (w *Worker) watch(ctx context.Context) error {
+	toClients, err := segment.Open(ruleset.PromptPriority)
+	if err != nil {
+		return err
+	}
+	defer toClients.Close()
+	toPods, err := segment.Open(model.DaemonPriority)
+	if err != nil {
+		return err
+	}
+	defer toPods.Close()
 	w.toClients = toClients
 	w.prober = prober{toPods: toPods, results: make(chan probeResult, maxProbed)}
 	defer w.prober.running.Wait()
@@ -153,6 +161,7 @@ func (w *Worker) Run(ctx context.Context) {
 		scanning.Go(func() { s.run(ctx) })
 	}
 	w.rounds.Run(ctx)
+	return nil
 }
 
 // round reads the stranded flows, listens for the awaited pods, and ends the flows of those that

@@ -28,7 +28,6 @@
 package retry
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -127,14 +126,18 @@ func stillInPool(r *ruleset.FrontendRules, c choice) bool {
 
 // Run implements [workers.Worker].
 func (w *Worker) Run(ctx context.Context) {
-	toClients, clientsErr := segment.Open(ruleset.PromptPriority)
-	defer toClients.Close()
-	toRules, rulesErr := segment.Open(ruleset.InstructionPriority)
-	defer toRules.Close()
-	if err := cmp.Or(clientsErr, rulesErr); err != nil {
+	toClients, err := segment.Open(ruleset.PromptPriority)
+	if err != nil {
 		w.setFailure(err)
 		return
 	}
+	defer toClients.Close()
+	toRules, err := segment.Open(ruleset.InstructionPriority)
+	if err != nil {
+		w.setFailure(err)
+		return
+	}
+	defer toRules.Close()
 	// This needs no lock, since Apply uses the sender only after listen has made a choice.
 	w.sender = sender{toClients: toClients, toRules: toRules}
 	for {
