@@ -217,6 +217,24 @@ func TestAStickyClientKeepsItsPodWhenAPolicyChanges(t *testing.T) {
 	}
 }
 
+func TestAClientSticksAmongEndpointsWithOneToken(t *testing.T) {
+	n, all := newFarmNode(t), lab.AbsentEndpoints(50_000)
+	s := farmed(1, 1, []lab.Endpoint{all[0], all[5437], all[44330]}) // the last two have the same token
+	s.AffinitySeconds = 600
+	n.apply(s)
+	pods := map[netip.Addr]bool{}
+	for client := range 50 {
+		first, second := n.reach(s, s.ClusterIP, 0, client), n.reach(s, s.ClusterIP, 0, client)
+		if first != second {
+			t.Errorf("client %d reached %v and then %v", client, first, second)
+		}
+		pods[first] = true
+	}
+	if len(pods) != 2 {
+		t.Errorf("the clients reached %v, want two pods", pods)
+	}
+}
+
 func TestAHashedClientMeetsTheOldTableOrTheNew(t *testing.T) {
 	n, pods := newFarmNode(t), lab.AbsentEndpoints(1025)
 	s := farmed(1, 2, pods[:1024])

@@ -260,17 +260,32 @@ type token struct {
 	backend uint16 // its index
 }
 
-// tokensOf returns a pool's tokens, sorted by value. If two endpoints have the same token, the first gets the clients
-// of both.
+// tokensOf returns a pool's tokens, sorted by value. Of endpoints that have the same token, it goes to the first of
+// those with the most weight.
 func tokensOf(pool plan.Backends) []token {
 	tokens := make([]token, len(pool))
 	for i, b := range pool {
 		tokens[i] = token{borrowedToken(tokenOf(b.Target())), uint16(i)}
 	}
 	slices.SortFunc(tokens, func(a, b token) int {
-		return cmp.Or(cmp.Compare(a.value, b.value), cmp.Compare(a.backend, b.backend))
+		return cmp.Or(cmp.Compare(a.value, b.value), cmp.Compare(pool[b.backend].Weight, pool[a.backend].Weight),
+			cmp.Compare(a.backend, b.backend))
 	})
 	return slices.CompactFunc(tokens, func(a, b token) bool { return a.value == b.value })
+}
+
+// withTokens returns the members of a pool that have a token of their own, which is nearly always all of them. A
+// client that was balanced to any other would be sent to the token's owner at its next connection.
+func withTokens(pool plan.Backends) (owners plan.Backends) {
+	tokens := tokensOf(pool)
+	if len(tokens) == len(pool) {
+		return pool
+	}
+	slices.SortFunc(tokens, func(a, b token) int { return cmp.Compare(a.backend, b.backend) })
+	for _, t := range tokens {
+		owners = append(owners, pool[t.backend])
+	}
+	return owners
 }
 
 // recordKeys returns the keys under which a client's record may be, one for each of [recordMaps].
