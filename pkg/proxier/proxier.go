@@ -2,8 +2,8 @@
 //
 // Handlers fill a [Tracker]. One loop, in sync.go, owns everything else: it
 // plans the Services that changed, commits the difference, and only then tells
-// the workers, the metrics and the health port. Nothing on that path walks
-// all Services.
+// the workers, the metrics and the health port. The cost of a change to one Service does not depend on how many others
+// there are.
 package proxier
 
 import (

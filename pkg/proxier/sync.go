@@ -15,8 +15,9 @@ import (
 
 // The loop is in one of three states:
 //
-//	waiting   The tracker has not synced. Nothing is written, and whatever rules
-//	          are in the kernel keep serving. It goes to outOfSync.
+//	waiting   The tracker does not have its first lists yet. Nothing is written, and
+//	          whatever rules are in the kernel keep serving. With the lists, it goes
+//	          to outOfSync.
 //	outOfSync The kernel may hold anything. Each sync loads all rules anew,
 //	          beside the old ones. A load that succeeds goes to inSync.
 //	inSync    The kernel holds what the planner has as installed. Each sync writes
@@ -27,7 +28,7 @@ import (
 // fails, its changes stay pending, and the runner tries again. No single Service can
 // be the cause, since a Service is only elements of fixed size, within plan's limits.
 //
-// One goroutine runs the loop, and only it touches [loop] and the kernel. Others
+// One goroutine runs the loop. Only it touches [loop], and only it commits to our nftables tables. Others
 // write to the tracker and the inbox, and read the view.
 type state uint8
 

@@ -11,8 +11,8 @@
 //  5. IPVS does not leave its translations to conntrack, so each IPVS service is removed only when its
 //     connections have ended.
 //
-// This package only looks and removes. The rest of the hand-over with a live kube-proxy, in both directions, is
-// here:
+// This package deals only with what kube-proxy has left. The rest of the hand-over with a live kube-proxy, in both
+// directions, is here:
 //
 //	cmd/proxy/internal/daemon/doc.go       When the daemon waits, takes over and gives way. It runs steps 1, 2, 4 and 5.
 //	pkg/proxier/handover.go                Says when packets reach our rules, so that the old ones may go.

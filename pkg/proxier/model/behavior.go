@@ -50,7 +50,6 @@ type Connections struct {
 	Count   uint64  `json:"count"`
 }
 
-// DaemonPriority is the SO_PRIORITY of the daemon's connections to the API
-// server, by which the rules know to let them through. Its low four bits are
-// zero, so queueing disciplines treat it as the default.
+// DaemonPriority is the SO_PRIORITY of the daemon's connections to the API server, and of its probes. The rules
+// recognise both by it. Its low four bits are zero, so queueing disciplines treat it as the default.
 const DaemonPriority = 0x6e667470

@@ -4,7 +4,8 @@ package model
 //
 // In iptables and ipvs modes, other programs place their rules before or after kube-proxy's
 // chains, and a kube-proxy that comes back rewrites those chains. So our rules act only where,
-// and for as long as, those chains say so. We call them the gate. A first packet goes:
+// and for as long as, those chains say so. The first of them, KUBE-SERVICES, is called the gate.
+// A first packet goes:
 //
 //	nftables, before iptables' nat   Looks the frontend up, and sets TagServe, TagUnserved or TagDrop.
 //	iptables, nat KUBE-SERVICES      Turns TagServe into TagPassed. Accepts that and TagDrop, which

@@ -27,7 +27,7 @@ func (b *builder) maxAddresses() int {
 // its own tokens.
 //
 // A hashed Service is counted by frontend too, although its frontends share tables. The size of a coarse hash table
-// follows from this limit, so the result must stay what it is in released versions. Otherwise nodes would send a
+// follows from this limit, so the result must not change. Otherwise nodes would send a
 // client to different pods during an upgrade.
 func (b *builder) maxSlots(addresses int) uint16 {
 	copies := len(b.Service.Ports)

@@ -32,8 +32,9 @@ func (port *Port) Backends(pool Pool) Backends {
 // Backend is an endpoint as a member of a pool.
 type Backend struct {
 	Addr netip.Addr
-	// A member's share of new connections is its Weight divided by the pool's total. With zero it gets no new
-	// clients, and keeps only those that have an affinity record for it.
+	// A member's share of new connections is its Weight divided by the pool's total. Zero is for an endpoint in a short
+	// outage (see [builder.avoidingPool]): it gets no new clients, and keeps those with an affinity record. The
+	// annotation's weight 0 is different, and takes the endpoint out of the pool.
 	Weight float32
 	Port   uint16
 	Group  Group

@@ -44,14 +44,14 @@ const (
 	// maxClients is the size of the map clients, which has a record for each client and sticky id.
 	maxClients = 1 << 20
 	// When that map is full, new records go to overflow-clients. There a client is known only by a hash with
-	// overflowBuckets values, so a flood of clients at one Service cannot use up the room of the others. Clients with
+	// overflowBuckets values, so one flooded Service can fill only a small part of that map. Clients with
 	// the same hash share an endpoint, but none loses its affinity.
 	overflowBuckets = 1 << 16
 	maxOverflow     = 1 << 24
 
 	// maxTimeout is the longest affinity timeout that the API allows. A record is created with it, and then at once
-	// renewed with its Service's timeout. If records were created with that, and the Service's timeout were then
-	// raised, one could have more time left than it was created with, and nft could not load it from a saved listing.
+	// renewed with its Service's timeout. That is because nft cannot load a saved record that has more time left than
+	// it was created with, as one would have after its Service's timeout was raised.
 	maxTimeout = 24 * time.Hour
 	// timeoutGroups is the number of chains over which [layout.renew] spreads its rules, once there are more
 	// different timeouts than that. It must be a power of two.

@@ -5,8 +5,8 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// This file has the nftables half of the gate. [model.Tag] gives the model, and package
-// firewall keeps the other half in iptables.
+// This file has the chains that tag connections for the gate, which package firewall keeps in iptables. [model.Tag]
+// gives the model.
 
 var (
 	untagged = rule.HasTag{Tag: model.NoTag}

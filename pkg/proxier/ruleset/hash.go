@@ -40,9 +40,9 @@ type charge struct {
 
 // bucketsNeeded returns the buckets that a Service is charged for, counting at least atLeast endpoints.
 //
-// It charges one table for each frontend and pool, although frontends share tables in the kernel. Released versions
-// charge that way. A node that charged less would give some Services finer tables than other nodes do during an
-// upgrade, and so would send their clients to other pods.
+// It charges one table for each frontend and pool, although frontends share tables in the kernel. That must not change.
+// A node that charged less would give some Services finer tables than other nodes do during an upgrade, and so would
+// send their clients to other pods.
 func bucketsNeeded(p *plan.Plan, family model.Family, atLeast int) int {
 	if p == nil || !p.Hashed {
 		return 0

@@ -102,7 +102,7 @@ func (l *layout) spareDaemon() []rule.Rule {
 	}
 }
 
-// fromDaemon limits a rule to the daemon's own connections to the API server.
+// fromDaemon limits a rule to the daemon's own packets: those to the API server, and probes.
 func (l *layout) fromDaemon(statements ...rule.Statement) rule.Rule {
 	return append(rule.Rule{rule.HasPriority{Value: model.DaemonPriority}, l.fromHost()}, statements...)
 }

@@ -13,7 +13,8 @@ import (
 var (
 	// Attempted holds the endpoints of new TCP connections.
 	Attempted = endpointSet("attempted", "endpoints that were just sent a first SYN", 1<<20)
-	// Retried holds the endpoints of TCP connections that repeat an unanswered packet. Its elements last longer.
+	// Retried holds the endpoints to which a TCP client has retransmitted an unanswered packet, for longer than
+	// Attempted does. It has nothing to do with package retry.
 	Retried = endpointSet("retried", "endpoints that were sent a SYN again", 1<<20)
 	// Contacted holds, for [ContactedTimeout], the endpoints of new UDP and SCTP flows.
 	Contacted = endpointSet("contacted", "endpoints that were lately given a UDP or SCTP flow", 1<<20)

@@ -27,9 +27,9 @@ import (
 // The daemon sets priorities on its own sockets too, by which the rules know its packets. None of them looks like a
 // handle, and they are saved and put back like any other:
 //
-//	model.DaemonPriority   connections to the API server
+//	model.DaemonPriority   connections to the API server, and probes
 //	InstructionPriority    segments that tell the rules where to retry a connection: see retry.go
-//	PromptPriority         segments that make a client repeat its SYN at once
+//	PromptPriority         segments that make a client send at once, such as a repeat of its SYN
 type handle uint32
 
 const (

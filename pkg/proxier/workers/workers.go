@@ -1,4 +1,5 @@
-// Package workers defines what acts on a commit once it is in the kernel. Each folder below it is one worker.
+// Package workers defines what acts on a commit once it is in the kernel. Each folder below it is one worker, except
+// liveness, which has the probes that deadnodes and gone share.
 //
 // Workers run after the rules are written. If they ran first, a health check could draw traffic to an endpoint
 // that has no rule yet. And a UDP client whose conntrack entry was deleted could meet the old rules, and get the

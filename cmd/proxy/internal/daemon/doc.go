@@ -27,23 +27,24 @@
 //
 // kube-proxy is in another pod, so we cannot see its process. We recognise it by its health and metrics servers.
 //
-//  1. While it runs, the daemon waits (wait.go). If rules of ours are left beside kube-proxy's, it removes them
+//  1. While kube-proxy runs, the daemon waits (wait.go), and removes any rules of ours once kube-proxy's are in
 //     (withdraw.go).
-//  2. If there is none, or once it has been gone for [restartGrace], the daemon binds the ports and loads its rules.
-//     kube-proxy's last rules serve until then.
-//  3. After the first sync, [daemon.takeOver] removes what kube-proxy has left in the kernel.
+//  2. If no kube-proxy runs, or once it has been gone for [restartGrace], the daemon binds the ports and loads its
+//     rules. kube-proxy's last rules serve until then.
+//  3. After the first sync, [daemon.takeOver] removes what kube-proxy has left in the kernel. Package migrate gives the
+//     order of that.
 //
 // # Giving way to kube-proxy
 //
 // kube-proxy does not wait for us. One that starts second cannot bind the ports, but it writes its rules, so we watch
 // for those (yield.go).
 //
-//   - In iptables and ipvs modes we look for its footprint: the chains that only kube-proxy makes. Those also appear
+//   - If kube-proxy is in iptables or ipvs mode, we see its footprint: the chains that only it makes. Those also appear
 //     when someone restores a saved ruleset. To tell the two apart, [daemon.offerPort] frees the metrics port, and
-//     gives way only if kube-proxy binds it. Meanwhile the firewall worker puts back our gate, the iptables rules
-//     that lead to our table, in case no kube-proxy runs. If one does, both proxies' rules are current, and either
-//     may serve.
-//   - In nftables mode it writes to the same table as we do, so [daemon.notice] gives way at once.
+//     gives way if kube-proxy binds it. Meanwhile the firewall worker puts back our gate (see [model.Tag]), in case no
+//     kube-proxy runs. If one does, both proxies' rules are current, and either may serve.
+//   - If it is in nftables mode, it writes to the table kube-proxy, where our next repair would delete its rules. So
+//     [daemon.notice] gives way at once.
 //
 // To give way, the daemon stops and frees its ports. The process keeps the lock, and its next daemon waits as
 // described above. If no kube-proxy shows up within [bindWait], that daemon serves.

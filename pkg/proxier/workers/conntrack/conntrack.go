@@ -1,5 +1,5 @@
-// Package conntrack deletes stale flows: conntrack entries that lead somewhere the rules would not send a new
-// flow.
+// Package conntrack deletes stale flows: conntrack entries that lead to no serving endpoint of their Service (see
+// [plan.Port].Serving), and some that lead to a node that is set aside (see [leaves]).
 //
 // Only the first packet of a flow meets the NAT rules, and conntrack repeats that choice for the rest. Take a DNS
 // client that keeps its socket, and whose first query went to the pod 10.244.1.5. When the pod is deleted, the

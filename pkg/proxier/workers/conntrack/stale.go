@@ -18,7 +18,7 @@ type Services interface {
 	CatchUp()
 }
 
-// stale reports whether a flow goes somewhere that the installed rules would not send it. retired reports whether
+// stale reports whether a flow must go, as the package comment defines that. retired reports whether
 // a frontend that the rules lack was ours until lately.
 func stale(f flow, services Services, retired func(model.Frontend) bool) bool {
 	if f.Expiring && f.Timeout <= answerGrace {

@@ -134,7 +134,7 @@ func describe(c check, e evidence) string {
 	if c.cause.IsValid() {
 		cause = fmt.Sprintf("endpoint %s left a client waiting", c.cause)
 	}
-	return fmt.Sprintf("%s, and the node did not answer at %s within %v, as it used to, while %d of %d control probes worked",
+	return fmt.Sprintf("%s, and the node did not answer at %s within %v, as it used to, while %d of %d nodes probed for comparison answered",
 		cause, c.known.Addr(), max(c.window(), minSilence).Round(time.Millisecond), e.witnesses-e.silentWitnesses, e.witnesses)
 }
 

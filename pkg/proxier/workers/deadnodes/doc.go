@@ -4,10 +4,13 @@
 // The only sign of a death is silence, but a firewall or a NetworkPolicy is silent too. So one rule governs the whole
 // package: silence counts only against a node, or a pod, that is known to answer when it is alive.
 //
-// Each node that has endpoints is in one of four states:
+// There are two kinds of probing. A roll call, or call, is routine: it learns where a node and a few of its pods
+// answer. A check follows a suspicion, and decides whether the node is dead.
 //
-//	unknown   The node has not answered a probe, so it is never set aside. A call probes the node and a few of
-//	          its pods, to learn which of them answer (rollcall.go). If the node does, it goes to known.
+// Each node that has endpoints is a [peer], whose fields known, checking and isDead put it in one of four states:
+//
+//	unknown   The node has not answered a probe, so it is never set aside. Once it answers a call
+//	          (rollcall.go), it goes to known.
 //	known     The rules sample new connections (samples.go). If an endpoint of the node leaves one unanswered,
 //	          the node goes to checking (triage.go). It also does if several nodes of its zone are dead (zone.go).
 //	checking  A check probes the node and its pods, while the rules note their replies to any client (check.go).

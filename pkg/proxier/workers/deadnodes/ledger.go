@@ -177,7 +177,8 @@ func (l *ledger) takeCensus(self string, c census, now time.Time) {
 	l.indexOwners()
 
 	// An API server's endpoint has no nodeName, so only a list of all Nodes can tell whose address it is. If no other
-	// API server is on a Node, as with a managed control plane, a new one will not be either, and the list is saved.
+	// API server is on a Node, as with a managed control plane, a new one will not be either, so we do not list the
+	// Nodes for it.
 	placed := func(addr netip.Addr) bool { return l.owners[addr] != "" }
 	isNew := func(addr netip.Addr) bool { return !placed(addr) && !slices.Contains(l.apiServers, addr) }
 	if slices.ContainsFunc(c.apiServers, isNew) && (!l.listed || slices.ContainsFunc(c.apiServers, placed)) {

@@ -35,7 +35,7 @@ func (e evidence) showsLife() bool { return e.answer.From.IsValid() || e.replied
 type finding uint8
 
 const (
-	unknown  finding = iota // the node or its pods are not known to answer, or the check could not be made
+	unknown  finding = iota // no verdict: the node or its pods are not known to answer, or the check could not be made
 	alive                   // the node answered
 	vetoed                  // it did not, but its endpoints did
 	isolated                // it is silent, and so are most others: the fault is here

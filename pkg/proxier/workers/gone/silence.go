@@ -67,8 +67,8 @@ func (s *silence) needsNodeProbes() bool { return s.until.Sub(s.since) >= period
 // needsFlowProbes is true one round later, so a pod that answers the node gets no SYN inside its connections.
 // Such a SYN can do harm. With multipath or policy routing it may leave by another interface than the client's
 // segments, and if the connection is masqueraded, the kernel then deletes its conntrack entry. See nf_nat_oif_changed in
-// https://github.com/torvalds/linux/blob/master/include/net/netfilter/nf_nat.h. To the pod, a masqueraded client
-// has the node's address, so a NetworkPolicy that admits that client admits the node's probes too.
+// https://github.com/torvalds/linux/blob/master/include/net/netfilter/nf_nat.h. A live pod is spared that: it sees a
+// masqueraded client as the node, so it also answers the node's probes.
 func (s *silence) needsFlowProbes() bool { return s.until.Sub(s.since) >= period+period/2 }
 
 // endProbes takes the result of a round of probes from the node. A round that began before the

@@ -18,7 +18,8 @@ import (
 const (
 	// hopeless is how long after a refusal an endpoint gets no retries.
 	hopeless = time.Second
-	// doubtful is how long after a refusal it gets them only if all other endpoints have refused since.
+	// doubtful is how long an endpoint ranks lower after a refusal. In that time it is chosen only if every other
+	// endpoint has refused more recently.
 	doubtful = 5 * time.Second
 	// remembered is how long after its last refusal an endpoint is listed by status and explain.
 	remembered = time.Minute
