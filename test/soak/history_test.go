@@ -44,7 +44,7 @@ const second = time.Second
 // troubles starts with those that cost clients the most.
 var troubles = []*trouble{
 	{name: "death, told by a router", shortest: 8 * second, most: 20 * second, traits: silent, inject: everything(lab.Unreachable)},
-	{name: "death", shortest: 8 * second, most: 20 * second, traits: silent, inject: everything(lab.Silent)},
+	death,
 	vanishing,
 	loss,
 	{name: "policy, loss", shortest: 5 * second, most: 20 * second, traits: lossy, inject: func(a *arena, m lab.Member) []func() {
@@ -74,6 +74,7 @@ var troubles = []*trouble{
 }
 
 var (
+	death     = &trouble{name: "death", shortest: 8 * second, most: 20 * second, traits: silent, inject: everything(lab.Silent)}
 	vanishing = &trouble{name: "vanishing pod", shortest: 12 * second, most: 20 * second, traits: fatal, inject: (*arena).vanish}
 	loss      = &trouble{name: "loss", shortest: 5 * second, most: 20 * second, traits: lossy, inject: everything(lab.Lossy)}
 	policy    = &trouble{name: "policy", shortest: 5 * second, most: 20 * second, inject: func(a *arena, m lab.Member) []func() {
@@ -121,6 +122,11 @@ const (
 func drawHistory(seed uint64, members int, length time.Duration) (history []episode) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	freeAt := make([]time.Duration, members)
+	// A restart forgets the nodes that are set aside, and a death under default-deny is noticed only by luck. So begin
+	// with one that is sure to be noticed and to end before the first restart, or a short run might show no return.
+	first := episode{death, plainMember, 0, min(length, 12*second)}
+	history = append(history, first)
+	freeAt[first.member] = first.end + rest
 	var round []int
 	for at := time.Duration(0); at < length; at += newTroubleEvery {
 		if len(round) == 0 {

@@ -19,6 +19,8 @@ const (
 	fleetSize, podsPerService = 60, 3
 	// closedMembers drop all that is sent to the node itself, from before the proxies start.
 	closedMembers = 3
+	// plainMember is neither closed nor under default-deny.
+	plainMember = fleetSize - 2
 	// unnoticedFor is how long a pod that has vanished stays in the API.
 	unnoticedFor = 3 * time.Second
 )
