@@ -180,7 +180,7 @@ func TestANodeWithoutAnObjectIsNeverProbed(t *testing.T) {
 // countProbes returns a function that tells how many SYNs and pings the victim's node itself has been sent.
 func (n *threeNodes) countProbes() func() (count int) {
 	node := n.victim.Node
-	node.NFT(`table inet probes { counter probes {}; chain in { type filter hook input priority -10
+	node.NFT(`table inet probes { counter probes {}; chain arriving { type filter hook input priority -10
 		tcp flags == syn counter name probes; icmp type echo-request counter name probes; icmpv6 type echo-request counter name probes; }; }`)
 	return func() (count int) {
 		n.Helper()

@@ -411,7 +411,7 @@ func TestATenantCannotSilenceANode(t *testing.T) {
 		t.Run("pings: "+pings, func(t *testing.T) {
 			r := lab.NewRig(t)
 			peer := r.Peer(r.Store)
-			peer.Node.NFT("table inet firewall { chain in { type filter hook input priority 0; meta l4proto { icmp, icmpv6 } " + pings + "; }; }")
+			peer.Node.NFT("table inet firewall { chain arriving { type filter hook input priority 0; meta l4proto { icmp, icmpv6 } " + pings + "; }; }")
 			peer.Start()
 			r.Start()
 			bait := lab.NewService(1, peer.A)

@@ -55,7 +55,7 @@ func TestAHealthyNodeIsNotSetAside(t *testing.T) {
 		}, notJudged},
 		"this node's firewall lets no probe out": {func(n *threeNodes) {
 			n.deny(n.victim)
-			n.Node.NFT("table inet firewall { chain out { type filter hook output priority 0; oifname eth0 drop; }; }")
+			n.Node.NFT("table inet firewall { chain leaving { type filter hook output priority 0; oifname eth0 drop; }; }")
 		}, notJudged},
 		"the link is lossy too": {func(n *threeNodes) {
 			n.deny(n.victim)
@@ -132,7 +132,7 @@ func TestANodeThatIsSuddenlySecondsAwayIsTakenBack(t *testing.T) {
 func TestANodeThatOnlyRejectsIsNeverKnown(t *testing.T) {
 	n := newThreeNodes(lab.NewRig(t))
 	n.firewall("icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept; reject with icmpx type admin-prohibited")
-	n.bystander.Node.NFT("table inet firewall { chain in { type filter hook input priority 0; icmp type echo-request reject; icmpv6 type echo-request reject; }; }")
+	n.bystander.Node.NFT("table inet firewall { chain arriving { type filter hook input priority 0; icmp type echo-request reject; icmpv6 type echo-request reject; }; }")
 	n.deny(n.victim)
 	n.Start()
 	n.provoke(notJudged)

@@ -28,8 +28,8 @@ func (l *Lab) Unplug(h *Host) (plugIn func()) {
 func (h *Host) LosePackets(percent int) (mend func()) {
 	h.t.Helper()
 	h.NFT(fmt.Sprintf(`table inet loss {
-		chain in { type filter hook prerouting priority -400; iifname %[1]s numgen random mod 100 < %[2]d drop; }
-		chain out { type filter hook postrouting priority 400; oifname %[1]s numgen random mod 100 < %[2]d drop; }
+		chain arriving { type filter hook prerouting priority -400; iifname %[1]s numgen random mod 100 < %[2]d drop; }
+		chain leaving { type filter hook postrouting priority 400; oifname %[1]s numgen random mod 100 < %[2]d drop; }
 	}`, Uplink, percent))
 	return func() {
 		h.t.Helper()

@@ -15,7 +15,7 @@ var fromFiles = Target{Program: lab.NFTProxy, Store: Files, Observe: Explained}
 
 func TestFromFiles(t *testing.T) { Run(t, fromFiles) }
 
-// TestListing needs the nft program, as the operators and CNI plugins that read our tables do.
+// Operators and CNI plugins read our tables with the nft of their host. The oldest that we support is 0.9.8.
 func TestListing(t *testing.T) {
 	w := newWorld(t, fromFiles)
 	s := w.service(Case{Service: lab.Service{ExternalLocal: true, AffinitySeconds: 600, SourceRanges: outsideOnly, Endpoints: ready("a1", "b1")}})
@@ -24,7 +24,7 @@ func TestListing(t *testing.T) {
 	w.start()
 	w.connect(s, record{Outside, lab.IPv4, lab.TCP}, LoadBalancerIP)
 
-	nft := lab.Tool(t, "nft")
+	nft := lab.Tool(t, "nft-debian11")
 	text, asJSON := w.node1.Run(nft, "list", "ruleset"), w.node1.Run(nft, "-j", "list", "ruleset")
 	asJSON = strings.ReplaceAll(asJSON, lab.NoMapUpdates, "")
 	if !json.Valid([]byte(asJSON)) {

@@ -28,7 +28,7 @@ func TestAnUnansweredConnectionCountsOnce(t *testing.T) {
 		r.A.NFT(`table inet faults {
 			set once { typeof tcp sequence; flags dynamic; }
 			set twice { typeof tcp sequence; flags dynamic; }
-			chain in { type filter hook input priority 0;
+			chain arriving { type filter hook input priority 0;
 				tcp flags == syn tcp sequence != @once add @once { tcp sequence } drop
 				tcp flags == syn tcp sequence != @twice add @twice { tcp sequence } drop
 			}

@@ -28,7 +28,7 @@ const (
 
 // filter puts rules on what a pod receives, until the function that it returns is called.
 func filter(p *lab.Pod, rules string) (remove func()) {
-	p.NFT("table inet faults { chain in { type filter hook input priority 0; " + rules + "; }; }")
+	p.NFT("table inet faults { chain arriving { type filter hook input priority 0; " + rules + "; }; }")
 	return func() { p.NFT("delete table inet faults") }
 }
 
@@ -52,7 +52,7 @@ func dial(r *lab.Rig, d net.Dialer, to netip.AddrPort) (conn net.Conn) {
 
 // mute keeps a host's resets from leaving, until the function that it returns is called.
 func mute(h *lab.Host) (unmute func()) {
-	h.NFT("table inet mute { chain out { type filter hook output priority 0; tcp flags & rst != 0 drop; }; }")
+	h.NFT("table inet mute { chain leaving { type filter hook output priority 0; tcp flags & rst != 0 drop; }; }")
 	return func() { h.NFT("delete table inet mute") }
 }
 
@@ -95,7 +95,7 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		// The pod that is replaced stays ready in this Service, so an idle connection to it must not be ended.
 		other := &departure{lab.NewService(len(all)+1, replaced.pod), replaced.pod}
 		all = append(all, other)
-		guarded.pod.NFT("table inet tracking { chain in { type filter hook input priority 0; ct state new counter; }; }")
+		guarded.pod.NFT("table inet tracking { chain arriving { type filter hook input priority 0; ct state new counter; }; }")
 		slow.Ports[0].TargetPort = 9000
 		slowListener := slow.pod.Listen(":9000")
 		apply := func() {
@@ -298,7 +298,7 @@ func TestAConnectionToAGonePodEndsAfterARestartUnlessThatIsOff(t *testing.T) {
 	off, kept := start("--reset-gone=false")
 	on, ended := start("--reset-gone=true")
 	// The live pod ignores repeated data, so only the answer to the prompt can draw the reset.
-	on.A.NFT("table inet faults { chain in { type filter hook input priority 0; tcp flags & psh != 0 drop; }; }")
+	on.A.NFT("table inet faults { chain arriving { type filter hook input priority 0; tcp flags & psh != 0 drop; }; }")
 	on.Must(wantReset(ended.Await(lab.Patience)))
 	off.Must(kept.Await(time.Second).Want(lab.Dropped))
 	off.AwaitMetric(0, resetsMetric)

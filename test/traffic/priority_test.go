@@ -79,7 +79,7 @@ func TestOneSocketKeepsItsPriorityOverManyFlows(t *testing.T) {
 	}
 	r.Apply(s)
 	r.Start()
-	r.Node.NFT("table inet seen { chain out { type filter hook postrouting priority 200; ct status dnat meta priority 0:6 counter; }; }")
+	r.Node.NFT("table inet seen { chain leaving { type filter hook postrouting priority 200; ct status dnat meta priority 0:6 counter; }; }")
 	r.Must(r.Node.NS.Do(func() error {
 		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)
 		if err != nil {

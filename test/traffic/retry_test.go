@@ -132,7 +132,7 @@ func TestARetryPassesNoNetworkPolicy(t *testing.T) {
 func TestRefusalsOfWhatOtherProgramsTranslatePass(t *testing.T) {
 	inBothModes(t, func(r *lab.Rig) {
 		const hostPort = 9000
-		r.Node.NFT(fmt.Sprintf("table ip hostports { chain in { type nat hook prerouting priority -110; tcp dport %d dnat to %s; }; }",
+		r.Node.NFT(fmt.Sprintf("table ip hostports { chain arriving { type nat hook prerouting priority -110; tcp dport %d dnat to %s; }; }",
 			hostPort, crashed(r.B).IP.At(lab.IPv4, lab.PodPort)))
 		r.Apply(lab.NewService(1, r.A, r.B))
 		r.Start()
@@ -208,8 +208,8 @@ func TestStickyAndHashedClientsAreRetriedOnOnePod(t *testing.T) {
 func TestThePromptPassesFirewallsThatDropInvalidPackets(t *testing.T) {
 	inBothModes(t, func(r *lab.Rig) {
 		const firewall = `table inet firewall {
-	chain in { type filter hook input priority 0; ct state invalid drop; }
-	chain out { type filter hook output priority -5; ct state invalid drop; }
+	chain arriving { type filter hook input priority 0; ct state invalid drop; }
+	chain leaving { type filter hook output priority -5; ct state invalid drop; }
 }`
 		r.Node.NFT(firewall)
 		r.Client.NFT(firewall)
@@ -235,7 +235,7 @@ func TestThePromptPassesFirewallsThatDropInvalidPackets(t *testing.T) {
 
 // deafen has a host ignore prompts, as other systems do.
 func deafen(h *lab.Host) {
-	h.NFT("table inet deaf { chain in { type filter hook input priority 0; tcp flags == ack tcp window 0 drop; }; }")
+	h.NFT("table inet deaf { chain arriving { type filter hook input priority 0; tcp flags == ack tcp window 0 drop; }; }")
 }
 
 func TestAChoiceIsTakenBackWhenItsEndpointLeaves(t *testing.T) {
@@ -247,7 +247,7 @@ func TestAChoiceIsTakenBackWhenItsEndpointLeaves(t *testing.T) {
 	to := s.ClusterIP.At(lab.IPv4, lab.ServicePort)
 	r.Must(r.Client.Connect(lab.TCP, to).Want(lab.Refused)) // the client now sticks to a
 	deafen(r.Client)
-	r.B.NFT("table inet gone { chain in { type filter hook input priority 0; meta l4proto tcp drop; }; }")
+	r.B.NFT("table inet gone { chain arriving { type filter hook input priority 0; meta l4proto tcp drop; }; }")
 	s.Endpoints = lab.Endpoints(r.A, r.B)
 	r.Apply(s)
 	r.AwaitCommand(r.B.IP[lab.IPv4].String(), "explain", "default/"+s.Name)
@@ -270,7 +270,7 @@ func TestTheRefusalOfARepeatedSYNIsNotHeld(t *testing.T) {
 	r := lab.NewRig(t)
 	s := lab.NewService(1, crashed(r.A), crashed(r.B))
 	for _, pod := range []*lab.Pod{r.A, r.B} {
-		pod.NFT("table inet busy { chain in { type filter hook input priority 0; tcp flags syn numgen inc mod 2 == 0 drop; }; }")
+		pod.NFT("table inet busy { chain arriving { type filter hook input priority 0; tcp flags syn numgen inc mod 2 == 0 drop; }; }")
 	}
 	r.Apply(s)
 	r.Start("--avoid-dead-nodes=false")
@@ -476,7 +476,7 @@ func TestResetsOfOpenConnectionsPass(t *testing.T) {
 	})
 }
 
-const tallySYNs = "table inet tally { chain out { type filter hook output priority 0; tcp flags == syn counter; }; }"
+const tallySYNs = "table inet tally { chain leaving { type filter hook output priority 0; tcp flags == syn counter; }; }"
 
 // counted reads the one counter of a host's table "tally".
 func counted(r *lab.Rig, h *lab.Host) (packets int) {
@@ -546,7 +546,7 @@ func TestTheDaemonHearsOnlySoMuchOfAFloodOfRefusals(t *testing.T) {
 	s := lab.NewService(1, crashed(r.A), crashed(r.B))
 	r.Apply(s)
 	r.Start()
-	r.Client.NFT("table inet tally { chain in { type filter hook input priority 0; tcp flags & rst != 0 counter; }; }")
+	r.Client.NFT("table inet tally { chain arriving { type filter hook input priority 0; tcp flags & rst != 0 counter; }; }")
 	var sender *segment.Sender
 	r.Must(r.Client.NS.Do(func() (err error) {
 		sender, err = segment.Open(0)

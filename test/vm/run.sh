@@ -5,8 +5,8 @@
 #
 # The default is every package whose tests use the sandbox, with the tests
 # tagged vm. The guest sees this machine's files through a read-only share;
-# what it writes stays in its memory. Its nft is of the same Debian release as
-# its kernel, so 5.10 comes with nft 0.9.8.
+# what it writes stays in its memory. The tests write their own rules with this
+# machine's nft, and list ours with 0.9.8 and others too, as they do here.
 #
 #   RUN         a pattern for -run
 #   TESTFLAGS   more flags for the test binaries, such as -test.v
@@ -35,7 +35,6 @@ arm64)
 *) die "ARCH must be amd64 or arm64" ;;
 esac
 declare -A suites=([5.10]=bullseye [6.1]=bookworm [6.12]=trixie)
-declare -A nfts=([5.10]=nft-debian11 [6.1]=nft-debian12 [6.12]=nft-debian13)
 [[ -v suites[$version] ]] || die "KERNEL must be one of ${!suites[*]}"
 
 hack/install-tools.sh "$emulator" depmod xz cpio ipvsadm
@@ -62,12 +61,8 @@ build_tests() {
 	local package dir binary flags=("-test.run=${RUN:-}" -test.timeout=120m) more
 	read -ra more <<<"${TESTFLAGS:-}"
 	CGO_ENABLED=0 "$GO" test -count=1 -run '^$' ./test/dropin >/dev/null
-	mkdir "$work/bin"
-	if [ "$arch" = amd64 ]; then
-		ln -s "$(PATH=$PATH:$PWD/.tools/bin command -v "${nfts[$version]}")" "$work/bin/nft"
-	fi
 	{
-		printf 'export PATH=%q NFTPROXY_BIN=%q\n' "$work/bin:$PATH:/usr/sbin:/sbin" "$work/nftproxy"
+		printf 'export PATH=%q NFTPROXY_BIN=%q\n' "$PATH:/usr/sbin:/sbin" "$work/nftproxy"
 		printf 'export KUBEBUILDER_ASSETS=%q\n' "${KUBEBUILDER_ASSETS:-}"
 		# The guest has no network, and would take minutes to build the releases. The TestMain of test/dropin leaves them here.
 		printf 'export NFTPROXY_RELEASES=%q\n' "${NFTPROXY_RELEASES:-${XDG_CACHE_HOME:-$HOME/.cache}/nftproxy-tests}"
