@@ -50,6 +50,16 @@ func dial(r *lab.Rig, d net.Dialer, to netip.AddrPort) (conn net.Conn) {
 	return conn
 }
 
+// fromPort dials from a port that another socket has just had. A child that another test has forked may still hold
+// that socket, so the port must be shared.
+func fromPort(port int) net.Dialer {
+	return net.Dialer{LocalAddr: &net.TCPAddr{Port: port}, Control: func(_, _ string, raw syscall.RawConn) error {
+		var optionErr error
+		err := raw.Control(func(fd uintptr) { optionErr = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) })
+		return errors.Join(err, optionErr)
+	}}
+}
+
 // mute keeps a host's resets from leaving, until the function that it returns is called.
 func mute(h *lab.Host) (unmute func()) {
 	h.NFT("table inet mute { chain leaving { type filter hook output priority 0; tcp flags & rst != 0 drop; }; }")
@@ -114,15 +124,16 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 				doomed = append(doomed, from.Hold(to))
 			}
 		}
-		port := &net.TCPAddr{Port: 20000}
 		keepalives := net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second, Count: 120}
-		listening := dial(r, net.Dialer{LocalAddr: port, KeepAliveConfig: keepalives}, replaced.at(lab.IPv4))
+		withKeepalives := fromPort(20000)
+		withKeepalives.KeepAliveConfig = keepalives
+		listening := dial(r, withKeepalives, replaced.at(lab.IPv4))
 		_, err := listening.Read(make([]byte, 64))
 		r.Must(err)
 		idle := r.Client.Hold(replaced.at(lab.IPv6))
 		r.Client.Hold(other.at(lab.IPv4))
 		stalled6 := r.Outside.Hold(r.Node.IP.At(lab.IPv6, guarded.NodePort()))
-		reused := net.Dialer{LocalAddr: &net.TCPAddr{Port: 20001}}
+		reused := fromPort(20001)
 		abandoned := dial(r, reused, forgotten.at(lab.IPv6))
 		_, err = abandoned.Read(make([]byte, 64))
 		unmute := mute(r.Client)
@@ -209,7 +220,7 @@ func TestConnectionsEndOnlyIfTheirPodIsGone(t *testing.T) {
 		_, err = listening.Read(make([]byte, 64))
 		r.Must(wantReset(lab.Outcome{Err: err}))
 		r.Must(listening.Close())
-		_, err = dial(r, net.Dialer{LocalAddr: port}, replaced.at(lab.IPv4)).Read(make([]byte, 64))
+		_, err = dial(r, fromPort(20000), replaced.at(lab.IPv4)).Read(make([]byte, 64))
 		r.Must(err)
 
 		for _, remove := range mend {

@@ -71,6 +71,18 @@ func TestARefusedConnectionGoesToAnotherPod(t *testing.T) {
 	})
 }
 
+// Such a client's first SYN passes both the output and the input hook, and must not be taken for a repeat.
+func TestTheNodesOwnClientIsRetriedAfterAHostNetworkPod(t *testing.T) {
+	inBothModes(t, func(r *lab.Rig) {
+		s := lab.NewService(1, r.A, crashed(r.Node.AddHostPod("host")))
+		r.Apply(s)
+		r.Start("--cluster-cidr=") // so that the client is not masqueraded
+		for _, to := range s.ClusterIP.Both(lab.ServicePort) {
+			answers(r, r.Node.Host, to, 30)
+		}
+	})
+}
+
 func TestRetriesReachBridgedAndLocalhostClients(t *testing.T) {
 	t.Parallel()
 	for _, mode := range []string{lab.IPTablesMode, lab.IPVSMode} {

@@ -99,14 +99,14 @@ func (l *layout) followChoice() rule.Rule {
 	return when(l.Retry, isTCP, hasChoice, rule.DNAT{Key: attemptOfSYN, Map: retryAddrs, PortKey: attemptOfSYN, PortMap: retryPorts})
 }
 
-// noteRepeat remembers a client that repeats a SYN because the first got no answer. The rules let its refusal
+// noteRepeat is for a SYN that is repeated because the first got no answer. The rules let that client's refusal
 // pass. Linux obeys a prompt only before its first repeat, so it would wait out its timer, which keeps growing.
 //
 // The set [repeated] cannot serve here. It has the SYN's sequence number, whereas a reset has that
 // number plus one, and a rule cannot subtract.
 func (l *layout) noteRepeat() rule.Rule {
 	client := rule.Key{saddr, {Source: rule.SourcePort}}
-	return when(l.Retry, rule.Conn{Flag: rule.SeenReply, Not: true}, isTCP, rule.Conn{Flag: rule.Confirmed}, note(repeating, client, RetryTimeout))
+	return when(l.Retry, isTCP, note(repeating, client, RetryTimeout))
 }
 
 // retry writes the chains that hold refusals and take instructions.
