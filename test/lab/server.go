@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"net/netip"
@@ -42,7 +43,7 @@ func (h *Host) Serve(name string, addrs ...netip.AddrPort) *Server {
 	s := &Server{name: name}
 	for _, addr := range addrs {
 		h.check(h.NS.Do(func() error {
-			tcp, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(addr))
+			tcp, err := listen(addr.String())
 			if err != nil {
 				return err
 			}
@@ -78,15 +79,25 @@ func Listen(t TB, address string) net.Listener {
 }
 
 // Listen opens a TCP port until the lab ends. Accept gives up after [Patience].
-func (h *Host) Listen(address string) (l net.Listener) {
+func (h *Host) Listen(address string) net.Listener {
 	h.t.Helper()
+	var l *net.TCPListener
 	h.check(h.NS.Do(func() (err error) {
-		l, err = net.Listen("tcp", address)
+		l, err = listen(address)
 		return err
 	}))
 	h.t.Cleanup(func() { l.Close() })
-	h.check(l.(*net.TCPListener).SetDeadline(time.Now().Add(Patience)))
+	h.check(l.SetDeadline(time.Now().Add(Patience)))
 	return l
+}
+
+// listen turns off Go's keepalives. With them, a pod that a test has cut off would show life again after 15 s.
+func listen(address string) (*net.TCPListener, error) {
+	l, err := (&net.ListenConfig{KeepAlive: -1}).Listen(context.Background(), "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	return l.(*net.TCPListener), nil
 }
 
 func (s *Server) answer(source netip.Addr, port uint16) []byte {
