@@ -80,6 +80,8 @@ func (l *layout) observe() {
 	l.chain("observe",
 		rule.Rule{firstPacket, tcp, note(Attempted, endpoint, attemptedTimeout), rule.Goto{Chain: "sample"}},
 		rule.Rule{firstPacket, note(Contacted, endpoint, ContactedTimeout)},
+		// A packet on lo has just passed the output hook, and would look like a retransmission even if it is the first.
+		rule.Rule{rule.FromInterface{Name: "lo"}, rule.Return{}},
 		rule.Rule{unanswered, tcp, note(Retried, endpoint, retriedTimeout), rule.Goto{Chain: "sample-retry"}},
 		l.sample(unanswered, udp, rule.IsOriginalPort{Port: DNSPort}))
 	// Each rule has its own limit, so healthy connections cannot crowd out a repeated SYN.

@@ -21,8 +21,6 @@ var repeated = &rule.Set{
 func (l *layout) countUnanswered() {
 	remember := note(repeated, rule.Key{sequence}, retriedTimeout)
 	l.chain("syn-again",
-		// A SYN on lo has just passed the output hook, and would look like a retransmission even if it is the first.
-		rule.Rule{rule.FromInterface{Name: "lo"}, rule.Return{}},
 		l.noteRepeat(),
 		rule.Rule{isTCP, rule.In{Key: rule.Key{sequence}, Set: repeated}, remember, rule.Return{}},
 		// While the set is full, nothing is counted.
