@@ -233,6 +233,10 @@ func TestAClientSticksAmongEndpointsWithOneToken(t *testing.T) {
 	if len(pods) != 2 {
 		t.Errorf("the clients reached %v, want two pods", pods)
 	}
+	// Retries and explain go by the plan.
+	if planned := n.View.Services()[0].Plan.Ports[0].Cluster; len(planned) != 2 {
+		t.Errorf("the plan has %v", planned)
+	}
 }
 
 func TestAHashedClientMeetsTheOldTableOrTheNew(t *testing.T) {

@@ -200,6 +200,9 @@ func (b *builder) addFamily(clusterIP netip.Addr) {
 			localReady = append(localReady, chosen.localReady...)
 		}
 		chosen.fill(&port, own, b.why)
+		if b.Service.Affinity > 0 {
+			port.Cluster, port.Local = b.withDistinctTokens(&port, ClusterPool), b.withDistinctTokens(&port, LocalPool)
+		}
 		b.plan.Ports = append(b.plan.Ports, port)
 	}
 	slices.SortFunc(localReady, netip.Addr.Compare)

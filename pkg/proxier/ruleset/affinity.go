@@ -18,7 +18,7 @@ import (
 //
 //   - A sticky id stands for one pool of one Service port. All frontends of the port have the same ids, so a client
 //     gets the same pod by way of the ClusterIP and of the NodePort. stickyids.go hands them out.
-//   - A token is the hash of an endpoint's address and port.
+//   - A token is the hash of an endpoint's address and port: see [plan.Token].
 //   - A record maps a client and a sticky id to a token, and expires after the Service's timeout.
 //
 // A client's first connection is balanced as usual. After DNAT, [layout.record] hashes the new destination and writes
@@ -247,8 +247,6 @@ func (l *layout) renew(records recordMap) *rule.Chain {
 	return l.chain(name, dispatch...)
 }
 
-func tokenOf(endpoint netip.AddrPort) uint32 { return rule.HashOfDest(endpoint, math.MaxUint32) }
-
 // borrowedToken returns a token as the maps of tokens hold it. The rules overwrite its top bits with [borrowed]
 // before the lookup. The packet keeps that priority after DNAT, and the filter chain restores only one that has those
 // bits.
@@ -260,32 +258,14 @@ type token struct {
 	backend uint16 // its index
 }
 
-// tokensOf returns a pool's tokens, sorted by value. Of endpoints that have the same token, it goes to the first of
-// those with the most weight.
+// tokensOf returns a pool's tokens, sorted by value. The plan has seen to it that they all differ.
 func tokensOf(pool plan.Backends) []token {
 	tokens := make([]token, len(pool))
 	for i, b := range pool {
-		tokens[i] = token{borrowedToken(tokenOf(b.Target())), uint16(i)}
+		tokens[i] = token{borrowedToken(plan.Token(b.Target())), uint16(i)}
 	}
-	slices.SortFunc(tokens, func(a, b token) int {
-		return cmp.Or(cmp.Compare(a.value, b.value), cmp.Compare(pool[b.backend].Weight, pool[a.backend].Weight),
-			cmp.Compare(a.backend, b.backend))
-	})
-	return slices.CompactFunc(tokens, func(a, b token) bool { return a.value == b.value })
-}
-
-// withTokens returns the members of a pool that have a token of their own, which is nearly always all of them. A
-// client that was balanced to any other would be sent to the token's owner at its next connection.
-func withTokens(pool plan.Backends) (owners plan.Backends) {
-	tokens := tokensOf(pool)
-	if len(tokens) == len(pool) {
-		return pool
-	}
-	slices.SortFunc(tokens, func(a, b token) int { return cmp.Compare(a.backend, b.backend) })
-	for _, t := range tokens {
-		owners = append(owners, pool[t.backend])
-	}
-	return owners
+	slices.SortFunc(tokens, func(a, b token) int { return cmp.Compare(a.value, b.value) })
+	return tokens
 }
 
 // recordKeys returns the keys under which a client's record may be, one for each of [recordMaps].
@@ -309,7 +289,7 @@ func (r *FrontendRules) Recall(
 	for _, key := range append(own[:], other[:]...) {
 		token, left := read(key)
 		for _, b := range r.Port.Backends(pool) {
-			if left > 0 && tokenOf(b.Target()) == token {
+			if left > 0 && borrowedToken(plan.Token(b.Target())) == borrowedToken(token) {
 				return b.Target(), left, true
 			}
 		}

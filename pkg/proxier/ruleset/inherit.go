@@ -31,7 +31,7 @@ func RecordOfFormat1(mapName string, client, endpoint netip.Addr, left time.Dura
 
 func newRecord(id uint32, client netip.Addr, endpoint netip.AddrPort, left time.Duration) rule.Record {
 	e := recordKeys(id, client)[0]
-	e.Token, e.Timeout, e.Left = tokenOf(endpoint), maxTimeout, min(left, maxTimeout)
+	e.Token, e.Timeout, e.Left = plan.Token(endpoint), maxTimeout, min(left, maxTimeout)
 	return rule.Record{Object: e, Family: model.FamilyOf(client)}
 }
 

@@ -16,8 +16,6 @@ type pooling struct {
 	// Otherwise a Service with thousands of ports that all differ would take quadratic time.
 	open map[poolUse]*sharing
 	all  []*sharing
-	// tokenClash is set once an endpoint has been left out of a pool: see [withTokens].
-	tokenClash bool
 }
 
 type poolUse struct {
@@ -37,11 +35,6 @@ func (g *pooling) poolFor(port *plan.Port, which plan.Pool) *pool {
 	members := port.Backends(which)
 	if len(members) == 0 {
 		return nil
-	}
-	if g.plan.Service.Affinity > 0 {
-		owners := withTokens(members)
-		g.tokenClash = g.tokenClash || len(owners) < len(members)
-		members = owners
 	}
 	if len(g.plan.Service.Ports) == 1 {
 		return g.newPool(port, members)

@@ -4,6 +4,7 @@ import (
 	"math"
 	"time"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
@@ -34,8 +35,8 @@ type handle uint32
 
 const (
 	// borrowed marks a priority as set by our rules. Read as a tc class, such a priority has a major number from a000
-	// to bfff.
-	borrowed, borrowedMask handle = 0b101 << 29, 0b111 << 29
+	// to bfff. The bits below the mark have to hold a token.
+	borrowed, borrowedMask handle = 0b101 << plan.TokenBits, 0b111 << plan.TokenBits
 
 	idShift        = 11
 	idMask  handle = math.MaxUint32 >> idShift << idShift // and the bits above the id

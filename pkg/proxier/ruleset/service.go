@@ -17,10 +17,9 @@ type ServiceRules struct {
 	Losses    []Loss
 
 	// coarse is set if a source-hash table was made smaller to fit the budget.
-	coarse     bool
-	outOfIDs   bool
-	tokenClash bool
-	pools      []*pool
+	coarse   bool
+	outOfIDs bool
+	pools    []*pool
 }
 
 // compile turns a plan into rules. before is what the Service has installed, or nil. Pools keep their ids and
@@ -50,7 +49,6 @@ func compile(p *plan.Plan, before *ServiceRules, owners *claims, free *ids, coar
 	slices.SortStableFunc(rules.Frontends, func(a, b FrontendRules) int { return a.Compare(b.Key()) })
 	rules.Frontends = slices.CompactFunc(rules.Frontends, func(a, b FrontendRules) bool { return a.Key() == b.Key() })
 	pooling.finish()
-	rules.tokenClash = pooling.tokenClash
 	rules.fillPools(before, free)
 	for i := range rules.Frontends {
 		rules.Frontends[i].takeStickyIDs(free.sticky)
@@ -114,10 +112,6 @@ func (p *ServiceRules) Problems() []model.Problem {
 	if p.outOfIDs {
 		problems = append(problems, model.Problem{Reason: plan.ReasonOverLimit,
 			Message: "the node is short of room for pools or weights, so this Service lacks some"})
-	}
-	if p.tokenClash {
-		problems = append(problems, model.Problem{Reason: plan.ReasonOverLimit,
-			Message: "two of its endpoints have the same hash, which affinity cannot tell apart, so one gets no new clients"})
 	}
 	if p.coarse {
 		problems = append(problems, model.Problem{Reason: ReasonHashBudget, Message: fmt.Sprintf(
