@@ -55,7 +55,9 @@ func dial(r *lab.Rig, d net.Dialer, to netip.AddrPort) (conn net.Conn) {
 func fromPort(port int) net.Dialer {
 	return net.Dialer{LocalAddr: &net.TCPAddr{Port: port}, Control: func(_, _ string, raw syscall.RawConn) error {
 		var optionErr error
-		err := raw.Control(func(fd uintptr) { optionErr = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) })
+		err := raw.Control(func(fd uintptr) {
+			optionErr = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1)
+		})
 		return errors.Join(err, optionErr)
 	}}
 }
