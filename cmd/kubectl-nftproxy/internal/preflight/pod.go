@@ -111,11 +111,15 @@ var (
 	plainWord = regexp.MustCompile(`^([\w.,:=/@+%\[\]-]|\$\([A-Z_0-9]+\))+$`)
 )
 
+// inEveryImage has the names by which an image runs as kube-proxy even if it was built without BASE.
+var inEveryImage = []string{"kube-proxy", "/usr/local/bin/kube-proxy"}
+
 func isKubeProxy(word string) bool {
 	return path.Base(word) == "kube-proxy" && !strings.HasPrefix(word, "-")
 }
 
-// commandLine finds kube-proxy's flags, which may follow a wrapper such as go-runner, or be in a shell script.
+// commandLine finds kube-proxy's flags, which may follow a wrapper such as go-runner, or be in a shell script. A
+// kube-proxy at an unusual path is returned as the wrapper too, since the image may lack it likewise.
 func commandLine(c *v1.Container) (flags []string, wrapper string, err error) {
 	words := slices.Concat(c.Command, c.Args)
 	if script := slices.Index(words, "-c") + 1; script > 0 && script < len(words) {
@@ -123,9 +127,9 @@ func commandLine(c *v1.Container) (flags []string, wrapper string, err error) {
 		return flags, words[0], err
 	}
 	switch i := slices.IndexFunc(words, isKubeProxy); {
-	case i == 0:
+	case i == 0 && slices.Contains(inEveryImage, words[0]):
 		return words[1:], "", nil
-	case i > 0:
+	case i >= 0:
 		return words[i+1:], words[0], nil
 	case len(c.Command) == 0: // the image's entry point
 		return words, "", nil

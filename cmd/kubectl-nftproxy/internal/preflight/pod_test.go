@@ -23,6 +23,7 @@ func TestCommandLine(t *testing.T) {
 	for _, c := range []struct{ container, wrapper, err string }{
 		{container: `command: [/usr/local/bin/kube-proxy, --v=2, "--node=$(NODE_NAME)"]`},
 		{container: `{command: [kube-proxy, --v=2], args: ["--node=$(NODE_NAME)"]}`},
+		{container: `command: [/usr/bin/kube-proxy, --v=2, "--node=$(NODE_NAME)"]`, wrapper: "/usr/bin/kube-proxy"},
 		{container: `args: [--v=2, "--node=$(NODE_NAME)"]`},
 		{
 			container: `{command: [/go-runner], args: [--log-file=/log/kube-proxy, /bin/kube-proxy, --v=2, "--node=$(NODE_NAME)"]}`,
