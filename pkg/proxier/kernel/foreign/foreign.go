@@ -129,7 +129,7 @@ func (r *Reader) Rules(c Chain) ([]Rule, error) {
 	}
 	var rules []Rule
 	for i, m := range messages {
-		rule := decodeRule(m, func(set string) []netfilter.Attributes { return r.elements(c.Table, set) })
+		rule := decodeRule(c.Table, m, func(set string) []netfilter.Attributes { return r.elements(c.Table, set) })
 		rule.Chain, rule.Number = c, i+1
 		rules = append(rules, rule)
 	}

@@ -69,6 +69,7 @@ type decoder struct {
 	Rule
 	elements func(set string) []netfilter.Attributes
 
+	proto     uint8 // the table's family, or the one that the rule has tested for
 	words     []string
 	comment   string
 	loaded    match
@@ -76,8 +77,8 @@ type decoder struct {
 	constants map[uint64]netfilter.Attributes // by register
 }
 
-func decodeRule(message netfilter.Attributes, elements func(set string) []netfilter.Attributes) Rule {
-	d := decoder{elements: elements, constants: map[uint64]netfilter.Attributes{}}
+func decodeRule(table Table, message netfilter.Attributes, elements func(set string) []netfilter.Attributes) Rule {
+	d := decoder{elements: elements, proto: table.Proto, constants: map[uint64]netfilter.Attributes{}}
 	d.Handle = message.Get(unix.NFTA_RULE_HANDLE).Number()
 	// User data is a type, a length and a value. A comment has type 0, and comes first.
 	if data := message.Get(unix.NFTA_RULE_USERDATA); len(data) > 2 && data[0] == 0 {
@@ -153,7 +154,7 @@ func (d *decoder) load(name string, data netfilter.Attributes) {
 	var f field
 	switch name {
 	case "payload":
-		f = payloadField(data)
+		f = payloadField(data, d.proto)
 	case "meta":
 		f = metaFields[data.Get(unix.NFTA_META_KEY).Number()]
 	case "ct":
@@ -182,6 +183,9 @@ func (d *decoder) compare(operator uint64, value []byte) {
 		d.add(match{field: sourcePort, spans: []span{{value[:2], value[:2]}}})
 		d.add(match{field: destPort, spans: []span{{value[2:], value[2:]}}})
 		return
+	}
+	if d.loaded.field == ipFamily && operator == unix.NFT_CMP_EQ {
+		d.proto = value[0]
 	}
 	s := span{value, value}
 	switch operator {
@@ -268,9 +272,9 @@ func decodeVerdict(verdict netfilter.Attributes) (action Action, chain string) {
 	return actions[int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number())], verdict.Get(unix.NFTA_VERDICT_CHAIN).String()
 }
 
-// payloadField names a payload load by its offset and size. It needs no IP family, because the fields that rules
-// commonly test have different offsets in IPv4 and IPv6.
-func payloadField(data netfilter.Attributes) field {
+// payloadField names a payload load by its offset and size. The family may be unknown, as in an inet table. That is
+// mostly no matter, because the fields that rules commonly test have different offsets in IPv4 and IPv6.
+func payloadField(data netfilter.Attributes, proto uint8) field {
 	base, offset := data.Get(unix.NFTA_PAYLOAD_BASE).Number(), data.Get(unix.NFTA_PAYLOAD_OFFSET).Number()
 	size := data.Get(unix.NFTA_PAYLOAD_LEN).Number()
 	var f field
@@ -281,6 +285,8 @@ func payloadField(data netfilter.Attributes) field {
 		f = bothPorts
 	case base == unix.NFT_PAYLOAD_NETWORK_HEADER && size == 1 && (offset == 9 || offset == 6):
 		f = protocol
+	case base == unix.NFT_PAYLOAD_NETWORK_HEADER && offset == 8 && proto == unix.NFPROTO_IPV4:
+		// This is the TTL, which is where IPv6 has the start of the source address.
 	case base == unix.NFT_PAYLOAD_NETWORK_HEADER:
 		f = map[uint64]field{12: sourceAddr4, 16: destAddr4, 8: sourceAddr6, 24: destAddr6}[offset]
 	}
