@@ -67,11 +67,11 @@ func traceInvalid(ctx context.Context, q trace.Query) (*journey.Report, error) {
 	if err := host.CheckAccess(); err != nil {
 		return nil, err
 	}
-	var daemon trace.Daemon
-	if status, err := query.DaemonStatus.Ask(ctx, struct{}{}); err == nil { // it only gives the node's name
-		daemon.Node = status.Node
+	var node string
+	if status, err := query.DaemonStatus.Ask(ctx, struct{}{}); err == nil { // a trace also works with no daemon
+		node = status.Node
 	}
-	r, err := trace.Run(ctx, q, daemon)
+	r, err := trace.Run(ctx, q, runningDaemon(ctx, node, nil))
 	if err != nil {
 		return nil, err
 	}
@@ -99,18 +99,21 @@ func runTrace(ctx context.Context, target explain.Query, q trace.Query) (*journe
 	if len(q.Frontends) == 0 {
 		return nil, fmt.Errorf("%q has no address to trace; nftproxy explain says why", target.Target)
 	}
-	r, err := trace.Run(ctx, q, trace.Daemon{
-		Node:     plan.Node,
-		Accounts: trace.Accounts(plan),
-		// Ctrl-C cancels ctx to end the tracing, but the report that follows still needs the daemon's answers.
-		Nodes: findNode(context.WithoutCancel(ctx)),
-		Explain: func(q explain.Query) (*explain.Report, error) {
-			return query.Explain.Ask(context.WithoutCancel(ctx), q)
-		},
-	})
+	r, err := trace.Run(ctx, q, runningDaemon(ctx, plan.Node, trace.Accounts(plan)))
 	if err != nil {
 		return nil, err
 	}
 	r.Target = target.Target
 	return r, nil
+}
+
+func runningDaemon(ctx context.Context, node string, accounts map[model.Frontend]trace.Account) trace.Daemon {
+	// Ctrl-C cancels ctx to end the tracing, but the report that follows still needs the daemon's answers.
+	ctx = context.WithoutCancel(ctx)
+	return trace.Daemon{
+		Node:     node,
+		Accounts: accounts,
+		Nodes:    findNode(ctx),
+		Explain:  func(q explain.Query) (*explain.Report, error) { return query.Explain.Ask(ctx, q) },
+	}
 }
