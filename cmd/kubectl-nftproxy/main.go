@@ -80,7 +80,7 @@ func newRootCommand() *cobra.Command {
 		Short: "Ask nftproxy on every node",
 		Long: `Ask nftproxy on every node, and group the nodes that agree. The odd ones come last.
 
-The exit status is 2 if nftproxy's is on some node, or if a node does not answer. It is 1 if none gives a report.`,
+The exit status is 2 if some node reports a fault or does not answer. It is 1 if no node gives a report.`,
 		Annotations: map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl nftproxy"},
 		Version:     version,
 	}

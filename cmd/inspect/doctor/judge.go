@@ -113,7 +113,7 @@ func (e examination) config(f *findings) {
 
 // calico warns before a swap to nftables mode on a node that runs Calico. Calico takes a table named kube-proxy for a
 // sign that the proxy is in nftables mode, and moves its own rules to nftables. If that table serves already, the swap
-// changes nothing.
+// changes nothing. See https://github.com/projectcalico/calico/pull/11629.
 func (e examination) calico(f *findings) {
 	hasLinks := slices.ContainsFunc(e.Networks, func(n host.Network) bool {
 		return strings.HasPrefix(n.Interface, "cali") || strings.HasSuffix(n.Interface, ".calico")

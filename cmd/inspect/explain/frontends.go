@@ -24,7 +24,8 @@ func (q Query) Frontends() (frontends []model.Frontend) {
 // Owners maps the destinations that the report covers to their Services.
 func (r *Report) Owners() map[model.Frontend]*Service {
 	owners := map[model.Frontend]*Service{}
-	for i := range slices.Backward(r.Services) { // the owner of a contested address comes first
+	// The owner of a contested address is first in r.Services. Go backwards, so that its entry overwrites the others.
+	for i := range slices.Backward(r.Services) {
 		for _, a := range r.Services[i].Addresses {
 			owners[a.Frontend()] = &r.Services[i]
 		}

@@ -100,8 +100,9 @@ func interception(c foreign.BaseChain, fate foreign.Fate, a Address) string {
 	isLocal := func() bool { return a.Kind == "ClusterIP" && host.RouteTo(a.IP).Local }
 	switch {
 	case fate.Rule == nil && c.Table.Legacy && c.Table.Name == "raw" && isLocal():
-		// The targets of legacy iptables rules cannot be read. But NodeLocal DNSCache puts the ClusterIP on a local
-		// interface, and adds NOTRACK rules to the raw table, and both signs are here. See initIptables in
+		// Package foreign does not decode NOTRACK in legacy iptables, so this is a guess. NodeLocal DNSCache puts the
+		// ClusterIP on a local interface, and adds rules to the raw table. Here the ClusterIP is local, and this raw
+		// chain has rules. See initIptables in
 		// https://github.com/kubernetes/dns/blob/master/cmd/node-cache/app/cache_app.go.
 		return "most likely " + fmt.Sprintf(untracked, c.Chain)
 	case fate.Rule == nil:

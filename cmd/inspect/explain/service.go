@@ -219,7 +219,8 @@ func (d *description) judge() {
 	for _, failure := range failures {
 		d.addFinding(verdict, screen.Finding{Seen: failure})
 	}
-	for _, p := range slices.Backward(d.Problems) { // the last is the gravest
+	// The last problems are those of lost addresses and missing pools, which make the best summary.
+	for _, p := range slices.Backward(d.Problems) {
 		d.addFinding(Limited, screen.Finding{Seen: p.Message})
 	}
 	if d.Pending {

@@ -87,7 +87,8 @@ func (s *Status) AddServices(view *proxier.View) {
 
 // Facts returns what the plugin compares between nodes: health, version and problems, but not times or totals.
 func (s *Status) Facts() (f screen.Facts) {
-	const recently = 30 * time.Minute // how long a repair sets a node apart
+	// For this long after a node has repaired its rules, the plugin shows it in another group than the other nodes.
+	const recently = 30 * time.Minute
 	f.Add(s.Version, s.Mode, s.Ready, s.Live, s.Healthy, s.NodeEligible, s.Listed, s.WithoutEndpoints)
 	f.Add(s.Waiting != nil, s.Time.Sub(s.LastRepair) < recently, len(s.stale()) > 0)
 	f.AddMessage(s.LastError)

@@ -32,7 +32,8 @@ type Daemon struct {
 // Accounts takes what a trace needs from the explanation of its target.
 func Accounts(r *explain.Report) map[model.Frontend]Account {
 	accounts := map[model.Frontend]Account{}
-	for _, s := range slices.Backward(r.Services) { // the owner of a contested address comes first
+	// The owner of a contested address is first in r.Services. Go backwards, so that its entry overwrites the others.
+	for _, s := range slices.Backward(r.Services) {
 		endpoints := map[netip.AddrPort]model.EndpointInfo{}
 		for _, t := range s.Traffic {
 			if t.Listed {

@@ -61,7 +61,8 @@ const (
 //  2. At the last checkpoint NAT is done, and the reply is known to come from P. So P→C replaces S→C in "awaited", and
 //     is added to "followed".
 //  3. The SYN-ACK matches P→C in "awaited". It is traced, and the element is deleted, so later replies are not.
-//  4. Each later packet matches "followed", and causes just one event, which gives its TCP header. See [streams].
+//  4. For the next 10 s, each TCP packet but a SYN or a reset matches "followed". It causes just one event, which gives
+//     its TCP header, up to segmentsPerSecond in all. See [streams].
 type table struct {
 	*netfilter.Batch
 	name   string

@@ -37,7 +37,7 @@ func (b *builder) withDistinctTokens(port *Port, which Pool) Backends {
 		if member == owner {
 			return false
 		}
-		b.problem(ReasonOverLimit, "%s is not used, because affinity cannot tell it from %s, which has the same hash",
+		b.problem(ReasonOverLimit, "%s is not used, because affinity cannot tell it from %s, which has the same hash; replace either pod",
 			member.Target(), owner.Target())
 		if b.why != nil {
 			b.why.Excluded = append(b.why.Excluded, Exclusion{

@@ -103,6 +103,10 @@ func (p *ServiceRules) Problems() []model.Problem {
 		return nil
 	}
 	problems := slices.Clip(p.Plan.Problems)
+	if p.coarse {
+		problems = append(problems, model.Problem{Reason: ReasonHashBudget, Message: fmt.Sprintf(
+			"source-hash Services need more than %d buckets in all, so this one has a smaller table and less even shares", HashBudget)})
+	}
 	const maxLosses = 16 // each problem is an event
 	for _, loss := range p.Losses[:min(len(p.Losses), maxLosses)] {
 		if !slices.Contains(problems, loss.Problem) {
@@ -112,10 +116,6 @@ func (p *ServiceRules) Problems() []model.Problem {
 	if p.outOfIDs {
 		problems = append(problems, model.Problem{Reason: plan.ReasonOverLimit,
 			Message: "the node is short of room for pools or weights, so this Service lacks some"})
-	}
-	if p.coarse {
-		problems = append(problems, model.Problem{Reason: ReasonHashBudget, Message: fmt.Sprintf(
-			"source-hash Services need more than %d buckets in all, so this one has a smaller table and less even shares", HashBudget)})
 	}
 	return problems
 }

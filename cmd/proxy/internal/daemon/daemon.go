@@ -117,7 +117,8 @@ func newDaemon(ctx context.Context, version string, o *options.Options) (*daemon
 	})
 	d.retries = retry.New(d.proxier.View, d.metrics, d.proxier.Warn)
 	if o.Proxy.RetryRefused {
-		d.proxier.AddWorkers(d.retries) // it hears of each commit before the conntrack worker
+		// It must come before the conntrack worker. [retry.Worker.Apply] says what would go wrong.
+		d.proxier.AddWorkers(d.retries)
 	}
 	d.proxier.AddWorkers(d.counters, flows, d.firewall, d.relay, d.healthPorts, d.ipvsAddresses)
 	d.deadNodes = d.newDeadNodes()
@@ -227,8 +228,7 @@ func (d *daemon) serve(flags *options.Flags, before *predecessor, synced func())
 			d.start(follow)
 		}
 		synced()
-		relays := d.proxier.View.Host().Relay != model.PerFamily[bool]{}
-		tuneForSteadyState(relays)
+		d.tuneForSteadyState()
 		d.start(func(ctx context.Context) { d.takeOver(ctx, footprints, ipvsExclude) })
 	}
 	<-d.ctx.Done()
@@ -255,6 +255,7 @@ func (d *daemon) apply(o *options.Options) <-chan struct{} {
 // publish makes o the options that queries and the metrics port report.
 func (d *daemon) publish(o *options.Options) {
 	d.applied.Store(o)
+	// /proxyMode says nftables in every mode, since that is what the rules are. /configz has the configured mode.
 	handler := metrics.NewHandler(metrics.HandlerOptions{
 		Gatherer: d.registry, Version: d.version, Mode: string(options.ModeNFTables),
 		Configz: o.Configz, Flagz: o.Flagz, Profiling: o.Profiling,

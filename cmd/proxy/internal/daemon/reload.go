@@ -137,6 +137,7 @@ func (d *daemon) confirm(ctx context.Context, o *options.Options, applied <-chan
 			klog.ErrorS(nil, "The new configuration is not in force yet, as no sync has succeeded since", "file", o.ConfigFile)
 		case <-applied:
 			d.publish(o)
+			d.tuneForSteadyState()
 			d.metrics.ConfigReloaded(nil)
 			klog.InfoS("Reloaded the configuration", "file", o.ConfigFile)
 			return

@@ -57,16 +57,17 @@ func (d *daemon) takeOver(ctx context.Context, before model.PerFamily[migrate.Fo
 				})
 				// Look again, so that a chain that was just removed counts as new if it comes back.
 				seen.Store(new(d.footprints()))
-				d.firewall.Recheck() // it can delete those of its chains that only the leftovers jumped to
+				// The firewall worker could not delete its unused chains while kube-proxy's leftovers jumped to them.
+				d.firewall.Recheck()
 				d.ipvsAddresses.Recheck()
 			})
 		}
 	}
 }
 
-// awaitFootprints waits until kube-proxy's footprint may have changed, but at least for footprintPeriod. iptables-nft
-// announces its changes, whereas legacy iptables has to be polled. With eager it waits for just footprintPeriod,
-// because the caller is also polling for a family to become served.
+// awaitFootprints waits until kube-proxy's footprint may have changed: for the next poll of legacy iptables, or for a
+// notice from iptables-nft. After a notice it waits out footprintPeriod, so that a burst of them causes one look. With
+// eager it waits for just footprintPeriod, because the caller is also polling for a family to become served.
 func (d *daemon) awaitFootprints(ctx context.Context, eager bool) {
 	earliest := time.Now().Add(footprintPeriod)
 	if !eager {

@@ -214,8 +214,9 @@ func (d *daemon) giveUp(why string) {
 	d.fail(fmt.Errorf("%w, since %s", errGaveUp, why))
 }
 
-// tryGate checks that iptables would accept our gate in the first family, and changes nothing. A version that cannot
-// hand over has no gate, so the fact that it works on this node does not prove that we would.
+// tryGate checks that iptables would accept our gate in the first family, and changes nothing. It runs before we report
+// ready beside a version that cannot hand over, which gets that version's pod deleted. Such a version writes no gate,
+// so the node may lack the iptables modules that ours needs.
 func (d *daemon) tryGate() error {
 	if families := model.FamiliesIn(d.families); d.options.Proxy.Behavior.Gated && len(families) > 0 {
 		return firewall.Try(families[0])

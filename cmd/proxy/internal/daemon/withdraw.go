@@ -38,8 +38,8 @@ func (k *liveKubeProxy) makeWay(ctx context.Context) {
 	var failure error
 	for _, family := range model.FamiliesIn(k.d.families) {
 		if k.startedSecond && !k.syncRequested {
-			// kube-proxy needs another sync. We may have put our gate back over its rules, and it binds a
-			// healthCheckNodePort that we held only during a sync.
+			// Make kube-proxy sync again. Our firewall worker may have overwritten its KUBE-SERVICES. Also, it could
+			// not bind the healthCheckNodePorts while we held them, and it tries again only in a sync.
 			failure = errors.Join(failure, migrate.RequestSync(ctx, &k.d.iptables, family))
 		}
 		if !k.cleared[family] {

@@ -65,8 +65,9 @@ func (d *daemon) footprints() (footprints model.PerFamily[migrate.Footprint]) {
 	return footprints
 }
 
-// offerPort frees the metrics port for bindWait, and gives way if kube-proxy binds it. The health port stays open, so
-// a false alarm costs only a scrape of the metrics.
+// offerPort frees the metrics port for bindWait, and gives way if kube-proxy binds it. The health port stays open, so a
+// false alarm costs only a scrape of the metrics. With bindAddressHardFail it gives way at once instead. A false alarm
+// then closes all ports, and stops rule updates, for bindWait.
 func (d *daemon) offerPort(ctx context.Context) {
 	o := d.applied.Load()
 	if o.BindAddressHardFail {

@@ -28,8 +28,9 @@ const (
 
 var errMalformed = errors.New("malformed conntrack entry")
 
-// State is how far a flow has come. There is no state for a refused TCP attempt, because conntrack deletes the
-// entry when it sees the reset.
+// State is how far a flow has come. There is no state for a refused TCP attempt, because conntrack deletes the entry
+// when it sees the reset. See nf_conntrack_tcp_packet in
+// https://github.com/torvalds/linux/blob/master/net/netfilter/nf_conntrack_proto_tcp.c.
 type State uint8
 
 // The states of a flow.

@@ -104,9 +104,9 @@ func (filter Filter) matches(f Flow) bool {
 	return (!filter.Unanswered || f.State == Unanswered) && (!filter.Translated || f.Target != f.Destination)
 }
 
-// encode asks the kernel to filter the dump by protocol and status. There is no filter by address, because many
-// kernels invert the comparison of IPv6 addresses, and return every entry but the wanted ones. See
-// ctnetlink_filter_match_tuple in net/netfilter/nf_conntrack_netlink.c.
+// encode asks the kernel to filter the dump by protocol and status. There is no filter by address, because many kernels
+// invert the comparison of IPv6 addresses, and return every entry but the wanted ones. See ctnetlink_filter_match_tuple
+// in https://github.com/torvalds/linux/blob/v5.10/net/netfilter/nf_conntrack_netlink.c.
 func (filter Filter) encode(e *netfilter.Encoder) {
 	if filter.Protocol != 0 {
 		tuple := e.Nest(nl.CTA_TUPLE_ORIG)

@@ -60,8 +60,9 @@ func (t *Timeouts) Idle(f Flow) time.Duration {
 	return 0
 }
 
-// Repeating reports whether conntrack has shortened the timeout of an established TCP flow. It does so when one
-// side retransmits and gets no answer, when a window is closed, or while data is unacknowledged.
+// Repeating reports whether conntrack has shortened the timeout of an established TCP flow. It does so when one side
+// retransmits and gets no answer, when a window is closed, or while data is unacknowledged. See nf_conntrack_tcp_packet
+// in https://github.com/torvalds/linux/blob/master/net/netfilter/nf_conntrack_proto_tcp.c.
 func (t *Timeouts) Repeating(f Flow) bool {
 	if f.tcpState != tcpEstablished || len(t.repeating) != 2 {
 		return false

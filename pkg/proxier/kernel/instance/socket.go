@@ -50,8 +50,8 @@ func (l guardedListener) Accept() (net.Conn, error) {
 	}
 }
 
-// Dial connects to the daemon of this network namespace. It sends nothing to a
-// socket that is neither root's nor this user's.
+// Dial connects to the daemon of this network namespace. It uses only a socket of the caller's own user, since any user
+// can open one with such a name. If it finds only root's, the error is [ErrForbidden].
 func Dial(ctx context.Context) (net.Conn, error) {
 	names, err := socketNames(socketPrefix)
 	if err != nil {

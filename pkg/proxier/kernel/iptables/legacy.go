@@ -26,7 +26,8 @@ import (
 // replaces it.
 type legacy struct{}
 
-// legacyModule names the modules of legacy iptables, which the kernel does not load on demand.
+// legacyModule names the core module of legacy iptables, which the kernel does not load on demand. Once that is loaded,
+// asking for a table does create the table: see readLoaded.
 var legacyModule = model.PerFamily[string]{"ip_tables", "ip6_tables"}
 
 // The socket options and structs of linux/netfilter_ipv4/ip_tables.h. Those of
@@ -165,7 +166,7 @@ func UntilNextPoll(period time.Duration) time.Duration {
 // LegacyLoaded reports whether any legacy table is in use. It is cheap.
 func LegacyLoaded() bool {
 	return slices.ContainsFunc(model.Families[:], func(family model.Family) bool {
-		names, _ := loadedTables(family) // Read reports a failure
+		names, _ := loadedTables(family) // Conn.Read meets the same error, and returns it
 		return len(names) > 0
 	})
 }

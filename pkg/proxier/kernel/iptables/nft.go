@@ -32,8 +32,8 @@ type nftTable struct {
 
 func (id ID) nftables() netfilter.Table { return netfilter.TableOf(id.Family, id.Name) }
 
-// list accepts an interrupted dump. A commit to any nftables table interrupts one, so on a busy node it might
-// never succeed otherwise.
+// list accepts an interrupted dump. A commit to any nftables table interrupts one, so on a busy node it might never
+// succeed otherwise. If the commit was to this very chain, the list may miss or repeat a rule.
 func (n nft) list(id ID, operation int, chain string, visit func(netfilter.Attributes)) error {
 	return netfilter.IgnoreInterruption(n.socket.List(id.nftables(), operation, chain, visit))
 }

@@ -110,12 +110,12 @@ type Match struct {
 
 	States    State
 	NotStates bool // inverts States
-	// Original is where the connection was going before DNAT. A NodePort matches
-	// any address.
+	// Original is where the connection was going before DNAT. A NodePort matches any address. It is written only if
+	// States is set too.
 	Original model.Frontend
 
-	// Unknown says that the rule has a further condition, or has one of the above
-	// in a form that some release of iptables would lose.
+	// Unknown says that the rule has a further condition. It may also have one of the above in another encoding than
+	// encodeRule writes, such as a native nftables mark match, which some releases of iptables-save lose.
 	Unknown bool
 }
 

@@ -56,7 +56,8 @@ type (
 	}
 )
 
-// What REJECT and MASQUERADE are told. The latter takes nf_nat_ipv4_multi_range_compat or nf_nat_range.
+// The data of the targets, for IPv4 and IPv6. REJECT takes its --reject-with value, from ipt_REJECT.h or ip6t_REJECT.h.
+// MASQUERADE takes a struct nf_nat_ipv4_multi_range_compat or nf_nat_range.
 var (
 	portUnreachable = model.PerFamily[uint32]{3, 4}
 	tcpReset        = model.PerFamily[uint32]{7, 6}

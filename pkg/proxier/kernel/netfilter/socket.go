@@ -39,6 +39,7 @@ func IgnoreInterruption(err error) error {
 // Socket is a netfilter netlink socket. The zero value is ready: it opens on first use, in the network namespace
 // of the calling thread. Requests from several goroutines take turns, so a user that must not wait needs its own
 // socket. Keep it between uses, since the kernel makes a close wait for any nftables commit that is under way.
+// See nft_rcv_nl_event in https://github.com/torvalds/linux/blob/master/net/netfilter/nf_tables_api.c.
 type Socket struct {
 	mu     sync.Mutex
 	conn   *netlink.Conn // nil until it is open

@@ -19,7 +19,7 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// Errors that only a Load can cure. After any other, a write has changed nothing.
+// Errors of Update that only a Load can cure. After any other error, Update has changed nothing.
 var (
 	// ErrOutOfSync means that the tables may not hold what was last written.
 	ErrOutOfSync = errors.New("the kernel's rules are in doubt")

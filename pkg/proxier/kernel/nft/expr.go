@@ -21,7 +21,7 @@ var connBits = [...]uint32{
 
 const first = netfilter.Register
 
-var unreachable = model.PerFamily[uint8]{3, 4} // the ICMP code for a port
+var unreachable = model.PerFamily[uint8]{3, 4} // the code of "port unreachable" in ICMP and in ICMPv6
 
 // compiler makes the expressions of a rule. They are the ones that nft makes
 // for the same text, so that nft can list them.

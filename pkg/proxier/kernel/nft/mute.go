@@ -35,8 +35,9 @@ func (c *Conn) mute(b *batch, family model.Family) (*mute, error) {
 	if err != nil {
 		return nil, fmt.Errorf("count the commits to nftables: %w", err)
 	}
-	// The kernel raises the id before it sends a commit's notifications. So count may include a commit that the
-	// monitor has yet to hear of. This transaction changes nothing, but it waits for the lock that such a commit
+	// The kernel raises the id before it sends a commit's notifications: see nf_tables_commit in
+	// https://github.com/torvalds/linux/blob/master/net/netfilter/nf_tables_api.c. So count may include a commit that
+	// the monitor has yet to hear of. This transaction changes nothing, but it waits for the lock that such a commit
 	// holds.
 	barrier := c.transaction(b.table)
 	barrier.addTable(family)

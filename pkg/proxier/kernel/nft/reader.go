@@ -35,8 +35,8 @@ func (r *Reader) list(table rule.TableName, family model.Family, operation int, 
 	})
 }
 
-// Serving reports whether a table sends packets to Services. The generation is
-// zero if the rules are kube-proxy's, or of stored format 1.
+// Serving reports whether a table sends packets to Services. The generation is zero if the rules are kube-proxy's, or
+// those of an older nftproxy (format 1 in docs/architecture.md).
 func (r *Reader) Serving(table rule.TableName, family model.Family) (serving bool, generation int, err error) {
 	t, err := r.table(table, family)
 	if !t.exists || t.dormant {

@@ -16,7 +16,8 @@ import (
 // in them.
 const grace = 20 * time.Millisecond
 
-// allTables lists the tables that any mode has used. Stored format 2 left a copy of its rules in the last.
+// allTables lists the tables that any mode has used. An older nftproxy (format 2 in docs/architecture.md) left a copy
+// of its rules in the last.
 var allTables = []rule.TableName{rule.SharedTable, rule.OwnTable, "nftproxy-standby"}
 
 // stale is what the last load has put out of use in one family.

@@ -12,7 +12,8 @@ import (
 // a set in a form that it can load again.
 type userData []byte
 
-// Types of user data, and nft's numbers for what they describe.
+// Types of user data, from libnftnl's include/libnftnl/udata.h, and the nft tool's own numbers for what they describe.
+// nft reads those back to print a set's "typeof".
 const (
 	elementComment = 0
 

@@ -12,7 +12,8 @@ import (
 // Sender sends segments from any address.
 type Sender struct{ sockets model.PerFamily[int] }
 
-// Open returns a sender whose packets have an SO_PRIORITY. It skips a family that the kernel lacks.
+// Open returns a sender whose packets have an SO_PRIORITY, by which our rules recognise them. It skips a family that
+// the kernel lacks.
 func Open(priority int) (*Sender, error) {
 	s := &Sender{model.PerFamily[int]{-1, -1}}
 	for family, domain := range [...]int{model.IPv4: unix.AF_INET, model.IPv6: unix.AF_INET6} {
@@ -39,8 +40,8 @@ func (s *Sender) Close() {
 	}
 }
 
-// Send sends one segment. It ignores errors, since the kernel also reports one when a rule reads a
-// segment and drops it as intended. Callers must allow for lost segments anyway.
+// Send sends one segment. It ignores errors. The retry worker sends segments that our own output rule reads and drops,
+// and the kernel reports that drop as an error. Callers must allow for lost segments anyway.
 func (s *Sender) Send(segment Segment) {
 	addr := segment.To.Addr()
 	var to unix.Sockaddr = &unix.SockaddrInet6{Addr: addr.As16()}
