@@ -1,6 +1,6 @@
 // Command bench measures nftproxy beside kube-proxy, against the
 // same API server and objects. It judges them from outside, by real connections
-// and process accounting. docs/performance.md describes the method.
+// and process accounting. docs/performance-details.md describes the method.
 package main
 
 import (
