@@ -124,6 +124,7 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 		nftproxy: {Samples: samples{coldStart: {9, 1, 2}, churnCPU: {1}, growPool: {.02}, addService: {.045}}},
 		nftables: {Samples: samples{coldStart: {200}, churnCPU: {8}, growPool: {.15}, addService: {.12}}},
 		iptables: {Exceeded: map[figure]float64{coldStart: 300}},
+		gated:    {Samples: samples{coldStart: {3}}},
 	}) {
 		all, err := loadResults(out)
 		lab.Must(t, err)
@@ -150,7 +151,7 @@ func TestRedrawKeepsOtherResultsAndText(t *testing.T) {
 
 	details, err := os.ReadFile(out + "-details.md")
 	lab.Must(t, err)
-	for _, want := range []string{"| Start | - / over 300 s |  |", "| Slowest kind of change | 40 ms |"} {
+	for _, want := range []string{"| Start | 3.0 s / over 300 s | over 100x |", "| Slowest kind of change | 40 ms |"} {
 		if !strings.Contains(string(details), want) {
 			t.Errorf("want %q in:\n%s", want, details)
 		}

@@ -102,6 +102,9 @@ func (p *page) versus(all *results, title string, our, their peerName, figures [
 			r, lead := all.Runs[name], ""
 			if ratio, ok := cost(f, r[their], r[our]); ok {
 				lead = formatRatio(ratio)
+				if _, finished := r[their].median(f); !finished {
+					lead = "over " + lead
+				}
 			}
 			row = append(row, pair(f, r[our], r[their]), lead)
 		}
