@@ -2,9 +2,12 @@ package proxier
 
 import (
 	"context"
+	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/nftproxy/nftproxy/pkg/config/convert"
+	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
@@ -48,6 +51,33 @@ func TestAFailedUpdateNeedsNoRoomForALoad(t *testing.T) {
 				t.Errorf("%d loads", n.kernel.loads)
 			}
 		})
+	}
+}
+
+// The base chains for source ranges exist only in a family that has some.
+func TestALoadDropsTheSourceRangesThatOnlyOneFamilyHasLost(t *testing.T) {
+	n := newNode(t)
+	put := func(family lab.Family, ranges ...string) netip.AddrPort {
+		id := 1 + int(family)
+		s := balancer(id, n.a)
+		s.ClusterIP, s.LoadBalancerIP, s.SourceRanges = lab.ClusterIP(id).Only(family), lab.LoadBalancerIP(id).Only(family), ranges
+		slice, _ := convert.EndpointSlice(s.Slice(family))
+		n.Tracker.OnServiceUpdate(convert.Service(s.Object()))
+		n.Tracker.OnEndpointSliceUpdate(slice)
+		return s.LoadBalancerIP.At(family, 80)
+	}
+	put(lab.IPv4, "192.0.2.1/32")
+	opened := put(lab.IPv6, "2001:db8:dead::/64")
+	n.mustSync(t)
+	if o := n.client.Send(lab.Probe{To: opened, Timeout: 200 * time.Millisecond}); o.Pod != "" {
+		t.Fatalf("a client outside the ranges got %v", o)
+	}
+
+	put(lab.IPv6)
+	n.Notice(nft.Notice{OurTable: true})
+	n.mustSync(t)
+	if o := n.client.Send(lab.Probe{To: opened, Timeout: lab.Patience}); o.Pod != "a" || n.kernel.loads != 2 {
+		t.Errorf("without ranges, and after %d loads: %v", n.kernel.loads, o)
 	}
 }
 

@@ -78,8 +78,8 @@ func (l *layout) hooksWithoutIPTables() {
 	// ranges.
 	if l.uses(restricting) {
 		ranges := rule.Rule{isNew, byAddress.in(restricted), rule.Jump{Chain: "source-ranges"}}
-		l.filterHook("filter-prerouting-pre-dnat", rule.Prerouting, dnatPriority-10, ranges)
-		l.filterHook("filter-output-pre-dnat", rule.Output, dnatPriority-10, ranges)
+		l.filterHook(rule.PreroutingRanges, rule.Prerouting, dnatPriority-10, ranges)
+		l.filterHook(rule.OutputRanges, rule.Output, dnatPriority-10, ranges)
 	}
 	l.natHook("nat-postrouting", rule.Postrouting, snatPriority,
 		// The mark is cleared. Otherwise a tunnel's outer packet would inherit it, and be masqueraded too.

@@ -325,6 +325,22 @@ func TestTheOldGenerationGoesThoughEveryDumpIsInterrupted(t *testing.T) {
 	}
 }
 
+func TestTheChainsForSourceRangesAreFoundThoughADumpMissesThem(t *testing.T) {
+	r := newRig(t)
+	r.put(1, 1, 0)
+	r.must(r.loadAll())
+	r.state.Put(name(1), nil)
+
+	found, err := r.sets(rule.SharedTable, model.IPv4)
+	r.must(err)
+	r.must(r.askByName(found, model.IPv4, r.state.Prepare().Whole()))
+	for _, chain := range []string{rule.PreroutingRanges, rule.OutputRanges} {
+		if found.chains[chain].Type != "filter" {
+			t.Errorf("%s is not among %v", chain, found.chains)
+		}
+	}
+}
+
 func TestAnInterruptedDumpDoesNotPassForAWholeOne(t *testing.T) {
 	r := newRig(t)
 	var chains strings.Builder

@@ -67,12 +67,18 @@ func (r *Reader) inventory(name rule.TableName, family model.Family) (inventory,
 // inventory shows, it asks the kernel for each of the skeleton's chains by name. No commit can interrupt such a
 // request.
 func (r *Reader) askByName(t inventory, family model.Family, skeleton *rule.Delta) (err error) {
+	// The skeleton may lack these two. If the load left them, they would go on enforcing the old source ranges.
+	names := []string{rule.PreroutingRanges, rule.OutputRanges}
 	for _, generation := range t.generations() {
 		for _, c := range skeleton.PutChains {
-			name := rule.Table{Generation: generation}.ChainName(c.Object)
-			if _, known := t.chains[name]; !known && c.Family == family {
-				err = errors.Join(err, r.socket.Get(tableOf(family, skeleton.Table), unix.NFT_MSG_GETCHAIN, name, nil, t.noteChain))
+			if c.Family == family {
+				names = append(names, rule.Table{Generation: generation}.ChainName(c.Object))
 			}
+		}
+	}
+	for _, name := range names {
+		if _, known := t.chains[name]; !known {
+			err = errors.Join(err, r.socket.Get(tableOf(family, skeleton.Table), unix.NFT_MSG_GETCHAIN, name, nil, t.noteChain))
 		}
 	}
 	return err

@@ -178,7 +178,7 @@ func (l *loader) switchOver() error {
 	for _, family := range model.Families {
 		for name, hook := range l.found[family].chains {
 			stays := slices.ContainsFunc(base, func(c rule.Change[*rule.Chain]) bool {
-				return c.Object.Name == name && hookOf(c.Object) == hook
+				return c.Family == family && c.Object.Name == name && hookOf(c.Object) == hook
 			})
 			// putChains flushes and refills a base chain that stays, so that its NAT hook is never unregistered.
 			if hook.Type != "" && !stays {

@@ -34,6 +34,13 @@ func (h Hook) Type() string {
 	return "filter"
 }
 
+// These base chains exist only while a Service of their family has source ranges. Every other base chain is in each
+// load of its mode.
+const (
+	PreroutingRanges = "filter-prerouting-pre-dnat"
+	OutputRanges     = "filter-output-pre-dnat"
+)
+
 // HookPoint is a netfilter hook, with the kernel's numbering.
 type HookPoint uint32
 
