@@ -131,11 +131,24 @@ func affinityTimeout(w *world) {
 	w.apply(busy, idle)
 	w.start()
 
-	idleFirst, busyFirst := w.stick("at first", idle, ClusterIP), w.stick("at first", busy, ClusterIP)
-	for end := time.Now().Add(timeout + timeout/10); time.Now().Before(end); {
-		time.Sleep(timeout / 10)
-		w.wantKept("while connecting often", busyFirst, w.stick("later", busy, ClusterIP), "")
-	}
+	idleFirst := w.stick("at first", idle, ClusterIP)
+	// On an overloaded machine two rounds can take longer than the timeout. Records then rightly expire, so the
+	// watch begins again.
+	lab.Eventually(w, "clients that connect more often than the timeout", func() error {
+		previousRound := time.Now()
+		busyFirst := w.stick("at first", busy, ClusterIP)
+		for end := time.Now().Add(timeout + timeout/10); time.Now().Before(end); {
+			time.Sleep(timeout / 10)
+			thisRound := time.Now()
+			later := w.stick("later", busy, ClusterIP)
+			if took := time.Since(previousRound); took >= timeout {
+				return fmt.Errorf("two rounds took %v", took)
+			}
+			w.wantKept("while connecting often", busyFirst, later, "")
+			previousRound = thisRound
+		}
+		return nil
+	})
 	if maps.Equal(idleFirst, w.stick("after the timeout", idle, ClusterIP)) {
 		w.Errorf("no idle client moved after the timeout")
 	}
