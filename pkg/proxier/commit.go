@@ -3,6 +3,7 @@ package proxier
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"k8s.io/klog/v2"
 
@@ -10,6 +11,10 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
+
+// defaultPatience is the number of elements that one step writes before other Services' changes may overtake it. The
+// kernel takes them in about a quarter of a second. An ordinary turn has fewer.
+const defaultPatience = 80_000
 
 // commitAndPublish writes the planned changes to the kernel, and then tells the view and the workers. It reports
 // whether it loaded all rules anew.
@@ -63,7 +68,7 @@ func (p *Proxier) write(step *ruleset.Step) (full bool, err error) {
 // update writes a step, which may take several transactions. If the kernel refuses one, update undoes the earlier
 // ones. If it cannot, the error is [nft.ErrOutOfSync].
 func (p *Proxier) update(step *ruleset.Step) (err error) {
-	done, elements := 0, 0
+	done, elements, sinceLastPass := 0, 0, 0
 	for d := range step.Deltas() {
 		err = p.kernel.Update(d)
 		if err != nil {
@@ -71,6 +76,14 @@ func (p *Proxier) update(step *ruleset.Step) (err error) {
 		}
 		done++
 		elements += d.Elements()
+		sinceLastPass += d.Elements()
+		if sinceLastPass >= p.loop.patience && step.CanBeOvertaken() {
+			sinceLastPass = 0
+			err = p.letOthersPass(step)
+			if err != nil {
+				break
+			}
+		}
 	}
 	if err == nil {
 		p.metrics.ElementsWritten.Add(float64(elements))
@@ -79,12 +92,29 @@ func (p *Proxier) update(step *ruleset.Step) (err error) {
 	if errors.Is(err, nft.ErrOutOfSync) {
 		return err
 	}
+	if step.Overtaken() {
+		return fmt.Errorf("%w: in the middle of a large change: %w", nft.ErrOutOfSync, err)
+	}
 	for _, inverse := range step.Undo(done) {
 		if undoErr := p.kernel.Update(inverse); undoErr != nil {
 			return fmt.Errorf("%w: after %w: %w", nft.ErrOutOfSync, err, undoErr)
 		}
 	}
 	return err
+}
+
+// letOthersPass commits the small changes that wait behind a large step, which is half written.
+func (p *Proxier) letOthersPass(large *ruleset.Step) error {
+	l := &p.loop
+	l.addTriggers(l.planner.absorbServices(p.Tracker, time.Now()))
+	return large.LetPass(func(small *ruleset.Step) error {
+		if err := p.update(small); err != nil {
+			return err
+		}
+		small.Finish()
+		p.publish(small.Changes, false)
+		return nil
+	})
 }
 
 // load replaces all rules with those of a step.

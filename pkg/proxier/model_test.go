@@ -40,6 +40,12 @@ func TestModel(t *testing.T) {
 				w.change(rt, r, "slice")
 				sync()
 				r.kernel.fault = noFault
+			case "overtake":
+				w.change(rt, r, "service")
+				w.change(rt, r, "slice")
+				stop := w.changeDuringUpdates(rt, r)
+				sync()
+				stop()
 			case "edit":
 				if edit := rapid.SampledFrom(edits).Draw(rt, "edit"); ns.Command("nft", edit).Run() == nil {
 					r.Notice(nft.Notice{OurTable: true})
@@ -53,6 +59,10 @@ func TestModel(t *testing.T) {
 			if r.kernel.unexpected != nil {
 				rt.Fatalf("the kernel rejected a difference: %v", r.kernel.unexpected)
 			}
+		}
+		// A clean-up that a fault has put off would leave the replaced chains and sets in the listing.
+		if !r.loop.cleanUpAt.IsZero() {
+			r.loop.cleanUpAt = time.Now()
 		}
 		r.mustSync(t)
 
@@ -74,6 +84,7 @@ func TestModel(t *testing.T) {
 var (
 	actions = slices.Concat(
 		slices.Repeat([]string{"service", "slice"}, 8),
+		slices.Repeat([]string{"overtake"}, 4),
 		[]string{"delete service", "delete slice", "node", "configure", "restart", "fault", "edit", "dead node"})
 	edits = []string{"flush ruleset", "flush table ip6 kube-proxy", "flush map ip kube-proxy backends.1", "add chain ip kube-proxy stray"}
 
@@ -203,6 +214,23 @@ func (w *world) change(t *rapid.T, r *rig, action string) {
 		o.Behavior = rapid.SampledFrom([]model.Behavior{{StrictFilter: true}, {Gated: true}}).Draw(t, "mode")
 		r.Configure(*o, AnyHost)
 	}
+}
+
+// changeDuringUpdates has changes arrive between the parts of a step, and lets them overtake even a small one.
+func (w *world) changeDuringUpdates(t *rapid.T, r *rig) (stop func()) {
+	kinds := rapid.SampledFrom([]string{"service", "service", "slice", "slice", "delete service", "delete slice", "node"})
+	changes := rapid.SliceOfN(kinds, 1, 6).Draw(t, "meanwhile")
+	r.loop.patience = 0
+	r.kernel.afterUpdate = func() {
+		for range min(len(changes), 2) {
+			w.change(t, r, changes[0])
+			changes = changes[1:]
+		}
+	}
+	if sometimes(t, "fails") {
+		r.kernel.updates, r.kernel.fault = 0, failsLater
+	}
+	return func() { r.loop.patience, r.kernel.afterUpdate, r.kernel.fault = defaultPatience, nil, noFault }
 }
 
 // modelT is a lab.TB for one history.

@@ -26,10 +26,26 @@ func newPlanner() *planner { return &planner{State: ruleset.NewState()} }
 // absorb takes the changed Services from the tracker, and plans them. It reports false, and plans nothing, while the
 // tracker awaits a first list or is in the middle of a batch.
 func (p *planner) absorb(t *Tracker, o options.Proxy, host HostFeatures, now time.Time) ([]trigger, bool) {
-	t.replan(p.ramps.Due(now))
-	changed, triggers, ok := t.take(func(node *model.Node, serviceCIDRs []netip.Prefix) bool {
+	triggers, ok := p.planChanges(t, now, func(node *model.Node, serviceCIDRs []netip.Prefix) bool {
 		return p.learn(GatherFacts(o, host, node, serviceCIDRs))
 	})
+	if ok && p.storedIDs != nil {
+		p.AdoptIDs(p.storedIDs)
+		p.storedIDs = nil
+	}
+	return triggers, ok
+}
+
+// absorbServices is like absorb, but leaves news of the Node and the ServiceCIDRs to the next sync. The settings so
+// stay as they are, which a step that is half written relies on.
+func (p *planner) absorbServices(t *Tracker, now time.Time) []trigger {
+	triggers, _ := p.planChanges(t, now, func(*model.Node, []netip.Prefix) bool { return false })
+	return triggers
+}
+
+func (p *planner) planChanges(t *Tracker, now time.Time, replanAll func(*model.Node, []netip.Prefix) bool) ([]trigger, bool) {
+	t.replan(p.ramps.Due(now))
+	changed, triggers, ok := t.take(replanAll)
 	for _, c := range changed {
 		observed := plan.Observed{Outages: p.outages, Warming: p.ramps.Observe(c.name, c.Service, c.Slices, now)}
 		if c.Service == nil {
@@ -37,10 +53,6 @@ func (p *planner) absorb(t *Tracker, o options.Proxy, host HostFeatures, now tim
 		} else {
 			p.Put(c.name, plan.Build(plan.Input{Service: c.Service, Slices: c.Slices, Node: p.facts.Node, Observed: observed}))
 		}
-	}
-	if ok && p.storedIDs != nil {
-		p.AdoptIDs(p.storedIDs)
-		p.storedIDs = nil
 	}
 	return triggers, ok
 }

@@ -355,6 +355,46 @@ func TestALargeChangeHoldsUpNoOther(t *testing.T) {
 	}
 }
 
+func TestSmallChangesOvertakeOneHugeService(t *testing.T) {
+	n := newFarmNode(t)
+	small := balancer(99, n.a)
+	n.apply(small)
+	// With affinity each port has an element for each pod, so this takes 300,000.
+	huge := farmed(1, 100, lab.AbsentEndpoints(3000))
+	huge.AffinitySeconds = 60
+	// The newcomer needs rules for hashing, which no Service has had.
+	newcomer := balancer(98, n.a)
+	newcomer.Annotations = map[string]string{model.BalanceAnnotation: "source-hash"}
+
+	began, arrived := n.kernel.elements, false
+	n.kernel.afterUpdate = func() {
+		switch written := n.kernel.elements - began; {
+		case !arrived:
+			arrived = true
+			small.Endpoints = []lab.Endpoint{n.b}
+			n.put(small, newcomer)
+		case written > 100_000:
+			n.kernel.afterUpdate = nil
+			n.want(small.ClusterIP, "b")
+			n.want(newcomer.ClusterIP, "a")
+			if n.View.Match(model.Frontend{Addr: newcomer.ClusterIP[lab.IPv4], Port: 80, Protocol: model.TCP}) == nil {
+				t.Error("the view lacks the Service that has overtaken")
+			}
+		}
+	}
+	n.apply(huge)
+
+	if n.kernel.afterUpdate != nil || n.kernel.loads != 1 {
+		t.Errorf("%d elements in updates, and %d loads", n.kernel.elements-began, n.kernel.loads)
+	}
+	n.want(newcomer.ClusterIP, "a")
+	for _, port := range []int{0, 99} {
+		if first, again := n.reach(huge, huge.ClusterIP, port, 0), n.reach(huge, huge.ClusterIP, port, 0); first != again {
+			t.Errorf("a sticky client reached %v and then %v", first, again)
+		}
+	}
+}
+
 func TestAContestCostsAClaimantNothingWhileItsWinnerStays(t *testing.T) {
 	n := newNode(t)
 	address := lab.LoadBalancerIP(0).Only(lab.IPv4)

@@ -46,10 +46,16 @@ type loop struct {
 	lacks    []ruleset.Lack
 	triggers []trigger      // of changes that are not in the kernel yet
 	table    rule.TableName // of the last load
+	patience int            // see [defaultPatience]
 
 	cleanUpAt    time.Time // zero if there is nothing to clean up
 	cleanUpPause time.Duration
 	alarm        *time.Timer
+}
+
+func (l *loop) addTriggers(triggers []trigger) {
+	room := maxTriggers - len(l.triggers)
+	l.triggers = append(l.triggers, triggers[:min(len(triggers), room)]...)
 }
 
 // sync brings the kernel in line. After an error the runner calls it again.
@@ -67,8 +73,7 @@ func (p *Proxier) sync(ctx context.Context) error {
 		return nil
 	}
 	l.state = max(l.state, outOfSync)
-	room := maxTriggers - len(l.triggers)
-	l.triggers = append(l.triggers, triggers[:min(len(triggers), room)]...)
+	l.addTriggers(triggers)
 
 	full, err := p.commitAndPublish()
 	if nft.Unsupported(err) && full && p.findMissingModules() {

@@ -66,6 +66,7 @@ func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 			put(d, interim())
 			return yield(d)
 		}}
+		step.midway = true
 		// A packet that is inside the chains during a commit goes on with the old rules, but finds the new elements.
 		// Suppose that the first hashed Service came in one transaction with the rules for hashing. Such a packet
 		// would find the Service but no rule to translate it. Conntrack would record that, and the client's
@@ -83,8 +84,12 @@ func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 		for _, c := range step.Changes {
 			w.pools(c.Old, c.New, false)
 		}
+		step.midway = false
 		step.sharedElements(&w, clusterIPs)
 		step.nodeElements(&w)
+		if step.overtaken {
+			chains = s.chains // as the last step that passed has left them
+		}
 		put(&w.Delta, step.chains)
 		if !w.stopped && !w.Empty() {
 			yield(&w.Delta)

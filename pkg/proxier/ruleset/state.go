@@ -7,6 +7,7 @@
 //	chains.go     the chains, in the order in which a packet meets them
 //	state.go      how plans become changes to the kernel: see [State]
 //	delta.go      the order in which a change is written: see [Step.Deltas]
+//	turns.go      how large changes share the time with small ones, with overtake.go
 //	pool.go       pools, with their ids, tables and slots
 //	priority.go   handles, by which the rules pass a pool from one lookup to the next
 //	weights.go    pools whose endpoints have different weights
@@ -42,12 +43,13 @@ type State struct {
 	// other Service, the wanted plan is the installed one.
 	dirty   map[model.Name]*plan.Plan
 	backlog backlog
+	puts    int // how often Put has been called
 
 	installed         map[model.Name]*ServiceRules
 	uses              uses
 	installedSettings *Settings
 	chains            []chainChange
-	// chainsInDoubt is set after [Step.Undo], when the rules in the kernel's chains are not known.
+	// chainsInDoubt is set when a step that was not finished has changed the kernel's chains.
 	chainsInDoubt bool
 }
 
@@ -82,6 +84,7 @@ func (s *State) Put(name model.Name, p *plan.Plan) {
 		s.budgets[family].put(name, family, old, p)
 	}
 	s.dirty[name] = p
+	s.puts++
 }
 
 // touch has the next step compile a Service again, with the plan that it has.
@@ -120,7 +123,7 @@ func (c Change) Frontends(visit func(f model.Frontend, before, after *FrontendRu
 	}
 }
 
-// Step is the change from what is installed to what is wanted. It is valid until the [State] is next changed.
+// Step is the change from what is installed to what is wanted. It is valid until the next one is prepared.
 type Step struct {
 	// Changes is sorted by name.
 	Changes []Change
@@ -129,12 +132,17 @@ type Step struct {
 	settings *Settings
 	uses     uses // differences
 	chains   []chainChange
+	puts     int // the state's, when the step was prepared
+
+	// See overtake.go.
+	midway, overtaken, overtaking bool
 }
 
 // Prepare compiles the Services that have changed.
 func (s *State) Prepare() *Step {
 	s.settle()
 	s.backlog = backlog{}
+	s.ids.begin()
 	return s.prepare(slices.Collect(maps.Keys(s.dirty)))
 }
 
@@ -148,10 +156,11 @@ func (s *State) settle() {
 
 // prepare compiles the named Services. A name may be repeated.
 func (s *State) prepare(names []model.Name) *Step {
-	s.ids.pools.begin()
-	s.ids.forks.begin()
 	slices.SortFunc(names, model.Name.Compare)
-	step := &Step{state: s, settings: s.settings, uses: newUses(), chains: s.chains, Changes: make([]Change, 0, len(names))}
+	step := &Step{
+		state: s, settings: s.settings, uses: newUses(), chains: s.chains, puts: s.puts,
+		Changes: make([]Change, 0, len(names)),
+	}
 	for _, name := range slices.Compact(names) {
 		c := Change{Name: name, Old: s.installed[name]}
 		if p := s.Wanted(name); p != nil {
@@ -187,7 +196,10 @@ func buildChains(settings *Settings, features []feature) (chains []chainChange) 
 func (step *Step) Finish() {
 	s := step.state
 	for _, c := range step.Changes {
-		delete(s.dirty, c.Name)
+		// A plan that came while the step was being written may affect its Services, so those are compiled again.
+		if s.puts == step.puts {
+			delete(s.dirty, c.Name)
+		}
 		s.ids.mark(c.Old, false)
 		s.ids.mark(c.New, true)
 		s.ids.sticky.release(c)

@@ -36,12 +36,9 @@ func (s *State) PrepareTurn() *Step {
 	for name := range s.dirty {
 		costs[name] = s.cost(name)
 	}
-	byCost := func(x, y model.Name) int { return cmp.Or(costs[x]-costs[y], x.Compare(y)) }
-	smallestFirst := slices.SortedFunc(maps.Keys(costs), byCost)
+	order := smallestFirst(costs)
 	b := &s.backlog
-	b.queue = stillWaiting(b.queue, smallestFirst)
-
-	order := smallestFirst
+	b.queue = stillWaiting(b.queue, order)
 	if b.due {
 		order = b.queue
 	}
@@ -51,7 +48,13 @@ func (s *State) PrepareTurn() *Step {
 		turn = append(turn, s.exchanging()...)
 	}
 	b.due = behind && !b.due
+	s.ids.begin()
 	return s.prepare(turn)
+}
+
+func smallestFirst(costs map[model.Name]int) []model.Name {
+	byCost := func(x, y model.Name) int { return cmp.Or(costs[x]-costs[y], x.Compare(y)) }
+	return slices.SortedFunc(maps.Keys(costs), byCost)
 }
 
 // stillWaiting returns the changed Services, of which those in the queue come first and keep their order.
@@ -116,10 +119,19 @@ func elementsOf(p *plan.Plan) (elements int) {
 // elements.
 func (s *State) exchanging() (names []model.Name) {
 	for name := range s.dirty {
-		for _, r := range s.installed[name].frontends() {
-			if heir, claimed := s.claims.frontends.first[r.Key()]; claimed && heir.service.Name != name {
-				names = append(names, name, heir.service.Name)
-			}
+		if heirs := s.heirs(name, s.installed[name]); len(heirs) > 0 {
+			names = append(names, name)
+			names = append(names, heirs...)
+		}
+	}
+	return names
+}
+
+// heirs lists the other Services that now win frontends which a Service has in its rules.
+func (s *State) heirs(name model.Name, rules *ServiceRules) (names []model.Name) {
+	for _, r := range rules.frontends() {
+		if heir, claimed := s.claims.frontends.first[r.Key()]; claimed && heir.service.Name != name {
+			names = append(names, heir.service.Name)
 		}
 	}
 	return names
