@@ -121,6 +121,28 @@ func TestAKernelThatLacksAModuleOfOneFamilyServesTheOther(t *testing.T) {
 	n.host.NFT("list chain ip6 kube-proxy services")
 }
 
+func TestAKernelThatLacksAModuleForRetriesServesWithoutThem(t *testing.T) {
+	for _, statement := range []string{"log group", "limit rate", "jhash"} {
+		t.Run(statement, func(t *testing.T) {
+			n := newNode(t)
+			n.kernel.lacks = statement
+			o := defaultOptions()
+			o.RetryRefused = true
+			n.Configure(o, AnyHost)
+			crashed := n.host.AddPod("crashed")
+			crashed.Crash()
+			serving, refusing := balancer(1, n.a), balancer(2, crashed.Endpoint())
+			n.apply(serving, refusing)
+
+			n.want(serving.ClusterIP, "a")
+			lab.Must(t, n.client.Connect(lab.TCP, refusing.ClusterIP.At(lab.IPv4, 80)).Want(lab.Refused))
+			if n.View.Host().Retry || !n.health.Snapshot().Ready {
+				t.Errorf("retries are %t, and the health is %+v", n.View.Host().Retry, n.health.Snapshot())
+			}
+		})
+	}
+}
+
 func TestAKernelWithoutFIBGoesByTheDaemonsAddresses(t *testing.T) {
 	n := newNode(t)
 	n.kernel.lacks = "fib "

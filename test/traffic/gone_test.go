@@ -292,6 +292,12 @@ func TestProbesSpareAMasqueradedConnectionOnANodeWithTwoRoutes(t *testing.T) {
 // uploadSize is more than both ends' buffers hold.
 const uploadSize = 16 << 20
 
+// tallyEndings has a host count, at one hook, the segments that would end a client's connections.
+func tallyEndings(h *lab.Host, hook string, client *lab.Host) {
+	h.NFT(fmt.Sprintf("table inet tally { chain c { type filter hook %s priority 0; ip saddr %s tcp flags & (rst|fin) != 0 counter; }; }",
+		hook, client.IP[lab.IPv4]))
+}
+
 func TestAConnectionToAGonePodEndsAfterARestartUnlessThatIsOff(t *testing.T) {
 	t.Parallel()
 	start := func(flag string) (*lab.Rig, *lab.Conn) {
@@ -300,6 +306,9 @@ func TestAConnectionToAGonePodEndsAfterARestartUnlessThatIsOff(t *testing.T) {
 		r.Apply(s)
 		r.Start()
 		conn := r.Client.Hold(s.ClusterIP.At(lab.IPv4, lab.ServicePort))
+		tallyEndings(r.Client, "output", r.Client)
+		tallyEndings(r.A.Host, "prerouting", r.Client)
+		tallyEndings(r.B.Host, "prerouting", r.Client)
 		r.Proxy.Stop()
 		filter(r.B, dropAll)
 		s.Endpoints = lab.Endpoints(r.A)
@@ -313,6 +322,10 @@ func TestAConnectionToAGonePodEndsAfterARestartUnlessThatIsOff(t *testing.T) {
 	// The live pod ignores repeated data, so only the answer to the prompt can draw the reset.
 	on.A.NFT("table inet faults { chain arriving { type filter hook input priority 0; tcp flags & psh != 0 drop; }; }")
 	on.Must(wantReset(ended.Await(lab.Patience)))
+	// The reset must be the live pod's own. No segment of the client's may have been turned into one.
+	if arrived, sent := counted(on, on.A.Host)+counted(on, on.B.Host), counted(on, on.Client); arrived > sent {
+		t.Errorf("%d resets and FINs came in the client's name, and it sent %d", arrived, sent)
+	}
 	off.Must(kept.Await(time.Second).Want(lab.Dropped))
 	off.AwaitMetric(0, resetsMetric)
 }
