@@ -12,9 +12,9 @@ import (
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
 
-// defaultPatience is the number of elements that one step writes before other Services' changes may overtake it. The
+// defaultPassEvery is the number of elements that one step writes before other Services' changes may overtake it. The
 // kernel takes them in about a quarter of a second. An ordinary turn has fewer.
-const defaultPatience = 80_000
+const defaultPassEvery = 80_000
 
 // commitAndPublish writes the planned changes to the kernel, and then tells the view and the workers. It reports
 // whether it loaded all rules anew.
@@ -67,6 +67,9 @@ func (p *Proxier) write(step *ruleset.Step) (full bool, err error) {
 
 // update writes a step, which may take several transactions. If the kernel refuses one, update undoes the earlier
 // ones. If it cannot, the error is [nft.ErrOutOfSync].
+//
+// In the middle of a large step it lets small ones pass, which are updates of their own. Those that were finished
+// stay if the large step is undone.
 func (p *Proxier) update(step *ruleset.Step) (err error) {
 	done, elements, sinceLastPass := 0, 0, 0
 	for d := range step.Deltas() {
@@ -77,7 +80,7 @@ func (p *Proxier) update(step *ruleset.Step) (err error) {
 		done++
 		elements += d.Elements()
 		sinceLastPass += d.Elements()
-		if sinceLastPass >= p.loop.patience && step.CanBeOvertaken() {
+		if sinceLastPass >= p.loop.passEvery && step.CanBeOvertaken() {
 			sinceLastPass = 0
 			err = p.letOthersPass(step)
 			if err != nil {
@@ -92,9 +95,6 @@ func (p *Proxier) update(step *ruleset.Step) (err error) {
 	if errors.Is(err, nft.ErrOutOfSync) {
 		return err
 	}
-	if step.Overtaken() {
-		return fmt.Errorf("%w: in the middle of a large change: %w", nft.ErrOutOfSync, err)
-	}
 	for _, inverse := range step.Undo(done) {
 		if undoErr := p.kernel.Update(inverse); undoErr != nil {
 			return fmt.Errorf("%w: after %w: %w", nft.ErrOutOfSync, err, undoErr)
@@ -106,6 +106,10 @@ func (p *Proxier) update(step *ruleset.Step) (err error) {
 // letOthersPass commits the small changes that wait behind a large step, which is half written.
 func (p *Proxier) letOthersPass(large *ruleset.Step) error {
 	l := &p.loop
+	p.mu.Lock()
+	outages := p.inbox.outages
+	p.mu.Unlock()
+	p.takeOutages(outages)
 	l.addTriggers(l.planner.absorbServices(p.Tracker, time.Now()))
 	return large.LetPass(func(small *ruleset.Step) error {
 		if err := p.update(small); err != nil {

@@ -220,7 +220,7 @@ func (w *world) change(t *rapid.T, r *rig, action string) {
 func (w *world) changeDuringUpdates(t *rapid.T, r *rig) (stop func()) {
 	kinds := rapid.SampledFrom([]string{"service", "service", "slice", "slice", "delete service", "delete slice", "node"})
 	changes := rapid.SliceOfN(kinds, 1, 6).Draw(t, "meanwhile")
-	r.loop.patience = 0
+	r.loop.passEvery = 0
 	r.kernel.afterUpdate = func() {
 		for range min(len(changes), 2) {
 			w.change(t, r, changes[0])
@@ -228,9 +228,9 @@ func (w *world) changeDuringUpdates(t *rapid.T, r *rig) (stop func()) {
 		}
 	}
 	if sometimes(t, "fails") {
-		r.kernel.updates, r.kernel.fault = 0, failsLater
+		r.kernel.updates, r.kernel.fault = -rapid.IntRange(0, 6).Draw(t, "later still"), failsLater
 	}
-	return func() { r.loop.patience, r.kernel.afterUpdate, r.kernel.fault = defaultPatience, nil, noFault }
+	return func() { r.loop.passEvery, r.kernel.afterUpdate, r.kernel.fault = defaultPassEvery, nil, noFault }
 }
 
 // modelT is a lab.TB for one history.

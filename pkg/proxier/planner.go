@@ -43,6 +43,8 @@ func (p *planner) absorbServices(t *Tracker, now time.Time) []trigger {
 	return triggers
 }
 
+// planChanges plans the Services that the tracker has as changed. The tracker first shows the Node and the
+// ServiceCIDRs to replanAll, which may take new settings from them, and reports whether all Services are affected.
 func (p *planner) planChanges(t *Tracker, now time.Time, replanAll func(*model.Node, []netip.Prefix) bool) ([]trigger, bool) {
 	t.replan(p.ramps.Due(now))
 	changed, triggers, ok := t.take(replanAll)

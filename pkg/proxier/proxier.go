@@ -119,7 +119,7 @@ func New(c Config) *Proxier {
 	p.runner = runner.New(p.sync, c.Options.MinSyncPeriod, c.Options.SyncPeriod)
 	p.Tracker = newTracker(c.Metrics, p.request, c.Health.SetNode)
 	p.View = newView(p.Tracker)
-	p.loop = loop{planner: newPlanner(), in: p.inbox, patience: defaultPatience}
+	p.loop = loop{planner: newPlanner(), in: p.inbox, passEvery: defaultPassEvery}
 
 	families := model.FamiliesIn(c.Host.Families)
 	c.Metrics.SetFamilies(families...)

@@ -9,6 +9,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/kernel/nft"
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
@@ -43,10 +44,10 @@ type loop struct {
 	planner *planner
 	in      inbox // as last read
 	// lacks holds the kernel modules that a load has found to be missing.
-	lacks    []ruleset.Lack
-	triggers []trigger      // of changes that are not in the kernel yet
-	table    rule.TableName // of the last load
-	patience int            // see [defaultPatience]
+	lacks     []ruleset.Lack
+	triggers  []trigger      // of changes that are not in the kernel yet
+	table     rule.TableName // of the last load
+	passEvery int            // see [defaultPassEvery]
 
 	cleanUpAt    time.Time // zero if there is nothing to clean up
 	cleanUpPause time.Duration
@@ -130,15 +131,20 @@ func (p *Proxier) readInbox() {
 	if in.options.MinSyncPeriod != l.in.options.MinSyncPeriod || in.options.SyncPeriod != l.in.options.SyncPeriod {
 		p.runner.SetPeriods(in.options.MinSyncPeriod, in.options.SyncPeriod)
 	}
-	if in.outages != l.planner.outages {
-		p.Tracker.replanOutages(l.planner.outages, in.outages)
-		l.planner.outages = in.outages
-	}
+	p.takeOutages(in.outages)
 	for sign, hearers := range in.hearers {
 		l.planner.hears[sign] = hearers > 0
 	}
 	in.awaiting = append(l.in.awaiting, in.awaiting...)
 	l.in = in
+}
+
+// takeOutages has the Services planned again that a change in the dead nodes affects.
+func (p *Proxier) takeOutages(outages *model.Outages) {
+	if planner := p.loop.planner; outages != planner.outages {
+		p.Tracker.replanOutages(planner.outages, outages)
+		planner.outages = outages
+	}
 }
 
 func (p *Proxier) noteResult(err error) {

@@ -54,6 +54,36 @@ func TestAFailedUpdateNeedsNoRoomForALoad(t *testing.T) {
 	}
 }
 
+func TestAStepThatWasOvertakenIsUndoneAlone(t *testing.T) {
+	n := newNode(t)
+	s := balancer(1, n.a)
+	n.apply(s)
+	installed := n.host.NFT("list map ip kube-proxy backends.1")
+
+	// The large step's first part is written, the small step passes, and the second part is refused.
+	n.loop.passEvery = 1
+	passing := balancer(3)
+	n.kernel.afterUpdate = func() {
+		n.put(passing)
+		n.kernel.afterUpdate = func() { n.kernel.fault, n.kernel.updates, n.kernel.afterUpdate = failsLater, 1, nil }
+	}
+	n.put(balancer(2, lab.AbsentEndpoints(10_000)...))
+	if n.sync(t.Context()) == nil {
+		t.Fatal("the sync did not fail")
+	}
+	lab.Must(t, n.client.Connect(lab.TCP, passing.ClusterIP.At(lab.IPv4, 80)).Want(lab.Refused))
+	if left := n.host.NFT("list map ip kube-proxy backends.1"); left != installed {
+		t.Errorf("the map of endpoints has %d bytes, and had %d", len(left), len(installed))
+	}
+
+	n.kernel.fault, s.Endpoints = noFault, []lab.Endpoint{n.b}
+	n.apply(s)
+	n.want(s.ClusterIP, "b")
+	if n.kernel.loads != 1 {
+		t.Errorf("%d loads", n.kernel.loads)
+	}
+}
+
 // The base chains for source ranges exist only in a family that has some.
 func TestALoadDropsTheSourceRangesThatOnlyOneFamilyHasLost(t *testing.T) {
 	n := newNode(t)

@@ -50,8 +50,8 @@ func (step *Step) NeedsLoad() bool {
 // For example, a pool has the slots [a b c d], and the pod b goes. Step 3 writes d to slot 1, step 4 has the
 // frontends draw from three slots, and step 5 deletes slot 3. No draw finds an empty slot at any time.
 //
-// A small change does all of this in one part. Ranging over Deltas again gives the same parts, on which [Step.Undo]
-// relies.
+// A small change does all of this in one part. Ranging over Deltas again gives parts with the same elements, on which
+// [Step.Undo] relies.
 func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 	return func(yield func(*rule.Delta) bool) {
 		s := step.state
@@ -72,7 +72,7 @@ func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 		// would find the Service but no rule to translate it. Conntrack would record that, and the client's
 		// retransmissions would stay untranslated too. So new rules get a transaction of their own, before any
 		// element.
-		if added, _ := s.uses.features.transitions(step.uses.features); len(added) > 0 {
+		if step.addsFeatures {
 			w.endPartAt(0)
 		}
 
@@ -84,6 +84,7 @@ func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 		for _, c := range step.Changes {
 			w.pools(c.Old, c.New, false)
 		}
+		// What follows is worked out from all Services' rules, so no other step may change those any more.
 		step.midway = false
 		step.sharedElements(&w, clusterIPs)
 		step.nodeElements(&w)

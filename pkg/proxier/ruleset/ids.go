@@ -57,11 +57,6 @@ func newIDs() ids {
 	return ids{idSpace{limit: maxPools}, idSpace{limit: maxForks}, newStickyIDs()}
 }
 
-func (all *ids) begin() {
-	all.pools.begin()
-	all.forks.begin()
-}
-
 func (all *ids) mark(service *ServiceRules, used bool) {
 	for _, p := range service.allPools() {
 		for i := range p.idCount() {

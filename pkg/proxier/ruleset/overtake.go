@@ -23,9 +23,6 @@ import (
 // CanBeOvertaken reports whether [Step.LetPass] may be called, after the part that [Step.Deltas] has just yielded.
 func (step *Step) CanBeOvertaken() bool { return step.midway && !step.overtaking }
 
-// Overtaken reports whether another step has passed this one. [Step.Undo] cannot be used then.
-func (step *Step) Overtaken() bool { return step.overtaken }
-
 // LetPass calls commit with a turn's worth of the smallest waiting changes, if there are any. commit must write and
 // finish that step, or fail. The settings must be those with which the large step was prepared.
 func (step *Step) LetPass(commit func(small *Step) error) error {
@@ -40,13 +37,15 @@ func (step *Step) LetPass(commit func(small *Step) error) error {
 	}
 
 	step.holdFeatures(+1)
-	small := s.prepare(names)
+	small := s.prepare(names) // without a call of begin, which would free the large step's ids
 	small.overtaking = true
 	err := commit(small)
 	step.holdFeatures(-1)
 
+	// The small step may have changed which features are in use once the large one is finished.
 	step.chains = buildChains(step.settings, s.uses.features.after(step.uses.features))
-	// The chains have rules for a step that is not finished. Should it fail, the next step must not keep them.
+
+	// Meanwhile the kernel has rules for a step that is not finished. Should it fail, the next must not keep them.
 	s.chainsInDoubt = true
 	return err
 }

@@ -117,7 +117,7 @@ func (l *layout) retry() {
 	// The daemon's segments bypass conntrack. It would take a prompt for the start of a
 	// connection, and the client's next SYN for a reply on that connection.
 	ours := rule.HasPriority{Value: InstructionPriority, Mask: ^uint32(InstructionPriority ^ PromptPriority)}
-	l.filterHook("raw-output", rule.Output, rawPriority, rule.Rule{ours, rule.NoTrack{}})
+	l.filterHook(rule.RawOutput, rule.Output, rawPriority, rule.Rule{ours, rule.NoTrack{}})
 
 	protocol, client := rule.Key{{Source: rule.Protocol}}, rule.Key{daddr, {Source: rule.DestPort}}
 	dialled := func(s scope) rule.Rule {

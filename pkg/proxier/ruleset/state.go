@@ -20,6 +20,8 @@ import (
 	"maps"
 	"slices"
 
+	"k8s.io/apimachinery/pkg/util/sets"
+
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
@@ -43,7 +45,9 @@ type State struct {
 	// other Service, the wanted plan is the installed one.
 	dirty   map[model.Name]*plan.Plan
 	backlog backlog
-	puts    int // how often Put has been called
+	// outdated holds the Services that have become dirty since the last step began. If that step has them, it has
+	// compiled them too early, so they stay dirty when it is finished.
+	outdated sets.Set[model.Name]
 
 	installed         map[model.Name]*ServiceRules
 	uses              uses
@@ -60,6 +64,7 @@ func NewState() *State {
 		claims:            newClaims(),
 		ids:               newIDs(),
 		dirty:             map[model.Name]*plan.Plan{},
+		outdated:          sets.New[model.Name](),
 		installed:         map[model.Name]*ServiceRules{},
 		uses:              newUses(),
 		installedSettings: new(Settings),
@@ -83,12 +88,16 @@ func (s *State) Put(name model.Name, p *plan.Plan) {
 	for _, family := range model.Families {
 		s.budgets[family].put(name, family, old, p)
 	}
-	s.dirty[name] = p
-	s.puts++
+	s.markDirty(name, p)
+}
+
+func (s *State) markDirty(name model.Name, wanted *plan.Plan) {
+	s.dirty[name] = wanted
+	s.outdated.Insert(name)
 }
 
 // touch has the next step compile a Service again, with the plan that it has.
-func (s *State) touch(name model.Name) { s.dirty[name] = s.Wanted(name) }
+func (s *State) touch(name model.Name) { s.markDirty(name, s.Wanted(name)) }
 
 // Wanted returns the plan last given to Put, or nil.
 func (s *State) Wanted(name model.Name) *plan.Plan {
@@ -123,7 +132,7 @@ func (c Change) Frontends(visit func(f model.Frontend, before, after *FrontendRu
 	}
 }
 
-// Step is the change from what is installed to what is wanted. It is valid until the next one is prepared.
+// Step is the change from what is installed to what is wanted. It is valid until the next one begins.
 type Step struct {
 	// Changes is sorted by name.
 	Changes []Change
@@ -132,17 +141,20 @@ type Step struct {
 	settings *Settings
 	uses     uses // differences
 	chains   []chainChange
-	puts     int // the state's, when the step was prepared
+	// addsFeatures is set if the step needs rules that no Service needed when it was prepared.
+	addsFeatures bool
 
-	// See overtake.go.
-	midway, overtaken, overtaking bool
+	// These serve overtake.go.
+	midway     bool // [Step.Deltas] is at a point where a small step may pass
+	overtaken  bool // one has passed
+	overtaking bool // this is such a small step
 }
 
 // Prepare compiles the Services that have changed.
 func (s *State) Prepare() *Step {
 	s.settle()
 	s.backlog = backlog{}
-	s.ids.begin()
+	s.begin()
 	return s.prepare(slices.Collect(maps.Keys(s.dirty)))
 }
 
@@ -154,13 +166,17 @@ func (s *State) settle() {
 	}
 }
 
+// begin starts a step, and forgets any that was not finished.
+func (s *State) begin() {
+	s.ids.pools.begin()
+	s.ids.forks.begin()
+	s.outdated = sets.New[model.Name]()
+}
+
 // prepare compiles the named Services. A name may be repeated.
 func (s *State) prepare(names []model.Name) *Step {
 	slices.SortFunc(names, model.Name.Compare)
-	step := &Step{
-		state: s, settings: s.settings, uses: newUses(), chains: s.chains, puts: s.puts,
-		Changes: make([]Change, 0, len(names)),
-	}
+	step := &Step{state: s, settings: s.settings, uses: newUses(), chains: s.chains, Changes: make([]Change, 0, len(names))}
 	for _, name := range slices.Compact(names) {
 		c := Change{Name: name, Old: s.installed[name]}
 		if p := s.Wanted(name); p != nil {
@@ -171,6 +187,8 @@ func (s *State) prepare(names []model.Name) *Step {
 		step.uses.add(c.New, +1)
 		step.Changes = append(step.Changes, c)
 	}
+	added, _ := s.uses.features.transitions(step.uses.features)
+	step.addsFeatures = len(added) > 0
 	if step.changesFeatures() || s.installedSettings != s.settings || s.chainsInDoubt {
 		step.chains = buildChains(s.settings, s.uses.features.after(step.uses.features))
 	}
@@ -196,8 +214,7 @@ func buildChains(settings *Settings, features []feature) (chains []chainChange) 
 func (step *Step) Finish() {
 	s := step.state
 	for _, c := range step.Changes {
-		// A plan that came while the step was being written may affect its Services, so those are compiled again.
-		if s.puts == step.puts {
+		if step.overtaking || !s.outdated.Has(c.Name) {
 			delete(s.dirty, c.Name)
 		}
 		s.ids.mark(c.Old, false)

@@ -48,7 +48,7 @@ func (s *State) PrepareTurn() *Step {
 		turn = append(turn, s.exchanging()...)
 	}
 	b.due = behind && !b.due
-	s.ids.begin()
+	s.begin()
 	return s.prepare(turn)
 }
 

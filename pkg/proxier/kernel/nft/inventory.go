@@ -67,8 +67,11 @@ func (r *Reader) inventory(name rule.TableName, family model.Family) (inventory,
 // inventory shows, it asks the kernel for each of the skeleton's chains by name. No commit can interrupt such a
 // request.
 func (r *Reader) askByName(t inventory, family model.Family, skeleton *rule.Delta) (err error) {
-	// The skeleton may lack these two. If the load left them, they would go on enforcing the old source ranges.
-	names := []string{rule.PreroutingRanges, rule.OutputRanges}
+	if !t.exists {
+		return nil
+	}
+	// The skeleton may lack these. If the load left them in place, the old source ranges would stay in force.
+	names := []string{rule.PreroutingRanges, rule.OutputRanges, rule.RawOutput}
 	for _, generation := range t.generations() {
 		for _, c := range skeleton.PutChains {
 			if c.Family == family {
@@ -130,7 +133,7 @@ func (t inventory) obstructs(family model.Family, skeleton *rule.Delta) bool {
 	}
 	chainClashes := func(c rule.Change[*rule.Chain]) bool {
 		hook, ok := t.chains[c.Object.Name]
-		return ok && c.Object.Hook != nil && hook.Type == ""
+		return ok && c.Object.Hook != nil && c.Family == family && hook.Type == ""
 	}
 	return slices.ContainsFunc(skeleton.AddSets, setClashes) || slices.ContainsFunc(skeleton.PutChains, chainClashes)
 }

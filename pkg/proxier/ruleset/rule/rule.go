@@ -34,11 +34,13 @@ func (h Hook) Type() string {
 	return "filter"
 }
 
-// These base chains exist only while a Service of their family has source ranges. Every other base chain is in each
-// load of its mode.
+// These base chains come and go. Every other one is in each load of its table.
 const (
+	// PreroutingRanges and OutputRanges exist while a Service of their family has source ranges.
 	PreroutingRanges = "filter-prerouting-pre-dnat"
 	OutputRanges     = "filter-output-pre-dnat"
+	// RawOutput exists while retries are on.
+	RawOutput = "raw-output"
 )
 
 // HookPoint is a netfilter hook, with the kernel's numbering.
