@@ -3,9 +3,12 @@
 package differential
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"net/netip"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -42,6 +45,7 @@ type world struct {
 	settings     settings
 	neighbours   neighbours
 	barrier      lab.Service
+	zoned        lab.Service // shows whether a proxy knows its zone
 }
 
 // play compares a fresh start, and then a change of every Service under the running proxies.
@@ -56,10 +60,13 @@ func play(t *testing.T, c *cluster.Cluster, seed uint64) {
 	}
 	t.Logf("zone %q, flags %s, neighbours %v", w.ours.node.Zone, w.settings.flags(), w.neighbours)
 	w.barrier = lab.Service{Name: "barrier", ClusterIP: lab.ClusterIP(*size), Ports: []lab.Port{{Port: 1000}}, Endpoints: w.ours.endpoints[:1]}
+	near, far := w.ours.endpoints[0], w.ours.endpoints[2]
+	near.ForZone, far.ForZone = thisZone, otherZone
+	w.zoned = lab.Service{Name: "zoned", ClusterIP: lab.ClusterIP(*size + 2), Ports: []lab.Port{{Port: firstPort}}, Endpoints: []lab.Endpoint{near, far}}
 
 	services := g.services(*size)
-	c.Apply(append(allObjects(services), w.ours.node.Object())...)
-	t.Cleanup(func() { c.Delete(append(allObjects(services), w.barrier.Objects()...)...) })
+	c.Apply(slices.Concat(allObjects(services), w.zoned.Objects(), []lab.Object{w.ours.node.Object()})...)
+	t.Cleanup(func() { c.Delete(slices.Concat(allObjects(services), w.zoned.Objects(), w.barrier.Objects())...) })
 	w.start()
 	w.settle()
 	w.check("at the start", services)
@@ -87,25 +94,48 @@ func (w *world) start() {
 	}
 	for _, n := range w.networks() {
 		n.proxy.AwaitReady()
-		if w.settings.mode == lab.NFTablesMode {
-			w.awaitServiceCIDR(n)
-		}
+		w.awaitFacts(n)
 		w.neighbours.startAfter(n)
 	}
 }
 
-// awaitServiceCIDR is needed because a first sync need not have it.
-func (w *world) awaitServiceCIDR(n *network) {
-	for _, unused := range lab.ClusterIP(*size + 1).Both(firstPort) {
-		n.addDecoy(unused, false)
-		lab.Eventually(w, "the ServiceCIDR", func() error {
-			err := n.node.Send(lab.Probe{To: unused, Timeout: quickTimeout}).Want(lab.Dropped)
-			if err != nil && n == w.theirs {
-				n.proxy.Restart() // it would notice only at its next full sync
-			}
-			return err
-		})
+// awaitFacts waits until a proxy acts on the ServiceCIDR and on its node's zone. kube-proxy may start without
+// either, and is then restarted. It would notice the ServiceCIDR only at its next full sync. It misses the zone for
+// good if the Node's first event comes before it has registered its handler: see NewNodeTopologyConfig in
+// https://github.com/kubernetes/kubernetes/blob/v1.34.3/cmd/kube-proxy/app/server.go#L612.
+func (w *world) awaitFacts(n *network) {
+	var unused []netip.AddrPort
+	if w.settings.mode == lab.NFTablesMode {
+		unused = lab.ClusterIP(*size + 1).Both(firstPort)
 	}
+	for _, to := range unused {
+		n.addDecoy(to, false)
+	}
+	lab.Eventually(w, "the ServiceCIDR and the zone", func() error {
+		err := w.keepsToZone(n)
+		for _, to := range unused {
+			err = errors.Join(err, n.node.Send(lab.Probe{To: to, Timeout: quickTimeout}).Want(lab.Dropped))
+		}
+		if err != nil && n == w.theirs {
+			n.proxy.Restart()
+		}
+		return err
+	})
+}
+
+// keepsToZone checks that connections go only to the endpoint that is hinted for the node's zone, if it has one.
+func (w *world) keepsToZone(n *network) error {
+	if w.ours.node.Zone == "" {
+		return nil
+	}
+	for _, to := range w.zoned.ClusterIP.Both(firstPort) {
+		for range 20 {
+			if err := n.node.Connect(lab.TCP, to).WantPod(w.zoned.Endpoints[0].Pod); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // settle waits until both proxies have acted on all that was written. Watches
