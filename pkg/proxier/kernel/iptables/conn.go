@@ -24,9 +24,9 @@ type backend interface {
 }
 
 // Plan decides what to change in a table. It is called again with a fresh reading if the table has changed meanwhile.
-// In iptables-nft, that is noticed only if the table was made anew, or if a chain to be added has appeared. If another
-// program has deleted a rule that the plan names, the edit fails. A long list of changes may be split over several
-// transactions, so the rules must be safe to run after any of its steps.
+// In iptables-nft, that is noticed only if the table was made anew, or if the kernel refuses the changes, as it does when
+// they name a rule that has gone. A long list of changes may be split over several transactions, so the rules must be
+// safe to run after any of its steps.
 type Plan func(Table) []Change
 
 // Conn reaches both back ends. The zero value is ready, and safe for concurrent use.

@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -252,6 +253,45 @@ func TestEditIsPlannedAgainAfterARestore(t *testing.T) {
 		})
 		s.want("the rules", s.saved(), []string{"-A INPUT -j ACCEPT"})
 	})
+}
+
+// kube-proxy writes its chains without making the table anew. It may do so between our reading and our writing.
+func TestEditIsPlannedAgainAfterAnotherProgramsEdit(t *testing.T) {
+	const shared = "SHARED"
+	ours := Rule{Target: Return}
+	putFirst := func(t Table) []Change {
+		if !t.Has(shared) {
+			return []Change{AddChain(shared), InsertRule(shared, 0, ours)}
+		}
+		return []Change{InsertRule(shared, 0, ours)}
+	}
+	deleteIfUnused := func(t Table) []Change {
+		if t.Chains[shared].References > 0 {
+			return nil
+		}
+		return []Change{FlushChain(shared), DeleteChain(shared)}
+	}
+	for name, c := range map[string]struct {
+		plan      Plan
+		meanwhile string
+		want      []string
+	}{
+		"the rules are written anew": {putFirst, ":SHARED -\n-A SHARED -j ACCEPT", []string{"-A SHARED -j RETURN", "-A SHARED -j ACCEPT"}},
+		"the chain is deleted":       {putFirst, ":SHARED -\n-X SHARED", []string{"-A SHARED -j RETURN"}},
+		"the chain comes into use":   {deleteIfUnused, "-A INPUT -j SHARED", []string{"-A INPUT -j SHARED", "-A SHARED -j DROP"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachSite(t, func(s site) {
+				s.restore(":SHARED -\n-A SHARED -j DROP")
+				interfere := sync.OnceFunc(func() { s.restore(c.meanwhile) })
+				s.edit([]string{shared}, func(t Table) []Change {
+					interfere()
+					return c.plan(t)
+				})
+				s.want("the rules", s.saved(), c.want)
+			})
+		})
+	}
 }
 
 func TestReadingCreatesNothing(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -119,6 +120,9 @@ func (n nft) edit(ctx context.Context, id ID, chains []string, plan Plan) (chang
 			return changed, err
 		}
 		count, err := n.commitSome(id, t, changes)
+		if err != nil && n.changedSince(id, chains, t) {
+			return changed, errConflict
+		}
 		if err != nil {
 			return changed, err
 		}
@@ -126,6 +130,18 @@ func (n nft) edit(ctx context.Context, id ID, chains []string, plan Plan) (chang
 		changes = changes[count:]
 	}
 	return changed, nil
+}
+
+// changedSince reports whether the chains have gained or lost a rule, or a jump to them, since t was read. The
+// kernel gives the same error for a rule that another program has just deleted as for a missing module, and only
+// this tells the two apart.
+func (n nft) changedSince(id ID, chains []string, t nftTable) bool {
+	now, err := n.readHandles(id, chains)
+	if err != nil {
+		return false
+	}
+	sameReferences := func(a, b Chain) bool { return a.References == b.References }
+	return !maps.EqualFunc(t.handles, now.handles, slices.Equal) || !maps.EqualFunc(t.Chains, now.Chains, sameReferences)
 }
 
 // commitSome commits as many changes as fit in one transaction, and returns their number.
@@ -160,8 +176,7 @@ func (n nft) commitSome(id ID, t nftTable, changes []Change) (count int, err err
 		case errors.Is(err, unix.EEXIST):
 			return 0, errConflict
 		case errors.Is(err, unix.ENOENT) && slices.ContainsFunc(changes[:count], Change.addsRule):
-			return 0, fmt.Errorf("%w: it changed meanwhile, or the kernel lacks one of the modules "+
-				"nft_compat "+Modules[id.Family], err)
+			return 0, fmt.Errorf("%w: the kernel may lack one of the modules nft_compat %s", err, Modules[id.Family])
 		default:
 			return count, err
 		}
