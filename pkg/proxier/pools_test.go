@@ -358,7 +358,12 @@ func TestALargeChangeHoldsUpNoOther(t *testing.T) {
 func TestSmallChangesOvertakeOneHugeService(t *testing.T) {
 	n := newFarmNode(t)
 	small := balancer(99, n.a)
-	n.apply(small)
+	// A change of one pod is small, however large its Service is.
+	wide := farmed(2, 40, lab.AbsentEndpoints(1000))
+	wide.AffinitySeconds = 60
+	giver, taker := balancer(97, n.a), balancer(96, n.b)
+	n.apply(small, wide, giver, taker)
+	leaving := n.reach(wide, wide.ClusterIP, 39, 0)
 	// With affinity each port has an element for each pod, so this takes 300,000.
 	huge := farmed(1, 100, lab.AbsentEndpoints(3000))
 	huge.AffinitySeconds = 60
@@ -372,11 +377,18 @@ func TestSmallChangesOvertakeOneHugeService(t *testing.T) {
 		case !arrived:
 			arrived = true
 			small.Endpoints = []lab.Endpoint{n.b}
-			n.put(small, newcomer)
+			wide.Endpoints = slices.DeleteFunc(wide.Endpoints, func(e lab.Endpoint) bool { return e.IP[lab.IPv4] == leaving })
+			giver.LoadBalancerIP, taker.LoadBalancerIP = taker.LoadBalancerIP, giver.LoadBalancerIP
+			n.put(small, newcomer, wide, giver, taker)
 		case written > 100_000:
 			n.kernel.afterUpdate = nil
 			n.want(small.ClusterIP, "b")
 			n.want(newcomer.ClusterIP, "a")
+			n.want(taker.LoadBalancerIP, "b")
+			n.want(giver.LoadBalancerIP, "a")
+			if n.reach(wide, wide.ClusterIP, 39, 0) == leaving {
+				t.Error("a sticky client still reaches the pod that has left")
+			}
 			if n.View.Match(model.Frontend{Addr: newcomer.ClusterIP[lab.IPv4], Port: 80, Protocol: model.TCP}) == nil {
 				t.Error("the view lacks the Service that has overtaken")
 			}

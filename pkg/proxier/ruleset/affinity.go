@@ -258,11 +258,13 @@ type token struct {
 	backend uint16 // its index
 }
 
-// tokensOf returns a pool's tokens, sorted by value. The plan has seen to it that they all differ.
-func tokensOf(pool plan.Backends) []token {
-	tokens := make([]token, len(pool))
-	for i, b := range pool {
-		tokens[i] = token{borrowedToken(plan.Token(b.Target())), uint16(i)}
+// tokensOnlyIn returns the tokens of those members of a pool that another lacks, sorted by value. The plan has seen to
+// it that a pool's tokens all differ.
+func tokensOnlyIn(pool, other plan.Backends) (tokens []token) {
+	for i, match := range pool.Match(other) {
+		if match < 0 {
+			tokens = append(tokens, token{borrowedToken(plan.Token(pool[i].Target())), uint16(i)})
+		}
 	}
 	slices.SortFunc(tokens, func(a, b token) int { return cmp.Compare(a.value, b.value) })
 	return tokens

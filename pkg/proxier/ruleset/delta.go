@@ -77,13 +77,7 @@ func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 		}
 
 		step.sharedElements(&w, timeouts)
-		for _, c := range step.Changes {
-			w.pools(c.Old, c.New, true)
-		}
-		step.frontends(&w)
-		for _, c := range step.Changes {
-			w.pools(c.Old, c.New, false)
-		}
+		w.services(step.Changes)
 		// What follows is worked out from all Services' rules, so no other step may change those any more.
 		step.midway = false
 		step.sharedElements(&w, clusterIPs)
@@ -146,15 +140,26 @@ func changedChains(before, after []chainChange) (changed, gone []chainChange) {
 	return changed, gone
 }
 
+// services writes the changes of the Services' own elements, which are steps 3 to 5 of [Step.Deltas].
+func (w *writer) services(changes []Change) {
+	for _, c := range changes {
+		w.pools(c.Old, c.New, true)
+	}
+	w.frontends(changes)
+	for _, c := range changes {
+		w.pools(c.Old, c.New, false)
+	}
+}
+
 // frontends writes the frontends that change.
 //
 // A frontend can pass from one Service to another within a step. It is then written as one change, from the old
 // owner's elements to the new owner's, so that it is never missing. To that end, the frontends that Services give up
 // are collected first, and those that nobody has taken are deleted at the end.
-func (step *Step) frontends(w *writer) {
+func (w *writer) frontends(changes []Change) {
 	released := map[model.Frontend]*FrontendRules{}
 	var order []model.Frontend
-	for _, c := range step.Changes {
+	for _, c := range changes {
 		c.Frontends(func(f model.Frontend, before, after *FrontendRules) {
 			if after == nil {
 				released[f] = before
@@ -162,7 +167,7 @@ func (step *Step) frontends(w *writer) {
 			}
 		})
 	}
-	for _, c := range step.Changes {
+	for _, c := range changes {
 		c.Frontends(func(f model.Frontend, before, after *FrontendRules) {
 			if after == nil {
 				return
@@ -221,7 +226,7 @@ func (step *Step) Everything() iter.Seq[*rule.Delta] {
 		for _, p := range all {
 			w.replaceList(nil, p.healthElements())
 			w.pools(nil, p, true)
-			for i := 0; i < len(p.Frontends) && !w.stopped; i++ {
+			for i := range p.Frontends {
 				w.endPartAt(partSize)
 				w.frontend(p.Frontends[i].Key(), nil, &p.Frontends[i])
 			}
@@ -331,6 +336,9 @@ func onlyPort(port uint16) netip.AddrPort { return netip.AddrPortFrom(netip.Addr
 // are added first. Then its few other elements, the memberships, all change within one part. Then the old ranges and
 // tokens are deleted.
 func (w *writer) frontend(f model.Frontend, before, after *FrontendRules) {
+	if w.stopped {
+		return
+	}
 	deleting, adding := elementDiff{w, f.Family(), false}, elementDiff{w, f.Family(), true}
 	adding.ranges(after, before)
 	adding.tokens(after, before)
@@ -366,26 +374,24 @@ func (d elementDiff) ranges(own, other *FrontendRules) {
 	}
 }
 
-// tokens writes the affinity tokens in which own differs from other. The two can map one
-// token to different endpoints, if those have the same hash.
+// tokens writes the affinity tokens of the endpoints that own has and other lacks. An endpoint that comes can have the
+// same token as one that goes, since a token is a hash.
 func (d elementDiff) tokens(own, other *FrontendRules) {
 	byValue := func(t token, value uint32) int { return cmp.Compare(t.value, value) }
 	for _, role := range poolRoles {
-		otherTokens := other.tokens(role)
-		for _, t := range own.tokens(role) {
+		ownPool, otherPool := own.stickyBackends(role), other.stickyBackends(role)
+		otherTokens := tokensOnlyIn(otherPool, ownPool)
+		for _, t := range tokensOnlyIn(ownPool, otherPool) {
 			d.endPartAt(2 * partSize)
-			target := own.backends(role)[t.backend].Target()
-			e := rule.Element{Set: tokenMaps[role], Frontend: own.Key(), Token: t.value, Target: target}
+			e := rule.Element{Set: tokenMaps[role], Frontend: own.Key(), Token: t.value, Target: ownPool[t.backend].Target()}
 			i, found := slices.BinarySearchFunc(otherTokens, t.value, byValue)
 			if !found {
 				d.write(e)
 				continue
 			}
 			old := e
-			old.Target = other.backends(role)[otherTokens[i].backend].Target()
-			if old != e {
-				d.replace(old, e)
-			}
+			old.Target = otherPool[otherTokens[i].backend].Target()
+			d.replace(old, e)
 		}
 	}
 }

@@ -79,14 +79,6 @@ func poolOf(f plan.Frontend, role poolRole) (pool plan.Pool, has bool) {
 	return f.Pool(plan.FromPod), true
 }
 
-func (r *FrontendRules) backends(role poolRole) plan.Backends {
-	pool, has := poolOf(r.Frontend, role)
-	if !has {
-		return nil
-	}
-	return r.Port.Backends(pool)
-}
-
 // The methods from here to memberships accept a nil frontend, which has no elements.
 
 func (r *FrontendRules) pool(role poolRole) *pool {
@@ -96,11 +88,16 @@ func (r *FrontendRules) pool(role poolRole) *pool {
 	return r.pools[role]
 }
 
-func (r *FrontendRules) tokens(role poolRole) []token {
+// stickyBackends returns the endpoints that have affinity tokens.
+func (r *FrontendRules) stickyBackends(role poolRole) plan.Backends {
 	if r == nil || r.Affinity() == 0 {
 		return nil
 	}
-	return tokensOf(r.backends(role))
+	pool, has := poolOf(r.Frontend, role)
+	if !has {
+		return nil
+	}
+	return r.Port.Backends(pool)
 }
 
 func (r *FrontendRules) ranges() []netip.Prefix {

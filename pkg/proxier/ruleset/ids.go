@@ -57,6 +57,14 @@ func newIDs() ids {
 	return ids{idSpace{limit: maxPools}, idSpace{limit: maxForks}, newStickyIDs()}
 }
 
+// forTrial returns ids for compiling rules that will not be installed. Taking from them leaves the real ones alone.
+func (all *ids) forTrial() *ids {
+	trial := &ids{all.pools, all.forks, newStickyIDs()}
+	trial.pools.begin()
+	trial.forks.begin()
+	return trial
+}
+
 func (all *ids) mark(service *ServiceRules, used bool) {
 	for _, p := range service.allPools() {
 		for i := range p.idCount() {

@@ -12,7 +12,8 @@ import (
 //
 // That is safe because Services have no elements in common, with these exceptions:
 //
-//   - A frontend can pass from one Service to another. A Service that gives or takes one does not overtake.
+//   - A frontend can pass from one Service to another. Both then go in one step, so neither overtakes if
+//     the large step has one of them.
 //   - The ids that the large step has taken do not count as used yet. The small step goes on from where the large one
 //     stopped taking ids, and so never comes to them.
 //   - The chains have the rules of every feature that some Service uses. While the small step is written, the large
@@ -54,19 +55,20 @@ func (step *Step) LetPass(commit func(small *Step) error) error {
 func (step *Step) overtakers() []model.Name {
 	s := step.state
 	s.settle()
-	mustWait := sets.New(s.exchanging()...)
+	tiedToStep := sets.New[model.Name]()
 	for _, c := range step.Changes {
-		mustWait.Insert(c.Name)
-		mustWait.Insert(s.heirs(c.Name, c.New)...)
+		tiedToStep.Insert(c.Name)
+		tiedToStep.Insert(s.heirs(c.Name, c.New)...)
 	}
-	costs := map[model.Name]int{}
-	for name := range s.dirty {
-		if !mustWait.Has(name) {
-			costs[name] = s.cost(name)
-		}
+	exchanging := sets.New(s.exchanging()...)
+	names := s.fitting(s.smallestFirst(tiedToStep.Union(exchanging)))
+
+	// The Services that exchange frontends pass all together, or not at all.
+	together := exchanging.UnsortedList()
+	if !tiedToStep.HasAny(together...) && len(s.fitting(together)) == len(together) {
+		names = append(names, together...)
 	}
-	order := smallestFirst(costs)
-	return order[:fitting(order, costs)]
+	return names
 }
 
 // holdFeatures counts the step's new users of features as installed if sign is +1, and takes that back if it is -1.

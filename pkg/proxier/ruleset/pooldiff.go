@@ -22,6 +22,9 @@ func (w *writer) pools(before, after *ServiceRules, adding bool) {
 }
 
 func (w *writer) pool(own, other *pool, adding bool) {
+	if w.stopped {
+		return
+	}
 	w.endPartAt(partSize)
 	d := poolDiff{elementDiff{w, own.family(), adding}, own, other}
 	d.ports()

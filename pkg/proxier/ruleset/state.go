@@ -7,7 +7,7 @@
 //	chains.go     the chains, in the order in which a packet meets them
 //	state.go      how plans become changes to the kernel: see [State]
 //	delta.go      the order in which a change is written: see [Step.Deltas]
-//	turns.go      how large changes share the time with small ones, with overtake.go
+//	turns.go      how large changes share the time with small ones, with cost.go and overtake.go
 //	pool.go       pools, with their ids, tables and slots
 //	priority.go   handles, by which the rules pass a pool from one lookup to the next
 //	weights.go    pools whose endpoints have different weights
@@ -45,6 +45,8 @@ type State struct {
 	// other Service, the wanted plan is the installed one.
 	dirty   map[model.Name]*plan.Plan
 	backlog backlog
+	// tried holds the cost of those dirty Services' changes that have been tried out: see cost.go.
+	tried map[model.Name]int
 	// outdated holds the Services that have become dirty since the last step began. If that step has them, it has
 	// compiled them too early, so they stay dirty when it is finished.
 	outdated sets.Set[model.Name]
@@ -64,6 +66,7 @@ func NewState() *State {
 		claims:            newClaims(),
 		ids:               newIDs(),
 		dirty:             map[model.Name]*plan.Plan{},
+		tried:             map[model.Name]int{},
 		outdated:          sets.New[model.Name](),
 		installed:         map[model.Name]*ServiceRules{},
 		uses:              newUses(),
@@ -94,6 +97,7 @@ func (s *State) Put(name model.Name, p *plan.Plan) {
 func (s *State) markDirty(name model.Name, wanted *plan.Plan) {
 	s.dirty[name] = wanted
 	s.outdated.Insert(name)
+	delete(s.tried, name)
 }
 
 // touch has the next step compile a Service again, with the plan that it has.
@@ -178,11 +182,7 @@ func (s *State) prepare(names []model.Name) *Step {
 	slices.SortFunc(names, model.Name.Compare)
 	step := &Step{state: s, settings: s.settings, uses: newUses(), chains: s.chains, Changes: make([]Change, 0, len(names))}
 	for _, name := range slices.Compact(names) {
-		c := Change{Name: name, Old: s.installed[name]}
-		if p := s.Wanted(name); p != nil {
-			coarse := model.PerFamily[bool]{s.budgets[model.IPv4].coarse[name], s.budgets[model.IPv6].coarse[name]}
-			c.New = compile(p, c.Old, &s.claims, &s.ids, coarse)
-		}
+		c := s.change(name, &s.ids)
 		step.uses.add(c.Old, -1)
 		step.uses.add(c.New, +1)
 		step.Changes = append(step.Changes, c)
@@ -193,6 +193,16 @@ func (s *State) prepare(names []model.Name) *Step {
 		step.chains = buildChains(s.settings, s.uses.features.after(step.uses.features))
 	}
 	return step
+}
+
+// change compiles one Service, and takes the ids that it needs from free.
+func (s *State) change(name model.Name, free *ids) Change {
+	c := Change{Name: name, Old: s.installed[name]}
+	if p := s.Wanted(name); p != nil {
+		coarse := model.PerFamily[bool]{s.budgets[model.IPv4].coarse[name], s.budgets[model.IPv6].coarse[name]}
+		c.New = compile(p, c.Old, &s.claims, free, coarse)
+	}
+	return c
 }
 
 func (step *Step) changesFeatures() bool {
@@ -217,6 +227,7 @@ func (step *Step) Finish() {
 		if step.overtaking || !s.outdated.Has(c.Name) {
 			delete(s.dirty, c.Name)
 		}
+		delete(s.tried, c.Name)
 		s.ids.mark(c.Old, false)
 		s.ids.mark(c.New, true)
 		s.ids.sticky.release(c)

@@ -170,6 +170,47 @@ func TestManySmallChangesWaitForLittleOfABacklog(t *testing.T) {
 	}
 }
 
+// wideSticky has an affinity token for each of its ports and pods.
+func wideSticky(n, ports int, pods []int) *plan.Plan {
+	in := inputOf(service(n), "n", pods...)
+	in.Service.Affinity, in.Service.Ports, in.Slices[0].Ports = time.Hour, nil, nil
+	for port := range uint16(ports) {
+		name := fmt.Sprint("p", port)
+		in.Service.Ports = append(in.Service.Ports, model.ServicePort{Name: name, Protocol: model.TCP, Port: 1 + port})
+		in.Slices[0].Ports = append(in.Slices[0].Ports, model.SlicePort{Name: name, Protocol: model.TCP, Port: 8000 + port})
+	}
+	return plan.Build(in)
+}
+
+func TestASmallChangeToALargeServiceGoesBeforeLargeChanges(t *testing.T) {
+	s := newState()
+	install(s, wideSticky(1, 50, span(0, 2000)))
+	// These are older and smaller Services, of which each needs a turn to itself.
+	for n := 2; n < 10; n++ {
+		s.Put(service(n).Name, wideSticky(n, 40, span(0, 1000)))
+	}
+	s.PrepareTurn().Finish()
+
+	next := wideSticky(1, 50, span(1, 2001))
+	s.Put(next.Service.Name, next)
+	for range 2 { // one goes to the oldest
+		s.PrepareTurn().Finish()
+	}
+	if s.Installed(next.Service.Name).Plan != next {
+		t.Error("the change of one pod is still waiting")
+	}
+}
+
+// The Service is as large as one may be.
+func BenchmarkReplaceAPodOfAHugeStickyService(b *testing.B) {
+	s := newState()
+	plans := []*plan.Plan{wideSticky(1, 100, span(0, 10_000)), wideSticky(1, 100, span(1, 10_001))}
+	install(s, plans[1])
+	for i := 0; b.Loop(); i++ {
+		install(s, plans[i%2])
+	}
+}
+
 func TestChainsAndSetsDoNotGrowWithServices(t *testing.T) {
 	objects := func(services, timeouts int) int {
 		s := newState()

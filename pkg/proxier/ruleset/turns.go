@@ -8,8 +8,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
-	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
-	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/buckets"
 )
 
 // turnSize is about the number of elements that the kernel takes in a tenth of a second.
@@ -32,17 +30,17 @@ func (s *State) PrepareTurn() *Step {
 	if s.installedSettings != s.settings || len(s.dirty) <= 1 {
 		return s.Prepare()
 	}
-	costs := map[model.Name]int{}
-	for name := range s.dirty {
-		costs[name] = s.cost(name)
-	}
-	order := smallestFirst(costs)
+	order := s.smallestFirst(nil)
 	b := &s.backlog
 	b.queue = stillWaiting(b.queue, order)
 	if b.due {
 		order = b.queue
 	}
-	turn := slices.Clone(order[:max(fitting(order, costs), 1)])
+	turn := s.fitting(order)
+	// A change that is too large for a turn gets one to itself, when it is the oldest or nothing smaller waits.
+	if len(turn) == 0 || b.due && turn[0] != order[0] {
+		turn = []model.Name{order[0]}
+	}
 	behind := len(turn) < len(order)
 	if behind {
 		turn = append(turn, s.exchanging()...)
@@ -52,7 +50,14 @@ func (s *State) PrepareTurn() *Step {
 	return s.prepare(turn)
 }
 
-func smallestFirst(costs map[model.Name]int) []model.Name {
+// smallestFirst lists the changed Services by their cost, except for those that must wait.
+func (s *State) smallestFirst(mustWait sets.Set[model.Name]) []model.Name {
+	costs := map[model.Name]int{}
+	for name := range s.dirty {
+		if !mustWait.Has(name) {
+			costs[name] = s.cost(name)
+		}
+	}
 	byCost := func(x, y model.Name) int { return cmp.Or(costs[x]-costs[y], x.Compare(y)) }
 	return slices.SortedFunc(maps.Keys(costs), byCost)
 }
@@ -71,48 +76,6 @@ func stillWaiting(queue, changed []model.Name) (next []model.Name) {
 
 // Behind reports whether changes are waiting for a turn.
 func (s *State) Behind() bool { return len(s.dirty) > 0 }
-
-// fitting returns how many of the first Services fit in a turn.
-func fitting(names []model.Name, costs map[model.Name]int) int {
-	spent := 0
-	for i, name := range names {
-		spent += costs[name]
-		if spent > turnSize {
-			return i
-		}
-	}
-	return len(names)
-}
-
-// cost estimates how many elements a Service's change writes, assuming that all of them change.
-func (s *State) cost(name model.Name) int {
-	if installed := s.installed[name]; installed != nil {
-		return max(elementsOf(installed.Plan), elementsOf(s.dirty[name]))
-	}
-	return elementsOf(s.dirty[name])
-}
-
-// elementsOf estimates how many elements a plan has in the kernel. A plain frontend is taken to have three.
-func elementsOf(p *plan.Plan) (elements int) {
-	if p == nil {
-		return 0
-	}
-	for i := range p.Ports {
-		port := &p.Ports[i]
-		endpoints, perFrontend := len(port.Cluster)+len(port.Local), 3
-		if p.Service.Affinity > 0 {
-			perFrontend += endpoints
-		}
-		if port.Sources != nil {
-			perFrontend += len(port.Sources.Allowed)
-		}
-		if p.Hashed {
-			endpoints = buckets.Size(endpoints, 0)
-		}
-		elements += endpoints + perFrontend*len(port.Frontends)
-	}
-	return elements
-}
 
 // exchanging lists the Services that lose an installed frontend to another, and those that win it. Both must be in
 // one step. Otherwise the frontend would be missing for a time, or the old owner would delete the new owner's
