@@ -82,6 +82,7 @@ type Probe struct {
 	Protocol Protocol // TCP if empty
 	To       netip.AddrPort
 	From     netip.Addr    // chosen by the kernel if zero
+	FromPort uint16        // one that no recent probe had if zero
 	Timeout  time.Duration // DefaultTimeout if zero
 	Mark     uint32        // the packet mark, which only the sender's own rules see
 	Priority uint32        // SO_PRIORITY, likewise

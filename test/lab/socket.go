@@ -37,7 +37,8 @@ func (h *Host) open(p Probe) (c *socket, err error) {
 	p.Protocol = cmp.Or(p.Protocol, TCP)
 	p.From = cmp.Or(p.From, everywhere[FamilyOf(p.To.Addr())].Addr())
 	for range 100 {
-		c = &socket{fd: -1, errorFD: -1, mark: p.Mark, priority: p.Priority, local: netip.AddrPortFrom(p.From, h.sourcePort())}
+		local := netip.AddrPortFrom(p.From, cmp.Or(p.FromPort, h.sourcePort()))
+		c = &socket{fd: -1, errorFD: -1, mark: p.Mark, priority: p.Priority, local: local}
 		err = h.NS.Do(func() error { return c.connect(p) })
 		if err == nil {
 			return c, nil

@@ -70,6 +70,43 @@ func keepsPriority(r *lab.Rig) {
 	}
 }
 
+// Each packet's mark says which priority it should leave with. Marks from 8 up are classified anew after NAT.
+const markedPriorities = `table inet classifier {
+	set seen { typeof meta priority . meta mark; flags dynamic; }
+	chain output { type filter hook output priority -50; meta mark & 8 != 0 meta priority set 0:8 ; }
+	chain postrouting { type filter hook postrouting priority 200; meta mark & 0xf != 0 add @seen { meta priority . meta mark & 0xf }; }
+}`
+
+func TestFlowsFromOnePortKeepTheirOwnPriorities(t *testing.T) {
+	r := lab.NewRig(t)
+	plain, sticky := lab.NewService(1, r.A), lab.NewService(2, r.A)
+	sticky.AffinitySeconds = 600
+	probes := []lab.Probe{{Priority: 6, Mark: 6}, {Priority: 0, Mark: 1}, {Priority: 5, Mark: 5}, {Priority: 4, Mark: 8}}
+	for i := range probes {
+		port := lab.Port{Name: fmt.Sprint("p", i), Protocol: lab.UDP, Port: uint16(1 + i)}
+		plain.Ports, sticky.Ports = append(plain.Ports, port), append(sticky.Ports, port)
+	}
+	r.Apply(plain, sticky)
+	r.Start()
+	r.Node.NFT(markedPriorities)
+
+	for n, to := range slices.Concat(plain.ClusterIP.Both(lab.ServicePort), sticky.ClusterIP.Both(lab.ServicePort)) {
+		for i, p := range probes {
+			p.FromPort, p.Timeout = uint16(20_000+n), lab.Patience
+			// A TCP connection can follow another with the very same addresses and ports. A UDP flow needs another port.
+			p.Protocol, p.To = lab.TCP, to
+			r.Must(r.Node.Send(p).Want(lab.Answered))
+			p.Protocol, p.To = lab.UDP, netip.AddrPortFrom(to.Addr(), uint16(1+i))
+			r.Must(r.Node.Send(p).Want(lab.Answered))
+		}
+	}
+	seen := seenElement.FindAllString(r.Node.NFT("list set inet classifier seen"), -1)
+	slices.Sort(seen)
+	if want := []string{"0:5 . 0x00000005", "0:6 . 0x00000006", "0:8 . 0x00000008", "none . 0x00000001"}; !slices.Equal(seen, want) {
+		r.Errorf("packets had the priorities and marks %q, want %q", seen, want)
+	}
+}
+
 func TestOneSocketKeepsItsPriorityOverManyFlows(t *testing.T) {
 	const flows = 500
 	r := lab.NewRig(t)

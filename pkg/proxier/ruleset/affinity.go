@@ -181,11 +181,12 @@ func (l *layout) record() {
 	if !l.uses(affinityTimeout) {
 		return
 	}
+	l.keepPriority(toRecord)
 	address, nodePort := byAddress.dialled(), l.byNodePort().dialled()
 	remember := rule.Jump{Chain: "remember"}
 	var find []rule.Rule
 	recordBy := func(name string, key rule.Key, conditions ...rule.Statement) {
-		rules := []rule.Rule{{rule.Jump{Chain: "save-priority"}}}
+		rules := []rule.Rule{{rule.Jump{Chain: toRecord.saveChain()}}}
 		for _, protocol := range model.Protocols {
 			// Each protocol has its own rules, because nft knows the type of the original port only after a protocol
 			// match.
@@ -196,7 +197,7 @@ func (l *layout) record() {
 				rule.Rule{is, rule.LoadPriority{Key: key, Map: StickyIDMaps[0]}, remember},
 				rule.Rule{is, rule.In{Key: key, Set: twoPools}, rule.LoadPriority{Key: key, Map: StickyIDMaps[1]}, remember})
 		}
-		l.chain(name, append(rules, giveBack)...)
+		l.chain(name, append(rules, rule.Rule{rule.Goto{Chain: toRecord.restoreChain()}})...)
 	}
 	recordBy("record-address", address)
 	if l.uses(stickyNodePort) {

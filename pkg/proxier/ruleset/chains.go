@@ -38,7 +38,7 @@ func (l *layout) build() []*rule.Chain {
 		l.noEndpoints(s)
 	}
 	l.balance()
-	l.keepPriority()
+	l.keepPriority(toTranslate)
 	l.unserved()
 	l.record()
 	l.observe()

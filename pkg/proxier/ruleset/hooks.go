@@ -24,7 +24,7 @@ func (l *layout) hooks() {
 
 	// The filter chains restore the priority of any first packet that looks borrowed. So if a packet arrives with
 	// such a priority, it must be saved even if the packet is for no Service. Otherwise it would be reset to zero.
-	start := append([]rule.Rule{{isBorrowed, rule.Jump{Chain: "save-priority"}}}, l.afterGate()...)
+	start := append([]rule.Rule{{isBorrowed, rule.Jump{Chain: toTranslate.saveChain()}}}, l.afterGate()...)
 	services := []rule.Rule{
 		// The gate has checked the source already, but an iptables rule may since have overwritten the tag that says
 		// to drop.
@@ -55,7 +55,7 @@ func (l *layout) hooks() {
 			l.hearRedials(),
 			l.hearRequests(),
 			rule.Rule{rule.Conn{Flag: settled}, rule.Return{}},
-			rule.Rule{isBorrowed, firstPacket, rule.Jump{Chain: "restore-priority"}},
+			rule.Rule{isBorrowed, firstPacket, rule.Jump{Chain: toTranslate.restoreChain()}},
 			when(l.Gated, rule.HasTag{Tag: model.AnyTag}, rule.Jump{Chain: "untag"}),
 			l.hearRefusals(),
 			when(settled != rule.SeenReply, rule.Conn{Flag: rule.SeenReply}, rule.Return{}),

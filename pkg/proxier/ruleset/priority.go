@@ -4,6 +4,7 @@ import (
 	"math"
 	"time"
 
+	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 )
@@ -68,8 +69,8 @@ var (
 	isBorrowed = bitsAre(borrowedMask, borrowed)
 	// lend saves the packet's own priority before the rules overwrite it. Most packets have zero, which needs no
 	// saving. giveBack restores it.
-	lend     = rule.Rule{rule.HasPriority{Not: true}, rule.Jump{Chain: "save-priority"}}
-	giveBack = rule.Rule{rule.Goto{Chain: "restore-priority"}}
+	lend     = rule.Rule{rule.HasPriority{Not: true}, rule.Jump{Chain: toTranslate.saveChain()}}
+	giveBack = rule.Rule{rule.Goto{Chain: toTranslate.restoreChain()}}
 )
 
 // bitsAre matches if the masked bits of the priority have a value.
@@ -88,25 +89,61 @@ func setBits(mask, value handle) rule.SetPriority {
 	return rule.SetPriority{Keep: uint32(^mask), Value: uint32(value)}
 }
 
-// savedPriorities holds a packet's own priority while the rules have borrowed it. Its key has a hash of the
-// addresses, because nft 1.0.6 cannot list a rule that writes a key longer than an IPv6 address to a map.
+// savedPriorities holds a packet's own priority while the rules have borrowed it. Its key is a number that stands for
+// the connection, and a port. The addresses themselves cannot be in it, because nft 1.0.6 cannot list a rule that
+// writes a key longer than an IPv6 address to a map.
 var savedPriorities = &rule.Set{
-	Name: "priorities", Comment: "addresses and source port of a first packet to the priority that it came with",
+	Name: "priorities", Comment: "a first packet's sequence number or hash, and a port, to the priority that it came with",
 	Key: []rule.Column{rule.NumberColumn, rule.PortColumn}, Value: priorityValue, Size: 1 << 20, Dynamic: true,
 }
 
-// keepPriority writes the chains that save and restore a packet's own priority.
+// loan is one stretch of the rules in which they borrow the priority.
+//
+// A rule cannot change the value of an element. Forwarding, or another program, may give a packet a new priority
+// between two loans, so the second must save it under another key. That is why each loan has its own port in the key.
+type loan struct {
+	suffix string // of its chains
+	port   rule.FieldSource
+}
+
+var (
+	// toTranslate lasts from the lookup of the frontend until the filter chain after DNAT.
+	toTranslate = loan{"", rule.SourcePort}
+	// toRecord lasts while that filter chain writes an affinity record.
+	toRecord = loan{"-again", rule.DestPort}
+)
+
+func (n loan) saveChain() string    { return "save-priority" + n.suffix }
+func (n loan) restoreChain() string { return "restore-priority" + n.suffix }
+
+// keepPriority writes the chains that save and restore a packet's own priority. They leave alone a packet whose
+// protocol no Service can have, since its priority is never borrowed.
 //
 // A saved element is left to expire. If a rule deleted it, the kernel would only mark it as dead, and it would
 // lengthen its hash bucket until garbage collection: https://git.kernel.org/torvalds/c/c92db3030492. Kernels from
-// before 2023 never free such an element.
-func (l *layout) keepPriority() {
-	addresses := rule.Field{Source: rule.PairHash, N: math.MaxUint32}
-	if l.NoHash {
-		addresses = constant(0)
+// before 2023 never free such an element. So the key must tell a connection from all those of the last second, or the
+// packet would get the priority of one of them.
+func (l *layout) keepPriority(n loan) {
+	var save, restore []rule.Rule
+	for _, protocol := range model.Protocols {
+		is := rule.IsProtocol{Protocol: protocol}
+		key := rule.Key{l.connectionNumber(protocol), {Source: n.port}}
+		write := rule.Write{Op: rule.Update, Set: savedPriorities, Key: key, Value: rule.Key{priority}, Timeout: time.Second}
+		save = append(save, rule.Rule{rule.HasPriority{Not: true}, is, write})
+		restore = append(restore, rule.Rule{is, rule.SetPriority{}, rule.LoadPriority{Key: key, Map: savedPriorities}})
 	}
-	key := rule.Key{addresses, {Source: rule.SourcePort}}
-	save := rule.Write{Op: rule.Update, Set: savedPriorities, Key: key, Value: rule.Key{priority}, Timeout: time.Second}
-	l.chain("save-priority", rule.Rule{rule.HasPriority{Not: true}, save})
-	l.chain("restore-priority", rule.Rule{rule.SetPriority{}}, rule.Rule{rule.LoadPriority{Key: key, Map: savedPriorities}})
+	l.chain(n.saveChain(), save...)
+	l.chain(n.restoreChain(), restore...)
+}
+
+// connectionNumber returns a number that stands for a first packet's connection, and that DNAT does not change.
+func (l *layout) connectionNumber(protocol model.Protocol) rule.Field {
+	switch {
+	case protocol == model.TCP:
+		// Unlike a hash of the flow, this also differs when a client connects again from the same port.
+		return rule.Field{Source: rule.Sequence}
+	case l.NoHash:
+		return constant(0)
+	}
+	return rule.Field{Source: rule.FlowHash, N: math.MaxUint32}
 }

@@ -238,8 +238,8 @@ func (c *compiler) field(f rule.Field, register uint32) {
 		c.emit(netfilter.LoadTransport(register, 4, 4))
 	case rule.Acknowledged:
 		c.emit(netfilter.LoadTransport(register, 8, 4))
-	case rule.PairHash:
-		c.hash(register, f.N, rule.Field{Source: rule.SourceAddr}, rule.Field{Source: rule.OriginalDestAddr})
+	case rule.FlowHash:
+		c.hash(register, f.N, rule.OriginalFlow...)
 	case rule.OriginalDestHash:
 		c.hash(register, f.N, rule.Field{Source: rule.OriginalDestAddr}, rule.Field{Source: rule.OriginalDestPort})
 	case rule.DestHash:

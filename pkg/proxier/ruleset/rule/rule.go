@@ -93,10 +93,13 @@ const (
 	DestHash                            // jhash ip daddr . th dport mod N
 	MetaPriority                        // meta priority
 	OriginalDestHash                    // DestHash of what the client asked for
-	PairHash                            // jhash ip saddr . ct original ip daddr mod N, which DNAT does not change
+	FlowHash                            // jhash of the original addresses, protocol and ports, which DNAT does not change
 	Sequence                            // tcp sequence
 	Acknowledged                        // tcp ackseq
 )
+
+// OriginalFlow is what [FlowHash] hashes. nft can read it only after [IsProtocol].
+var OriginalFlow = Key{{Source: SourceAddr}, {Source: SourcePort}, {Source: OriginalDestAddr}, {Source: Protocol}, {Source: OriginalDestPort}}
 
 // IsAddr reports whether the field is an IP address.
 func (f Field) IsAddr() bool { return f.Source <= OriginalDestAddr }

@@ -179,8 +179,8 @@ func (f Field) unmasked(t Table) string {
 		return fmt.Sprintf("jhash %s daddr . th dport mod %d seed %#x", t.ip(), f.N, HashSeed)
 	case OriginalDestHash:
 		return fmt.Sprintf("jhash ct original %s daddr . ct original proto-dst mod %d seed %#x", t.ip(), f.N, HashSeed)
-	case PairHash:
-		return fmt.Sprintf("jhash %[1]s saddr . ct original %[1]s daddr mod %d seed %#x", t.ip(), f.N, HashSeed)
+	case FlowHash:
+		return fmt.Sprintf("jhash %s mod %d seed %#x", OriginalFlow.text(t), f.N, HashSeed)
 	case Sequence:
 		return "tcp sequence"
 	case Acknowledged:
