@@ -93,13 +93,14 @@ const (
 	DestHash                            // jhash ip daddr . th dport mod N
 	MetaPriority                        // meta priority
 	OriginalDestHash                    // DestHash of what the client asked for
-	FlowHash                            // jhash of the original addresses, protocol and ports, which DNAT does not change
+	FlowHash                            // jhash of the original addresses and ports, which DNAT does not change
 	Sequence                            // tcp sequence
 	Acknowledged                        // tcp ackseq
 )
 
-// OriginalFlow is what [FlowHash] hashes. nft can read it only after [IsProtocol].
-var OriginalFlow = Key{{Source: SourceAddr}, {Source: SourcePort}, {Source: OriginalDestAddr}, {Source: Protocol}, {Source: OriginalDestPort}}
+// OriginalFlow is what [FlowHash] hashes. nft can read it only after [IsProtocol]. The protocol is left out, because
+// with one more field nft runs out of registers for an IPv6 rule, and aborts when it loads a saved ruleset.
+var OriginalFlow = Key{{Source: SourceAddr}, {Source: SourcePort}, {Source: OriginalDestAddr}, {Source: OriginalDestPort}}
 
 // IsAddr reports whether the field is an IP address.
 func (f Field) IsAddr() bool { return f.Source <= OriginalDestAddr }
