@@ -75,8 +75,7 @@ func (n *network) timeRoundTrips(t target) time.Duration {
 
 // openFlows leaves count entries in the node's conntrack table, spread over the UDP targets.
 func (n *network) openFlows(targets []target, count int) {
-	// This timeout is the namespace's own.
-	n.node.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "3600")
+	n.node.KeepUDPFlows()
 	n.asClient(func() {
 		// These ports are below those of later connections, which therefore are new flows.
 		for port, sent := uint16(1024), 0; sent < count; port++ {

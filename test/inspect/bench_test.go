@@ -23,7 +23,7 @@ func BenchmarkAt100000Flows(b *testing.B) {
 		s.Endpoints = append(s.Endpoints, pod.Endpoint())
 	}
 	daemon := node.StartProxy(lab.NFTProxy, lab.NewFiles(b, append(s.Objects(), node.Object())...).Flag())
-	node.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "600")
+	node.KeepUDPFlows()
 	for range clients {
 		client := node.AddPod("client")
 		client.Flood(client.IP.At(lab.IPv4, 1024), s.ClusterIP.At(lab.IPv4, lab.ServicePort), perClient)

@@ -61,7 +61,6 @@ func (i *incident) exhaustPorts() {
 	i.Apply(i.web)
 	i.to = i.Node.IP.At(lab.IPv4, i.web.NodePort())
 	i.Outside.AwaitPod(lab.UDP, i.to, "a")
-	i.Node.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "600")
 	i.A.Mute()
 	i.Outside.Flood(i.Outside.IP.At(lab.IPv4, 1024), i.to, 1<<16-1024)
 	keepConnecting(i.Rig, i.Client, lab.UDP, i.to)

@@ -76,6 +76,14 @@ func (h *Host) Sysctl(name, value string) {
 	}))
 }
 
+// KeepUDPFlows has the host's conntrack keep an idle UDP flow for longer than any test runs. A flow that goes has then
+// been deleted.
+func (h *Host) KeepUDPFlows() {
+	h.t.Helper()
+	h.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "3600")
+	h.Sysctl("net.netfilter.nf_conntrack_udp_timeout_stream", "3600")
+}
+
 // ReadSysctl returns one of the namespace's settings.
 func (h *Host) ReadSysctl(name string) string {
 	h.t.Helper()

@@ -60,8 +60,8 @@ func newRig(t *testing.T, l *Lab, name string, store Store, flags []string) *Rig
 	r := &Rig{T: t, Lab: l, Store: store, Flags: flags}
 	r.Node = r.Lab.AddNode(name)
 	r.Node.Zone = "zone1"
-	r.Node.Run(Tool(t, "conntrack"), "--count")                    // has the kernel load its module
-	r.Node.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "600") // so a flow that goes was deleted
+	r.Node.Run(Tool(t, "conntrack"), "--count") // has the kernel load its module
+	r.Node.KeepUDPFlows()
 	r.A = r.Node.AddPod("a")
 	r.B = r.Node.AddPod("b")
 	r.Client = r.Node.AddPod("client").Host

@@ -39,8 +39,7 @@ type flow struct {
 func udpFlows(w *world) {
 	// A flow rests until the last round of checks. Had it expired by then, it would choose its endpoint anew.
 	for _, n := range w.lab.Nodes {
-		n.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "600")
-		n.Sysctl("net.netfilter.nf_conntrack_udp_timeout_stream", "600")
+		n.KeepUDPFlows()
 	}
 	w.start()
 	var checks []func()

@@ -19,7 +19,7 @@ const deletedFlows = "kubeproxy_conntrack_reconciler_deleted_entries_total"
 // flood opens n UDP flows through the node, with one empty datagram each.
 func (s *site) flood(from *lab.Host, to netip.AddrPort, n int) {
 	const portsEach = 50_000
-	s.node.Sysctl("net.netfilter.nf_conntrack_udp_timeout", "600")
+	s.node.KeepUDPFlows()
 	for first := 0; first < n; first += portsEach {
 		source := from.IP.Add(10 + first/portsEach)[lab.IPv4]
 		from.AddAddr(source)
