@@ -201,6 +201,25 @@ func TestASmallChangeToALargeServiceGoesBeforeLargeChanges(t *testing.T) {
 	}
 }
 
+func TestARolloutDoesNotKeepALargeChangeWaiting(t *testing.T) {
+	for _, pods := range []int{10, 2000} {
+		s := newState()
+		rolling, other, large := service(1).Name, service(2).Name, service(3).Name
+		install(s, wideSticky(1, 50, span(0, pods)))
+		s.Put(other, planOf(service(2), "n", 1))
+		for turn := range 4 {
+			s.Put(rolling, wideSticky(1, 50, span(turn+1, pods+turn+1)))
+			if turn == 1 {
+				s.Put(large, wideSticky(3, 40, span(0, 1000)))
+			}
+			s.PrepareTurn().Finish()
+		}
+		if s.Installed(large) == nil {
+			t.Errorf("the large Service still waits behind a rollout of %d pods", pods)
+		}
+	}
+}
+
 // The Service is as large as one may be.
 func BenchmarkReplaceAPodOfAHugeStickyService(b *testing.B) {
 	s := newState()

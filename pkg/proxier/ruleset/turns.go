@@ -46,6 +46,8 @@ func (s *State) PrepareTurn() *Step {
 		turn = append(turn, s.exchanging()...)
 	}
 	b.due = behind && !b.due
+	// A Service in a rollout has changed again by the next turn. If it kept its place, it would always be the oldest.
+	b.queue = slices.DeleteFunc(b.queue, sets.New(turn...).Has)
 	s.begin()
 	return s.prepare(turn)
 }
