@@ -17,7 +17,7 @@ type Ruleset []string
 var (
 	generation   = regexp.MustCompile(`"frontends(\.\d+)"`)
 	counts       = regexp.MustCompile(`"packets": \d+, "bytes": \d+`)
-	trafficNotes = regexp.MustCompile(`^"(attempted|contacted|retried|reported|sampled|answered|priorities|tried|repeating|retry-.*|repeated)"$`)
+	trafficNotes = regexp.MustCompile(`^"(attempted|contacted|retried|reported|sampled|answered|priorities.*|tried|repeating|retry-.*|repeated)"$`)
 	expiry       = regexp.MustCompile(`"expires": \d+`)
 )
 

@@ -16,12 +16,13 @@ import (
 )
 
 // The rules borrow the priority of a first packet. A table of the test's own stands for a program that classifies
-// packets before NAT, and for the queueing discipline that reads the class at the end.
+// packets before NAT, and for the queueing discipline that reads the class at the end. It matches the protocol,
+// because the node's own multicast reports have a mark: the kernel keeps their spare room in that field.
 const classifier = `table inet classifier {
 	set seen { typeof meta priority . meta mark; flags dynamic; }
 	chain prerouting { type filter hook prerouting priority mangle; ct state new meta priority set %[1]s meta mark set 0x10002; }
-	chain input { type filter hook input priority 200; meta mark & 2 != 0 add @seen { meta priority . meta mark & 0xffffbfff }; }
-	chain postrouting { type filter hook postrouting priority 200; meta mark & 2 != 0 add @seen { meta priority . meta mark & 0xffffbfff }; }
+	chain input { type filter hook input priority 200; meta l4proto udp meta mark & 2 != 0 add @seen { meta priority . meta mark & 0xffffbfff }; }
+	chain postrouting { type filter hook postrouting priority 200; meta l4proto udp meta mark & 2 != 0 add @seen { meta priority . meta mark & 0xffffbfff }; }
 }`
 
 var seenElement = regexp.MustCompile(`\S+ \. 0x[0-9a-f]{8}`)
@@ -74,7 +75,10 @@ func keepsPriority(r *lab.Rig) {
 const markedPriorities = `table inet classifier {
 	set seen { typeof meta priority . meta mark; flags dynamic; }
 	chain output { type filter hook output priority -50; meta mark & 8 != 0 meta priority set 0:8 ; }
-	chain postrouting { type filter hook postrouting priority 200; meta mark & 0xf != 0 add @seen { meta priority . meta mark & 0xf }; }
+	chain postrouting {
+		type filter hook postrouting priority 200;
+		meta l4proto { tcp, udp } meta mark & 0xf != 0 add @seen { meta priority . meta mark & 0xf };
+	}
 }`
 
 func TestFlowsFromOnePortKeepTheirOwnPriorities(t *testing.T) {
@@ -90,15 +94,24 @@ func TestFlowsFromOnePortKeepTheirOwnPriorities(t *testing.T) {
 	r.Start()
 	r.Node.NFT(markedPriorities)
 
+	// A process that another test has just forked holds our closed socket, and so its port, until it calls exec.
+	send := func(p lab.Probe) {
+		p.Timeout = lab.Patience
+		lab.Eventually(t, "the port to be free, and an answer", func() error { return r.Node.Send(p).Want(lab.Answered) })
+	}
 	for n, to := range slices.Concat(plain.ClusterIP.Both(lab.ServicePort), sticky.ClusterIP.Both(lab.ServicePort)) {
 		for i, p := range probes {
-			p.FromPort, p.Timeout = uint16(20_000+n), lab.Patience
+			p.FromPort = uint16(20_000 + n)
 			// A TCP connection can follow another with the very same addresses and ports. A UDP flow needs another port.
 			p.Protocol, p.To = lab.TCP, to
-			r.Must(r.Node.Send(p).Want(lab.Answered))
+			send(p)
 			p.Protocol, p.To = lab.UDP, netip.AddrPortFrom(to.Addr(), uint16(1+i))
-			r.Must(r.Node.Send(p).Want(lab.Answered))
+			send(p)
 		}
+	}
+	// SIP and NTP clients send from the port on which their server listens.
+	for _, to := range sticky.ClusterIP.Both(1) {
+		send(lab.Probe{Protocol: lab.UDP, To: to, FromPort: lab.PodPort, Priority: 4, Mark: 8})
 	}
 	seen := seenElement.FindAllString(r.Node.NFT("list set inet classifier seen"), -1)
 	slices.Sort(seen)

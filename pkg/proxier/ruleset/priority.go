@@ -89,29 +89,31 @@ func setBits(mask, value handle) rule.SetPriority {
 	return rule.SetPriority{Keep: uint32(^mask), Value: uint32(value)}
 }
 
-// savedPriorities holds a packet's own priority while the rules have borrowed it. Its key is a number that stands for
-// the connection, and a port. The addresses themselves cannot be in it, because nft 1.0.6 cannot list a rule that
-// writes a key longer than an IPv6 address to a map.
-var savedPriorities = &rule.Set{
-	Name: "priorities", Comment: "a first packet's sequence number or hash, and a port, to the priority that it came with",
-	Key: []rule.Column{rule.NumberColumn, rule.PortColumn}, Value: priorityValue, Size: 1 << 20, Dynamic: true,
-}
-
 // loan is one stretch of the rules in which they borrow the priority.
 //
 // A rule cannot change the value of an element. Forwarding, or another program, may give a packet a new priority
-// between two loans, so the second must save it under another key. That is why each loan has its own port in the key.
+// between two loans, so each loan has a map of its own.
 type loan struct {
-	suffix string // of its chains
-	port   rule.FieldSource
+	suffix string // of its chains and its map
+	saved  *rule.Set
 }
 
 var (
 	// toTranslate lasts from the lookup of the frontend until the filter chain after DNAT.
-	toTranslate = loan{"", rule.SourcePort}
+	toTranslate = newLoan("", "the priority that it came with")
 	// toRecord lasts while that filter chain writes an affinity record.
-	toRecord = loan{"-again", rule.DestPort}
+	toRecord = newLoan("-again", "its priority after DNAT")
 )
+
+// newLoan declares the map that holds a packet's own priority during a loan. Its key is a number that stands for the
+// connection, and the source port. The addresses themselves cannot be in it, because nft 1.0.6 cannot list a rule that
+// writes a key longer than an IPv6 address to a map.
+func newLoan(suffix, what string) loan {
+	return loan{suffix, &rule.Set{
+		Name: "priorities" + suffix, Comment: "a first packet's sequence number or hash, and source port, to " + what,
+		Key: []rule.Column{rule.NumberColumn, rule.PortColumn}, Value: priorityValue, Size: 1 << 20, Dynamic: true,
+	}}
+}
 
 func (n loan) saveChain() string    { return "save-priority" + n.suffix }
 func (n loan) restoreChain() string { return "restore-priority" + n.suffix }
@@ -127,10 +129,10 @@ func (l *layout) keepPriority(n loan) {
 	var save, restore []rule.Rule
 	for _, protocol := range model.Protocols {
 		is := rule.IsProtocol{Protocol: protocol}
-		key := rule.Key{l.connectionNumber(protocol), {Source: n.port}}
-		write := rule.Write{Op: rule.Update, Set: savedPriorities, Key: key, Value: rule.Key{priority}, Timeout: time.Second}
+		key := rule.Key{l.connectionNumber(protocol), {Source: rule.SourcePort}}
+		write := rule.Write{Op: rule.Update, Set: n.saved, Key: key, Value: rule.Key{priority}, Timeout: time.Second}
 		save = append(save, rule.Rule{rule.HasPriority{Not: true}, is, write})
-		restore = append(restore, rule.Rule{is, rule.SetPriority{}, rule.LoadPriority{Key: key, Map: savedPriorities}})
+		restore = append(restore, rule.Rule{is, rule.SetPriority{}, rule.LoadPriority{Key: key, Map: n.saved}})
 	}
 	l.chain(n.saveChain(), save...)
 	l.chain(n.restoreChain(), restore...)

@@ -95,9 +95,9 @@ func allSets(family model.Family) []*rule.Set {
 	sets := []*rule.Set{
 		Frontends, poolMaps[defaultPool], poolMaps[outsidePool],
 		tableMaps[plainTable], tableMaps[hashedTable], tableMaps[sharedTable], tableMaps[sharedHashedTable], targetPorts, branches,
-		external, lacking, rejected, localNodePorts, restricted, Allowed, clusterIPs, equalDigits, savedPriorities,
+		external, lacking, rejected, localNodePorts, restricted, Allowed, clusterIPs, equalDigits, toTranslate.saved,
 		sticky, twoPools, StickyIDMaps[0], StickyIDMaps[1], tokenMaps[defaultPool], tokenMaps[outsidePool], timeouts,
-		clients[family], overflowClients,
+		clients[family], overflowClients, toRecord.saved,
 	}
 	sets = append(sets, Attempted, Contacted, Retried, reported, Sampled, Answered, Asked, Redialled)
 	sets = append(sets, LocalhostCounters, repeated, UnansweredCounters)
