@@ -43,7 +43,7 @@ func TestNodeDeath(t *testing.T) {
 		plugIn()
 		timeLog(n.Rig, backLog)
 		n.awaitNodeEvent(c, deadnodes.ReasonSetAside, n.victim.Node.IP[lab.IPv4].String())
-		n.awaitNodeEvent(c, deadnodes.ReasonBackInUse, "answers again")
+		n.awaitNodeEvent(c, deadnodes.ReasonBackInUse, "answer") // the node or one of its endpoints may be the first to do so
 	})
 	run("nftproxy, when the API server goes too", func(n *threeNodes) {
 		n.start()
