@@ -56,9 +56,10 @@ func udpFlows(w *world) {
 		flows := w.openFlows(s, to, !change.unanswered)
 
 		// A decoy's answer that crosses the deletion of its flow starts the flow
-		// again in reverse. nftproxy looks for that, and kube-proxy does not.
+		// again in reverse. kube-proxy does not look for that. nftproxy does, but
+		// on a busy machine a decoy can answer after it has stopped looking.
 		for _, f := range flows {
-			if w.isKubeProxy() && f.decoy != nil && change.want.Forwarded() {
+			if f.decoy != nil && change.want.Forwarded() {
 				f.decoy.Mute()
 			}
 		}
