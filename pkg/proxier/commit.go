@@ -20,11 +20,11 @@ const defaultPassEvery = 80_000
 // whether it loaded all rules anew.
 func (p *Proxier) commitAndPublish() (full bool, err error) {
 	l := &p.loop
-	p.View.committing.Lock()
-	defer p.View.committing.Unlock()
-	// A load takes all changes. An update takes only a turn's worth, so that one huge change does not delay the rest.
+	defer p.View.beginCommit()()
+	// A load takes all changes, and so do new settings, which may have changed every plan. Any other update takes only
+	// a turn's worth, so that one huge change does not delay the rest.
 	prepare := l.planner.Prepare
-	if l.state == inSync {
+	if l.state == inSync && l.planner.facts.Settings == p.View.Host().Settings {
 		prepare = l.planner.PrepareTurn
 	}
 	step := prepare()
@@ -68,7 +68,7 @@ func (p *Proxier) write(step *ruleset.Step) (full bool, err error) {
 // update writes a step, which may take several transactions. If the kernel refuses one, update undoes the earlier
 // ones. If it cannot, the error is [nft.ErrOutOfSync].
 //
-// In the middle of a large step it lets small ones pass, which are updates of their own. Those that were finished
+// In the middle of a large step it lets smaller ones pass, which are updates of their own. Those that were finished
 // stay if the large step is undone.
 func (p *Proxier) update(step *ruleset.Step) (err error) {
 	done, elements, sinceLastPass := 0, 0, 0
@@ -103,15 +103,18 @@ func (p *Proxier) update(step *ruleset.Step) (err error) {
 	return err
 }
 
-// letOthersPass commits the small changes that wait behind a large step, which is half written.
+// letOthersPass commits the smaller changes that wait behind a large step, which is half written.
 func (p *Proxier) letOthersPass(large *ruleset.Step) error {
-	l := &p.loop
-	p.mu.Lock()
-	outages := p.inbox.outages
-	p.mu.Unlock()
-	p.takeOutages(outages)
-	l.addTriggers(l.planner.absorbServices(p.Tracker, time.Now()))
-	return large.LetPass(func(small *ruleset.Step) error {
+	p.View.commitIsLong(large.Changes)
+	absorb := func() {
+		p.mu.Lock()
+		outages := p.inbox.outages
+		p.mu.Unlock()
+		p.takeOutages(outages)
+		p.loop.addTriggers(p.loop.planner.absorbServices(p.Tracker, time.Now()))
+	}
+	return large.LetPass(absorb, func(small *ruleset.Step) error {
+		defer p.View.beginCommit()()
 		if err := p.update(small); err != nil {
 			return err
 		}

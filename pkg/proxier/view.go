@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/plan"
@@ -15,9 +16,8 @@ import (
 // never change, so no reader holds up a sync for longer than a lookup or a copy.
 type View struct {
 	tracker *Tracker
-	// committing is held from before a commit until the view and the workers have been told of it. See
-	// [View.CatchUp].
-	committing sync.RWMutex
+	// committing is the commit that is under way, or nil. Only the loop changes it.
+	committing atomic.Pointer[commit]
 
 	mu        sync.RWMutex
 	installed Installed
@@ -207,11 +207,4 @@ func (v *View) Summary() Summary {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
 	return Summary{v.installed.Totals, listed, pending, maps.Clone(v.problems)}
-}
-
-// CatchUp waits until the view shows every commit that has begun. Packets meet new rules a moment before the view
-// shows them. A worker calls this before it ends a connection that the view does not account for.
-func (v *View) CatchUp() {
-	v.committing.RLock()
-	defer v.committing.RUnlock()
 }

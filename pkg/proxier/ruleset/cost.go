@@ -18,23 +18,17 @@ const (
 	comparesPerWrite = 32
 )
 
-// fitting returns as many of the Services as fit in one turn. The first have the first claim.
-func (s *State) fitting(names []model.Name) (turn []model.Name) {
-	// Trials hold up the turn too, so they may take only as long as a turn does. The next call goes on with them.
-	room, roomForTrials := turnSize, turnSize
-	for _, name := range names {
-		cost := s.cost(name)
-		if _, tried := s.tried[name]; !tried && cost > max(room, worthTrying) && roomForTrials > 0 {
-			roomForTrials -= costOfComparing(cost)
-			cost = s.try(name, cost)
-			s.tried[name] = cost
+// tryOut tries the changes of a bundle for as long as there is room for trials, and returns its cost.
+func (s *State) tryOut(b bundle, roomForTrials *int) (cost int) {
+	for _, name := range b.names {
+		if _, tried := s.tried[name]; !tried && *roomForTrials > 0 {
+			comparing := costOfComparing(s.cost(name))
+			*roomForTrials -= comparing
+			s.tried[name] = comparing + elementsWritten([]Change{s.change(name, s.ids.forTrial())})
 		}
-		if cost <= room {
-			room -= cost
-			turn = append(turn, name)
-		}
+		cost += s.cost(name)
 	}
-	return turn
+	return cost
 }
 
 // cost returns what the trial of a Service's change found or, if there has been none, the estimate.
@@ -48,19 +42,15 @@ func (s *State) cost(name model.Name) int {
 	return elementsOf(s.dirty[name])
 }
 
-// try counts the elements that a Service's change writes. It gives up once they are too many for a turn.
-func (s *State) try(name model.Name, estimate int) (cost int) {
-	cost = costOfComparing(estimate)
+// elementsWritten counts the Services' own elements that some changes add and delete.
+func elementsWritten(changes []Change) (elements int) {
 	w := writer{yield: func(part *rule.Delta) bool {
-		cost += part.Elements()
-		return cost <= turnSize
+		elements += part.Elements()
+		return true
 	}}
-	w.services([]Change{s.change(name, s.ids.forTrial())})
+	w.services(changes)
 	w.endPartAt(0)
-	if w.stopped {
-		return max(cost, estimate)
-	}
-	return cost
+	return elements
 }
 
 // costOfComparing is the cost of finding out which of a Service's elements change. It is at most half a turn, so that

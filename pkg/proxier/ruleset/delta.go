@@ -64,6 +64,7 @@ func (step *Step) Deltas() iter.Seq[*rule.Delta] {
 		interim := sync.OnceValue(step.interimChains)
 		w := writer{yield: func(d *rule.Delta) bool {
 			put(d, interim())
+			step.written += d.Elements()
 			return yield(d)
 		}}
 		step.midway = true

@@ -7,8 +7,8 @@ import (
 )
 
 // One Service's change is never spread over turns, and the largest take seconds to write. So between two parts of
-// such a step, the loop lets small changes overtake it. They form a step of their own, which is written and finished
-// while the large one waits.
+// such a step, the loop lets smaller changes overtake it. They form a step of their own, which is written and finished
+// while the large one waits. That step can be overtaken in turn.
 //
 // That is safe because Services have no elements in common, with these exceptions:
 //
@@ -22,25 +22,77 @@ import (
 //     it can no longer be overtaken.
 
 // CanBeOvertaken reports whether [Step.LetPass] may be called, after the part that [Step.Deltas] has just yielded.
-func (step *Step) CanBeOvertaken() bool { return step.midway && !step.overtaking }
+func (step *Step) CanBeOvertaken() bool { return step.midway }
 
-// LetPass calls commit with a turn's worth of the smallest waiting changes, if there are any. commit must write and
-// finish that step, or fail. The settings must be those with which the large step was prepared.
-func (step *Step) LetPass(commit func(small *Step) error) error {
+// LetPass lets waiting changes overtake the step, the smallest first. It calls absorb to hear of more, which may put
+// new plans but must keep the settings. It calls commit with each turn, which must write and finish it, or fail.
+//
+// One ordinary turn always passes, so that small changes never wait long. Any other passes only if the step
+// [Step.yieldsTo] it.
+func (step *Step) LetPass(absorb func(), commit func(*Step) error) error {
 	s := step.state
-	names := step.overtakers()
-	if len(names) == 0 {
-		return nil
+	absorb()
+	for first := true; ; first = false {
+		s.settle()
+		turn, left := s.nextTurn(s.smallestFirst(step.tied()), false)
+		if len(turn.names) == 0 {
+			return nil
+		}
+		if !first || turn.cost > turnSize {
+			if !step.yieldsTo(turn) {
+				return nil
+			}
+			step.outermost().yielded += turn.cost
+		}
+		if err := step.pass(turn, commit); err != nil || len(left) == 0 {
+			return err
+		}
+		// After a short turn, what is left goes next. Otherwise a trickle of tiny changes could keep this loop going.
+		if turn.cost > turnSize/2 {
+			absorb()
+		}
 	}
+}
+
+// tied returns the Services that cannot change until the step, and those that it overtakes, are finished.
+func (step *Step) tied() sets.Set[model.Name] {
+	names := sets.New[model.Name]()
+	for open := step; open != nil; open = open.overtakes {
+		for _, c := range open.Changes {
+			names.Insert(c.Name)
+			names.Insert(step.state.heirs(c.Name, c.New).UnsortedList()...)
+		}
+	}
+	return names
+}
+
+// yieldsTo reports whether a turn should go before the rest of the step. One of the two has to wait for the other, and
+// that wait is shorter if the one with less to write goes first.
+//
+// A stream of such turns must not keep a step from ending, since the health port fails when a sync takes too long. So
+// together they may write only as much as the outermost step does.
+func (step *Step) yieldsTo(turn bundle) bool {
+	outermost := step.outermost()
+	return turn.cost <= step.size()-step.written && outermost.yielded+turn.cost <= outermost.size()
+}
+
+func (step *Step) outermost() *Step {
+	for step.overtakes != nil {
+		step = step.overtakes
+	}
+	return step
+}
+
+// pass has a turn written in the middle of the step.
+func (step *Step) pass(turn bundle, commit func(*Step) error) error {
+	s := step.state
 	if !step.overtaken {
 		s.chains = step.interimChains() // the first part has written them
 		step.overtaken = true
 	}
 
 	step.holdFeatures(+1)
-	small := s.prepare(names) // without a call of begin, which would free the large step's ids
-	small.overtaking = true
-	err := commit(small)
+	err := commit(s.prepare(turn.names)) // without a call of begin, which would free the large step's ids
 	step.holdFeatures(-1)
 
 	// The small step may have changed which features are in use once the large one is finished.
@@ -49,26 +101,6 @@ func (step *Step) LetPass(commit func(small *Step) error) error {
 	// Meanwhile the kernel has rules for a step that is not finished. Should it fail, the next must not keep them.
 	s.chainsInDoubt = true
 	return err
-}
-
-// overtakers returns the Services that may pass the step, as many of the smallest as fit in a turn.
-func (step *Step) overtakers() []model.Name {
-	s := step.state
-	s.settle()
-	tiedToStep := sets.New[model.Name]()
-	for _, c := range step.Changes {
-		tiedToStep.Insert(c.Name)
-		tiedToStep.Insert(s.heirs(c.Name, c.New)...)
-	}
-	exchanging := sets.New(s.exchanging()...)
-	names := s.fitting(s.smallestFirst(tiedToStep.Union(exchanging)))
-
-	// The Services that exchange frontends pass all together, or not at all.
-	together := exchanging.UnsortedList()
-	if !tiedToStep.HasAny(together...) && len(s.fitting(together)) == len(together) {
-		names = append(names, together...)
-	}
-	return names
 }
 
 // holdFeatures counts the step's new users of features as installed if sign is +1, and takes that back if it is -1.

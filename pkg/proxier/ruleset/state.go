@@ -19,6 +19,7 @@ package ruleset
 import (
 	"maps"
 	"slices"
+	"sync"
 
 	"k8s.io/apimachinery/pkg/util/sets"
 
@@ -47,9 +48,8 @@ type State struct {
 	backlog backlog
 	// tried holds the cost of those dirty Services' changes that have been tried out: see cost.go.
 	tried map[model.Name]int
-	// outdated holds the Services that have become dirty since the last step began. If that step has them, it has
-	// compiled them too early, so they stay dirty when it is finished.
-	outdated sets.Set[model.Name]
+	// open is the step that is being written, if any.
+	open *Step
 
 	installed         map[model.Name]*ServiceRules
 	uses              uses
@@ -67,7 +67,6 @@ func NewState() *State {
 		ids:               newIDs(),
 		dirty:             map[model.Name]*plan.Plan{},
 		tried:             map[model.Name]int{},
-		outdated:          sets.New[model.Name](),
 		installed:         map[model.Name]*ServiceRules{},
 		uses:              newUses(),
 		installedSettings: new(Settings),
@@ -96,8 +95,10 @@ func (s *State) Put(name model.Name, p *plan.Plan) {
 
 func (s *State) markDirty(name model.Name, wanted *plan.Plan) {
 	s.dirty[name] = wanted
-	s.outdated.Insert(name)
 	delete(s.tried, name)
+	for step := s.open; step != nil; step = step.overtakes {
+		step.outdated.Insert(name)
+	}
 }
 
 // touch has the next step compile a Service again, with the plan that it has.
@@ -149,9 +150,15 @@ type Step struct {
 	addsFeatures bool
 
 	// These serve overtake.go.
-	midway     bool // [Step.Deltas] is at a point where a small step may pass
-	overtaken  bool // one has passed
-	overtaking bool // this is such a small step
+	midway    bool       // [Step.Deltas] is at a point where a smaller step may pass
+	overtaken bool       // one has passed
+	overtakes *Step      // the step that waits for this one, if any
+	size      func() int // counts the elements that the step writes
+	written   int        // how many of them [Step.Deltas] has yielded
+	yielded   int        // the cost of the turns that it has yielded to
+	// outdated holds the Services that have become dirty since the step was prepared. If the step has them, it has
+	// compiled them too early, so they stay dirty when it is finished.
+	outdated sets.Set[model.Name]
 }
 
 // Prepare compiles the Services that have changed.
@@ -174,14 +181,20 @@ func (s *State) settle() {
 func (s *State) begin() {
 	s.ids.pools.begin()
 	s.ids.forks.begin()
-	s.outdated = sets.New[model.Name]()
+	s.open = nil
 }
 
-// prepare compiles the named Services. A name may be repeated.
+// prepare compiles the named Services.
 func (s *State) prepare(names []model.Name) *Step {
 	slices.SortFunc(names, model.Name.Compare)
-	step := &Step{state: s, settings: s.settings, uses: newUses(), chains: s.chains, Changes: make([]Change, 0, len(names))}
-	for _, name := range slices.Compact(names) {
+	step := &Step{
+		Changes: make([]Change, 0, len(names)), state: s, settings: s.settings, uses: newUses(), chains: s.chains,
+		overtakes: s.open, outdated: sets.New[model.Name](),
+	}
+	step.size = sync.OnceValue(func() int { return elementsWritten(step.Changes) })
+	s.open = step
+	for _, name := range names {
+		delete(s.backlog.missed, name)
 		c := s.change(name, &s.ids)
 		step.uses.add(c.Old, -1)
 		step.uses.add(c.New, +1)
@@ -224,7 +237,7 @@ func buildChains(settings *Settings, features []feature) (chains []chainChange) 
 func (step *Step) Finish() {
 	s := step.state
 	for _, c := range step.Changes {
-		if step.overtaking || !s.outdated.Has(c.Name) {
+		if !step.outdated.Has(c.Name) {
 			delete(s.dirty, c.Name)
 		}
 		delete(s.tried, c.Name)
@@ -240,6 +253,7 @@ func (step *Step) Finish() {
 	s.uses = uses{s.uses.elements.plus(step.uses.elements), s.uses.features.plus(step.uses.features)}
 	s.chains, s.chainsInDoubt = step.chains, false
 	s.installedSettings = step.settings
+	s.open = step.overtakes
 	if len(s.dirty) == 0 {
 		s.dirty = map[model.Name]*plan.Plan{} // an emptied map would stay as slow to walk as it was large
 	}

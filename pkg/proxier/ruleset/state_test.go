@@ -172,6 +172,10 @@ func TestManySmallChangesWaitForLittleOfABacklog(t *testing.T) {
 
 // wideSticky has an affinity token for each of its ports and pods.
 func wideSticky(n, ports int, pods []int) *plan.Plan {
+	return plan.Build(wideStickyInput(n, ports, pods))
+}
+
+func wideStickyInput(n, ports int, pods []int) plan.Input {
 	in := inputOf(service(n), "n", pods...)
 	in.Service.Affinity, in.Service.Ports, in.Slices[0].Ports = time.Hour, nil, nil
 	for port := range uint16(ports) {
@@ -179,7 +183,7 @@ func wideSticky(n, ports int, pods []int) *plan.Plan {
 		in.Service.Ports = append(in.Service.Ports, model.ServicePort{Name: name, Protocol: model.TCP, Port: 1 + port})
 		in.Slices[0].Ports = append(in.Slices[0].Ports, model.SlicePort{Name: name, Protocol: model.TCP, Port: 8000 + port})
 	}
-	return plan.Build(in)
+	return in
 }
 
 func TestASmallChangeToALargeServiceGoesBeforeLargeChanges(t *testing.T) {

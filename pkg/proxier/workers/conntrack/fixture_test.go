@@ -74,6 +74,8 @@ type state struct {
 	routes ruleset.RulesByFrontend
 	// committed, if not nil, shows a commit that the kernel has already.
 	committed func()
+	// halfWritten is a frontend that a long commit is changing.
+	halfWritten model.Frontend
 }
 
 func newState() *state { return &state{routes: ruleset.RulesByFrontend{}} }
@@ -88,6 +90,12 @@ func (s *state) set(f model.Frontend, pods ...place) {
 	s.routes[f] = &ruleset.FrontendRules{Frontend: plan.Frontend{Frontend: f}, Port: port}
 }
 
+func (s *state) setHalfWritten(f model.Frontend) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.halfWritten = f
+}
+
 func (s *state) forget(f model.Frontend) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -100,10 +108,13 @@ func (s *state) Match(to model.Frontend) *ruleset.FrontendRules {
 	return s.Host().Match(s.routes, to)
 }
 
-func (s *state) CatchUp() {
+func (s *state) TryCatchUp(to model.Frontend) bool {
 	if s.committed != nil {
 		s.committed()
 	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return to != s.halfWritten
 }
 
 var host = ruleset.Host{

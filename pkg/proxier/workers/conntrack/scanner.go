@@ -149,7 +149,10 @@ func (s *scanner) stale(f flow) bool {
 	}
 	// The kernel uses new rules a moment before s.services shows them. In that moment a flow to a new endpoint
 	// looks like a flow to one that has gone. So wait for any commit that is under way, and judge again.
-	s.services.CatchUp()
+	if !s.services.TryCatchUp(model.FrontendAt(f.Destination, f.Protocol)) {
+		s.request() // the flow is judged by a later scan, so that it does not hold up those of other Services
+		return false
+	}
 	return stale(f, s.services, s.isRetired)
 }
 

@@ -142,6 +142,23 @@ func TestAFlowToAnEndpointJustCommittedStays(t *testing.T) {
 	})
 }
 
+func TestAFlowOfAHalfWrittenServiceIsJudgedAfterwards(t *testing.T) {
+	f := &fakeTable{}
+	withFake(t, f, func(t *testing.T, w *Worker, services *state) {
+		services.set(udp4.frontend(clusterIP), podA)
+		services.setHalfWritten(udp4.frontend(clusterIP))
+		f.add(model.UDP, 1)
+		w.scanners[udp4].request()
+		if flows, _ := f.after(time.Minute); flows != 1 {
+			t.Error("the flow was deleted, though its pod may just have joined the Service")
+		}
+		services.setHalfWritten(model.Frontend{})
+		if flows, _ := f.after(time.Second); flows != 0 {
+			t.Error("the stale flow was forgotten")
+		}
+	})
+}
+
 func TestScansAreRateLimited(t *testing.T) {
 	for _, c := range []struct {
 		protocol         model.Protocol

@@ -14,8 +14,9 @@ type Services interface {
 	// Match returns the frontend that a destination is translated by, or nil.
 	Match(model.Frontend) *ruleset.FrontendRules
 	Host() ruleset.Host
-	// CatchUp waits until the answers cover every commit that has begun.
-	CatchUp()
+	// TryCatchUp waits until the answers about a destination cover every commit that has begun. It reports false
+	// instead if that would take long.
+	TryCatchUp(model.Frontend) bool
 }
 
 // stale reports whether a flow must go, as the package comment defines that. retired reports whether
