@@ -107,6 +107,7 @@ func (p *Proxier) update(step *ruleset.Step) (err error) {
 func (p *Proxier) letOthersPass(large *ruleset.Step) error {
 	p.View.commitIsLong(large.Changes)
 	absorb := func() {
+		p.health.SyncBegan()
 		p.mu.Lock()
 		outages := p.inbox.outages
 		p.mu.Unlock()
@@ -120,6 +121,8 @@ func (p *Proxier) letOthersPass(large *ruleset.Step) error {
 		}
 		small.Finish()
 		p.publish(small.Changes, false)
+		// A step that many others overtake may take longer than the health port allows a sync.
+		p.health.SyncSucceeded()
 		return nil
 	})
 }

@@ -18,7 +18,7 @@ import (
 // node is a rig in a lab, with two pods and an outside client.
 type node struct {
 	*rig
-	t      *testing.T
+	t      testing.TB
 	host   *lab.Node
 	client *lab.Host
 	a, b   lab.Endpoint
@@ -26,6 +26,10 @@ type node struct {
 
 func newNode(t *testing.T) *node {
 	t.Parallel()
+	return nodeFor(t)
+}
+
+func nodeFor(t testing.TB) *node {
 	l := lab.New(t)
 	n := l.AddNode("here")
 	r := newRig(t, n.NS, defaultOptions())

@@ -170,3 +170,27 @@ func TestWorkersGetNoNewSettingsForASign(t *testing.T) {
 		t.Error("the workers did not get settings that are new")
 	}
 }
+
+func TestAStepThatLetsOthersPassIsNotOverdue(t *testing.T) {
+	n := newNode(t)
+	n.apply(balancer(1, n.a))
+	n.loop.passEvery = 1
+	var passed time.Time
+	n.kernel.afterUpdate = func() {
+		if passed.IsZero() {
+			passed = time.Now()
+			n.put(balancer(3))
+		}
+		if n.View.Inspect(model.Name{Namespace: "default", Name: "s3"}).Rules == nil {
+			return
+		}
+		if since := n.health.Snapshot().PendingSince; !since.IsZero() && since.Before(passed) {
+			t.Errorf("changes have been written since %v, and the health port still counts from then", since)
+		}
+		n.kernel.afterUpdate = nil
+	}
+	n.apply(balancer(2, lab.AbsentEndpoints(10_000)...))
+	if n.kernel.afterUpdate != nil {
+		t.Error("nothing overtook the large step")
+	}
+}

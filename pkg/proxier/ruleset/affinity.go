@@ -1,7 +1,6 @@
 package ruleset
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"net/netip"
@@ -253,23 +252,30 @@ func (l *layout) renew(records recordMap) *rule.Chain {
 // bits.
 func borrowedToken(token uint32) uint32 { return token&^uint32(borrowedMask) | uint32(borrowed) }
 
-// token is the token of one member of a pool.
-type token struct {
-	value   uint32
-	backend uint16 // its index
+// memberTokens holds the tokens of some members of a pool.
+type memberTokens struct {
+	pool plan.Backends
+	// Each has the token in its upper half, and the member's index in its lower. A huge Service has a million, and
+	// plain numbers are sorted three times as fast as structs.
+	sorted []uint64
 }
 
-// tokensOnlyIn returns the tokens of those members of a pool that another lacks, sorted by value. The plan has seen to
-// it that a pool's tokens all differ.
-func tokensOnlyIn(pool, other plan.Backends) (tokens []token) {
+// tokensOnlyIn returns the tokens of those members of a pool that another lacks. The plan has seen to it that a pool's
+// tokens all differ.
+func tokensOnlyIn(pool, other plan.Backends) memberTokens {
+	t := memberTokens{pool: pool}
 	for i, match := range pool.Match(other) {
 		if match < 0 {
-			tokens = append(tokens, token{borrowedToken(plan.Token(pool[i].Target())), uint16(i)})
+			t.sorted = append(t.sorted, uint64(borrowedToken(plan.Token(pool[i].Target())))<<32|uint64(i))
 		}
 	}
-	slices.SortFunc(tokens, func(a, b token) int { return cmp.Compare(a.value, b.value) })
-	return tokens
+	slices.Sort(t.sorted)
+	return t
 }
+
+func (t memberTokens) token(i int) uint32 { return uint32(t.sorted[i] >> 32) }
+
+func (t memberTokens) target(i int) netip.AddrPort { return t.pool[uint32(t.sorted[i])].Target() }
 
 // recordKeys returns the keys under which a client's record may be, one for each of [recordMaps].
 func recordKeys(id uint32, client netip.Addr) [2]rule.Element {

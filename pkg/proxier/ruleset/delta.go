@@ -1,7 +1,6 @@
 package ruleset
 
 import (
-	"cmp"
 	"iter"
 	"net/netip"
 	"reflect"
@@ -342,7 +341,12 @@ func (w *writer) frontend(f model.Frontend, before, after *FrontendRules) {
 	}
 	deleting, adding := elementDiff{w, f.Family(), false}, elementDiff{w, f.Family(), true}
 	adding.ranges(after, before)
-	adding.tokens(after, before)
+	var coming, going [len(poolRoles)]memberTokens
+	for _, role := range poolRoles {
+		oldPool, newPool := before.stickyBackends(role), after.stickyBackends(role)
+		coming[role], going[role] = tokensOnlyIn(newPool, oldPool), tokensOnlyIn(oldPool, newPool)
+		adding.tokens(f, role, coming[role], going[role])
+	}
 
 	w.oldMemberships = before.memberships(w.oldMemberships[:0])
 	w.newMemberships = after.memberships(w.newMemberships[:0])
@@ -362,7 +366,9 @@ func (w *writer) frontend(f model.Frontend, before, after *FrontendRules) {
 	}
 
 	deleting.ranges(before, after)
-	deleting.tokens(before, after)
+	for _, role := range poolRoles {
+		deleting.tokens(f, role, going[role], coming[role])
+	}
 }
 
 // ranges writes the source ranges that own admits and other does not.
@@ -375,24 +381,22 @@ func (d elementDiff) ranges(own, other *FrontendRules) {
 	}
 }
 
-// tokens writes the affinity tokens of the endpoints that own has and other lacks. An endpoint that comes can have the
+// tokens writes the affinity tokens of the endpoints that only the own version has. An endpoint that comes can have the
 // same token as one that goes, since a token is a hash.
-func (d elementDiff) tokens(own, other *FrontendRules) {
-	byValue := func(t token, value uint32) int { return cmp.Compare(t.value, value) }
-	for _, role := range poolRoles {
-		ownPool, otherPool := own.stickyBackends(role), other.stickyBackends(role)
-		otherTokens := tokensOnlyIn(otherPool, ownPool)
-		for _, t := range tokensOnlyIn(ownPool, otherPool) {
-			d.endPartAt(2 * partSize)
-			e := rule.Element{Set: tokenMaps[role], Frontend: own.Key(), Token: t.value, Target: ownPool[t.backend].Target()}
-			i, found := slices.BinarySearchFunc(otherTokens, t.value, byValue)
-			if !found {
-				d.write(e)
-				continue
-			}
-			old := e
-			old.Target = otherPool[otherTokens[i].backend].Target()
-			d.replace(old, e)
+func (d elementDiff) tokens(f model.Frontend, role poolRole, own, other memberTokens) {
+	next := 0 // the first of the other's tokens that is not below the own one
+	for i := range own.sorted {
+		d.endPartAt(2 * partSize)
+		e := rule.Element{Set: tokenMaps[role], Frontend: f, Token: own.token(i), Target: own.target(i)}
+		for next < len(other.sorted) && other.token(next) < e.Token {
+			next++
 		}
+		if next == len(other.sorted) || other.token(next) != e.Token {
+			d.write(e)
+			continue
+		}
+		old := e
+		old.Target = other.target(next)
+		d.replace(old, e)
 	}
 }

@@ -21,6 +21,9 @@ import (
 //   - Several Services can have one ClusterIP. The large step works out its changes to that set only at its end, when
 //     it can no longer be overtaken.
 
+// maxLead is about the number of elements that the kernel takes in a second.
+const maxLead = 10 * turnSize
+
 // CanBeOvertaken reports whether [Step.LetPass] may be called, after the part that [Step.Deltas] has just yielded.
 func (step *Step) CanBeOvertaken() bool { return step.midway }
 
@@ -42,7 +45,7 @@ func (step *Step) LetPass(absorb func(), commit func(*Step) error) error {
 			if !step.yieldsTo(turn) {
 				return nil
 			}
-			step.outermost().yielded += turn.cost
+			step.yielded += turn.cost
 		}
 		if err := step.pass(turn, commit); err != nil || len(left) == 0 {
 			return err
@@ -69,18 +72,10 @@ func (step *Step) tied() sets.Set[model.Name] {
 // yieldsTo reports whether a turn should go before the rest of the step. One of the two has to wait for the other, and
 // that wait is shorter if the one with less to write goes first.
 //
-// A stream of such turns must not keep a step from ending, since the health port fails when a sync takes too long. So
-// together they may write only as much as the outermost step does.
+// A stream of such turns must not keep a step from ending. So once they are [maxLead] ahead of it, they get only half
+// of the time.
 func (step *Step) yieldsTo(turn bundle) bool {
-	outermost := step.outermost()
-	return turn.cost <= step.size()-step.written && outermost.yielded+turn.cost <= outermost.size()
-}
-
-func (step *Step) outermost() *Step {
-	for step.overtakes != nil {
-		step = step.overtakes
-	}
-	return step
+	return step.yielded <= step.written+maxLead && turn.cost <= step.size()-step.written
 }
 
 // pass has a turn written in the middle of the step.

@@ -112,18 +112,19 @@ func TestABacklogOfSmallChangesOvertakesAllAtOnce(t *testing.T) {
 	}
 }
 
-func TestAStreamOfOvertakersOnlyDoublesTheTimeOfAChange(t *testing.T) {
+func TestAStreamOfOvertakersSharesTheTimeWithAChange(t *testing.T) {
 	r := newRace()
-	r.put(sized(1, 600))
+	r.put(sized(1, 900))
 	next := 2
 	r.arrive = func() {
-		if next < 20 {
-			r.put(sized(next, 100))
-			next++
+		if next < 50 {
+			r.put(sized(next, 50), sized(next+1, 50))
+			next += 2
 		}
 	}
 	r.run(t)
-	r.wantFinished(t, 1, 2*600_000)
+	r.wantFinished(t, 1, 2*900_000+maxLead)
+	r.wantFinished(t, 10, r.finished[service(1).Name]/2)
 }
 
 func TestATrickleOfTinyChangesDoesNotKeepAPassGoing(t *testing.T) {

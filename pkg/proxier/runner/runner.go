@@ -11,11 +11,14 @@ import (
 )
 
 const (
-	// The bounds of the pause that New chooses by itself.
+	// The bounds of the pause that New chooses by itself. A small change that follows two huge ones waits for the
+	// longest, and must still be in the kernel within a second.
 	shortestPause = 10 * time.Millisecond
-	longestPause  = time.Second
+	longestPause  = 500 * time.Millisecond
 
 	firstRetry = 100 * time.Millisecond
+	// longestRest is how long a wake waits at most after a failure.
+	longestRest = time.Second
 )
 
 // Runner runs one function, never concurrently with itself.
@@ -104,8 +107,8 @@ func (r *Runner) Run(ctx context.Context) {
 			backoff = min(max(2*backoff, firstRetry), r.lastRetry)
 			retry = time.After(backoff)
 			// A wake may end the back-off early, since the new change may fix the failure. But it must wait for up
-			// to longestPause, or a steady stream of changes would retry in a busy loop.
-			pause = max(pause, min(backoff, longestPause))
+			// to longestRest, or a steady stream of changes would retry in a busy loop.
+			pause = max(pause, min(backoff, longestRest))
 		}
 	}
 }

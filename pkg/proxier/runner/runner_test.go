@@ -41,8 +41,8 @@ func TestWhenRunsBegin(t *testing.T) {
 			wakes: every(47, 900), takes: millis{200, 200, 200, 200}, want: millis{0, 210, 610, 1010},
 		},
 		{
-			name:  "the pause is a second at most",
-			wakes: millis{0, 1, 6000}, takes: millis{5000, 5000}, want: millis{0, 5010, 11010},
+			name:  "the pause is half a second at most",
+			wakes: millis{0, 1, 6000}, takes: millis{5000, 5000}, want: millis{0, 5010, 10510},
 		},
 		{
 			name:  "an earlier slow run is forgotten",
