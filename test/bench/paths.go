@@ -88,7 +88,7 @@ func (s *settings) measurePaths(t lab.TB, api *cluster.Cluster, w *workload) *pa
 	for _, svc := range exposed {
 		objects = append(objects, svc.objects()...)
 	}
-	bare := &lane{net: newNetwork(t)}
+	bare := &lane{title: "A bare node", net: newNetwork(t)}
 	api.Apply(append(objects, bare.net.node.Object())...)
 	defer api.Delete(objects...)
 
@@ -106,7 +106,8 @@ func (s *settings) measurePaths(t lab.TB, api *cluster.Cluster, w *workload) *pa
 		t.Logf("  %s", setup.title)
 		l, source := &lane{title: setup.title, net: newNetwork(t), targets: targets}, api.Flag()
 		if setup.beside != "" {
-			source = lab.NewFiles(t, slices.Concat(w.objects(), objects, w.bystander(setup.beside), []lab.Object{l.net.node.Object()})...).Flag()
+			ofCluster := []lab.Object{l.net.node.Object(), lab.ServiceCIDRObject()}
+			source = lab.NewFiles(t, slices.Concat(w.objects(), objects, w.bystander(setup.beside), ofCluster)...).Flag()
 		}
 		if setup.peer == floor {
 			l.useOneRule(w)
@@ -166,15 +167,17 @@ func runRounds(lanes []*lane, limit time.Duration) *pathResults {
 	}
 	random, shuffled := rand.New(rand.NewPCG(1, 1)), slices.Clone(lanes)
 	for start, round := time.Now(), 1; ; round++ {
+		// The first flush removes the untranslated attempts from before a proxy's start. kube-proxy leaves those, and a
+		// connection from the port of one would be lost.
+		for _, l := range lanes {
+			if round%roundsPerFlush == 1 {
+				l.net.forgetFlows()
+			}
+		}
 		for _, p := range paths {
 			random.Shuffle(len(shuffled), func(i, j int) { shuffled[i], shuffled[j] = shuffled[j], shuffled[i] })
 			for _, l := range shuffled {
 				l.takeTurn(p)
-			}
-		}
-		for _, l := range lanes {
-			if round%roundsPerFlush == 0 {
-				l.net.forgetFlows()
 			}
 		}
 		if late := time.Since(start) > limit; late || round%minRounds == 0 {
@@ -186,13 +189,19 @@ func runRounds(lanes []*lane, limit time.Duration) *pathResults {
 }
 
 func (l *lane) takeTurn(p path) {
-	switch targets := l.targets[p]; {
-	case len(targets) == 0:
-	case p == thereAndBack:
-		l.seconds[p] = append(l.seconds[p], l.net.timeRoundTrips(targets[0]).Seconds())
-	default:
-		l.seconds[p] = append(l.seconds[p], l.net.timeConnections(targets).Seconds())
+	targets := l.targets[p]
+	if len(targets) == 0 {
+		return
 	}
+	timePath := l.net.timeConnections
+	if p == thereAndBack {
+		timePath = l.net.timeRoundTrips
+	}
+	took, err := timePath(targets)
+	if err != nil {
+		l.net.t.Fatalf("%s, %s: %v", l.title, p, err)
+	}
+	l.seconds[p] = append(l.seconds[p], took.Seconds())
 }
 
 func summarize(lanes []*lane, rounds int) *pathResults {

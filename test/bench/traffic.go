@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"fmt"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -35,24 +36,26 @@ func timeTurn(call func(i int)) time.Duration {
 }
 
 // timeConnections returns how long one thread takes to open and close a connection.
-func (n *network) timeConnections(targets []target) (took time.Duration) {
+func (n *network) timeConnections(targets []target) (took time.Duration, err error) {
 	n.asClient(func() {
 		took = timeTurn(func(i int) {
-			if t := targets[i%len(targets)]; !n.reaches(t, lab.Patience) {
-				n.t.Fatalf("a connection to %s was lost", t.to)
+			if t := targets[i%len(targets)]; err == nil && !n.reaches(t, lab.Patience) {
+				err = lost(t)
 			}
 		})
 	})
-	return took
+	return took, err
 }
 
-// timeRoundTrips returns how long a byte takes there and back on an open TCP connection.
-func (n *network) timeRoundTrips(t target) time.Duration {
+func lost(t target) error { return fmt.Errorf("a connection to %s was lost", t.to) }
+
+// timeRoundTrips returns how long a byte takes there and back on an open TCP connection to the first target.
+func (n *network) timeRoundTrips(targets []target) (time.Duration, error) {
 	var client int
-	n.asClient(func() { client = n.dial(unix.SOCK_STREAM, t.to) })
+	n.asClient(func() { client = n.dial(unix.SOCK_STREAM, targets[0].to) })
 	defer unix.Close(client)
 	if !readable(n.listener, lab.Patience) {
-		n.t.Fatalf("a connection to %s was lost", t.to)
+		return 0, lost(targets[0])
 	}
 	server, _, err := unix.Accept4(n.listener, unix.SOCK_CLOEXEC)
 	lab.Must(n.t, err)
@@ -70,7 +73,7 @@ func (n *network) timeRoundTrips(t target) time.Duration {
 	return timeTurn(func(int) {
 		pass(client, server)
 		pass(server, client)
-	})
+	}), nil
 }
 
 // openFlows leaves count entries in the node's conntrack table, spread over the UDP targets.
