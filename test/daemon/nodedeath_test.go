@@ -5,6 +5,7 @@ package daemon
 import (
 	"errors"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -42,8 +43,8 @@ func TestNodeDeath(t *testing.T) {
 		}
 		plugIn()
 		timeLog(n.Rig, backLog)
-		n.awaitNodeEvent(c, deadnodes.ReasonSetAside, n.victim.Node.IP[lab.IPv4].String())
-		n.awaitNodeEvent(c, deadnodes.ReasonBackInUse, "answer") // the node or one of its endpoints may be the first to do so
+		n.awaitNodeEvent(c, deadnodes.ReasonSetAside, regexp.QuoteMeta(n.victim.Node.IP[lab.IPv4].String()))
+		n.awaitNodeEvent(c, deadnodes.ReasonBackInUse, "it answers again|its endpoints answer again") // either may be the first
 	})
 	run("nftproxy, when the API server goes too", func(n *threeNodes) {
 		n.start()
@@ -68,13 +69,14 @@ func (n *threeNodes) cutOff(meanwhile func()) (report lab.Report, plugIn func())
 	return report, plugIn
 }
 
-func (n *threeNodes) awaitNodeEvent(c *cluster.Cluster, reason, text string) {
+func (n *threeNodes) awaitNodeEvent(c *cluster.Cluster, reason, pattern string) {
 	n.Helper()
+	text := regexp.MustCompile(pattern)
 	lab.Eventually(n, "the event "+reason, func() error {
 		var events v1.EventList
 		c.For(n).Read("/api/v1/events", &events)
 		if !slices.ContainsFunc(events.Items, func(e v1.Event) bool {
-			return e.InvolvedObject.Name == n.victim.Node.Name && e.Reason == reason && strings.Contains(e.Message, text)
+			return e.InvolvedObject.Name == n.victim.Node.Name && e.Reason == reason && text.MatchString(e.Message)
 		}) {
 			return errors.New("there is none")
 		}
