@@ -97,7 +97,14 @@ func TestFlowsFromOnePortKeepTheirOwnPriorities(t *testing.T) {
 	// A process that another test has just forked holds our closed socket, and so its port, until it calls exec.
 	send := func(p lab.Probe) {
 		p.Timeout = lab.Patience
-		lab.Eventually(t, "the port to be free, and an answer", func() error { return r.Node.Send(p).Want(lab.Answered) })
+		var o lab.Outcome
+		lab.Eventually(t, "the port to be free", func() error {
+			if o = r.Node.Send(p); errors.Is(o.Err, unix.EADDRINUSE) {
+				return o.Err
+			}
+			return nil
+		})
+		r.Must(o.Want(lab.Answered))
 	}
 	for n, to := range slices.Concat(plain.ClusterIP.Both(lab.ServicePort), sticky.ClusterIP.Both(lab.ServicePort)) {
 		for i, p := range probes {
@@ -120,6 +127,35 @@ func TestFlowsFromOnePortKeepTheirOwnPriorities(t *testing.T) {
 	}
 }
 
+// A packet that is dropped leaves no conntrack entry, so the socket's next one meets the rules again.
+func TestAPacketDoesNotGetThePriorityOfOneThatWasDropped(t *testing.T) {
+	r := lab.NewRig(t)
+	s := lab.NewService(1, r.A)
+	r.Apply(s)
+	r.Start()
+	r.Node.NFT(markedPriorities)
+	r.Node.NFT("table inet firewall { chain output { type filter hook output priority 50; meta mark & 0xf == 6 drop; }; }")
+	to := &unix.SockaddrInet4{Addr: s.ClusterIP[lab.IPv4].As4(), Port: lab.ServicePort}
+	send := func(fd, priority, mark int) error {
+		return errors.Join(
+			unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PRIORITY, priority),
+			unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, mark),
+			unix.Sendto(fd, []byte("?"), 0, to))
+	}
+	for _, priority := range []int{0, 5} {
+		fd := udpSocket(r)
+		if err := send(fd, 6, 6); !errors.Is(err, unix.EPERM) {
+			t.Fatalf("the firewall did not drop the first packet: %v", err)
+		}
+		r.Must(send(fd, priority, max(priority, 1)))
+	}
+	seen := seenElement.FindAllString(r.Node.NFT("list set inet classifier seen"), -1)
+	slices.Sort(seen)
+	if want := []string{"0:5 . 0x00000005", "none . 0x00000001"}; !slices.Equal(seen, want) {
+		r.Errorf("packets had the priorities and marks %q, want %q", seen, want)
+	}
+}
+
 func TestOneSocketKeepsItsPriorityOverManyFlows(t *testing.T) {
 	const flows = 500
 	r := lab.NewRig(t)
@@ -130,19 +166,22 @@ func TestOneSocketKeepsItsPriorityOverManyFlows(t *testing.T) {
 	r.Apply(s)
 	r.Start()
 	r.Node.NFT("table inet seen { chain leaving { type filter hook postrouting priority 200; ct status dnat meta priority 0:6 counter; }; }")
-	r.Must(r.Node.NS.Do(func() error {
-		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)
-		if err != nil {
-			return err
-		}
-		defer unix.Close(fd)
-		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PRIORITY, 6)
-		for _, port := range s.Ports {
-			err = errors.Join(err, unix.Sendto(fd, []byte("?"), 0, &unix.SockaddrInet4{Addr: s.ClusterIP[lab.IPv4].As4(), Port: int(port.Port)}))
-		}
-		return err
-	}))
+	fd := udpSocket(r)
+	r.Must(unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PRIORITY, 6))
+	for _, port := range s.Ports {
+		r.Must(unix.Sendto(fd, []byte("?"), 0, &unix.SockaddrInet4{Addr: s.ClusterIP[lab.IPv4].As4(), Port: int(port.Port)}))
+	}
 	if seen := r.Node.NFT("list table inet seen"); !strings.Contains(seen, fmt.Sprintf("packets %d ", flows)) {
 		t.Errorf("of %d flows, these kept their priority:\n%s", flows, seen)
 	}
+}
+
+// udpSocket returns an IPv4 socket of the node.
+func udpSocket(r *lab.Rig) (fd int) {
+	r.Must(r.Node.NS.Do(func() (err error) {
+		fd, err = unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		return err
+	}))
+	r.Cleanup(func() { unix.Close(fd) })
+	return fd
 }

@@ -183,8 +183,8 @@ func (l *layout) record() {
 	l.keepPriority(toRecord)
 	address, nodePort := byAddress.dialled(), l.byNodePort().dialled()
 	remember := rule.Jump{Chain: "remember"}
-	var find []rule.Rule
-	recordBy := func(name string, key rule.Key, conditions ...rule.Statement) {
+	// recordBy writes the chain for one scope, and returns the rules that lead there.
+	recordBy := func(name string, key rule.Key, conditions ...rule.Statement) (find []rule.Rule) {
 		rules := []rule.Rule{{rule.Jump{Chain: toRecord.saveChain()}}}
 		for _, protocol := range model.Protocols {
 			// Each protocol has its own rules, because nft knows the type of the original port only after a protocol
@@ -197,10 +197,15 @@ func (l *layout) record() {
 				rule.Rule{is, rule.In{Key: key, Set: twoPools}, rule.LoadPriority{Key: key, Map: StickyIDMaps[1]}, remember})
 		}
 		l.chain(name, append(rules, rule.Rule{rule.Goto{Chain: toRecord.restoreChain()}})...)
+		return find
 	}
-	recordBy("record-address", address)
+	find := recordBy("record-address", address)
 	if l.uses(stickyNodePort) {
-		recordBy("record-nodeport", nodePort, translated, rule.In{Key: address, Set: Frontends, Not: true})
+		// Every first packet comes here, so only those that may be for a NodePort get a second lookup.
+		byPort := l.chain("record-by-port", recordBy("record-nodeport", nodePort, rule.In{Key: address, Set: Frontends, Not: true})...)
+		for _, p := range l.ofFamily(l.NodePorts) {
+			find = append(find, append(within(rule.OriginalDestAddr, p), translated, rule.Goto{Chain: byPort.Name}))
+		}
 	}
 	l.chain("record", find...)
 

@@ -10,8 +10,9 @@ const (
 	// draws is how many times the rules draw a slot. More than half of the numbers below a table's rounded size are
 	// slots, so all draws miss for less than one connection in a million. That one gets slot 0.
 	draws = 20
-	// smallPool is the largest size in the chain "draw". Larger ones are in "draw-large".
-	smallPool = 8
+	// firstLarge is the first size class in the chain "draw-large". It is a power of two, so that one test of bits
+	// finds all such classes.
+	firstLarge handle = 8
 )
 
 // sizes lists the moduli with which the rules can draw a slot. A modulus must be a constant, so each takes a rule,
@@ -59,10 +60,11 @@ func (l *layout) balance() {
 	l.chain("pick", slices.Concat(chosen, slices.Repeat([]rule.Rule{{rule.Jump{Chain: "draw"}}}, draws),
 		[]rule.Rule{{setBits(sizeMask, classOf(1)), rule.Goto{Chain: "draw"}}})...)
 
-	large := slices.Index(sizes, smallPool) + 1
-	l.chain("draw", append(l.draws(plainTable, sizes[1:large]),
-		l.sharedDraws("draw-shared", sharedTable), rule.Rule{rule.Goto{Chain: "draw-large"}})...)
-	l.chain("draw-large", l.draws(plainTable, sizes[large:])...)
+	l.chain("draw", append([]rule.Rule{
+		l.sharedDraws("draw-shared", sharedTable),
+		{has(sizeMask &^ (firstLarge - 1)), rule.Goto{Chain: "draw-large"}},
+	}, l.draws(plainTable, sizes[1:firstLarge])...)...)
+	l.chain("draw-large", l.draws(plainTable, sizes[firstLarge:])...)
 	if l.usesTables(hashedTable, sharedHashedTable) {
 		l.chain("hash", slices.Concat(chosen, l.draws(hashedTable, l.sizesInUse(hashedTable)),
 			[]rule.Rule{l.sharedDraws("hash-shared", sharedHashedTable)})...)

@@ -73,7 +73,16 @@ func (l *layout) sourceRanges() {
 
 // services finds the frontend and its pool, and handles ClusterIPs.
 func (l *layout) services() {
-	l.chain("services", l.findFrontend("by-address", "by-nodeport")...)
+	// Most connections are to a ClusterIP, and have no priority to save. They first try the map of pools directly,
+	// which saves a lookup in a large set. One that is not translated then goes the long way.
+	var shortcuts []rule.Rule
+	for _, p := range l.ofFamily(l.ServiceCIDRs) {
+		shortcuts = append(shortcuts, to(p, rule.HasPriority{}, rule.Jump{Chain: "by-cluster-ip"}))
+	}
+	l.chain("services", l.findFrontend("by-address", "by-nodeport", shortcuts...)...)
+	l.chain("by-cluster-ip",
+		rule.Rule{loadPool(defaultPool, byAddress), rule.Jump{Chain: "frontend"}},
+		rule.Rule{rule.SetPriority{}})
 	// A packet that finds no endpoint starts again from the frontend, for two reasons. A commit can come between two
 	// of its lookups. And before Linux 6.17, a lookup can miss an element at the instant that it is replaced:
 	// https://git.kernel.org/torvalds/c/b2f742c846ca.
@@ -121,14 +130,16 @@ func (l *layout) serve(role poolRole, s scope) {
 	}
 }
 
-// findFrontend sends packets for Service addresses to one chain, and those for NodePorts to another.
-func (l *layout) findFrontend(addressChain, nodePortChain string) []rule.Rule {
+// findFrontend sends packets for Service addresses to one chain, and those for NodePorts to another, unless a shortcut
+// takes them.
+func (l *layout) findFrontend(addressChain, nodePortChain string, shortcuts ...rule.Rule) []rule.Rule {
 	unspecified := l.family.Unspecified()
-	return slices.Concat([]rule.Rule{
+	return slices.Concat(
 		// The sets hold NodePorts under the unspecified address, so a packet sent to that address would match them.
-		to(netip.PrefixFrom(unspecified, unspecified.BitLen()), rule.Return{}),
-		{byAddress.in(Frontends), rule.Goto{Chain: addressChain}},
-	}, l.onNodePorts(nodePortChain))
+		[]rule.Rule{to(netip.PrefixFrom(unspecified, unspecified.BitLen()), rule.Return{})},
+		shortcuts,
+		[]rule.Rule{{byAddress.in(Frontends), rule.Goto{Chain: addressChain}}},
+		l.onNodePorts(nodePortChain))
 }
 
 func (l *layout) routesLoopback() bool { return l.RouteLocalnet && l.family == model.IPv4 }

@@ -63,7 +63,7 @@ func (l *layout) hooks() {
 			when(l.uses(affinityTimeout), firstPacket, rule.Jump{Chain: "record"}),
 			// KUBE-FORWARD and host firewalls accept packets by the masquerade mark, so it is set before iptables'
 			// FORWARD chain.
-			when(point == rule.Forward, firstPacket, translated, rule.Jump{Chain: "hairpin"}),
+			when(point == rule.Forward, firstPacket, translated, rule.HasMark{Bit: l.Mark(), Not: true}, rule.Jump{Chain: "hairpin"}),
 			rule.Rule{translated, rule.Goto{Chain: "observe"}},
 			rule.Rule{isNew, rule.Goto{Chain: unserved}})
 	}

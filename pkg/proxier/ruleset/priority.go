@@ -106,7 +106,7 @@ var (
 )
 
 // newLoan declares the map that holds a packet's own priority during a loan. Its key is a number that stands for the
-// connection, and the source port. The addresses themselves cannot be in it, because nft 1.0.6 cannot list a rule that
+// packet, and the source port. The addresses themselves cannot be in it, because nft 1.0.6 cannot list a rule that
 // writes a key longer than an IPv6 address to a map.
 func newLoan(suffix, what string) loan {
 	return loan{suffix, &rule.Set{
@@ -123,13 +123,13 @@ func (n loan) restoreChain() string { return "restore-priority" + n.suffix }
 //
 // A saved element is left to expire. If a rule deleted it, the kernel would only mark it as dead, and it would
 // lengthen its hash bucket until garbage collection: https://git.kernel.org/torvalds/c/c92db3030492. Kernels from
-// before 2023 never free such an element. So the key must tell a connection from all those of the last second, or the
-// packet would get the priority of one of them.
+// before 2023 never free such an element. So the key must tell a first packet from all those of the last second, or
+// it would get the priority of one of them.
 func (l *layout) keepPriority(n loan) {
 	var save, restore []rule.Rule
 	for _, protocol := range model.Protocols {
 		is := rule.IsProtocol{Protocol: protocol}
-		key := rule.Key{l.connectionNumber(protocol), {Source: rule.SourcePort}}
+		key := rule.Key{l.packetNumber(protocol), {Source: rule.SourcePort}}
 		write := rule.Write{Op: rule.Update, Set: n.saved, Key: key, Value: rule.Key{priority}, Timeout: time.Second}
 		save = append(save, rule.Rule{rule.HasPriority{Not: true}, is, write})
 		restore = append(restore, rule.Rule{is, rule.SetPriority{}, rule.LoadPriority{Key: key, Map: n.saved}})
@@ -138,11 +138,11 @@ func (l *layout) keepPriority(n loan) {
 	l.chain(n.restoreChain(), restore...)
 }
 
-// connectionNumber returns a number that stands for a first packet's connection, and that DNAT does not change.
-func (l *layout) connectionNumber(protocol model.Protocol) rule.Field {
+// packetNumber returns a number that stands for a first packet, and that DNAT does not change. A packet that is dropped
+// leaves no conntrack entry, so the client's next is a first packet too. Only IPv6 has nothing to tell those two apart.
+func (l *layout) packetNumber(protocol model.Protocol) rule.Field {
 	switch {
 	case protocol == model.TCP:
-		// Unlike a hash of the flow, this also differs when a client connects again from the same port.
 		return rule.Field{Source: rule.Sequence}
 	case l.NoHash:
 		return constant(0)

@@ -92,7 +92,7 @@ func (c *compiler) statement(statement rule.Statement) {
 		c.emit(netfilter.Compare(word(0), s.Not))
 	case rule.HasMark:
 		c.emit(&expr.Meta{Key: expr.MetaKeyMARK, Register: first}, netfilter.And(first, word(s.Bit)),
-			netfilter.Compare(word(0), true))
+			netfilter.Compare(word(0), !s.Not))
 	case rule.HasTag:
 		c.emit(&expr.Ct{Key: expr.CtKeyMARK, Register: first}, netfilter.And(first, word(s.Tag.Mask())),
 			netfilter.Compare(word(uint32(s.Tag)), false))
@@ -238,8 +238,11 @@ func (c *compiler) field(f rule.Field, register uint32) {
 		c.emit(netfilter.LoadTransport(register, 4, 4))
 	case rule.Acknowledged:
 		c.emit(netfilter.LoadTransport(register, 8, 4))
+	case rule.IPv4ID:
+		const offset = 4
+		c.emit(&expr.Payload{DestRegister: register, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: 2})
 	case rule.FlowHash:
-		c.hash(register, f.N, rule.OriginalFlow...)
+		c.hash(register, f.N, rule.OriginalFlow[family]...)
 	case rule.OriginalDestHash:
 		c.hash(register, f.N, rule.Field{Source: rule.OriginalDestAddr}, rule.Field{Source: rule.OriginalDestPort})
 	case rule.DestHash:

@@ -93,14 +93,18 @@ const (
 	DestHash                            // jhash ip daddr . th dport mod N
 	MetaPriority                        // meta priority
 	OriginalDestHash                    // DestHash of what the client asked for
-	FlowHash                            // jhash of the original addresses and ports, which DNAT does not change
+	FlowHash                            // jhash of OriginalFlow, which DNAT does not change
 	Sequence                            // tcp sequence
 	Acknowledged                        // tcp ackseq
+	IPv4ID                              // ip id
 )
 
 // OriginalFlow is what [FlowHash] hashes. nft can read it only after [IsProtocol]. The protocol is left out, because
 // with one more field nft runs out of registers for an IPv6 rule, and aborts when it loads a saved ruleset.
-var OriginalFlow = Key{{Source: SourceAddr}, {Source: SourcePort}, {Source: OriginalDestAddr}, {Source: OriginalDestPort}}
+var OriginalFlow = model.PerFamily[Key]{
+	{{Source: SourceAddr}, {Source: SourcePort}, {Source: OriginalDestAddr}, {Source: OriginalDestPort}, {Source: IPv4ID}},
+	{{Source: SourceAddr}, {Source: SourcePort}, {Source: OriginalDestAddr}, {Source: OriginalDestPort}},
+}
 
 // IsAddr reports whether the field is an IP address.
 func (f Field) IsAddr() bool { return f.Source <= OriginalDestAddr }
@@ -169,7 +173,10 @@ type (
 	// Limit matches PerSecond packets a second, and up to Burst at once.
 	Limit struct{ PerSecond, Burst uint32 }
 	// HasMark matches when a bit of the packet mark is set.
-	HasMark struct{ Bit uint32 }
+	HasMark struct {
+		Bit uint32
+		Not bool
+	}
 	// HasTag matches the tag in the connection mark.
 	HasTag struct{ Tag model.Tag }
 	// HasPriority matches the packet's priority or, with a Mask, those bits of it.

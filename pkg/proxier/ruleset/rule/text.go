@@ -180,11 +180,13 @@ func (f Field) unmasked(t Table) string {
 	case OriginalDestHash:
 		return fmt.Sprintf("jhash ct original %s daddr . ct original proto-dst mod %d seed %#x", t.ip(), f.N, HashSeed)
 	case FlowHash:
-		return fmt.Sprintf("jhash %s mod %d seed %#x", OriginalFlow.text(t), f.N, HashSeed)
+		return fmt.Sprintf("jhash %s mod %d seed %#x", OriginalFlow[t.Family].text(t), f.N, HashSeed)
 	case Sequence:
 		return "tcp sequence"
 	case Acknowledged:
 		return "tcp ackseq"
+	case IPv4ID:
+		return "ip id"
 	default:
 		return "meta priority"
 	}
@@ -294,17 +296,19 @@ func (IsSYN) text(Table) string         { return "tcp flags & (syn | ack) == syn
 func (IsReply) text(Table) string       { return "ct direction reply" }
 func (IsRequest) text(Table) string     { return "ct direction original" }
 func (s IsProtocol) text(Table) string  { return "meta l4proto " + strings.ToLower(s.Protocol.String()) }
-func (s HasMark) text(Table) string     { return fmt.Sprintf("meta mark & %#x != 0", s.Bit) }
-func (s SetMark) text(Table) string     { return fmt.Sprintf("meta mark set meta mark | %#x", s.Bit) }
-func (s FlipMark) text(Table) string    { return fmt.Sprintf("meta mark set meta mark ^ %#x", s.Bit) }
-func (Masquerade) text(Table) string    { return "masquerade fully-random" }
-func (s Jump) text(t Table) string      { return "jump " + t.Qualify(s.Chain) }
-func (s Goto) text(t Table) string      { return "goto " + t.Qualify(s.Chain) }
-func (Return) text(Table) string        { return "return" }
-func (Accept) text(Table) string        { return "accept" }
-func (Drop) text(Table) string          { return "drop" }
-func (Reject) text(Table) string        { return "reject" }
-func (Reset) text(Table) string         { return "reject with tcp reset" }
+func (s HasMark) text(Table) string {
+	return fmt.Sprintf("meta mark & %#x%s0", s.Bit, comparison(!s.Not))
+}
+func (s SetMark) text(Table) string  { return fmt.Sprintf("meta mark set meta mark | %#x", s.Bit) }
+func (s FlipMark) text(Table) string { return fmt.Sprintf("meta mark set meta mark ^ %#x", s.Bit) }
+func (Masquerade) text(Table) string { return "masquerade fully-random" }
+func (s Jump) text(t Table) string   { return "jump " + t.Qualify(s.Chain) }
+func (s Goto) text(t Table) string   { return "goto " + t.Qualify(s.Chain) }
+func (Return) text(Table) string     { return "return" }
+func (Accept) text(Table) string     { return "accept" }
+func (Drop) text(Table) string       { return "drop" }
+func (Reject) text(Table) string     { return "reject" }
+func (Reset) text(Table) string      { return "reject with tcp reset" }
 
 func operator(not bool) string {
 	if not {
