@@ -24,6 +24,9 @@ const (
 	// longestQuery is how long a resolver may be waiting for an answer, with room to spare: glibc and musl wait 5
 	// s.
 	longestQuery = 10 * time.Second
+	// longestToConfirm is how long a first packet may take from the rule that notes its endpoint until its entry is in
+	// the table, with room to spare for a network policy that queues the packet to user space.
+	longestToConfirm = 2 * time.Second
 )
 
 // Sets reads the nftables sets in which the rules note the endpoints of new flows.
@@ -39,25 +42,27 @@ type kernelTable struct {
 	// holder names the nftables table that has those sets now.
 	holder func() rule.TableName
 
-	// The time at which the last whole dump began, and the endpoints of its flows.
-	dumped    time.Time
-	endpoints map[netip.Addr]bool
+	// dumped is when the last dump began, or zero if that did not get to its end. flows counts, for each endpoint,
+	// those that it found and that have not been deleted since.
+	dumped time.Time
+	flows  map[netip.Addr]int
 	// timeouts reads the conntrack timeout sysctls, at most once for each dump.
 	timeouts func() conntrack.Timeouts
 }
 
 func (t *kernelTable) dump(visit func(flow) error) error {
 	filter := conntrack.Filter{Family: t.family, Protocol: t.protocol, Unanswered: t.protocol == model.TCP}
-	began, endpoints := time.Now(), map[netip.Addr]bool{}
+	began := time.Now()
+	t.dumped, t.flows = time.Time{}, map[netip.Addr]int{}
 	t.timeouts = sync.OnceValue(conntrack.ReadTimeouts)
 	err := t.Dump(filter, func(f flow) error {
 		if f.Target != f.Destination {
-			endpoints[f.Target.Addr()] = true
+			t.flows[f.Target.Addr()]++
 		}
 		return visit(f)
 	})
 	if err == nil {
-		t.dumped, t.endpoints = began, endpoints
+		t.dumped = began
 	}
 	return err
 }
@@ -67,12 +72,18 @@ func (t *kernelTable) dump(visit func(flow) error) error {
 // next queries to a pod that may be dead.
 func (t *kernelTable) Delete(f flow) error {
 	err := t.Table.Delete(f)
-	if err == nil && t.mayAwaitAnswer(f) {
+	if err != nil {
+		return err
+	}
+	if f.Target != f.Destination && t.flows[f.Target.Addr()] > 0 {
+		t.flows[f.Target.Addr()]--
+	}
+	if t.mayAwaitAnswer(f) {
 		if err := t.KeepReplies(f, answerGrace); err != nil {
 			klog.V(4).InfoS("A late DNS answer will be lost", "client", f.Source, "endpoint", f.Target, "err", err)
 		}
 	}
-	return err
+	return nil
 }
 
 // mayAwaitAnswer reports whether f is a translated DNS flow whose last packet is so recent that a resolver may
@@ -89,21 +100,20 @@ func (t *kernelTable) mayAwaitAnswer(f flow) bool {
 
 // mayHave implements [table] with lookups in the sets that the rules fill. If it cannot tell, it reports true.
 func (t *kernelTable) mayHave(endpoint netip.Addr) bool {
-	noted := func(set *rule.Set) bool {
+	noted := func(set *rule.Set, leastLeft time.Duration) bool {
 		left, err := t.sets.TimeLeft(t.holder(), set, endpoint)
-		return left > 0 || err != nil
+		return left > leastLeft || err != nil
 	}
 	if t.protocol == model.TCP {
 		// A first SYN notes its endpoint in Attempted, and a repeated one in Retried. If Retried were read first,
 		// the client could repeat its SYN and the note in Attempted expire between the two lookups.
-		return noted(ruleset.Attempted) || noted(ruleset.Retried)
+		return noted(ruleset.Attempted, 0) || noted(ruleset.Retried, 0)
 	}
-	// A UDP or SCTP flow can last for ever. One that began before the last dump has its endpoint in t.endpoints,
-	// and a later one has it in the set Contacted. But that set forgets. If the last dump is older than the
-	// set's oldest note, a flow that began in between is in neither. The minute is a safety margin.
-	ageOfLastDump := time.Since(t.dumped)
-	ageOfOldestNote := ruleset.ContactedTimeout - time.Minute
-	return noted(ruleset.Contacted) || t.endpoints[endpoint] || ageOfLastDump > ageOfOldestNote
+	// A UDP or SCTP flow can last for ever. One that began before the last dump is counted in t.flows. A later one has
+	// noted its endpoint in the set Contacted, and the time that the note has left tells its age. But that set forgets,
+	// so after a long time without a dump, a flow can be in neither.
+	unseen := time.Since(t.dumped.Add(-longestToConfirm))
+	return t.flows[endpoint] > 0 || unseen >= ruleset.ContactedTimeout || noted(ruleset.Contacted, ruleset.ContactedTimeout-unseen)
 }
 
 func (*kernelTable) spent() time.Duration { return conntrack.Spent() }

@@ -315,9 +315,16 @@ func TestAnEndpointMayHaveFlowsThatWereDumpedOrNotedSince(t *testing.T) {
 		lab.Must(t, table.dump(func(flow) error { return nil }))
 		check("with a flow in the dump", used, true)
 		check("with no flow", unused, false)
-		noted[ruleset.Contacted] = time.Minute
+		noted[ruleset.Contacted] = ruleset.ContactedTimeout
 		check("with a new flow", unused, true)
+		noted[ruleset.Contacted] = ruleset.ContactedTimeout - time.Second
+		check("with a flow that the dump may just have missed", unused, true)
+		noted[ruleset.Contacted] = time.Minute
+		check("with a flow that had ended before the dump", unused, false)
 		clear(noted)
+
+		lab.Must(t, table.dump(table.Delete))
+		check("once its flow is deleted", used, false)
 		table.dumped = table.dumped.Add(-ruleset.ContactedTimeout)
 		check("once a note may have expired", unused, true)
 	})
