@@ -109,7 +109,7 @@ func (n *Node) SyncBegan() {
 }
 
 // SyncSucceeded records that everything queued before SyncBegan is in the
-// kernel. A sync that finds nothing to write has succeeded too.
+// kernel, or is a large change that has let others go first. A sync that finds nothing to write has succeeded too.
 func (n *Node) SyncSucceeded() {
 	n.mu.Lock()
 	defer n.mu.Unlock()

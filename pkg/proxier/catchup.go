@@ -1,8 +1,6 @@
 package proxier
 
 import (
-	"k8s.io/apimachinery/pkg/util/sets"
-
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 )
@@ -14,10 +12,10 @@ import (
 type commit struct {
 	// over is closed once the view and the workers have been told of the step, or it has failed.
 	over chan struct{}
-	// long is closed when the step turns out to be one that others overtake. From then on, frontends holds those of its
-	// Services.
-	long      chan struct{}
-	frontends sets.Set[model.Frontend]
+	// long is closed when the step turns out to be one that others overtake. From then on, upcoming holds the rules
+	// that it is writing.
+	long     chan struct{}
+	upcoming ruleset.RulesByFrontend
 	// overtakes is the commit that waits for this one, if any.
 	overtakes *commit
 }
@@ -32,15 +30,15 @@ func (v *View) beginCommit() (end func()) {
 	}
 }
 
-// commitIsLong tells [View.TryCatchUp] not to wait for the commit that is under way, which has these changes.
+// commitIsLong tells [View.CatchUpOn] not to wait for the commit that is under way, which has these changes.
 func (v *View) commitIsLong(changes []ruleset.Change) {
 	c := v.committing.Load()
-	if c.frontends != nil {
+	if c.upcoming != nil {
 		return
 	}
-	c.frontends = sets.New[model.Frontend]()
+	c.upcoming = ruleset.RulesByFrontend{}
 	for _, change := range changes {
-		change.Frontends(func(f model.Frontend, _, _ *ruleset.FrontendRules) { c.frontends.Insert(f) })
+		change.Frontends(c.upcoming.Update)
 	}
 	close(c.long)
 }
@@ -52,17 +50,15 @@ func (v *View) CatchUp() {
 	}
 }
 
-// TryCatchUp is like [View.CatchUp] for the rules of one destination, and never waits for a long commit. It reports
-// false if such a commit may be changing those rules.
-func (v *View) TryCatchUp(to model.Frontend) bool {
-	for c := v.committing.Load(); c != nil; c = c.overtakes {
+// CatchUpOn is like [View.CatchUp] for one destination, but stops waiting for a commit once that is known to be long.
+// If such a commit is writing rules for the destination, it returns those. Packets meet a mix of them and the view's.
+func (v *View) CatchUpOn(to model.Frontend) (upcoming *ruleset.FrontendRules) {
+	for c := v.committing.Load(); c != nil && upcoming == nil; c = c.overtakes {
 		select {
 		case <-c.over:
 		case <-c.long:
-			if candidates := v.Host().Frontends(to); c.frontends.HasAny(candidates[:]...) {
-				return false
-			}
+			upcoming = v.Host().Match(c.upcoming, to)
 		}
 	}
-	return true
+	return upcoming
 }

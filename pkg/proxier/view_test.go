@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/nftproxy/nftproxy/pkg/proxier/model"
+	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset"
 	"github.com/nftproxy/nftproxy/pkg/proxier/ruleset/rule"
 	"github.com/nftproxy/nftproxy/test/lab"
 )
@@ -37,25 +38,28 @@ func TestAWorkerThatCatchesUpSeesWhatPacketsSee(t *testing.T) {
 	}
 }
 
-func TestAHugeChangeKeepsOnlyItsOwnFlowsWaiting(t *testing.T) {
+func TestAWorkerSeesWhatAHugeChangeIsWritingWithoutWaiting(t *testing.T) {
 	n := newNode(t)
 	other, huge := balancer(1, n.a), balancer(2, lab.AbsentEndpoints(10_000)...)
 	n.apply(other)
-	caughtUp := func(s lab.Service) bool {
-		return n.View.TryCatchUp(model.Frontend{Addr: s.ClusterIP[lab.IPv4], Protocol: model.TCP, Port: 80})
+	upcoming := func(s lab.Service) *ruleset.FrontendRules {
+		return n.View.CatchUpOn(model.Frontend{Addr: s.ClusterIP[lab.IPv4], Protocol: model.TCP, Port: 80})
 	}
 	n.loop.passEvery = 1
 	n.kernel.afterUpdate = func() {
 		n.kernel.afterUpdate = func() {
 			n.kernel.afterUpdate = nil
 			// This is the loop's goroutine, so a call that waited would never return.
-			if !caughtUp(other) || caughtUp(huge) {
-				t.Errorf("caught up with the other Service: %v, and with the huge one: %v", caughtUp(other), caughtUp(huge))
+			if upcoming(other) != nil {
+				t.Error("the other Service counts as half written")
+			}
+			if rules := upcoming(huge); rules == nil || len(rules.Port.Serving) != len(huge.Endpoints) {
+				t.Error("the huge Service's new endpoints are not shown")
 			}
 		}
 	}
 	n.apply(huge)
-	if n.kernel.afterUpdate != nil || !caughtUp(huge) {
+	if n.kernel.afterUpdate != nil || upcoming(huge) != nil {
 		t.Error("the change took one part, or still counts as under way")
 	}
 }

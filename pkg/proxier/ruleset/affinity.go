@@ -260,8 +260,8 @@ func borrowedToken(token uint32) uint32 { return token&^uint32(borrowedMask) | u
 // memberTokens holds the tokens of some members of a pool.
 type memberTokens struct {
 	pool plan.Backends
-	// Each has the token in its upper half, and the member's index in its lower. A huge Service has a million, and
-	// plain numbers are sorted three times as fast as structs.
+	// Each number has a token in its upper half, and the member's index in its lower. A huge Service has a million,
+	// and plain numbers are sorted three times as fast as structs.
 	sorted []uint64
 }
 

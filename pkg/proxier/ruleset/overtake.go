@@ -8,7 +8,7 @@ import (
 
 // One Service's change is never spread over turns, and the largest take seconds to write. So between two parts of
 // such a step, the loop lets smaller changes overtake it. They form a step of their own, which is written and finished
-// while the large one waits. That step can be overtaken in turn.
+// while the large one waits. That step can itself be overtaken.
 //
 // That is safe because Services have no elements in common, with these exceptions:
 //
@@ -21,7 +21,8 @@ import (
 //   - Several Services can have one ClusterIP. The large step works out its changes to that set only at its end, when
 //     it can no longer be overtaken.
 
-// maxLead is about the number of elements that the kernel takes in a second.
+// maxLead is how many elements the overtakers of a step may write beyond what the step itself has. The kernel takes
+// them in about a second.
 const maxLead = 10 * turnSize
 
 // CanBeOvertaken reports whether [Step.LetPass] may be called, after the part that [Step.Deltas] has just yielded.
@@ -50,7 +51,8 @@ func (step *Step) LetPass(absorb func(), commit func(*Step) error) error {
 		if err := step.pass(turn, commit); err != nil || len(left) == 0 {
 			return err
 		}
-		// After a short turn, what is left goes next. Otherwise a trickle of tiny changes could keep this loop going.
+		// New changes are not taken after a short turn. A trickle of tiny ones would always go before those that are
+		// left, and so keep this loop going.
 		if turn.cost > turnSize/2 {
 			absorb()
 		}
@@ -72,8 +74,8 @@ func (step *Step) tied() sets.Set[model.Name] {
 // yieldsTo reports whether a turn should go before the rest of the step. One of the two has to wait for the other, and
 // that wait is shorter if the one with less to write goes first.
 //
-// A stream of such turns must not keep a step from ending. So once they are [maxLead] ahead of it, they get only half
-// of the time.
+// A stream of such turns must not keep a step from ending. So once they and their own overtakers are [maxLead] ahead
+// of it, the step has to catch up before the next.
 func (step *Step) yieldsTo(turn bundle) bool {
 	return step.yielded <= step.written+maxLead && turn.cost <= step.size()-step.written
 }
@@ -87,8 +89,10 @@ func (step *Step) pass(turn bundle, commit func(*Step) error) error {
 	}
 
 	step.holdFeatures(+1)
-	err := commit(s.prepare(turn.names)) // without a call of begin, which would free the large step's ids
+	small := s.prepare(turn.names) // without a call of begin, which would free the large step's ids
+	err := commit(small)
 	step.holdFeatures(-1)
+	step.yielded += small.yielded
 
 	// The small step may have changed which features are in use once the large one is finished.
 	step.chains = buildChains(step.settings, s.uses.features.after(step.uses.features))

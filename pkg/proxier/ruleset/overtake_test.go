@@ -127,6 +127,25 @@ func TestAStreamOfOvertakersSharesTheTimeWithAChange(t *testing.T) {
 	r.wantFinished(t, 10, r.finished[service(1).Name]/2)
 }
 
+func TestTheOvertakersOfOvertakersCountTowardsTheirShare(t *testing.T) {
+	r := newRace()
+	r.put(sized(1, 900))
+	next := 2
+	r.arrive = func() {
+		if _, done := r.finished[service(1).Name]; done {
+			return
+		}
+		if r.open.overtakes == nil {
+			r.put(sized(next, 300))
+		} else {
+			r.put(sized(next, 50), sized(next+1, 50))
+		}
+		next += 2
+	}
+	r.run(t)
+	r.wantFinished(t, 1, 2*900_000+maxLead)
+}
+
 func TestATrickleOfTinyChangesDoesNotKeepAPassGoing(t *testing.T) {
 	r := newRace()
 	r.put(sized(1, 100), sized(2, 200))

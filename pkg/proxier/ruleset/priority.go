@@ -139,7 +139,8 @@ func (l *layout) keepPriority(n loan) {
 }
 
 // packetNumber returns a number that stands for a first packet, and that DNAT does not change. A packet that is dropped
-// leaves no conntrack entry, so the client's next is a first packet too. Only IPv6 has nothing to tell those two apart.
+// leaves no conntrack entry, so the client's next is a first packet too. In UDP and SCTP only the IPv4 id tells
+// those two apart, where the sender sets one.
 func (l *layout) packetNumber(protocol model.Protocol) rule.Field {
 	switch {
 	case protocol == model.TCP:

@@ -155,7 +155,7 @@ type Step struct {
 	overtakes *Step      // the step that waits for this one, if any
 	size      func() int // counts the elements that the step writes
 	written   int        // how many of them [Step.Deltas] has yielded
-	yielded   int        // the cost of the turns that it has yielded to
+	yielded   int        // the cost of the turns that it, and those turns, have yielded to
 	// outdated holds the Services that have become dirty since the step was prepared. If the step has them, it has
 	// compiled them too early, so they stay dirty when it is finished.
 	outdated sets.Set[model.Name]

@@ -74,8 +74,8 @@ type state struct {
 	routes ruleset.RulesByFrontend
 	// committed, if not nil, shows a commit that the kernel has already.
 	committed func()
-	// halfWritten is a frontend that a long commit is changing.
-	halfWritten model.Frontend
+	// upcoming holds what a long commit is writing.
+	upcoming ruleset.RulesByFrontend
 }
 
 func newState() *state { return &state{routes: ruleset.RulesByFrontend{}} }
@@ -83,17 +83,25 @@ func newState() *state { return &state{routes: ruleset.RulesByFrontend{}} }
 func (s *state) set(f model.Frontend, pods ...place) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.routes[f] = rulesOf(f, pods)
+}
+
+// setUpcoming has a long commit give a frontend these pods. With none, there is no such commit.
+func (s *state) setUpcoming(f model.Frontend, pods ...place) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.upcoming = nil
+	if len(pods) > 0 {
+		s.upcoming = ruleset.RulesByFrontend{f: rulesOf(f, pods)}
+	}
+}
+
+func rulesOf(f model.Frontend, pods []place) *ruleset.FrontendRules {
 	port := new(plan.Port)
 	for _, pod := range pods {
 		port.Serving = append(port.Serving, plan.Backend{Addr: pod.in(f.Family()).Addr(), Port: pod.port})
 	}
-	s.routes[f] = &ruleset.FrontendRules{Frontend: plan.Frontend{Frontend: f}, Port: port}
-}
-
-func (s *state) setHalfWritten(f model.Frontend) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.halfWritten = f
+	return &ruleset.FrontendRules{Frontend: plan.Frontend{Frontend: f}, Port: port}
 }
 
 func (s *state) forget(f model.Frontend) {
@@ -108,13 +116,13 @@ func (s *state) Match(to model.Frontend) *ruleset.FrontendRules {
 	return s.Host().Match(s.routes, to)
 }
 
-func (s *state) TryCatchUp(to model.Frontend) bool {
+func (s *state) CatchUpOn(to model.Frontend) *ruleset.FrontendRules {
 	if s.committed != nil {
 		s.committed()
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return to != s.halfWritten
+	return s.upcoming[to]
 }
 
 var host = ruleset.Host{

@@ -149,8 +149,9 @@ func (s *scanner) stale(f flow) bool {
 	}
 	// The kernel uses new rules a moment before s.services shows them. In that moment a flow to a new endpoint
 	// looks like a flow to one that has gone. So wait for any commit that is under way, and judge again.
-	if !s.services.TryCatchUp(model.FrontendAt(f.Destination, f.Protocol)) {
-		s.request() // the flow is judged by a later scan, so that it does not hold up those of other Services
+	upcoming := s.services.CatchUpOn(model.FrontendAt(f.Destination, f.Protocol))
+	if upcoming != nil && !staleUnder(upcoming, f) {
+		s.request() // the commit may yet be undone
 		return false
 	}
 	return stale(f, s.services, s.isRetired)

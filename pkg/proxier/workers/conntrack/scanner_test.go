@@ -142,19 +142,27 @@ func TestAFlowToAnEndpointJustCommittedStays(t *testing.T) {
 	})
 }
 
-func TestAFlowOfAHalfWrittenServiceIsJudgedAfterwards(t *testing.T) {
+func TestAFlowOfAHalfWrittenServiceIsJudgedByBothVersions(t *testing.T) {
 	f := &fakeTable{}
 	withFake(t, f, func(t *testing.T, w *Worker, services *state) {
 		services.set(udp4.frontend(clusterIP), podA)
-		services.setHalfWritten(udp4.frontend(clusterIP))
+		services.setUpcoming(udp4.frontend(clusterIP), podB)
 		f.add(model.UDP, 1)
 		w.scanners[udp4].request()
 		if flows, _ := f.after(time.Minute); flows != 1 {
 			t.Error("the flow was deleted, though its pod may just have joined the Service")
 		}
-		services.setHalfWritten(model.Frontend{})
+		services.setUpcoming(udp4.frontend(clusterIP))
 		if flows, _ := f.after(time.Second); flows != 0 {
-			t.Error("the stale flow was forgotten")
+			t.Error("the flow is left, though the commit was undone")
+		}
+
+		// In a rollout, one long commit follows another.
+		services.setUpcoming(udp4.frontend(clusterIP), podA)
+		f.add(model.UDP, 1)
+		w.scanners[udp4].request()
+		if flows, _ := f.after(time.Second); flows != 0 {
+			t.Error("a flow is left whose pod neither version has")
 		}
 	})
 }

@@ -14,9 +14,9 @@ type Services interface {
 	// Match returns the frontend that a destination is translated by, or nil.
 	Match(model.Frontend) *ruleset.FrontendRules
 	Host() ruleset.Host
-	// TryCatchUp waits until the answers about a destination cover every commit that has begun. It reports false
-	// instead if that would take long.
-	TryCatchUp(model.Frontend) bool
+	// CatchUpOn waits until the answers about a destination cover every commit that has begun, except for a huge
+	// Service's. If one of those is writing rules for the destination, it returns them.
+	CatchUpOn(model.Frontend) (upcoming *ruleset.FrontendRules)
 }
 
 // stale reports whether a flow must go, as the package comment defines that. retired reports whether
@@ -26,21 +26,23 @@ func stale(f flow, services Services, retired func(model.Frontend) bool) bool {
 		return false // kernelTable.Delete made this entry, to let late DNS answers through
 	}
 	to := model.FrontendAt(f.Destination, f.Protocol)
-	translated := f.Target != f.Destination
-	rules := services.Match(to)
-	if rules == nil {
-		// No Service has this address. Other programs make DNAT entries too, as for hostPorts, and those must
-		// stay.
-		frontends := services.Host().Frontends(to)
-		return translated && slices.ContainsFunc(frontends[:], retired)
+	if rules := services.Match(to); rules != nil {
+		return staleUnder(rules, f)
 	}
+	// No Service has this address. Other programs make DNAT entries too, as for hostPorts, and those must stay.
+	frontends := services.Host().Frontends(to)
+	return f.Target != f.Destination && slices.ContainsFunc(frontends[:], retired)
+}
+
+// staleUnder judges a flow by the rules of its frontend.
+func staleUnder(rules *ruleset.FrontendRules, f flow) bool {
 	if i, serving := rules.Port.Serving.Index(f.Target); serving {
 		outage := rules.Port.Serving[i].Outage
 		return outage != model.NoOutage && leaves(f, outage, rules.Affinity() > 0)
 	}
 	// The target is not an endpoint of the Service. One such flow is spared: without DNAT, and to a NodePort that
 	// has no endpoints, it may belong to a socket of the host that happens to have that port.
-	return translated || !rules.IsNodePort() || len(rules.Port.Serving) > 0
+	return f.Target != f.Destination || !rules.IsNodePort() || len(rules.Port.Serving) > 0
 }
 
 // leaves reports whether a flow must be moved off an endpoint whose node has stopped answering.
