@@ -559,6 +559,7 @@ func TestTheDaemonHearsOnlySoMuchOfAFloodOfRefusals(t *testing.T) {
 	r.Apply(s)
 	r.Start()
 	r.Client.NFT("table inet tally { chain arriving { type filter hook input priority 0; tcp flags & rst != 0 counter; }; }")
+	r.Node.NFT("table inet tally { chain arriving { type filter hook prerouting priority raw; tcp flags & rst != 0 counter; }; }")
 	var sender *segment.Sender
 	r.Must(r.Client.NS.Do(func() (err error) {
 		sender, err = segment.Open(0)
@@ -576,8 +577,10 @@ func TestTheDaemonHearsOnlySoMuchOfAFloodOfRefusals(t *testing.T) {
 	if heard := int(refusals(r, "retried") + refusals(r, "refused")); heard > allowed {
 		r.Errorf("the daemon has heard of %d refusals, and %d are allowed", heard, allowed)
 	}
-	if passed := counted(r, r.Client); passed < flood-allowed {
-		r.Errorf("%d refusals reached the client, though only %d of %d may be held", passed, allowed, flood)
+	// A busy machine loses some of the SYNs in the sender, so the pods' resets are counted.
+	refused := counted(r, r.Node.Host)
+	if passed := counted(r, r.Client); passed < refused-allowed {
+		r.Errorf("%d refusals reached the client, though only %d of %d may be held", passed, allowed, refused)
 	}
 }
 
