@@ -25,7 +25,7 @@ var damages = []struct{ name, script string }{
 	{"table deleted", "delete table $TABLE"},
 	{"table flushed", "flush table $TABLE"},
 	{"table dormant", "add table $TABLE { flags dormant; }"},
-	{"frontend deleted", "delete element $TABLE frontends.$GEN { $VIP . udp . 80, $VIP . tcp . 80 }"},
+	{"element deleted", "delete element $TABLE pools.$GEN { $VIP . udp . 80, $VIP . tcp . 80 }"},
 	{"map flushed", "flush map $TABLE backends.$GEN"},
 	{"chain emptied", "flush chain $TABLE services.$GEN"},
 	{"base chain deleted", "flush chain $TABLE nat-prerouting; delete chain $TABLE nat-prerouting"},
