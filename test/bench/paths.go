@@ -169,8 +169,8 @@ func runRounds(lanes []*lane, limit time.Duration) *pathResults {
 	for start, round := time.Now(), 1; ; round++ {
 		// The first flush removes the untranslated attempts from before a proxy's start. kube-proxy leaves those, and a
 		// connection from the port of one would be lost.
-		for _, l := range lanes {
-			if round%roundsPerFlush == 1 {
+		if round%roundsPerFlush == 1 {
+			for _, l := range lanes {
 				l.net.forgetFlows()
 			}
 		}

@@ -99,7 +99,8 @@ func TestFlowsFromOnePortKeepTheirOwnPriorities(t *testing.T) {
 		p.Timeout = lab.Patience
 		var o lab.Outcome
 		lab.Eventually(t, "the port to be free", func() error {
-			if o = r.Node.Send(p); errors.Is(o.Err, unix.EADDRINUSE) {
+			o = r.Node.Send(p)
+			if errors.Is(o.Err, unix.EADDRINUSE) {
 				return o.Err
 			}
 			return nil

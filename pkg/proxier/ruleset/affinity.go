@@ -261,7 +261,7 @@ func borrowedToken(token uint32) uint32 { return token&^uint32(borrowedMask) | u
 type memberTokens struct {
 	pool plan.Backends
 	// Each number has a token in its upper half, and the member's index in its lower. A huge Service has a million,
-	// and plain numbers are sorted three times as fast as structs.
+	// and plain numbers are sorted without a call for each comparison.
 	sorted []uint64
 }
 

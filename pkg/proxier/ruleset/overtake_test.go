@@ -191,7 +191,7 @@ func TestASignDoesNotTieSmallChangesToAHugeOne(t *testing.T) {
 
 	step, heard := r.PrepareTurn(), false
 	for d := range step.Deltas() {
-		heard = heard || len(d.PutChains) > 0 && writesTo(d.PutChains, Answered)
+		heard = heard || writesTo(d.PutChains, Answered)
 	}
 	if len(step.Changes) != 1 || !heard {
 		t.Errorf("the turn has %d Services, and the sign's rule: %v", len(step.Changes), heard)
